@@ -1,0 +1,32 @@
+"""Turns a vectorized simulator into training batches without making the simulator wait."""
+
+from isaac_collect.batch import to_torchrl
+from isaac_collect.collect.collector import Collector
+from isaac_collect.collect.evaluate import evaluate
+from isaac_collect.envs.motion import apply_motion_frame
+from isaac_collect.envs.task import Task
+from isaac_collect.envs.wrap import make, wrap
+from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
+from isaac_collect.learn.gae import shifted_gae
+from isaac_collect.learn.ppo import PPO
+from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.version import __version__
+
+__all__ = [
+    "PPO",
+    "ActorCritic",
+    "CaptureError",
+    "Collector",
+    "NonFiniteError",
+    "ResetDataset",
+    "Task",
+    "UsageError",
+    "__version__",
+    "apply_motion_frame",
+    "evaluate",
+    "make",
+    "shifted_gae",
+    "to_torchrl",
+    "wrap",
+]

@@ -1,0 +1,99 @@
+"""The batch layout: the one description from which the collector's buffers and the fake batch both come."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.errors import UsageError
+from isaac_collect.tensors import Key, Leaves, nest
+
+_NUMBER, _FLAG, _INDEX = Field((), torch.float32), Field((), torch.bool), Field((), torch.int64)
+
+
+@dataclass(frozen=True)
+class Layout:
+    num_envs: int
+    num_steps: int
+    device: torch.device
+    per_step: dict[Key, Field]  # under "steps", [N, T, ...]
+    per_env: dict[Key, Field]  # [N, ...]
+
+    @classmethod
+    def describe(
+        cls,
+        spec: EnvSpec,
+        policy: Any,
+        num_envs: int,
+        num_steps: int,
+        *,
+        next_obs: bool,
+        traj_ids: bool,
+        reset_rows: bool,
+    ) -> "Layout":
+        distribution = policy.actor.distribution
+        per_step = _under("obs", spec.obs) | {
+            ("action",): spec.action,
+            ("action_params",): Field((distribution.width,), torch.float32),
+            **{(name,): _NUMBER for name in ("log_prob", "reward", "value", "next_value")},
+            **{(name,): _FLAG for name in ("terminated", "truncated", "is_init", "valid")},
+        }
+        if next_obs:
+            per_step |= _under("next_obs", spec.obs)
+        if traj_ids:
+            per_step["traj_id",] = _INDEX
+        if reset_rows:
+            per_step["reset_row",] = _INDEX
+        per_env = _under("last_obs", spec.obs) | {("policy_version",): _INDEX}
+        for role in ("actor", "critic"):
+            for key, value in getattr(policy, role).fresh_memory(1).items():
+                per_env["memory", role, *key] = Field(tuple(value.shape[1:]), value.dtype)
+        if (std := distribution.shared_std()) is not None:
+            per_env["action_std",] = Field(tuple(std.shape), torch.float32)
+        return cls(num_envs, num_steps, spec.device, per_step, per_env)
+
+    def zeros(self) -> TensorDict:
+        n, t, device = self.num_envs, self.num_steps, self.device
+        steps = nest({key: field.zeros(n, t, device=device) for key, field in self.per_step.items()})
+        rest = nest({key: field.zeros(n, device=device) for key, field in self.per_env.items()})
+        rest["memory"] = {"actor": {}, "critic": {}} | rest.get("memory", {})
+        return TensorDict({"steps": TensorDict(steps, [n, t], device, names=[None, "time"]), **rest}, [n], device)
+
+
+def _under(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:
+    return {(name, *key): field for key, field in fields.items()}
+
+
+def below(leaves: Leaves, *prefix: str) -> Leaves:
+    """The leaves under `prefix`, without it."""
+    return {key[len(prefix) :]: value for key, value in leaves.items() if key[: len(prefix)] == prefix}
+
+
+def check_batch(batch: Any) -> None:
+    if not isinstance(batch, TensorDictBase) or batch.batch_dims != 1 or "steps" not in batch.keys():  # noqa: SIM118
+        raise UsageError("Expected a batch from collector.collect() or collector.fake_tensordict(): a TensorDict [N].")
+
+
+def to_torchrl(batch: TensorDict) -> TensorDict:
+    """The batch in TorchRL's [N, T] layout. It shares memory with `batch`: clone it to keep it."""
+    check_batch(batch)
+    steps = batch["steps"]
+    if "next_obs" not in steps:
+        raise UsageError('TorchRL needs every step\'s next observation. Build the collector with final_obs="all".')
+
+    def columns(names: Iterable[str]) -> dict[str, torch.Tensor]:
+        return {name: steps[name].unsqueeze(-1) for name in names}
+
+    following = columns(("reward", "terminated", "truncated")) | {"state_value": steps["next_value"].unsqueeze(-1)}
+    following["done"] = following["terminated"] | following["truncated"]
+    following["is_init"] = torch.zeros_like(following["done"])
+    top = columns(("is_init", "valid")) | {name: following["is_init"].clone() for name in ("done", "terminated", "truncated")}
+    top |= {"action": steps["action"], "action_log_prob": steps["log_prob"], "state_value": steps["value"].unsqueeze(-1)}
+    top["next"] = following | dict(steps["next_obs"].items())
+    top["collector"] = {"mask": steps["valid"]} | ({"traj_ids": steps["traj_id"]} if "traj_id" in steps else {})
+    if clash := (top.keys() | following.keys()) & set(steps["obs"].keys()):
+        raise UsageError(f"TorchRL reserves the name of the observation group {clash.pop()!r}. Rename the group.")
+    return TensorDict(top | dict(steps["obs"].items()), steps.batch_size, steps.device, names=[None, "time"])

@@ -1,0 +1,1 @@
+"""The collector, episode records and evaluation."""

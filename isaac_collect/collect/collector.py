@@ -1,0 +1,308 @@
+"""The collector: steps an env with a policy, and returns windows of experience."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from isaac_collect.batch import Layout
+from isaac_collect.collect.health import Health
+from isaac_collect.collect.inbox import Inbox
+from isaac_collect.collect.rollout import Rollout
+from isaac_collect.collect.slots import FinalSlots
+from isaac_collect.collect.values import fill_values
+from isaac_collect.devices import load_generator, make_generator
+from isaac_collect.envs.base import Env, Request
+from isaac_collect.envs.spec import check_obs
+from isaac_collect.envs.wrap import wrap
+from isaac_collect.errors import UsageError, check_choice, check_count
+from isaac_collect.graphs.executor import Executor, in_turn
+from isaac_collect.graphs.journal import undone
+from isaac_collect.graphs.timer import Timer
+from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, InputSource, describe_ended
+from isaac_collect.resets.sampler import Sampler
+from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
+
+FINAL_OBS = ("bootstrap", "all", "off")
+
+
+class Collector:
+    """Collects windows of `num_steps` steps from every env. The batch's buffers are reused: clone it to keep it.
+
+    reset_inputs: a fixed dict, a callable `ended -> inputs`, or a ResetDataset.
+    final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "off" uses
+        the value of the step before.
+    postproc: `batch -> batch`, run on every batch.
+    stagger: start each env at a random point of its time limit.
+    nonfinite: "skip" leaves steps with NaN or infinity out of learning; "raise" makes them fatal.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: ActorCritic,
+        num_steps: int,
+        reset_inputs: Any = None,
+        final_obs: str = "bootstrap",
+        traj_ids: bool = False,
+        postproc: Callable[[TensorDict], TensorDict] | None = None,
+        execution: str = "auto",
+        compile: bool = False,
+        seed: int = 0,
+        *,
+        stagger: bool = False,
+        nonfinite: str = "skip",
+    ) -> None:
+        check_count("num_steps", num_steps)
+        check_choice("final_obs", final_obs, FINAL_OBS)
+        check_choice("nonfinite", nonfinite, ("skip", "raise"))
+        if not isinstance(policy, ActorCritic):
+            raise UsageError("The policy must be an ic.ActorCritic. Pass your own modules as its actor= and critic=.")
+        self.env = env = wrap(env)
+        self.policy, self.num_steps = policy, num_steps
+        policy.check_fits(env.spec)
+        self._executor = Executor(execution, env.device, compile)
+        self._value_executor = Executor(execution, env.device, compile)
+        self._timer = Timer(env.device)
+        self._postproc, self._stagger = postproc, stagger
+        self._generator = make_generator("collector", seed, env.device)
+        self._inputs = _input_source(reset_inputs, env, num_steps)
+        self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
+        self.final_obs = final_obs = _possible_final_obs(final_obs, env, self._inputs)
+
+        kept = tuple({"off": (), "bootstrap": policy.critic.inputs, "all": env.spec.obs}[final_obs])
+        everything = final_obs == "all" or bool(self._inputs and self._inputs.needs_final_obs)
+        self._request = Request(tuple(env.spec.obs) if everything else kept, everything, self._inputs and self._draw)
+        self._layout = Layout.describe(
+            env.spec,
+            policy,
+            env.num_envs,
+            num_steps,
+            next_obs=final_obs == "all",
+            traj_ids=traj_ids,
+            reset_rows=self._sampler is not None,
+        )
+        self._batch = self._layout.zeros()
+        self._slots = FinalSlots(env, policy.critic.inputs, num_steps) if kept else None
+        read = [key for key, f in (policy.actor.inputs | policy.critic.inputs).items() if f.dtype.is_floating_point]
+        self._health = Health(read, env.num_envs, env.device, fatal=nonfinite == "raise")
+        with torch.no_grad():
+            self._rollout = Rollout(
+                env,
+                policy,
+                flatten(self._batch),
+                Inbox(env, kept),
+                self._slots,
+                self._sampler,
+                self._health,
+                self._generator,
+                env.resets_late(self._inputs is not None),
+                compile,
+            )
+        self._started_at: int | None = None  # the env's count of restarts when our episodes began
+        self._interrupted = False
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        while True:
+            yield self.collect()
+
+    @torch.no_grad()
+    def collect(self) -> TensorDict:
+        """The next window. It costs one host read."""
+        if self._started_at != self.env.restarts:
+            self._restart()
+        self._started_at, self._interrupted = None, True  # unless the window ends well
+        self.env.log.clear()
+        self._capture()
+        if self._whole_window:
+            with self._timer.section("rollout"):
+                self._executor.graphs["window"]()
+        else:
+            self._step_through_window()
+        most_timeouts, drawn, dropped, lacking, *health = self._rollout.status.tolist()
+        self._interrupted = False
+        if self._sampler:
+            self._sampler.advance(drawn)
+        if lacking and self._slots:
+            raise UsageError(
+                'The env ended an episode without extras["final_obs"], the observation before the reset. '
+                'Add it, or bootstrap from the last value with final_obs="off".'
+            )
+        if not self._whole_window:
+            with self._timer.section("values"):
+                if self._slots:
+                    self._slots.used = max(self._slots.used, most_timeouts)
+                self._capture_values()
+                self._value_executor.graphs["values"]()
+        self._started_at = self.env.restarts
+        self._health.review(health, dropped, self.env.num_envs * self.num_steps)
+        return self._postprocess(self._batch.copy())
+
+    @torch.no_grad()
+    def fake_tensordict(self) -> TensorDict:
+        """A new zero-filled batch with the structure of a real one. Asking for it changes nothing."""
+        if self._postproc is None:
+            return self._layout.zeros()
+        with undone(self.env.device):
+            fake = self._postprocess(self._layout.zeros())
+            return fake.apply(torch.zeros_like, filter_empty=False)
+
+    def episodes(self) -> TensorDict:
+        """The episodes that ended in the last window. It costs one host read."""
+        return self._rollout.episodes.records(self._rollout.steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next window depends on, but for the policy."""
+        running = self._started_at == self.env.restarts
+        return {
+            "generator": self._generator.get_state(),
+            "env": self.env.state_dict(),
+            "sampler": self._sampler.state_dict() if self._sampler else None,
+            "episodes": snapshot(flatten(self._rollout.carried())) if running else None,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A Task with the same env count goes on in mid-episode. Any other env starts new episodes."""
+        load_generator(self._generator, state["generator"])
+        goes_on = self.env.load_state_dict(state["env"])
+        if self._sampler:
+            goes_on &= state["sampler"] is not None and self._sampler.load_state_dict(state["sampler"])
+        carried, saved = flatten(self._rollout.carried()), state["episodes"] or {}
+        goes_on &= {key: x.shape for key, x in carried.items()} == {key: x.shape for key, x in saved.items()}
+        if goes_on:
+            copy_into(carried, saved)
+        self._started_at = self.env.restarts if goes_on else None
+
+    @property
+    def _whole_window(self) -> bool:
+        return self._executor.captures and self.env.capturable and (self._inputs is None or self._inputs.capturable)
+
+    @torch.no_grad()
+    def _prepare(self) -> None:
+        """Capture every graph ahead of the first window, without stepping a real simulator."""
+        if self.env.capturable and self._started_at is None:
+            self._restart()
+        self._capture()
+        if not self._whole_window:
+            self._capture_values()
+
+    def _restart(self) -> None:
+        inputs = None
+        if self._sampler and self._interrupted:
+            self._sampler.advance(int(self._sampler.cursor), with_outcomes=False)
+        if self._inputs:
+            inputs = self._inputs.draw(Ended.nothing(self.env), None)
+        if isinstance(self._inputs, ComputedInputs):
+            self.env.check_inputs(inputs)
+        if self._sampler:
+            self._sampler.advance(self.env.num_envs, with_outcomes=False)
+        obs = self.env.reset(inputs)
+        check_obs(obs, self.env.spec.obs, self.env.num_envs)
+        if self._stagger:
+            self.env.stagger(self._generator)
+        self._rollout.restart(obs, self._stagger)
+
+    def _draw(self, reward: Tensor, terminated: Tensor, truncated: Tensor, final_obs: Leaves) -> TensorDict:
+        assert self._inputs is not None
+        terminated, truncated = self.env.resolve_flags(terminated, truncated)
+
+        def details() -> dict[str, Any]:
+            return describe_ended(terminated, truncated, snapshot(final_obs), *self._rollout.episodes.including(reward))
+
+        return self._inputs.draw(Ended(terminated | truncated, details), terminated)
+
+    def _step_through_window(self) -> None:
+        rollout, graphs, section = self._rollout, self._executor.graphs, self._timer.section
+        if self._slots:
+            self._slots.new_window()
+        with section("policy"):
+            graphs["begin_act"]()
+        for t in range(1, self.num_steps + 1):
+            with section("simulator"):
+                step = self.env.step(rollout.action, self._request)
+            with section("policy"):
+                if self._slots and step.timeouts is not None and self._slots.expect(step.timeouts):
+                    self._capture()
+                rollout.inbox.load(step)
+                graphs["store_act" if t < self.num_steps else "store_finish"]()
+
+    def _window(self) -> None:
+        rollout = self._rollout
+        rollout.begin()
+        for _ in range(self.num_steps):
+            rollout.act()
+            rollout.inbox.load(self.env.step(rollout.action, self._request))
+            rollout.store()
+        rollout.finish()
+        self._values()
+
+    def _values(self) -> None:
+        fill_values(self.policy.critic, self._rollout.batch, self._rollout.memory["critic"], self._slots)
+
+    def _capture(self) -> None:
+        """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
+        env, rollout, slots = self.env, self._rollout, self._slots
+        if slots and not env.reports_timeouts and (bound := env.expected_timeouts(self.num_steps)) is not None:
+            slots.reserve(bound)  # A curriculum may have changed the time limit.
+            slots.used = bound
+
+        def functions() -> dict[str, Callable[[], None]]:
+            self.policy.check_fits(env.spec)
+            if self._whole_window:
+                return {"window": self._window}
+            if self._executor.captures:
+                rollout.inbox.scramble(make_generator("warm-up", 0, env.device))
+            return {
+                "begin_act": in_turn(rollout.begin, rollout.act),
+                "store_act": in_turn(rollout.store, rollout.act),
+                "store_finish": in_turn(rollout.store, rollout.finish),
+            }
+
+        task = (env.unwrapped, self._inputs, env.clip_actions) if self._whole_window else None
+        self._executor.ensure(functions, self.policy, slots and slots.capacity, env.truncation_wins, task)
+
+    def _capture_values(self) -> None:
+        self._value_executor.ensure(lambda: {"values": self._values}, self.policy, self._slots)
+
+    def _postprocess(self, batch: TensorDict) -> TensorDict:
+        if self._postproc is None:
+            return batch
+        result = self._postproc(batch)
+        if not isinstance(result, TensorDictBase):
+            raise UsageError(f"postproc returned {type(result).__name__}. End it with `return batch`.")
+        return result
+
+
+def _input_source(reset_inputs: Any, env: Env, num_steps: int) -> InputSource | None:
+    if reset_inputs is None:
+        return None
+    if isinstance(reset_inputs, ResetDataset):
+        return Sampler(reset_inputs, env, num_steps)
+    if isinstance(reset_inputs, Mapping | TensorDictBase):
+        return FixedInputs(reset_inputs, env)
+    if callable(reset_inputs):
+        env.check_inputs(None)
+        return ComputedInputs(reset_inputs)
+    raise UsageError(
+        f"reset_inputs cannot be a {type(reset_inputs).__name__}. Give a dict, a callable, or ic.ResetDataset(source)."
+    )
+
+
+def _possible_final_obs(final_obs: str, env: Env, inputs: InputSource | None) -> str:
+    if env.no_final_obs is None:
+        return final_obs
+    if final_obs == "all":
+        raise UsageError(f'{env.no_final_obs} So final_obs="all" is not possible. Use final_obs="off".')
+    if inputs and inputs.needs_final_obs:
+        warnings.warn(f'{env.no_final_obs} So ended["obs"] is the observation before the last step.', stacklevel=3)
+    if final_obs == "bootstrap":
+        warnings.warn(
+            f'{env.no_final_obs} This task bootstraps time-outs from the last value, as with final_obs="off".', stacklevel=3
+        )
+    return "off"

@@ -1,0 +1,80 @@
+"""Keeps NaN and infinity out of the batch, and reports where they came from."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from isaac_collect.errors import NonFiniteError
+from isaac_collect.tensors import Key, Leaves, dotted, select
+
+_LASTING_SHARE, _LASTING_WINDOWS = 0.1, 10
+_LOGGED_IN_FULL, _LOG_EVERY = 10, 100
+
+log = logging.getLogger("isaac_collect")
+
+
+def is_finite(x: Tensor) -> Tensor:
+    """Per env. Values beyond 1e19 count as infinite, since their square would overflow the normaliser."""
+    return torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1, dtype=torch.promote_types(x.dtype, torch.float32)) < 1e19
+
+
+class Health:
+    _not_captured = ("_sick_windows", "_reports", "dropped_steps")
+
+    def __init__(self, keys: list[Key], num_envs: int, device: torch.device, fatal: bool) -> None:
+        self.keys = keys  # the floating-point groups that a network reads
+        self.dropped_steps = 0  # in the last window
+        self._sources = [f"observation group {dotted(key)!r}" for key in keys] + ["reward"]
+        self._clean = [torch.ones(num_envs, dtype=torch.bool, device=device) for _ in self._sources]
+        self._fatal = fatal
+        self._sick_windows = self._reports = 0
+
+    def screen(self, obs: Leaves, matters: Tensor | None = None) -> tuple[Leaves, Tensor | None]:
+        """The observation with broken rows zeroed, and which envs are sound. Rows outside `matters` count as sound."""
+        screened, sound = dict(obs), None
+        for key, clean in zip(self.keys, self._clean):
+            if key in obs:
+                finite = is_finite(obs[key])
+                screened[key] = select(finite, obs[key], 0.0)
+                finite = finite if matters is None else finite | ~matters
+                clean &= finite
+                sound = finite if sound is None else sound & finite
+        return screened, sound
+
+    def screen_reward(self, reward: Tensor) -> tuple[Tensor, Tensor]:
+        finite = reward.abs() < 1e19
+        self._clean[-1] &= finite
+        return torch.where(finite, reward, 0.0), finite
+
+    def summary(self) -> Tensor:
+        """For each source, how many envs it broke in and the first of them. Starts the next count."""
+        broken = (~torch.stack(self._clean)).long()
+        for clean in self._clean:
+            clean.fill_(True)
+        return torch.stack([broken.sum(1), broken.argmax(1)], 1).flatten()
+
+    @property
+    def summary_size(self) -> int:
+        return 2 * len(self._sources)
+
+    def review(self, summary: list[int], dropped_steps: int, total_steps: int) -> None:
+        self.dropped_steps = dropped_steps
+        self._sick_windows = self._sick_windows + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
+        found = "; ".join(
+            f"{source} of env {first}" + (f" and {count - 1} more" if count > 1 else "")
+            for source, count, first in zip(self._sources, summary[::2], summary[1::2])
+            if count
+        )
+        if not found:
+            return
+        if self._fatal:
+            raise NonFiniteError(f"NaN or infinity in the {found}. Mend the task, or skip such steps with nonfinite=skip.")
+        if self._sick_windows >= _LASTING_WINDOWS:
+            raise NonFiniteError(
+                f"NaN or infinity in the {found}. More than {_LASTING_SHARE:.0%} of the steps were lost in each of the "
+                f"last {_LASTING_WINDOWS} windows. Make the task reset envs that blow up, or clip that observation."
+            )
+        self._reports += 1
+        if self._reports <= _LOGGED_IN_FULL or self._reports % _LOG_EVERY == 0:
+            log.warning("NaN or infinity in the %s. %d steps are left out of the update.", found, dropped_steps)

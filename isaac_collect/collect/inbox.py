@@ -1,0 +1,44 @@
+"""The fixed buffers through which an env's results reach the graphs."""
+
+import torch
+
+from isaac_collect.envs.base import Env, Step
+from isaac_collect.envs.spec import check_obs, check_per_env
+from isaac_collect.errors import UsageError
+from isaac_collect.tensors import Key
+
+
+class Inbox:
+    def __init__(self, env: Env, final_keys: tuple[Key, ...]) -> None:
+        self._num_envs, self._fields = env.num_envs, env.spec.obs
+        self._final_fields = {key: env.spec.obs[key] for key in final_keys}
+        self.obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in self._fields.items()}
+        self.final_obs = {key: torch.zeros_like(self.obs[key]) for key in final_keys}
+        self.reward = torch.zeros(env.num_envs, device=env.device)
+        self.terminated = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
+        self.truncated = torch.zeros_like(self.terminated)
+        self.has_final_obs = torch.zeros((), dtype=torch.bool, device=env.device)
+        self._no, self._yes = self.has_final_obs.clone(), ~self.has_final_obs
+
+    def load(self, step: Step) -> None:
+        """Copy a step in, with one op."""
+        check_obs(step.obs, self._fields, self._num_envs)
+        if len(step.obs) != len(self._fields):
+            added = [".".join(key) for key in step.obs if key not in self._fields]
+            raise UsageError(f"The env's observation has gained the groups {added}. Return the same groups on every step.")
+        check_per_env(self._num_envs, reward=step.reward, terminated=step.terminated, truncated=step.truncated)
+        pairs = [(self.reward, step.reward), (self.terminated, step.terminated), (self.truncated, step.truncated)]
+        pairs += [(buffer, step.obs[key]) for key, buffer in self.obs.items()]
+        pairs.append((self.has_final_obs, self._no if step.final_obs is None else self._yes))
+        if step.final_obs is not None:
+            check_obs(step.final_obs, self._final_fields, self._num_envs, "final observation")
+            pairs += [(buffer, step.final_obs[key]) for key, buffer in self.final_obs.items()]
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+    def scramble(self, generator: torch.Generator) -> None:
+        """Fill with made-up data, so that comparing a replay with an eager run has something to tell them apart."""
+        for buffer in (self.reward, *self.obs.values(), *self.final_obs.values()):
+            if buffer.is_floating_point():
+                buffer.normal_(generator=generator)
+        self.terminated.bernoulli_(0.25, generator=generator)
+        self.truncated.bernoulli_(0.25, generator=generator)

@@ -1,0 +1,58 @@
+"""The final observations of time-outs, kept until the value pass."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.spec import Field
+from isaac_collect.tensors import Key, Leaves
+
+
+class FinalSlots:
+    """Slot s of an env holds the final observation of its s-th time-out in the window.
+
+    Each step writes every env's next free slot, and a time-out moves the env on, so no mask is needed. There is always
+    room: an env either bounds its time-outs, or reports them on the host in time to grow, or gets a slot per step.
+    """
+
+    _not_captured = ("_host_count",)
+
+    def __init__(self, env: Env, fields: dict[Key, Field], num_steps: int) -> None:
+        self._fields, self._num_steps, self._device = fields, num_steps, env.device
+        self._envs = torch.arange(env.num_envs, device=env.device)
+        self.count = torch.zeros_like(self._envs)
+        self._host_count = np.zeros(env.num_envs, np.int64)
+        self.obs: Leaves = {}
+        self.capacity = 0
+        self.used = 0  # the slots that the value pass evaluates
+        expected = env.expected_timeouts(num_steps)
+        self.reserve(num_steps if expected is None else expected)
+        self.used = 1 if expected is None else expected
+
+    def reserve(self, timeouts: int) -> bool:
+        """Make room for this many time-outs per env. True if the buffers moved."""
+        capacity = min(timeouts + 1, self._num_steps)
+        if capacity <= self.capacity:
+            return False
+        for key, field in self._fields.items():
+            grown = field.zeros(capacity, len(self._envs), device=self._device)
+            if self.capacity:
+                grown[: self.capacity] = self.obs[key]
+            self.obs[key] = grown
+        self.capacity = capacity
+        return True
+
+    def expect(self, timeouts: np.ndarray) -> bool:
+        """Make room for the time-outs that are about to be stored. True if the buffers moved."""
+        self._host_count += timeouts
+        return self.reserve(int(self._host_count.max()))
+
+    def new_window(self) -> None:
+        self._host_count[:] = 0
+
+    def store(self, final: Leaves, truncated: Tensor) -> None:
+        slot = self.count.clamp(max=self.capacity - 1)  # only a graph's warm-up gets that far
+        for key, slots in self.obs.items():
+            slots.index_put_((slot, self._envs), final[key])
+        self.count += truncated

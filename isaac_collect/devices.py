@@ -1,0 +1,58 @@
+"""Devices, and the random streams that live on them."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from isaac_collect.errors import UsageError, check_count
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"Unknown device {name!r}. Use cpu, cuda or cuda:<index>.") from error
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise UsageError(f"device={name} is not supported. Use cpu, cuda or cuda:<index>.")
+    if device.type != "cuda":
+        return torch.device(device.type)
+    if not torch.cuda.is_available():
+        raise UsageError(f"device={name} needs a GPU, and torch finds none. Use device=cpu, or a CUDA build of torch.")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise UsageError(f"device={name} does not exist. Use an index below {torch.cuda.device_count()}.")
+    return torch.device("cuda", index)
+
+
+def rows_per_pass(device: torch.device) -> int:
+    """How many samples go through a network at once: enough to fill the device, few enough to bound memory."""
+    return 4096 if device.type == "cpu" else 262_144
+
+
+def mix_seed(name: str, seed: int) -> int:
+    check_count("seed", seed, least=0)
+    return int.from_bytes(hashlib.sha256(f"{name}:{seed}".encode()).digest()[:8], "little") >> 1
+
+
+def make_generator(name: str, seed: int, device: torch.device) -> torch.Generator:
+    """A stream of its own for each component, also where the seeds are equal."""
+    return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(mix_seed(name, seed))
+
+
+def load_generator(generator: torch.Generator, state: Tensor) -> None:
+    state = state.cpu()
+    if state.shape == generator.get_state().shape:
+        generator.set_state(state)
+    else:  # CPU and CUDA generators are different algorithms: continue with a stream derived from the saved one.
+        generator.manual_seed(mix_seed(state.numpy().tobytes().hex(), 0))
+
+
+@contextmanager
+def forked_rng(device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        yield

@@ -1,0 +1,1 @@
+"""One small env protocol, and one adapter per simulator."""

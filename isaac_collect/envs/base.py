@@ -1,0 +1,137 @@
+"""The env protocol: what the collector and `evaluate` ask of every simulator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.envs.log import EnvLog
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.tensors import Key, Leaves
+
+WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
+
+# (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset
+Draw = Callable[[Tensor, Tensor, Tensor, Leaves], TensorDict]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller needs from a step, so that an adapter can skip the rest."""
+
+    final_keys: tuple[Key, ...] = ()  # the final observations to compute
+    on_termination: bool = False  # compute them for terminations too, and not only for time-outs
+    draw: Draw | None = None
+
+
+class Step(NamedTuple):
+    """One transition of all envs. The tensors may be the simulator's own: copy them before the next step."""
+
+    obs: Leaves  # where done, the first observation of the next episode
+    reward: Tensor
+    terminated: Tensor  # Both flags are raw: see `Env.resolve_flags`.
+    truncated: Tensor
+    final_obs: Leaves | None  # valid where the request asked for it
+    timeouts: np.ndarray | None = None  # the time-outs on the host, from envs that have them there anyway
+
+
+class Env(ABC):
+    """A wrapped vectorized env, as `wrap` returns it."""
+
+    capturable = False  # `step` may run inside a graph
+    reports_timeouts = False  # `Step.timeouts` is set whenever there are any
+    no_final_obs: str | None = None  # why final observations cannot be computed, if they cannot
+    finite_horizon = False
+    quaternions: str | None = None  # the simulator's order
+
+    def __init__(self, unwrapped: Any, num_envs: int, spec: EnvSpec) -> None:
+        self.unwrapped = unwrapped
+        self.num_envs = num_envs
+        self.spec = spec
+        self.device = spec.device
+        self.single_action_space = spec.action_space
+        self.truncation_wins = False
+        self.clip_actions: float | None = None
+        self.log = EnvLog()
+        self.restarts = 0  # tells a collector that someone else has used the env
+
+    def reset(self, inputs: TensorDict | None = None) -> Leaves:
+        """Start a new episode in every env."""
+        self.restarts += 1
+        return self._reset(inputs)
+
+    @abstractmethod
+    def _reset(self, inputs: TensorDict | None) -> Leaves: ...
+
+    @abstractmethod
+    def step(self, action: Tensor, request: Request) -> Step:
+        """Take one step, and reset the envs that finish. `action` is only lent for the call."""
+
+    def resolve_flags(self, terminated: Tensor, truncated: Tensor) -> tuple[Tensor, Tensor]:
+        """Make the two flags exclusive."""
+        if self.finite_horizon:
+            return terminated | truncated, torch.zeros_like(truncated)
+        if self.truncation_wins:
+            return terminated & ~truncated, truncated
+        return terminated, truncated & ~terminated
+
+    def resets_late(self, with_inputs: bool) -> bool:
+        """Whether a finished env spends the next step on its reset."""
+        return False
+
+    def expected_timeouts(self, num_steps: int) -> int | None:
+        """Time-outs per env and window: a bound, or a guess if `reports_timeouts`. None if nothing is known."""
+        return 1 if self.reports_timeouts else None
+
+    def check_inputs(self, example: TensorDict | None) -> None:
+        """Raise unless the env can start episodes from inputs like these, or with None from any at all."""
+        raise UsageError(
+            f"{type(self.unwrapped).__name__} resets itself, so it cannot take reset inputs. "
+            "Drop reset_inputs, or write the env as an ic.Task."
+        )
+
+    def stagger(self, generator: torch.Generator) -> None:
+        """Put each env at a random point of its time limit, so that they do not all time out together."""
+        counter, limit = self._clock()
+        if counter is None or not limit:
+            raise UsageError("This env has no episode counter with a time limit to stagger. Set stagger=false.")
+        counter.copy_(torch.randint(int(limit), counter.shape, generator=generator, device=counter.device))
+
+    def _clock(self) -> tuple[Tensor | None, int | None]:
+        return getattr(self.unwrapped, "episode_length_buf", None), getattr(self.unwrapped, "max_episode_length", None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Restore what can be restored. True if the running episodes can go on."""
+        return False
+
+    def close(self) -> None:
+        """Let go of the env, which stays open and is as it was before `wrap`."""
+        if getattr(self.unwrapped, WRAPPER_ATTRIBUTE, None) is self:
+            delattr(self.unwrapped, WRAPPER_ATTRIBUTE)
+
+    def _own_action(self, action: Tensor) -> Tensor:
+        """A copy that the simulator may keep or change."""
+        return action.clone() if self.clip_actions is None else action.clamp(-self.clip_actions, self.clip_actions)
+
+
+class BoxClip:
+    """Clips actions to the bounds of a Box, and leaves those of other spaces alone."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        space = spec.action_space
+        self._bounds = None
+        if isinstance(space, Box):
+            self._bounds = [torch.tensor(b, dtype=torch.float32, device=spec.device) for b in (space.low, space.high)]
+
+    def __call__(self, action: Tensor) -> Tensor:
+        return action if self._bounds is None else action.clamp(*self._bounds)

@@ -1,0 +1,42 @@
+"""Any object with Isaac Lab's step contract."""
+
+from typing import Any
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.devices import resolve_device
+from isaac_collect.envs.base import Env, Request, Step
+from isaac_collect.envs.spec import EnvSpec, as_groups, describe
+from isaac_collect.errors import UsageError, check_count
+from isaac_collect.tensors import Leaves
+
+MEMBERS = ("num_envs", "device", "single_action_space", "reset", "step")
+
+
+class ContractEnv(Env):
+    def __init__(self, env: Any) -> None:
+        check_count("num_envs", env.num_envs)
+        device = resolve_device(env.device)
+        obs, _ = _unpack(env.reset(), "reset", "obs, extras")
+        spec = EnvSpec(describe(as_groups(obs), env.num_envs, device), env.single_action_space, device)
+        super().__init__(env, env.num_envs, spec)
+
+    def _reset(self, inputs: TensorDict | None) -> Leaves:
+        obs, extras = self.unwrapped.reset()
+        self.log.add(extras or {}, count=False)
+        return as_groups(obs)
+
+    def step(self, action: Tensor, request: Request) -> Step:
+        result = self.unwrapped.step(self._own_action(action))
+        obs, reward, terminated, truncated, extras = _unpack(result, "step", "obs, reward, terminated, truncated, extras")
+        extras = extras or {}
+        self.log.add(extras)
+        final = extras.get("final_obs")
+        return Step(as_groups(obs), reward, terminated, truncated, None if final is None else as_groups(final))
+
+
+def _unpack(result: Any, method: str, names: str) -> tuple:
+    if not isinstance(result, tuple | list) or len(result) != len(names.split()):
+        raise UsageError(f"The env's {method} must return ({names}). If it is inside an RL wrapper, pass the env itself.")
+    return tuple(result)

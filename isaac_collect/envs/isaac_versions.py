@@ -1,0 +1,83 @@
+"""Everything in which Isaac Lab 2.3 and 3.0 differ. The 2.3 branches follow its source, and have not been run."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from isaac_collect.errors import UsageError
+
+
+@cache
+def is_legacy() -> bool:
+    """2.3 lacks `launch_simulation`. Version numbers do not tell: a source install of 2.3 calls itself 0.5x."""
+    return not hasattr(importlib.import_module("isaaclab.app"), "launch_simulation")
+
+
+def quaternion_order() -> str:
+    return "wxyz" if is_legacy() else "xyzw"
+
+
+def direct_observations(env: Any) -> Any:
+    """What `DirectRLEnv.step` does to get its observation."""
+    if not is_legacy():
+        return env._compute_observations()
+    obs = env._get_observations()
+    if env.cfg.observation_noise_model:
+        obs["policy"] = env._observation_noise_model(obs["policy"])
+    return obs
+
+
+def read(asset: Any, name: str) -> Tensor:
+    value = getattr(asset.data, name)
+    return value if is_legacy() else value.torch
+
+
+def write(asset: Any, quantity: str, value: Tensor, env_ids: Tensor) -> None:
+    """`quantity` is root_pose, root_velocity, joint_position or joint_velocity."""
+    if is_legacy():
+        getattr(asset, f"write_{quantity}_to_sim")(value, env_ids=env_ids)
+    else:
+        arguments = {quantity.removeprefix("joint_"): value, "env_ids": env_ids.int()}
+        getattr(asset, f"write_{quantity}_to_sim_index")(**arguments)
+
+
+@cache
+def _legacy_app(options: tuple) -> Any:
+    return importlib.import_module("isaaclab.app").AppLauncher({"headless": True, **dict(options)}).app
+
+
+def register_tasks(options: dict[str, Any]) -> None:
+    """In 2.3 the tasks can be imported only inside a running Isaac Sim, which then lives as long as the process."""
+    if is_legacy():
+        _legacy_app(tuple(sorted(options.items())))
+    importlib.import_module("isaaclab_tasks")
+
+
+def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -> tuple[Any, Any]:
+    utils = importlib.import_module("isaaclab_tasks.utils")
+    if not is_legacy():
+        return utils.resolve_task_config(task, agent, play_mode=play, overrides=presets)
+    if presets:
+        raise UsageError("Isaac Lab 2.3 has no presets. Drop presets=, or upgrade to 3.0.")
+    play_task = task.removesuffix("-v0") + "-Play-v0"
+    has_play_task = play and play_task in importlib.import_module("gymnasium").registry
+    env_cfg = utils.load_cfg_from_registry(play_task if has_play_task else task, "env_cfg_entry_point")
+    return env_cfg, agent and utils.load_cfg_from_registry(task, agent)
+
+
+@contextmanager
+def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
+    if is_legacy():
+        yield
+        return
+    # The launcher prints a traceback for any error that passes through it, so errors go around it.
+    launcher = importlib.import_module("isaaclab.app").launch_simulation(env_cfg, options)
+    launcher.__enter__()
+    try:
+        yield
+    finally:
+        launcher.__exit__(None, None, None)

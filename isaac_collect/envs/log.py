@@ -1,0 +1,50 @@
+"""Means of the terms in `extras["log"]`, without a host read per step."""
+
+import numbers
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class EnvLog:
+    """Counts each value once. Simulators leave old values in the dict until the next reset replaces them."""
+
+    def __init__(self) -> None:
+        self._last_dict: object = None
+        self._last: dict[str, tuple[Any, int]] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._numbers: defaultdict[str, list[float]] = defaultdict(list)
+        self._stacks: defaultdict[torch.device, list[tuple[list[str], Tensor]]] = defaultdict(list)
+
+    def add(self, extras: Any, count: bool = True) -> None:
+        """Take a step's new values. Without `count`, only remember them as seen."""
+        terms = extras.get("log") or extras.get("episode")
+        if not isinstance(terms, dict):
+            return
+        fresh: defaultdict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+        for name, value in terms.items():
+            version = value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+            last, last_version = self._last.get(name, (None, 0))
+            self._last[name] = (value, version)
+            if not count or (terms is self._last_dict and value is last and version == last_version):
+                continue
+            if isinstance(value, Tensor) and value.numel():
+                fresh[value.device][name] = value.float().mean() if value.dim() else value
+            elif isinstance(value, numbers.Real):
+                self._numbers[name].append(float(value))
+        self._last_dict = terms
+        for device, values in fresh.items():
+            self._stacks[device].append((list(values), torch.stack(list(values.values())).detach()))
+
+    def means(self) -> dict[str, float]:
+        """The mean of each term since `clear`. One host read."""
+        values = defaultdict(list, {name: list(seen) for name, seen in self._numbers.items()})
+        for stacks in self._stacks.values():
+            names = [name for step_names, _ in stacks for name in step_names]
+            for name, value in zip(names, torch.cat([stack for _, stack in stacks]).tolist()):
+                values[name].append(value)
+        return {name: sum(seen) / len(seen) for name, seen in values.items()}

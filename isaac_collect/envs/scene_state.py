@@ -1,0 +1,84 @@
+"""The default meaning of a reset row on Isaac Lab and mjlab: root and joint state, per asset."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.errors import UsageError, unknown
+from isaac_collect.tensors import Key, Leaves, dotted, flatten
+
+QUANTITIES = ("root_pose", "root_velocity", "joint_position", "joint_velocity")  # in the order they are written
+_KINDS = ("articulation", "rigid_object")
+_OWN_WRITER = "or write it yourself with ic.wrap(env, apply=...)"
+
+
+def reorder_quaternions(fields: Leaves, stored: str | None, wanted: str | None) -> Leaves:
+    if stored is None or wanted is None or stored == wanted:
+        return fields
+    shift = 1 if wanted == "wxyz" else -1
+    return {
+        key: torch.cat([x[..., :3], x[..., 3:].roll(shift, -1)], -1) if key[-1] == "root_pose" else x
+        for key, x in fields.items()
+    }
+
+
+class SceneState(ABC):
+    """A field is `[<kind>.]<asset>.<quantity>`; the asset can be left out if it is the only one, or is `robot`."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    @abstractmethod
+    def widths(self) -> dict[str, dict[str, int]]:
+        """For each asset, the quantities that it has."""
+
+    @abstractmethod
+    def read(self, asset: str, quantity: str) -> Tensor: ...
+
+    @abstractmethod
+    def write(self, asset: str, quantity: str, value: Tensor, env_ids: Tensor) -> None: ...
+
+    def _targets(self, inputs: TensorDict) -> list[tuple[Key, str, Tensor]]:
+        widths, targets = self.widths(), []
+        for key, value in flatten(inputs).items():
+            if not isinstance(value, Tensor):  # Text and other objects only describe the row.
+                continue
+            path = key[1:] if len(key) == 3 and key[0] in _KINDS else key
+            if len(path) == 1 and (len(widths) == 1 or "robot" in widths):
+                path = ("robot" if "robot" in widths else next(iter(widths)), *path)
+            if len(path) != 2 or path[1] not in widths.get(path[0], {}):
+                known = [f"{asset}.{quantity}" for asset, has in widths.items() for quantity in has]
+                raise UsageError(f"{unknown('reset field', dotted(key), known)} Leave it out with fields=, {_OWN_WRITER}.")
+            width = widths[path[0]][path[1]]
+            if value[0].numel() != width:
+                raise UsageError(f"The field {dotted(key)!r} has width {value[0].numel()} in row 0 on. The scene needs {width}.")
+            targets.append((key, path[0], value.reshape(len(value), width).float()))
+        if not targets:
+            raise UsageError(f"The reset inputs have no numeric field. Give some of {QUANTITIES}, {_OWN_WRITER}.")
+        return sorted(targets, key=lambda target: QUANTITIES.index(target[0][-1]))
+
+    def check(self, example: TensorDict) -> None:
+        self._targets(example)
+
+    def apply(self, env: Any, env_ids: Tensor, inputs: TensorDict) -> None:
+        for key, asset, value in self._targets(inputs):
+            if key[-1] == "root_pose":
+                rotation = torch.nn.functional.normalize(value[:, 3:], dim=1)
+                value = torch.cat([value[:, :3] + env.scene.env_origins[env_ids], rotation], 1)
+            self.write(asset, key[-1], value, env_ids)
+
+    def check_held(self, inputs: TensorDict) -> None:
+        """After a reset of all envs, raise if the task has put something else in the rows' place."""
+        for key, asset, value in self._targets(inputs):
+            held = self.read(asset, key[-1])
+            if key[-1] == "root_pose":
+                same_sign = (held[:, 3:] * value[:, 3:]).sum(1, keepdim=True).sign()
+                held = torch.cat([held[:, :3] - self.env.scene.env_origins, held[:, 3:] * same_sign], 1)
+            if not torch.allclose(held, value, rtol=1e-2, atol=1e-2):
+                raise UsageError(
+                    f"The task overwrote the reset field {dotted(key)!r} before the first observation (by up to "
+                    f"{float((held - value).abs().max()):.3g}). Give the row to the term that owns it, with apply=."
+                )

@@ -1,0 +1,133 @@
+"""What the Isaac Lab and mjlab adapters share. Hooks are on the env only for the length of a call."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.devices import resolve_device
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.curriculum import load_curriculum, save_curriculum
+from isaac_collect.envs.rehearsal import Rehearsal
+from isaac_collect.envs.motion import apply_motion_frame, check_frames, motion_command
+from isaac_collect.envs.scene_state import SceneState
+from isaac_collect.envs.spec import EnvSpec, as_groups, describe
+from isaac_collect.errors import UsageError
+from isaac_collect.tensors import Key, Leaves, snapshot
+
+_ABSENT = object()
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+
+
+class SimulatorEnv(Env):
+    reports_timeouts = True
+
+    def __init__(self, env: Any, scene: SceneState) -> None:
+        self.unwrapped, self._outer = env.unwrapped, _checked_wrappers(env)
+        device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
+        self._scene = scene
+        self._rehearsal = Rehearsal(self.unwrapped, device)
+        self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
+        self.finite_horizon = bool(getattr(self.unwrapped.cfg, "is_finite_horizon", False))
+        fields = describe(self._first_observation(device), num_envs, device)
+        super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self.unwrapped.single_action_space, device))
+
+    def _first_observation(self, device: torch.device) -> Leaves:
+        """Learn the shapes, and whether observations can be computed without side effects."""
+        groups = list(self.unwrapped.observation_manager.active_terms)
+        self._probe(lambda: self._compute(groups), self._stateful(groups))
+        with self._rehearsal(self._stateful(groups)):
+            return self._compute(groups)
+
+    def _probe(self, compute: Callable[[], Leaves], stateful: list[Any]) -> None:
+        if problem := self._rehearsal.probe(compute, stateful):
+            self.no_final_obs = f"The observation code of {type(self.unwrapped).__name__} {problem}, which cannot be undone."
+
+    def _compute(self, groups: Iterable[str]) -> Leaves:
+        manager = self.unwrapped.observation_manager
+        return snapshot(as_groups({group: manager.compute_group(group, update_history=True) for group in groups}))
+
+    def _stateful(self, groups: Iterable[str]) -> list[Any]:
+        """The objects that computing these groups advances. For most tasks there are none."""
+        manager, found = self.unwrapped.observation_manager, []
+        for group in groups:
+            for buffers in ("_group_obs_term_history_buffer", "_group_obs_term_delay_buffer"):
+                found += getattr(manager, buffers, {}).get(group, {}).values()
+            if isinstance(manager._group_obs_class_instances, dict):  # mjlab keeps its noise models here
+                found += manager._group_obs_class_instances.get(group, {}).values()
+            for term in manager._group_obs_term_cfgs[group]:
+                modifiers = getattr(term, "modifiers", None) or ()
+                found += [term.func, getattr(term.noise, "func", None), *(modifier.func for modifier in modifiers)]
+        return found
+
+    def _final_obs(self, keys: Iterable[Key]) -> Leaves:
+        groups = list(dict.fromkeys(key[0] for key in keys))
+        with self._rehearsal(self._stateful(groups)):
+            return self._compute(groups)
+
+    def _reset(self, inputs: TensorDict | None) -> Leaves:
+        with self._writing(lambda: inputs):
+            obs, extras = self._outer.reset()
+        self.log.add(extras, count=False)
+        if inputs is not None and self.apply is None:
+            self._scene.check_held(inputs)
+        return as_groups(obs)
+
+    def _writing(self, before_reset: Callable[[], TensorDict | None]) -> Any:
+        """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
+        env, original = self.unwrapped, self.unwrapped._reset_idx
+
+        def reset_idx(env_ids: Any = None) -> None:
+            inputs = before_reset()
+            original(env_ids)
+            if inputs is not None:
+                ids = torch.arange(self.num_envs, device=self.device)[slice(None) if env_ids is None else env_ids]
+                (self.apply or self._scene.apply)(env, ids, inputs[ids])
+                self._after_write(ids)
+
+        return replaced(env, "_reset_idx", reset_idx)
+
+    def _after_write(self, env_ids: Tensor) -> None:
+        pass
+
+    def check_inputs(self, example: TensorDict | None) -> None:
+        if self.apply is not None:
+            if example is not None and self.apply is apply_motion_frame:
+                check_frames(self.unwrapped, example)
+            return
+        if motion_command(self.unwrapped) is not None:
+            raise UsageError(
+                "The motion command owns this task's start state, and would overwrite or contradict the rows. "
+                "Give frames of the clip, with apply=ic.apply_motion_frame (resets.apply=motion_frame)."
+            )
+        if example is not None:
+            self._scene.check(example)
+
+    def state_dict(self) -> dict[str, Any]:
+        return save_curriculum(self.unwrapped)
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        load_curriculum(self.unwrapped, state)
+        return False
+
+
+def _checked_wrappers(env: Any) -> Any:
+    layer = env
+    while layer is not env.unwrapped:
+        if not isinstance(layer, gymnasium.Wrapper) or isinstance(layer, gymnasium.ObservationWrapper):
+            raise UsageError(f"{type(layer).__name__} changes what the env returns. Pass the env itself: env.unwrapped.")
+        layer = layer.env
+    return env

@@ -1,0 +1,131 @@
+"""Simulators written in torch: the class that users derive from, and its adapter."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from gymnasium import Space
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.devices import load_generator, make_generator, resolve_device
+from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, BoxClip, Env, Request, Step
+from isaac_collect.envs.spec import EnvSpec, as_groups, check_per_env, describe
+from isaac_collect.errors import UsageError, check_count
+from isaac_collect.tensors import Leaves, flatten, snapshot
+
+
+class Task(ABC):
+    """A vectorized simulator in torch. Keep its state in `self.state`, and draw from `self.generator`.
+
+    Set `capturable` if `reset`, `step` and `observe` have fixed shapes, never read the device and change state in
+    place. The whole rollout is then one graph.
+    """
+
+    capturable = False
+    _not_captured = (WRAPPER_ATTRIBUTE,)
+
+    def __init__(
+        self,
+        num_envs: int,
+        action_space: Space,
+        max_episode_length: int | None = None,
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+    ) -> None:
+        check_count("num_envs", num_envs)
+        if max_episode_length is not None:
+            check_count("max_episode_length", max_episode_length)
+        self.num_envs = num_envs
+        self.single_action_space = action_space
+        self.max_episode_length = max_episode_length
+        self.device = resolve_device(device)
+        self.generator = make_generator("task", seed, self.device)
+        self.state = TensorDict({}, batch_size=[num_envs], device=self.device)
+
+    @abstractmethod
+    def reset(self, mask: Tensor, inputs: TensorDict | None) -> None:
+        """Restart the envs in `mask` [N], from their rows of `inputs` if given. Called on every step."""
+
+    @abstractmethod
+    def step(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Advance every env, and return (reward [N], terminated [N]). Never reset here."""
+
+    @abstractmethod
+    def observe(self) -> Any:
+        """The observation of the current state: a tensor or a dict of groups. Change nothing here."""
+
+    def check_inputs(self, example: TensorDict) -> None:  # noqa: B027
+        """Optional: raise a ValueError at start-up if `reset` cannot use inputs like `example` [n]."""
+
+
+class TaskEnv(Env):
+    """Adds the time limit, resets and final observations to a Task."""
+
+    def __init__(self, task: Task) -> None:
+        if not hasattr(task, "generator"):
+            raise UsageError(f"{type(task).__name__}.__init__ must call super().__init__(num_envs, action_space, ...).")
+        fields = describe(as_groups(task.observe()), task.num_envs, task.device)
+        super().__init__(task, task.num_envs, EnvSpec(fields, task.single_action_space, task.device))
+        self.capturable = task.capturable
+        self._clip = BoxClip(self.spec)
+        self._elapsed = torch.zeros(task.num_envs, dtype=torch.int64, device=task.device)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "unwrapped" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.unwrapped, name)
+
+    def _reset(self, inputs: TensorDict | None) -> Leaves:
+        self._elapsed.zero_()
+        self.unwrapped.reset(torch.ones_like(self._elapsed, dtype=torch.bool), inputs)
+        return as_groups(self.unwrapped.observe())
+
+    def step(self, action: Tensor, request: Request) -> Step:
+        task = self.unwrapped
+        result = task.step(self._clip(self._own_action(action)))
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise UsageError(f"{type(task).__name__}.step must return (reward, terminated).")
+        check_per_env(self.num_envs, reward=result[0], terminated=result[1])
+        # All three may be views of the state, which the reset is about to overwrite.
+        reward, terminated = result[0].clone(), result[1].to(torch.bool, copy=True)
+        final = {}
+        if request.final_keys:
+            final = {key: x.clone() for key, x in as_groups(task.observe()).items() if key in request.final_keys}
+        self._elapsed += 1
+        limit = task.max_episode_length
+        truncated = torch.zeros_like(terminated) if limit is None else self._elapsed >= limit
+        done = terminated | truncated
+        self._elapsed.masked_fill_(done, 0)
+        task.reset(done, request.draw(reward, terminated, truncated, final) if request.draw else None)
+        return Step(as_groups(task.observe()), reward, terminated, truncated, final)
+
+    def expected_timeouts(self, num_steps: int) -> int:
+        limit = self.unwrapped.max_episode_length
+        return 0 if limit is None else math.ceil(num_steps / limit)
+
+    def check_inputs(self, example: TensorDict | None) -> None:
+        if example is not None:
+            self.unwrapped.check_inputs(example)
+
+    def _clock(self) -> tuple[Tensor, int | None]:
+        return self._elapsed, self.unwrapped.max_episode_length
+
+    def state_dict(self) -> dict[str, Any]:
+        task = self.unwrapped
+        state = {key: value for key, value in flatten(task.state).items() if isinstance(value, Tensor)}
+        return {"state": snapshot(state), "elapsed": self._elapsed.clone(), "generator": task.generator.get_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        task = self.unwrapped
+        load_generator(task.generator, state["generator"])
+        if state["elapsed"].shape != self._elapsed.shape:
+            return False
+        self._elapsed.copy_(state["elapsed"])
+        for key, saved in state["state"].items():
+            if (live := task.state.get(key, None)) is None:  # The task adds this entry as it runs.
+                task.state[key] = saved.to(self.device, copy=True)
+            else:
+                live.copy_(saved)
+        return True

@@ -1,0 +1,90 @@
+"""`wrap` and `make`: from whatever the user has to an Env."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import torch
+
+from isaac_collect.devices import resolve_device
+from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env
+from isaac_collect.envs.builtin import TASKS
+from isaac_collect.envs.contract import MEMBERS, ContractEnv
+from isaac_collect.envs.gym_vector import GymnasiumEnv
+from isaac_collect.envs.isaac_lab import IsaacLabEnv
+from isaac_collect.envs.mjlab import MjlabEnv
+from isaac_collect.envs.rehearsal import class_names
+from isaac_collect.envs.simulator import SimulatorEnv
+from isaac_collect.envs.task import Task, TaskEnv
+from isaac_collect.errors import UsageError, check_choice, check_number
+
+
+def wrap(
+    env: Any,
+    *,
+    truncation_wins: bool | None = None,
+    apply: Callable[..., None] | None = None,
+    clip_actions: float | None = None,
+    device: str | torch.device | None = None,
+) -> Env:
+    """The one wrapper of `env`. Options that are given replace those of an earlier call.
+
+    truncation_wins: a step with both flags is a time-out, and not a termination.
+    apply: `apply(env, env_ids, inputs)` writes reset inputs into Isaac Lab or mjlab.
+    clip_actions: clamp actions to [-clip_actions, clip_actions] on their way to the env.
+    device: where the tensors of a Gymnasium env go. Other envs have a device of their own.
+    """
+    wrapper = env if isinstance(env, Env) else _find_or_build(env, device)
+    if device is not None and resolve_device(device) != wrapper.device:
+        raise UsageError(f"The env is on {wrapper.device}, not on {device}. Build it on the device that you want.")
+    if truncation_wins is not None:
+        wrapper.truncation_wins = truncation_wins
+    if clip_actions is not None:
+        check_number("clip_actions", clip_actions, above=True)
+        if not isinstance(wrapper.single_action_space, gymnasium.spaces.Box):
+            raise UsageError("clip_actions needs continuous actions. Set it to null.")
+        wrapper.clip_actions = clip_actions
+    if apply is not None:
+        if not isinstance(wrapper, SimulatorEnv):
+            raise UsageError("apply= is for Isaac Lab and mjlab. A Task gets its inputs in reset(mask, inputs).")
+        wrapper.apply = apply
+    return wrapper
+
+
+def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", seed: int = 0, **options: Any) -> Env:
+    """Build a built-in task: `cartpole` or `recall`."""
+    check_choice("built-in task", name, TASKS)
+    task: Any = TASKS[name]
+    for option in options:
+        check_choice(f"option of {name}:", option, list(inspect.signature(task).parameters)[3:])
+    return wrap(task(num_envs, device=device, seed=seed, **options))
+
+
+def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
+    core = getattr(env, "unwrapped", env)
+    kinds = class_names(core)
+    is_isaac_lab, is_mjlab = bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv"}), "ManagerBasedRlEnv" in kinds
+    owner = core if is_isaac_lab or is_mjlab else env
+    wrapper = getattr(owner, "__dict__", {}).get(WRAPPER_ATTRIBUTE)
+    if wrapper is not None and wrapper.unwrapped is owner:
+        return wrapper
+    if any(name.endswith("EnvWarp") or name == "DirectMARLEnv" for name in kinds):
+        raise UsageError(f"{type(core).__name__} is a Warp or multi-agent env. Use the task's single-agent torch form.")
+    if is_isaac_lab:
+        wrapper = IsaacLabEnv(env)
+    elif is_mjlab:
+        wrapper = MjlabEnv(env)
+    elif isinstance(env, Task):
+        wrapper = TaskEnv(env)
+    elif isinstance(env, gymnasium.vector.VectorEnv):
+        wrapper = GymnasiumEnv(env, device)
+    elif missing := [name for name in MEMBERS if not hasattr(env, name)]:
+        raise UsageError(
+            f"Cannot wrap a {type(env).__name__}: it has no {', '.join(missing)}. Pass an Isaac Lab or mjlab env, "
+            "a Gymnasium vector env (gym.make_vec), an ic.Task, or an object with Isaac Lab's step contract."
+        )
+    else:
+        wrapper = ContractEnv(env)
+    setattr(owner, WRAPPER_ATTRIBUTE, wrapper)
+    return wrapper

@@ -1,0 +1,79 @@
+"""The errors that users see, and the checks that raise them."""
+
+import difflib
+import importlib
+import math
+import numbers
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+class CaptureError(RuntimeError):
+    """Code that a CUDA graph cannot replay."""
+
+
+class NonFiniteError(RuntimeError):
+    """The simulator returned NaN or infinity, and training should not go on."""
+
+
+def unknown(what: str, name: object, known: Iterable[object]) -> UsageError:
+    names = [str(k) for k in known]
+    close = difflib.get_close_matches(str(name), names, n=3)
+    hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+    listing = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 40 else ""
+    return UsageError(f"Unknown {what} {name!r}.{hint}{listing}")
+
+
+def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise unknown(what, value, choices)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name}={value!r} is not valid. Set it to a whole number of at least {least}.")
+
+
+def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> None:
+    """Refuse all but a real number in [low, high], or in (low, high] with `above`."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not low <= value <= high or (above and value == low):
+        bounds = f"{'above' if above else 'of at least'} {low:g}" + (f" and at most {high:g}" if high < math.inf else "")
+        raise UsageError(f"{name}={value!r} is not valid. Set it to a number {bounds}.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name}={value!r} is not valid. Set it to true or false.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f'This needs {module} ({error}). Install it with `pip install ".[{extra}]"` in the isaac_collect checkout.'
+        ) from error
+
+
+def import_named(name: str) -> Any:
+    """Import `module` or `module:attribute`."""
+    module_name, _, attribute = name.partition(":")
+    try:
+        found = importlib.import_module(module_name)
+    except (ModuleNotFoundError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"Cannot import {module_name!r} ({error}). Install it, or run from the folder that holds it."
+        ) from error
+    for part in filter(None, attribute.split(".")):
+        if not hasattr(found, part):
+            raise unknown(f"name in {module_name}:", part, (n for n in dir(found) if not n.startswith("_")))
+        found = getattr(found, part)
+    return found

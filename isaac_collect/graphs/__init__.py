@@ -1,0 +1,1 @@
+"""Eager, CUDA-graph and emulated execution behind one interface."""

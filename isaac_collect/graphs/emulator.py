@@ -1,0 +1,118 @@
+"""A CUDA graph's semantics on any device: record ATen calls with their tensors, and run the list again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from isaac_collect.graphs.journal import storage_id, tensors_in
+from isaac_collect.graphs.rules import PYTHON_DATA, PythonRules, caller, objection, refusal
+
+
+@dataclass
+class _Call:
+    op: Any
+    args: tuple
+    kwargs: dict
+    outputs: list[tuple[int, Tensor]]  # position among the results, and the tensor that was recorded for it
+    grad_enabled: bool  # oneDNN's LSTM keeps its workspace only in grad mode
+
+
+@dataclass
+class _Signature:
+    """What a graph freezes about one call."""
+
+    op: Any
+    values: list[Any]
+    addresses: list[tuple[int, int]]
+    where: str
+
+
+class Recording(TorchDispatchMode):
+    """One checked run of a function. With `replayable`, it keeps every intermediate tensor, as a graph's pool does."""
+
+    def __init__(self, function: Callable[[], None], replayable: bool) -> None:
+        super().__init__()
+        self._replayable = replayable
+        self._calls: list[_Call] = []
+        self._signatures: list[_Signature] = []
+        self._created: set[int] = set()
+        self._scalars: dict[int, Tensor] = {}
+        self._outside: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
+        self._rules = PythonRules()
+        try:
+            with self._rules, self:
+                function()
+        except Exception:
+            if self._rules.refused is None:
+                raise
+        if self._rules.refused is not None:
+            raise self._rules.refused
+
+    def __len__(self) -> int:
+        return len(self._signatures)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = op._schema.name
+        if reason := objection(op, args, kwargs):
+            raise self._rules.refuse(name.removeprefix("aten::"), reason)
+        if name == "aten::lift_fresh":
+            self._scalars[storage_id(args[0])] = args[0]
+        elif "index_put" in name and storage_id(args[2]) in self._scalars:
+            raise self._rules.refuse("x[indices] = number", f"{PYTHON_DATA} or index_fill_")
+        # Aliases pin the address and shape of this moment, whatever is rebound or reshaped later.
+        pinned = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self._replayable else None
+        result = op(*args, **kwargs)
+        inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
+        fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
+        if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
+            self._signatures.append(self._sign(op, (args, kwargs)))
+            self._created.update(storage_id(t) for _, t in fresh)
+            if pinned is not None:
+                self._calls.append(_Call(op, *pinned, [(i, t.detach()) for i, t in fresh], torch.is_grad_enabled()))
+        return result
+
+    def _sign(self, op: Any, arguments: Any) -> _Signature:
+        signature = _Signature(op, [], [], caller())
+        for leaf in tree_leaves(arguments):
+            if isinstance(leaf, torch.Generator):
+                signature.values.append(leaf._cdata)
+            elif not isinstance(leaf, Tensor):
+                signature.values.append(repr(leaf))
+            elif (key := storage_id(leaf)) in self._scalars:
+                signature.values.append(repr(leaf.item()))
+            else:
+                signature.values.append((leaf.shape, leaf.storage_offset()))
+                if key not in self._created and leaf.numel():
+                    self._outside[key] = leaf.untyped_storage()
+                    signature.addresses.append((len(signature.values), key))
+        return signature
+
+    def check_same(self, other: "Recording") -> None:
+        """Raise at the first line where two runs differ, since a graph would repeat just one of them."""
+        for ours, theirs in zip_longest(self._signatures, other._signatures):
+            if ours is None or theirs is None or ours.op != theirs.op or ours.where != theirs.where:
+                problem = "Two calls ran different code near this line. Replace the Python branch with torch.where"
+            elif ours.values != theirs.values:
+                problem = "A Python value changes between calls. Keep it in a tensor, and change that in place"
+            elif ours.addresses != theirs.addresses:
+                problem = "A tensor used here is rebound between calls. Write `x.copy_(new)` in place of `x = new`"
+            else:
+                continue
+            raise refusal((ours or theirs).where, problem)
+
+    def replay(self) -> None:
+        with torch.no_grad():
+            for call in self._calls:
+                torch._C._set_grad_enabled(call.grad_enabled)
+                result = call.op(*call.args, **call.kwargs)
+                if call.outputs:
+                    results = [result] if isinstance(result, Tensor) else tensors_in(result)
+                    for position, output in call.outputs:
+                        output.copy_(results[position])

@@ -1,0 +1,91 @@
+"""Run code, then undo every write it made to tensors that existed before, and every random draw."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def written_by(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+    if "batch_norm" in op._schema.name and "backward" not in op._schema.name:
+        return tensors_in(args[3:5])  # The running statistics change, although the schema does not say so.
+    if not op._schema.is_mutable:
+        return []
+    values = dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
+    return tensors_in([values.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+class Journal(TorchDispatchMode):
+    """Finds the state of a function by watching it, so that users need not declare theirs."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
+        self._created: set[int] = set()
+        self._streams: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self._note_generator(torch.default_generator)
+        if device.type == "cuda":
+            self._note_generator(torch.cuda.default_generators[device.index])
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        return [generator for generator, _ in self._streams.values()]
+
+    def start(self) -> list[Tensor]:
+        """The written storages as they were."""
+        return [before for _, before in self._saved.values()]
+
+    def current(self) -> list[Tensor]:
+        return [live.clone() for live, _ in self._saved.values()]
+
+    def undo(self) -> None:
+        with torch.no_grad():
+            for live, before in self._saved.values():
+                live.copy_(before)
+        for generator, state in self._streams.values():
+            generator.set_state(state)
+
+    def __enter__(self) -> "Journal":
+        self._created.clear()  # What an earlier run created and kept is state by now.
+        return super().__enter__()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Generator):
+                self._note_generator(value)
+        for tensor in written_by(op, args, kwargs):
+            key = storage_id(tensor)
+            if key not in self._saved and key not in self._created:
+                whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+                self._saved[key] = (whole, whole.clone())
+        result = op(*args, **kwargs)
+        inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
+        self._created.update({storage_id(t) for t in tensors_in(result)} - inputs)
+        return result
+
+    def _note_generator(self, generator: torch.Generator) -> None:
+        if generator._cdata not in self._streams:
+            self._streams[generator._cdata] = (generator, generator.get_state())
+
+
+@contextmanager
+def undone(device: torch.device) -> Iterator[None]:
+    journal = Journal(device)
+    try:
+        with journal:
+            yield
+    finally:
+        journal.undo()

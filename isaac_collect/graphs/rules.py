@@ -1,0 +1,88 @@
+"""What a CUDA graph cannot capture, and where in the user's code it happened."""
+
+import linecache
+import os
+import sys
+from typing import Any
+
+import numpy as np
+import tensordict
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from isaac_collect.errors import CaptureError
+
+_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, tensordict, np, sys.modules[__package__]))
+
+_HOST_READ = "reads a tensor on the host. Keep the value on the device, and select with torch.where"
+_DATA_SHAPE = "has a shape that depends on the data. Keep all rows, and select with torch.where"
+_MASK = "indexes with a boolean mask, which reads it on the host. Use torch.where(mask, new, old) and copy_"
+PYTHON_DATA = "builds a tensor from Python data. Build it once, in __init__, or use torch.full"
+
+_HOST_METHODS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
+_CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
+_REFUSED_OPS = {
+    "aten::multinomial": "checks its input on the host. Sample with (logits - log(-log(rand))).argmax(-1)",
+    "aten::_linalg_check_errors": "checks its result on the host. Use the _ex form, such as torch.linalg.inv_ex",
+    "aten::_assert_async": "is an argument check. Pass validate_args=False, or sample by hand",
+}
+
+
+def caller() -> str:
+    """The innermost line outside torch, tensordict and this package."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and (frame.f_code.co_filename.startswith(_LIBRARIES) or "<frozen" in frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def refusal(where: str, what: str) -> CaptureError:
+    file, _, line = where.rpartition(":")
+    source = linecache.getline(file, int(line)).strip()
+    return CaptureError(
+        f"{where}: cannot be captured in a CUDA graph.\n    {source}\n{what}. To run without graphs, use execution=eager."
+    )
+
+
+def objection(op: Any, args: tuple, kwargs: dict) -> str | None:
+    """Why this ATen call cannot be captured, if it cannot."""
+    name = op._schema.name
+    if name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
+        return _MASK if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]) else None
+    if name == "aten::normal" and len(args) > 1 and isinstance(args[1], Tensor):
+        return "checks a tensor std on the host. Sample as mean + std * torch.randn(...)"
+    if name == "aten::repeat_interleave" and kwargs.get("output_size") is not None:
+        return None
+    if name == "aten::lift_fresh" and args[0].dim() > 0:  # 0-d ones come from `x[i] = 1.0`, which is a fill.
+        return PYTHON_DATA
+    if torch.Tag.data_dependent_output in op.tags:
+        return _HOST_READ
+    if torch.Tag.dynamic_output_shape in op.tags:
+        return _DATA_SHAPE
+    return _REFUSED_OPS.get(name)
+
+
+class PythonRules(TorchFunctionMode):
+    """Refuses the calls that never reach the dispatcher when the tensor is on a CPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.refused: CaptureError | None = None
+
+    def refuse(self, name: str, reason: str) -> CaptureError:
+        # Kept, since user code or tensordict may swallow the exception on its way up.
+        self.refused = self.refused or refusal(caller(), f"`{name}` {reason}")
+        return self.refused
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in _HOST_METHODS:
+            raise self.refuse(name, _HOST_READ)
+        if name in _CONSTRUCTORS and not any(isinstance(a, Tensor) for a in args[_CONSTRUCTORS[name] :]):
+            raise self.refuse(name, PYTHON_DATA)
+        if name == "one_hot" and (classes := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
+            # Only the CPU kernel reads the indices to check them.
+            return (args[0].unsqueeze(-1) == torch.arange(classes, device=args[0].device)).long()
+        return func(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Networks, memory and export."""

@@ -1,0 +1,153 @@
+"""The policy: an actor and a critic, and which observation groups each reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.envs.wrap import wrap
+from isaac_collect.errors import UsageError, check_choice, check_flag, check_number, import_named, unknown
+from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
+from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig, UserNetwork
+from isaac_collect.tensors import Key, dotted, flatten
+
+ROLES = ("actor", "critic")
+
+
+class ActorCritic(nn.Module):
+    """An actor and a critic for `env`.
+
+    The arguments from `hidden_dims` to `cnn` set both networks. `actor` and `critic` each take a dict that overrides
+    them, or a module of the user's own. In the dict, `network` gives such a module, or its class as "module:Class".
+    """
+
+    version: Tensor
+
+    def __init__(
+        self,
+        env: Any,
+        hidden_dims: Sequence[int] = (128, 128, 128),
+        rnn: str | None = None,
+        rnn_hidden_dim: int = 256,
+        rnn_num_layers: int = 1,
+        normalize_obs: bool = False,
+        activation: str = "elu",
+        cnn: dict[str, Any] | None = None,
+        *,
+        actor: Mapping[str, Any] | nn.Module | None = None,
+        critic: Mapping[str, Any] | nn.Module | None = None,
+        obs_groups: Mapping[str, Sequence[str]] | None = None,
+        share_cnn: bool = False,
+        init_std: float = 1.0,
+        std_type: str = "scalar",
+        state_dependent_std: bool = False,
+        std_range: Sequence[float] = (1e-6, 1e6),
+    ) -> None:
+        super().__init__()
+        self.spec = env if isinstance(env, EnvSpec) else wrap(env).spec
+        both = NetworkConfig(
+            hidden_dims=hidden_dims,
+            rnn=rnn,
+            rnn_hidden_dim=rnn_hidden_dim,
+            rnn_num_layers=rnn_num_layers,
+            normalize_obs=normalize_obs,
+            activation=activation,
+            cnn=cnn,
+        )
+        self.obs_groups = _resolve_groups(self.spec, obs_groups or {})
+        distribution = _distribution(self.spec, init_std, std_type, state_dependent_std, std_range)
+        self.actor = _build("actor", self._inputs("actor"), both, actor, distribution)
+        self.critic = _build("critic", self._inputs("critic"), both, critic, None)
+        if share_cnn:
+            builtin = isinstance(self.actor, BuiltinNetwork) and isinstance(self.critic, BuiltinNetwork)
+            if not builtin or self.actor.image_keys != self.critic.image_keys or repr(self.actor.cnns) != repr(self.critic.cnns):
+                raise UsageError("share_cnn needs both networks to read the same images with the same cnn settings.")
+            self.critic.cnns = self.actor.cnns
+        self.register_buffer("version", torch.zeros((), dtype=torch.int64))
+        self.to(self.spec.device)
+
+    def _inputs(self, role: str) -> dict[Key, Field]:
+        return {key: f for name in self.obs_groups[role] for key, f in self.spec.obs.items() if _names(name, key)}
+
+    def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
+        """Merge the batch's valid observations into the statistics, which change nowhere else."""
+        for network in (self.actor, self.critic):
+            if network.normalizer is not None:
+                x = network.vector(flatten(batch["steps", "obs"])).flatten(0, 1)
+                network.normalizer.update(x, batch["steps", "valid"].flatten(), distributed)
+
+    def check_fits(self, spec: EnvSpec) -> None:
+        for key, field in (self.actor.inputs | self.critic.inputs).items():
+            if key not in spec.obs or spec.obs[key].shape != field.shape:
+                has = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
+                raise UsageError(
+                    f"The policy reads the group {dotted(key)!r} with shape {list(field.shape)}, and the env has "
+                    f"{has}. Use the env, with the options, that the policy was built for."
+                )
+        ours, theirs = self.spec.action_space, spec.action_space
+        if self.spec.action != spec.action or (not isinstance(ours, Box) and ours != theirs):
+            raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
+        if self.version.device != spec.device:
+            raise UsageError(f"The policy is on {self.version.device}. Move it to the env: policy.to('{spec.device}').")
+
+
+def _names(name: str, key: Key) -> bool:
+    """A name is a group, or a term in it: `policy` or `policy.joint_pos`."""
+    return any(name == dotted(key[:depth]) for depth in range(1, len(key) + 1))
+
+
+def _resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    groups = {}
+    for role, names in given.items():
+        check_choice("key of obs_groups", role, ROLES)
+        groups[role] = [names] if isinstance(names, str) else list(names)
+        if not groups[role]:
+            raise UsageError(f"obs_groups gives the {role} nothing to read. List some of {spec.groups}.")
+        for name in groups[role]:
+            if not any(_names(name, key) for key in spec.obs):
+                raise unknown(f"observation group in obs_groups.{role}:", name, spec.groups)
+    if "actor" not in groups:
+        groups["actor"] = [name for name in ("policy", "actor") if name in spec.groups][:1]
+        if not groups["actor"]:
+            raise UsageError(
+                f"The env has no observation group 'policy' or 'actor', only {spec.groups}. Say what the actor "
+                f"reads: obs_groups={{'actor': {spec.groups[:1]}}}, or policy.obs_groups.actor=[{spec.groups[0]}]."
+            )
+    groups.setdefault("critic", ["critic"] if "critic" in spec.groups else groups["actor"])
+    return groups
+
+
+def _distribution(
+    spec: EnvSpec, init_std: float, std_type: str, state_dependent: bool, std_range: Sequence[float]
+) -> Distribution:
+    check_number("init_std", init_std, above=True)
+    check_choice("std_type", std_type, ("scalar", "log"))
+    check_flag("state_dependent_std", state_dependent)
+    if not isinstance(std_range, list | tuple) or len(std_range) != 2 or std_range[0] > std_range[1]:
+        raise UsageError(f"std_range={std_range!r} is not valid. Set it to [lowest, highest].")
+    space: Any = spec.action_space
+    if not isinstance(space, Box):
+        return Categorical(space)
+    return Gaussian(space.shape, init_std, std_type == "log", state_dependent, (max(std_range[0], 1e-6), std_range[1]))
+
+
+def _build(role: str, inputs: dict[Key, Field], both: NetworkConfig, own: Any, distribution: Distribution | None) -> Network:
+    settings = {"network": own} if isinstance(own, nn.Module) else dict(own or {})
+    for name in settings:
+        check_choice(f"{role} setting", name, (*asdict(both), "network"))
+    module = settings.pop("network", None)
+    config = replace(both, **settings)
+    if module is None:
+        return BuiltinNetwork(inputs, config, distribution)
+    if isinstance(module, str):
+        factory = import_named(module)
+        if not (isinstance(factory, type) and issubclass(factory, nn.Module)):
+            raise UsageError(f"{role}.network={module} is not a torch.nn.Module class. Name one as module:Class.")
+        shapes = {dotted(key): field.shape for key, field in inputs.items()}
+        module = factory(shapes, 1 if distribution is None else distribution.width)
+    return UserNetwork(inputs, module, config.normalize_obs, distribution)

@@ -1,0 +1,72 @@
+"""The LSTM and GRU equations for one step, with their derivatives. Gates are in torch's order.
+
+`projected` is the input's share of the gates, bias included. `recurrent` is the previous output's share.
+"""
+
+import torch
+from torch import Tensor
+
+State = tuple[Tensor, ...]
+
+_through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward.default, torch.ops.aten.tanh_backward.default
+
+
+def _tanh(x: Tensor) -> Tensor:
+    return x.tanh()
+
+
+class LSTMCell:
+    state_names = ("h", "c")
+
+    @staticmethod
+    def forward(projected: Tensor, recurrent: Tensor, state: State) -> tuple[State, State]:
+        """The new state, and what `backward` needs."""
+        i, f, g, o = (projected + recurrent).chunk(4, -1)
+        i, f, g, o = i.sigmoid(), f.sigmoid(), _tanh(g), o.sigmoid()
+        c = torch.addcmul(f * state[1], i, g)
+        squashed = _tanh(c)
+        return (o * squashed, c), (i, f, g, o, squashed, state[1])
+
+    @staticmethod
+    def backward(d_state: State, saved: State) -> tuple[Tensor, Tensor, tuple[Tensor | None, ...]]:
+        """Gradients of `projected`, of `recurrent`, and of the old state where it is not through `recurrent`."""
+        i, f, g, o, squashed, old_c = saved
+        dh = d_state[0]
+        dc = d_state[1] + _through_tanh(dh * o, squashed)
+        d_gates = torch.cat(
+            [
+                _through_sigmoid(dc * g, i),
+                _through_sigmoid(dc * old_c, f),
+                _through_tanh(dc * i, g),
+                _through_sigmoid(dh * squashed, o),
+            ],
+            -1,
+        )
+        return d_gates, d_gates, (None, dc * f)
+
+
+class GRUCell:
+    state_names = ("h",)
+
+    @staticmethod
+    def forward(projected: Tensor, recurrent: Tensor, state: State) -> tuple[State, State]:
+        width = 2 * state[0].shape[-1]
+        r, z = (projected[..., :width] + recurrent[..., :width]).sigmoid().chunk(2, -1)
+        gated = r * recurrent[..., width:]
+        n = _tanh(projected[..., width:] + gated)
+        kept = z * (state[0] - n)
+        return (n + kept,), (r, z, n, gated, kept)
+
+    @staticmethod
+    def backward(d_state: State, saved: State) -> tuple[Tensor, Tensor, tuple[Tensor | None, ...]]:
+        r, z, n, gated, kept = saved
+        direct = d_state[0] * z
+        through_n = d_state[0] - direct
+        dn = _through_tanh(through_n, n)
+        d_recurrent_n = dn * r
+        dr, dz = (dn - d_recurrent_n) * gated, through_n * kept
+        return torch.cat([dr, dz, dn], -1), torch.cat([dr, dz, d_recurrent_n], -1), (direct,)
+
+
+Cell = type[LSTMCell] | type[GRUCell]
+CELLS: dict[str, Cell] = {"lstm": LSTMCell, "gru": GRUCell}

@@ -1,0 +1,114 @@
+"""Action distributions as plain maths on a network's output, `params` [..., width]. None reads from the device."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Gaussian(nn.Module):
+    """`params` is the mean, followed by the standard deviation (or its log) if that depends on the state."""
+
+    def __init__(
+        self, shape: tuple[int, ...], init_std: float, log: bool, state_dependent: bool, std_range: tuple[float, float]
+    ) -> None:
+        super().__init__()
+        self.shape, self.size, self.log = shape, math.prod(shape), log
+        self.width = self.size * (2 if state_dependent else 1)
+        self.initial = math.log(init_std) if log else float(init_std)
+        self.bounds = tuple(math.log(b) if log else float(b) for b in std_range)
+        self.std_param = None if state_dependent else nn.Parameter(torch.full((self.size,), self.initial))
+
+    def initialise(self, last_layer: nn.Linear) -> None:
+        with torch.no_grad():
+            last_layer.weight[self.size :] = 0.0
+            last_layer.bias[self.size :] = self.initial
+
+    def shared_std(self) -> Tensor | None:
+        """The standard deviation, if all states share one. The batch then stores it once per env."""
+        return None if self.std_param is None else self._std(self.std_param)
+
+    def _std(self, raw: Tensor) -> Tensor:
+        raw = raw.clamp(*self.bounds)
+        return raw.exp() if self.log else raw
+
+    def _split(self, params: Tensor, shared_std: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if self.std_param is None:
+            return params[..., : self.size], self._std(params[..., self.size :])
+        return params, self._std(self.std_param) if shared_std is None else shared_std
+
+    def mode(self, params: Tensor) -> Tensor:
+        return params[..., : self.size].reshape(params.shape[:-1] + self.shape)
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        noise.normal_(generator=generator)
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        mean, std = self._split(params)
+        return torch.addcmul(mean, std, noise).reshape(params.shape[:-1] + self.shape)
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        mean, std = self._split(params)
+        z = (action.reshape(mean.shape) - mean) / std
+        return -0.5 * z.square().sum(-1) - (std.log().sum(-1) + self.size * _HALF_LOG_TWO_PI)
+
+    def entropy(self, params: Tensor) -> Tensor:
+        """Broadcasts to the leading dimensions of `params`."""
+        return self._split(params)[1].log().sum(-1) + self.size * (0.5 + _HALF_LOG_TWO_PI)
+
+    def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
+        """KL(old || new)."""
+        (old_mean, old_std), (mean, std) = self._split(old_params, old_shared_std), self._split(params)
+        ratio = (old_std / std).square()
+        return 0.5 * (((old_mean - mean) / std).square().sum(-1) + (ratio - 1 - ratio.log()).sum(-1))
+
+
+class Categorical(nn.Module):
+    """`params` is the logits of each choice, one after the other."""
+
+    start: Tensor
+
+    def __init__(self, space: Discrete | MultiDiscrete) -> None:
+        super().__init__()
+        self.shape = tuple(space.shape or ())
+        self.counts: list[int] = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
+        self.size = self.width = sum(self.counts)
+        self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
+
+    def initialise(self, last_layer: nn.Linear) -> None:
+        pass
+
+    def shared_std(self) -> None:
+        return None
+
+    def _log_probs(self, params: Tensor) -> list[Tensor]:
+        return [logits.log_softmax(-1) for logits in params.split(self.counts, -1)]
+
+    def mode(self, params: Tensor) -> Tensor:
+        choices = torch.stack([logits.argmax(-1) for logits in params.split(self.counts, -1)], -1)
+        return (choices + self.start).reshape(params.shape[:-1] + self.shape)
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        noise.uniform_(generator=generator)
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        return self.mode(params - (-noise.clamp(min=1e-20).log()).log())  # the Gumbel-max trick
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        choices = (action.reshape(*params.shape[:-1], -1) - self.start).split(1, -1)
+        return torch.cat([p.gather(-1, choice) for p, choice in zip(self._log_probs(params), choices)], -1).sum(-1)
+
+    def entropy(self, params: Tensor) -> Tensor:
+        log_p = torch.cat(self._log_probs(params), -1)
+        return -(log_p.exp() * log_p).sum(-1)
+
+    def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
+        old, new = torch.cat(self._log_probs(old_params), -1), torch.cat(self._log_probs(params), -1)
+        return (old.exp() * (old - new)).sum(-1)
+
+
+Distribution = Gaussian | Categorical

@@ -1,0 +1,120 @@
+"""Feed-forward parts: the MLP, and the CNN that encodes an image."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isaac_collect.envs.spec import Field
+from isaac_collect.errors import UsageError, check_choice, check_count
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "elu": nn.ELU,
+    "selu": nn.SELU,
+    "relu": nn.ReLU,
+    "crelu": nn.CELU,
+    "lrelu": nn.LeakyReLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "softplus": nn.Softplus,
+    "gelu": nn.GELU,
+    "swish": nn.SiLU,
+    "mish": nn.Mish,
+    "identity": nn.Identity,
+}
+_SMALLEST_IMAGE_SIDE = 8
+
+
+def mlp(input_dim: int, hidden_dims: Sequence[int], output_dim: int, activation: str) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in hidden_dims:
+        layers += [nn.Linear(input_dim, width), ACTIVATIONS[activation]()]
+        input_dim = width
+    return nn.Sequential(*layers, nn.Linear(input_dim, output_dim))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CNNConfig:
+    """rsl_rl's `cnn_cfg`. Sizes, `norm` and `max_pool` are one value for all layers, or a list with one for each."""
+
+    output_channels: Sequence[int] = (16, 32)
+    kernel_size: int | Sequence[int] = (4, 3)
+    stride: int | Sequence[int] = 2
+    dilation: int | Sequence[int] = 1
+    padding: str = "none"
+    norm: str | Sequence[str] = "none"
+    activation: str = "elu"
+    max_pool: bool | Sequence[bool] = False
+    global_pool: str = "none"
+
+    def __post_init__(self) -> None:
+        check_choice("cnn.padding", self.padding, ("none", "zeros", "reflect", "replicate", "circular"))
+        check_choice("cnn.global_pool", self.global_pool, ("none", "max", "avg"))
+        check_choice("cnn.activation", self.activation, ACTIVATIONS)
+        for name in ("output_channels", "kernel_size", "stride", "dilation"):
+            for value in self.per_layer(name):
+                check_count(f"cnn.{name}", value)
+        for norm in self.per_layer("norm"):
+            if norm not in ("none", "layer"):
+                raise UsageError(f"cnn.norm={norm} is not supported. Use none or layer: batch norm differs in learning.")
+
+    def per_layer(self, name: str) -> list[Any]:
+        if not isinstance(self.output_channels, list | tuple):
+            raise UsageError("cnn.output_channels must be a list, such as [16, 32].")
+        value, depth = getattr(self, name), len(self.output_channels)
+        values = list(value) if isinstance(value, list | tuple) else [value] * depth
+        if len(values) != depth:
+            raise UsageError(f"cnn.{name} has {len(values)} entries for {depth} layers. Give one, or one per layer.")
+        return values
+
+
+def _channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) >= 3 and shape[-1] < shape[-3]
+
+
+def is_image(field: Field) -> bool:
+    """[C, H, W] or [H, W, C], also with frames in front; or [H, W] in uint8. Anything else is flattened."""
+    shape = field.shape
+    if len(shape) < (2 if field.dtype == torch.uint8 else 3):
+        return False
+    return min(shape[-3:-1] if _channels_last(shape) else shape[-2:]) >= _SMALLEST_IMAGE_SIDE
+
+
+class CNN(nn.Sequential):
+    """Images [..., *shape] -> features [..., output_dim]. uint8 is scaled to [0, 1]."""
+
+    def __init__(self, field: Field, config: CNNConfig) -> None:
+        super().__init__()
+        self._shape, self._channels_last = field.shape, _channels_last(field.shape)
+        size = list(field.shape[-3:-1] if self._channels_last else field.shape[-2:])
+        channels = math.prod(field.shape) // math.prod(size)
+        self._planes = (channels, *size)
+        names = ("output_channels", "kernel_size", "stride", "dilation", "norm", "max_pool")
+        for out, kernel, stride, dilation, norm, max_pool in zip(*map(config.per_layer, names)):
+            reach = dilation * (kernel - 1) + 1
+            pad: Any = [0 if config.padding == "none" else max(0, math.ceil((reach - stride - s % stride) / 2)) for s in size]
+            mode: Any = "zeros" if config.padding == "none" else config.padding
+            self.append(nn.Conv2d(channels, out, kernel, stride, tuple(pad), dilation, padding_mode=mode))
+            channels, size = out, [(s + 2 * p - reach) // stride + 1 for s, p in zip(size, pad)]
+            if min(size) < 1:
+                raise UsageError(f"The CNN shrinks a {list(field.shape)} image to nothing. Use smaller kernels or strides.")
+            if norm == "layer":
+                self.append(nn.LayerNorm([channels, *size]))
+            self.append(ACTIVATIONS[config.activation]())
+            if max_pool:
+                self.append(nn.MaxPool2d(3, 2, 1))
+                size = [math.ceil(s / 2) for s in size]
+        if config.global_pool != "none":
+            self.append(nn.AdaptiveMaxPool2d(1) if config.global_pool == "max" else nn.AdaptiveAvgPool2d(1))
+            size = [1]
+        self.output_dim = channels * math.prod(size)
+
+    def forward(self, image: Tensor) -> Tensor:
+        leading = image.shape[: image.dim() - len(self._shape)]
+        x = image.movedim(-1, -3) if self._channels_last else image
+        x = x.reshape(-1, *self._planes)
+        x = x / 255.0 if x.dtype == torch.uint8 else x.float()
+        return super().forward(x).reshape(*leading, self.output_dim)

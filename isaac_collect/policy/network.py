@@ -1,0 +1,163 @@
+"""One network, actor or critic: normaliser and CNNs, then an optional RNN, then an MLP. Or the user's own module."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.envs.spec import Field, as_groups
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
+from isaac_collect.policy.cells import CELLS
+from isaac_collect.policy.distributions import Distribution
+from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, is_image, mlp
+from isaac_collect.policy.normalizer import Normalizer
+from isaac_collect.policy.recurrent import Recurrent
+from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, select
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig:
+    hidden_dims: Sequence[int]
+    activation: str
+    rnn: str | None
+    rnn_hidden_dim: int
+    rnn_num_layers: int
+    normalize_obs: bool
+    cnn: dict[str, Any] | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.hidden_dims, list | tuple):
+            raise UsageError(f"hidden_dims={self.hidden_dims!r} is not valid. Set it to a list, such as [64,64].")
+        for width in self.hidden_dims:
+            check_count("hidden_dims", width)
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("rnn", self.rnn, (None, *CELLS))
+        check_count("rnn_hidden_dim", self.rnn_hidden_dim)
+        check_count("rnn_num_layers", self.rnn_num_layers)
+        check_flag("normalize_obs", self.normalize_obs)
+        for name in self.cnn or {}:
+            check_choice("cnn setting", name, (f.name for f in fields(CNNConfig)))
+
+
+class Network(nn.Module):
+    """What the actor and the critic have in common. Inside, observations and memory are flat dicts."""
+
+    def __init__(self, inputs: dict[Key, Field], normalize_obs: bool, distribution: Distribution | None) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.vector_keys = [key for key, field in inputs.items() if not is_image(field)]
+        self.image_keys = [key for key, field in inputs.items() if is_image(field)]
+        self.vector_dim = sum(math.prod(inputs[key].shape) for key in self.vector_keys)
+        self.normalizer = Normalizer(self.vector_dim) if normalize_obs and self.vector_keys else None
+        self.distribution: Any = distribution  # None for a critic
+        self.output_dim = 1 if distribution is None else distribution.width
+        self.recurrent = False
+
+    def initial_memory(self, n: int) -> TensorDict:
+        """The memory of `n` fresh episodes."""
+        return TensorDict(nest(self.fresh_memory(n)), [n])
+
+    def step(self, obs: Any, memory: TensorDict) -> tuple[Tensor, TensorDict]:
+        """Raw observations [n, ...] -> the deterministic action, or the value [n]; and the new memory."""
+        groups = as_groups(obs)
+        for key, field in self.inputs.items():
+            if key not in groups or groups[key].shape[1:] != field.shape:
+                raise UsageError(f"This network reads the group {dotted(key)!r}. Pass it with shape [n, *{field.shape}].")
+        output, new_memory = self(groups, flatten(memory))
+        result = output.squeeze(-1) if self.distribution is None else self.distribution.mode(output)
+        return result, TensorDict(nest(new_memory), [len(output)])
+
+    def vector(self, obs: Leaves) -> Tensor:
+        """All inputs but images, flattened and joined."""
+        parts = []
+        for key in self.vector_keys:
+            x, rank = obs[key], len(self.inputs[key].shape)
+            parts.append((x if rank == 1 else x.reshape(*x.shape[: x.dim() - rank], -1)).float())
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def clear(self, memory: Leaves, is_init: Tensor) -> Leaves:
+        fresh = self.fresh_memory(1) if memory else {}
+        return {key: select(is_init, fresh[key], value) for key, value in memory.items()}
+
+    def fresh_memory(self, n: int) -> Leaves:
+        raise NotImplementedError
+
+    def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
+        """Observations [K, B, ...] -> the outputs [K, B, output_dim], and the memory after each step."""
+        outputs, memories = [], []
+        for t in range(len(is_init)):
+            output, memory = self({key: obs[key][t] for key in self.inputs}, self.clear(memory, is_init[t]))
+            outputs.append(output)
+            memories.append(memory)
+        return torch.stack(outputs), memories
+
+
+class BuiltinNetwork(Network):
+    def __init__(self, inputs: dict[Key, Field], config: NetworkConfig, distribution: Distribution | None) -> None:
+        super().__init__(inputs, config.normalize_obs, distribution)
+        self.cnns = nn.ModuleList(CNN(inputs[key], CNNConfig(**config.cnn or {})) for key in self.image_keys)
+        width = self.vector_dim + sum(cnn.output_dim for cnn in self.cnns if isinstance(cnn, CNN))
+        self.rnn = None
+        if config.rnn:
+            self.rnn = Recurrent(config.rnn, width, config.rnn_hidden_dim, config.rnn_num_layers)
+            self.recurrent, width = True, config.rnn_hidden_dim
+        self.mlp = mlp(width, config.hidden_dims, self.output_dim, config.activation)
+        if distribution is not None:
+            distribution.initialise(self.mlp[-1])  # type: ignore[arg-type]
+
+    def fresh_memory(self, n: int) -> Leaves:
+        return {} if self.rnn is None else self.rnn.fresh_memory(n)
+
+    def encode(self, obs: Leaves) -> Tensor:
+        parts = [cnn(obs[key]) for key, cnn in zip(self.image_keys, self.cnns)]
+        if self.vector_keys:
+            x = self.vector(obs)
+            parts.insert(0, x if self.normalizer is None else self.normalizer(x))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def forward(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
+        x = self.encode(obs)
+        if self.rnn is not None:
+            x, memory = self.rnn(x, memory)
+        return self.mlp(x), memory
+
+    def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
+        assert self.rnn is not None
+        x, memories = self.rnn.trace(self.encode(obs), memory, is_init)
+        return self.mlp(x), memories
+
+
+class UserNetwork(Network):
+    """A module with `step(obs, memory) -> (output, memory)` and, if it has memory, `initial_memory(n)`."""
+
+    def __init__(
+        self, inputs: dict[Key, Field], module: nn.Module, normalize_obs: bool, distribution: Distribution | None
+    ) -> None:
+        super().__init__(inputs, normalize_obs, distribution)
+        if not callable(getattr(module, "step", None)):
+            raise UsageError(f"{type(module).__name__} needs a method step(obs, memory) -> (output, memory).")
+        self.module: Any = module
+        self.recurrent = bool(self.fresh_memory(1))
+
+    def fresh_memory(self, n: int) -> Leaves:
+        return flatten(self.module.initial_memory(n)) if hasattr(self.module, "initial_memory") else {}
+
+    def forward(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
+        obs = {key: obs[key] for key in self.inputs}
+        n = len(next(iter(obs.values())))
+        if self.normalizer is not None:
+            widths = [math.prod(self.inputs[key].shape) for key in self.vector_keys]
+            parts = self.normalizer(self.vector(obs)).split(widths, -1)
+            obs |= {key: part.reshape(obs[key].shape) for key, part in zip(self.vector_keys, parts)}
+        output, new_memory = self.module.step(nest(obs), TensorDict(nest(memory), [n]))
+        new_memory = {} if new_memory is None else flatten(new_memory)
+        name = type(self.module).__name__
+        if output.shape[:1] != (n,) or output.numel() != n * self.output_dim:
+            raise UsageError(f"{name}.step returned shape {list(output.shape)}. Return [{n}, {self.output_dim}].")
+        if {key: x.shape for key, x in new_memory.items()} != {key: x.shape for key, x in memory.items()}:
+            raise UsageError(f"{name}.step must return memory with the keys and shapes of initial_memory(n).")
+        return output.reshape(n, self.output_dim), new_memory

@@ -1,0 +1,112 @@
+"""A recurrent layer over a window, with fixed shapes: memory is cleared by a mask, and nothing is split or padded.
+
+Shapes: G networks of one size run side by side, over T steps, on B envs. The window goes in blocks of a few steps.
+Only a block is compiled, so compile time does not grow with T. Within a block the input projection is one matmul
+before the loop, and each weight gradient is one matmul after it.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isaac_collect.graphs.compiler import compiled
+from isaac_collect.policy.cells import Cell, State
+
+BLOCK_STEPS = 8
+
+
+def _matmul(a: Tensor, weight: Tensor) -> Tensor:
+    """In the weight's precision, which is bf16 under autocast. The state stays in fp32."""
+    return torch.bmm(a, weight) if a.dtype == weight.dtype else torch.bmm(a.to(weight.dtype), weight).to(a.dtype)
+
+
+def run_block(
+    cell: Cell, x: Tensor, clear: Tensor, w_in: Tensor, w_rec: Tensor, bias: Tensor | None, state: State
+) -> tuple[list[State], list[Tensor], list[State]]:
+    """x [G, K, B, D], clear [K, B, 1] -> for each step: the state after it, the output before it, and what to save."""
+    projected = _matmul(x.flatten(1, 2), w_in.mT).unflatten(1, x.shape[1:3])
+    w_rec = w_rec.mT
+    states, previous, saved = [], [], []
+    for step_input, step_clear in zip(projected.unbind(1), clear.unbind(0)):
+        state = tuple(s.masked_fill(step_clear, 0.0) for s in state)
+        previous.append(state[0])
+        recurrent = _matmul(state[0], w_rec)
+        state, kept = cell.forward(step_input, recurrent if bias is None else recurrent + bias, state)
+        states.append(state)
+        saved.append(kept)
+    return states, previous, saved
+
+
+def _forward(cell: Cell, *inputs: Any) -> tuple[Tensor, State, Tensor, list[State]]:
+    states, previous, saved = run_block(cell, *inputs)
+    return torch.stack([state[0] for state in states], 1), states[-1], torch.stack(previous, 1), saved
+
+
+def _backward(
+    cell: Cell,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    previous: Tensor,
+    saved: list[State],
+    d_out: Tensor,
+    d_state: State,
+    needs_dx: bool,
+) -> tuple[Tensor | None, ...]:
+    x, clear, w_in, w_rec = inputs
+    d_projected, d_recurrent = [], []
+    for step_d_out, step_clear, kept in reversed(list(zip(d_out.unbind(1), clear.unbind(0), saved))):
+        dp, dr, direct = cell.backward((d_state[0] + step_d_out, *d_state[1:]), kept)
+        dh = _matmul(dr, w_rec)
+        d_old: Any = (dh if direct[0] is None else dh + direct[0], *direct[1:])
+        d_state = tuple(d.masked_fill(step_clear, 0.0) for d in d_old)
+        d_projected.append(dp)
+        d_recurrent.append(dr)
+    has_bias = d_projected[0] is not d_recurrent[0]
+    dp = torch.cat(d_projected[::-1], 1)
+    dr = torch.cat(d_recurrent[::-1], 1) if has_bias else dp
+    return (
+        _matmul(dp, w_in).view(x.shape) if needs_dx else None,
+        None,
+        _matmul(dp.mT, x.flatten(1, 2).to(w_in.dtype)),
+        _matmul(dr.mT, previous.flatten(1, 2).to(w_rec.dtype)),
+        dr.sum(1, keepdim=True) if has_bias else None,
+        *d_state,
+    )
+
+
+@cache
+def _kernels(compile: bool, signature: tuple) -> tuple[Callable, Callable]:
+    """One compiled pair for each signature, which keeps each below Dynamo's limit on variants."""
+    return compiled(_forward, compile), compiled(_backward, compile)
+
+
+class _Block(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cell: Cell, compile: bool, *tensors: Any) -> tuple[Tensor, ...]:
+        # Detached, so that blocks which differ only in what needs a gradient share one compiled kernel.
+        x, clear, w_in, w_rec, bias, *state = (t if t is None else t.detach() for t in tensors)
+        forward, ctx.kernel = _kernels(compile, (cell, x.shape, x.stride(), w_rec.shape, w_rec.dtype, x.device))
+        out, last, ctx.previous, ctx.saved = forward(cell, x, clear, w_in, w_rec, bias, tuple(state))
+        ctx.cell, ctx.inputs = cell, (x, clear, w_in, w_rec)
+        return out, *last
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor, *d_state: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.kernel(ctx.cell, ctx.inputs, ctx.previous, ctx.saved, d_out, d_state, ctx.needs_input_grad[2])
+        del ctx.previous, ctx.saved
+        return None, None, *grads
+
+
+def scan(
+    cell: Cell, x: Tensor, clear: Tensor, w_in: Tensor, w_rec: Tensor, bias: Tensor | None, state: State, compile: bool
+) -> Tensor:
+    """The outputs [G, T, B, H] for x [G, T, B, D], from `state` [G, B, H], cleared before the steps in clear [T, B]."""
+    outputs = []
+    for block, block_clear in zip(x.split(BLOCK_STEPS, 1), clear.unsqueeze(-1).split(BLOCK_STEPS)):
+        out, *last = _Block.apply(cell, compile, block, block_clear, w_in, w_rec, bias, *state)
+        state = tuple(last)
+        outputs.append(out)
+    return torch.cat(outputs, 1)

@@ -1,0 +1,1 @@
+"""Reset inputs, and the datasets they come from."""

@@ -1,0 +1,131 @@
+"""The user's start states, and the order in which episodes get them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.errors import UsageError, check_choice, check_count, check_number
+from isaac_collect.resets.fields import find_columns, select_fields
+from isaac_collect.resets.sources import load
+from isaac_collect.resets.table import Table
+from isaac_collect.tensors import flatten, nest
+
+ORDERS = ("shuffle", "sequential", "uniform", "weighted", "failures")
+_DEVICE_SHARE = 0.25  # of free GPU memory, above which the rows stay on the host
+
+
+class ResetDataset:
+    """Start states, checked when they are loaded. It holds no position, so collectors and `evaluate` can share one.
+
+    source: a TensorDict, a dict of arrays, a list of dicts, a DataFrame, or the path of a file.
+    fields: the names to keep, or a map from a name to its columns.
+    shard: (rank, world_size). A rank draws every world_size-th row.
+    weights: for order="weighted": an array, or the name of a field.
+    floor, failed: for order="failures". Each row keeps floor / rows of the probability; `failed` maps `ended` to a mask.
+    states: for Isaac Lab's recorder files: "initial" or "all".
+    quaternions: the order of `root_pose` in the source, "xyzw" or "wxyz". None means the simulator's own.
+    decimal: "." or ",", for a CSV file in which it is ambiguous.
+    storage: "device", "host", or "auto" for the device if the rows fit.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        order: str = "shuffle",
+        fields: Sequence[str] | Mapping[str, Any] | None = None,
+        shard: tuple[int, int] = (0, 1),
+        seed: int = 0,
+        *,
+        weights: Any = None,
+        floor: float = 0.1,
+        failed: Callable[[TensorDict], Tensor] | None = None,
+        states: str = "initial",
+        quaternions: str | None = None,
+        decimal: str | None = None,
+        storage: str = "auto",
+    ) -> None:
+        check_choice("order", order, ORDERS)
+        check_choice("states", states, ("initial", "all"))
+        check_choice("quaternions", quaternions, (None, "xyzw", "wxyz"))
+        check_choice("decimal", decimal, (None, ".", ","))
+        check_choice("storage", storage, ("auto", "device", "host"))
+        check_number("floor", floor, 0.0, 1.0)
+        check_count("seed", seed, least=0)
+        if (order == "weighted") != (weights is not None):
+            raise UsageError("weights= and order='weighted' go together. Set both, or neither.")
+        if failed is not None and order != "failures":
+            raise UsageError("failed= is only used by order='failures'. Set that order, or drop failed=.")
+        self.order, self.seed, self.floor, self.failed, self._storage = order, seed, floor, failed, storage
+
+        table, stored_order = load(source, states, decimal, _columns_named(fields, weights))
+        if quaternions and stored_order and quaternions != stored_order:
+            raise UsageError(f"{table.origin} says that its quaternions are {stored_order}. Drop quaternions=.")
+        self.quaternions = quaternions or stored_order
+        self._weights = None if weights is None or not len(table) else _check_weights(table, weights)
+        self._table = select_fields(table, fields) if len(table) else table
+        # The column of weights is for the sampler. It reaches the env only if `fields` names it.
+        self._weight_fields = find_columns(table, weights) if isinstance(weights, str) and fields is None and len(table) else []
+        self._table.check()
+        self.shard = _check_shard(shard, self._table)
+        if self._weights is not None and not self._weights[shard[0] :: shard[1]].any():
+            raise UsageError(f"{table.origin}: all weights of shard {shard} are zero. Give some rows a positive weight.")
+
+    def __len__(self) -> int:
+        """The rows of the whole dataset, in any shard."""
+        return len(self._table)
+
+    def __getitem__(self, row: int | Tensor) -> TensorDict:
+        index = torch.as_tensor(row, device="cpu")
+        if index.numel() and not -len(self) <= int(index.min()) <= int(index.max()) < len(self):
+            raise IndexError(f"Row {row} is outside the dataset's {len(self)} rows.")
+        rows = self._table.rows(index.reshape(-1) % len(self))
+        return rows[0] if index.dim() == 0 else rows if index.dim() == 1 else rows.reshape(index.shape)
+
+    def __repr__(self) -> str:
+        return f"ResetDataset({self._table.origin}, rows={len(self)}, order={self.order!r}, shard={self.shard})"
+
+    def _rows_of_shard(self) -> range:
+        return range(self.shard[0], len(self), self.shard[1])
+
+    def _fits_on(self, device: torch.device) -> bool:
+        if self._storage != "auto" or device.type != "cuda":
+            return self._storage != "host"
+        size = sum(column.nbytes for column in self._table.numbers.values()) / self.shard[1]
+        return size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def as_dataset(source: Any) -> ResetDataset:
+    return source if isinstance(source, ResetDataset) else ResetDataset(source)
+
+
+def _columns_named(fields: Any, weights: Any) -> list[str] | None:
+    """The columns that will be used, if the user has said. A reader need not fault the others."""
+    if fields is None:
+        return None
+    groups = flatten(fields).values() if isinstance(fields, Mapping) else [fields]
+    names = [name for group in groups for name in (group if isinstance(group, list | tuple) else [group])]
+    return [*names, weights] if isinstance(weights, str) else names
+
+
+def _check_shard(shard: Any, table: Table) -> tuple[int, int]:
+    whole = isinstance(shard, tuple | list) and len(shard) == 2 and all(isinstance(x, int) for x in shard)
+    if not whole or not 0 <= shard[0] < shard[1]:
+        raise UsageError(f"shard={shard!r} is not valid. Give (rank, world_size), with 0 <= rank < world_size.")
+    if shard[1] > len(table):
+        raise UsageError(f"{table.origin} has {len(table)} rows, too few for {shard[1]} shards. Use fewer ranks.")
+    return shard[0], shard[1]
+
+
+def _check_weights(table: Table, weights: Any) -> Tensor:
+    key = find_columns(table, weights)[0] if isinstance(weights, str) else ("weights",)
+    given = table if isinstance(weights, str) else Table.from_columns(nest({key: weights}), table.origin)
+    values = given.numbers.get(key)
+    if values is None or values.shape not in ((len(table),), (len(table), 1)):
+        raise UsageError(f"{table.origin}: the weights must be one number for each of the {len(table)} rows.")
+    values = values.reshape(-1).double()
+    if (bad := (~(values.isfinite() & (values >= 0))).nonzero()).numel():
+        raise table.error(key, int(bad[0]), f"is {float(values[bad[0]])}. Weights must be finite and not negative")
+    return values

@@ -1,0 +1,76 @@
+"""The orders of a dataset, as endless streams of row numbers within a shard."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isaac_collect.devices import load_generator, make_generator
+from isaac_collect.resets.dataset import ResetDataset
+
+_RECENCY = 0.5  # the weight of a row's latest window in its failure rate
+
+
+class Order:
+    def __init__(self, dataset: ResetDataset, device: torch.device) -> None:
+        self.kind, self.size, self.device = dataset.order, len(dataset._rows_of_shard()), device
+        self._floor = dataset.floor
+        self._generator = make_generator(f"resets/{dataset.shard[0]}", dataset.seed, device)
+        self._ahead = torch.zeros(0, dtype=torch.int64, device=device)  # drawn, and not yet handed out
+        # Rows start as failed, so that each is tried before it can be thought easy.
+        self._failure_rate = torch.ones(self.size if self.kind == "failures" else 0, device=device)
+        if dataset._weights is not None:
+            self._cumulative = dataset._weights[dataset.shard[0] :: dataset.shard[1]].to(device).cumsum(0)
+
+    def take(self, count: int) -> Tensor:
+        if count > len(self._ahead):
+            self._ahead = torch.cat([self._ahead, self._draw(count - len(self._ahead))])
+        rows, self._ahead = self._ahead[:count], self._ahead[count:]
+        return rows
+
+    def _draw(self, count: int) -> Tensor:
+        """At least `count` more rows."""
+        passes, random = math.ceil(count / self.size), {"generator": self._generator, "device": self.device}
+        if self.kind == "sequential":
+            return torch.arange(self.size, device=self.device).repeat(passes)
+        if self.kind == "shuffle":
+            if passes == 1:
+                return torch.randperm(self.size, **random)  # type: ignore[call-overload]
+            return torch.rand(passes, self.size, dtype=torch.float64, **random).argsort().flatten()  # type: ignore[call-overload]
+        if self.kind == "weighted":
+            return self._in_proportion(self._cumulative, count)
+        uniform = torch.randint(self.size, (count,), generator=self._generator, device=self.device)
+        if self.kind == "uniform":
+            return uniform
+        cumulative = self._failure_rate.cumsum(0, dtype=torch.float64)
+        explore = torch.rand(count, generator=self._generator, device=self.device) < self._floor
+        return torch.where(explore | (cumulative[-1] == 0), uniform, self._in_proportion(cumulative, count))
+
+    def _in_proportion(self, cumulative: Tensor, count: int) -> Tensor:
+        points = torch.rand(count, dtype=torch.float64, generator=self._generator, device=self.device)
+        return torch.searchsorted(cumulative, points * cumulative[-1], right=True).clamp_(max=self.size - 1)
+
+    def learn(self, rows: Tensor, failed: Tensor) -> None:
+        """Move the failure rates of `rows` towards these outcomes. A row may come several times."""
+        rows, order = rows.sort()
+        first, last = torch.searchsorted(rows, rows), torch.searchsorted(rows, rows, right=True)
+        failures = torch.nn.functional.pad(failed[order].cumsum(0), (1, 0))
+        episodes = last - first
+        observed = (failures[last] - failures[first]) / episodes
+        kept = (1 - _RECENCY) ** episodes
+        self._failure_rate[rows] = kept * self._failure_rate[rows] + (1 - kept) * observed
+
+    def state_dict(self, queued: Tensor) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "size": self.size,
+            "ahead": torch.cat([queued.to(self.device), self._ahead]),
+            "failure_rate": self._failure_rate.clone(),
+            "generator": self._generator.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ahead = state["ahead"].to(self.device)
+        self._failure_rate.copy_(state["failure_rate"])
+        load_generator(self._generator, state["generator"])

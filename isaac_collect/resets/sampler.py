@@ -1,0 +1,115 @@
+"""Hands a dataset's rows to the envs that reset, with fixed shapes and no host read.
+
+A queue on the device holds as many upcoming rows as a window could use. A draw only moves a cursor along it, so it
+can be captured. Between windows the queue is refilled, and with it the rows' data if the dataset stays on the host.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.scene_state import reorder_quaternions
+from isaac_collect.errors import UsageError
+from isaac_collect.graphs.cuda import upload
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.inputs import Ended, InputSource
+from isaac_collect.resets.orders import Order
+from isaac_collect.resets.table import Table
+from isaac_collect.tensors import Leaves, nest
+
+
+def for_env(dataset: ResetDataset, env: Env) -> Table:
+    """The dataset's rows as the env wants them, once the env has accepted their numeric fields."""
+    table = dataset._table
+    numbers = {key: column for key, column in table.numbers.items() if key not in dataset._weight_fields}
+    try:
+        env.check_inputs(TensorDict(nest(numbers), [len(table)]))
+    except ValueError as error:
+        raise UsageError(f"{table.origin}: {error}") from error
+    numbers = reorder_quaternions(numbers, dataset.quaternions, env.quaternions)
+    return Table(table.origin, numbers, table.objects)
+
+
+class Sampler(InputSource):
+    _not_captured = ("_order",)
+
+    def __init__(self, dataset: ResetDataset, env: Env, num_steps: int) -> None:
+        self._rank, self._world_size = dataset.shard
+        self._device, self._failed = env.device, dataset.failed
+        self._table = for_env(dataset, env).map(lambda column: column[self._rank :: self._world_size])
+        self._on_device = dataset._fits_on(env.device)
+        self._order = Order(dataset, env.device if self._on_device else torch.device("cpu"))
+        self._learns = dataset.order == "failures"
+        self.needs_final_obs = dataset.failed is not None
+        self.capturable = not self._table.objects
+
+        def indices(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int64, device=env.device)
+
+        length = env.num_envs * num_steps
+        self._queue, self.cursor = indices(length), indices()
+        self.row = indices(env.num_envs)  # of each running episode, in the whole dataset
+        self._outcomes = indices(length + 1 if self._learns else 0)  # 2 * row + failed; the last entry is scratch
+        if self._on_device:
+            self._data: Leaves = self._table.to(env.device).numbers
+        else:
+            self._data = {k: c.new_zeros(length, *c.shape[1:], device=env.device) for k, c in self._table.numbers.items()}
+        self._refill(length)
+
+    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
+        done = ended.done
+        # The remainder only matters in a graph's warm-up, which draws without refills.
+        position = (self.cursor - 1 + done.cumsum(0)) % len(self._queue)
+        if self._learns and terminated is not None:
+            failed = terminated if self._failed is None else self._ask_failed(ended)
+            self._outcomes.scatter_(0, torch.where(done, position, len(self._queue)), 2 * self.row + failed)
+        local = self._queue.index_select(0, position)
+        self.row.copy_(torch.where(done, local * self._world_size + self._rank, self.row))
+        self.cursor += done.sum()
+        index = local if self._on_device else position
+        return self._table.with_objects({key: data.index_select(0, index) for key, data in self._data.items()}, self.row)
+
+    def _ask_failed(self, ended: Ended) -> Tensor:
+        assert self._failed is not None
+        failed = self._failed(ended.tensordict())
+        if not isinstance(failed, Tensor) or failed.shape != ended.done.shape or failed.dtype != torch.bool:
+            raise UsageError(f"failed= must return a bool tensor of shape [{len(ended.done)}].")
+        return failed
+
+    def advance(self, drawn: int, with_outcomes: bool = True) -> None:
+        """Replace the `drawn` rows that a window has used. The caller has read that count from `cursor`."""
+        if self._learns and with_outcomes and drawn:
+            outcomes = self._outcomes[:drawn].to(self._order.device)
+            self._order.learn(outcomes // 2 // self._world_size, outcomes % 2)
+            drawn = len(self._queue)  # The rest was drawn with the old probabilities.
+        self._refill(drawn)
+
+    def _refill(self, count: int) -> None:
+        rows = self._order.take(count)
+        updates = [(self._queue, rows)]
+        if not self._on_device:
+            updates += [(self._data[key], column.index_select(0, rows)) for key, column in self._table.numbers.items()]
+        for buffer, fresh in updates:
+            buffer.copy_(torch.cat([buffer[count:], upload(fresh, self._device)]))
+        self.cursor.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        shard = [self._rank, self._world_size]
+        return {"order": self._order.state_dict(self._queue), "row": self.row.clone(), "shard": shard}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """True if the running episodes' rows were restored too."""
+        saved = (state["order"]["kind"], state["order"]["size"], state["shard"])
+        if saved != (self._order.kind, self._order.size, [self._rank, self._world_size]):
+            warnings.warn("The dataset's size, order or shard has changed, so its order starts anew.", stacklevel=2)
+            return False
+        self._order.load_state_dict(state["order"])
+        self._refill(len(self._queue))
+        if state["row"].shape != self.row.shape:
+            return False
+        self.row.copy_(state["row"])
+        return True

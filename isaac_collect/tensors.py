@@ -1,0 +1,52 @@
+"""Trees of tensors as flat dicts, which cost far less per step than a TensorDict."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+Key = tuple[str, ...]
+Leaves = dict[Key, Tensor]
+
+
+def flatten(tree: Any, prefix: Key = ()) -> dict[Key, Any]:
+    """{"a": {"b": x}} -> {("a", "b"): x}."""
+    leaves: dict[Key, Any] = {}
+    for name, value in tree.items():
+        key = prefix + (name if isinstance(name, tuple) else (str(name),))
+        if isinstance(value, Mapping | TensorDictBase):
+            leaves.update(flatten(value, key))
+        else:
+            leaves[key] = value
+    return leaves
+
+
+def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in leaves.items():
+        node = tree
+        for name in key[:-1]:
+            node = node.setdefault(name, {})
+        node[key[-1]] = value
+    return tree
+
+
+def dotted(key: Key) -> str:
+    return ".".join(key)
+
+
+def select(mask: Tensor, chosen: Tensor | float, other: Tensor | float) -> Tensor:
+    """`torch.where`, with the mask on the leading dimensions."""
+    rank = max(x.dim() for x in (chosen, other) if isinstance(x, Tensor))
+    return torch.where(mask.reshape(mask.shape + (1,) * (rank - mask.dim())), chosen, other)
+
+
+def copy_into(targets: Mapping[Any, Tensor], sources: Mapping[Any, Tensor]) -> None:
+    for key, target in targets.items():
+        target.copy_(sources[key])
+
+
+def snapshot(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+    return {key: value.detach().clone() for key, value in tensors.items()}

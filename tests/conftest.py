@@ -1,0 +1,7 @@
+import os
+
+import torch
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses: the tests run side by side
+torch.set_num_threads(1)

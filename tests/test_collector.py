@@ -1,0 +1,265 @@
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import KINDS, MODES, ScriptedEnv, SlowNetwork, Walk, assert_same, device_of, slow_gae, small_policy, starts
+
+import isaac_collect as ic
+
+T = 11  # more than one block of the scan
+
+
+def hard_flags(windows=3):
+    """Envs: none; first step; last step; several; every step; with a termination; terminations only."""
+    terminated, truncated = torch.zeros(2, windows * T, 7, dtype=torch.bool)
+    truncated[::T, 1] = truncated[T - 1 :: T, 2] = truncated[2::3, 3] = truncated[:, 4] = truncated[3::4, 5] = True
+    terminated[3::8, 5] = terminated[4::5, 6] = True
+    return terminated, truncated
+
+
+def check_against_reference(env, policy, collector, windows, bootstrap=True):
+    actor, critic = SlowNetwork(policy.actor, "policy"), SlowNetwork(policy.critic, "critic")
+    memory = [[None, None] for _ in range(env.num_envs)]
+    for window in range(windows):
+        batch = collector.collect()
+        steps = batch["steps"]
+        value, next_value, log_prob = torch.zeros(3, *steps.shape)
+        for t in range(collector.num_steps):
+            time = window * collector.num_steps + t
+            obs = {group: x[:, t] for group, x in steps["obs"].items()}
+            for n in range(env.num_envs):
+                terminated, truncated = (bool(flag[time, n]) for flag in env.flags)
+                assert steps["is_init"][n, t] == (time == 0 or bool(env.flags[0][time - 1, n] | env.flags[1][time - 1, n]))
+                mean, memory[n][0] = actor(obs, n, memory[n][0])
+                log_prob[n, t] = torch.distributions.Normal(mean, 1.0).log_prob(steps["action"][n, t].cpu()).sum()
+                value[n, t], memory[n][1] = critic(obs, n, memory[n][1])
+                if truncated and not terminated and not bootstrap:
+                    next_value[n, t] = value[n, t]
+                elif not terminated:
+                    next_value[n, t] = critic(env.history[time]["successor"], n, memory[n][1])[0]
+                if terminated or truncated:
+                    memory[n] = [None, None]
+        expected = steps.clone().update({"value": value, "next_value": next_value, "log_prob": log_prob})
+        for key in ("value", "next_value", "log_prob"):
+            torch.testing.assert_close(steps[key], expected[key], atol=1e-5, rtol=0)
+        advantage, target = ic.shifted_gae(batch, 0.9, 0.8)
+        torch.testing.assert_close(advantage, slow_gae(expected, 0.9, 0.8), atol=1e-5, rtol=0)
+        torch.testing.assert_close(target, advantage + steps["value"])
+        assert steps["valid"].all() and not (steps["terminated"] & steps["truncated"]).any()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("rnn", KINDS)
+@pytest.mark.parametrize("final_obs", ["bootstrap", "all", "off"])
+def test_values_and_advantages_match_a_slow_reference(mode, rnn, final_obs):
+    env = ScriptedEnv(*hard_flags(), device_of(mode))
+    policy = small_policy(env, rnn, rnn_num_layers=2, normalize_obs=True)
+    collector = ic.Collector(env, policy, T, final_obs=final_obs, execution=mode)
+    check_against_reference(env, policy, collector, 3, bootstrap=final_obs != "off")
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 5), st.integers(1, 18), st.floats(0, 1), st.sampled_from(KINDS), st.integers(0, 99))
+def test_values_match_the_reference_for_any_pattern_of_resets(num_envs, num_steps, rate, rnn, seed):
+    env = ScriptedEnv.random(num_envs, 2 * num_steps, rate, seed)
+    policy = small_policy(env, rnn, seed)
+    check_against_reference(env, policy, ic.Collector(env, policy, num_steps), 2)
+
+
+@pytest.mark.parametrize("rnn", KINDS)
+def test_the_value_pass_gives_the_same_in_chunks(rnn, monkeypatch):
+    monkeypatch.setattr("isaac_collect.collect.values.rows_per_pass", lambda device: 16)
+    env = ScriptedEnv(*hard_flags())
+    policy = small_policy(env, rnn)
+    check_against_reference(env, policy, ic.Collector(env, policy, T), 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_slots_grow_when_time_outs_become_frequent(mode):
+    truncated = torch.zeros(3 * T, 3, dtype=torch.bool)
+    truncated[5, 0] = truncated[T::4, 1] = truncated[2 * T :, :] = True
+    env = ScriptedEnv(torch.zeros_like(truncated), truncated, device_of(mode))
+    policy = small_policy(env, "lstm")
+    check_against_reference(env, policy, ic.Collector(env, policy, T, execution=mode), 3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_task_bootstraps_from_its_state_before_the_reset(mode):
+    task = Walk(device=device_of(mode), limit=3)
+    policy = small_policy(task)
+    collector = ic.Collector(task, policy, T, final_obs="all", execution=mode)
+    for limit in (3, 1):  # as a curriculum would
+        task.max_episode_length = limit
+        steps = collector.collect()["steps"]
+        successor = steps["obs", "policy"] + 0.1 * steps["action"].clamp(-1, 1)
+        torch.testing.assert_close(steps["next_obs", "policy"], successor)
+        value = policy.critic.step(successor.flatten(0, 1), policy.critic.initial_memory(6 * T))[0].view(6, T)
+        torch.testing.assert_close(steps["next_value"], value * ~steps["terminated"])
+        assert steps["truncated"].any() and (steps["action"].abs() > 1).any()
+    assert (steps["terminated"] | steps["truncated"]).all()
+
+
+def test_truncation_can_win():
+    both = torch.ones(4, 2, dtype=torch.bool)
+    env = ic.wrap(ScriptedEnv(both, both), truncation_wins=True)
+    steps = ic.Collector(env, small_policy(env), 4).collect()["steps"]
+    assert steps["truncated"].all() and not steps["terminated"].any() and (steps["next_value"] != 0).all()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_episode_records_and_trajectory_ids(mode):
+    env = ScriptedEnv(*hard_flags(), device_of(mode))
+    collector = ic.Collector(env, small_policy(env), T, traj_ids=True, execution=mode)
+    running, owners = [[] for _ in range(7)], {}
+    for window in range(3):
+        steps, expected = collector.collect()["steps"], []
+        for t in range(T):
+            for n in range(7):
+                running[n].append(float(steps["reward"][n, t]))
+                began = (n, window * T + t - len(running[n]))
+                assert owners.setdefault(int(steps["traj_id"][n, t]), began) == began
+                if steps["terminated"][n, t] or steps["truncated"][n, t]:
+                    expected.append([n, sum(running[n]), len(running[n]), float(steps["terminated"][n, t])])
+                    running[n] = []
+        records = collector.episodes()
+        found = torch.stack([records[k].float() for k in ("env", "episode_return", "episode_length", "terminated")], 1)
+        torch.testing.assert_close(found.cpu(), torch.tensor(expected))
+    assert len(set(owners.values())) == len(owners)
+
+
+def test_staggered_episodes_are_marked_as_cut_short():
+    task = Walk(50, limit=8, rate=0.0)
+    collector = ic.Collector(task, small_policy(task), 20, stagger=True)
+    collector.collect()
+    records = collector.episodes()
+    assert records["cut_short"].sum() == 50 and len(records["episode_length"][records["cut_short"]].unique()) > 4
+    assert (records["episode_length"][~records["cut_short"]] == 8).all()
+
+
+def add_bonus(batch):
+    batch["steps", "bonus"] = 1 + torch.rand_like(batch["steps", "reward"])
+    return batch
+
+
+def structure(batch):
+    leaves = {key: (x.shape, x.dtype, x.device) for key, x in batch.items(True, True)}
+    return leaves, {key: (x.batch_size, x.names) for key, x in batch.items(True) if not isinstance(x, torch.Tensor)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"final_obs": "all", "traj_ids": True},
+        {"final_obs": "off", "postproc": add_bonus},
+        {"reset_inputs": ic.ResetDataset(starts(9))},
+    ],
+)
+@pytest.mark.parametrize(("rnn", "space"), [(None, Box(-1, 1, (2, 1))), ("lstm", Discrete(3)), ("gru", MultiDiscrete([2, 3]))])
+def test_the_fake_batch_matches_a_real_one_and_changes_nothing(options, rnn, space):
+    runs = []
+    for ask in (False, True):
+        task = Walk(action_space=space, image=True)
+        collector = ic.Collector(task, small_policy(task, rnn), 4, **options)
+        collector.collect()
+        fake = collector.fake_tensordict() if ask else None
+        runs.append(collector.collect().clone())
+    assert_same(*runs)
+    assert structure(fake) == structure(runs[0])
+    assert not any(x.any() for x in fake.values(True, True))
+    assert fake["steps"].names == [None, "time"] and fake.batch_size == (6,)
+    assert fake["steps", "action"].shape == (6, 4, *space.shape) and fake["steps", "obs", "camera"].dtype == torch.uint8
+
+
+def test_the_critic_does_not_run_while_stepping():
+    env = ScriptedEnv.random()
+    policy, calls = small_policy(env), []
+    policy.critic.mlp.register_forward_hook(lambda *_: calls.append(env.time))
+    ic.Collector(env, policy, 5).collect()
+    assert set(calls) == {5}
+
+
+def test_equal_seeds_repeat_and_components_draw_apart():
+    def first_window(seed):
+        task = Walk()
+        return ic.Collector(task, small_policy(task), 4, seed=seed), task
+
+    (a, task), (b, _), (c, _) = first_window(0), first_window(0), first_window(1)
+    assert a._generator.initial_seed() != task.generator.initial_seed()
+    action = a.collect()["steps", "action"]
+    assert torch.equal(action, b.collect()["steps", "action"]) and not torch.equal(action, c.collect()["steps", "action"])
+
+
+def test_a_time_out_without_a_final_observation_names_the_fix():
+    env = ScriptedEnv(*hard_flags(), with_final=False)
+    with pytest.raises(ic.UsageError, match='final_obs="off"'):
+        ic.Collector(env, small_policy(env), T).collect()
+    terminated, truncated = hard_flags()
+    env = ScriptedEnv(terminated, truncated & terminated, with_final=False)
+    assert ic.Collector(env, small_policy(env), T).collect()["steps", "terminated"].any()
+
+
+@pytest.mark.parametrize(
+    ("tamper", "message"),
+    [
+        (lambda env: env.obs.update(policy=torch.zeros(6, 1)), "'policy' changed"),
+        (lambda env: env.obs.update(policy=torch.zeros(6, 3).double()), "'policy' changed"),
+        (lambda env: env.obs.pop("critic"), "lacks the group 'critic'"),
+        (lambda env: env.obs.update(extra=torch.zeros(6)), "gained"),
+        (lambda env: setattr(env, "reward", torch.zeros(6, 1)), r"reward is \[6, 1\]"),
+    ],
+)
+def test_an_env_whose_shapes_change_is_refused(tamper, message):
+    env = ScriptedEnv.random()
+    collector = ic.Collector(env, small_policy(env), 3)
+    env.tamper = tamper
+    with pytest.raises(ic.UsageError, match=message):
+        collector.collect()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ic.make("cartpol"), "Did you mean 'cartpole'"),
+        (lambda: ic.make("cartpole", num_envs=0), "num_envs=0"),
+        (lambda: ic.make("cartpole", hide_velocty=True), "hide_velocity"),
+        (lambda: ic.make("cartpole", device="cuda:99"), "device=cuda:99"),
+        (lambda: ic.wrap(object()), "Cannot wrap"),
+        (lambda: ic.ActorCritic(Walk(), obs_groups={"critic": ["stat"]}), "'stat'.*'start'"),
+        (lambda: ic.ActorCritic(Walk(), rnn="rnn"), "lstm, gru"),
+        (lambda: ic.Collector(Walk(), small_policy(Walk()), 0), "num_steps=0"),
+        (lambda: ic.Collector(Walk(), small_policy(ic.make("recall")), 4), "The policy reads"),
+        (lambda: ic.Collector(Walk(), small_policy(Walk()), 4, execution="cuda_graph"), "needs a GPU"),
+        (lambda: ic.Collector(ScriptedEnv.random(), small_policy(ScriptedEnv.random()), 4, {"a": 1}), "cannot take reset"),
+    ],
+)
+def test_bad_input_names_its_cause(call, message):
+    with pytest.raises(ic.UsageError, match=message):
+        call()
+
+
+def test_an_env_has_one_wrapper_until_it_is_closed():
+    task = Walk()
+    wrapper = ic.wrap(task)
+    assert ic.wrap(task) is wrapper is ic.wrap(wrapper)
+    wrapper.close()
+    assert ic.wrap(task) is not wrapper
+
+
+def test_log_terms_are_counted_once():
+    class Logging(ScriptedEnv):
+        log = {"tensor": torch.tensor(100.0), "number": 100.0}
+
+        def reset(self):
+            return self.obs, {"log": self.log}
+
+        def step(self, action):
+            *result, extras = super().step(action)
+            if self.time in (2, 3):
+                self.log = {"tensor": torch.tensor(float(self.time)), "number": 1.0 * self.time}
+            return *result, extras | {"log": self.log}
+
+    env = ic.wrap(Logging.random())
+    ic.Collector(env, small_policy(env), 9).collect()
+    assert env.log.means() == {"tensor": 2.5, "number": 2.5}

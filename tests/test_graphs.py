@@ -1,0 +1,291 @@
+import copy
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Discrete
+from support import GRAPH_MODES, ScriptedEnv, Walk, assert_same, device_of, small_policy, starts, train
+from tensordict import TensorDict
+from torch import nn
+
+import isaac_collect as ic
+
+UNSAFE = {
+    "item": lambda x: x.sum().item(),
+    "float": lambda x: float(x[0, 0]),
+    "int": lambda x: int(x[0, 0]),
+    "if": lambda x: 1 if x.sum() > 0 else 2,
+    "any": lambda x: bool((x > 0).any()),
+    "tolist": lambda x: x.tolist(),
+    "numpy": lambda x: x.numpy(),
+    "asarray": lambda x: np.asarray(x),
+    "cpu": lambda x: x.cpu(),
+    "print": lambda x: print(x),
+    "format": lambda x: f"{x[0, 0]:.2f}",
+    "equal": lambda x: torch.equal(x, x),
+    "allclose": lambda x: torch.allclose(x, x),
+    "nonzero": lambda x: x.nonzero(),
+    "where": lambda x: torch.where(x > 0),
+    "argwhere": lambda x: torch.argwhere(x),
+    "mask": lambda x: x[x > 0],
+    "mask_assignment": lambda x: x.clone().__setitem__(x > 0, 0.0),
+    "masked_select": lambda x: x.masked_select(x > 0),
+    "unique": lambda x: x.unique(),
+    "bincount": lambda x: (x[:, 0] > 0).long().bincount(),
+    "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] > 0).long(), 0),
+    "tensor_as_size": lambda x: torch.zeros((x > 0).sum()),
+    "tensor_as_slice": lambda x: x[: (x > 0).sum()],
+    "one_hot_of_unknown_width": lambda x: F.one_hot((x > 0).long()),
+    "tensor": lambda x: torch.tensor([1.0, 2.0]),
+    "scalar_tensor": lambda x: torch.tensor(1.0),
+    "as_tensor": lambda x: torch.as_tensor([1.0]),
+    "new_tensor": lambda x: x.new_tensor([1.0]),
+    "from_numpy": lambda x: torch.from_numpy(np.ones(2)),
+    "list_index": lambda x: x[:, [0, 1]],
+    "number_at_indices": lambda x: x.clone().__setitem__(x[:, 0].argsort()[:2], 1.0),
+    "normal": lambda x: torch.normal(x, x.abs()),
+    "multinomial": lambda x: torch.multinomial(x.abs() + 1, 1),
+    "distribution": lambda x: torch.distributions.Normal(x, x.abs() + 1),
+    "inverse": lambda x: torch.linalg.inv(x.T @ x + torch.eye(2, device=x.device)),
+}
+SAFE = {
+    "where": lambda x: torch.where(x > 0, x, 0.0),
+    "fill": lambda x: x.clone().__setitem__((slice(None), 0), 1.0),
+    "one_hot": lambda x: F.one_hot((x > 0).long(), 2),
+    "gather": lambda x: x[x[:, 0].argsort()],
+    "global_random": lambda x: x.add_(torch.rand_like(x)),
+    "reshape_in_place": lambda x: x.add_(x.clone().t_().unsqueeze_(0).sum(0).T),
+}
+
+
+class Probe(Walk):
+    def __init__(self, snippet, device):
+        super().__init__(device=device)
+        self.snippet, self.calls = snippet, 0
+
+    def step(self, action):
+        self.snippet(self.state["position"])
+        return super().step(action)
+
+
+def collect(task, mode, **options):
+    return ic.Collector(task, small_policy(task), 3, execution=mode, **options).collect()
+
+
+def line_of(function):
+    return rf"test_graphs.py:{function.__code__.co_firstlineno}\b"
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("name", UNSAFE)
+def test_unsafe_code_is_refused_with_its_line(mode, name):
+    with pytest.raises(ic.CaptureError, match=line_of(UNSAFE[name])):
+        collect(Probe(UNSAFE[name], device_of(mode)), mode)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("name", SAFE)
+def test_safe_code_is_captured(mode, name):
+    assert_same(*(collect(Probe(SAFE[name], device_of(mode)), m) for m in ("eager", mode)))
+
+
+def rebound_state(task):
+    task.state["position"] = task.state["position"] + 1
+
+
+def rebound_attribute(task):
+    task.extra = getattr(task, "extra", task.state["start"]) + 1
+
+
+def python_counter(task):
+    task.state["position"].add_(task.calls)
+
+
+def counter_in_a_fill(task):
+    task.state["position"][:, 0] = task.calls
+
+
+def python_random(task):
+    task.state["position"].add_(random.random())
+
+
+def numpy_random(task):
+    task.state["position"].mul_(float(np.random.rand()))
+
+
+def python_branch(task):
+    task.state["position"].add_(1) if task.calls % 2 else task.state["position"].neg_()
+
+
+def late_branch(task):
+    task.state["position"].add_(1 if task.calls > 10 else 0)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize(
+    "fault",
+    [rebound_state, rebound_attribute, python_counter, counter_in_a_fill, python_random, numpy_random, python_branch, late_branch],
+)
+def test_silent_faults_are_caught_at_start_up(mode, fault):
+    def snippet(_):
+        task.calls += 1
+        fault(task)
+
+    task = Probe(snippet, device_of(mode))
+    with pytest.raises(ic.CaptureError, match="Python|rebound"):
+        collect(task, mode)
+
+
+class Custom(nn.Module):
+    """A user's recurrent network around torch's own LSTM, with a learned first state."""
+
+    def __init__(self, outputs, snippet=lambda x: None):
+        super().__init__()
+        self.lstm, self.head, self.snippet = nn.LSTM(2, 5), nn.Linear(5, outputs), snippet
+        self.first = nn.Parameter(torch.randn(1, 5))
+
+    def initial_memory(self, n):
+        return TensorDict(h=self.first.expand(n, -1), c=torch.ones_like(self.first).expand(n, -1), batch_size=[n])
+
+    def step(self, obs, memory):
+        self.snippet(obs["policy"])
+        out, (h, c) = self.lstm(obs["policy"][None], (memory["h"][None].contiguous(), memory["c"][None].contiguous()))
+        return self.head(out[0]), TensorDict(h=h[0], c=c[0], batch_size=memory.batch_size)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_networks_reset_callables_and_extra_losses_get_the_same_checks(mode):
+    bad, task = UNSAFE["item"], Walk(device=device_of(mode))
+    with pytest.raises(ic.CaptureError, match=line_of(bad)):
+        ic.Collector(task, small_policy(task, critic=Custom(1, bad)), 3, execution=mode).collect()
+    with pytest.raises(ic.CaptureError, match=line_of(bad)):
+        collect(task, mode, reset_inputs=lambda ended: {"start": ended["obs", "start"] + bad(ended["done"])})
+    with pytest.raises(ic.CaptureError, match=line_of(bad)):
+        train(task, small_policy(task), 1, mode, extra_loss=lambda _, batch: batch["new_value"].sum() * bad(batch["value"]))
+
+
+def build(kind, space, stepped, with_dataset, device):
+    options = {"action_space": space, "device": device, "image": kind == "cnn"}
+    env = ScriptedEnv.random(**options) if stepped and not with_dataset else Walk(**options)
+    if stepped and with_dataset:
+        env.capturable = False
+    torch.manual_seed(0)
+    networks = {"cnn": {"obs_groups": {"actor": ["policy", "camera"]}}, "mlp": {}}.get(kind, {"rnn": kind})
+    if kind == "custom":
+        networks = {"actor": Custom(2), "critic": Custom(1)}
+    dataset = ic.ResetDataset({"start": starts(17)["start"] / 17}, order="failures") if with_dataset else None
+    return env, small_policy(env, normalize_obs=True, **networks), {"reset_inputs": dataset}
+
+
+def assert_same_weights(a, b, mode):
+    tolerance = 1e-3 if mode == "cuda_graph" else 0  # cuDNN adds in no fixed order
+    torch.testing.assert_close(a.state_dict(), b.state_dict(), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("kind", ["mlp", "lstm", "gru", "cnn"])
+@pytest.mark.parametrize("space", [Box(-1, 1, (2,)), Discrete(2)], ids=["gaussian", "categorical"])
+@pytest.mark.parametrize("stepped", [False, True], ids=["capturable", "stepped"])
+@pytest.mark.parametrize("with_dataset", [False, True], ids=["plain", "dataset"])
+def test_ten_replayed_iterations_equal_eager_ones(mode, kind, space, stepped, with_dataset):
+    policies = []
+    for execution in ("eager", mode):
+        env, policy, options = build(kind, space, stepped, with_dataset, device_of(mode))
+        train(env, policy, 10, execution, 3, options, num_learning_epochs=1)
+        policies.append(policy)
+    assert_same_weights(*policies, mode)
+    assert policy.version == 10
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_a_users_recurrent_network_trains_the_same_in_graphs(mode):
+    policies = []
+    for execution in ("eager", mode):
+        env, policy, _ = build("custom", Box(-1, 1, (2,)), False, False, device_of(mode))
+        first = policy.actor.module.first.clone()
+        stats = train(env, policy, 4, execution, 4)[2]
+        assert max(s["first_ratio_error"] for s in stats) < 1e-4 and not torch.equal(first, policy.actor.module.first)
+        policies.append(policy)
+    assert_same_weights(*policies, mode)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("stepped", [False, True])
+def test_capture_changes_nothing(mode, stepped):
+    env, policy, options = build("lstm", Box(-1, 1, (2,)), stepped, True, device_of(mode))
+    collector, ppo, _ = train(env, policy, 2, mode, 4, options)
+
+    def state():
+        parts = {"policy": policy, "collector": collector, "ppo": ppo}
+        return copy.deepcopy({name: part.state_dict() for name, part in parts.items()} | {"rng": torch.get_rng_state()})
+
+    before = state()
+    for executor in (collector._executor, collector._value_executor, ppo._executor):
+        executor.invalidate()
+    collector._prepare()
+    ppo._capture()
+    assert collector._executor.graphs and ppo._executor.graphs
+    assert_same(before, state())
+
+
+def load_other_weights(task, policy, ppo):
+    policy.load_state_dict(small_policy(task, "gru", seed=5, normalize_obs=True).state_dict())
+
+
+def assign_other_weights(task, policy, ppo):
+    policy.load_state_dict(small_policy(task, "gru", seed=5, normalize_obs=True).state_dict(), assign=True)
+
+
+def change_coefficients(task, policy, ppo):
+    ppo.learning_rate, ppo.entropy_coef = 0.02, 0.5
+
+
+def rebind_data(task, policy, ppo):
+    for parameter in policy.parameters():
+        parameter.data = parameter.data * 0.5
+
+
+def rebind_buffer(task, policy, ppo):
+    policy.actor.normalizer.mean = policy.actor.normalizer.mean + 1
+
+
+def convert_and_back(task, policy, ppo):
+    policy.double().float()
+
+
+def change_the_task(task, policy, ppo):
+    task.rate = 0.9
+    task.state["position"] = task.state["position"] + 1
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize(
+    "change",
+    [load_other_weights, assign_other_weights, change_coefficients, rebind_data, rebind_buffer, convert_and_back, change_the_task],
+)
+def test_graphs_never_go_stale(mode, change):
+    policies = []
+    for execution, changes in (("eager", False), ("eager", True), (mode, True)):
+        task = Walk(device=device_of(mode))
+        policies.append(small_policy(task, "gru", normalize_obs=True))
+        collector, ppo, _ = train(task, policies[-1], 1, execution, 3)
+        if changes:
+            change(task, policies[-1], ppo)
+        for _ in range(2):
+            ppo.update(collector.collect())
+    assert_same_weights(*policies[1:], mode)
+    if change is not convert_and_back:
+        assert not torch.equal(policies[0].actor.mlp[0].weight, policies[1].actor.mlp[0].weight)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_a_replay_runs_no_python_and_graphs_are_captured_once(mode):
+    calls = []
+    task = Probe(lambda _: calls.append(1), device_of(mode))
+    collector, ppo, _ = train(task, small_policy(task), 1, mode, 3)
+    before, graph = len(calls), ppo._executor.graphs["minibatch"]
+    ppo.update(collector.collect())
+    assert len(calls) == before and ppo._executor.graphs["minibatch"] is graph
