@@ -11,6 +11,8 @@ from isaac_collect.learn.gae import shifted_gae
 from isaac_collect.learn.ppo import PPO
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.train.run_folder import load_policy
+from isaac_collect.train.tasks import launch
 from isaac_collect.version import __version__
 
 __all__ = [
@@ -25,6 +27,8 @@ __all__ = [
     "__version__",
     "apply_motion_frame",
     "evaluate",
+    "launch",
+    "load_policy",
     "make",
     "shifted_gae",
     "to_torchrl",

@@ -37,7 +37,7 @@ def run_episodes(
     count: int,
     inputs_of: Callable[[Tensor], TensorDict] | None = None,
     max_steps: int = 100_000,
-    after_step: Callable[[Tensor], None] | None = None,
+    after_step: Callable[[], None] | None = None,
 ) -> TensorDict:
     """The first `count` episodes to start. Taking the first to end would favour short ones."""
     check_count("max_steps", max_steps)
@@ -79,6 +79,6 @@ def run_episodes(
         total, length, obs = total.masked_fill(done, 0.0), length.masked_fill(done, 0), snapshot(step.obs)
         is_init, real = (~real, ~done) if env.resets_late(inputs_of is not None) else (done, real)
         if after_step:
-            after_step(done)
+            after_step()
     records = torch.cat(finished)
     return records[records["episode"].argsort()].exclude("episode")

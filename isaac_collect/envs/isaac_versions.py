@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -81,3 +82,21 @@ def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         launcher.__exit__(None, None, None)
+
+
+def with_display(env_cfg: Any, options: dict[str, Any], viewer: bool, video: Path | None) -> dict[str, Any]:
+    """The launcher's options, with a viewer if one is wanted. For a video, adds Isaac Lab's recorder to the config."""
+    if is_legacy():
+        if viewer or video:
+            raise UsageError("On Isaac Lab 2.3, open the viewer with sim.headless=false. Video needs 3.0.")
+        return options
+    options = dict(options)
+    wants_window = not options.pop("headless", True)  # 3.0 is headless unless a visualizer is named
+    if viewer or video or wants_window:
+        options.setdefault("visualizer", ["newton"])
+    if isinstance(options.get("visualizer"), str):
+        options["visualizer"] = [options["visualizer"]]
+    if video:
+        recorder = importlib.import_module("isaaclab.envs.utils.video_recorder_cfg").VideoRecorderCfg
+        env_cfg.video_recorders = [recorder(output_dir=str(video.parent), output_filename_prefix=video.stem)]
+    return options

@@ -9,7 +9,7 @@ from gymnasium import Space
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import load_generator, make_generator, resolve_device
+from isaac_collect.devices import load_generator, make_generator, mix_seed, resolve_device
 from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, BoxClip, Env, Request, Step
 from isaac_collect.envs.spec import EnvSpec, as_groups, check_per_env, describe
 from isaac_collect.errors import UsageError, check_count
@@ -43,6 +43,9 @@ class Task(ABC):
         self.device = resolve_device(device)
         self.generator = make_generator("task", seed, self.device)
         self.state = TensorDict({}, batch_size=[num_envs], device=self.device)
+
+    def _reseed(self, seed: int) -> None:
+        self.generator.manual_seed(mix_seed(f"task {self.generator.initial_seed()}", seed))
 
     @abstractmethod
     def reset(self, mask: Tensor, inputs: TensorDict | None) -> None:

@@ -1,5 +1,6 @@
 """The policy: an actor and a critic, and which observation groups each reads."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -94,6 +95,23 @@ class ActorCritic(nn.Module):
             raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
         if self.version.device != spec.device:
             raise UsageError(f"The policy is on {self.version.device}. Move it to the env: policy.to('{spec.device}').")
+
+
+def default_settings() -> dict[str, Any]:
+    """ActorCritic's arguments. Runs store them all, so that a later change of a default cannot change an old run."""
+    parameters = list(inspect.signature(ActorCritic).parameters.values())[1:]
+    return {p.name: list(p.default) if isinstance(p.default, tuple) else p.default for p in parameters}
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """What can be checked before there is an env."""
+    defaults = default_settings()
+    for name in settings:
+        check_choice("key", f"policy.{name}", (f"policy.{known}" for known in defaults))
+    for name in (*ROLES, "obs_groups", "cnn"):
+        if not isinstance(settings.get(name) or {}, dict):
+            raise UsageError(f"policy.{name} is a group of settings. Write policy.{name}.<name>=<value>.")
+    NetworkConfig(**{name: settings.get(name, defaults[name]) for name in NetworkConfig.__dataclass_fields__})
 
 
 def _names(name: str, key: Key) -> bool:

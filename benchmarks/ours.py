@@ -1,0 +1,25 @@
+"""isaac_collect, in the form that the benchmarks drive."""
+
+import isaac_collect as ic
+
+
+class OurTrainer:
+    def __init__(
+        self, env, steps, hidden_dims, rnn=None, rnn_hidden_dim=0, rnn_num_layers=1, normalize_obs=False, compile=False, seed=0, collector=None, **ppo
+    ):
+        self.policy = ic.ActorCritic(env, hidden_dims, rnn, rnn_hidden_dim or 1, rnn_num_layers, normalize_obs)
+        self.collector = ic.Collector(env, self.policy, steps, compile=compile, seed=seed, **collector or {})
+        self.ppo = ic.PPO(self.policy, self.collector.fake_tensordict(), compile=compile, seed=seed, **ppo)
+
+    def collect(self):
+        self.batch = self.collector.collect()
+
+    def advantages(self):
+        """PPO.update does this itself. It is here to time collection with advantages, as the peers do it."""
+        ic.shifted_gae(self.batch, 0.99, 0.95)
+
+    def update(self):
+        self.ppo.update(self.batch)
+
+    def batch_bytes(self):
+        return self.batch.bytes()

@@ -1,0 +1,2 @@
+iterations: 100
+ppo: {gamma: 0.9}

@@ -1,0 +1,1 @@
+"""The command line: text in, dataclasses out. Only this layer imports Hydra."""

@@ -1,0 +1,81 @@
+"""What each command does with its settings."""
+
+from pathlib import Path
+from typing import Any
+
+from isaac_collect.cli.settings import Settings, for_existing_run, for_new_run
+from isaac_collect.devices import resolve_device
+from isaac_collect.errors import UsageError, check_choice, check_flag
+from isaac_collect.policy.export import export_policy
+from isaac_collect.train import loop, playback, recording
+from isaac_collect.train.run_folder import RunFolder, policy_from
+from isaac_collect.train.tasks import INSTALL, available_tasks
+from isaac_collect.train.warmup import warm_up
+
+_ON_ANY_MACHINE = {"device": "auto", "execution": "auto", "compile": False}
+
+
+def _training_config(settings: Settings) -> tuple[Any, bool]:
+    path = settings.pop("resume", None)
+    return (for_existing_run(RunFolder(path), settings), True) if path else (for_new_run(settings), False)
+
+
+def _open_run(settings: Settings) -> tuple[RunFolder, dict[str, Any]]:
+    if not settings.get("run"):
+        raise UsageError("Which run? Add run=<the folder that train printed>.")
+    folder = RunFolder(settings.pop("run"))
+    return folder, folder.load(settings.pop("checkpoint", "latest"))
+
+
+def _path(settings: Settings, key: str, default: Path) -> Path:
+    return Path(settings.pop(key, None) or default).expanduser()
+
+
+def train(settings: Settings) -> None:
+    loop.train(*_training_config(settings))
+
+
+def warmup(settings: Settings) -> None:
+    warm_up(_training_config(settings)[0])
+
+
+def play(settings: Settings) -> None:
+    folder, checkpoint = _open_run(settings)
+    video, viewer = settings.pop("video", None), settings.pop("viewer", False)
+    check_flag("viewer", viewer)
+    video = None if video in (None, "false") else folder.path / "play.mp4" if video == "true" else Path(video).expanduser()
+    watched = bool(video or viewer)
+    episodes = settings.pop("episodes", 1 if watched else 32)
+    config = for_existing_run(folder, settings, _ON_ANY_MACHINE | {"num_envs": 1 if watched else 32})
+    playback.play(config, checkpoint, episodes, video, viewer)
+
+
+def evaluate(settings: Settings) -> None:
+    folder, checkpoint = _open_run(settings)
+    out = _path(settings, "out", folder.path / "evaluation.csv")
+    defaults: Settings = _ON_ANY_MACHINE | {"resets": {"order": "shuffle", "weights": None}} if "path" in settings.get("resets", {}) else _ON_ANY_MACHINE
+    playback.evaluate_run(for_existing_run(folder, settings, defaults), checkpoint, out)
+
+
+def collect(settings: Settings) -> None:
+    folder, checkpoint = _open_run(settings)
+    out = _path(settings, "out", folder.path / "data")
+    recording.record(for_existing_run(folder, settings, _ON_ANY_MACHINE | {"iterations": 10}), checkpoint, out)
+
+
+def export(settings: Settings) -> None:
+    folder, checkpoint = _open_run(settings)
+    out = _path(settings, "out", folder.path)
+    for key in settings:
+        check_choice("key", key, ("run", "checkpoint", "out"))
+    print("\n".join(export_policy(policy_from(checkpoint, resolve_device("cpu")), out, checkpoint["deployment"])))
+
+
+def tasks(settings: Settings) -> None:
+    for key in settings:
+        check_choice("key", key, ("imports",))
+    for simulator, names in available_tasks(settings.get("imports", ())).items():
+        if names is None:
+            print(f"{simulator}: not installed. To install it: {INSTALL[simulator]}.")
+        else:
+            print(f"{simulator}:", *names, sep="\n  ")

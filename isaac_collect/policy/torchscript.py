@@ -1,0 +1,43 @@
+"""The shells that give a traced policy the interface of Isaac Lab's TorchScript exports."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Stateless(nn.Module):
+    def __init__(self, traced: Any) -> None:
+        super().__init__()
+        self.traced = traced
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.traced(obs)[0]
+
+    def reset(self) -> None:
+        pass
+
+
+class WithHidden(Stateless):
+    hidden_state: Tensor
+
+    def forward(self, obs: Tensor) -> Tensor:
+        action, h = self.traced(obs, self.hidden_state)
+        self.hidden_state.copy_(h)
+        return action
+
+    def reset(self) -> None:
+        self.hidden_state.zero_()
+
+
+class WithHiddenAndCell(WithHidden):
+    cell_state: Tensor
+
+    def forward(self, obs: Tensor) -> Tensor:
+        action, h, c = self.traced(obs, self.hidden_state, self.cell_state)
+        self.hidden_state.copy_(h)
+        self.cell_state.copy_(c)
+        return action
+
+    def reset(self) -> None:
+        self.hidden_state.zero_()
+        self.cell_state.zero_()

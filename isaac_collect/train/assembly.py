@@ -1,0 +1,101 @@
+"""From a config to the objects of a run."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from isaac_collect.collect.collector import Collector
+from isaac_collect.devices import mix_seed
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.motion import apply_motion_frame
+from isaac_collect.envs.wrap import wrap
+from isaac_collect.errors import UsageError, check_choice, import_named
+from isaac_collect.learn.ppo import PPO
+from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.rsl_rl import load_rsl_rl_weights
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.train.config import TrainConfig
+from isaac_collect.train.ranks import Ranks
+from isaac_collect.train.sources import Launch
+from isaac_collect.train.tasks import find_task
+
+
+def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
+    """Not seed + rank, which would repeat the next seed's run."""
+    return config.seed if ranks.is_main else mix_seed(f"rank {ranks.rank}", config.seed) % 2**31
+
+
+@contextmanager
+def open_task(config: TrainConfig, ranks: Ranks, **launch: Any) -> Iterator[tuple[Env, ResetDataset | None]]:
+    dataset = _dataset(config, ranks)  # before the simulator, so that a bad file fails at once
+    seed = rank_seed(config, ranks)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    if ranks.device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    source = find_task(config.task, config.imports, config.env, config.presets, config.sim)
+    with source.open(Launch(config.num_envs, ranks.device, seed, **launch)) as env:
+        name = config.resets.apply
+        apply = apply_motion_frame if name == "motion_frame" else import_named(name) if name else None
+        wrap(env, truncation_wins=config.truncation_wins, clip_actions=config.clip_actions, apply=apply)
+        if dataset is not None and dataset.order == "failures":
+            dataset.failed = _not_a_success(env, config.resets.success)
+        yield env, dataset
+
+
+def _dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
+    options = asdict(config.resets)
+    path, _, _ = options.pop("path"), options.pop("success"), options.pop("apply")
+    return None if path is None else ResetDataset(path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
+
+
+def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
+    """Where a task ends on success, every other end is a failure, a time-out included."""
+    manager: Any = getattr(env.unwrapped, "termination_manager", None)
+    terms = list(manager.active_terms) if manager else []
+    if names and not terms:
+        raise UsageError("resets.success names termination terms, and this task has none. Drop it.")
+    for name in names or ():
+        check_choice("termination term", name, terms)
+    success = [name for name in terms if name == "success"] if names is None else names
+    if not success:
+        return None
+    return lambda ended: ~torch.stack([manager.get_term(name) for name in success]).any(0)
+
+
+def build_policy(config: TrainConfig, env: Env, fresh: bool = True) -> ActorCritic:
+    torch.manual_seed(config.seed)
+    policy = ActorCritic(env, **config.policy)
+    if fresh and config.init_from:
+        load_rsl_rl_weights(policy, config.init_from)
+    return policy
+
+
+def build_collector(config: TrainConfig, ranks: Ranks, env: Env, policy: ActorCritic, dataset: ResetDataset | None, traj_ids: bool = False) -> Collector:
+    torch.manual_seed(mix_seed("simulator", rank_seed(config, ranks)))  # Simulators draw from torch's global stream.
+    return Collector(
+        env,
+        policy,
+        config.num_steps_per_env,
+        reset_inputs=dataset,
+        final_obs=config.final_obs,
+        traj_ids=traj_ids,
+        execution=config.execution,
+        compile=config.compile,
+        seed=rank_seed(config, ranks),
+        stagger=config.stagger,
+        nonfinite=config.nonfinite,
+    )
+
+
+def build_ppo(config: TrainConfig, ranks: Ranks, collector: Collector) -> PPO:
+    settings = config.ppo | ({"use_mixed_precision": True} if config.precision == "bf16" else {})
+    fake = collector.fake_tensordict()
+    return PPO(collector.policy, fake, None, config.execution, config.compile, rank_seed(config, ranks), **settings)

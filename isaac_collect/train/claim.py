@@ -1,0 +1,63 @@
+"""Takes a run folder for one process, without ever overwriting an old run."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from isaac_collect.errors import UsageError
+from isaac_collect.train.config import TrainConfig
+from isaac_collect.train.run_folder import RunFolder
+
+_BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", "train.log"}
+
+
+def new_folder(task: str) -> Path:
+    parent, stamp = Path("runs", re.sub(r"[^\w-]", "_", task)), datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in count():
+        path = parent / (f"{stamp}_{attempt}" if attempt else stamp)
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return path
+
+
+def _is_unused(folder: RunFolder) -> bool:
+    names = {path.name for path in folder.path.iterdir()}
+    ours = "config.yaml" not in names or folder.config_path.read_bytes().startswith(b"format:")
+    return ours and names <= _BEFORE_TRAINING
+
+
+@contextmanager
+def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
+    """A new run that fails before its first iteration leaves no folder behind."""
+    is_ours = config.run_dir is None or not Path(config.run_dir).exists()
+    folder = RunFolder(config.run_dir or new_folder(config.task))
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot create the run folder {folder.path} ({error.strerror}). Pick another run_dir=.") from error
+    if not resuming and not _is_unused(folder):
+        raise UsageError(f"{folder.path} is not empty. Continue its run with resume={folder.path}, or pick another run_dir=.")
+    lock = FileLock(folder.path / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise UsageError(f"Another process is training in {folder.path}. Stop it, or pick another run_dir=.") from error
+    try:
+        if not resuming:
+            folder.write_config(config.to_dict())
+        yield folder
+    except Exception:
+        if is_ours and not resuming and _is_unused(folder):
+            shutil.rmtree(folder.path, ignore_errors=True)
+        raise
+    finally:
+        lock.release()

@@ -1,0 +1,21 @@
+"""A picture of a run: its learning curve, and where its time went."""
+
+from isaac_collect.train.run_folder import RunFolder
+
+
+def save_curves(folder: RunFolder) -> None:
+    from matplotlib.figure import Figure  # slow to import, and needed once
+
+    lines = folder.metrics()
+    if not lines:
+        return
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    curve, split = figure.subplots(1, 2, width_ratios=[2, 1])
+    scored = [line for line in lines if line["episode_return"] is not None]
+    curve.plot([line["steps"] for line in scored], [line["episode_return"] for line in scored])
+    curve.set(xlabel="env steps", ylabel="episode return", title="Learning curve")
+    names = sorted({name for line in lines for name in line if name.startswith("seconds/")})
+    totals = [sum(line.get(name, 0.0) for line in lines) for name in names]
+    split.barh([name.removeprefix("seconds/") for name in names], totals)
+    split.set(xlabel="seconds", title="Where the time went")
+    figure.savefig(folder.path / "curves.png", dpi=110)

@@ -1,0 +1,88 @@
+"""wandb and TensorBoard. A logger that fails is dropped with a warning, and the run goes on."""
+
+import glob
+import logging
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from isaac_collect.errors import require
+from isaac_collect.train.config import TrainConfig
+from isaac_collect.train.run_folder import RunFolder
+
+log = logging.getLogger("isaac_collect")
+
+
+class _Wandb:
+    def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
+        wandb, id_file = require("wandb", "wandb"), folder.path / "wandb_id"
+        if not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex[:12])
+        options = {"id": id_file.read_text().strip(), "resume": "allow", "dir": str(folder.path), **config.wandb}
+        options |= {"name": config.wandb["name"] or folder.path.name, "config": config.to_dict(), "allow_val_change": True}
+        try:
+            self._run = wandb.init(**options)
+        except wandb.errors.Error as error:
+            log.warning("wandb is not reachable or has no login (%s). Logging offline; upload with `wandb sync`.", error)
+            self._run = wandb.init(**options | {"mode": "offline"})
+        self._folder = folder
+        self.attach(folder.config_path)
+
+    def write(self, iteration: int, values: dict[str, float]) -> None:
+        self._run.log(values, step=iteration)
+
+    def attach(self, path: Path) -> None:
+        # wandb keeps a config.yaml of its own, so ours goes below the run folder's name.
+        self._run.save(glob.escape(str(path.resolve())), base_path=str(self._folder.path.resolve().parent), policy="now")
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class _TensorBoard:
+    def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
+        writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
+        self._writer = writer(str(folder.path / "tensorboard"), purge_step=iteration + 1 if iteration else None)
+
+    def write(self, iteration: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, iteration)
+
+    def attach(self, path: Path) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+_KINDS = {"wandb": _Wandb, "tensorboard": _TensorBoard}
+
+
+def check_installed(config: TrainConfig) -> None:
+    for name in config.logger:
+        require(name, name)
+
+
+class Loggers:
+    def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
+        self._open: dict[str, Any] = dict.fromkeys(config.logger)
+        self._each(lambda name: self._open.update({name: _KINDS[name](config, folder, iteration)}))
+
+    def _each(self, action: Callable[[str], None]) -> None:
+        for name in list(self._open):
+            try:
+                action(name)
+            except Exception as error:
+                del self._open[name]
+                log.warning("The %s logger failed (%s). Training goes on; metrics.jsonl has everything.", name, error)
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        values = {name: value for name, value in metrics.items() if value is not None}
+        self._each(lambda name: self._open[name].write(metrics["iteration"], values))
+
+    def attach(self, path: Path) -> None:
+        self._each(lambda name: self._open[name].attach(path))
+
+    def close(self) -> None:
+        self._each(lambda name: self._open[name].close())

@@ -1,0 +1,111 @@
+"""`play` and `evaluate`: a trained policy's deterministic episodes."""
+
+import csv
+import importlib
+import io
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from isaac_collect.collect.evaluate import evaluate, run_episodes
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.gym_vector import GymnasiumEnv
+from isaac_collect.envs.isaac_lab import IsaacLabEnv
+from isaac_collect.envs.mjlab import MjlabEnv
+from isaac_collect.errors import UsageError, check_count, require
+from isaac_collect.resets.sampler import for_env
+from isaac_collect.tensors import dotted, flatten
+from isaac_collect.train.assembly import open_task
+from isaac_collect.train.config import TrainConfig
+from isaac_collect.train.ranks import join_ranks
+from isaac_collect.train.run_folder import policy_from, write_atomically
+
+
+def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: Path | None, viewer: bool) -> None:
+    check_count("episodes", episodes)
+    if video and video.exists():
+        raise UsageError(f"{video} exists. Remove it, or pick another video=.")
+    with join_ranks(config.device) as ranks, open_task(config, ranks, play=True, video=video, viewer=viewer) as (env, dataset):
+        table = None if dataset is None else for_env(dataset, env)
+        inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
+        with _recording(env, video) if video else _viewing(env, viewer) as after_step:
+            records = run_episodes(env, policy_from(checkpoint, env.device), episodes, inputs_of, after_step=after_step)
+    print(_summary(records))
+
+
+def evaluate_run(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> None:
+    if config.resets.path is None:
+        raise UsageError("evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts.")
+    with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
+        records = torch.cat(ranks.gather(evaluate(env, policy_from(checkpoint, env.device), dataset).cpu()))
+    if ranks.is_main:
+        records = records[records["reset_row"].argsort()]
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, lambda file: file.write(_as_csv(records).encode()))
+        print(f"{_summary(records)}\nEach row's result is in {out}")
+
+
+def _summary(records: TensorDict) -> str:
+    returns = records["episode_return"]
+    return (
+        f"{len(records)} episodes: mean return {returns.mean():.3f} (std {returns.std(correction=0):.3f}, "
+        f"min {returns.min():.3f}, max {returns.max():.3f}), mean length {records['episode_length'].float().mean():.1f}, "
+        f"{records['terminated'].float().mean():.1%} terminated"
+    )
+
+
+def _as_csv(records: TensorDict) -> str:
+    """Headers of groups start with "obs.", so no name can become a spreadsheet formula. Images are left out."""
+    columns = {name: records[name] for name in ("reset_row", "episode_return", "episode_length", "terminated")}
+    for key, x in flatten(records["obs"]).items():
+        if x.dim() <= 2:
+            columns |= {f"obs.{dotted(key)}.{i}": column for i, column in enumerate(x.reshape(len(x), -1).T)}
+    text = io.StringIO()
+    csv.writer(text).writerows([list(columns), *zip(*(column.numpy() for column in columns.values()))])
+    return text.getvalue()
+
+
+@contextmanager
+def _recording(env: Env, video: Path) -> Iterator[Callable[[], None] | None]:
+    if isinstance(env, IsaacLabEnv):  # It records by itself.
+        yield None
+        return
+    subject = env.unwrapped.envs[0] if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs") else env.unwrapped
+    if not hasattr(subject, "render"):
+        raise UsageError("This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop video=.")
+    video.parent.mkdir(parents=True, exist_ok=True)
+    fps = getattr(subject, "metadata", {}).get("render_fps", 30)
+    require("imageio_ffmpeg", "video")
+    with require("imageio", "video").get_writer(video.resolve(), fps=fps, macro_block_size=2) as writer:
+        yield lambda: writer.append_data(np.asarray(subject.render()))
+    print(f"The video is in {video}")
+
+
+@contextmanager
+def _viewing(env: Env, viewer: bool) -> Iterator[Callable[[], None] | None]:
+    if not viewer or isinstance(env, IsaacLabEnv | GymnasiumEnv):  # They open their own window.
+        yield None
+        return
+    if not isinstance(env, MjlabEnv):
+        raise UsageError("This task has no viewer. Drop viewer=true.")
+    mujoco, sim = importlib.import_module("mujoco"), env.unwrapped.sim
+    data = mujoco.MjData(sim.mj_model)
+    with importlib.import_module("mujoco.viewer").launch_passive(sim.mj_model, data) as window:
+
+        def show() -> None:
+            if not window.is_running():
+                raise KeyboardInterrupt
+            for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
+                if getattr(data, name).size:
+                    getattr(data, name)[:] = getattr(sim.data, name)[0].cpu().numpy()
+            mujoco.mj_forward(sim.mj_model, data)
+            window.sync()
+            time.sleep(env.unwrapped.step_dt)
+
+        yield show

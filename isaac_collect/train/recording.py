@@ -1,0 +1,39 @@
+"""`collect`: a trained policy's rollouts on disk, one memory-mapped TensorDict per window."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import trange
+
+from isaac_collect.errors import UsageError
+from isaac_collect.train.assembly import build_collector, open_task
+from isaac_collect.train.config import TrainConfig
+from isaac_collect.train.ranks import join_ranks
+from isaac_collect.train.run_folder import policy_from, write_atomically
+
+FORMAT = 1
+
+
+def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> None:
+    """Write `config.iterations` windows. Only one is ever in memory, and the manifest counts only whole ones."""
+    with join_ranks(config.device) as ranks:
+        out = out / f"rank_{ranks.rank}" if ranks.world_size > 1 else out
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise UsageError(f"{out} is not empty. Pick another out=.")
+        with open_task(config, ranks) as (env, dataset):
+            policy = policy_from(checkpoint, env.device)
+            collector = build_collector(replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True)
+            out.mkdir(parents=True, exist_ok=True)
+            needed, free = collector.fake_tensordict().bytes() * config.iterations, shutil.disk_usage(out).free
+            if needed > free:
+                raise UsageError(f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=.")
+            for window in trange(config.iterations, disable=not ranks.is_main):
+                partial = out / ".partial"
+                collector.collect().cpu().memmap(str(partial))
+                partial.rename(out / f"window_{window:06d}")
+                manifest = {"format": FORMAT, "windows": window + 1, "task": config.task, "iteration": checkpoint["iteration"]}
+                write_atomically(out / "manifest.json", lambda file, m=manifest: file.write(json.dumps(m).encode()))  # type: ignore[misc]
+    print(f"Wrote {config.iterations} windows of {config.num_envs} envs and {config.num_steps_per_env} steps to {out}")

@@ -1,0 +1,106 @@
+"""Finds a task by its name."""
+
+import importlib
+import importlib.util
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import torch
+
+from isaac_collect.devices import resolve_device
+from isaac_collect.envs import isaac_versions
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.builtin import TASKS
+from isaac_collect.errors import UsageError, check_count, import_named, unknown
+from isaac_collect.train.sources import (
+    BuiltinSource,
+    FactorySource,
+    GymnasiumSource,
+    IsaacLabSource,
+    Launch,
+    MjlabSource,
+    Source,
+)
+
+INSTALL = {
+    "Isaac Lab": "in a Python 3.12 venv, `pip install isaaclab==3.0.0`, then `pip install .` in the isaac_collect checkout",
+    "mjlab": "`pip install mjlab torch==2.11.0`, then `pip install .` in the isaac_collect checkout",
+}
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _gym_ids(isaac_lab: bool) -> list[str]:
+    return [name for name, spec in gymnasium.registry.items() if ("env_cfg_entry_point" in spec.kwargs) == isaac_lab]
+
+
+def available_tasks(imports: Sequence[str] = (), sim: dict[str, Any] | None = None) -> dict[str, list[str] | None]:
+    """Task names by simulator; None for a simulator that is not installed."""
+    has_isaac_lab, has_mjlab = _installed("isaaclab"), _installed("mjlab")
+    if has_isaac_lab:
+        isaac_versions.register_tasks(sim or {})
+    if has_mjlab:
+        importlib.import_module("mjlab.tasks")
+    for name in imports:
+        import_named(name)
+    return {
+        "built-in": list(TASKS),
+        "Isaac Lab": sorted(_gym_ids(isaac_lab=True)) if has_isaac_lab else None,
+        "mjlab": importlib.import_module("mjlab.tasks.registry").list_tasks() if has_mjlab else None,
+        "Gymnasium": sorted(_gym_ids(isaac_lab=False)),
+    }
+
+
+def find_task(name: str, imports: Sequence[str], env: dict[str, Any], presets: list[str], sim: dict[str, Any]) -> Source:
+    source = _find(name, imports, env, presets, sim)
+    if (presets or sim) and not isinstance(source, IsaacLabSource):
+        raise UsageError(f"presets= and sim.* are for Isaac Lab tasks. Set the options of {name} with env.<name>=.")
+    return source
+
+
+def _find(name: str, imports: Sequence[str], env: dict[str, Any], presets: list[str], sim: dict[str, Any]) -> Source:
+    if name in TASKS:
+        return BuiltinSource(name, env)
+    if name in _gym_ids(isaac_lab=False) and not imports:
+        return GymnasiumSource(name, env)
+    module, colon, attribute = name.partition(":")
+    if colon and attribute.replace(".", "_").isidentifier():
+        for package in imports:
+            import_named(package)
+        factory = import_named(name)
+        if not callable(factory):
+            raise UsageError(f"task={name} is not callable. Name a function or class that takes num_envs and device.")
+        return FactorySource(name, env, factory=factory)
+    if colon:  # Gymnasium's form: the package that registers the id, then the id
+        imports, name = [*imports, module], attribute
+    tasks = available_tasks(imports, sim)
+    for simulator, kind in (("Isaac Lab", IsaacLabSource), ("mjlab", MjlabSource), ("Gymnasium", GymnasiumSource)):
+        if name in (tasks[simulator] or ()):
+            return kind(name, env, presets, sim)
+    for simulator, prefix in (("Isaac Lab", "isaac"), ("mjlab", "mjlab")):
+        if name.lower().startswith(prefix) and tasks[simulator] is None:
+            raise UsageError(f"The task {name} needs {simulator}, which is not installed. To install it: {INSTALL[simulator]}.")
+    error = unknown("task", name, (task for names in tasks.values() for task in names or ()))
+    raise UsageError(f"{error} `isaac-collect tasks` lists them. For a task of your own, add imports=[your_package].")
+
+
+@contextmanager
+def launch(
+    task: str,
+    num_envs: int,
+    device: str | torch.device = "auto",
+    seed: int = 0,
+    *,
+    env: dict[str, Any] | None = None,
+    presets: Sequence[str] = (),
+    sim: dict[str, Any] | None = None,
+) -> Iterator[Env]:
+    """Start any task that `task=` takes on the command line, and close its simulator afterwards."""
+    check_count("num_envs", num_envs)
+    source = find_task(task, (), env or {}, list(presets), sim or {})
+    with source.open(Launch(num_envs, resolve_device(device), seed)) as opened:
+        yield opened

@@ -1,0 +1,107 @@
+"""One iteration of training, and all the state that the next one depends on."""
+
+import random
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from isaac_collect.devices import load_generator
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.deployment import describe_deployment
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.train.assembly import build_collector, build_policy, build_ppo
+from isaac_collect.train.config import TrainConfig
+from isaac_collect.train.ranks import Ranks
+from isaac_collect.version import __version__
+
+_RECENT_EPISODES = 100
+
+
+class Trainer:
+    def __init__(self, config: TrainConfig, ranks: Ranks, env: Env, dataset: ResetDataset | None, fresh: bool = True) -> None:
+        self.config, self.ranks, self.env = config, ranks, env
+        self.policy = build_policy(config, env, fresh)
+        self.collector = build_collector(config, ranks, env, self.policy, dataset)
+        self.ppo = build_ppo(config, ranks, self.collector)
+        self.iteration = self.steps = 0
+        self.seconds = 0.0
+        self.best_return: float | None = None
+        self._recent: deque[list[float]] = deque()  # per window: episodes, their returns, their lengths
+
+    def run_iteration(self) -> dict[str, Any]:
+        started, timer = time.perf_counter(), self.collector._timer
+        batch = self.collector.collect()
+        with timer.section("update"):
+            stats = self.ppo.update(batch)
+        outcomes = self._count_episodes()
+        terms = {f"env/{name}": value for name, value in self.env.log.means().items()}
+        seconds = time.perf_counter() - started
+
+        steps = batch["steps"].numel() * self.ranks.world_size
+        self.iteration, self.steps, self.seconds = self.iteration + 1, self.steps + steps, self.seconds + seconds
+        progress = {"iteration": self.iteration, "steps": self.steps, "steps_per_second": steps / seconds, "seconds": self.seconds}
+        return progress | outcomes | stats | {f"seconds/{name}": s for name, s in timer.drain().items()} | terms
+
+    def _count_episodes(self) -> dict[str, Any]:
+        """Means over the latest windows that together hold at least 100 episodes."""
+        episodes = self.collector.episodes()
+        whole = ~episodes["cut_short"]
+        sums = [whole.sum(), (episodes["episode_return"] * whole).sum(), (episodes["episode_length"] * whole).sum()]
+        sums.append(torch.full_like(sums[0], self.collector._health.dropped_steps))
+        *window, dropped = self.ranks.sum(torch.stack([x.double() for x in sums])).tolist()
+        if window[0]:
+            self._recent.append(window)
+        while sum(w[0] for w in self._recent) - (self._recent[0][0] if self._recent else 0) >= _RECENT_EPISODES:
+            self._recent.popleft()
+        count, returns, lengths = (sum(w[i] for w in self._recent) for i in range(3))
+        means = {"episode_return": returns / count if count else None, "episode_length": lengths / count if count else None}
+        return means | {"episodes": int(window[0]), "nonfinite_steps": int(dropped)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call it."""
+        own = {"collector": self.collector.state_dict(), "shuffle": self.ppo.state_dict()["generator"], "rng": self._rng_state()}
+        return {
+            "version": __version__,
+            "iteration": self.iteration,
+            "progress": {"steps": self.steps, "seconds": self.seconds, "best": self.best_return, "recent": list(self._recent)},
+            "spec": self.env.spec.to_plain(),
+            "policy_settings": self.config.policy,
+            "policy": self.policy.state_dict(),
+            "ppo_settings": self.config.ppo,
+            "ppo": self.ppo.state_dict(),
+            "ranks": self.ranks.gather(own),
+            "deployment": describe_deployment(self.env) | {"clip_actions": self.config.clip_actions},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        progress, saved_ranks = state["progress"], state["ranks"]
+        self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]
+        self.best_return, self._recent = progress["best"], deque(progress["recent"])
+        self.policy.load_state_dict(state["policy"])
+        if self.ranks.rank < len(saved_ranks):
+            own = saved_ranks[self.ranks.rank]
+            self.collector.load_state_dict(own["collector"])
+            self._load_rng(own["rng"])
+        else:  # A new rank keeps its own random streams, and takes over the curriculum.
+            own = {"shuffle": self.ppo.state_dict()["generator"]}
+            if "generator" not in (curriculum := saved_ranks[0]["collector"]["env"]):
+                self.env.load_state_dict(curriculum)
+        self.ppo.load_state_dict(state["ppo"] | {"generator": own["shuffle"]})
+        for name in ("learning_rate", "entropy_coef"):  # An override on resume wins over the saved value.
+            if self.config.ppo[name] != state["ppo_settings"][name]:
+                setattr(self.ppo, name, self.config.ppo[name])
+
+    def _rng_state(self) -> dict[str, Any]:
+        kind, keys, *rest = np.random.get_state()
+        state = {"python": random.getstate(), "numpy": [kind, np.asarray(keys).tolist(), *rest], "cpu": torch.get_rng_state()}
+        return state | ({"cuda": torch.cuda.get_rng_state()} if self.env.device.type == "cuda" else {})
+
+    def _load_rng(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(tuple(state["numpy"]))
+        torch.set_rng_state(state["cpu"])
+        if self.env.device.type == "cuda":
+            load_generator(torch.cuda.default_generators[self.env.device.index], state.get("cuda", state["cpu"]))
