@@ -5,7 +5,18 @@ import isaac_collect as ic
 
 class OurTrainer:
     def __init__(
-        self, env, steps, hidden_dims, rnn=None, rnn_hidden_dim=0, rnn_num_layers=1, normalize_obs=False, compile=False, seed=0, collector=None, **ppo
+        self,
+        env,
+        steps,
+        hidden_dims,
+        rnn=None,
+        rnn_hidden_dim=0,
+        rnn_num_layers=1,
+        normalize_obs=False,
+        compile=False,
+        seed=0,
+        collector=None,
+        **ppo,
     ):
         self.policy = ic.ActorCritic(env, hidden_dims, rnn, rnn_hidden_dim or 1, rnn_num_layers, normalize_obs)
         self.collector = ic.Collector(env, self.policy, steps, compile=compile, seed=seed, **collector or {})

@@ -90,8 +90,14 @@ def to_torchrl(batch: TensorDict) -> TensorDict:
     following = columns(("reward", "terminated", "truncated")) | {"state_value": steps["next_value"].unsqueeze(-1)}
     following["done"] = following["terminated"] | following["truncated"]
     following["is_init"] = torch.zeros_like(following["done"])
-    top = columns(("is_init", "valid")) | {name: following["is_init"].clone() for name in ("done", "terminated", "truncated")}
-    top |= {"action": steps["action"], "action_log_prob": steps["log_prob"], "state_value": steps["value"].unsqueeze(-1)}
+    top = columns(("is_init", "valid")) | {
+        name: following["is_init"].clone() for name in ("done", "terminated", "truncated")
+    }
+    top |= {
+        "action": steps["action"],
+        "action_log_prob": steps["log_prob"],
+        "state_value": steps["value"].unsqueeze(-1),
+    }
     top["next"] = following | dict(steps["next_obs"].items())
     top["collector"] = {"mask": steps["valid"]} | ({"traj_ids": steps["traj_id"]} if "traj_id" in steps else {})
     if clash := (top.keys() | following.keys()) & set(steps["obs"].keys()):

@@ -44,7 +44,9 @@ def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf
     """Refuse all but a real number in [low, high], or in (low, high] with `above`."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not low <= value <= high or (above and value == low):
-        bounds = f"{'above' if above else 'of at least'} {low:g}" + (f" and at most {high:g}" if high < math.inf else "")
+        bounds = f"{'above' if above else 'of at least'} {low:g}" + (
+            f" and at most {high:g}" if high < math.inf else ""
+        )
         raise UsageError(f"{name}={value!r} is not valid. Set it to a number {bounds}.")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 from torch import Tensor
 
 Key = tuple[str, ...]
@@ -16,7 +16,9 @@ def flatten(tree: Any, prefix: Key = ()) -> dict[Key, Any]:
     leaves: dict[Key, Any] = {}
     for name, value in tree.items():
         key = prefix + (name if isinstance(name, tuple) else (str(name),))
-        if isinstance(value, Mapping | TensorDictBase):
+        if isinstance(value, Tensor):
+            leaves[key] = value
+        elif isinstance(value, Mapping | TensorDictBase) and not isinstance(value, NonTensorStack | NonTensorData):
             leaves.update(flatten(value, key))
         else:
             leaves[key] = value
@@ -37,10 +39,11 @@ def dotted(key: Key) -> str:
     return ".".join(key)
 
 
-def select(mask: Tensor, chosen: Tensor | float, other: Tensor | float) -> Tensor:
+def select(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
     """`torch.where`, with the mask on the leading dimensions."""
-    rank = max(x.dim() for x in (chosen, other) if isinstance(x, Tensor))
-    return torch.where(mask.reshape(mask.shape + (1,) * (rank - mask.dim())), chosen, other)
+    for _ in range(chosen.dim() - mask.dim()):
+        mask = mask.unsqueeze(-1)
+    return torch.where(mask, chosen, other)
 
 
 def copy_into(targets: Mapping[Any, Tensor], sources: Mapping[Any, Tensor]) -> None:

@@ -25,7 +25,7 @@ def small_policy(env, rnn=None, seed=0, **options):
 
 
 class ScriptedEnv:
-    """Isaac Lab's contract, with scripted flags [time, env]. It reuses its tensors, and keeps the truth in `history`."""
+    """Isaac Lab's contract, with scripted flags [time, env]. It reuses its tensors; `history` has the truth."""
 
     def __init__(self, terminated, truncated, device="cpu", action_space=None, with_final=True, image=False):
         self.flags = terminated.to(device), truncated.to(device)
@@ -81,7 +81,9 @@ class Walk(ic.Task):
     def reset(self, mask, inputs):
         start = torch.rand(self.num_envs, 2, generator=self.generator, device=self.device)
         for name in ("position", "start"):
-            self.state[name].copy_(torch.where(mask[:, None], start if inputs is None else inputs["start"], self.state[name]))
+            self.state[name].copy_(
+                torch.where(mask[:, None], start if inputs is None else inputs["start"], self.state[name])
+            )
 
     def step(self, action):
         self.state["position"].add_(0.1 * action.float().reshape(self.num_envs, -1))
@@ -184,8 +186,15 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if not self.paused:
             name = str(op)
-            masks = "index" in name and any(getattr(i, "dtype", None) == torch.bool for i in args[1] if isinstance(args[1], list)) if len(args) > 1 and isinstance(args[1], list) else False
-            self.reads += masks or any(s in name for s in ("_local_scalar", "nonzero", "masked_select", "unique", "aten.equal"))
+            masks = (
+                "index" in name
+                and any(getattr(i, "dtype", None) == torch.bool for i in args[1] if isinstance(args[1], list))
+                if len(args) > 1 and isinstance(args[1], list)
+                else False
+            )
+            self.reads += masks or any(
+                s in name for s in ("_local_scalar", "nonzero", "masked_select", "unique", "aten.equal")
+            )
             self.ops += not op.is_view
         return op(*args, **kwargs or {})
 

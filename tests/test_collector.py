@@ -30,7 +30,9 @@ def check_against_reference(env, policy, collector, windows, bootstrap=True):
             obs = {group: x[:, t] for group, x in steps["obs"].items()}
             for n in range(env.num_envs):
                 terminated, truncated = (bool(flag[time, n]) for flag in env.flags)
-                assert steps["is_init"][n, t] == (time == 0 or bool(env.flags[0][time - 1, n] | env.flags[1][time - 1, n]))
+                assert steps["is_init"][n, t] == (
+                    time == 0 or bool(env.flags[0][time - 1, n] | env.flags[1][time - 1, n])
+                )
                 mean, memory[n][0] = actor(obs, n, memory[n][0])
                 log_prob[n, t] = torch.distributions.Normal(mean, 1.0).log_prob(steps["action"][n, t].cpu()).sum()
                 value[n, t], memory[n][1] = critic(obs, n, memory[n][1])
@@ -156,7 +158,9 @@ def structure(batch):
         {"reset_inputs": ic.ResetDataset(starts(9))},
     ],
 )
-@pytest.mark.parametrize(("rnn", "space"), [(None, Box(-1, 1, (2, 1))), ("lstm", Discrete(3)), ("gru", MultiDiscrete([2, 3]))])
+@pytest.mark.parametrize(
+    ("rnn", "space"), [(None, Box(-1, 1, (2, 1))), ("lstm", Discrete(3)), ("gru", MultiDiscrete([2, 3]))]
+)
 def test_the_fake_batch_matches_a_real_one_and_changes_nothing(options, rnn, space):
     runs = []
     for ask in (False, True):
@@ -188,7 +192,9 @@ def test_equal_seeds_repeat_and_components_draw_apart():
     (a, task), (b, _), (c, _) = first_window(0), first_window(0), first_window(1)
     assert a._generator.initial_seed() != task.generator.initial_seed()
     action = a.collect()["steps", "action"]
-    assert torch.equal(action, b.collect()["steps", "action"]) and not torch.equal(action, c.collect()["steps", "action"])
+    assert torch.equal(action, b.collect()["steps", "action"]) and not torch.equal(
+        action, c.collect()["steps", "action"]
+    )
 
 
 def test_a_time_out_without_a_final_observation_names_the_fix():
@@ -231,7 +237,10 @@ def test_an_env_whose_shapes_change_is_refused(tamper, message):
         (lambda: ic.Collector(Walk(), small_policy(Walk()), 0), "num_steps=0"),
         (lambda: ic.Collector(Walk(), small_policy(ic.make("recall")), 4), "The policy reads"),
         (lambda: ic.Collector(Walk(), small_policy(Walk()), 4, execution="cuda_graph"), "needs a GPU"),
-        (lambda: ic.Collector(ScriptedEnv.random(), small_policy(ScriptedEnv.random()), 4, {"a": 1}), "cannot take reset"),
+        (
+            lambda: ic.Collector(ScriptedEnv.random(), small_policy(ScriptedEnv.random()), 4, {"a": 1}),
+            "cannot take reset",
+        ),
     ],
 )
 def test_bad_input_names_its_cause(call, message):

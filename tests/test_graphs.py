@@ -1,5 +1,4 @@
 import copy
-
 import random
 
 import numpy as np
@@ -127,7 +126,16 @@ def late_branch(task):
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 @pytest.mark.parametrize(
     "fault",
-    [rebound_state, rebound_attribute, python_counter, counter_in_a_fill, python_random, numpy_random, python_branch, late_branch],
+    [
+        rebound_state,
+        rebound_attribute,
+        python_counter,
+        counter_in_a_fill,
+        python_random,
+        numpy_random,
+        python_branch,
+        late_branch,
+    ],
 )
 def test_silent_faults_are_caught_at_start_up(mode, fault):
     def snippet(_):
@@ -164,7 +172,13 @@ def test_networks_reset_callables_and_extra_losses_get_the_same_checks(mode):
     with pytest.raises(ic.CaptureError, match=line_of(bad)):
         collect(task, mode, reset_inputs=lambda ended: {"start": ended["obs", "start"] + bad(ended["done"])})
     with pytest.raises(ic.CaptureError, match=line_of(bad)):
-        train(task, small_policy(task), 1, mode, extra_loss=lambda _, batch: batch["new_value"].sum() * bad(batch["value"]))
+        train(
+            task,
+            small_policy(task),
+            1,
+            mode,
+            extra_loss=lambda _, batch: batch["new_value"].sum() * bad(batch["value"]),
+        )
 
 
 def build(kind, space, stepped, with_dataset, device):
@@ -264,7 +278,15 @@ def change_the_task(task, policy, ppo):
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 @pytest.mark.parametrize(
     "change",
-    [load_other_weights, assign_other_weights, change_coefficients, rebind_data, rebind_buffer, convert_and_back, change_the_task],
+    [
+        load_other_weights,
+        assign_other_weights,
+        change_coefficients,
+        rebind_data,
+        rebind_buffer,
+        convert_and_back,
+        change_the_task,
+    ],
 )
 def test_graphs_never_go_stale(mode, change):
     policies = []

@@ -46,7 +46,9 @@ def slow_update(policy, batch, optimizer, epochs):
         ratio = (new.log_prob(steps["action"]) - steps["log_prob"]).exp()
         surrogate = torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)).mean()
         clipped = steps["value"] + (value - steps["value"]).clamp(-0.2, 0.2)
-        loss = surrogate + torch.max((value - target) ** 2, (clipped - target) ** 2).mean() - 0.01 * new.entropy().mean()
+        loss = (
+            surrogate + torch.max((value - target) ** 2, (clipped - target) ** 2).mean() - 0.01 * new.entropy().mean()
+        )
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(policy.actor.parameters(), 0.3)
@@ -122,7 +124,9 @@ def test_an_extra_loss_is_learned(mode):
         return 50 * (minibatch["new_action"] - 0.7).square().mean()
 
     task = Walk(32, device_of(mode))
-    stats = train(task, small_policy(task, "gru"), 12, mode, extra_loss=imitate, learning_rate=0.01, schedule="fixed")[2]
+    stats = train(task, small_policy(task, "gru"), 12, mode, extra_loss=imitate, learning_rate=0.01, schedule="fixed")[
+        2
+    ]
     assert stats[-1]["extra_loss"] < 0.05 * stats[0]["extra_loss"]
 
 
@@ -165,7 +169,9 @@ def test_sampled_choices_follow_their_probabilities():
     policy.actor.mlp[0].bias.data.copy_(chances.log())
     steps = ic.Collector(task, policy, 5).collect()["steps"]
     first, second = steps["action"].flatten(0, 1).unbind(1)
-    torch.testing.assert_close(torch.cat([first.bincount(), (second - 5).bincount()]) / 20000, chances, atol=0.015, rtol=0)
+    torch.testing.assert_close(
+        torch.cat([first.bincount(), (second - 5).bincount()]) / 20000, chances, atol=0.015, rtol=0
+    )
     torch.testing.assert_close(steps["log_prob"].flatten().exp(), chances[first] * chances[second - 3])
 
 

@@ -43,7 +43,9 @@ def play(settings: Settings) -> None:
     folder, checkpoint = _open_run(settings)
     video, viewer = settings.pop("video", None), settings.pop("viewer", False)
     check_flag("viewer", viewer)
-    video = None if video in (None, "false") else folder.path / "play.mp4" if video == "true" else Path(video).expanduser()
+    video = (
+        None if video in (None, "false") else folder.path / "play.mp4" if video == "true" else Path(video).expanduser()
+    )
     watched = bool(video or viewer)
     episodes = settings.pop("episodes", 1 if watched else 32)
     config = for_existing_run(folder, settings, _ON_ANY_MACHINE | {"num_envs": 1 if watched else 32})
@@ -53,7 +55,11 @@ def play(settings: Settings) -> None:
 def evaluate(settings: Settings) -> None:
     folder, checkpoint = _open_run(settings)
     out = _path(settings, "out", folder.path / "evaluation.csv")
-    defaults: Settings = _ON_ANY_MACHINE | {"resets": {"order": "shuffle", "weights": None}} if "path" in settings.get("resets", {}) else _ON_ANY_MACHINE
+    defaults: Settings = (
+        _ON_ANY_MACHINE | {"resets": {"order": "shuffle", "weights": None}}
+        if "path" in settings.get("resets", {})
+        else _ON_ANY_MACHINE
+    )
     playback.evaluate_run(for_existing_run(folder, settings, defaults), checkpoint, out)
 
 

@@ -17,10 +17,17 @@ from isaac_collect.version import __version__
 
 _OF_A_RUN = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
 _OVERRIDES = "  and keys of train that replace the run's own, such as num_envs=, device= and env.<path>=\n"
-_OF_TRAINING = "  resume=<folder>  # continue that run\n  config=<file.yaml>  # your own settings\n  --multirun  # one run for each of seed=0,1,2\n"
+_OF_TRAINING = (
+    "  resume=<folder>  # continue that run\n"
+    "  config=<file.yaml>  # your own settings\n"
+    "  --multirun  # one run for each of seed=0,1,2\n"
+)
 COMMANDS = {
     "train": ("Train a policy, or resume a run.", _OF_TRAINING),
-    "warmup": ("Compile, capture and check the graphs of a training config, without stepping a simulator.", _OF_TRAINING),
+    "warmup": (
+        "Compile, capture and check the graphs of a training config, without stepping a simulator.",
+        _OF_TRAINING,
+    ),
     "play": (
         "Run deterministic episodes, and print their statistics.",
         _OF_A_RUN + "  episodes=32\n  video=<file.mp4>\n  viewer=false\n" + _OVERRIDES,
@@ -48,7 +55,9 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         if error.filename is None:
             raise
-        print(f"error: {error.filename}: {error.strerror}. Check the path, its permissions and the disk.", file=sys.stderr)
+        print(
+            f"error: {error.filename}: {error.strerror}. Check the path, its permissions and the disk.", file=sys.stderr
+        )
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -61,7 +70,9 @@ def _run(words: list[str]) -> int:
         return 0
     if not words or words[0] in ("-h", "--help"):
         lines = "".join(f"  {name:<10}{purpose}\n" for name, (purpose, _) in COMMANDS.items())
-        print(f"usage: isaac-collect <command> key=value ...\n\n{lines}\n`isaac-collect <command> --help` lists its keys.")
+        print(
+            f"usage: isaac-collect <command> key=value ...\n\n{lines}\n`isaac-collect <command> --help` lists its keys."
+        )
         return 0 if words else 2
     command, *words = words
     check_choice("command", command, COMMANDS)

@@ -35,9 +35,13 @@ def _value(key: str, text: str) -> Any:
     try:
         override = _parse(text)
     except HydraException as error:
-        raise UsageError(f"Cannot read the value of {key}={text}. Check its brackets, or quote it: {key}=\"'...'\".") from error
+        raise UsageError(
+            f"Cannot read the value of {key}={text}. Check its brackets, or quote it: {key}=\"'...'\"."
+        ) from error
     if override.is_sweep_override():
-        raise UsageError(f"{key}={text} has several values. Write a list as [{text}], or add --multirun for one run each.")
+        raise UsageError(
+            f"{key}={text} has several values. Write a list as [{text}], or add --multirun for one run each."
+        )
     return override.value()
 
 

@@ -55,7 +55,11 @@ def _check_keys(layer: Settings, known: Settings) -> None:
     for key, value in layer.items():
         if key not in known:
             nested = [path for path in paths if path.endswith(f".{key}")]
-            raise UsageError(f"Unknown key {key!r}. Did you mean {nested[0]!r}?") if nested else unknown("key", key, paths)
+            raise (
+                UsageError(f"Unknown key {key!r}. Did you mean {nested[0]!r}?")
+                if nested
+                else unknown("key", key, paths)
+            )
         if isinstance(known[key], dict) != isinstance(value, dict):
             form = f"{key}.<name>=<value>" if isinstance(known[key], dict) else f"{key}=<value>"
             raise UsageError(f"{key} is set in the wrong form. Write {form}.")
@@ -110,7 +114,9 @@ def for_new_run(overrides: Settings) -> TrainConfig:
     resolve_device(early["device"])
     source = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"])
     layers = [{"policy": default_settings(), "ppo": asdict(PPOConfig())}]
-    layers += [_shipped(f"task/{name}") for name in source.shipped_defaults() if (CONFIGS / f"task/{name}.yaml").is_file()]
+    layers += [
+        _shipped(f"task/{name}") for name in source.shipped_defaults() if (CONFIGS / f"task/{name}.yaml").is_file()
+    ]
     layers.append(source.agent_defaults(early["agent"], early["ppo"]))
     if early["init_from"]:
         layers.append({"policy": infer_settings(early["init_from"])})

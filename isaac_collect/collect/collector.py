@@ -13,7 +13,7 @@ from isaac_collect.collect.health import Health
 from isaac_collect.collect.inbox import Inbox
 from isaac_collect.collect.rollout import Rollout
 from isaac_collect.collect.slots import FinalSlots
-from isaac_collect.collect.values import fill_values
+from isaac_collect.collect.values import ValuePass
 from isaac_collect.devices import load_generator, make_generator
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.spec import check_obs
@@ -68,6 +68,7 @@ class Collector:
         policy.check_fits(env.spec)
         self._executor = Executor(execution, env.device, compile)
         self._value_executor = Executor(execution, env.device, compile)
+        self._value_pass = ValuePass(policy, compile)
         self._timer = Timer(env.device)
         self._postproc, self._stagger = postproc, stagger
         self._generator = make_generator("collector", seed, env.device)
@@ -77,7 +78,9 @@ class Collector:
 
         kept = tuple({"off": (), "bootstrap": policy.critic.inputs, "all": env.spec.obs}[final_obs])
         everything = final_obs == "all" or bool(self._inputs and self._inputs.needs_final_obs)
-        self._request = Request(tuple(env.spec.obs) if everything else kept, everything, self._inputs and self._draw)
+        self._request = Request(
+            tuple(env.spec.obs) if everything else kept, everything, self._draw if self._inputs else None
+        )
         self._layout = Layout.describe(
             env.spec,
             policy,
@@ -235,15 +238,15 @@ class Collector:
     def _window(self) -> None:
         rollout = self._rollout
         rollout.begin()
-        for _ in range(self.num_steps):
-            rollout.act()
+        rollout.act()
+        for t in range(1, self.num_steps + 1):
             rollout.inbox.load(self.env.step(rollout.action, self._request))
-            rollout.store()
+            rollout.store_and_act() if t < self.num_steps else rollout.store()
         rollout.finish()
         self._values()
 
     def _values(self) -> None:
-        fill_values(self.policy.critic, self._rollout.batch, self._rollout.memory["critic"], self._slots)
+        self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._slots)
 
     def _capture(self) -> None:
         """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
@@ -260,7 +263,7 @@ class Collector:
                 rollout.inbox.scramble(make_generator("warm-up", 0, env.device))
             return {
                 "begin_act": in_turn(rollout.begin, rollout.act),
-                "store_act": in_turn(rollout.store, rollout.act),
+                "store_act": rollout.store_and_act,
                 "store_finish": in_turn(rollout.store, rollout.finish),
             }
 
@@ -303,6 +306,7 @@ def _possible_final_obs(final_obs: str, env: Env, inputs: InputSource | None) ->
         warnings.warn(f'{env.no_final_obs} So ended["obs"] is the observation before the last step.', stacklevel=3)
     if final_obs == "bootstrap":
         warnings.warn(
-            f'{env.no_final_obs} This task bootstraps time-outs from the last value, as with final_obs="off".', stacklevel=3
+            f'{env.no_final_obs} This task bootstraps time-outs from the last value, as with final_obs="off".',
+            stacklevel=3,
         )
     return "off"

@@ -27,7 +27,7 @@ class EpisodeCounter:
     def count(self, t: Tensor, reward: Tensor, real: Tensor, done: Tensor) -> None:
         totals = self.running + torch.stack([reward, real], 1)
         self._history.index_copy_(0, t, totals.unsqueeze(0))
-        self.running.copy_(totals.masked_fill(done.unsqueeze(1), 0.0))
+        self.running.copy_(totals.masked_fill_(done.unsqueeze(1), 0.0))
 
     def finish(self, terminated: Tensor, truncated: Tensor) -> None:
         """Take the window's flags, [T, N]."""

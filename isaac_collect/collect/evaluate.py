@@ -61,7 +61,10 @@ def run_episodes(
     obs = snapshot(env.reset(inputs_of(episode.clamp(max=count - 1)) if inputs_of else None))
     memory, remaining = actor.fresh_memory(n), count
     while remaining:
-        seen = {key: select(is_finite(obs[key]), obs[key], 0.0) if obs[key].is_floating_point() else obs[key] for key in actor.inputs}
+        seen = {
+            key: select(is_finite(obs[key]), obs[key], 0.0) if obs[key].is_floating_point() else obs[key]
+            for key in actor.inputs
+        }
         params, memory = actor(seen, actor.clear(memory, is_init))
         step = env.step(actor.distribution.mode(params), request)
         env.log.clear()
@@ -70,7 +73,12 @@ def run_episodes(
         total, length = total + step.reward, length + real
         wanted = episode < count
         if (ids := (done & wanted).nonzero()[:, 0]).numel():
-            record = {"episode": episode, "episode_return": total.float(), "episode_length": length, "terminated": terminated}
+            record = {
+                "episode": episode,
+                "episode_return": total.float(),
+                "episode_length": length,
+                "terminated": terminated,
+            }
             finished.append(TensorDict(record | {"obs": nest(step.final_obs or obs)}, [n], device)[ids].set("env", ids))
             remaining -= len(ids)
         if (wanted & ~done & (length >= max_steps)).any():
@@ -80,5 +88,5 @@ def run_episodes(
         is_init, real = (~real, ~done) if env.resets_late(inputs_of is not None) else (done, real)
         if after_step:
             after_step()
-    records = torch.cat(finished)
+    records: TensorDict = torch.cat(finished)
     return records[records["episode"].argsort()].exclude("episode")

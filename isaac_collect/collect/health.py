@@ -14,9 +14,10 @@ _LOGGED_IN_FULL, _LOG_EVERY = 10, 100
 log = logging.getLogger("isaac_collect")
 
 
-def is_finite(x: Tensor) -> Tensor:
-    """Per env. Values beyond 1e19 count as infinite, since their square would overflow the normaliser."""
-    return torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1, dtype=torch.promote_types(x.dtype, torch.float32)) < 1e19
+def is_finite(x: Tensor, leading: int = 1) -> Tensor:
+    """Over all but the `leading` dimensions. Values past 1e19 count as infinite: their square would overflow."""
+    rows = x if x.dim() == leading + 1 else x.reshape(*x.shape[:leading], -1)
+    return torch.linalg.vector_norm(rows if x.dtype == torch.float32 else rows.float(), dim=-1) < 1e19
 
 
 class Health:
@@ -30,17 +31,25 @@ class Health:
         self._fatal = fatal
         self._sick_windows = self._reports = 0
 
-    def screen(self, obs: Leaves, matters: Tensor | None = None) -> tuple[Leaves, Tensor | None]:
-        """The observation with broken rows zeroed, and which envs are sound. Rows outside `matters` count as sound."""
+    def screen(self, obs: Leaves) -> tuple[Leaves, Tensor | None]:
+        """The observation with broken rows zeroed, and which envs are sound."""
         screened, sound = dict(obs), None
         for key, clean in zip(self.keys, self._clean):
-            if key in obs:
-                finite = is_finite(obs[key])
-                screened[key] = select(finite, obs[key], 0.0)
-                finite = finite if matters is None else finite | ~matters
-                clean &= finite
-                sound = finite if sound is None else sound & finite
+            finite = is_finite(obs[key])
+            screened[key] = select(finite, obs[key], 0.0)
+            clean &= finite
+            sound = finite if sound is None else sound & finite
         return screened, sound
+
+    def screen_slots(self, slots: Leaves, truncated: Tensor) -> Tensor:
+        """Which steps [T, N] are not time-outs with a broken final observation."""
+        sound, slot_of_step = torch.ones_like(truncated), truncated.cumsum(0) - 1
+        for key, clean in zip(self.keys, self._clean):
+            if key in slots:
+                finite = is_finite(slots[key], 2).gather(0, slot_of_step.clamp(0, len(slots[key]) - 1)) | ~truncated
+                clean &= finite.all(0)
+                sound = sound & finite
+        return sound
 
     def screen_reward(self, reward: Tensor) -> tuple[Tensor, Tensor]:
         finite = reward.abs() < 1e19
@@ -69,7 +78,9 @@ class Health:
         if not found:
             return
         if self._fatal:
-            raise NonFiniteError(f"NaN or infinity in the {found}. Mend the task, or skip such steps with nonfinite=skip.")
+            raise NonFiniteError(
+                f"NaN or infinity in the {found}. Mend the task, or skip such steps with nonfinite=skip."
+            )
         if self._sick_windows >= _LASTING_WINDOWS:
             raise NonFiniteError(
                 f"NaN or infinity in the {found}. More than {_LASTING_SHARE:.0%} of the steps were lost in each of the "

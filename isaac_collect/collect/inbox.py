@@ -25,7 +25,9 @@ class Inbox:
         check_obs(step.obs, self._fields, self._num_envs)
         if len(step.obs) != len(self._fields):
             added = [".".join(key) for key in step.obs if key not in self._fields]
-            raise UsageError(f"The env's observation has gained the groups {added}. Return the same groups on every step.")
+            raise UsageError(
+                f"The env's observation has gained the groups {added}. Return the same groups on every step."
+            )
         check_per_env(self._num_envs, reward=step.reward, terminated=step.terminated, truncated=step.truncated)
         pairs = [(self.reward, step.reward), (self.terminated, step.terminated), (self.truncated, step.truncated)]
         pairs += [(buffer, step.obs[key]) for key, buffer in self.obs.items()]

@@ -1,4 +1,4 @@
-"""The per-step work of a window. These methods take no arguments and change buffers in place, so graphs can hold them."""
+"""The per-step work of a window. Its methods take no arguments and change buffers in place, for graphs."""
 
 from typing import Any
 
@@ -20,8 +20,6 @@ _FLAGS = ("terminated", "truncated", "valid", "is_init")
 
 
 class Rollout:
-    _not_captured = ("env", "_choose", "_record")
-
     def __init__(
         self,
         env: Env,
@@ -47,7 +45,9 @@ class Rollout:
 
         # What carries over from one step, and one window, to the next.
         self.obs = {key: field.zeros(n, device=env.device) for key, field in env.spec.obs.items()}
-        self.memory = {role: {k: x.detach().clone() for k, x in getattr(policy, role).fresh_memory(n).items()} for role in ROLES}
+        self.memory = {
+            role: {k: x.detach().clone() for k, x in getattr(policy, role).fresh_memory(n).items()} for role in ROLES
+        }
         self.is_init, self.obs_sound = ~zeros(n), ~zeros(n)
         self.real = ~zeros(n)  # False on the step that a Gymnasium env spends on its reset
         self.trajectories = zeros(n, dtype=torch.int64)
@@ -58,7 +58,8 @@ class Rollout:
         self._noise = zeros(n, policy.actor.distribution.size, dtype=torch.float32)
         self._flags = zeros(self.num_steps, len(_FLAGS) + 2, n)  # then `real`, and whether final observations came
         self.status = zeros(4 + health.summary_size, dtype=torch.int64)
-        self._choose, self._record = compiled(self._choose_action, compile), compiled(self._record_step, compile)
+        # The window's first and last step stay uncompiled: they would double the compile time to speed up one step.
+        self._store_and_act = compiled(self._both, compile)
 
     def restart(self, obs: Leaves, staggered: bool) -> None:
         obs, sound = self.health.screen(obs)
@@ -79,16 +80,24 @@ class Rollout:
             self.batch["action_std",].copy_(std)
 
     def act(self) -> None:
-        self.policy.actor.distribution.fill_noise(self._noise, self.generator)  # Inductor takes no generator.
-        self._choose()
+        self._fill_noise()
+        self._act()
 
-    def store(self) -> None:
-        self._record()
+    def store_and_act(self) -> None:
+        self._fill_noise()
+        self._store_and_act()
+
+    def _fill_noise(self) -> None:
+        self.policy.actor.distribution.fill_noise(self._noise, self.generator)  # Inductor takes no generator.
+
+    def _both(self) -> None:
+        self.store()
+        self._act()
 
     def _put(self, buffer: Tensor, value: Tensor) -> None:
         buffer.index_copy_(1, self._t, value.unsqueeze(1))
 
-    def _choose_action(self) -> None:
+    def _act(self) -> None:
         actor, memory = self.policy.actor, self.memory["actor"]
         params, new_memory = actor(self.obs, actor.clear(memory, self.is_init))
         copy_into(memory, new_memory)
@@ -100,19 +109,16 @@ class Rollout:
         if self.sampler:
             self._put(self.steps["reset_row",], self.sampler.row)
 
-    def _record_step(self) -> None:
+    def store(self) -> None:
         inbox = self.inbox
         terminated, truncated = self.env.resolve_flags(inbox.terminated, inbox.truncated)
         done = terminated | truncated
         reward, valid = self.health.screen_reward(inbox.reward)
         obs, obs_sound = self.health.screen(inbox.obs)
-        final, final_sound = self.health.screen(inbox.final_obs, matters=truncated)
-        # A step is learned from only if its observation, its reward and the successor that it bootstraps from are finite.
+        # A step counts only if its observation, its reward and the successor that it bootstraps from are finite.
         if obs_sound is not None:
             valid = valid & self.obs_sound & (obs_sound | done)
             self.obs_sound.copy_(obs_sound)
-        if final_sound is not None:
-            valid = valid & final_sound
         if self._resets_late:
             valid = valid & self.real
 
@@ -120,9 +126,9 @@ class Rollout:
         flags = [terminated, truncated, valid, self.is_init, self.real, inbox.has_final_obs.expand_as(done)]
         self._flags.index_copy_(0, self._t, torch.stack(flags).unsqueeze(0))
         for key, stored in self._next_obs.items():
-            self._put(stored, select(done, final[key], obs[key]))
+            self._put(stored, select(done, inbox.final_obs[key], obs[key]))
         if self.slots:
-            self.slots.store(final, truncated)
+            self.slots.store(inbox.final_obs, truncated)
         self.episodes.count(self._t, reward, self.real, done)
 
         copy_into(self.obs, obs)
@@ -136,15 +142,21 @@ class Rollout:
     def finish(self) -> None:
         steps = self.steps
         *flags, real, has_final_obs = self._flags.unbind(1)
+        terminated, truncated, valid, _ = flags
+        if self.slots:
+            valid &= self.health.screen_slots(self.slots.obs, truncated)
         for name, flag in zip(_FLAGS, flags):
             steps[name,].copy_(flag.T)
-        terminated, truncated, valid, _ = flags
+        for key in self.health.keys if self._next_obs else ():
+            self._next_obs[key].nan_to_num_(0.0, 0.0, 0.0)
         self.episodes.finish(terminated, truncated)
         steps["log_prob",].copy_(self.policy.actor.distribution.log_prob(steps["action_params",], steps["action",]))
         copy_into(below(self.batch, "last_obs"), self.obs)
         if ("traj_id",) in steps:
             started = self.trajectories[:, None] + steps["is_init",].cumsum(1)
-            steps["traj_id",].copy_((started - 1) * len(started) + torch.arange(len(started), device=started.device)[:, None])
+            steps["traj_id",].copy_(
+                (started - 1) * len(started) + torch.arange(len(started), device=started.device)[:, None]
+            )
             self.trajectories.copy_(started[:, -1])
         most_timeouts, dropped = truncated.sum(0).max(), (real & ~valid).sum()
         drawn = self.sampler.cursor if self.sampler else torch.zeros_like(dropped)
@@ -154,5 +166,9 @@ class Rollout:
     def carried(self) -> dict[str, Any]:
         """The tensors that a checkpoint must hold for the running episodes to go on."""
         flags = {"is_init": self.is_init, "obs_sound": self.obs_sound, "real": self.real}
-        counts = {"running": self.episodes.running, "staggered": self.episodes.staggered, "trajectories": self.trajectories}
+        counts = {
+            "running": self.episodes.running,
+            "staggered": self.episodes.staggered,
+            "trajectories": self.trajectories,
+        }
         return {"obs": self.obs, "memory": self.memory, **flags, **counts}

@@ -29,7 +29,9 @@ class ContractEnv(Env):
 
     def step(self, action: Tensor, request: Request) -> Step:
         result = self.unwrapped.step(self._own_action(action))
-        obs, reward, terminated, truncated, extras = _unpack(result, "step", "obs, reward, terminated, truncated, extras")
+        obs, reward, terminated, truncated, extras = _unpack(
+            result, "step", "obs, reward, terminated, truncated, extras"
+        )
         extras = extras or {}
         self.log.add(extras)
         final = extras.get("final_obs")
@@ -38,5 +40,7 @@ class ContractEnv(Env):
 
 def _unpack(result: Any, method: str, names: str) -> tuple:
     if not isinstance(result, tuple | list) or len(result) != len(names.split()):
-        raise UsageError(f"The env's {method} must return ({names}). If it is inside an RL wrapper, pass the env itself.")
+        raise UsageError(
+            f"The env's {method} must return ({names}). If it is inside an RL wrapper, pass the env itself."
+        )
     return tuple(result)

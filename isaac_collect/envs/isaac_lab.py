@@ -19,7 +19,12 @@ from isaac_collect.envs.spec import as_groups
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Leaves, snapshot
 
-_DATA = {"root_pose": "root_link_pose_w", "root_velocity": "root_com_vel_w", "joint_position": "joint_pos", "joint_velocity": "joint_vel"}
+_DATA = {
+    "root_pose": "root_link_pose_w",
+    "root_velocity": "root_com_vel_w",
+    "joint_position": "joint_pos",
+    "joint_velocity": "joint_vel",
+}
 
 
 class _Scene(SceneState):
@@ -62,7 +67,9 @@ class IsaacLabEnv(SimulatorEnv):
         return super()._compute(groups)
 
     def _stateful(self, groups: Iterable[str]) -> list[Any]:
-        return [getattr(self.unwrapped, "_observation_noise_model", None)] if self._direct else super()._stateful(groups)
+        return (
+            [getattr(self.unwrapped, "_observation_noise_model", None)] if self._direct else super()._stateful(groups)
+        )
 
     def step(self, action: Tensor, request: Request) -> Step:
         env = self.unwrapped
@@ -87,7 +94,9 @@ class IsaacLabEnv(SimulatorEnv):
             is_discrete = isinstance(self.single_action_space, Discrete)
             obs, reward, terminated, truncated, extras = self._outer.step(action[:, None] if is_discrete else action)
         if request.draw and not resets and bool((terminated | truncated).any()):
-            raise UsageError(f"{type(env).__name__} resets without _reset_idx, so it cannot take reset inputs. Drop them.")
+            raise UsageError(
+                f"{type(env).__name__} resets without _reset_idx, so it cannot take reset inputs. Drop them."
+            )
         self.log.add(extras)
         return Step(as_groups(obs), reward, terminated, truncated, final, timeouts)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from isaac_collect.envs.base import Request, Step
@@ -47,6 +48,10 @@ class MjlabEnv(SimulatorEnv):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env, _Scene(env.unwrapped))
+
+    def _action_space(self) -> Box:
+        space = self.unwrapped.single_action_space  # of mjlab's own class
+        return Box(space.low, space.high, space.shape)
 
     def step(self, action: Tensor, request: Request) -> Step:
         env, action = self.unwrapped, self._own_action(action)

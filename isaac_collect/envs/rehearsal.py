@@ -16,8 +16,9 @@ from isaac_collect.devices import forked_rng
 
 # Parts of the simulator itself. Observation code only reads them, and they are far too large to copy.
 _SHARED = frozenset(
-    "ManagerBasedEnv DirectRLEnv ManagerBasedRlEnv InteractiveScene Scene SimulationContext Simulation AssetBase "
-    "SensorBase Entity Sensor ManagerBase CommandTerm ActionTerm TerrainImporter Env Space Logger".split()
+    {"ManagerBasedEnv", "DirectRLEnv", "InteractiveScene", "SimulationContext", "AssetBase", "SensorBase"}
+    | {"ManagerBasedRlEnv", "Scene", "Simulation", "Entity", "Sensor"}
+    | {"ManagerBase", "CommandTerm", "ActionTerm", "TerrainImporter", "Env", "Space", "Logger"}
 )
 _OPAQUE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, str, bytes)
 _MAX_DEPTH = 6

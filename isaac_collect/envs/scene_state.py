@@ -51,10 +51,14 @@ class SceneState(ABC):
                 path = ("robot" if "robot" in widths else next(iter(widths)), *path)
             if len(path) != 2 or path[1] not in widths.get(path[0], {}):
                 known = [f"{asset}.{quantity}" for asset, has in widths.items() for quantity in has]
-                raise UsageError(f"{unknown('reset field', dotted(key), known)} Leave it out with fields=, {_OWN_WRITER}.")
+                raise UsageError(
+                    f"{unknown('reset field', dotted(key), known)} Leave it out with fields=, {_OWN_WRITER}."
+                )
             width = widths[path[0]][path[1]]
             if value[0].numel() != width:
-                raise UsageError(f"The field {dotted(key)!r} has width {value[0].numel()} in row 0 on. The scene needs {width}.")
+                raise UsageError(
+                    f"The field {dotted(key)!r} has width {value[0].numel()} in row 0 on. The scene needs {width}."
+                )
             targets.append((key, path[0], value.reshape(len(value), width).float()))
         if not targets:
             raise UsageError(f"The reset inputs have no numeric field. Give some of {QUANTITIES}, {_OWN_WRITER}.")

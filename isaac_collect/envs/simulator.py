@@ -12,8 +12,8 @@ from torch import Tensor
 from isaac_collect.devices import resolve_device
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.curriculum import load_curriculum, save_curriculum
-from isaac_collect.envs.rehearsal import Rehearsal
 from isaac_collect.envs.motion import apply_motion_frame, check_frames, motion_command
+from isaac_collect.envs.rehearsal import Rehearsal
 from isaac_collect.envs.scene_state import SceneState
 from isaac_collect.envs.spec import EnvSpec, as_groups, describe
 from isaac_collect.errors import UsageError
@@ -43,7 +43,10 @@ class SimulatorEnv(Env):
         self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
         self.finite_horizon = bool(getattr(self.unwrapped.cfg, "is_finite_horizon", False))
         fields = describe(self._first_observation(device), num_envs, device)
-        super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self.unwrapped.single_action_space, device))
+        super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self._action_space(), device))
+
+    def _action_space(self) -> gymnasium.Space:
+        return self.unwrapped.single_action_space
 
     def _first_observation(self, device: torch.device) -> Leaves:
         """Learn the shapes, and whether observations can be computed without side effects."""
@@ -54,7 +57,9 @@ class SimulatorEnv(Env):
 
     def _probe(self, compute: Callable[[], Leaves], stateful: list[Any]) -> None:
         if problem := self._rehearsal.probe(compute, stateful):
-            self.no_final_obs = f"The observation code of {type(self.unwrapped).__name__} {problem}, which cannot be undone."
+            self.no_final_obs = (
+                f"The observation code of {type(self.unwrapped).__name__} {problem}, which cannot be undone."
+            )
 
     def _compute(self, groups: Iterable[str]) -> Leaves:
         manager = self.unwrapped.observation_manager
@@ -128,6 +133,8 @@ def _checked_wrappers(env: Any) -> Any:
     layer = env
     while layer is not env.unwrapped:
         if not isinstance(layer, gymnasium.Wrapper) or isinstance(layer, gymnasium.ObservationWrapper):
-            raise UsageError(f"{type(layer).__name__} changes what the env returns. Pass the env itself: env.unwrapped.")
+            raise UsageError(
+                f"{type(layer).__name__} changes what the env returns. Pass the env itself: env.unwrapped."
+            )
         layer = layer.env
     return env

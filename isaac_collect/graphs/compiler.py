@@ -20,6 +20,11 @@ def uncompiled() -> Iterator[None]:
         _paused -= 1
 
 
+def is_fused() -> bool:
+    """Whether this code is being traced for Inductor, and not run or exported."""
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
 def compiled(function: Any, enabled: bool) -> Callable[..., Any]:
     """Compile a function or method for fixed shapes. Under a dispatch mode, which must see every op, run it as is."""
     if not enabled:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from isaac_collect.errors import CaptureError
+from isaac_collect.graphs.journal import generator_id
 
 _WARM_UP_RUNS = 3
 
@@ -37,7 +38,7 @@ class CudaCapturer:
             graph = torch.cuda.CUDAGraph()
             default = torch.cuda.default_generators[self._device.index]  # The capture registers this one itself.
             for generator in generators:
-                if generator.device.type == "cuda" and generator._cdata != default._cdata:
+                if generator.device.type == "cuda" and generator_id(generator) != generator_id(default):
                     graph.register_generator_state(generator)
             collecting = gc.isenabled()
             gc.collect()

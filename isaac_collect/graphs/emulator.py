@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from isaac_collect.graphs.journal import storage_id, tensors_in
+from isaac_collect.graphs.journal import generator_id, storage_id, tensors_in
 from isaac_collect.graphs.rules import PYTHON_DATA, PythonRules, caller, objection, refusal
 
 
@@ -67,7 +67,7 @@ class Recording(TorchDispatchMode):
         elif "index_put" in name and storage_id(args[2]) in self._scalars:
             raise self._rules.refuse("x[indices] = number", f"{PYTHON_DATA} or index_fill_")
         # Aliases pin the address and shape of this moment, whatever is rebound or reshaped later.
-        pinned = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self._replayable else None
+        pinned: Any = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)
         inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
         fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
@@ -75,14 +75,15 @@ class Recording(TorchDispatchMode):
             self._signatures.append(self._sign(op, (args, kwargs)))
             self._created.update(storage_id(t) for _, t in fresh)
             if pinned is not None:
-                self._calls.append(_Call(op, *pinned, [(i, t.detach()) for i, t in fresh], torch.is_grad_enabled()))
+                outputs = [(i, t.detach()) for i, t in fresh]
+                self._calls.append(_Call(op, pinned[0], pinned[1], outputs, torch.is_grad_enabled()))
         return result
 
     def _sign(self, op: Any, arguments: Any) -> _Signature:
         signature = _Signature(op, [], [], caller())
         for leaf in tree_leaves(arguments):
             if isinstance(leaf, torch.Generator):
-                signature.values.append(leaf._cdata)
+                signature.values.append(generator_id(leaf))
             elif not isinstance(leaf, Tensor):
                 signature.values.append(repr(leaf))
             elif (key := storage_id(leaf)) in self._scalars:

@@ -42,7 +42,9 @@ def in_turn(first: Callable[[], None], second: Callable[[], None]) -> Callable[[
 def resolve_execution(execution: str, device: torch.device) -> str:
     check_choice("execution", execution, EXECUTIONS)
     if execution == "cuda_graph" and device.type != "cuda":
-        raise UsageError(f"execution=cuda_graph needs a GPU, and the device is {device}. Use execution=emulated or eager.")
+        raise UsageError(
+            f"execution=cuda_graph needs a GPU, and the device is {device}. Use execution=emulated or eager."
+        )
     if execution == "auto":
         return "cuda_graph" if device.type == "cuda" else "eager"
     return execution

@@ -14,6 +14,10 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def generator_id(generator: Any) -> int:
+    return generator._cdata
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
@@ -77,8 +81,8 @@ class Journal(TorchDispatchMode):
         return result
 
     def _note_generator(self, generator: torch.Generator) -> None:
-        if generator._cdata not in self._streams:
-            self._streams[generator._cdata] = (generator, generator.get_state())
+        if generator_id(generator) not in self._streams:
+            self._streams[generator_id(generator)] = (generator, generator.get_state())
 
 
 @contextmanager

@@ -13,7 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from isaac_collect.errors import CaptureError
 
-_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, tensordict, np, sys.modules[__package__]))
+_LIBRARIES = tuple(
+    os.path.dirname(m.__file__ or "") + os.sep for m in (torch, tensordict, np, sys.modules[__package__])
+)
 
 _HOST_READ = "reads a tensor on the host. Keep the value on the device, and select with torch.where"
 _DATA_SHAPE = "has a shape that depends on the data. Keep all rows, and select with torch.where"
@@ -41,7 +43,8 @@ def refusal(where: str, what: str) -> CaptureError:
     file, _, line = where.rpartition(":")
     source = linecache.getline(file, int(line)).strip()
     return CaptureError(
-        f"{where}: cannot be captured in a CUDA graph.\n    {source}\n{what}. To run without graphs, use execution=eager."
+        f"{where}: cannot be captured in a CUDA graph.\n    {source}\n"
+        f"{what}. To run without graphs, use execution=eager."
     )
 
 

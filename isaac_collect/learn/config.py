@@ -45,5 +45,7 @@ class PPOConfig:
         check_choice("schedule", self.schedule, ("adaptive", "fixed"))
         if self.schedule == "adaptive":
             if self.desired_kl is None:
-                raise UsageError("schedule='adaptive' needs a target. Set desired_kl (0.01 is usual) or schedule='fixed'.")
+                raise UsageError(
+                    "schedule='adaptive' needs a target. Set desired_kl (0.01 is usual) or schedule='fixed'."
+                )
             check_number("desired_kl", self.desired_kl, above=True)

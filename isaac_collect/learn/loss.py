@@ -58,6 +58,8 @@ class Loss:
         networks = {role: getattr(self._policy, role) for role in ROLES}
         keys = {key: None for network in networks.values() for key in network.inputs}
         obs = {key: self._minibatches.take(batch["steps", "obs", *key], ids) for key in keys}
+        # The collector lets no NaN in, but a postproc can. Weight zero would not stop it: 0 * nan is nan.
+        obs = {key: x.nan_to_num(0.0, 0.0, 0.0) if x.is_floating_point() else x for key, x in obs.items()}
         return {role: net.encode(obs) if isinstance(net, BuiltinNetwork) else obs for role, net in networks.items()}
 
     def _unroll(self, batch: Leaves, ids: Tensor, features: dict[str, Any]) -> dict[str, Tensor]:
@@ -104,7 +106,9 @@ class Loss:
         with torch.no_grad():
             old_std = batch.get(("action_std",))
             if old_std is not None:
-                old_std = old_std.index_select(0, ids if self._minibatches.recurrent else ids // batch["steps", "valid"].shape[1])
+                old_std = old_std.index_select(
+                    0, ids if self._minibatches.recurrent else ids // batch["steps", "valid"].shape[1]
+                )
             kl = distribution.kl(take(batch["steps", "action_params"], ids), old_std, params)
             deviation = (ratio - 1).abs()
             terms = torch.stack([surrogate, value_error, entropy.expand_as(ratio), kl, deviation > config.clip_param])
@@ -114,7 +118,9 @@ class Loss:
 
     def _head(self, role: str, features: Tensor) -> Tensor:
         network = getattr(self._policy, role)
-        return (network.mlp(features) if isinstance(network, BuiltinNetwork) else features).float()
+        if isinstance(network, BuiltinNetwork):
+            features = network.mlp(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
+        return features.float()
 
     def _for_user(self, batch: Leaves, ids: Tensor, targets: Tensor, outputs: tuple) -> TensorDict:
         """The minibatch as `extra_loss` sees it: [B, T] for a recurrent policy, else [B]."""

@@ -22,13 +22,17 @@ class Minibatches:
         self._units = num_envs if recurrent else num_envs * num_steps
         if self._units < count:
             what = "envs, and a recurrent minibatch holds whole envs" if recurrent else "samples"
-            raise UsageError(f"num_mini_batches={count}, but there are only {self._units} {what}. Lower it, or add envs.")
+            raise UsageError(
+                f"num_mini_batches={count}, but there are only {self._units} {what}. Lower it, or add envs."
+            )
         size = math.ceil(self._units / count)
         # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
         self.passes = 1 if in_one_pass else math.ceil(size / rows_per_pass(device))
         size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
-        position = torch.arange(count * self.passes * size, device=device).view(size, self.passes, count).permute(2, 1, 0)
+        position = (
+            torch.arange(count * self.passes * size, device=device).view(size, self.passes, count).permute(2, 1, 0)
+        )
         self._position = (position % self._units).contiguous()
         self.is_real = (position < self._units).contiguous()
         self.ids = self._position.clone()  # [count, passes, size]

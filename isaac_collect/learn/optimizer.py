@@ -51,7 +51,9 @@ class FlatOptimizer:
         if [p.shape for p in self.parameters] != self._shapes or any(
             p.device != self.message.device or p.dtype != torch.float32 for p in self.parameters
         ):
-            raise UsageError("The policy's trainable parameters have changed in shape, dtype or device. Build a new PPO.")
+            raise UsageError(
+                "The policy's trainable parameters have changed in shape, dtype or device. Build a new PPO."
+            )
 
     def add_gradient(self, gradients: Sequence[Tensor], kl: Tensor, first: bool) -> None:
         parts = [*(g.reshape(-1) for g in gradients), kl.reshape(1)]
@@ -71,7 +73,10 @@ class FlatOptimizer:
 
         rate = state["learning_rate"]
         if config.schedule == "adaptive" and config.desired_kl is not None:
-            lower, higher = (rate / _RATE_FACTOR).clamp(min=_LOWEST_RATE), (rate * _RATE_FACTOR).clamp(max=_HIGHEST_RATE)
+            lower, higher = (
+                (rate / _RATE_FACTOR).clamp(min=_LOWEST_RATE),
+                (rate * _RATE_FACTOR).clamp(max=_HIGHEST_RATE),
+            )
             # On an update's first turn the policy has not moved, and any KL is rounding.
             too_small = (kl < config.desired_kl / 2) & (kl > 0) & (turn[0] > 0)
             rate.copy_(torch.where(kl > 2 * config.desired_kl, lower, torch.where(too_small, higher, rate)))

@@ -53,7 +53,9 @@ class PPO:
 
         # Graphs need the batch at fixed addresses. Eager code reads it where it is.
         fake = {key: x for key, x in flatten(fake_batch).items() if isinstance(x, Tensor) and key[0] != "last_obs"}
-        unread = [("steps", "obs", *key) for key in policy.spec.obs if key not in policy.actor.inputs | policy.critic.inputs]
+        unread = [
+            ("steps", "obs", *key) for key in policy.spec.obs if key not in policy.actor.inputs | policy.critic.inputs
+        ]
         if extra_loss is None:
             fake = {key: x for key, x in fake.items() if key not in unread and key[:2] != ("steps", "next_obs")}
         self._shapes = {key: (x.shape, x.dtype, device) for key, x in fake.items()}
@@ -182,7 +184,7 @@ class PPO:
     def _compute_gradient(self) -> None:
         optimizer, turn = self._optimizer, self._turn % self._minibatches.count
         pieces = zip(self._minibatches.ids.index_select(0, turn)[0], self._targets.index_select(0, turn)[0])
-        collected = []
+        collected: list[Tensor] = []
         for ids, targets in pieces:
             with torch.enable_grad(), self._precision():
                 loss, stats = self._loss(self._batch, ids, targets)

@@ -66,7 +66,11 @@ class ActorCritic(nn.Module):
         self.critic = _build("critic", self._inputs("critic"), both, critic, None)
         if share_cnn:
             builtin = isinstance(self.actor, BuiltinNetwork) and isinstance(self.critic, BuiltinNetwork)
-            if not builtin or self.actor.image_keys != self.critic.image_keys or repr(self.actor.cnns) != repr(self.critic.cnns):
+            if (
+                not builtin
+                or self.actor.image_keys != self.critic.image_keys
+                or repr(self.actor.cnns) != repr(self.critic.cnns)
+            ):
                 raise UsageError("share_cnn needs both networks to read the same images with the same cnn settings.")
             self.critic.cnns = self.actor.cnns
         self.register_buffer("version", torch.zeros((), dtype=torch.int64))
@@ -130,7 +134,7 @@ def _resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[s
             if not any(_names(name, key) for key in spec.obs):
                 raise unknown(f"observation group in obs_groups.{role}:", name, spec.groups)
     if "actor" not in groups:
-        groups["actor"] = [name for name in ("policy", "actor") if name in spec.groups][:1]
+        groups["actor"] = [str(name) for name in ("policy", "actor") if name in spec.groups][:1]
         if not groups["actor"]:
             raise UsageError(
                 f"The env has no observation group 'policy' or 'actor', only {spec.groups}. Say what the actor "
@@ -154,7 +158,9 @@ def _distribution(
     return Gaussian(space.shape, init_std, std_type == "log", state_dependent, (max(std_range[0], 1e-6), std_range[1]))
 
 
-def _build(role: str, inputs: dict[Key, Field], both: NetworkConfig, own: Any, distribution: Distribution | None) -> Network:
+def _build(
+    role: str, inputs: dict[Key, Field], both: NetworkConfig, own: Any, distribution: Distribution | None
+) -> Network:
     settings = {"network": own} if isinstance(own, nn.Module) else dict(own or {})
     for name in settings:
         check_choice(f"{role} setting", name, (*asdict(both), "network"))

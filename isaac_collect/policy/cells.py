@@ -6,13 +6,16 @@
 import torch
 from torch import Tensor
 
+from isaac_collect.graphs.compiler import is_fused
+
 State = tuple[Tensor, ...]
 
 _through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward.default, torch.ops.aten.tanh_backward.default
 
 
 def _tanh(x: Tensor) -> Tensor:
-    return x.tanh()
+    # Compiled code fuses the longer form, and exp costs it far less than tanh.
+    return 2 * (2 * x).sigmoid() - 1 if is_fused() else x.tanh()
 
 
 class LSTMCell:

@@ -49,7 +49,8 @@ class Gaussian(nn.Module):
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
         mean, std = self._split(params)
-        return torch.addcmul(mean, std, noise).reshape(params.shape[:-1] + self.shape)
+        action = torch.addcmul(mean, std, noise)
+        return action if len(self.shape) == 1 else action.reshape(params.shape[:-1] + self.shape)
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
         mean, std = self._split(params)

@@ -62,7 +62,7 @@ def export_policy(policy: ActorCritic, folder: Path, deployment: dict[str, Any])
         lines = [_keep_if_right(folder / "policy.onnx", lambda path: _export_onnx(actor, path, deployment))]
         if not hasattr(torch.jit, "script"):
             return [*lines, "No policy.pt: this version of torch has no TorchScript."]
-        if actor.recurrent and not isinstance(actor, BuiltinNetwork) or actor.image_keys:
+        if (actor.recurrent and not isinstance(actor, BuiltinNetwork)) or actor.image_keys:
             return [*lines, "No policy.pt: Isaac Lab's TorchScript form has no place for images or custom memory."]
         return [*lines, _keep_if_right(folder / "policy.pt", lambda path: _export_torchscript(actor, path))]
 
@@ -72,7 +72,10 @@ def _keep_if_right(path: Path, write: Callable[[Path], float]) -> str:
     try:
         error = write(partial)
         if not error <= _TOLERANCE:
-            raise UsageError(f"{path.name} differs from the policy by {error:.2g}, so it was not kept. Remove randomness from the network.")
+            raise UsageError(
+                f"{path.name} differs from the policy by {error:.2g}, so it was not kept. "
+                "Remove Python state and randomness from the network."
+            )
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -105,7 +108,11 @@ def _example(model: _Deployed) -> list[Tensor]:
 def _export_onnx(actor: Network, path: Path, deployment: dict[str, Any]) -> float:
     onnx, runtime, _ = (require(name, "export") for name in ("onnx", "onnxruntime", "onnxscript"))
     model = _Deployed(actor, deployment.get("motion", {})).eval()
-    inputs = [*model.obs_names, *(f"{name}_in" for name in model.memory_names), *["time_step"] * bool(model.motion_names)]
+    inputs = [
+        *model.obs_names,
+        *(f"{name}_in" for name in model.memory_names),
+        *["time_step"] * bool(model.motion_names),
+    ]
     outputs = ["actions", *(f"{name}_out" for name in model.memory_names), *model.motion_names]
     example = _example(model)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

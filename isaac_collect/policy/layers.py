@@ -10,9 +10,30 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.spec import Field
 from isaac_collect.errors import UsageError, check_choice, check_count
+from isaac_collect.graphs.compiler import is_fused
+
+
+class _FusedELU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        y = torch.where(x > 0, x, x.exp() - 1)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        return dy * (ctx.saved_tensors[0].clamp(max=0) + 1)
+
+
+class ELU(nn.Module):
+    """Takes its derivative from its output, so the backward pass needs no exp, and the input need not be kept."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _FusedELU.apply(x) if is_fused() else nn.functional.elu(x, inplace=True)
+
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
-    "elu": nn.ELU,
+    "elu": ELU,
     "selu": nn.SELU,
     "relu": nn.ReLU,
     "crelu": nn.CELU,
@@ -59,7 +80,9 @@ class CNNConfig:
                 check_count(f"cnn.{name}", value)
         for norm in self.per_layer("norm"):
             if norm not in ("none", "layer"):
-                raise UsageError(f"cnn.norm={norm} is not supported. Use none or layer: batch norm differs in learning.")
+                raise UsageError(
+                    f"cnn.norm={norm} is not supported. Use none or layer: batch norm differs in learning."
+                )
 
     def per_layer(self, name: str) -> list[Any]:
         if not isinstance(self.output_channels, list | tuple):
@@ -95,12 +118,16 @@ class CNN(nn.Sequential):
         names = ("output_channels", "kernel_size", "stride", "dilation", "norm", "max_pool")
         for out, kernel, stride, dilation, norm, max_pool in zip(*map(config.per_layer, names)):
             reach = dilation * (kernel - 1) + 1
-            pad: Any = [0 if config.padding == "none" else max(0, math.ceil((reach - stride - s % stride) / 2)) for s in size]
+            pad: Any = [
+                0 if config.padding == "none" else max(0, math.ceil((reach - stride - s % stride) / 2)) for s in size
+            ]
             mode: Any = "zeros" if config.padding == "none" else config.padding
             self.append(nn.Conv2d(channels, out, kernel, stride, tuple(pad), dilation, padding_mode=mode))
             channels, size = out, [(s + 2 * p - reach) // stride + 1 for s, p in zip(size, pad)]
             if min(size) < 1:
-                raise UsageError(f"The CNN shrinks a {list(field.shape)} image to nothing. Use smaller kernels or strides.")
+                raise UsageError(
+                    f"The CNN shrinks a {list(field.shape)} image to nothing. Use smaller kernels or strides."
+                )
             if norm == "layer":
                 self.append(nn.LayerNorm([channels, *size]))
             self.append(ACTIVATIONS[config.activation]())

@@ -66,7 +66,9 @@ class Network(nn.Module):
         groups = as_groups(obs)
         for key, field in self.inputs.items():
             if key not in groups or groups[key].shape[1:] != field.shape:
-                raise UsageError(f"This network reads the group {dotted(key)!r}. Pass it with shape [n, *{field.shape}].")
+                raise UsageError(
+                    f"This network reads the group {dotted(key)!r}. Pass it with shape [n, *{field.shape}]."
+                )
         output, new_memory = self(groups, flatten(memory))
         result = output.squeeze(-1) if self.distribution is None else self.distribution.mode(output)
         return result, TensorDict(nest(new_memory), [len(output)])

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isaac_collect.policy.cells import CELLS, LSTMCell, State
-from isaac_collect.policy.scan import run_block, scan
+from isaac_collect.policy.scan import keep_factor, run_block, scan
 from isaac_collect.tensors import Leaves
 
 _ALIGNMENT = 8  # Tensor cores want the inner dimension of a matmul in multiples of this.
@@ -48,7 +48,7 @@ class Recurrent(nn.Module):
         layers = []
         for layer in range(self.num_layers):
             inputs, *rest = _side_by_side([self], layer, [x], [memory])
-            states, _, _ = run_block(self.cell, inputs, is_init.unsqueeze(-1), *rest)
+            states, _, _ = run_block(self.cell, inputs, keep_factor(is_init), *rest)
             layers.append([tuple(s[0] for s in state) for state in states])
             x = torch.stack([state[0] for state in layers[-1]])
         return x, [self._as_memory(step) for step in zip(*layers)]
@@ -68,7 +68,9 @@ def unroll_together(
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     for layer in range(cores[0].num_layers):
         x, w_in, w_rec, bias, state = _side_by_side(cores, layer, xs, memories)
-        xs = scan(cores[0].cell, x, is_init, w_in.to(dtype=dtype), w_rec.to(dtype=dtype), bias, state, compile).unbind(0)
+        xs = scan(cores[0].cell, x, is_init, w_in.to(dtype=dtype), w_rec.to(dtype=dtype), bias, state, compile).unbind(
+            0
+        )
     return xs
 
 

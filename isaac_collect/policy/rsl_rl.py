@@ -10,7 +10,7 @@ from torch import Tensor
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic
 
-# their name -> ours. Names that are left over are an error, unless they map to nothing.
+# their name -> ours.
 _OLD = [
     (r"^(actor|critic)\.(\d+)\.", r"\1.mlp.\2."),
     (r"^memory_a\.", "actor.rnn."),
@@ -18,7 +18,11 @@ _OLD = [
     (r"^(actor|critic)_obs_normalizer\.", r"\1.obs_normalizer."),
     (r"^(log_std|std)$", r"actor.distribution.\1_param"),
 ]
-_CURRENT = [(r"\.rnn\.rnn\.", ".rnn."), (r"\.obs_normalizer\._?", ".normalizer."), (r"\.(std|log_std)$", r".distribution.\1_param")]
+_CURRENT = [
+    (r"\.rnn\.rnn\.", ".rnn."),
+    (r"\.obs_normalizer\._?", ".normalizer."),
+    (r"^actor\.(std|log_std)$", r"actor.distribution.\1_param"),
+]
 
 
 def _read(path: str) -> dict[str, Tensor]:
@@ -28,10 +32,15 @@ def _read(path: str) -> dict[str, Tensor]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise UsageError(f"{path} is damaged, or holds more than tensors and plain values. Use rsl_rl's model_<iteration>.pt.") from error
+        raise UsageError(
+            f"{path} is damaged, or holds more than tensors and plain values. Use rsl_rl's model_<iteration>.pt."
+        ) from error
     if isinstance(saved, dict) and "model_state_dict" in saved:
         state, renames = dict(saved["model_state_dict"]), _OLD + _CURRENT[:2]
-        separate = {"actor": ["obs_norm_state_dict"], "critic": ["critic_obs_norm_state_dict", "privileged_obs_norm_state_dict"]}
+        separate = {
+            "actor": ["obs_norm_state_dict"],
+            "critic": ["critic_obs_norm_state_dict", "privileged_obs_norm_state_dict"],
+        }
         for role, names in separate.items():  # before rsl_rl 3
             state |= {f"{role}.obs_normalizer.{k}": v for name in names for k, v in saved.get(name, {}).items()}
     elif isinstance(saved, dict) and all(f"{role}_state_dict" in saved for role in ROLES):
@@ -56,8 +65,14 @@ def infer_settings(path: str) -> dict[str, Any]:
         settings[role] = {"hidden_dims": widths[:-1], "normalize_obs": f"{role}.normalizer.mean" in state, "rnn": None}
         if layers := [v for name, v in state.items() if name.startswith(f"{role}.rnn.weight_hh")]:
             gates, hidden = layers[0].shape
-            settings[role] |= {"rnn": "lstm" if gates == 4 * hidden else "gru", "rnn_hidden_dim": hidden, "rnn_num_layers": len(layers)}
-    kinds = [kind for kind, name in (("scalar", "std"), ("log", "log_std")) if f"actor.distribution.{name}_param" in state]
+            settings[role] |= {
+                "rnn": "lstm" if gates == 4 * hidden else "gru",
+                "rnn_hidden_dim": hidden,
+                "rnn_num_layers": len(layers),
+            }
+    kinds = [
+        kind for kind, name in (("scalar", "std"), ("log", "log_std")) if f"actor.distribution.{name}_param" in state
+    ]
     return settings | {"state_dependent_std": not kinds} | ({"std_type": kinds[0]} if kinds else {})
 
 

@@ -23,15 +23,20 @@ def _matmul(a: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(a, weight) if a.dtype == weight.dtype else torch.bmm(a.to(weight.dtype), weight).to(a.dtype)
 
 
+def keep_factor(clear: Tensor) -> Tensor:
+    """0 where memory is cleared, else 1. A product is cheaper than a select, and safe: the inputs are finite."""
+    return (~clear).unsqueeze(-1).float()
+
+
 def run_block(
-    cell: Cell, x: Tensor, clear: Tensor, w_in: Tensor, w_rec: Tensor, bias: Tensor | None, state: State
+    cell: Cell, x: Tensor, keep: Tensor, w_in: Tensor, w_rec: Tensor, bias: Tensor | None, state: State
 ) -> tuple[list[State], list[Tensor], list[State]]:
-    """x [G, K, B, D], clear [K, B, 1] -> for each step: the state after it, the output before it, and what to save."""
+    """x [G, K, B, D], keep [K, B, 1] -> for each step: the state after it, the output before it, and what to save."""
     projected = _matmul(x.flatten(1, 2), w_in.mT).unflatten(1, x.shape[1:3])
     w_rec = w_rec.mT
     states, previous, saved = [], [], []
-    for step_input, step_clear in zip(projected.unbind(1), clear.unbind(0)):
-        state = tuple(s.masked_fill(step_clear, 0.0) for s in state)
+    for step_input, step_keep in zip(projected.unbind(1), keep.unbind(0)):
+        state = tuple(s * step_keep for s in state)
         previous.append(state[0])
         recurrent = _matmul(state[0], w_rec)
         state, kept = cell.forward(step_input, recurrent if bias is None else recurrent + bias, state)
@@ -54,13 +59,13 @@ def _backward(
     d_state: State,
     needs_dx: bool,
 ) -> tuple[Tensor | None, ...]:
-    x, clear, w_in, w_rec = inputs
+    x, keep, w_in, w_rec = inputs
     d_projected, d_recurrent = [], []
-    for step_d_out, step_clear, kept in reversed(list(zip(d_out.unbind(1), clear.unbind(0), saved))):
+    for step_d_out, step_keep, kept in reversed(list(zip(d_out.unbind(1), keep.unbind(0), saved))):
         dp, dr, direct = cell.backward((d_state[0] + step_d_out, *d_state[1:]), kept)
         dh = _matmul(dr, w_rec)
         d_old: Any = (dh if direct[0] is None else dh + direct[0], *direct[1:])
-        d_state = tuple(d.masked_fill(step_clear, 0.0) for d in d_old)
+        d_state = tuple(d * step_keep for d in d_old)
         d_projected.append(dp)
         d_recurrent.append(dr)
     has_bias = d_projected[0] is not d_recurrent[0]
@@ -86,10 +91,11 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cell: Cell, compile: bool, *tensors: Any) -> tuple[Tensor, ...]:
         # Detached, so that blocks which differ only in what needs a gradient share one compiled kernel.
-        x, clear, w_in, w_rec, bias, *state = (t if t is None else t.detach() for t in tensors)
-        forward, ctx.kernel = _kernels(compile, (cell, x.shape, x.stride(), w_rec.shape, w_rec.dtype, x.device))
-        out, last, ctx.previous, ctx.saved = forward(cell, x, clear, w_in, w_rec, bias, tuple(state))
-        ctx.cell, ctx.inputs = cell, (x, clear, w_in, w_rec)
+        detached: list[Any] = [t if t is None else t.detach() for t in tensors]
+        x, keep, w_in, w_rec, bias, *state = detached
+        forward, ctx.kernel = _kernels(compile, (len(state), x.shape, x.stride(), w_rec.shape, w_rec.dtype, x.device))
+        out, last, ctx.previous, ctx.saved = forward(cell, x, keep, w_in, w_rec, bias, tuple(state))
+        ctx.cell, ctx.inputs = cell, (x, keep, w_in, w_rec)
         return out, *last
 
     @staticmethod
@@ -105,8 +111,8 @@ def scan(
 ) -> Tensor:
     """The outputs [G, T, B, H] for x [G, T, B, D], from `state` [G, B, H], cleared before the steps in clear [T, B]."""
     outputs = []
-    for block, block_clear in zip(x.split(BLOCK_STEPS, 1), clear.unsqueeze(-1).split(BLOCK_STEPS)):
-        out, *last = _Block.apply(cell, compile, block, block_clear, w_in, w_rec, bias, *state)
+    for block, keep in zip(x.split(BLOCK_STEPS, 1), keep_factor(clear).split(BLOCK_STEPS)):
+        out, *last = _Block.apply(cell, compile, block, keep, w_in, w_rec, bias, *state)
         state = tuple(last)
         outputs.append(out)
     return torch.cat(outputs, 1)

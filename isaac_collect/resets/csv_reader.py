@@ -30,11 +30,15 @@ Row = tuple[int, list[str]]  # the line, and its cells
 
 def read_csv(path: Path, decimal: str | None, used: list[str] | None) -> Table:
     if path.stat().st_size > MAX_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for CSV. Save it as .parquet or .npz.")
+        raise UsageError(
+            f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for CSV. Save it as .parquet or .npz."
+        )
     text = _decode(path.read_bytes())
     if hint := re.match(r"sep=(.)[\r\n]", text):  # Excel's
         text = text[len("sep=;") :]
-    delimiter = hint[1] if hint else max(_DELIMITERS, key=lambda d: _fit(list(islice(_rows(path, text, d), _SNIFFED_ROWS))))
+    delimiter = (
+        hint[1] if hint else max(_DELIMITERS, key=lambda d: _fit(list(islice(_rows(path, text, d), _SNIFFED_ROWS))))
+    )
     header, rows = _split_header(path, list(_rows(path, text, delimiter)), delimiter)
     table = Table(str(path), {}, {}, [line for line, _ in rows])
     columns = _columns(path, header, rows)
@@ -51,7 +55,9 @@ def read_csv(path: Path, decimal: str | None, used: list[str] | None) -> Table:
             numeric[key] = plain
         elif 2 * sum(is_number) >= filled and (filled or used is not None):
             row = is_number.index(False)
-            raise table.error(key, row, f"is {cells[row]!r}, not a number. Mend it, or leave the column out with fields=")
+            raise table.error(
+                key, row, f"is {cells[row]!r}, not a number. Mend it, or leave the column out with fields="
+            )
         elif all(cell.casefold() in _FLAGS for cell in cells):
             table.add(key, np.array([_FLAGS[cell.casefold()] for cell in cells]))
         else:
@@ -147,7 +153,9 @@ def _columns(path: Path, header: list[str], rows: list[Row]) -> dict[Key, list[s
             if any(cells) and position:
                 raise UsageError(f"{path}: column {position + 1} has values and no name. Name it in the header.")
         elif columns.setdefault(key, cells) is not cells:
-            raise UsageError(f"{path}: two columns are named {dotted(key)!r}, letter case and spaces aside. Rename one.")
+            raise UsageError(
+                f"{path}: two columns are named {dotted(key)!r}, letter case and spaces aside. Rename one."
+            )
     return columns
 
 

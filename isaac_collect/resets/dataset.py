@@ -24,7 +24,8 @@ class ResetDataset:
     fields: the names to keep, or a map from a name to its columns.
     shard: (rank, world_size). A rank draws every world_size-th row.
     weights: for order="weighted": an array, or the name of a field.
-    floor, failed: for order="failures". Each row keeps floor / rows of the probability; `failed` maps `ended` to a mask.
+    floor, failed: for order="failures". Each row keeps floor / rows of the probability. `failed` maps
+        `ended` to a mask.
     states: for Isaac Lab's recorder files: "initial" or "all".
     quaternions: the order of `root_pose` in the source, "xyzw" or "wxyz". None means the simulator's own.
     decimal: "." or ",", for a CSV file in which it is ambiguous.
@@ -67,11 +68,15 @@ class ResetDataset:
         self._weights = None if weights is None or not len(table) else _check_weights(table, weights)
         self._table = select_fields(table, fields) if len(table) else table
         # The column of weights is for the sampler. It reaches the env only if `fields` names it.
-        self._weight_fields = find_columns(table, weights) if isinstance(weights, str) and fields is None and len(table) else []
+        self._weight_fields = (
+            find_columns(table, weights) if isinstance(weights, str) and fields is None and len(table) else []
+        )
         self._table.check()
         self.shard = _check_shard(shard, self._table)
         if self._weights is not None and not self._weights[shard[0] :: shard[1]].any():
-            raise UsageError(f"{table.origin}: all weights of shard {shard} are zero. Give some rows a positive weight.")
+            raise UsageError(
+                f"{table.origin}: all weights of shard {shard} are zero. Give some rows a positive weight."
+            )
 
     def __len__(self) -> int:
         """The rows of the whole dataset, in any shard."""

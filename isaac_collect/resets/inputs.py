@@ -78,7 +78,9 @@ class ComputedInputs(InputSource):
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
         inputs, n = self._function(ended.tensordict()), len(ended.done)
         if not isinstance(inputs, Mapping | TensorDictBase):
-            raise UsageError(f"The reset_inputs callable returned a {type(inputs).__name__}. Return a TensorDict [{n}].")
+            raise UsageError(
+                f"The reset_inputs callable returned a {type(inputs).__name__}. Return a TensorDict [{n}]."
+            )
         for key, value in flatten(inputs).items():
             if isinstance(value, Tensor) and (value.shape[:1] != (n,) or value.device != ended.done.device):
                 raise UsageError(

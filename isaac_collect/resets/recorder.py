@@ -19,7 +19,9 @@ def read_recording(path: Path, states: str) -> tuple[Table, str]:
     with require("h5py", "data").File(path, "r") as file:
         version = int(file.attrs.get("format_version", 0))
         if version > _NEWEST_FORMAT:
-            raise UsageError(f"{path} has recorder format {version}, newer than {_NEWEST_FORMAT}. Upgrade isaac_collect.")
+            raise UsageError(
+                f"{path} has recorder format {version}, newer than {_NEWEST_FORMAT}. Upgrade isaac_collect."
+            )
         if "data" not in file:
             raise UsageError(f"{path} has no group 'data', so Isaac Lab's recorder did not write it. Save it as .npz.")
         demos = [name for name in file["data"] if name.removeprefix("demo_").isdigit()]
@@ -29,7 +31,9 @@ def read_recording(path: Path, states: str) -> tuple[Table, str]:
                     raise UsageError(f"{path}: {demo} has no {part!r}. Record with ActionStateRecorderManagerCfg.")
                 arrays: dict[Key, Any] = flatten(file["data"][demo][part])
                 for key in columns.keys() ^ arrays.keys() if columns else ():
-                    raise UsageError(f"{path}: {demo} and earlier ones differ in {dotted(key)!r}. Record one scene per file.")
+                    raise UsageError(
+                        f"{path}: {demo} and earlier ones differ in {dotted(key)!r}. Record one scene per file."
+                    )
                 for key, array in arrays.items():
                     if columns[key] and array.shape[1:] != columns[key][0].shape[1:]:
                         raise UsageError(f"{path}: {dotted(key)!r} changes width in {demo}. Record one scene per file.")

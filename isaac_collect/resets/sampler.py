@@ -57,7 +57,9 @@ class Sampler(InputSource):
         if self._on_device:
             self._data: Leaves = self._table.to(env.device).numbers
         else:
-            self._data = {k: c.new_zeros(length, *c.shape[1:], device=env.device) for k, c in self._table.numbers.items()}
+            self._data = {
+                k: c.new_zeros(length, *c.shape[1:], device=env.device) for k, c in self._table.numbers.items()
+            }
         self._refill(length)
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
@@ -71,7 +73,9 @@ class Sampler(InputSource):
         self.row.copy_(torch.where(done, local * self._world_size + self._rank, self.row))
         self.cursor += done.sum()
         index = local if self._on_device else position
-        return self._table.with_objects({key: data.index_select(0, index) for key, data in self._data.items()}, self.row)
+        return self._table.with_objects(
+            {key: data.index_select(0, index) for key, data in self._data.items()}, self.row
+        )
 
     def _ask_failed(self, ended: Ended) -> Tensor:
         assert self._failed is not None

@@ -58,13 +58,17 @@ def _from_memory(source: Any, origin: str) -> Table:
         return Table.from_columns(source, origin)
     if hasattr(source, "columns") and hasattr(source, "iloc"):
         if not source.columns.is_unique:
-            raise UsageError(f"{origin} has the column {source.columns[source.columns.duplicated()][0]!r} twice. Rename one.")
+            raise UsageError(
+                f"{origin} has the column {source.columns[source.columns.duplicated()][0]!r} twice. Rename one."
+            )
         return Table.from_columns({_column_key(name): source[name].to_numpy() for name in source.columns}, origin)
     if isinstance(source, Mapping):
         return Table.from_columns(source, origin)
     if isinstance(source, list | tuple):
         return Table.from_records(source, origin)
-    raise UsageError(f"{origin} has no named fields. Give a dict of arrays, a list of dicts, a TensorDict or a DataFrame.")
+    raise UsageError(
+        f"{origin} has no named fields. Give a dict of arrays, a list of dicts, a TensorDict or a DataFrame."
+    )
 
 
 def _column_key(name: Any) -> tuple[str, ...]:

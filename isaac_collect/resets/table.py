@@ -47,7 +47,9 @@ class Table:
         rows = []
         for row, record in enumerate(records):
             if not isinstance(record, Mapping | TensorDictBase):
-                raise UsageError(f"{origin}: row {row} is a {type(record).__name__}. Give each row as a dict of fields.")
+                raise UsageError(
+                    f"{origin}: row {row} is a {type(record).__name__}. Give each row as a dict of fields."
+                )
             rows.append(flatten(record.to_dict() if isinstance(record, TensorDictBase) else record))
             for key in rows[0].keys() ^ rows[-1].keys():
                 lacks, has = (row, 0) if key in rows[0] else (0, row)
@@ -103,13 +105,13 @@ class Table:
         if not len(self):
             raise UsageError(f"{self.origin} is empty. Give it at least one row with one field.")
         for key, column in self.numbers.items():
-            if not column.is_floating_point() or not column.numel():
+            if column.dtype == torch.bool or not column.numel():
                 continue
             if not all(bound.isfinite() for bound in column.aminmax()):  # no temporary as large as the data
                 bad = ~column.reshape(len(column), -1).isfinite().all(1)
                 raise self.error(key, int(bad.nonzero()[0]), "is NaN, infinite or empty. Mend the row, or remove it")
             if (quaternion := quaternion_of(key, column)) is not None:
-                length = quaternion.norm(dim=-1).reshape(len(column), -1)
+                length = quaternion.float().norm(dim=-1).reshape(len(column), -1)
                 if (bad := ((length - 1).abs() > _QUATERNION_TOLERANCE).nonzero()).numel():
                     problem = f"has a quaternion of length {float(length[tuple(bad[0])]):.3g}. Normalise it to 1"
                     raise self.error(key, int(bad[0, 0]), problem)
@@ -158,7 +160,9 @@ def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
     """Simulators work in float32, and torch can index few unsigned types."""
     if isinstance(values, np.ndarray):
         wide_unsigned = values.dtype.kind == "u" and values.itemsize > 1
-        dtype = np.float32 if values.dtype.kind == "f" else np.int64 if wide_unsigned else values.dtype.newbyteorder("=")
+        dtype = (
+            np.float32 if values.dtype.kind == "f" else np.int64 if wide_unsigned else values.dtype.newbyteorder("=")
+        )
         with np.errstate(over="ignore"):  # `check` reports the infinity, with its row.
             return torch.from_numpy(np.require(values, dtype, ["C", "W"]))
     tensor = values.detach().as_subclass(Tensor)

@@ -6,7 +6,13 @@ from typing import Any
 from isaac_collect.errors import UsageError
 from isaac_collect.learn.config import PPOConfig
 
-_RUNNER = {"num_steps_per_env": "num_steps_per_env", "max_iterations": "iterations", "seed": "seed", "save_interval": "save_interval", "clip_actions": "clip_actions"}
+_RUNNER = {
+    "num_steps_per_env": "num_steps_per_env",
+    "max_iterations": "iterations",
+    "seed": "seed",
+    "save_interval": "save_interval",
+    "clip_actions": "clip_actions",
+}
 _NETWORK = {"hidden_dims": "hidden_dims", "activation": "activation", "obs_normalization": "normalize_obs"}
 _RNN = {"rnn_type": "rnn", "rnn_hidden_dim": "rnn_hidden_dim", "rnn_num_layers": "rnn_num_layers"}
 _OLD_NOISE = {"init_noise_std": "init_std", "noise_std_type": "std_type", "state_dependent_std": "state_dependent_std"}
@@ -53,7 +59,9 @@ def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[
                 f"add ppo.{name}=null."
             )
     ppo = {name: value for name, value in algorithm.items() if name in PPOConfig.__dataclass_fields__}
-    for name in algorithm.keys() - ppo.keys() - {"class_name", "share_cnn_encoders", "grad_reduce_bucket_mb", *_DROPPABLE}:
+    for name in (
+        algorithm.keys() - ppo.keys() - {"class_name", "share_cnn_encoders", "grad_reduce_bucket_mb", *_DROPPABLE}
+    ):
         raise _unsupported(f"the setting algorithm.{name}")
     if ppo.get("desired_kl", 0) is None:
         ppo["schedule"] = "fixed"
@@ -65,7 +73,11 @@ def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[
         policy["obs_groups"] = groups
     if algorithm.get("share_cnn_encoders"):
         policy["share_cnn"], policy["critic"]["cnn"] = True, policy["actor"].get("cnn")
-    return _renamed(agent, _RUNNER) | {"stagger": agent.get("init_at_random_ep_len", True), "policy": policy, "ppo": ppo}
+    return _renamed(agent, _RUNNER) | {
+        "stagger": agent.get("init_at_random_ep_len", True),
+        "policy": policy,
+        "ppo": ppo,
+    }
 
 
 def _from_new_layout(agent: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +106,10 @@ def _from_old_layout(agent: dict[str, Any]) -> dict[str, Any]:
     _check_class(old, "ActorCritic", "ActorCriticRecurrent")
     policy = _renamed(old, _OLD_NOISE)
     for role in ("actor", "critic"):
-        names = {f"{role}_hidden_dims": "hidden_dims", "activation": "activation", f"{role}_obs_normalization": "normalize_obs"}
+        names = {
+            f"{role}_hidden_dims": "hidden_dims",
+            "activation": "activation",
+            f"{role}_obs_normalization": "normalize_obs",
+        }
         policy[role] = _renamed(agent, {"empirical_normalization": "normalize_obs"}) | _renamed(old, names | _RNN)
     return policy

@@ -53,7 +53,9 @@ def open_task(config: TrainConfig, ranks: Ranks, **launch: Any) -> Iterator[tupl
 def _dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
     options = asdict(config.resets)
     path, _, _ = options.pop("path"), options.pop("success"), options.pop("apply")
-    return None if path is None else ResetDataset(path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
+    return (
+        None if path is None else ResetDataset(path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
+    )
 
 
 def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
@@ -78,7 +80,14 @@ def build_policy(config: TrainConfig, env: Env, fresh: bool = True) -> ActorCrit
     return policy
 
 
-def build_collector(config: TrainConfig, ranks: Ranks, env: Env, policy: ActorCritic, dataset: ResetDataset | None, traj_ids: bool = False) -> Collector:
+def build_collector(
+    config: TrainConfig,
+    ranks: Ranks,
+    env: Env,
+    policy: ActorCritic,
+    dataset: ResetDataset | None,
+    traj_ids: bool = False,
+) -> Collector:
     torch.manual_seed(mix_seed("simulator", rank_seed(config, ranks)))  # Simulators draw from torch's global stream.
     return Collector(
         env,

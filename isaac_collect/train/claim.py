@@ -43,9 +43,13 @@ def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"Cannot create the run folder {folder.path} ({error.strerror}). Pick another run_dir=.") from error
+        raise UsageError(
+            f"Cannot create the run folder {folder.path} ({error.strerror}). Pick another run_dir=."
+        ) from error
     if not resuming and not _is_unused(folder):
-        raise UsageError(f"{folder.path} is not empty. Continue its run with resume={folder.path}, or pick another run_dir=.")
+        raise UsageError(
+            f"{folder.path} is not empty. Continue its run with resume={folder.path}, or pick another run_dir=."
+        )
     lock = FileLock(folder.path / ".lock")
     try:
         lock.acquire(timeout=0)

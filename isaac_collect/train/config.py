@@ -64,7 +64,8 @@ class TrainConfig:
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> "TrainConfig":
-        return cls(**settings | {"resets": ResetsConfig(**settings["resets"])})
+        typed: dict[str, Any] = settings | {"resets": ResetsConfig(**settings["resets"])}
+        return cls(**typed)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -20,11 +20,17 @@ class _Wandb:
         if not id_file.exists():
             id_file.write_text(uuid.uuid4().hex[:12])
         options = {"id": id_file.read_text().strip(), "resume": "allow", "dir": str(folder.path), **config.wandb}
-        options |= {"name": config.wandb["name"] or folder.path.name, "config": config.to_dict(), "allow_val_change": True}
+        options |= {
+            "name": config.wandb["name"] or folder.path.name,
+            "config": config.to_dict(),
+            "allow_val_change": True,
+        }
         try:
             self._run = wandb.init(**options)
         except wandb.errors.Error as error:
-            log.warning("wandb is not reachable or has no login (%s). Logging offline; upload with `wandb sync`.", error)
+            log.warning(
+                "wandb is not reachable or has no login (%s). Logging offline; upload with `wandb sync`.", error
+            )
             self._run = wandb.init(**options | {"mode": "offline"})
         self._folder = folder
         self.attach(folder.config_path)
@@ -34,7 +40,9 @@ class _Wandb:
 
     def attach(self, path: Path) -> None:
         # wandb keeps a config.yaml of its own, so ours goes below the run folder's name.
-        self._run.save(glob.escape(str(path.resolve())), base_path=str(self._folder.path.resolve().parent), policy="now")
+        self._run.save(
+            glob.escape(str(path.resolve())), base_path=str(self._folder.path.resolve().parent), policy="now"
+        )
 
     def close(self) -> None:
         self._run.finish()

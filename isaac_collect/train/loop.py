@@ -86,12 +86,21 @@ class _Reporter:
             folder.rewind(trainer.iteration)
             folder.write_config(config.to_dict())
         mode = trainer.collector._executor.mode
-        log.info("Training %s: %d envs on %s (%s), in %s", config.task, config.num_envs, trainer.env.device, mode, folder.path)
+        log.info(
+            "Training %s: %d envs on %s (%s), in %s",
+            config.task,
+            config.num_envs,
+            trainer.env.device,
+            mode,
+            folder.path,
+        )
         self.loggers = Loggers(config, folder, trainer.iteration)
         layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
         interval = 0.1 if sys.stderr.isatty() else 5.0
         total = max(config.iterations, trainer.iteration)
-        self._bar = tqdm(total=total, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval)
+        self._bar = tqdm(
+            total=total, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
+        )
         self._reward = "-"
 
     def write(self, metrics: dict[str, Any]) -> None:
@@ -99,7 +108,9 @@ class _Reporter:
         self.loggers.write(metrics)
         if metrics["episode_return"] is not None:
             self._reward = f"{metrics['episode_return']:.2f}"
-        self._bar.set_description_str(f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False)
+        self._bar.set_description_str(
+            f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False
+        )
         self._bar.update()
 
     def close(self) -> None:

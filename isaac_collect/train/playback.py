@@ -31,7 +31,10 @@ def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: 
     check_count("episodes", episodes)
     if video and video.exists():
         raise UsageError(f"{video} exists. Remove it, or pick another video=.")
-    with join_ranks(config.device) as ranks, open_task(config, ranks, play=True, video=video, viewer=viewer) as (env, dataset):
+    with (
+        join_ranks(config.device) as ranks,
+        open_task(config, ranks, play=True, video=video, viewer=viewer) as (env, dataset),
+    ):
         table = None if dataset is None else for_env(dataset, env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         with _recording(env, video) if video else _viewing(env, viewer) as after_step:
@@ -41,9 +44,11 @@ def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: 
 
 def evaluate_run(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> None:
     if config.resets.path is None:
-        raise UsageError("evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts.")
+        raise UsageError(
+            "evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts."
+        )
     with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
-        records = torch.cat(ranks.gather(evaluate(env, policy_from(checkpoint, env.device), dataset).cpu()))
+        records: TensorDict = torch.cat(ranks.gather(evaluate(env, policy_from(checkpoint, env.device), dataset).cpu()))
     if ranks.is_main:
         records = records[records["reset_row"].argsort()]
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +81,9 @@ def _recording(env: Env, video: Path) -> Iterator[Callable[[], None] | None]:
     if isinstance(env, IsaacLabEnv):  # It records by itself.
         yield None
         return
-    subject = env.unwrapped.envs[0] if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs") else env.unwrapped
+    subject = (
+        env.unwrapped.envs[0] if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs") else env.unwrapped
+    )
     if not hasattr(subject, "render"):
         raise UsageError("This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop video=.")
     video.parent.mkdir(parents=True, exist_ok=True)

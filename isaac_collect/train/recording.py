@@ -25,15 +25,24 @@ def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> None:
             raise UsageError(f"{out} is not empty. Pick another out=.")
         with open_task(config, ranks) as (env, dataset):
             policy = policy_from(checkpoint, env.device)
-            collector = build_collector(replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True)
+            collector = build_collector(
+                replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True
+            )
             out.mkdir(parents=True, exist_ok=True)
             needed, free = collector.fake_tensordict().bytes() * config.iterations, shutil.disk_usage(out).free
             if needed > free:
-                raise UsageError(f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=.")
+                raise UsageError(
+                    f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=."
+                )
             for window in trange(config.iterations, disable=not ranks.is_main):
                 partial = out / ".partial"
                 collector.collect().cpu().memmap(str(partial))
                 partial.rename(out / f"window_{window:06d}")
-                manifest = {"format": FORMAT, "windows": window + 1, "task": config.task, "iteration": checkpoint["iteration"]}
+                manifest = {
+                    "format": FORMAT,
+                    "windows": window + 1,
+                    "task": config.task,
+                    "iteration": checkpoint["iteration"],
+                }
                 write_atomically(out / "manifest.json", lambda file, m=manifest: file.write(json.dumps(m).encode()))  # type: ignore[misc]
     print(f"Wrote {config.iterations} windows of {config.num_envs} envs and {config.num_steps_per_env} steps to {out}")

@@ -48,7 +48,9 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         if not self.config_path.is_file():
-            raise UsageError(f"{self.path} is not a run folder: it has no config.yaml. Name the folder that train printed.")
+            raise UsageError(
+                f"{self.path} is not a run folder: it has no config.yaml. Name the folder that train printed."
+            )
         try:
             config = yaml.safe_load(self.config_path.read_bytes())
         except yaml.YAMLError as error:
@@ -120,7 +122,9 @@ class RunFolder:
                 continue
             _check_format(found, path)
             return checkpoint
-        raise UsageError(f"Every checkpoint in {self.checkpoint_dir} that could serve is damaged. Restore one from a backup.")
+        raise UsageError(
+            f"Every checkpoint in {self.checkpoint_dir} that could serve is damaged. Restore one from a backup."
+        )
 
 
 def policy_from(checkpoint: dict[str, Any], device: torch.device) -> ActorCritic:
@@ -130,6 +134,8 @@ def policy_from(checkpoint: dict[str, Any], device: torch.device) -> ActorCritic
     return policy
 
 
-def load_policy(run_dir: str | os.PathLike, checkpoint: str | int = "latest", device: str | torch.device = "cpu") -> ActorCritic:
+def load_policy(
+    run_dir: str | os.PathLike, checkpoint: str | int = "latest", device: str | torch.device = "cpu"
+) -> ActorCritic:
     """Rebuild a run's policy, without its simulator. `checkpoint` is "latest", "best" or an iteration."""
     return policy_from(RunFolder(run_dir).load(checkpoint), resolve_device(device))

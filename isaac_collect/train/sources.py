@@ -79,7 +79,9 @@ class FactorySource(Source):
         try:
             signature.bind(**arguments)
         except TypeError as error:
-            raise UsageError(f"{self.name} is called with num_envs, device and the env.* settings, but {error}.") from error
+            raise UsageError(
+                f"{self.name} is called with num_envs, device and the env.* settings, but {error}."
+            ) from error
         made = self.factory(**arguments)
         env = wrap(made, device=launch.device)
         # Each run's and each rank's seed must reach a Task, also where its factory takes none.
@@ -98,7 +100,9 @@ class GymnasiumSource(Source):
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
-        rendering = {"render_mode": "rgb_array" if launch.video else "human"} if launch.video or launch.viewer else {}
+        rendering: Any = (
+            {"render_mode": "rgb_array" if launch.video else "human"} if launch.video or launch.viewer else {}
+        )
         try:
             made = gymnasium.make_vec(
                 self.name,
@@ -108,7 +112,9 @@ class GymnasiumSource(Source):
                 **self.env | rendering,
             )
         except (gymnasium.error.Error, TypeError, ImportError) as error:
-            raise UsageError(f"Gymnasium cannot build {self.name}: {str(error).split(' was raised from')[0]}") from error
+            raise UsageError(
+                f"Gymnasium cannot build {self.name}: {str(error).split(' was raised from')[0]}"
+            ) from error
         with closing(made):
             made.reset(seed=launch.seed * launch.num_envs)  # Env i gets seed + i, so runs must not overlap.
             yield wrap(made, device=launch.device)
@@ -161,7 +167,9 @@ class IsaacLabSource(Source):
         registered = [key for key, value in spec.kwargs.items() if key.startswith("rsl_rl") and value]
         if agent not in (None, "none"):
             check_choice(f"agent config of {self.name}:", agent, [*registered, "none"])
-        entry = _DEFAULT_AGENT if agent is None and _DEFAULT_AGENT in registered else agent if agent in registered else None
+        entry = (
+            _DEFAULT_AGENT if agent is None and _DEFAULT_AGENT in registered else agent if agent in registered else None
+        )
         config, agent_config = self._configs(entry, play=False)
         if hasattr(config, "possible_agents"):
             raise UsageError(f"{self.name} has several agents, which isaac_collect lacks. Use a single-agent task.")
@@ -173,12 +181,16 @@ class IsaacLabSource(Source):
         config, _ = self._configs(None, launch.play)
         config.scene.num_envs, config.seed, config.sim.device = launch.num_envs, launch.seed, str(launch.device)
         options = {name: value for name, value in self.sim.items() if name not in ("physics", "renderer")}
-        options = isaac_versions.with_display(config, options | {"device": str(launch.device)}, launch.viewer, launch.video)
+        options = isaac_versions.with_display(
+            config, options | {"device": str(launch.device)}, launch.viewer, launch.video
+        )
         with isaac_versions.launched(config, options):
             try:
                 made = gymnasium.make(self.name, cfg=config)
             except FileNotFoundError as error:
-                raise UsageError(f"{error} If this machine is offline, set ISAACSIM_ASSET_ROOT to local assets.") from error
+                raise UsageError(
+                    f"{error} If this machine is offline, set ISAACSIM_ASSET_ROOT to local assets."
+                ) from error
             with closing(made):
                 yield wrap(made)
 
@@ -190,11 +202,17 @@ def _with_overrides(config: Any, overrides: Mapping) -> Any:
         for depth, name in enumerate(key):
             entries = node if isinstance(node, dict) else getattr(node, "__dict__", {})
             is_last = depth == len(key) - 1
-            if name not in entries and not (is_last and isinstance(node, dict) and depth and key[depth - 1] == "params"):
+            if name not in entries and not (
+                is_last and isinstance(node, dict) and depth and key[depth - 1] == "params"
+            ):
                 prefix = ".".join(("env", *key[:depth]))
-                raise unknown("key", f"{prefix}.{name}", (f"{prefix}.{n}" for n in entries if not str(n).startswith("_")))
+                raise unknown(
+                    "key", f"{prefix}.{name}", (f"{prefix}.{n}" for n in entries if not str(n).startswith("_"))
+                )
             if not is_last:
                 node = entries[name]
             else:
-                entries[name] = tuple(value) if isinstance(entries.get(name), tuple) and isinstance(value, list) else value
+                entries[name] = (
+                    tuple(value) if isinstance(entries.get(name), tuple) and isinstance(value, list) else value
+                )
     return config

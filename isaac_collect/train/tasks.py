@@ -25,8 +25,8 @@ from isaac_collect.train.sources import (
 )
 
 INSTALL = {
-    "Isaac Lab": "in a Python 3.12 venv, `pip install isaaclab==3.0.0`, then `pip install .` in the isaac_collect checkout",
-    "mjlab": "`pip install mjlab torch==2.11.0`, then `pip install .` in the isaac_collect checkout",
+    "Isaac Lab": "in a Python 3.12 venv, `pip install isaaclab==3.0.0`, then `pip install .` in our checkout",
+    "mjlab": "`pip install mjlab torch==2.11.0`, then `pip install .` in our checkout",
 }
 
 
@@ -55,7 +55,9 @@ def available_tasks(imports: Sequence[str] = (), sim: dict[str, Any] | None = No
     }
 
 
-def find_task(name: str, imports: Sequence[str], env: dict[str, Any], presets: list[str], sim: dict[str, Any]) -> Source:
+def find_task(
+    name: str, imports: Sequence[str], env: dict[str, Any], presets: list[str], sim: dict[str, Any]
+) -> Source:
     source = _find(name, imports, env, presets, sim)
     if (presets or sim) and not isinstance(source, IsaacLabSource):
         raise UsageError(f"presets= and sim.* are for Isaac Lab tasks. Set the options of {name} with env.<name>=.")
@@ -83,7 +85,9 @@ def _find(name: str, imports: Sequence[str], env: dict[str, Any], presets: list[
             return kind(name, env, presets, sim)
     for simulator, prefix in (("Isaac Lab", "isaac"), ("mjlab", "mjlab")):
         if name.lower().startswith(prefix) and tasks[simulator] is None:
-            raise UsageError(f"The task {name} needs {simulator}, which is not installed. To install it: {INSTALL[simulator]}.")
+            raise UsageError(
+                f"The task {name} needs {simulator}, which is not installed. To install it: {INSTALL[simulator]}."
+            )
     error = unknown("task", name, (task for names in tasks.values() for task in names or ()))
     raise UsageError(f"{error} `isaac-collect tasks` lists them. For a task of your own, add imports=[your_package].")
 

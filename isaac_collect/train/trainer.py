@@ -21,7 +21,9 @@ _RECENT_EPISODES = 100
 
 
 class Trainer:
-    def __init__(self, config: TrainConfig, ranks: Ranks, env: Env, dataset: ResetDataset | None, fresh: bool = True) -> None:
+    def __init__(
+        self, config: TrainConfig, ranks: Ranks, env: Env, dataset: ResetDataset | None, fresh: bool = True
+    ) -> None:
         self.config, self.ranks, self.env = config, ranks, env
         self.policy = build_policy(config, env, fresh)
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
@@ -42,7 +44,12 @@ class Trainer:
 
         steps = batch["steps"].numel() * self.ranks.world_size
         self.iteration, self.steps, self.seconds = self.iteration + 1, self.steps + steps, self.seconds + seconds
-        progress = {"iteration": self.iteration, "steps": self.steps, "steps_per_second": steps / seconds, "seconds": self.seconds}
+        progress = {
+            "iteration": self.iteration,
+            "steps": self.steps,
+            "steps_per_second": steps / seconds,
+            "seconds": self.seconds,
+        }
         return progress | outcomes | stats | {f"seconds/{name}": s for name, s in timer.drain().items()} | terms
 
     def _count_episodes(self) -> dict[str, Any]:
@@ -57,16 +64,28 @@ class Trainer:
         while sum(w[0] for w in self._recent) - (self._recent[0][0] if self._recent else 0) >= _RECENT_EPISODES:
             self._recent.popleft()
         count, returns, lengths = (sum(w[i] for w in self._recent) for i in range(3))
-        means = {"episode_return": returns / count if count else None, "episode_length": lengths / count if count else None}
+        means = {
+            "episode_return": returns / count if count else None,
+            "episode_length": lengths / count if count else None,
+        }
         return means | {"episodes": int(window[0]), "nonfinite_steps": int(dropped)}
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call it."""
-        own = {"collector": self.collector.state_dict(), "shuffle": self.ppo.state_dict()["generator"], "rng": self._rng_state()}
+        own = {
+            "collector": self.collector.state_dict(),
+            "shuffle": self.ppo.state_dict()["generator"],
+            "rng": self._rng_state(),
+        }
         return {
             "version": __version__,
             "iteration": self.iteration,
-            "progress": {"steps": self.steps, "seconds": self.seconds, "best": self.best_return, "recent": list(self._recent)},
+            "progress": {
+                "steps": self.steps,
+                "seconds": self.seconds,
+                "best": self.best_return,
+                "recent": list(self._recent),
+            },
             "spec": self.env.spec.to_plain(),
             "policy_settings": self.config.policy,
             "policy": self.policy.state_dict(),
@@ -96,7 +115,11 @@ class Trainer:
 
     def _rng_state(self) -> dict[str, Any]:
         kind, keys, *rest = np.random.get_state()
-        state = {"python": random.getstate(), "numpy": [kind, np.asarray(keys).tolist(), *rest], "cpu": torch.get_rng_state()}
+        state = {
+            "python": random.getstate(),
+            "numpy": [kind, np.asarray(keys).tolist(), *rest],
+            "cpu": torch.get_rng_state(),
+        }
         return state | ({"cuda": torch.cuda.get_rng_state()} if self.env.device.type == "cuda" else {})
 
     def _load_rng(self, state: dict[str, Any]) -> None:

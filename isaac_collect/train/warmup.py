@@ -46,7 +46,9 @@ def _print_graphs(trainer: Trainer) -> None:
             replay, eager = _milliseconds(graph.replay, device), _milliseconds(graph.function, device)
             print(f"{name:<16}{graph.ops:>8}{graph.capture_seconds:>12.2f}{replay:>12.2f}{eager:>12.2f}")
     if device.type == "cuda":
-        print(f"\nmemory in all: {torch.cuda.max_memory_reserved(device) / 2**20:,.0f} MiB reserved by torch on {device}")
+        print(
+            f"\nmemory in all: {torch.cuda.max_memory_reserved(device) / 2**20:,.0f} MiB reserved by torch on {device}"
+        )
     else:
         import resource  # not on Windows
 

@@ -29,7 +29,18 @@ class RslEnv:
 class RslTrainer:
     """The body of rsl_rl's training loop. Its logging and NaN checks are left out, in its favour."""
 
-    def __init__(self, env, steps, hidden_dims, rnn=None, rnn_hidden_dim=0, rnn_num_layers=1, normalize_obs=False, compile=False, **ppo):
+    def __init__(
+        self,
+        env,
+        steps,
+        hidden_dims,
+        rnn=None,
+        rnn_hidden_dim=0,
+        rnn_num_layers=1,
+        normalize_obs=False,
+        compile=False,
+        **ppo,
+    ):
         from rsl_rl.runners import OnPolicyRunner
 
         net = {"class_name": "RNNModel" if rnn else "MLPModel", "hidden_dims": list(hidden_dims), "activation": "elu"}

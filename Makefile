@@ -1,0 +1,91 @@
+PYTHON ?= python3
+# For another build of torch: make train TORCH=torch==2.13.0
+TORCH ?= torch
+BIN := .venv/bin
+ASSETS := ISAACSIM_ASSET_ROOT="$(CURDIR)/tests/assets/isaac-assets"
+ISAAC := $(ASSETS) .venv-isaaclab/bin/python
+MJLAB := .venv-mjlab/bin/python
+# The simulators need Python 3.12: one on the PATH, or pyenv's, or else one that uv downloads.
+PYTHON312 ?= $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null \
+	|| ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -n 1 | grep . || echo 3.12)
+
+.PHONY: train test test-slow test-sims check format bench bench-sims evidence gpu-check wheels
+
+train: .venv/.base
+	$(BIN)/isaac-collect train task=cartpole policy=lstm env.hide_velocity=true $(ARGS)
+
+test: .venv/.test
+	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+
+# Compilation, kills, packaging, Gymnasium's tasks, the manual's examples and the GPU check's CPU steps
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -n 2 -m slow --dist worksteal $(ARGS)
+
+test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
+	OMP_NUM_THREADS=1 $(MAKE) -j 2 --output-sync test-isaac-lab test-mjlab
+
+.PHONY: test-isaac-lab test-mjlab
+test-isaac-lab: .venv-isaaclab/.ready
+	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(ARGS)
+
+test-mjlab: .venv-mjlab/.ready
+	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py $(ARGS)
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: .venv/.bench bench-sims
+	for name in speed scaling datasets warm_start; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+
+bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
+	$(ISAAC) -m benchmarks.simulators Isaac-Cartpole
+	$(MJLAB) -m benchmarks.simulators Mjlab-Velocity-Flat-Unitree-Go1
+
+evidence: export OMP_NUM_THREADS=1
+evidence: .venv/.bench .venv-isaaclab/.ready
+	$(ISAAC) -m benchmarks.learning isaac-mlp isaac-lstm
+	$(BIN)/python -m benchmarks.learning cartpole --libraries ours ours-off rsl_rl
+	$(BIN)/python -m benchmarks.learning recall hopper report
+	$(BIN)/python -m benchmarks.final_observations
+	$(BIN)/python -m benchmarks.hard_starts
+
+# Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.
+gpu-check: .venv-gpu/.ready
+	.venv-gpu/bin/python -m benchmarks.gpu_check $(ARGS)
+
+wheels:
+	$(PYTHON) -m pip wheel --wheel-dir wheels "$(TORCH)" . pytest pytest-xdist hypothesis hatchling editables
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isaac_collect needs Python 3.11+. Set PYTHON=.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)" -e .
+	touch $@
+
+.venv/.test .venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+# It also sees the packages of $(PYTHON), so a machine's own CUDA build of torch is used.
+.venv-gpu/.ready: pyproject.toml
+	$(PYTHON) -m venv --system-site-packages .venv-gpu
+	.venv-gpu/bin/python -m pip install -q $(if $(WHEELS),--no-index --find-links "$(WHEELS)") "$(TORCH)" -e . pytest pytest-xdist hypothesis
+	touch $@
+
+# The simulator goes in first. Installing us afterwards must leave each of its packages as it was.
+.venv-isaaclab/.ready: SIMULATOR := isaaclab==3.0.0
+.venv-mjlab/.ready: SIMULATOR := mjlab==1.6.1 torch==2.11.0
+.venv-isaaclab/.ready .venv-mjlab/.ready: %/.ready: .venv/.dev
+	test -x $*/bin/python || $(BIN)/uv venv -q --python "$(PYTHON312)" $*
+	$(BIN)/uv pip install -q --python $* $(SIMULATOR)
+	$(BIN)/uv pip freeze -q --exclude-editable --python $* > $*/before.txt
+	$(BIN)/uv pip install -q --python $* -e ".[export]" pytest h5py
+	$(BIN)/uv pip freeze -q --python $* > $*/after.txt
+	! grep -vxFf $*/after.txt $*/before.txt
+	touch $@

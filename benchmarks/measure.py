@@ -1,0 +1,70 @@
+"""Timing and reporting that the benchmarks share."""
+
+import importlib.metadata
+import platform
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from isaac_collect.graphs.cuda import synchronize
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FIGURES = Path(__file__).parents[1] / "knowledge_base" / "figures"
+
+
+def seconds(work):
+    synchronize(DEVICE)
+    started = time.perf_counter()
+    work()
+    synchronize(DEVICE)
+    return time.perf_counter() - started
+
+
+def interleaved(works, rounds):
+    """Run each in turn, again and again, so that a noisy machine slows all alike."""
+    times = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            times[name].append(seconds(work))
+    return times
+
+
+def spread(values, scale=1.0, digits=0):
+    """The median, and the range."""
+    middle, low, high = (f"{scale * x:.{digits}f}" for x in (statistics.median(values), min(values), max(values)))
+    return f"{middle} ({low} to {high})"
+
+
+def peak_bytes(work):
+    """The most memory that torch holds during `work`, beyond what it held before."""
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        work()
+    changes = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return int(torch.tensor([0, *(e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns()))]).cumsum(0).max())
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    models = (
+        [line.split(": ")[1] for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    )
+    chip = torch.cuda.get_device_name() if DEVICE.type == "cuda" else next(iter(models), platform.processor())
+    installed = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    versions = [
+        f"{name} {installed[name]}"
+        for name in ("torch", "rsl-rl-lib", "torchrl", "isaaclab", "mjlab")
+        if name in installed
+    ]
+    return f"{chip}, {torch.get_num_threads()} threads; {', '.join(versions)}"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"

@@ -1,0 +1,103 @@
+"""What the tests on Isaac Lab and on mjlab share."""
+
+import json
+
+import torch
+from gymnasium.spaces import Box
+from support import small_policy
+
+import isaac_collect as ic
+from isaac_collect.cli.main import main
+from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.learn.config import PPOConfig
+
+LIMIT = 5  # the step on which half of the envs time out
+
+
+def windows_with_and_without_a_time_out(build, rnn="lstm", **options):
+    """Twins with one seed. In the first, the even envs time out on step LIMIT; in the second nothing does."""
+    results = []
+    for times_out in (True, False):
+        with build() as env:
+            policy = small_policy(env, rnn)
+            collector = ic.Collector(env, policy, 2, **options)
+            collector.collect()
+            if times_out:
+                env.unwrapped.episode_length_buf[::2] = env.unwrapped.max_episode_length - (LIMIT - 2)
+            results.append(torch.cat([collector.collect()["steps"].clone() for _ in range(3)], 1))
+    short, long = results
+    t = LIMIT - 3
+    assert (
+        short["truncated"][::2, t].all() and short["truncated"].sum() == len(short) // 2 and not long["truncated"].any()
+    )
+    return short, long, t
+
+
+def assert_final_obs_match_a_twin(build, atol=0.0):
+    short, long, t = windows_with_and_without_a_time_out(build, final_obs="all")
+    for key, final in short["next_obs"].items(True, True):
+        torch.testing.assert_close(final[:, t], long["obs"][key][:, t + 1], atol=atol, rtol=0)
+        assert not torch.equal(final[::2, t], short["obs"][key][::2, t + 1])
+    bootstrapped = windows_with_and_without_a_time_out(build)[0]
+    torch.testing.assert_close(bootstrapped["next_value"][:, t], long["value"][:, t + 1], atol=1e-5, rtol=0)
+
+
+def assert_wrapping_changes_no_trajectory(build):
+    with build() as env:
+        collector = ic.Collector(env, small_policy(env), 1, final_obs="all")
+        torch.manual_seed(3)
+        steps = [collector.collect()["steps"].clone()]
+        env.unwrapped.episode_length_buf += env.unwrapped.max_episode_length - 3 - torch.arange(env.num_envs) * 2
+        steps = torch.cat(steps + [collector.collect()["steps"].clone() for _ in range(15)], 1)
+        assert steps["truncated"].any(0).sum() > 3
+    with build() as env:
+        raw = env.unwrapped
+        env.close()
+        assert "_reset_idx" not in vars(raw)
+        torch.manual_seed(3)
+        obs, _ = raw.reset()
+        for t in range(16):
+            for group, x in obs.items():
+                assert torch.equal(x, steps["obs", group][:, t]), (group, t)
+            obs, reward, *_ = raw.step(steps["action"][:, t].clone())
+            assert torch.equal(reward, steps["reward"][:, t])
+            if t == 0:
+                raw.episode_length_buf += raw.max_episode_length - 3 - torch.arange(raw.num_envs) * 2
+
+
+def assert_episodes_start_from_their_rows(build, dataset, first_obs, group="policy"):
+    """`first_obs(rows)` is the observation that those rows must give."""
+    runs = []
+    for resets in (True, False):
+        with build() as env:
+            collector = ic.Collector(env, small_policy(env), 4, reset_inputs=dataset)
+            first = collector.collect()["steps"].clone()
+            if resets:
+                env.unwrapped.episode_length_buf[::2] = env.unwrapped.max_episode_length - 2
+            runs.append(torch.cat([first, collector.collect()["steps"]], 1))
+    steps, untouched = runs
+    began = steps["is_init"]
+    assert began.sum() == 12
+    torch.testing.assert_close(
+        steps["obs", group][began], first_obs(dataset[steps["reset_row"][began]]), atol=1e-6, rtol=0
+    )
+    assert torch.equal(steps["obs", group][1::2], untouched["obs", group][1::2])
+
+
+def run(command, *words):
+    assert main([command, *map(str, words)]) == 0
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def build_from(settings):
+    """Converted settings must make a real policy and PPO config."""
+    policy = settings["policy"]
+    groups = {"policy", *(name for names in policy.get("obs_groups", {}).values() for name in names)}
+    obs = {(name,): Field((4,), torch.float32) for name in groups}
+    if "cnn" in policy["actor"]:
+        obs[policy.get("obs_groups", {}).get("actor", ["policy"])[-1],] = Field((3, 100, 100), torch.float32)
+    ic.ActorCritic(EnvSpec(obs, Box(-1, 1, (2,)), torch.device("cpu")), **policy)
+    PPOConfig.from_settings(settings["ppo"])

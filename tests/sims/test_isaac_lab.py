@@ -1,0 +1,330 @@
+import subprocess
+import sys
+import warnings
+from collections import Counter, deque
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import isaaclab_tasks  # noqa: F401
+import pytest
+import torch
+from isaaclab.app import launch_simulation
+from isaaclab.managers import CurriculumTermCfg, ManagerTermBase, TerminationTermCfg
+from isaaclab.utils.modifiers import DigitalFilterCfg
+from isaaclab.utils.noise import GaussianNoiseCfg, NoiseModelWithAdditiveBiasCfg
+from isaaclab_tasks.utils import resolve_task_config
+from sim_support import (
+    assert_episodes_start_from_their_rows,
+    assert_final_obs_match_a_twin,
+    assert_wrapping_changes_no_trajectory,
+    build_from,
+    metrics,
+    run,
+    windows_with_and_without_a_time_out,
+)
+from support import Meter, small_policy
+
+import isaac_collect as ic
+from isaac_collect.cli.main import main
+from isaac_collect.train.assembly import _not_a_success
+from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.train.sources import IsaacLabSource
+
+MANAGED, DIRECT = "Isaac-Cartpole", "Isaac-Cartpole-Direct"
+
+
+@contextmanager
+def build(task, configure=lambda cfg: None, patch=lambda env: None):
+    cfg, _ = resolve_task_config(task, None, overrides=[])
+    cfg.sim.device, cfg.scene.num_envs, cfg.seed = "cpu", 8, 0
+    configure(cfg)
+    with launch_simulation(cfg, {"device": "cpu"}):
+        env = gym.make(task, cfg=cfg)
+        try:
+            patch(env.unwrapped)
+            yield ic.wrap(env)
+        finally:
+            env.close()
+
+
+def stateful(cfg):
+    group = cfg.observations.policy
+    group.enable_corruption, group.history_length = True, 3
+    group.joint_pos_rel.delay_min_lag, group.joint_pos_rel.delay_max_lag = 1, 2
+    group.joint_pos_rel.noise = GaussianNoiseCfg(std=0.05)
+    group.joint_vel_rel.modifiers = [DigitalFilterCfg(A=[0.5], B=[0.3, 0.2])]
+
+
+def dict_of_histories(cfg):
+    group = cfg.observations.policy
+    group.concatenate_terms, group.history_length, group.flatten_history_dim = False, 2, False
+
+
+def noisy(cfg):
+    cfg.observation_noise_model = NoiseModelWithAdditiveBiasCfg(
+        noise_cfg=GaussianNoiseCfg(std=0.05), bias_noise_cfg=GaussianNoiseCfg(std=0.05, operation="abs")
+    )
+
+
+def remembers_the_last_state(env):
+    """Side effects that can be undone: a rebound attribute, and a tensor changed in place."""
+    original, env.previous, env.average = env._get_observations, torch.zeros(8, 4), torch.zeros(8, 4)
+
+    def observations():
+        now = original()["policy"]
+        result = torch.cat([now, env.previous, env.average.lerp_(now, 0.5)], 1)
+        env.previous = now
+        return {"policy": result}
+
+    env._get_observations = observations
+
+
+def pushes_a_frame(env):
+    original, env.frames = env._get_observations, deque([torch.zeros(8, 4)] * 2, maxlen=2)
+
+    def observations():
+        env.frames.append(original()["policy"])
+        return {"policy": torch.cat(list(env.frames), 1)}
+
+    env._get_observations = observations
+
+
+CASES = {
+    "managed": partial(build, MANAGED, stateful),
+    "direct": partial(build, DIRECT, noisy),
+    "direct with state": partial(build, DIRECT, patch=remembers_the_last_state),
+}
+
+
+@pytest.mark.parametrize("case", [*CASES, "terms"])
+def test_final_observations_equal_a_twins(case):
+    builder = CASES.get(case, partial(build, MANAGED, dict_of_histories))
+    if case in (
+        "managed",
+        "direct",
+    ):  # Resets use up random numbers, so only the noise of the time-out's step is equal.
+        short, long, t = windows_with_and_without_a_time_out(builder, final_obs="all")
+        assert torch.equal(short["next_obs", "policy"][::2, t], long["obs", "policy"][::2, t + 1])
+        bootstrapped = windows_with_and_without_a_time_out(builder)[0]
+        torch.testing.assert_close(bootstrapped["next_value"][::2, t], long["value"][::2, t + 1], atol=1e-5, rtol=0)
+    else:
+        assert_final_obs_match_a_twin(builder)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_wrapping_changes_no_trajectory(case):
+    assert_wrapping_changes_no_trajectory(CASES[case])
+
+
+def test_a_task_that_pushes_a_frame_bootstraps_from_the_last_value_and_says_so():
+    builder = partial(build, DIRECT, patch=pushes_a_frame)
+    with pytest.warns(UserWarning, match="changes self.frames.*last value"):
+        short, long, t = windows_with_and_without_a_time_out(builder)
+    assert torch.equal(short["next_value"][::2, t], short["value"][::2, t])
+    assert torch.equal(short["obs", "policy"][1::2], long["obs", "policy"][1::2])
+
+
+def test_a_finite_horizon_is_not_bootstrapped_and_costs_no_final_observation():
+    def finite(cfg):
+        cfg.is_finite_horizon, cfg.episode_length_s = True, 0.05
+
+    with build(MANAGED, finite) as env:
+        env._final_obs = None
+        steps = ic.Collector(env, small_policy(env), 7).collect()["steps"]
+    assert steps["terminated"].any() and not steps["truncated"].any()
+    assert (steps["next_value"][steps["terminated"]] == 0).all()
+
+
+def test_only_the_simulator_reads_the_device_and_its_log_counts_once():
+    with build(MANAGED, lambda cfg: setattr(cfg, "episode_length_s", 0.1)) as env:
+        collector, meter = ic.Collector(env, small_policy(env), 8, execution="emulated"), Meter()
+        collector.collect()
+        env.step = meter.pause(env.step)
+        with meter:
+            collector.collect()
+        assert meter.reads == 1 and collector._slots.capacity <= 3
+        assert len(env.log._stacks[torch.device("cpu")]) == 1 and env.log.means()["Episode_Reward/alive"] > 0
+
+
+def joint_rows(count):
+    values = torch.rand(count, 4, generator=torch.Generator().manual_seed(0)) - 0.5
+    return {"joint_position": values[:, :2], "joint_velocity": values[:, 2:]}
+
+
+@pytest.mark.parametrize("task", [MANAGED, DIRECT])
+def test_episodes_start_from_their_rows(task):
+    def first_obs(rows):
+        return torch.cat([rows["joint_position"], rows["joint_velocity"]], 1)
+
+    assert_episodes_start_from_their_rows(partial(build, task), ic.ResetDataset(joint_rows(11)), first_obs)
+
+
+def test_a_file_that_the_recorder_has_just_written(tmp_path):
+    from isaaclab.envs.mdp.recorders.recorders_cfg import ActionStateRecorderManagerCfg
+
+    def recording(cfg):
+        cfg.recorders = ActionStateRecorderManagerCfg(dataset_export_dir_path=str(tmp_path), dataset_filename="demos")
+        cfg.episode_length_s = 0.05
+
+    with build(MANAGED, recording) as env:
+        recorded = ic.Collector(env, small_policy(env), 6).collect()["steps", "obs", "policy"].clone()
+
+    def first_obs(rows):
+        return torch.cat([rows["articulation", "robot", name] for name in ("joint_position", "joint_velocity")], 1)
+
+    dataset = ic.ResetDataset(tmp_path / "demos.hdf5")
+    torch.testing.assert_close(first_obs(dataset[torch.arange(16)]), torch.cat([recorded[:, 0], recorded[:, 3]]))
+    every_state = ic.ResetDataset(tmp_path / "demos.hdf5", states="all")
+    assert len(every_state) == 16 * 4
+    assert_episodes_start_from_their_rows(partial(build, MANAGED), every_state, first_obs)
+
+
+def test_a_users_apply_evaluate_and_bad_rows():
+    def apply(env, env_ids, inputs):
+        position = inputs["tilt"][:, None] * torch.tensor([0.0, 1.0])
+        env.scene["robot"].write_joint_position_to_sim_index(position=position, env_ids=env_ids)
+        seen.extend(inputs["name"])
+
+    seen = []
+    with build(MANAGED, lambda cfg: setattr(cfg, "episode_length_s", 0.05)) as env:
+        policy = small_policy(env)
+        for rows, message in [
+            ({"joint_position": torch.zeros(2, 3)}, "needs 2"),
+            ({"joint_pos": torch.zeros(2, 2)}, "mean"),
+        ]:
+            with pytest.raises(ic.UsageError, match=message):
+                ic.Collector(env, policy, 2, ic.ResetDataset(rows))
+        dataset = ic.ResetDataset([{"tilt": 0.1 * i, "name": f"row {i}"} for i in range(11)])
+        records = ic.evaluate(ic.wrap(env, apply=apply), policy, dataset)
+    assert seen[:11] == [f"row {i}" for i in range(11)]
+    torch.testing.assert_close(records["obs", "policy"][:, 1], 0.1 * torch.arange(11), atol=0.06, rtol=0)
+
+
+def test_a_row_that_the_task_overwrites_is_noticed():
+    def overwrite(env):
+        original = env._get_observations
+
+        def observations():
+            env.cartpole.write_joint_position_to_sim_index(position=torch.zeros(8, 2))
+            return original()
+
+        env._get_observations = observations
+
+    with build(DIRECT, patch=overwrite) as env, pytest.raises(ic.UsageError, match="overwrote.*joint_position"):
+        ic.Collector(env, small_policy(env), 2, ic.ResetDataset(joint_rows(8))).collect()
+
+
+def right_of_centre(env):
+    return env.scene["robot"].data.joint_pos.torch[:, 0] > 0
+
+
+def test_a_term_called_success_is_no_failure():
+    def configure(cfg):
+        cfg.terminations.success, cfg.episode_length_s = TerminationTermCfg(func=right_of_centre), 0.05
+
+    with build(MANAGED, configure) as env:
+        rows = {"joint_position": torch.tensor([[1.0, 0], [-1.0, 0]])}
+        dataset = ic.ResetDataset(rows, order="failures", failed=_not_a_success(env, None))
+        collector = ic.Collector(env, small_policy(env), 12, dataset)
+        for _ in range(3):
+            collector.collect()
+        assert (collector.episodes()["reset_row"] == 1).float().mean() > 0.8
+
+
+class Level(ManagerTermBase):
+    def __init__(self, cfg, env):
+        super().__init__(cfg, env)
+        self.level, self.calls = torch.zeros(env.num_envs), 0
+
+    def __call__(self, env, env_ids):
+        self.level[env_ids] += 1
+        self.calls += 1
+
+
+def test_the_curriculum_is_saved():
+    def configure(cfg):
+        cfg.curriculum, cfg.episode_length_s = {"level": CurriculumTermCfg(func=Level)}, 0.05
+
+    with build(MANAGED, configure) as env:
+        collector = ic.Collector(env, small_policy(env), 7)
+        collector.collect()
+        state = collector.state_dict()
+    with build(MANAGED, configure) as env:
+        ic.Collector(env, small_policy(env), 7).load_state_dict(state)
+        term = env.unwrapped.curriculum_manager._term_cfgs[0].func
+        assert env.unwrapped.common_step_counter == 7 and term.calls == 3 and (term.level == 3).all()
+
+
+def test_every_registered_agent_config_converts_or_is_refused_by_name():
+    outcomes = Counter()
+    for name, spec in list(gym.registry.items()):
+        for agent in (key for key, value in spec.kwargs.items() if key.startswith("rsl_rl") and value):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    settings = IsaacLabSource(name).agent_defaults(agent, {})
+            except ic.UsageError as error:
+                outcomes[
+                    next(w for w in ("symmetry", "distillation", "custom class", "several agents") if w in str(error))
+                ] += 1
+                continue
+            build_from(settings)
+            outcomes["converted"] += 1
+    assert outcomes == {"converted": 84, "symmetry": 7, "distillation": 2, "custom class": 5, "several agents": 1}
+
+
+@pytest.mark.parametrize("task", [MANAGED, DIRECT])
+def test_a_task_trains_with_no_setting_but_the_env_count(task, tmp_path):
+    run("train", f"task={task}", "num_envs=256", "iterations=45", f"run_dir={tmp_path}")
+    lengths = [line["episode_return"] for line in metrics(tmp_path) if line["episode_return"] is not None]
+    config = RunFolder(tmp_path).read_config()
+    assert config["num_steps_per_env"] == 16 and config["policy"]["actor"]["hidden_dims"] == [32, 32]
+    assert lengths[-1] > min(lengths) + 0.5 and any(key.startswith("env/") for key in metrics(tmp_path)[-1])
+
+
+def test_the_life_of_a_run(tmp_path, capsys):
+    (tmp_path / "starts.csv").write_text("Cart;Pole\n0,5;0,1\n-0,5;0,2\n0,25;-0,1\n")
+    folder = tmp_path / "run"
+    dataset = f"resets.path={tmp_path / 'starts.csv'}", "resets.fields={joint_position:[cart,pole]}"
+    network = "policy=lstm", "policy.rnn_hidden_dim=8"
+    run(
+        "train",
+        f"task={MANAGED}",
+        "num_envs=8",
+        "iterations=2",
+        "env.episode_length_s=0.2",
+        *dataset,
+        *network,
+        f"run_dir={folder}",
+    )
+    run("train", f"resume={folder}", "iterations=3", "num_envs=4")
+    assert [line["episode_length"] for line in metrics(folder)][-1] == 12
+    for command in ("evaluate", "play", "export"):
+        run(command, f"run={folder}")
+    run("warmup", f"resume={folder}")
+    assert "3 episodes" in capsys.readouterr().out and (folder / "policy.onnx").exists()
+    assert main(["train", f"task={MANAGED}", "env.episode_lenght_s=1"]) == 2
+    assert "env.episode_length_s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("preset", ["box_discrete", "dict_multidiscrete", "tuple_box"])
+def test_presets_and_other_spaces(preset, tmp_path):
+    run(
+        "train",
+        "task=IsaacContrib-Cartpole-Showcase-Direct",
+        f"presets={preset}",
+        "num_envs=8",
+        "iterations=2",
+        f"run_dir={tmp_path}",
+    )
+    assert metrics(tmp_path)[-1]["first_ratio_error"] < 1e-4
+
+
+def test_the_example_runs():
+    script = Path(__file__).parents[2] / "scripts" / "rnn_ppo.py"
+    options = ["--task", MANAGED, "--num-envs", "8", "--iterations", "2"]
+    assert (
+        "iteration    2"
+        in subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
+    )

@@ -1,0 +1,195 @@
+from contextlib import closing, contextmanager
+from functools import partial
+
+import mjlab.tasks  # noqa: F401
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from mjlab.envs import ManagerBasedRlEnv
+from mjlab.managers import ObservationTermCfg
+from mjlab.tasks.registry import list_tasks, load_env_cfg
+from sim_support import (
+    assert_episodes_start_from_their_rows,
+    assert_final_obs_match_a_twin,
+    assert_wrapping_changes_no_trajectory,
+    build_from,
+    metrics,
+    run,
+    windows_with_and_without_a_time_out,
+)
+from support import small_policy
+
+import isaac_collect as ic
+from isaac_collect.train.sources import MjlabSource
+
+CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
+
+
+@contextmanager
+def build(task, configure=lambda cfg: None):
+    cfg = load_env_cfg(task)
+    cfg.scene.num_envs, cfg.seed = 8, 0
+    configure(cfg)
+    with closing(ManagerBasedRlEnv(cfg, device="cpu")) as env:
+        yield ic.wrap(env)
+
+
+class Smoothed:
+    def __init__(self, cfg, env):
+        self.value = torch.zeros(env.num_envs, 2)
+
+    def reset(self, env_ids=None):
+        self.value[env_ids] = 0
+
+    def __call__(self, env):
+        return self.value.lerp_(env.scene["cartpole"].data.joint_vel, 0.5)
+
+
+def stateful(cfg):
+    for group in cfg.observations.values():
+        group.history_length, group.enable_corruption = 3, False
+        group.terms = group.terms | {"smoothed": ObservationTermCfg(func=Smoothed, delay_min_lag=1, delay_max_lag=1)}
+
+
+def test_final_observations_equal_a_twins():
+    assert_final_obs_match_a_twin(partial(build, CARTPOLE, stateful))
+
+
+def test_final_observations_equal_a_twins_on_go1_with_noise_and_commands():
+    short, long, t = windows_with_and_without_a_time_out(partial(build, GO1), final_obs="all")
+    for group in ("actor", "critic"):
+        assert torch.equal(short["next_obs", group][::2, t], long["obs", group][::2, t + 1])
+
+
+def test_wrapping_changes_no_trajectory():
+    assert_wrapping_changes_no_trajectory(partial(build, CARTPOLE, stateful))
+
+
+def test_episodes_start_from_their_rows():
+    values = 0.2 * torch.rand(11, 4, generator=torch.Generator().manual_seed(0))
+    dataset = ic.ResetDataset({"joint_position": values[:, :2], "joint_velocity": values[:, 2:]})
+
+    def first_obs(rows):
+        cart, pole = rows["joint_position"].split(1, 1)
+        return torch.cat([cart, pole.cos(), pole.sin(), rows["joint_velocity"]], 1)
+
+    assert_episodes_start_from_their_rows(partial(build, CARTPOLE), dataset, first_obs, "actor")
+
+
+def test_root_state_is_relative_to_the_origin_and_in_the_simulators_quaternion_order():
+    row = {"robot": {"root_pose": [0.5, -0.5, 0.6, 0, 0, 0.6, 0.8], "root_velocity": [0.3, 0, 0, 0, 0, 0.5]}}
+    with build(GO1) as env:
+        ic.Collector(env, small_policy(env), 1, ic.ResetDataset([row], quaternions="xyzw"))._restart()
+        data, origins = env.unwrapped.scene["robot"].data, env.unwrapped.scene.env_origins
+        torch.testing.assert_close(data.root_link_pos_w - origins, torch.tensor([[0.5, -0.5, 0.6]] * 8))
+        torch.testing.assert_close(data.root_link_quat_w, torch.tensor([[0.8, 0, 0, 0.6]] * 8))
+        torch.testing.assert_close(data.root_com_vel_w, torch.tensor([row["robot"]["root_velocity"]] * 8))
+
+
+def test_every_registered_agent_config_converts_or_is_refused_by_name():
+    refused = []
+    for task in list_tasks():
+        try:
+            build_from(MjlabSource(task).agent_defaults(None, {}))
+        except ic.UsageError as error:
+            refused.append(str(error))
+    assert len(list_tasks()) == 12 and len(refused) == 3 and all("SpatialSoftmaxCNNModel" in text for text in refused)
+
+
+def test_cartpole_trains_with_no_setting_but_the_env_count(tmp_path):
+    run("train", f"task={CARTPOLE}", "num_envs=64", "iterations=40", f"run_dir={tmp_path}")
+    lines = metrics(tmp_path)
+    assert len(lines) == 40 and lines[-1]["first_ratio_error"] < 1e-4 and lines[-1]["episode_return"] > 0
+
+
+@pytest.mark.parametrize("policy", ["mlp", "lstm"])
+def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(policy, tmp_path):
+    run("train", f"task={GO1}", f"policy={policy}", "num_envs=8", "iterations=2", f"run_dir={tmp_path}")
+    loaded = ic.load_policy(tmp_path)
+    assert (loaded.actor.vector_dim, loaded.critic.vector_dim, loaded.critic.recurrent) == (48, 72, policy == "lstm")
+    assert metrics(tmp_path)[-1]["first_ratio_error"] < 1e-4
+    run("export", f"run={tmp_path}")
+    metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "policy.onnx").metadata_props}
+    assert all(len(metadata[key].split(",")) == 12 for key in ("joint_names", "joint_stiffness", "action_scale"))
+
+
+def test_terrain_levels_are_saved():
+    def small(cfg):
+        cfg.scene.terrain.terrain_generator.num_rows = cfg.scene.terrain.terrain_generator.num_cols = 3
+        cfg.sim.nconmax = 200
+
+    with build("Mjlab-Velocity-Rough-Unitree-Go1", small) as env:
+        terrain = env.unwrapped.scene.terrain
+        terrain.terrain_levels[:] = torch.arange(8) % 3
+        state = env.state_dict()
+        terrain.terrain_levels.zero_()
+        env.load_state_dict(state)
+        assert torch.equal(
+            env.unwrapped.scene.env_origins, terrain.terrain_origins[torch.arange(8) % 3, terrain.terrain_types]
+        )
+
+
+@pytest.fixture
+def clip(tmp_path):
+    """G1 stands, and slowly bends its waist. The body poses come from MuJoCo's forward kinematics."""
+    import mujoco
+    from mjlab.entity import Entity
+
+    robot = Entity(load_env_cfg(TRACKING).scene.entities["robot"])
+    model = robot.spec.compile()
+    data, frames = mujoco.MjData(model), []
+    for frame in range(40):
+        data.qpos[:] = model.key_qpos[0]
+        data.qpos[7 + robot.joint_names.index("waist_yaw_joint")] = 0.01 * frame
+        mujoco.mj_forward(model, data)
+        frames.append((data.qpos[7:].copy(), data.xpos[1:].copy(), data.xquat[1:].copy()))
+    joints, positions, rotations = map(np.array, zip(*frames))
+    still = {"joint_vel": 0 * joints, "body_lin_vel_w": 0 * positions, "body_ang_vel_w": 0 * positions}
+    np.savez(tmp_path / "clip.npz", joint_pos=joints, body_pos_w=positions, body_quat_w=rotations, **still)
+    return tmp_path / "clip.npz"
+
+
+def test_tracking_starts_from_frames_of_the_clip(clip):
+    def configure(cfg):
+        cfg.commands["motion"].motion_file, cfg.episode_length_s = str(clip), 0.06
+        cfg.observations["critic"].terms["joints"] = ObservationTermCfg(
+            func=lambda env: env.scene["robot"].data.joint_pos
+        )
+
+    joints = torch.from_numpy(np.load(clip)["joint_pos"]).float()
+    with build(TRACKING, configure) as env:
+        policy = small_policy(env)
+        with pytest.raises(ic.UsageError, match="owns this task's start state"):
+            ic.Collector(env, policy, 4, ic.ResetDataset({"joint_position": joints}))
+        ic.wrap(env, apply=ic.apply_motion_frame)
+        with pytest.raises(ic.UsageError, match="row 1 is 39"):
+            ic.Collector(env, policy, 4, ic.ResetDataset({"frame": [0, 39]}))
+        steps = ic.Collector(env, policy, 7, ic.ResetDataset({"frame": torch.arange(30)})).collect()["steps"]
+    first = steps[steps["is_init"]]
+    assert len(first) >= 24
+    torch.testing.assert_close(first["obs", "critic"][:, -29:], joints[first["reset_row"]])
+    torch.testing.assert_close(first["obs", "critic"][:, :29], joints[first["reset_row"] + 1])  # the command's target
+
+
+def test_a_tracking_export_carries_the_motion(clip, tmp_path):
+    np.savez(tmp_path / "frames.npz", frame=np.arange(30))
+    dataset = f"resets.path={tmp_path / 'frames.npz'}", "resets.apply=motion_frame", "resets.order=failures"
+    motion, folder = f"env.commands.motion.motion_file={clip}", tmp_path / "run"
+    run(
+        "train",
+        f"task={TRACKING}",
+        motion,
+        *dataset,
+        "num_envs=4",
+        "num_steps_per_env=4",
+        "iterations=2",
+        f"run_dir={folder}",
+    )
+    run("export", f"run={folder}")
+    session = onnxruntime.InferenceSession(folder / "policy.onnx")
+    obs = np.zeros(session.get_inputs()[0].shape, np.float32)
+    joints, poses = session.run(["joint_pos", "body_quat_w"], {"obs": obs, "time_step": np.array([[7]], np.float32)})
+    np.testing.assert_allclose(joints[0], np.load(clip)["joint_pos"][7], atol=1e-6)
+    assert poses.shape[1] == len(session.get_modelmeta().custom_metadata_map["body_names"].split(","))

@@ -1,0 +1,28 @@
+import pytest
+import torch
+from support import ScriptedEnv, Walk, device_of, needs_cuda, small_policy, train
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("mode", "rnn"),
+    [
+        ("eager", "lstm"),
+        ("emulated", "gru"),
+        ("eager", None),
+        *(pytest.param("cuda_graph", k, marks=needs_cuda) for k in (None, "lstm", "gru")),
+    ],
+)
+def test_compiled_training_matches_uncompiled(mode, rnn):
+    policies = []
+    for compile in (False, True):
+        env = (Walk if rnn == "gru" else ScriptedEnv.random)(device=device_of(mode))
+        policies.append(small_policy(env, rnn, normalize_obs=True))
+        graphs_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        stats = train(
+            env, policies[-1], 3, mode, 3, {"compile": compile}, compile=compile, optimizer="sgd", learning_rate=0.01
+        )[2]
+        assert (torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs_before) == compile
+    torch.testing.assert_close(policies[0].state_dict(), policies[1].state_dict(), atol=1e-5, rtol=1e-4)
+    assert max(s["first_ratio_error"] for s in stats) < 1e-4 and not torch._dynamo.utils.counters["graph_break"]

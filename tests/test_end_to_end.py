@@ -1,0 +1,90 @@
+"""Whole commands, as a user runs them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from sim_support import metrics, run
+
+import isaac_collect as ic
+from isaac_collect.collect.evaluate import run_episodes
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("knowledge_base/*.md"))] if "```python" in page.read_text()
+]
+
+
+def python(*words, **options):
+    result = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(("task", "solved"), [("CartPole-v1", 475), ("Pendulum-v1", -200)])
+def test_gymnasiums_tasks_are_solved_with_the_defaults(task, solved, tmp_path):
+    run("train", f"task={task}", "device=cpu", f"run_dir={tmp_path}")
+    with ic.launch(task, 25, "cpu", seed=7) as env:
+        assert run_episodes(env, ic.load_policy(tmp_path), 50)["episode_return"].mean() >= solved
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_trains(source, tmp_path):
+    copy = tmp_path / "copy"
+    for name in ("isaac_collect", "configs"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, copy)
+        target = next(tmp_path.glob("*.whl"))
+    else:
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "copy"],
+        ):
+            subprocess.run(["git", *words], cwd=copy, check=True, capture_output=True)
+        target = f"git+{copy.as_uri()}"
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", target)
+    shutil.rmtree(copy)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert str(tmp_path / "site") in python(
+        "-c", "from isaac_collect.cli.settings import CONFIGS; print(CONFIGS)", **options
+    )
+    python(
+        tmp_path / "site/bin/isaac-collect", "train", "policy=gru", "num_envs=8", "iterations=2", "run_dir=a", **options
+    )
+    assert len(metrics(tmp_path / "a")) == 2
+
+
+def test_the_scripts_run(tmp_path):
+    assert "iteration    2" in python(ROOT / "scripts/rnn_ppo.py", "--num-envs", 8, "--iterations", 2)
+    assert "Finished 1" in python(ROOT / "scripts/train.py", "num_envs=8", "iterations=1", cwd=tmp_path)
+    assert "minibatch" in python(ROOT / "scripts/warmup.py", "num_envs=8", "num_steps_per_env=2", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_python_runs(page, tmp_path):
+    """A page's blocks run in order, as one program. Only the sizes are cut."""
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    program = re.sub(
+        r"islice\(collector, \d+\)", "islice(collector, 2)", re.sub(r"num_envs=\d{3,}", "num_envs=16", program)
+    )
+    (tmp_path / "page.py").write_text(program + "\nprint('ran to the end')")
+    assert "ran to the end" in python("page.py", cwd=tmp_path)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run make gpu-check itself")
+def test_the_gpu_check_runs_its_other_steps_and_fails_without_a_gpu(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    report = (tmp_path / "report.md").read_text()
+    assert report.count(": passed") == 4, report
+    assert result.returncode == 1 and "No GPU" in result.stderr and "No GPU" in report
