@@ -182,7 +182,8 @@ def test_help_version_and_tasks(capsys):
 
 def test_layers_of_settings_and_a_users_task_and_network():
     Path("mine.yaml").write_text(
-        "task: support:Walk\nseed: 3\npolicy: {critic: {hidden_dims: [5]}, actor: {network: 'test_launcher:Linear'}}\nfinal_obs: off\n"
+        "task: support:Walk\nseed: 3\nfinal_obs: off\n"
+        "policy: {critic: {hidden_dims: [5]}, actor: {network: 'test_launcher:Linear'}}\n"
     )
     run(
         "train", "config=mine.yaml", "num_envs=4", "iterations=1", "+env.limit=3", "policy.hidden_dims=[7]", "run_dir=a"
@@ -229,9 +230,11 @@ def test_play_writes_a_video(monkeypatch):
 def test_warmup_reports_and_steps_no_simulator(capsys):
     Path("untouchable.py").write_text(
         "from support import ScriptedEnv\n"
-        "def make(num_envs, device):\n    env = ScriptedEnv.random(num_envs, device=device)\n    env.step = None\n    return env\n"
+        "def make(num_envs, device):\n    env = ScriptedEnv.random(num_envs, device=device)\n"
+        "    env.step = None\n    return env\n"
         "from support import Walk\n"
-        "class Reads(Walk):\n    def step(self, action):\n        action.sum().item()\n        return super().step(action)\n"
+        "class Reads(Walk):\n    def step(self, action):\n"
+        "        action.sum().item()\n        return super().step(action)\n"
     )
     run("warmup", "task=untouchable:make", "num_envs=4", "policy=gru", "policy.rnn_hidden_dim=4", "num_steps_per_env=3")
     report = capsys.readouterr().out

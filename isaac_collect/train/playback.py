@@ -60,7 +60,8 @@ def _summary(records: TensorDict) -> str:
     returns = records["episode_return"]
     return (
         f"{len(records)} episodes: mean return {returns.mean():.3f} (std {returns.std(correction=0):.3f}, "
-        f"min {returns.min():.3f}, max {returns.max():.3f}), mean length {records['episode_length'].float().mean():.1f}, "
+        f"min {returns.min():.3f}, max {returns.max():.3f}), "
+        f"mean length {records['episode_length'].float().mean():.1f}, "
         f"{records['terminated'].float().mean():.1%} terminated"
     )
 
