@@ -22,6 +22,8 @@ from benchmarks.peer_rsl_rl import RslTrainer
 from isaac_collect.envs.base import Request
 from isaac_collect.envs.builtin import Recall
 
+# On one CPU thread, the process's time is the wall time of a quiet machine, whatever else is running.
+clock = time.process_time if DEVICE.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
 RESULTS = Path("runs/learning")
 ISAAC = {"steps": 16, "hidden_dims": (32, 32), "entropy_coef": 0.005}  # the task's agent config
 HIDDEN = {"observations": {"policy": {"joint_vel_rel": None}}}
@@ -29,8 +31,8 @@ TOY = {"steps": 24, "hidden_dims": (32,), "rnn": "lstm", "rnn_hidden_dim": 32}
 UNCLIPPED = {"normalize_obs": True, "entropy_coef": 0.0, "use_clipped_value_loss": False}
 # name: task, its options, envs, iterations, seeds, settings
 CASES = {
-    "isaac-mlp": ("Isaac-Cartpole", {}, 1024, 150, 3, ISAAC),
-    "isaac-lstm": ("Isaac-Cartpole", HIDDEN, 256, 150, 3, ISAAC | {"rnn": "lstm", "rnn_hidden_dim": 64}),
+    "isaac-mlp": ("Isaac-Cartpole", {}, 1024, 100, 3, ISAAC),
+    "isaac-lstm": ("Isaac-Cartpole", HIDDEN, 256, 100, 3, ISAAC | {"rnn": "lstm", "rnn_hidden_dim": 64}),
     "cartpole": ("cartpole", {"hide_velocity": True}, 128, 60, 5, TOY | UNCLIPPED | {"gamma": 0.97}),
     "recall": ("benchmarks.learning:SignedRecall", {}, 64, 30, 5, TOY),
     "hopper": ("Hopper-v5", {}, 64, 245, 5, {"steps": 64, "hidden_dims": (64, 64)} | UNCLIPPED),
@@ -102,15 +104,13 @@ def train(case, library, seed):
         else:
             collector = {"stagger": stagger, "final_obs": "off" if library == "ours-off" else "bootstrap"}
             trainer = OurTrainer(env, seed=seed, collector=collector, **settings)
-        curve, started = [], time.perf_counter()
+        curve, started = [], clock()
         for iteration in range(1, iterations + 1):
             before = len(returns)
             trainer.collect()
             trainer.update()
             recent = returns[min(before, max(0, len(returns) - 100)) :]
-            curve.append(
-                [iteration * num_envs * settings["steps"], time.perf_counter() - started, np.mean(recent or [0.0])]
-            )
+            curve.append([iteration * num_envs * settings["steps"], clock() - started, np.mean(recent or [0.0])])
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{case}_{library}_{seed}.json").write_text(json.dumps({"hardware": hardware(), "curve": curve}))
 

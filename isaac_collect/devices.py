@@ -29,9 +29,9 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def rows_per_pass(device: torch.device) -> int:
+def rows_per_pass(device: torch.device, row_size: int) -> int:
     """How many samples go through a network at once: enough to fill the device, few enough to bound memory."""
-    return 4096 if device.type == "cpu" else 262_144
+    return max(1, (4096 if device.type == "cpu" else 262_144) * 1024 // max(row_size, 1024))
 
 
 def mix_seed(name: str, seed: int) -> int:

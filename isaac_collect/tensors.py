@@ -51,5 +51,14 @@ def copy_into(targets: Mapping[Any, Tensor], sources: Mapping[Any, Tensor]) -> N
         target.copy_(sources[key])
 
 
+def copy_together(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copy (target, source) pairs with one op per dtype. A mixed list would cost a GPU a launch per tensor."""
+    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for pair in pairs:
+        by_dtype.setdefault(pair[0].dtype, []).append(pair)
+    for group in by_dtype.values():
+        torch._foreach_copy_(*zip(*group))
+
+
 def snapshot(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     return {key: value.detach().clone() for key, value in tensors.items()}

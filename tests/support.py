@@ -1,5 +1,7 @@
 """Envs, modes and slow references that the tests share."""
 
+import copy
+
 import pytest
 import torch
 from gymnasium.spaces import Box
@@ -107,8 +109,6 @@ class SlowNetwork:
     """One env at a time through torch's own LSTM or GRU, in float64."""
 
     def __init__(self, network, group):
-        import copy
-
         network = copy.deepcopy(network).cpu().double()
         self.mlp, self.normalizer, self.group, self.rnn = network.mlp, network.normalizer, group, None
         if network.rnn is not None:
@@ -160,6 +160,10 @@ def assert_same(a, b):
         assert a == b
 
 
+def is_mask(index):
+    return getattr(index, "dtype", None) == torch.bool
+
+
 class Meter(TorchDispatchMode):
     """Counts ops and host reads, but for those within `pause`d calls."""
 
@@ -186,12 +190,7 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if not self.paused:
             name = str(op)
-            masks = (
-                "index" in name
-                and any(getattr(i, "dtype", None) == torch.bool for i in args[1] if isinstance(args[1], list))
-                if len(args) > 1 and isinstance(args[1], list)
-                else False
-            )
+            masks = "aten.index" in name and isinstance(args[1], list) and any(map(is_mask, args[1]))
             self.reads += masks or any(
                 s in name for s in ("_local_scalar", "nonzero", "masked_select", "unique", "aten.equal")
             )

@@ -71,7 +71,7 @@ def test_values_match_the_reference_for_any_pattern_of_resets(num_envs, num_step
 
 @pytest.mark.parametrize("rnn", KINDS)
 def test_the_value_pass_gives_the_same_in_chunks(rnn, monkeypatch):
-    monkeypatch.setattr("isaac_collect.collect.values.rows_per_pass", lambda device: 16)
+    monkeypatch.setattr("isaac_collect.collect.values.rows_per_pass", lambda *_: 16)
     env = ScriptedEnv(*hard_flags())
     policy = small_policy(env, rnn)
     check_against_reference(env, policy, ic.Collector(env, policy, T), 2)

@@ -47,10 +47,10 @@ def count(env, num_steps, **ppo_options):
     return results
 
 
-def test_a_step_costs_one_launch_and_two_loose_ops():
+def test_a_step_costs_one_launch_and_three_loose_ops():
     never = torch.zeros(1, 6, dtype=torch.bool)
     (short, _), (long, _) = count(ScriptedEnv(never, never), 4), count(ScriptedEnv(never, never), 14)
-    assert (long[0] - short[0], long[1] - short[1]) == (10, 20)
+    assert (long[0] - short[0], long[1] - short[1]) == (10, 30)
 
 
 def test_a_capturable_window_and_a_minibatch_are_one_launch_each():

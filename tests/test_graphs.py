@@ -45,6 +45,7 @@ UNSAFE = {
     "from_numpy": lambda x: torch.from_numpy(np.ones(2)),
     "list_index": lambda x: x[:, [0, 1]],
     "number_at_indices": lambda x: x.clone().__setitem__(x[:, 0].argsort()[:2], 1.0),
+    "number_at_one_place": lambda x: x.clone().__setitem__((0, 1), 1.0),
     "normal": lambda x: torch.normal(x, x.abs()),
     "multinomial": lambda x: torch.multinomial(x.abs() + 1, 1),
     "distribution": lambda x: torch.distributions.Normal(x, x.abs() + 1),

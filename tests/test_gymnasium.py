@@ -4,6 +4,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import NumpyToTorch
 from support import MODES, SlowNetwork, device_of, slow_gae, small_policy
 
 import isaac_collect as ic
@@ -76,11 +77,19 @@ def test_reset_inputs_arrive_as_options(autoreset):
     assert ic.evaluate(env, policy, dataset)["obs", "policy"][:, 0].tolist() == list(range(10))
 
 
+class InTorch(NumpyToTorch):
+    """Gymnasium's wrapper cannot convert `final_obs`, an array of objects. A torch env gives it for all rows."""
+
+    def step(self, actions):
+        obs, *results, info = self.env.step(actions.numpy())
+        finals = [x or {"policy": np.zeros(3)} for x in info.get("final_obs", [None] * self.num_envs)]
+        final = {"policy": torch.tensor(np.array([x["policy"] for x in finals]))}
+        return {"policy": torch.tensor(obs["policy"])}, *map(torch.tensor, results), {"final_obs": final}
+
+
 @pytest.mark.parametrize("autoreset", list(AutoresetMode))
 def test_a_torch_vector_env_gives_what_its_numpy_form_gives(autoreset):
-    from gymnasium.wrappers.vector import NumpyToTorch
-
-    envs = [counting(autoreset), NumpyToTorch(counting(autoreset))]
+    envs = [counting(autoreset), InTorch(counting(autoreset))]
     plain, wrapped = (ic.Collector(env, small_policy(env), 6).collect() for env in envs)
     assert (plain == wrapped).all()
 

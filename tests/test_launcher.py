@@ -18,6 +18,7 @@ from tensordict import TensorDict
 import isaac_collect as ic
 from isaac_collect.cli.main import COMMANDS, main
 from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.train.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 TINY = (
@@ -129,6 +130,21 @@ def test_twenty_kills_each_leave_a_run_that_resumes():
     run("train", *words, f"iterations={total}", "save_interval=1000", "run_dir=b")
     assert_same(ic.load_policy("a").state_dict(), ic.load_policy("b").state_dict())
     assert [line["iteration"] for line in metrics(Path("a"))] == list(range(1, total + 1))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_2000_iterations(monkeypatch):
+    resident, iterate = [], Trainer.run_iteration
+
+    def measured(trainer):
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+        return iterate(trainer)
+
+    monkeypatch.setattr(Trainer, "run_iteration", measured)
+    run("train", *TINY, "policy=lstm", "ppo.num_mini_batches=1", "resets.path=starts.npz", "iterations=2000")
+    print("growth in bytes:", resident[-1] - resident[200])
+    assert len(resident) == 2000 and resident[-1] - resident[200] < 2 * 2**20
 
 
 @pytest.mark.parametrize(

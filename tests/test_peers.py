@@ -1,5 +1,6 @@
 """Against the real rsl_rl and TorchRL."""
 
+import inspect
 import re
 
 import pytest
@@ -58,8 +59,6 @@ def test_a_checkpoint_that_rsl_rl_trained_gives_the_same_actions(rnn, layout, tm
 
 
 def test_our_defaults_are_rsl_rls():
-    import inspect
-
     from rsl_rl.algorithms import PPO
 
     theirs = inspect.signature(PPO).parameters

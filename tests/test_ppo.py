@@ -93,7 +93,7 @@ def test_an_update_matches_a_textbook_ppo(mode, rnn, space, optimizer, options):
 def test_a_minibatch_in_several_passes_gives_the_same_step(rnn, monkeypatch):
     policies = []
     for rows in (4096, 2):
-        monkeypatch.setattr("isaac_collect.learn.minibatches.rows_per_pass", lambda device, rows=rows: rows)
+        monkeypatch.setattr("isaac_collect.learn.minibatches.rows_per_pass", lambda *_, rows=rows: rows)
         env = ScriptedEnv.random(7)
         policies.append(small_policy(env, rnn))
         _, ppo, _ = train(env, policies[-1], 1, num_steps=3, optimizer="sgd", learning_rate=0.1, schedule="fixed")
@@ -198,7 +198,9 @@ def test_bad_settings_and_batches_are_refused():
     for settings, message in [({"lr": 1}, "PPO setting 'lr'"), ({"gamma": 2}, "gamma=2"), ({}, "only 3 envs")]:
         with pytest.raises(ic.UsageError, match=message):
             ic.PPO(policy, fake, **settings)
-    ppo = ic.PPO(policy, fake, num_mini_batches=1)
+    ppo = ic.PPO(policy, fake, num_mini_batches=1, entropy_coef=0)
+    ppo.entropy_coef = 0.5
+    assert ppo.entropy_coef == 0.5
     with pytest.raises(ic.UsageError, match="was built for"):
         ppo.update(ic.Collector(task, policy, 5).collect())
     with pytest.raises(ic.UsageError, match="clip_param is fixed"):

@@ -13,6 +13,7 @@ from isaac_collect.cli import commands, overrides
 from isaac_collect.cli.settings import CONFIGS
 from isaac_collect.errors import CaptureError, NonFiniteError, UsageError, check_choice
 from isaac_collect.train.claim import new_folder
+from isaac_collect.train.loop import stop_signals
 from isaac_collect.version import __version__
 
 _OF_A_RUN = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
@@ -101,9 +102,16 @@ def _multirun(command: str, words: list[str]) -> int:
         parent = Path(settings[0].get("run_dir") or new_folder("multirun"))
         jobs = [[*job, f"run_dir={parent / str(number)}"] for number, job in enumerate(jobs)]
     failed = 0
-    for number, job in enumerate(jobs, start=1):
-        print(f"Job {number} of {len(jobs)}: {' '.join(job)}", flush=True)
-        failed += subprocess.run([sys.executable, "-m", "isaac_collect", command, *job], check=False).returncode != 0
+    with stop_signals() as stop:
+        for number, job in enumerate(jobs, start=1):
+            print(f"Job {number} of {len(jobs)}: {' '.join(job)}", flush=True)
+            with subprocess.Popen([sys.executable, "-m", "isaac_collect", command, *job]) as process:
+                while process.poll() is None and not stop.wait(0.1):
+                    pass
+                process.terminate()  # If it still runs, it saves and exits.
+            failed += process.returncode != 0
+            if stop.is_set():
+                break
     if failed:
         print(f"error: {failed} of {len(jobs)} jobs failed; their messages are above.", file=sys.stderr)
     return 1 if failed else 0

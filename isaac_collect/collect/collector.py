@@ -139,7 +139,7 @@ class Collector:
         if not self._whole_window:
             with self._timer.section("values"):
                 if self._slots:
-                    self._slots.used = max(self._slots.used, most_timeouts)
+                    self._slots.use(most_timeouts)
                 self._capture_values()
                 self._value_executor.graphs["values"]()
         self._started_at = self.env.restarts

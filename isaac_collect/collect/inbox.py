@@ -5,7 +5,7 @@ import torch
 from isaac_collect.envs.base import Env, Step
 from isaac_collect.envs.spec import check_obs, check_per_env
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key
+from isaac_collect.tensors import Key, copy_together
 
 
 class Inbox:
@@ -21,7 +21,6 @@ class Inbox:
         self._no, self._yes = self.has_final_obs.clone(), ~self.has_final_obs
 
     def load(self, step: Step) -> None:
-        """Copy a step in, with one op."""
         check_obs(step.obs, self._fields, self._num_envs)
         if len(step.obs) != len(self._fields):
             added = [".".join(key) for key in step.obs if key not in self._fields]
@@ -35,7 +34,7 @@ class Inbox:
         if step.final_obs is not None:
             check_obs(step.final_obs, self._final_fields, self._num_envs, "final observation")
             pairs += [(buffer, step.final_obs[key]) for key, buffer in self.final_obs.items()]
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        copy_together(pairs)
 
     def scramble(self, generator: torch.Generator) -> None:
         """Fill with made-up data, so that comparing a replay with an eager run has something to tell them apart."""

@@ -9,6 +9,11 @@ from isaac_collect.envs.spec import Field
 from isaac_collect.tensors import Key, Leaves
 
 
+def _rounded_up(count: int) -> int:
+    """To a power of two, since each growth costs a capture."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
 class FinalSlots:
     """Slot s of an env holds the final observation of its s-th time-out in the window.
 
@@ -46,7 +51,12 @@ class FinalSlots:
     def expect(self, timeouts: np.ndarray) -> bool:
         """Make room for the time-outs that are about to be stored. True if the buffers moved."""
         self._host_count += timeouts
-        return self.reserve(int(self._host_count.max()))
+        return self.reserve(_rounded_up(int(self._host_count.max())))
+
+    def use(self, timeouts: int) -> None:
+        """Have the value pass cover this many time-outs per env."""
+        if timeouts > self.used:
+            self.used = min(_rounded_up(timeouts), self.capacity)
 
     def new_window(self) -> None:
         self._host_count[:] = 0

@@ -27,7 +27,7 @@ class ValuePass:
         """Write `value` and `next_value`, and advance the critic's `memory` to the window's end."""
         critic, steps = self._policy.critic, below(batch, "steps")
         value, truncated = steps["value",], steps["truncated",]
-        num_envs, rows = len(value), rows_per_pass(value.device)
+        num_envs, rows = len(value), rows_per_pass(value.device, critic.input_size)
         obs = {key: steps["obs", *key] for key in critic.inputs}
         slot_of_step = truncated.cumsum(1) - 1
         # What follows a step and is not the next step's observation: each final observation, and the last one.
@@ -37,7 +37,7 @@ class ValuePass:
 
         if critic.recurrent:
             moments = [(slot_of_step < s).sum(1) for s in range(len(successors) - 1)]
-            for envs in _chunks(num_envs, rows // BLOCK_STEPS):
+            for envs in _chunks(num_envs, max(1, rows // BLOCK_STEPS)):
                 inputs = _rows(obs, envs), _rows(memory, envs), steps["is_init",][envs]
                 memories = self._unroll(*inputs, value[envs], [moment[envs] for moment in moments])
                 for s, (successor, after) in enumerate(zip(successors, memories)):

@@ -69,7 +69,12 @@ class TaskEnv(Env):
     def __init__(self, task: Task) -> None:
         if not hasattr(task, "generator"):
             raise UsageError(f"{type(task).__name__}.__init__ must call super().__init__(num_envs, action_space, ...).")
-        fields = describe(as_groups(task.observe()), task.num_envs, task.device)
+        try:
+            first = task.observe()
+        except (KeyError, AttributeError, TypeError):  # Its state exists only after a reset.
+            task.reset(torch.ones(task.num_envs, dtype=torch.bool, device=task.device), None)
+            first = task.observe()
+        fields = describe(as_groups(first), task.num_envs, task.device)
         super().__init__(task, task.num_envs, EnvSpec(fields, task.single_action_space, task.device))
         self.capturable = task.capturable
         self._clip = BoxClip(self.spec)

@@ -21,8 +21,8 @@ def uncompiled() -> Iterator[None]:
 
 
 def is_fused() -> bool:
-    """Whether this code is being traced for Inductor, and not run or exported."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    """Whether this code is being traced for Inductor. Exporters trace too, so they run within `uncompiled`."""
+    return torch.compiler.is_compiling() and not _paused
 
 
 def compiled(function: Any, enabled: bool) -> Callable[..., Any]:

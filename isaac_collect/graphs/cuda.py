@@ -1,7 +1,9 @@
 """The code that only a GPU can run."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
 
 import torch
 
@@ -20,38 +22,66 @@ class CudaCapturer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        # Destroying a graph frees the cuBLAS workspace of its stream, so two live capturers should not share one.
+        # torch hands streams out in turn, from a pool.
+        taken = [other._stream for other in _capturers]
+        offered = [torch.cuda.Stream(device) for _ in range(len(taken) + 1)]
+        self._stream: torch.cuda.Stream = next((s for s in offered if s not in taken), offered[0])
+        _capturers.add(self)
+        self.new_pool()
+
+    def new_pool(self) -> None:
+        """A pool ends with its last graph."""
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(
         self, function: Callable[[], None], generators: Iterable[torch.Generator], undo: Callable[[], None]
     ) -> Callable[[], None]:
-        with torch.cuda.device(self._device):
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
+        # The outer stream context also brings the process back to its own stream after a failed capture.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             # cuBLAS and cuDNN allocate a workspace per stream on first use, which must not happen in the capture.
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                for _ in range(_WARM_UP_RUNS):
-                    function()
-                    undo()
-            torch.cuda.current_stream().wait_stream(self._stream)
-
-            graph = torch.cuda.CUDAGraph()
+            for _ in range(_WARM_UP_RUNS):
+                function()
+                undo()
             default = torch.cuda.default_generators[self._device.index]  # The capture registers this one itself.
             for generator in generators:
                 if generator.device.type == "cuda" and generator_id(generator) != generator_id(default):
                     graph.register_generator_state(generator)
-            collecting = gc.isenabled()
-            gc.collect()
-            gc.disable()  # Freeing an old graph in mid-capture would invalidate the capture.
             try:
-                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                with (
+                    _undisturbed(),
+                    torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+                ):
                     function()
             except RuntimeError as error:
-                raise CaptureError(f"CUDA refused the capture: {error}\nUse execution=eager to go on.") from error
-            finally:
-                if collecting:
-                    gc.enable()
+                raise CaptureError(
+                    f"CUDA refused the capture: {error}\nIf you hold a tensor that was computed from the policy with "
+                    "gradients on, detach or delete it. Otherwise start again with execution=eager."
+                ) from error
+        main.wait_stream(self._stream)
         return graph.replay  # It runs on the current stream, in order with the simulator's kernels.
+
+
+_capturers: WeakSet[CudaCapturer] = WeakSet()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.collect()
+    gc.disable()  # Freeing an old graph in mid-capture would invalidate the capture.
+    # So would an autograd node that a user's tensor keeps tied to the default stream. Newer torch can move it.
+    override = getattr(torch.autograd.graph, "set_override_stale_capture_stream", lambda enabled: None)
+    was_overriding = getattr(torch._C, "_override_stale_capture_stream", bool)()
+    override(True)
+    try:
+        yield
+    finally:
+        override(was_overriding)
+        if collecting:
+            gc.enable()
 
 
 def mark(device: torch.device) -> torch.cuda.Event:

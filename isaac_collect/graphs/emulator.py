@@ -66,6 +66,8 @@ class Recording(TorchDispatchMode):
             self._scalars[storage_id(args[0])] = args[0]
         elif "index_put" in name and storage_id(args[2]) in self._scalars:
             raise self._rules.refuse("x[indices] = number", f"{PYTHON_DATA} or index_fill_")
+        elif name == "aten::copy_" and storage_id(args[1]) in self._scalars:
+            raise self._rules.refuse("x[i, j] = number", f"{PYTHON_DATA} or x[i, j].fill_(number)")
         # Aliases pin the address and shape of this moment, whatever is rebound or reshaped later.
         pinned: Any = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)
@@ -107,6 +109,12 @@ class Recording(TorchDispatchMode):
             else:
                 continue
             raise refusal((ours or theirs).where, problem)
+
+    def check_device(self, device: torch.device) -> None:
+        """A kernel takes a 0-d host tensor by value, so a graph would freeze it, and would never run host ops."""
+        for signature in self._signatures:
+            if any(self._outside[key].device.type != device.type for _, key in signature.addresses):
+                raise refusal(signature.where, f"A tensor used here is not on {device}. Create it with device=")
 
     def replay(self) -> None:
         with torch.no_grad():

@@ -59,6 +59,7 @@ class Executor:
         self.device = device
         self.graphs: dict[str, Graph] = {}
         self._compile = compile
+        self._cuda = CudaCapturer(device) if self.mode == "cuda_graph" else None
         self._fingerprint: list | None = None
 
     @property
@@ -70,7 +71,8 @@ class Executor:
         if self._fingerprint is not None and (not self.captures or self._fingerprint == fingerprint(watched)):
             return
         self.invalidate()
-        cuda = CudaCapturer(self.device) if self.mode == "cuda_graph" else None
+        if cuda := self._cuda:
+            cuda.new_pool()
         for name, function in functions().items():
             self.graphs[name] = self._capture(name, function, cuda) if self.captures else Graph(function, function)
         self._fingerprint = fingerprint(watched) if self.captures else []
@@ -92,6 +94,7 @@ class Executor:
             journal.undo()
             first.check_same(recording)
             if cuda:
+                recording.check_device(self.device)
                 replay = cuda.capture(function, journal.generators, journal.undo)
                 _compare(name, function, replay, journal)
             else:

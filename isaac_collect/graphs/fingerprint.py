@@ -1,5 +1,6 @@
 """What a graph freezes about the objects it was captured from: addresses of tensors, and plain Python values."""
 
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -35,6 +36,8 @@ def _children(value: Any) -> list:
         if len(value) > _MAX_ITEMS:
             return []
         return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, MethodType):
         return [value.__self__]
     if isinstance(value, FunctionType):

@@ -57,7 +57,7 @@ def objection(op: Any, args: tuple, kwargs: dict) -> str | None:
         return "checks a tensor std on the host. Sample as mean + std * torch.randn(...)"
     if name == "aten::repeat_interleave" and kwargs.get("output_size") is not None:
         return None
-    if name == "aten::lift_fresh" and args[0].dim() > 0:  # 0-d ones come from `x[i] = 1.0`, which is a fill.
+    if name == "aten::lift_fresh" and args[0].dim() > 0:  # 0-d ones come from `x[:, i] = 1.0`, which is a fill.
         return PYTHON_DATA
     if torch.Tag.data_dependent_output in op.tags:
         return _HOST_READ

@@ -29,7 +29,7 @@ class Loss:
     ) -> None:
         self._policy, self._config, self._minibatches, self._extra = policy, config, minibatches, extra
         self._compile = compile
-        self.entropy_coef = torch.full((), config.entropy_coef, device=policy.version.device)
+        self.entropy_coef = torch.full((), float(config.entropy_coef), device=policy.version.device)
         builtin = all(isinstance(getattr(policy, role), BuiltinNetwork) for role in ROLES)
         self._in_one_stage = compiled(self._all_stages, compile) if builtin and not minibatches.recurrent else None
         self._first_stage, self._last_stage = compiled(self._encode, compile), compiled(self._objective, compile)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from isaac_collect.devices import rows_per_pass
 from isaac_collect.errors import UsageError
+from isaac_collect.policy.actor_critic import ActorCritic
 
 
 class Minibatches:
@@ -15,9 +16,8 @@ class Minibatches:
     A minibatch goes through the networks in `passes` pieces, whose gradients add up, so memory stays bounded.
     """
 
-    def __init__(
-        self, num_envs: int, num_steps: int, count: int, recurrent: bool, device: torch.device, in_one_pass: bool
-    ) -> None:
+    def __init__(self, policy: ActorCritic, num_envs: int, num_steps: int, count: int, in_one_pass: bool) -> None:
+        device, recurrent = policy.version.device, policy.actor.recurrent or policy.critic.recurrent
         self.count, self.recurrent = count, recurrent
         self._units = num_envs if recurrent else num_envs * num_steps
         if self._units < count:
@@ -26,8 +26,9 @@ class Minibatches:
                 f"num_mini_batches={count}, but there are only {self._units} {what}. Lower it, or add envs."
             )
         size = math.ceil(self._units / count)
+        row_size = max(policy.actor.input_size, policy.critic.input_size) * (num_steps if recurrent else 1)
         # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
-        self.passes = 1 if in_one_pass else math.ceil(size / rows_per_pass(device))
+        self.passes = 1 if in_one_pass else math.ceil(size / rows_per_pass(device, row_size))
         size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
         position = (

@@ -20,7 +20,7 @@ from isaac_collect.learn.loss import TERMS, ExtraLoss, Loss
 from isaac_collect.learn.minibatches import Minibatches
 from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.policy.actor_critic import ActorCritic
-from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
+from isaac_collect.tensors import Leaves, copy_together, dotted, flatten, snapshot
 
 
 class PPO:
@@ -62,10 +62,8 @@ class PPO:
         self._batch = snapshot(fake) if self._executor.captures else {}
 
         num_envs, num_steps = fake_batch["steps"].shape
-        recurrent = policy.actor.recurrent or policy.critic.recurrent
-        self._minibatches = Minibatches(
-            num_envs, num_steps, config.num_mini_batches, recurrent, device, in_one_pass=extra_loss is not None
-        )
+        self._minibatches = Minibatches(policy, num_envs, num_steps, config.num_mini_batches, extra_loss is not None)
+        recurrent = self._minibatches.recurrent
         self._loss = Loss(policy, config, self._minibatches, extra_loss, compile)
         self._optimizer = FlatOptimizer(policy, config)
         self._compute_change = compiled(self._optimizer.compute_change, compile)
@@ -149,7 +147,7 @@ class PPO:
                     f"on {expected[2]}. Build PPO from the fake_tensordict() of the collector that feeds it."
                 )
         if self._executor.captures:
-            torch._foreach_copy_(list(self._batch.values()), [leaves[key] for key in self._batch])
+            copy_together([(target, leaves[key]) for key, target in self._batch.items()])
         else:
             self._optimizer.bind(self.policy)
             self._batch = {key: leaves[key] for key in self._shapes}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from isaac_collect.errors import UsageError, require
+from isaac_collect.graphs.compiler import uncompiled
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.network import BuiltinNetwork, Network
 from isaac_collect.policy.torchscript import Stateless, WithHidden, WithHiddenAndCell
@@ -57,7 +58,7 @@ def export_policy(policy: ActorCritic, folder: Path, deployment: dict[str, Any])
     """Write policy.onnx, and policy.pt where torch still has TorchScript. Returns a line about each."""
     actor = copy.deepcopy(policy.actor).cpu().eval().requires_grad_(False)
     folder.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), uncompiled():
         warnings.simplefilter("ignore")  # Both exporters warn about their own internals.
         lines = [_keep_if_right(folder / "policy.onnx", lambda path: _export_onnx(actor, path, deployment))]
         if not hasattr(torch.jit, "script"):

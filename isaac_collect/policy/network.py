@@ -52,6 +52,7 @@ class Network(nn.Module):
         self.vector_keys = [key for key, field in inputs.items() if not is_image(field)]
         self.image_keys = [key for key, field in inputs.items() if is_image(field)]
         self.vector_dim = sum(math.prod(inputs[key].shape) for key in self.vector_keys)
+        self.input_size = sum(math.prod(field.shape) for field in inputs.values())
         self.normalizer = Normalizer(self.vector_dim) if normalize_obs and self.vector_keys else None
         self.distribution: Any = distribution  # None for a critic
         self.output_dim = 1 if distribution is None else distribution.width

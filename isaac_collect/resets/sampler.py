@@ -68,7 +68,8 @@ class Sampler(InputSource):
         position = (self.cursor - 1 + done.cumsum(0)) % len(self._queue)
         if self._learns and terminated is not None:
             failed = terminated if self._failed is None else self._ask_failed(ended)
-            self._outcomes.scatter_(0, torch.where(done, position, len(self._queue)), 2 * self.row + failed)
+            # The other envs all write 0 to the scratch entry, so that their race has one result.
+            self._outcomes.scatter_(0, torch.where(done, position, len(self._queue)), (2 * self.row + failed) * done)
         local = self._queue.index_select(0, position)
         self.row.copy_(torch.where(done, local * self._world_size + self._rank, self.row))
         self.cursor += done.sum()

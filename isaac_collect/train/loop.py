@@ -59,7 +59,7 @@ def _learn(trainer: Trainer, folder: RunFolder, reporter: "_Reporter | None", sa
         if reporter:
             reporter.loggers.attach(folder.save(state, config.keep_checkpoints, is_best))
 
-    with _stop_signals() as stop:
+    with stop_signals() as stop:
         while trainer.iteration < config.iterations:
             try:
                 with _profile(folder) if trainer.iteration + 1 == profiled else nullcontext():
@@ -128,7 +128,7 @@ class _Reporter:
 
 
 @contextmanager
-def _stop_signals() -> Iterator[threading.Event]:
+def stop_signals() -> Iterator[threading.Event]:
     """SIGINT and SIGTERM end the run after this iteration. A second Ctrl-C ends it at once."""
     stop = threading.Event()
 

@@ -100,8 +100,10 @@ def test_every_registered_agent_config_converts_or_is_refused_by_name():
 
 def test_cartpole_trains_with_no_setting_but_the_env_count(tmp_path):
     run("train", f"task={CARTPOLE}", "num_envs=64", "iterations=40", f"run_dir={tmp_path}")
-    lines = metrics(tmp_path)
-    assert len(lines) == 40 and lines[-1]["first_ratio_error"] < 1e-4 and lines[-1]["episode_return"] > 0
+    with build(CARTPOLE) as env:
+        policies = small_policy(env), ic.load_policy(tmp_path)
+        before, after = (ic.Collector(env, policy, 100).collect()["steps", "reward"].mean() for policy in policies)
+    assert after > before + 0.005, (before, after)  # of at most 0.05 per step
 
 
 @pytest.mark.parametrize("policy", ["mlp", "lstm"])
