@@ -52,6 +52,7 @@ def _add_layer(base: Settings, layer: Settings) -> Settings:
 def _check_keys(layer: Settings, known: Settings) -> None:
     paths = [*known, *(f"{group}.{name}" for group in ("resets", "wandb") for name in known[group])]
     paths += [f"ppo.{name}" for name in asdict(PPOConfig())] + [f"policy.{name}" for name in default_settings()]
+    paths += [f"sim.{name}" for name in ("headless", "physics", "renderer", "visualizer")]
     for key, value in layer.items():
         if key not in known:
             nested = [path for path in paths if path.endswith(f".{key}")]

@@ -1,5 +1,6 @@
 """Everything in which Isaac Lab 2.3 and 3.0 differ. The 2.3 branches follow its source, and have not been run."""
 
+import argparse
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from isaac_collect.errors import UsageError
+from isaac_collect.errors import UsageError, check_choice
 
 
 @cache
@@ -92,6 +93,11 @@ def with_display(env_cfg: Any, options: dict[str, Any], viewer: bool, video: Pat
         return options
     options = dict(options)
     wants_window = not options.pop("headless", True)  # 3.0 is headless unless a visualizer is named
+    parser = argparse.ArgumentParser(add_help=False)
+    importlib.import_module("isaaclab.app").add_launcher_args(parser)
+    known = sorted({*vars(parser.parse_args([])), "headless", "physics", "renderer", "enable_cameras", "require_kit"})
+    for name in options:  # The launcher would ignore a typo.
+        check_choice("key", f"sim.{name}", (f"sim.{option}" for option in known))
     if viewer or video or wants_window:
         options.setdefault("visualizer", ["newton"])
     if isinstance(options.get("visualizer"), str):

@@ -1,7 +1,7 @@
 """What the Isaac Lab and mjlab adapters share. Hooks are on the env only for the length of a call."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import gymnasium
@@ -39,6 +39,7 @@ class SimulatorEnv(Env):
         self.unwrapped, self._outer = env.unwrapped, _checked_wrappers(env)
         device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
         self._scene = scene
+        self._loaded: dict[str, Any] | None = None
         self._rehearsal = Rehearsal(self.unwrapped, device)
         self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
         self.finite_horizon = bool(getattr(self.unwrapped.cfg, "is_finite_horizon", False))
@@ -84,12 +85,28 @@ class SimulatorEnv(Env):
             return self._compute(groups)
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
-        with self._writing(lambda: inputs):
+        with self._writing(lambda: inputs), self._keeping_loaded_curriculum():
             obs, extras = self._outer.reset()
         self.log.add(extras, count=False)
         if inputs is not None and self.apply is None:
             self._scene.check_held(inputs)
         return as_groups(obs)
+
+    def _keeping_loaded_curriculum(self) -> Any:
+        """The first reset after a load runs the curriculum, which sets what follows from the step counter. It would
+        also grade episodes that never ran, so the loaded state is put back straight after.
+        """
+        state, self._loaded = self._loaded, None
+        manager = getattr(self.unwrapped, "curriculum_manager", None)
+        if state is None or manager is None:
+            return nullcontext()
+        compute = manager.compute
+
+        def compute_and_reload(*args: Any, **kwargs: Any) -> None:
+            compute(*args, **kwargs)
+            load_curriculum(self.unwrapped, state)
+
+        return replaced(manager, "compute", compute_and_reload)
 
     def _writing(self, before_reset: Callable[[], TensorDict | None]) -> Any:
         """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
@@ -126,6 +143,7 @@ class SimulatorEnv(Env):
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         load_curriculum(self.unwrapped, state)
+        self._loaded = state
         return False
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,8 @@ from isaac_collect.train.agent_config import convert
 
 _DEFAULT_AGENT = "rsl_rl_cfg_entry_point"
 _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command line.
+
+log = logging.getLogger("isaac_collect")
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,8 @@ class IsaacLabSource(Source):
         config, agent_config = self._configs(entry, play=False)
         if hasattr(config, "possible_agents"):
             raise UsageError(f"{self.name} has several agents, which isaac_collect lacks. Use a single-agent task.")
+        if agent is None and entry is None:
+            log.info("%s has no rsl_rl agent config, so the launcher's own defaults apply.", self.name)
         defaults = {"num_envs": config.scene.num_envs, "stagger": True}
         return defaults | (convert(agent_config, ppo_overrides) if agent_config else {})
 

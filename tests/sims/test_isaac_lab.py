@@ -253,6 +253,7 @@ def test_the_curriculum_is_saved():
         state = collector.state_dict()
     with build(MANAGED, configure) as env:
         ic.Collector(env, small_policy(env), 7).load_state_dict(state)
+        env.reset()
         term = env.unwrapped.curriculum_manager._term_cfgs[0].func
         assert env.unwrapped.common_step_counter == 7 and term.calls == 3 and (term.level == 3).all()
 
@@ -314,6 +315,8 @@ def test_presets_and_other_spaces(preset, tmp_path):
         "train",
         "task=IsaacContrib-Cartpole-Showcase-Direct",
         f"presets={preset}",
+        "sim.headless=true",
+        "sim.physics=newton_mjwarp",
         "num_envs=8",
         "iterations=2",
         f"run_dir={tmp_path}",

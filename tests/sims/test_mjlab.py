@@ -127,7 +127,8 @@ def test_terrain_levels_are_saved():
         terrain.terrain_levels[:] = torch.arange(8) % 3
         state = env.state_dict()
         terrain.terrain_levels.zero_()
-        env.load_state_dict(state)
+        env.load_state_dict(state | {"env": {"common_step_counter": 1000}})
+        env.reset()
         assert torch.equal(
             env.unwrapped.scene.env_origins, terrain.terrain_origins[torch.arange(8) % 3, terrain.terrain_types]
         )
