@@ -60,7 +60,9 @@ class Layout:
         steps = nest({key: field.zeros(n, t, device=device) for key, field in self.per_step.items()})
         rest = nest({key: field.zeros(n, device=device) for key, field in self.per_env.items()})
         rest["memory"] = {"actor": {}, "critic": {}} | rest.get("memory", {})
-        return TensorDict({"steps": TensorDict(steps, [n, t], device, names=[None, "time"]), **rest}, [n], device)
+        batch = TensorDict({"steps": TensorDict(steps, [n, t], device), **rest}, [n], device)
+        batch["steps"].names = [None, "time"]  # Afterwards: older tensordict clears the names of what it takes in.
+        return batch
 
 
 def _under(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:

@@ -55,6 +55,11 @@ def check_flag(name: str, value: object) -> None:
         raise UsageError(f"{name}={value!r} is not valid. Set it to true or false.")
 
 
+def check_state(owner: str, state: Any, key: str) -> None:
+    if key not in state:
+        raise UsageError(f"This is not the state of a {owner}. Pass what its state_dict() returned.")
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency."""
     try:
@@ -68,6 +73,8 @@ def require(module: str, extra: str) -> ModuleType:
 def import_named(name: str) -> Any:
     """Import `module` or `module:attribute`."""
     module_name, _, attribute = name.partition(":")
+    if module_name.endswith(".py"):
+        raise UsageError(f"{name} names a file. Name the module, without .py, and run from the folder that holds it.")
     try:
         found = importlib.import_module(module_name)
     except (ModuleNotFoundError, ValueError, TypeError) as error:

@@ -224,6 +224,11 @@ def test_an_env_whose_shapes_change_is_refused(tamper, message):
         collector.collect()
 
 
+class Swapped(Walk):
+    def step(self, action):
+        return super().step(action)[::-1]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -232,6 +237,11 @@ def test_an_env_whose_shapes_change_is_refused(tamper, message):
         (lambda: ic.make("cartpole", hide_velocty=True), "hide_velocity"),
         (lambda: ic.make("cartpole", device="cuda:99"), "device=cuda:99"),
         (lambda: ic.wrap(object()), "Cannot wrap"),
+        (lambda: ic.wrap(Walk), "instance"),
+        (lambda: ic.Collector(Swapped(), small_policy(Walk()), 2).collect(), "in that order"),
+        (lambda: ic.evaluate(Walk(), small_policy(Walk()), {"x": [1.0]}), r"cannot use the reset fields {'x': \[\]}"),
+        (lambda: small_policy(Walk(), "gru").actor.step(torch.zeros(1, 2), None), "initial_memory"),
+        (lambda: ic.Collector(Walk(), small_policy(Walk()), 2).load_state_dict({}), "not the state"),
         (lambda: ic.ActorCritic(Walk(), obs_groups={"critic": ["stat"]}), "'stat'.*'start'"),
         (lambda: ic.ActorCritic(Walk(), rnn="rnn"), "lstm, gru"),
         (lambda: ic.Collector(Walk(), small_policy(Walk()), 0), "num_steps=0"),

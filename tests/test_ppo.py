@@ -139,12 +139,18 @@ def test_acting_and_learning_agree_while_the_normaliser_moves(space):
     assert policy.critic.normalizer.count == 15 * 6 * 10
 
 
-def test_first_ratio_error_shows_a_disagreement():
+def test_first_ratio_error_shows_a_disagreement(caplog):
     env = ScriptedEnv.random()
     collector, ppo, _ = train(env, small_policy(env, "lstm"), 1)
     batch = collector.collect().clone()
     batch["memory", "actor", "c"].add_(1)
     assert ppo.update(batch)["first_ratio_error"] > 1e-3
+    batch["steps", "log_prob"].add_(1)
+    ppo.update(batch)
+    ppo.update(batch)
+    assert caplog.text.count("disagree") == 1
+    with pytest.raises(ic.UsageError, match="collector's policy"):
+        ic.PPO(small_policy(env, "gru"), batch)
 
 
 def test_the_normaliser_holds_the_statistics_of_all_valid_steps():

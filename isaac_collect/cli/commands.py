@@ -1,5 +1,6 @@
 """What each command does with its settings."""
 
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,8 @@ def play(settings: Settings) -> None:
 
 def evaluate(settings: Settings) -> None:
     folder, checkpoint = _open_run(settings)
-    out = _path(settings, "out", folder.path / "evaluation.csv")
+    names = chain(["evaluation.csv"], (f"evaluation_{number}.csv" for number in count(2)))
+    out = _path(settings, "out", next(folder.path / name for name in names if not (folder.path / name).exists()))
     defaults: Settings = (
         _ON_ANY_MACHINE | {"resets": {"order": "shuffle", "weights": None}}
         if "path" in settings.get("resets", {})

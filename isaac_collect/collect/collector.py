@@ -18,7 +18,7 @@ from isaac_collect.devices import load_generator, make_generator
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.spec import check_obs
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_count
+from isaac_collect.errors import UsageError, check_choice, check_count, check_state
 from isaac_collect.graphs.executor import Executor, in_turn
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.timer import Timer
@@ -62,7 +62,9 @@ class Collector:
         check_choice("final_obs", final_obs, FINAL_OBS)
         check_choice("nonfinite", nonfinite, ("skip", "raise"))
         if not isinstance(policy, ActorCritic):
-            raise UsageError("The policy must be an ic.ActorCritic. Pass your own modules as its actor= and critic=.")
+            raise UsageError(
+                "Collector takes the env, then an ic.ActorCritic. Your own modules go in its actor= and critic=."
+            )
         self.env = env = wrap(env)
         self.policy, self.num_steps = policy, num_steps
         policy.check_fits(env.spec)
@@ -172,6 +174,7 @@ class Collector:
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A Task with the same env count goes on in mid-episode. Any other env starts new episodes."""
+        check_state("Collector", state, "sampler")
         load_generator(self._generator, state["generator"])
         goes_on = self.env.load_state_dict(state["env"])
         if self._sampler:

@@ -1,5 +1,6 @@
 """The default meaning of a reset row on Isaac Lab and mjlab: root and joint state, per asset."""
 
+import logging
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -12,7 +13,10 @@ from isaac_collect.tensors import Key, Leaves, dotted, flatten
 
 QUANTITIES = ("root_pose", "root_velocity", "joint_position", "joint_velocity")  # in the order they are written
 _KINDS = ("articulation", "rigid_object")
-_OWN_WRITER = "or write it yourself with ic.wrap(env, apply=...)"
+_JOIN = "Pick or join columns with fields, as in resets.fields={joint_position:[a,b]}"
+_OWN_WRITER = "or write rows yourself with apply"
+
+log = logging.getLogger("isaac_collect")
 
 
 def reorder_quaternions(fields: Leaves, stored: str | None, wanted: str | None) -> Leaves:
@@ -51,13 +55,12 @@ class SceneState(ABC):
                 path = ("robot" if "robot" in widths else next(iter(widths)), *path)
             if len(path) != 2 or path[1] not in widths.get(path[0], {}):
                 known = [f"{asset}.{quantity}" for asset, has in widths.items() for quantity in has]
-                raise UsageError(
-                    f"{unknown('reset field', dotted(key), known)} Leave it out with fields=, {_OWN_WRITER}."
-                )
+                raise UsageError(f"{unknown('reset field', dotted(key), known)} {_JOIN}, {_OWN_WRITER}.")
             width = widths[path[0]][path[1]]
             if value[0].numel() != width:
                 raise UsageError(
-                    f"The field {dotted(key)!r} has width {value[0].numel()} in row 0 on. The scene needs {width}."
+                    f"The field {dotted(key)!r} has width {value[0].numel()} from row 0 on. The scene needs {width}"
+                    + (f", for the joints {self.env.scene[path[0]].joint_names}." if "joint" in path[1] else ".")
                 )
             targets.append((key, path[0], value.reshape(len(value), width).float()))
         if not targets:
@@ -65,7 +68,8 @@ class SceneState(ABC):
         return sorted(targets, key=lambda target: QUANTITIES.index(target[0][-1]))
 
     def check(self, example: TensorDict) -> None:
-        self._targets(example)
+        for asset in dict.fromkeys(asset for key, asset, _ in self._targets(example) if "joint" in key[-1]):
+            log.info("Reset rows give the joints of %s in this order: %s", asset, self.env.scene[asset].joint_names)
 
     def apply(self, env: Any, env_ids: Tensor, inputs: TensorDict) -> None:
         for key, asset, value in self._targets(inputs):

@@ -13,7 +13,7 @@ from isaac_collect.devices import load_generator, make_generator, mix_seed, reso
 from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, BoxClip, Env, Request, Step
 from isaac_collect.envs.spec import EnvSpec, as_groups, check_per_env, describe
 from isaac_collect.errors import UsageError, check_count
-from isaac_collect.tensors import Leaves, flatten, snapshot
+from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
 
 
 class Task(ABC):
@@ -87,7 +87,16 @@ class TaskEnv(Env):
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         self._elapsed.zero_()
-        self.unwrapped.reset(torch.ones_like(self._elapsed, dtype=torch.bool), inputs)
+        try:
+            self.unwrapped.reset(torch.ones_like(self._elapsed, dtype=torch.bool), inputs)
+        except (KeyError, IndexError, RuntimeError) as error:
+            if inputs is None:
+                raise
+            given = {dotted(key): list(x.shape[1:]) for key, x in flatten(inputs).items()}
+            raise UsageError(
+                f"{type(self.unwrapped).__name__}.reset cannot use the reset fields {given}: {error}\n"
+                "Rename or join a dataset's columns with fields, as in resets.fields={position:[x,y]}."
+            ) from error
         return as_groups(self.unwrapped.observe())
 
     def step(self, action: Tensor, request: Request) -> Step:
@@ -96,6 +105,8 @@ class TaskEnv(Env):
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated).")
         check_per_env(self.num_envs, reward=result[0], terminated=result[1])
+        if result[0].dtype == torch.bool and result[1].is_floating_point():
+            raise UsageError(f"{type(task).__name__}.step must return (reward, terminated), in that order.")
         # All three may be views of the state, which the reset is about to overwrite.
         reward, terminated = result[0].clone(), result[1].to(torch.bool, copy=True)
         final = {}

@@ -17,7 +17,7 @@ from isaac_collect.envs.mjlab import MjlabEnv
 from isaac_collect.envs.rehearsal import class_names
 from isaac_collect.envs.simulator import SimulatorEnv
 from isaac_collect.envs.task import Task, TaskEnv
-from isaac_collect.errors import UsageError, check_choice, check_number
+from isaac_collect.errors import UsageError, check_choice, check_number, unknown
 
 
 def wrap(
@@ -54,7 +54,8 @@ def wrap(
 
 def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", seed: int = 0, **options: Any) -> Env:
     """Build a built-in task: `cartpole` or `recall`."""
-    check_choice("built-in task", name, TASKS)
+    if name not in TASKS:
+        raise UsageError(f"{unknown('built-in task', name, TASKS)} For a simulator's task, use ic.launch or ic.wrap.")
     task: Any = TASKS[name]
     for option in options:
         check_choice(f"option of {name}:", option, list(inspect.signature(task).parameters)[3:])
@@ -62,6 +63,8 @@ def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", se
 
 
 def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
+    if isinstance(env, type):
+        raise UsageError(f"{env.__name__} is a class. Pass an instance of it.")
     core = getattr(env, "unwrapped", env)
     kinds = class_names(core)
     is_isaac_lab, is_mjlab = bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv"}), "ManagerBasedRlEnv" in kinds

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from isaac_collect.graphs.journal import generator_id, storage_id, tensors_in
-from isaac_collect.graphs.rules import PYTHON_DATA, PythonRules, caller, objection, refusal
+from isaac_collect.graphs.rules import PythonRules, caller, objection, refusal
 
 
 @dataclass
@@ -64,10 +64,6 @@ class Recording(TorchDispatchMode):
             raise self._rules.refuse(name.removeprefix("aten::"), reason)
         if name == "aten::lift_fresh":
             self._scalars[storage_id(args[0])] = args[0]
-        elif "index_put" in name and storage_id(args[2]) in self._scalars:
-            raise self._rules.refuse("x[indices] = number", f"{PYTHON_DATA} or index_fill_")
-        elif name == "aten::copy_" and storage_id(args[1]) in self._scalars:
-            raise self._rules.refuse("x[i, j] = number", f"{PYTHON_DATA} or x[i, j].fill_(number)")
         # Aliases pin the address and shape of this moment, whatever is rebound or reshaped later.
         pinned: Any = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)

@@ -20,7 +20,8 @@ _LIBRARIES = tuple(
 _HOST_READ = "reads a tensor on the host. Keep the value on the device, and select with torch.where"
 _DATA_SHAPE = "has a shape that depends on the data. Keep all rows, and select with torch.where"
 _MASK = "indexes with a boolean mask, which reads it on the host. Use torch.where(mask, new, old) and copy_"
-PYTHON_DATA = "builds a tensor from Python data. Build it once, in __init__, or use torch.full"
+_PYTHON_DATA = "builds a tensor from Python data. Build it once, in __init__, or use torch.full"
+_ASSIGNMENT = "copies from the host. Use masked_fill_, index_fill_ or x[i, j].fill_"
 
 _HOST_METHODS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
 _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
@@ -58,7 +59,7 @@ def objection(op: Any, args: tuple, kwargs: dict) -> str | None:
     if name == "aten::repeat_interleave" and kwargs.get("output_size") is not None:
         return None
     if name == "aten::lift_fresh" and args[0].dim() > 0:  # 0-d ones come from `x[:, i] = 1.0`, which is a fill.
-        return PYTHON_DATA
+        return _PYTHON_DATA
     if torch.Tag.data_dependent_output in op.tags:
         return _HOST_READ
     if torch.Tag.dynamic_output_shape in op.tags:
@@ -84,7 +85,12 @@ class PythonRules(TorchFunctionMode):
         if name in _HOST_METHODS:
             raise self.refuse(name, _HOST_READ)
         if name in _CONSTRUCTORS and not any(isinstance(a, Tensor) for a in args[_CONSTRUCTORS[name] :]):
-            raise self.refuse(name, PYTHON_DATA)
+            raise self.refuse(name, _PYTHON_DATA)
+        if name == "__setitem__" and not isinstance(args[2], Tensor):
+            # Checked here, so that every version of torch gets the same answer: some copy the number from the host.
+            indices = [i for i in (args[1] if isinstance(args[1], tuple) else [args[1]]) if isinstance(i, Tensor)]
+            if indices or args[0][args[1]].dim() == 0:
+                raise self.refuse("x[index] = number", _ASSIGNMENT)
         if name == "one_hot" and (classes := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
             # Only the CPU kernel reads the indices to check them.
             return (args[0].unsqueeze(-1) == torch.arange(classes, device=args[0].device)).long()

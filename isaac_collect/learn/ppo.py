@@ -1,5 +1,6 @@
 """Proximal policy optimisation, with each minibatch as one graph."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from isaac_collect.batch import below, check_batch
 from isaac_collect.devices import load_generator, make_generator
-from isaac_collect.errors import UsageError, check_number
+from isaac_collect.errors import UsageError, check_number, check_state
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.graphs.executor import Executor, in_turn
 from isaac_collect.learn.config import PPOConfig
@@ -19,8 +20,10 @@ from isaac_collect.learn.gae import gae
 from isaac_collect.learn.loss import TERMS, ExtraLoss, Loss
 from isaac_collect.learn.minibatches import Minibatches
 from isaac_collect.learn.optimizer import FlatOptimizer
-from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.actor_critic import ROLES, ActorCritic
 from isaac_collect.tensors import Leaves, copy_together, dotted, flatten, snapshot
+
+_SUSPECT_RATIO_ERROR = 0.3  # far beyond the rounding of TF32 and bf16
 
 
 class PPO:
@@ -60,6 +63,15 @@ class PPO:
             fake = {key: x for key, x in fake.items() if key not in unread and key[:2] != ("steps", "next_obs")}
         self._shapes = {key: (x.shape, x.dtype, device) for key, x in fake.items()}
         self._batch = snapshot(fake) if self._executor.captures else {}
+
+        for role in ROLES:
+            memories = getattr(policy, role).fresh_memory(1), below(fake, "memory", role)
+            ours, theirs = ({dotted(key): list(x.shape[1:]) for key, x in memory.items()} for memory in memories)
+            if ours != theirs:
+                raise UsageError(
+                    f"The {role}'s memory is {ours}, and the batch's {theirs}. Use the collector's policy."
+                )
+        self._has_warned = False
 
         num_envs, num_steps = fake_batch["steps"].shape
         self._minibatches = Minibatches(policy, num_envs, num_steps, config.num_mini_batches, extra_loss is not None)
@@ -124,6 +136,7 @@ class PPO:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_state("PPO", state, "optimizer")
         self._optimizer.load_state_dict(state["optimizer"])
         self._loss.entropy_coef.copy_(state["entropy_coef"])
         load_generator(self._generator, state["generator"])
@@ -235,6 +248,13 @@ class PPO:
         singles = torch.stack([self._stats[0, len(TERMS)], rate, self._skipped, means[-1]])
         names = (*TERMS, "first_ratio_error", "learning_rate", "skipped_updates", "extra_loss")
         report = dict(zip(names, torch.cat([means[: len(TERMS)], singles]).tolist()))
+        if report["first_ratio_error"] > _SUSPECT_RATIO_ERROR and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("isaac_collect").warning(
+                "Acting and learning disagree (first_ratio_error %.2g). The batch is old or from another policy, or "
+                "the network has dropout or batch norm.",
+                report["first_ratio_error"],
+            )
         if self._extra_loss is None:
             del report["extra_loss"]
         return report

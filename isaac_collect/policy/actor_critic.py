@@ -76,6 +76,9 @@ class ActorCritic(nn.Module):
         self.register_buffer("version", torch.zeros((), dtype=torch.int64))
         self.to(self.spec.device)
 
+    def forward(self, *arguments: Any) -> None:
+        raise UsageError("A policy is not called. Use action, memory = policy.actor.step(obs, memory).")
+
     def _inputs(self, role: str) -> dict[Key, Field]:
         return {key: f for name in self.obs_groups[role] for key, f in self.spec.obs.items() if _names(name, key)}
 
@@ -161,15 +164,15 @@ def _distribution(
 def _build(
     role: str, inputs: dict[Key, Field], both: NetworkConfig, own: Any, distribution: Distribution | None
 ) -> Network:
-    settings = {"network": own} if isinstance(own, nn.Module) else dict(own or {})
+    settings = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
     for name in settings:
         check_choice(f"{role} setting", name, (*asdict(both), "network"))
     module = settings.pop("network", None)
     config = replace(both, **settings)
     if module is None:
         return BuiltinNetwork(inputs, config, distribution)
-    if isinstance(module, str):
-        factory = import_named(module)
+    if isinstance(module, str | type):
+        factory = import_named(module) if isinstance(module, str) else module
         if not (isinstance(factory, type) and issubclass(factory, nn.Module)):
             raise UsageError(f"{role}.network={module} is not a torch.nn.Module class. Name one as module:Class.")
         shapes = {dotted(key): field.shape for key, field in inputs.items()}

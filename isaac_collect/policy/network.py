@@ -66,11 +66,13 @@ class Network(nn.Module):
         """Raw observations [n, ...] -> the deterministic action, or the value [n]; and the new memory."""
         groups = as_groups(obs)
         for key, field in self.inputs.items():
-            if key not in groups or groups[key].shape[1:] != field.shape:
-                raise UsageError(
-                    f"This network reads the group {dotted(key)!r}. Pass it with shape [n, *{field.shape}]."
-                )
-        output, new_memory = self(groups, flatten(memory))
+            if not isinstance(groups.get(key), Tensor) or groups[key].shape[1:] != field.shape:
+                shape = ", ".join(map(str, ("n", *field.shape)))
+                raise UsageError(f"This network reads the group {dotted(key)!r}. Pass it as a tensor [{shape}].")
+        leaves = {} if memory is None else flatten(memory)
+        if self.recurrent and not leaves:
+            raise UsageError("This network has memory. Pass initial_memory(n) first, and then what step returns.")
+        output, new_memory = self(groups, leaves)
         result = output.squeeze(-1) if self.distribution is None else self.distribution.mode(output)
         return result, TensorDict(nest(new_memory), [len(output)])
 
@@ -156,9 +158,10 @@ class UserNetwork(Network):
             widths = [math.prod(self.inputs[key].shape) for key in self.vector_keys]
             parts = self.normalizer(self.vector(obs)).split(widths, -1)
             obs |= {key: part.reshape(obs[key].shape) for key, part in zip(self.vector_keys, parts)}
-        output, new_memory = self.module.step(nest(obs), TensorDict(nest(memory), [n]))
-        new_memory = {} if new_memory is None else flatten(new_memory)
-        name = type(self.module).__name__
+        result, name = self.module.step(nest(obs), TensorDict(nest(memory), [n])), type(self.module).__name__
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise UsageError(f"{name}.step must return (output, memory), also if it has no memory.")
+        output, new_memory = result[0], {} if result[1] is None else flatten(result[1])
         if output.shape[:1] != (n,) or output.numel() != n * self.output_dim:
             raise UsageError(f"{name}.step returned shape {list(output.shape)}. Return [{n}, {self.output_dim}].")
         if {key: x.shape for key, x in new_memory.items()} != {key: x.shape for key, x in memory.items()}:

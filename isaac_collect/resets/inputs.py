@@ -63,7 +63,10 @@ class FixedInputs(InputSource):
         table.check()
         self._inputs = table.to(env.device).rows(torch.zeros(env.num_envs, dtype=torch.int64, device=env.device))
         self.capturable = not table.objects
-        env.check_inputs(self._inputs)
+        try:
+            env.check_inputs(self._inputs)
+        except ValueError as error:
+            raise UsageError(f"{error} (A dict is one fixed input. For many rows, use ic.ResetDataset.)") from error
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
         return self._inputs.clone()  # The env may change what it gets.

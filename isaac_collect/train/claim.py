@@ -62,6 +62,8 @@ def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
     except Exception:
         if is_ours and not resuming and _is_unused(folder):
             shutil.rmtree(folder.path, ignore_errors=True)
+            if config.run_dir is None and not any(folder.path.parent.iterdir()):
+                folder.path.parent.rmdir()
         raise
     finally:
         lock.release()

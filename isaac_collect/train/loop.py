@@ -33,6 +33,9 @@ def train(config: TrainConfig, resuming: bool = False) -> Path:
         folder = RunFolder(ranks.from_main(path))
         stack.enter_context(_log_file(folder))
         checkpoint = folder.load() if resuming and folder.has_checkpoint() else None
+        if checkpoint and checkpoint["iteration"] >= config.iterations:
+            log.info("The run has done %d iterations already. To go on, raise iterations=.", checkpoint["iteration"])
+            return folder.path
         env, dataset = stack.enter_context(open_task(config, ranks))
         trainer = Trainer(config, ranks, env, dataset, fresh=checkpoint is None)
         if checkpoint:
@@ -97,9 +100,8 @@ class _Reporter:
         self.loggers = Loggers(config, folder, trainer.iteration)
         layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
         interval = 0.1 if sys.stderr.isatty() else 5.0
-        total = max(config.iterations, trainer.iteration)
         self._bar = tqdm(
-            total=total, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
+            total=config.iterations, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
         )
         self._reward = "-"
 
