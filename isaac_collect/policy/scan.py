@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from isaac_collect.graphs.compiler import compiled
-from isaac_collect.policy.cells import Cell, State
+from isaac_collect.policy import lstm_block
+from isaac_collect.policy.cells import Cell, LSTMCell, State
 
 BLOCK_STEPS = 8
 
@@ -93,7 +94,11 @@ class _Block(torch.autograd.Function):
         # Detached, so that blocks which differ only in what needs a gradient share one compiled kernel.
         detached: list[Any] = [t if t is None else t.detach() for t in tensors]
         x, keep, w_in, w_rec, bias, *state = detached
-        forward, ctx.kernel = _kernels(compile, (len(state), x.shape, x.stride(), w_rec.shape, w_rec.dtype, x.device))
+        if cell is LSTMCell and not compile and w_rec.dtype == x.dtype:
+            forward, ctx.kernel = lstm_block.forward, lstm_block.backward
+        else:
+            signature = (len(state), x.shape, x.stride(), w_rec.shape, w_rec.dtype, x.device)
+            forward, ctx.kernel = _kernels(compile, signature)
         out, last, ctx.previous, ctx.saved = forward(cell, x, keep, w_in, w_rec, bias, tuple(state))
         ctx.cell, ctx.inputs = cell, (x, keep, w_in, w_rec)
         return out, *last
