@@ -22,7 +22,7 @@ from isaac_collect.errors import UsageError, check_choice, check_count, check_st
 from isaac_collect.graphs.executor import Executor, in_turn
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.timer import Timer
-from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.actor_critic import ActorCritic, check_fits
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, InputSource, describe_ended
 from isaac_collect.resets.sampler import Sampler
@@ -67,7 +67,7 @@ class Collector:
             )
         self.env = env = wrap(env)
         self.policy, self.num_steps = policy, num_steps
-        policy.check_fits(env.spec)
+        check_fits(policy, env.spec)
         self._executor = Executor(execution, env.device, compile)
         self._value_executor = Executor(execution, env.device, compile)
         self._value_pass = ValuePass(policy, compile)
@@ -259,7 +259,7 @@ class Collector:
             slots.used = bound
 
         def functions() -> dict[str, Callable[[], None]]:
-            self.policy.check_fits(env.spec)
+            check_fits(self.policy, env.spec)
             if self._whole_window:
                 return {"window": self._window}
             if self._executor.captures:

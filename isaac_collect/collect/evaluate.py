@@ -12,7 +12,7 @@ from isaac_collect.collect.health import is_finite
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_count
-from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.actor_critic import ActorCritic, check_fits
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.sampler import for_env
 from isaac_collect.tensors import Leaves, nest, select, snapshot
@@ -41,7 +41,7 @@ def run_episodes(
 ) -> TensorDict:
     """The first `count` episodes to start. Taking the first to end would favour short ones."""
     check_count("max_steps", max_steps)
-    policy.check_fits(env.spec)
+    check_fits(policy, env.spec)
     if env.no_final_obs:
         warnings.warn(f"{env.no_final_obs} So `obs` is the observation before the last step.", stacklevel=3)
     n, device, actor = env.num_envs, env.device, policy.actor

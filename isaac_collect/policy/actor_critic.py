@@ -89,19 +89,20 @@ class ActorCritic(nn.Module):
                 x = network.vector(flatten(batch["steps", "obs"])).flatten(0, 1)
                 network.normalizer.update(x, batch["steps", "valid"].flatten(), distributed)
 
-    def check_fits(self, spec: EnvSpec) -> None:
-        for key, field in (self.actor.inputs | self.critic.inputs).items():
-            if key not in spec.obs or spec.obs[key].shape != field.shape:
-                has = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
-                raise UsageError(
-                    f"The policy reads the group {dotted(key)!r} with shape {list(field.shape)}, and the env has "
-                    f"{has}. Use the env, with the options, that the policy was built for."
-                )
-        ours, theirs = self.spec.action_space, spec.action_space
-        if self.spec.action != spec.action or (not isinstance(ours, Box) and ours != theirs):
-            raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
-        if self.version.device != spec.device:
-            raise UsageError(f"The policy is on {self.version.device}. Move it to the env: policy.to('{spec.device}').")
+
+def check_fits(policy: ActorCritic, spec: EnvSpec) -> None:
+    for key, field in (policy.actor.inputs | policy.critic.inputs).items():
+        if key not in spec.obs or spec.obs[key].shape != field.shape:
+            has = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
+            raise UsageError(
+                f"The policy reads the group {dotted(key)!r} with shape {list(field.shape)}, and the env has "
+                f"{has}. Use the env, with the options, that the policy was built for."
+            )
+    ours, theirs = policy.spec.action_space, spec.action_space
+    if policy.spec.action != spec.action or (not isinstance(ours, Box) and ours != theirs):
+        raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
+    if policy.version.device != spec.device:
+        raise UsageError(f"The policy is on {policy.version.device}. Move it to the env: policy.to('{spec.device}').")
 
 
 def default_settings() -> dict[str, Any]:
