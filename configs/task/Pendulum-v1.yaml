@@ -1,2 +1,5 @@
-iterations: 100
-ppo: {gamma: 0.9}
+num_steps_per_env: 200
+iterations: 70
+# With the normaliser and the adaptive schedule, the swing-up is learned and then partly lost.
+policy: {normalize_obs: false, activation: tanh}
+ppo: {gamma: 0.95, schedule: fixed}
