@@ -43,7 +43,7 @@ def measure(name, contenders, rounds, rate):
 
         warm_up[label] = seconds(start)
     runs = {label: [] for label in trainers}
-    for _ in range(1 + (rounds or (25 if w.envs <= 256 else 5))):
+    for _ in range(1 + (rounds or (15 if w.envs <= 256 else 4))):
         for label, trainer in trainers.items():
             runs[label].append(iteration(trainer))
     rows, speedups = [], {}

@@ -9,7 +9,8 @@ from torch import Tensor
 from isaac_collect.devices import load_generator, make_generator
 from isaac_collect.resets.dataset import ResetDataset
 
-_RECENCY = 0.5  # the weight of a row's latest window in its failure rate
+_RECENCY = 0.5  # the weight of a row's latest episode in its failure rate
+_LEAST_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
 
 
 class Order:
@@ -22,6 +23,9 @@ class Order:
         self._failure_rate = torch.ones(self.size if self.kind == "failures" else 0, device=device)
         if dataset._weights is not None:
             self._cumulative = dataset._weights[dataset.shard[0] :: dataset.shard[1]].to(device).cumsum(0)
+        elif self.kind == "failures":
+            self._cumulative = torch.zeros(self.size, dtype=torch.float64, device=device)
+            self._refresh()
 
     def take(self, count: int) -> Tensor:
         if count > len(self._ahead):
@@ -38,18 +42,19 @@ class Order:
             if passes == 1:
                 return torch.randperm(self.size, **random)  # type: ignore[call-overload]
             return torch.rand(passes, self.size, dtype=torch.float64, **random).argsort().flatten()  # type: ignore[call-overload]
-        if self.kind == "weighted":
-            return self._in_proportion(self._cumulative, count)
-        uniform = torch.randint(self.size, (count,), generator=self._generator, device=self.device)
         if self.kind == "uniform":
-            return uniform
-        cumulative = self._failure_rate.cumsum(0, dtype=torch.float64)
-        explore = torch.rand(count, generator=self._generator, device=self.device) < self._floor
-        return torch.where(explore | (cumulative[-1] == 0), uniform, self._in_proportion(cumulative, count))
+            return torch.randint(self.size, (count,), generator=self._generator, device=self.device)
+        return self.in_proportion(torch.ones(count, dtype=torch.bool, device=self.device))
 
-    def _in_proportion(self, cumulative: Tensor, count: int) -> Tensor:
-        points = torch.rand(count, dtype=torch.float64, generator=self._generator, device=self.device)
-        return torch.searchsorted(cumulative, points * cumulative[-1], right=True).clamp_(max=self.size - 1)
+    def in_proportion(self, wanted: Tensor) -> Tensor:
+        """A row for each entry that is `wanted`. The others all search for 0, which stays in the cache."""
+        points = torch.rand(len(wanted), dtype=torch.float64, generator=self._generator, device=self.device) * wanted
+        return torch.searchsorted(self._cumulative, points * self._cumulative[-1], right=True).clamp_(max=self.size - 1)
+
+    def _refresh(self) -> None:
+        rates = self._failure_rate
+        weights = (rates * ((1 - self._floor) / rates.sum())).add_(self._floor / self.size)
+        self._cumulative.copy_(weights).cumsum_(0)
 
     def learn(self, rows: Tensor, failed: Tensor) -> None:
         """Move the failure rates of `rows` towards these outcomes. A row may come several times."""
@@ -58,8 +63,9 @@ class Order:
         failures = torch.nn.functional.pad(failed[order].cumsum(0), (1, 0))
         episodes = last - first
         observed = (failures[last] - failures[first]) / episodes
-        kept = (1 - _RECENCY) ** episodes
-        self._failure_rate[rows] = kept * self._failure_rate[rows] + (1 - kept) * observed
+        kept = (math.log(1 - _RECENCY) * episodes).exp()
+        self._failure_rate[rows] = kept * self._failure_rate[rows] + (1 - kept) * observed + _LEAST_RATE
+        self._refresh()
 
     def state_dict(self, queued: Tensor) -> dict[str, Any]:
         return {
@@ -73,4 +79,6 @@ class Order:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._ahead = state["ahead"].to(self.device)
         self._failure_rate.copy_(state["failure_rate"])
+        if self.kind == "failures":
+            self._refresh()
         load_generator(self._generator, state["generator"])

@@ -2,6 +2,7 @@
 
 A queue on the device holds as many upcoming rows as a window could use. A draw only moves a cursor along it, so it
 can be captured. Between windows the queue is refilled, and with it the rows' data if the dataset stays on the host.
+`failures` would have to redraw the whole queue after each window, so on the device it draws at the reset itself.
 """
 
 import warnings
@@ -44,6 +45,7 @@ class Sampler(InputSource):
         self._on_device = dataset._fits_on(env.device)
         self._order = Order(dataset, env.device if self._on_device else torch.device("cpu"))
         self._learns = dataset.order == "failures"
+        self._draws_late = self._learns and self._on_device
         self.needs_final_obs = dataset.failed is not None
         self.capturable = not self._table.objects
 
@@ -70,7 +72,7 @@ class Sampler(InputSource):
             failed = terminated if self._failed is None else self._ask_failed(ended)
             # The other envs all write 0 to the scratch entry, so that their race has one result.
             self._outcomes.scatter_(0, torch.where(done, position, len(self._queue)), (2 * self.row + failed) * done)
-        local = self._queue.index_select(0, position)
+        local = self._order.in_proportion(done) if self._draws_late else self._queue.index_select(0, position)
         self.row.copy_(torch.where(done, local * self._world_size + self._rank, self.row))
         self.cursor += done.sum()
         index = local if self._on_device else position
@@ -94,17 +96,23 @@ class Sampler(InputSource):
         self._refill(drawn)
 
     def _refill(self, count: int) -> None:
+        self.cursor.zero_()
+        if self._draws_late:
+            return
         rows = self._order.take(count)
         updates = [(self._queue, rows)]
         if not self._on_device:
             updates += [(self._data[key], column.index_select(0, rows)) for key, column in self._table.numbers.items()]
         for buffer, fresh in updates:
             buffer.copy_(torch.cat([buffer[count:], upload(fresh, self._device)]))
-        self.cursor.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         shard = [self._rank, self._world_size]
-        return {"order": self._order.state_dict(self._queue), "row": self.row.clone(), "shard": shard}
+        return {
+            "order": self._order.state_dict(self._queue[: 0 if self._draws_late else None]),
+            "row": self.row.clone(),
+            "shard": shard,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """True if the running episodes' rows were restored too."""
