@@ -15,7 +15,7 @@ from isaac_collect.graphs.cuda import synchronize
 # Each task's own agent config
 TASKS = {
     "Isaac-Cartpole": (1024, 16, (32, 32), 15),
-    "Mjlab-Velocity-Flat-Unitree-Go1": (128, 24, (512, 256, 128), 3),
+    "Mjlab-Velocity-Flat-Unitree-Go1": (32, 24, (512, 256, 128), 4),
 }
 
 

@@ -57,7 +57,7 @@ def copy_together(pairs: list[tuple[Tensor, Tensor]]) -> None:
     for pair in pairs:
         by_dtype.setdefault(pair[0].dtype, []).append(pair)
     for group in by_dtype.values():
-        torch._foreach_copy_(*zip(*group))
+        torch._foreach_copy_([target for target, _ in group], [source for _, source in group])
 
 
 def snapshot(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
