@@ -6,7 +6,7 @@ import torch
 import isaac_collect as ic
 from benchmarks.measure import hardware, table
 
-SEEDS, CHECKS = 5, (15, 30, 45)
+SEEDS, CHECKS = 5, (40, 70, 100)
 
 
 def start_states(easy, hard, seed):

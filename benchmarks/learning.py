@@ -128,12 +128,13 @@ def report():
             returns = runs[..., 2]
             scores = returns[:, -returns.shape[1] // 10 :].mean(1), returns.mean(1), runs[:, -1, 1]
             rows.append(
-                [case, library, len(runs), *(f"{x.mean():.4g} ± {x.std(ddof=min(1, len(x) - 1)):.2g}" for x in scores)]
+                [case, library, len(runs), *(f"{x.mean():.4g} ± {x.std(ddof=min(1, len(x) - 1)):.3g}" for x in scores)]
             )
             for axes, x, label in zip(column, (runs[0, :, 0], runs[..., 1].mean(0)), ("env steps", "seconds")):
                 axes.plot(x, returns.mean(0), color=colour, label=library)
                 axes.fill_between(x, returns.min(0), returns.max(0), color=colour, alpha=0.2, linewidth=0)
                 axes.set(xlabel=label)
+                axes.ticklabel_format(axis="x", scilimits=(0, 4))
         column[0].set(title=case, ylabel="return")
         column[0].legend()
     FIGURES.mkdir(exist_ok=True)
