@@ -60,7 +60,7 @@ gpu-check: .venv-gpu/.ready
 	.venv-gpu/bin/python -m benchmarks.gpu_check $(ARGS)
 
 wheels:
-	$(PYTHON) -m pip wheel --wheel-dir wheels "$(TORCH)" . pytest pytest-xdist hypothesis hatchling editables
+	$(PYTHON) -m pip wheel --wheel-dir wheels "$(TORCH)" . pytest pytest-xdist hypothesis pandas hatchling editables
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isaac_collect needs Python 3.11+. Set PYTHON=.")'
@@ -75,7 +75,7 @@ wheels:
 # It also sees the packages of $(PYTHON), so a machine's own CUDA build of torch is used.
 .venv-gpu/.ready: pyproject.toml
 	$(PYTHON) -m venv --system-site-packages .venv-gpu
-	.venv-gpu/bin/python -m pip install -q $(if $(WHEELS),--no-index --find-links "$(WHEELS)") "$(TORCH)" -e . pytest pytest-xdist hypothesis
+	.venv-gpu/bin/python -m pip install -q $(if $(WHEELS),--no-index --find-links "$(WHEELS)") "$(TORCH)" -e . pytest pytest-xdist hypothesis pandas
 	touch $@
 
 # The simulator goes in first. Installing us afterwards must leave each of its packages as it was.
