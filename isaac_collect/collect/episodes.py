@@ -25,9 +25,9 @@ class EpisodeCounter:
         return (self.running[:, 0] + reward.nan_to_num(0.0, 0.0, 0.0)).float(), self.running[:, 1].long() + 1
 
     def count(self, t: Tensor, reward: Tensor, real: Tensor, done: Tensor) -> None:
-        totals = self.running + torch.stack([reward, real], 1)
-        self._history.index_copy_(0, t, totals.unsqueeze(0))
-        self.running.copy_(totals.masked_fill_(done.unsqueeze(1), 0.0))
+        self.running += torch.stack([reward, real], 1)
+        self._history.index_put_((t,), self.running)
+        self.running.masked_fill_(done.unsqueeze(1), 0.0)
 
     def finish(self, terminated: Tensor, truncated: Tensor) -> None:
         """Take the window's flags, [T, N]."""

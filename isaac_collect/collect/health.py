@@ -8,6 +8,7 @@ from torch import Tensor
 from isaac_collect.errors import NonFiniteError
 from isaac_collect.tensors import Key, Leaves, dotted, select
 
+_LARGEST = 1e19  # Anything larger counts as infinite: its square would overflow.
 _LASTING_SHARE, _LASTING_WINDOWS = 0.1, 10
 _LOGGED_IN_FULL, _LOG_EVERY = 10, 100
 
@@ -15,9 +16,9 @@ log = logging.getLogger("isaac_collect")
 
 
 def is_finite(x: Tensor, leading: int = 1) -> Tensor:
-    """Over all but the `leading` dimensions. Values past 1e19 count as infinite: their square would overflow."""
+    """Over all but the `leading` dimensions."""
     rows = x if x.dim() == leading + 1 else x.reshape(*x.shape[:leading], -1)
-    return torch.linalg.vector_norm(rows if x.dtype == torch.float32 else rows.float(), dim=-1) < 1e19
+    return torch.linalg.vector_norm(rows if x.dtype == torch.float32 else rows.float(), dim=-1) < _LARGEST
 
 
 class Health:
@@ -27,19 +28,28 @@ class Health:
         self.keys = keys  # the floating-point groups that a network reads
         self.dropped_steps = 0  # in the last window
         self._sources = [f"observation group {dotted(key)!r}" for key in keys] + ["reward"]
-        self._clean = [torch.ones(num_envs, dtype=torch.bool, device=device) for _ in self._sources]
+        self._clean = torch.ones(len(self._sources), num_envs, dtype=torch.bool, device=device)
+        self._zero = torch.zeros((), device=device)
         self._fatal = fatal
         self._sick_windows = self._reports = 0
 
-    def screen(self, obs: Leaves) -> tuple[Leaves, Tensor | None]:
-        """The observation with broken rows zeroed, and which envs are sound."""
-        screened, sound = dict(obs), None
-        for key, clean in zip(self.keys, self._clean):
-            finite = is_finite(obs[key])
-            screened[key] = select(finite, obs[key], 0.0)
-            clean &= finite
-            sound = finite if sound is None else sound & finite
-        return screened, sound
+    def screen(self, obs: Leaves, into: Leaves) -> list[Tensor]:
+        """Copy the observation with broken rows zeroed. Returns, for each of `keys`, which envs are sound."""
+        finite = {key: is_finite(obs[key]) for key in self.keys}
+        for key, target in into.items():
+            if key in finite:
+                torch.where(finite[key].view(-1, *[1] * (target.dim() - 1)), obs[key], self._zero, out=target)
+            else:
+                target.copy_(obs[key])
+        return list(finite.values())
+
+    def screen_reward(self, reward: Tensor) -> tuple[Tensor, Tensor]:
+        finite = reward.abs() < _LARGEST
+        return torch.where(finite, reward, self._zero), finite
+
+    def note(self, finite: Tensor) -> None:
+        """Take which envs were sound [sources, N]: in each of `keys`, then in the reward."""
+        self._clean &= finite
 
     def screen_slots(self, slots: Leaves, truncated: Tensor) -> Tensor:
         """Which steps [T, N] are not time-outs with a broken final observation."""
@@ -51,16 +61,10 @@ class Health:
                 sound = sound & finite
         return sound
 
-    def screen_reward(self, reward: Tensor) -> tuple[Tensor, Tensor]:
-        finite = reward.abs() < 1e19
-        self._clean[-1] &= finite
-        return torch.where(finite, reward, 0.0), finite
-
     def summary(self) -> Tensor:
         """For each source, how many envs it broke in and the first of them. Starts the next count."""
-        broken = (~torch.stack(self._clean)).long()
-        for clean in self._clean:
-            clean.fill_(True)
+        broken = (~self._clean).long()
+        self._clean.fill_(True)
         return torch.stack([broken.sum(1), broken.argmax(1)], 1).flatten()
 
     @property

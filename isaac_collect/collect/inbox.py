@@ -17,7 +17,7 @@ class Inbox:
         self.reward = torch.zeros(env.num_envs, device=env.device)
         self.terminated = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
         self.truncated = torch.zeros_like(self.terminated)
-        self.has_final_obs = torch.zeros((), dtype=torch.bool, device=env.device)
+        self.has_final_obs = torch.zeros_like(self.terminated)
         self._no, self._yes = self.has_final_obs.clone(), ~self.has_final_obs
 
     def load(self, step: Step) -> None:

@@ -1,5 +1,7 @@
 """The per-step work of a window. Its methods take no arguments and change buffers in place, for graphs."""
 
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from isaac_collect.policy.actor_critic import ROLES, ActorCritic
 from isaac_collect.resets.sampler import Sampler
 from isaac_collect.tensors import Leaves, copy_into, select
 
-_FLAGS = ("terminated", "truncated", "valid", "is_init")
+_OWN_FLAGS = 6  # the rows of `_flags` before those of the health checks
 
 
 class Rollout:
@@ -56,17 +58,17 @@ class Rollout:
         self.action = env.spec.action.zeros(n, device=env.device)
         self._t = zeros(1, dtype=torch.int64)
         self._noise = zeros(n, policy.actor.distribution.size, dtype=torch.float32)
-        self._flags = zeros(self.num_steps, len(_FLAGS) + 2, n)  # then `real`, and whether final observations came
+        self._flags = zeros(self.num_steps, _OWN_FLAGS + len(health.keys) + 1, n)
         self.status = zeros(4 + health.summary_size, dtype=torch.int64)
         # The window's first and last step stay uncompiled: they would double the compile time to speed up one step.
         self._store_and_act = compiled(self._both, compile)
 
     def restart(self, obs: Leaves, staggered: bool) -> None:
-        obs, sound = self.health.screen(obs)
-        copy_into(self.obs, obs)
-        self.obs_sound.fill_(True) if sound is None else self.obs_sound.copy_(sound)
         self.is_init.fill_(True)
         self.real.fill_(True)
+        finite = torch.stack([*self.health.screen(obs, self.obs), self.real])  # There is no reward yet.
+        self.health.note(finite)
+        self.obs_sound.copy_(finite.all(0))
         self.episodes.restart(staggered)
 
     def begin(self) -> None:
@@ -110,42 +112,40 @@ class Rollout:
             self._put(self.steps["reset_row",], self.sampler.row)
 
     def store(self) -> None:
+        """Only what the next step needs is worked out here. The rest waits for `finish`, which does it once."""
         inbox = self.inbox
         terminated, truncated = self.env.resolve_flags(inbox.terminated, inbox.truncated)
         done = terminated | truncated
-        reward, valid = self.health.screen_reward(inbox.reward)
-        obs, obs_sound = self.health.screen(inbox.obs)
-        # A step counts only if its observation, its reward and the successor that it bootstraps from are finite.
-        if obs_sound is not None:
-            valid = valid & self.obs_sound & (obs_sound | done)
-            self.obs_sound.copy_(obs_sound)
-        if self._resets_late:
-            valid = valid & self.real
-
+        reward, reward_sound = self.health.screen_reward(inbox.reward)
+        groups_sound = self.health.screen(inbox.obs, self.obs)
+        flags = [terminated, truncated, self.is_init, self.real, inbox.has_final_obs, self.obs_sound]
+        self._flags.index_put_((self._t,), torch.stack([*flags, *groups_sound, reward_sound]))
         self._put(self.steps["reward",], reward)
-        flags = [terminated, truncated, valid, self.is_init, self.real, inbox.has_final_obs.expand_as(done)]
-        self._flags.index_copy_(0, self._t, torch.stack(flags).unsqueeze(0))
         for key, stored in self._next_obs.items():
-            self._put(stored, select(done, inbox.final_obs[key], obs[key]))
+            self._put(stored, select(done, inbox.final_obs[key], self.obs[key]))
         if self.slots:
             self.slots.store(inbox.final_obs, truncated)
         self.episodes.count(self._t, reward, self.real, done)
 
-        copy_into(self.obs, obs)
+        sound = reward_sound & self.obs_sound
+        if groups_sound:
+            sound &= self.obs_sound.copy_(reduce(and_, groups_sound))
         if self._resets_late:
-            self.is_init.copy_(~valid & ~done)
+            self.is_init.copy_(~(sound & self.real | done))
             self.real.copy_(~done)
         else:
-            self.is_init.copy_(done | ~valid)
-        self._t.copy_((self._t + 1) % self.num_steps)
+            self.is_init.copy_(done | ~sound)
+        self._t.add_(1).remainder_(self.num_steps)
 
     def finish(self) -> None:
-        steps = self.steps
-        *flags, real, has_final_obs = self._flags.unbind(1)
-        terminated, truncated, valid, _ = flags
+        steps, finite = self.steps, self._flags[:, _OWN_FLAGS:]
+        terminated, truncated, is_init, real, has_final_obs, obs_sound = self._flags[:, :_OWN_FLAGS].unbind(1)
+        self.health.note(finite.all(0))
+        # A step counts only if its observation, its reward and the successor that it bootstraps from are finite.
+        valid = real & obs_sound & finite[:, -1] & (finite[:, :-1].all(1) | terminated | truncated)
         if self.slots:
             valid &= self.health.screen_slots(self.slots.obs, truncated)
-        for name, flag in zip(_FLAGS, flags):
+        for name, flag in {"terminated": terminated, "truncated": truncated, "valid": valid, "is_init": is_init}.items():
             steps[name,].copy_(flag.T)
         for key in self.health.keys if self._next_obs else ():
             self._next_obs[key].nan_to_num_(0.0, 0.0, 0.0)

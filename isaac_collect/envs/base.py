@@ -79,8 +79,8 @@ class Env(ABC):
         if self.finite_horizon:
             return terminated | truncated, torch.zeros_like(truncated)
         if self.truncation_wins:
-            return terminated & ~truncated, truncated
-        return terminated, truncated & ~terminated
+            return terminated > truncated, truncated  # On flags, `a > b` is `a & ~b` in one kernel.
+        return terminated, truncated > terminated
 
     def resets_late(self, with_inputs: bool) -> bool:
         """Whether a finished env spends the next step on its reset."""

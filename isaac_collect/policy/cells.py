@@ -1,6 +1,7 @@
 """The LSTM and GRU equations for one step, with their derivatives. Gates are in torch's order.
 
 `projected` is the input's share of the gates, bias included. `recurrent` is the previous output's share.
+`native` is torch's own form of the step, whose gates are one kernel on a GPU.
 """
 
 import torch
@@ -20,6 +21,10 @@ def _tanh(x: Tensor) -> Tensor:
 
 class LSTMCell:
     state_names = ("h", "c")
+
+    @staticmethod
+    def native(x: Tensor, state: State, weights: list[Tensor]) -> State:
+        return torch.lstm_cell(x, state, *weights)
 
     @staticmethod
     def forward(projected: Tensor, recurrent: Tensor, state: State) -> tuple[State, State]:
@@ -50,6 +55,10 @@ class LSTMCell:
 
 class GRUCell:
     state_names = ("h",)
+
+    @staticmethod
+    def native(x: Tensor, state: State, weights: list[Tensor]) -> State:
+        return (torch.gru_cell(x, state[0], *weights),)
 
     @staticmethod
     def forward(projected: Tensor, recurrent: Tensor, state: State) -> tuple[State, State]:

@@ -117,6 +117,10 @@ class BuiltinNetwork(Network):
     def fresh_memory(self, n: int) -> Leaves:
         return {} if self.rnn is None else self.rnn.fresh_memory(n)
 
+    def clear(self, memory: Leaves, is_init: Tensor) -> Leaves:
+        mask = is_init.view(-1, 1, 1) if memory else is_init
+        return {key: value.masked_fill(mask, 0.0) for key, value in memory.items()}
+
     def encode(self, obs: Leaves) -> Tensor:
         parts = [cnn(obs[key]) for key, cnn in zip(self.image_keys, self.cnns)]
         if self.vector_keys:

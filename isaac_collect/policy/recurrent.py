@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isaac_collect.policy.cells import CELLS, LSTMCell, State
-from isaac_collect.policy.scan import keep_factor, run_block, scan
+from isaac_collect.graphs.compiler import is_fused
+from isaac_collect.policy.cells import CELLS, LSTMCell
+from isaac_collect.policy.scan import keep_factor, scan
 from isaac_collect.tensors import Leaves
 
 _ALIGNMENT = 8  # Tensor cores want the inner dimension of a matmul in multiples of this.
@@ -36,28 +37,27 @@ class Recurrent(nn.Module):
         """One step."""
         states = []
         for layer in range(self.num_layers):
-            w_in, w_rec, b_in, b_rec = self.weights(layer)
+            w_in, w_rec, b_in, b_rec = weights = self.weights(layer)
             state = tuple(memory[name,][:, layer] for name in self.cell.state_names)
-            state, _ = self.cell.forward(F.linear(x, w_in, b_in), F.linear(state[0], w_rec, b_rec), state)
+            if is_fused():
+                state, _ = self.cell.forward(F.linear(x, w_in, b_in), F.linear(state[0], w_rec, b_rec), state)
+            else:
+                state = self.cell.native(x, state, weights)
             states.append(state)
             x = state[0]
-        return x, self._as_memory(states)
+        return x, {
+            (name,): torch.stack(layers, 1) if len(layers) > 1 else layers[0].unsqueeze(1)
+            for name, layers in zip(self.cell.state_names, zip(*states))
+        }
 
     def trace(self, x: Tensor, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """x [K, B, D] -> the outputs [K, B, H], and the memory after each step."""
-        layers = []
-        for layer in range(self.num_layers):
-            inputs, *rest = _side_by_side([self], layer, [x], [memory])
-            states, _, _ = run_block(self.cell, inputs, keep_factor(is_init), *rest)
-            layers.append([tuple(s[0] for s in state) for state in states])
-            x = torch.stack([state[0] for state in layers[-1]])
-        return x, [self._as_memory(step) for step in zip(*layers)]
-
-    def _as_memory(self, layers: Sequence[State]) -> Leaves:
-        return {
-            (name,): torch.stack(parts, 1) if len(parts) > 1 else parts[0].unsqueeze(1)
-            for name, parts in zip(self.cell.state_names, zip(*layers))
-        }
+        outputs, memories = [], []
+        for step_input, keep in zip(x.unbind(0), keep_factor(is_init).unsqueeze(-1).unbind(0)):
+            output, memory = self.forward(step_input, {key: state * keep for key, state in memory.items()})
+            outputs.append(output)
+            memories.append(memory)
+        return torch.stack(outputs), memories
 
 
 def unroll_together(

@@ -29,26 +29,21 @@ def keep_factor(clear: Tensor) -> Tensor:
     return (~clear).unsqueeze(-1).float()
 
 
-def run_block(
+def _forward(
     cell: Cell, x: Tensor, keep: Tensor, w_in: Tensor, w_rec: Tensor, bias: Tensor | None, state: State
-) -> tuple[list[State], list[Tensor], list[State]]:
-    """x [G, K, B, D], keep [K, B, 1] -> for each step: the state after it, the output before it, and what to save."""
+) -> tuple[Tensor, State, Tensor, list[State]]:
+    """x [G, K, B, D], keep [K, B, 1] -> the outputs, the last state, each step's old output, and what to save."""
     projected = _matmul(x.flatten(1, 2), w_in.mT).unflatten(1, x.shape[1:3])
     w_rec = w_rec.mT
-    states, previous, saved = [], [], []
+    outputs, previous, saved = [], [], []
     for step_input, step_keep in zip(projected.unbind(1), keep.unbind(0)):
         state = tuple(s * step_keep for s in state)
         previous.append(state[0])
         recurrent = _matmul(state[0], w_rec)
         state, kept = cell.forward(step_input, recurrent if bias is None else recurrent + bias, state)
-        states.append(state)
+        outputs.append(state[0])
         saved.append(kept)
-    return states, previous, saved
-
-
-def _forward(cell: Cell, *inputs: Any) -> tuple[Tensor, State, Tensor, list[State]]:
-    states, previous, saved = run_block(cell, *inputs)
-    return torch.stack([state[0] for state in states], 1), states[-1], torch.stack(previous, 1), saved
+    return torch.stack(outputs, 1), state, torch.stack(previous, 1), saved
 
 
 def _backward(
