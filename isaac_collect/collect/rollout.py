@@ -145,7 +145,12 @@ class Rollout:
         valid = real & obs_sound & finite[:, -1] & (finite[:, :-1].all(1) | terminated | truncated)
         if self.slots:
             valid &= self.health.screen_slots(self.slots.obs, truncated)
-        for name, flag in {"terminated": terminated, "truncated": truncated, "valid": valid, "is_init": is_init}.items():
+        for name, flag in {
+            "terminated": terminated,
+            "truncated": truncated,
+            "valid": valid,
+            "is_init": is_init,
+        }.items():
             steps[name,].copy_(flag.T)
         for key in self.health.keys if self._next_obs else ():
             self._next_obs[key].nan_to_num_(0.0, 0.0, 0.0)

@@ -15,20 +15,26 @@ _through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.ate
 def forward(
     cell: Cell, x: Tensor, keep: Tensor, w_in: Tensor, w_rec: Tensor, bias: None, state: State
 ) -> tuple[Tensor, State, Tensor, State]:
-    (h, c), w_rec = state, w_rec.mT
-    gates = torch.bmm(x.flatten(1, 2), w_in.mT).unflatten(1, x.shape[1:3])
-    out, old_h, old_c, squashed = (x.new_empty(*x.shape[:3], h.shape[-1]) for _ in range(4))
-    buffers = gates, gates[..., : 2 * h.shape[-1]], *gates.chunk(4, -1), out, old_h, old_c, squashed
-    for kept, all_four, i_and_f, i, f, g, o, new_h, h_in, c_in, tanh_c in zip(keep, *(b.unbind(1) for b in buffers)):
-        all_four.baddbmm_(torch.mul(h, kept, out=h_in), w_rec)
-        i_and_f.sigmoid_()
-        c = (f * torch.mul(c, kept, out=c_in)).addcmul_(i, g.tanh_())
-        h = torch.mul(o.sigmoid_(), torch.tanh(c, out=tanh_c), out=new_h)
-    return out, (h.clone(), c), old_h, (gates, old_c, squashed)
+    (h, c), width = state, w_rec.shape[-1]
+    # Each step's input sits beside the old output, so one matmul gives the gates. One sigmoid then serves all four,
+    # since tanh(a) = 2 * sigmoid(2 * a) - 1.
+    weight = torch.cat([w_rec, w_in], -1)
+    weight[:, 2 * width : 3 * width] *= 2
+    weight, low, high = weight.mT, x.new_full((), -1.0), x.new_ones(())
+    joined, gates = (x.new_empty(*x.shape[:3], size) for size in weight.shape[1:])
+    joined[..., width:] = x
+    out, old_c, squashed = (x.new_empty(*x.shape[:3], width) for _ in range(3))
+    buffers = joined, joined[..., :width], gates, *gates.chunk(4, -1), out, old_c, squashed
+    for kept, both, old_h, all_four, i, f, g, o, new_h, c_in, tanh_c in zip(keep, *(b.unbind(1) for b in buffers)):
+        torch.mul(h, kept, out=old_h)
+        torch.sigmoid(torch.bmm(both, weight), out=all_four)
+        c = (f * torch.mul(c, kept, out=c_in)).addcmul_(i, torch.lerp(low, high, g, out=g))
+        h = torch.mul(o, torch.tanh(c, out=tanh_c), out=new_h)
+    return out, (h.clone(), c), joined, (gates, old_c, squashed)
 
 
 def backward(
-    cell: Cell, inputs: State, old_h: Tensor, saved: State, d_out: Tensor, d_state: State, needs_dx: bool
+    cell: Cell, inputs: State, joined: Tensor, saved: State, d_out: Tensor, d_state: State, needs_dx: bool
 ) -> tuple[Tensor | None, ...]:
     (x, keep, w_in, w_rec), (gates, old_c, squashed), (dh, dc) = inputs, saved, d_state
     i, f, g, o = gates.chunk(4, -1)
@@ -41,13 +47,16 @@ def backward(
     _through_sigmoid.grad_input(squashed, o, grad_input=d_o)
     from_dc = d_gates.unflatten(-1, (4, -1))[..., :3, :]
     buffers = d_out, d_gates, from_dc, d_o, _through_tanh.default(o, squashed), f * keep
-    steps = list(zip(keep, *(b.unbind(1) for b in buffers)))
-    for kept, d_step, all_four, first_three, last, h_to_c, c_to_c in reversed(steps):
-        dh = dh + d_step
+    kept_later = torch.ones_like(keep[0])
+    for kept, d_step, all_four, first_three, last, h_to_c, c_to_c in reversed(
+        list(zip(keep, *(b.unbind(1) for b in buffers)))
+    ):
+        dh = torch.addcmul(d_step, dh, kept_later)
         dc = torch.addcmul(dc, dh, h_to_c)
         first_three.mul_(dc.unsqueeze(-2))
         last.mul_(dh)
-        dh, dc = torch.bmm(all_four, w_rec).mul_(kept), dc.mul_(c_to_c)
+        dh, dc, kept_later = torch.bmm(all_four, w_rec), dc.mul_(c_to_c), kept
     flat = d_gates.flatten(1, 2)
     dx = torch.bmm(flat, w_in).view(x.shape) if needs_dx else None
-    return dx, None, torch.bmm(flat.mT, x.flatten(1, 2)), torch.bmm(flat.mT, old_h.flatten(1, 2)), None, dh, dc
+    d_w_rec, d_w_in = torch.bmm(flat.mT, joined.flatten(1, 2)).split([w_rec.shape[-1], w_in.shape[-1]], -1)
+    return dx, None, d_w_in, d_w_rec, None, dh.mul_(kept_later), dc

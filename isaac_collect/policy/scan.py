@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isaac_collect.devices import rows_per_pass
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.policy import lstm_block
 from isaac_collect.policy.cells import Cell, LSTMCell, State
@@ -110,9 +111,12 @@ def scan(
     cell: Cell, x: Tensor, clear: Tensor, w_in: Tensor, w_rec: Tensor, bias: Tensor | None, state: State, compile: bool
 ) -> Tensor:
     """The outputs [G, T, B, H] for x [G, T, B, D], from `state` [G, B, H], cleared before the steps in clear [T, B]."""
+    # Uncompiled, a longer block costs no compile time, and has fewer kernels per step.
+    rows_per_step = x.shape[0] * x.shape[2]
+    length = BLOCK_STEPS if compile else max(BLOCK_STEPS, rows_per_pass(x.device, w_rec.shape[1]) // rows_per_step)
     outputs = []
-    for block, keep in zip(x.split(BLOCK_STEPS, 1), keep_factor(clear).split(BLOCK_STEPS)):
+    for block, keep in zip(x.split(length, 1), keep_factor(clear).split(length)):
         out, *last = _Block.apply(cell, compile, block, keep, w_in, w_rec, bias, *state)
         state = tuple(last)
         outputs.append(out)
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
