@@ -1,9 +1,12 @@
 """Devices, and the random streams that live on them."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +53,25 @@ def load_generator(generator: torch.Generator, state: Tensor) -> None:
         generator.set_state(state)
     else:  # CPU and CUDA generators are different algorithms: continue with a stream derived from the saved one.
         generator.manual_seed(mix_seed(state.numpy().tobytes().hex(), 0))
+
+
+def global_streams(device: torch.device) -> dict[str, Any]:
+    """The states of the generators that simulators draw from: Python's, numpy's and torch's."""
+    kind, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": [kind, np.asarray(keys).tolist(), *rest],
+        "cpu": torch.get_rng_state(),
+    }
+    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def load_global_streams(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(state["cpu"])
+    if device.type == "cuda":
+        load_generator(torch.cuda.default_generators[device.index], state.get("cuda", state["cpu"]))
 
 
 @contextmanager

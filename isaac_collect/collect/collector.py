@@ -28,7 +28,7 @@ from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, Inpu
 from isaac_collect.resets.sampler import Sampler
 from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
 
-FINAL_OBS = ("bootstrap", "all", "off")
+FINAL_OBS, NONFINITE = ("bootstrap", "all", "off"), ("skip", "raise")
 
 
 class Collector:
@@ -60,7 +60,7 @@ class Collector:
     ) -> None:
         check_count("num_steps", num_steps)
         check_choice("final_obs", final_obs, FINAL_OBS)
-        check_choice("nonfinite", nonfinite, ("skip", "raise"))
+        check_choice("nonfinite", nonfinite, NONFINITE)
         if not isinstance(policy, ActorCritic):
             raise UsageError(
                 "Collector takes the env, then an ic.ActorCritic. Your own modules go in its actor= and critic=."

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isaac_collect.errors import NonFiniteError
-from isaac_collect.tensors import Key, Leaves, dotted, select
+from isaac_collect.tensors import Key, Leaves, dotted
 
 _LARGEST = 1e19  # Anything larger counts as infinite: its square would overflow.
 _LASTING_SHARE, _LASTING_WINDOWS = 0.1, 10

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from isaac_collect.collect.collector import FINAL_OBS
+from isaac_collect.collect.collector import FINAL_OBS, NONFINITE
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.learn.config import PPOConfig
@@ -81,7 +81,7 @@ class TrainConfig:
         check_choice("execution", self.execution, EXECUTIONS)
         check_choice("precision", self.precision, ("fp32", "bf16"))
         check_choice("final_obs", self.final_obs, FINAL_OBS)
-        check_choice("nonfinite", self.nonfinite, ("skip", "raise"))
+        check_choice("nonfinite", self.nonfinite, NONFINITE)
         for name in self.logger:
             check_choice("logger", name, ("wandb", "tensorboard"))
         check_settings(self.policy)

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import logging
-import shlex
 import signal
 import sys
 import threading
@@ -11,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from isaac_collect.errors import NonFiniteError
 from isaac_collect.train.assembly import open_task
 from isaac_collect.train.claim import claim
 from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.curves import save_curves
-from isaac_collect.train.loggers import Loggers, check_installed
+from isaac_collect.train.loggers import check_installed
 from isaac_collect.train.ranks import join_ranks
+from isaac_collect.train.reporter import Reporter
 from isaac_collect.train.run_folder import RunFolder
 from isaac_collect.train.trainer import Trainer
 
@@ -40,12 +38,12 @@ def train(config: TrainConfig, resuming: bool = False) -> Path:
         trainer = Trainer(config, ranks, env, dataset, fresh=checkpoint is None)
         if checkpoint:
             trainer.load_state_dict(checkpoint)
-        reporter = stack.enter_context(closing(_Reporter(trainer, folder, resuming))) if ranks.is_main else None
+        reporter = stack.enter_context(closing(Reporter(trainer, folder, resuming))) if ranks.is_main else None
         _learn(trainer, folder, reporter, saved_at=trainer.iteration if checkpoint else None)
     return folder.path
 
 
-def _learn(trainer: Trainer, folder: RunFolder, reporter: "_Reporter | None", saved_at: int | None) -> None:
+def _learn(trainer: Trainer, folder: RunFolder, reporter: Reporter | None, saved_at: int | None) -> None:
     config, ranks = trainer.config, trainer.ranks
     profiled = min(trainer.iteration + 2, config.iterations) if config.profile and ranks.is_main else None
     metrics: dict[str, Any] = {}
@@ -78,55 +76,6 @@ def _learn(trainer: Trainer, folder: RunFolder, reporter: "_Reporter | None", sa
             if ranks.any(stop.is_set()):
                 break
         save()
-
-
-class _Reporter:
-    """What only the first rank does: metrics.jsonl, the loggers, the progress bar and the picture."""
-
-    def __init__(self, trainer: Trainer, folder: RunFolder, resuming: bool) -> None:
-        self._trainer, self._folder, config = trainer, folder, trainer.config
-        if resuming:
-            folder.rewind(trainer.iteration)
-            folder.write_config(config.to_dict())
-        mode = trainer.collector._executor.mode
-        log.info(
-            "Training %s: %d envs on %s (%s), in %s",
-            config.task,
-            config.num_envs,
-            trainer.env.device,
-            mode,
-            folder.path,
-        )
-        self.loggers = Loggers(config, folder, trainer.iteration)
-        layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
-        interval = 0.1 if sys.stderr.isatty() else 5.0
-        self._bar = tqdm(
-            total=config.iterations, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
-        )
-        self._reward = "-"
-
-    def write(self, metrics: dict[str, Any]) -> None:
-        self._folder.append_metrics(metrics)
-        self.loggers.write(metrics)
-        if metrics["episode_return"] is not None:
-            self._reward = f"{metrics['episode_return']:.2f}"
-        self._bar.set_description_str(
-            f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False
-        )
-        self._bar.update()
-
-    def close(self) -> None:
-        self._bar.close()
-        self.loggers.close()
-        try:
-            save_curves(self._folder)
-        except Exception as error:
-            log.warning("The learning curve could not be drawn (%s).", error)
-        done, wanted, path = self._trainer.iteration, self._trainer.config.iterations, self._folder.path
-        if done >= wanted:
-            log.info("Finished %d iterations. The run is in %s", done, path)
-        elif self._folder.has_checkpoint():
-            log.info("Stopped at iteration %d. Go on with: isaac-collect train %s", done, shlex.quote(f"resume={path}"))
 
 
 @contextmanager

@@ -1,28 +1,20 @@
 """`play` and `evaluate`: a trained policy's deterministic episodes."""
 
 import csv
-import importlib
 import io
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 
 from isaac_collect.collect.evaluate import evaluate, run_episodes
-from isaac_collect.envs.base import Env
-from isaac_collect.envs.gym_vector import GymnasiumEnv
-from isaac_collect.envs.isaac_lab import IsaacLabEnv
-from isaac_collect.envs.mjlab import MjlabEnv
-from isaac_collect.errors import UsageError, check_count, require
+from isaac_collect.errors import UsageError, check_count
 from isaac_collect.resets.sampler import for_env
 from isaac_collect.tensors import dotted, flatten
 from isaac_collect.train.assembly import open_task
 from isaac_collect.train.config import TrainConfig
+from isaac_collect.train.display import filming, viewing
 from isaac_collect.train.ranks import join_ranks
 from isaac_collect.train.run_folder import policy_from, write_atomically
 
@@ -37,7 +29,7 @@ def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: 
     ):
         table = None if dataset is None else for_env(dataset, env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
-        with _recording(env, video) if video else _viewing(env, viewer) as after_step:
+        with filming(env, video) if video else viewing(env, viewer) as after_step:
             records = run_episodes(env, policy_from(checkpoint, env.device), episodes, inputs_of, after_step=after_step)
     print(_summary(records))
 
@@ -75,45 +67,3 @@ def _as_csv(records: TensorDict) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([list(columns), *zip(*(column.numpy() for column in columns.values()))])
     return text.getvalue()
-
-
-@contextmanager
-def _recording(env: Env, video: Path) -> Iterator[Callable[[], None] | None]:
-    if isinstance(env, IsaacLabEnv):  # It records by itself.
-        yield None
-        return
-    subject = (
-        env.unwrapped.envs[0] if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs") else env.unwrapped
-    )
-    if not hasattr(subject, "render"):
-        raise UsageError("This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop video=.")
-    video.parent.mkdir(parents=True, exist_ok=True)
-    fps = getattr(subject, "metadata", {}).get("render_fps", 30)
-    require("imageio_ffmpeg", "video")
-    with require("imageio", "video").get_writer(video.resolve(), fps=fps, macro_block_size=2) as writer:
-        yield lambda: writer.append_data(np.asarray(subject.render()))
-    print(f"The video is in {video}")
-
-
-@contextmanager
-def _viewing(env: Env, viewer: bool) -> Iterator[Callable[[], None] | None]:
-    if not viewer or isinstance(env, IsaacLabEnv | GymnasiumEnv):  # They open their own window.
-        yield None
-        return
-    if not isinstance(env, MjlabEnv):
-        raise UsageError("This task has no viewer. Drop viewer=true.")
-    mujoco, sim = importlib.import_module("mujoco"), env.unwrapped.sim
-    data = mujoco.MjData(sim.mj_model)
-    with importlib.import_module("mujoco.viewer").launch_passive(sim.mj_model, data) as window:
-
-        def show() -> None:
-            if not window.is_running():
-                raise KeyboardInterrupt
-            for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
-                if getattr(data, name).size:
-                    getattr(data, name)[:] = getattr(sim.data, name)[0].cpu().numpy()
-            mujoco.mj_forward(sim.mj_model, data)
-            window.sync()
-            time.sleep(env.unwrapped.step_dt)
-
-        yield show

@@ -14,15 +14,8 @@ from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.errors import UsageError, check_count, import_named, unknown
-from isaac_collect.train.sources import (
-    BuiltinSource,
-    FactorySource,
-    GymnasiumSource,
-    IsaacLabSource,
-    Launch,
-    MjlabSource,
-    Source,
-)
+from isaac_collect.train.simulator_sources import IsaacLabSource, MjlabSource
+from isaac_collect.train.sources import BuiltinSource, FactorySource, GymnasiumSource, Launch, Source
 
 INSTALL = {
     "Isaac Lab": "in a Python 3.12 venv, `pip install isaaclab==3.0.0`, then `pip install .` in our checkout",

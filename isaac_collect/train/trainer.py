@@ -1,14 +1,12 @@
 """One iteration of training, and all the state that the next one depends on."""
 
-import random
 import time
 from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
 
-from isaac_collect.devices import load_generator
+from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.deployment import describe_deployment
 from isaac_collect.resets.dataset import ResetDataset
@@ -75,7 +73,7 @@ class Trainer:
         own = {
             "collector": self.collector.state_dict(),
             "shuffle": self.ppo.state_dict()["generator"],
-            "rng": self._rng_state(),
+            "rng": global_streams(self.env.device),
         }
         return {
             "version": __version__,
@@ -103,7 +101,7 @@ class Trainer:
         if self.ranks.rank < len(saved_ranks):
             own = saved_ranks[self.ranks.rank]
             self.collector.load_state_dict(own["collector"])
-            self._load_rng(own["rng"])
+            load_global_streams(own["rng"], self.env.device)
         else:  # A new rank keeps its own random streams, and takes over the curriculum.
             own = {"shuffle": self.ppo.state_dict()["generator"]}
             if "generator" not in (curriculum := saved_ranks[0]["collector"]["env"]):
@@ -112,19 +110,3 @@ class Trainer:
         for name in ("learning_rate", "entropy_coef"):  # An override on resume wins over the saved value.
             if self.config.ppo[name] != state["ppo_settings"][name]:
                 setattr(self.ppo, name, self.config.ppo[name])
-
-    def _rng_state(self) -> dict[str, Any]:
-        kind, keys, *rest = np.random.get_state()
-        state = {
-            "python": random.getstate(),
-            "numpy": [kind, np.asarray(keys).tolist(), *rest],
-            "cpu": torch.get_rng_state(),
-        }
-        return state | ({"cuda": torch.cuda.get_rng_state()} if self.env.device.type == "cuda" else {})
-
-    def _load_rng(self, state: dict[str, Any]) -> None:
-        random.setstate(state["python"])
-        np.random.set_state(tuple(state["numpy"]))
-        torch.set_rng_state(state["cpu"])
-        if self.env.device.type == "cuda":
-            load_generator(torch.cuda.default_generators[self.env.device.index], state.get("cuda", state["cpu"]))

@@ -30,7 +30,7 @@ import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.train.assembly import _not_a_success
 from isaac_collect.train.run_folder import RunFolder
-from isaac_collect.train.sources import IsaacLabSource
+from isaac_collect.train.simulator_sources import IsaacLabSource
 
 MANAGED, DIRECT = "Isaac-Cartpole", "Isaac-Cartpole-Direct"
 

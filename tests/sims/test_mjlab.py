@@ -22,7 +22,7 @@ from sim_support import (
 from support import small_policy
 
 import isaac_collect as ic
-from isaac_collect.train.sources import MjlabSource
+from isaac_collect.train.simulator_sources import MjlabSource
 
 CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
 

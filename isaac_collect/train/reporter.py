@@ -1,0 +1,62 @@
+"""What only the first rank does: metrics.jsonl, the loggers, the progress bar and the picture."""
+
+import logging
+import shlex
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from isaac_collect.train.curves import save_curves
+from isaac_collect.train.loggers import Loggers
+from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.train.trainer import Trainer
+
+log = logging.getLogger("isaac_collect")
+
+
+class Reporter:
+    def __init__(self, trainer: Trainer, folder: RunFolder, resuming: bool) -> None:
+        self._trainer, self._folder, config = trainer, folder, trainer.config
+        if resuming:
+            folder.rewind(trainer.iteration)
+            folder.write_config(config.to_dict())
+        mode = trainer.collector._executor.mode
+        log.info(
+            "Training %s: %d envs on %s (%s), in %s",
+            config.task,
+            config.num_envs,
+            trainer.env.device,
+            mode,
+            folder.path,
+        )
+        self.loggers = Loggers(config, folder, trainer.iteration)
+        layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
+        interval = 0.1 if sys.stderr.isatty() else 5.0
+        self._bar = tqdm(
+            total=config.iterations, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
+        )
+        self._reward = "-"
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        self._folder.append_metrics(metrics)
+        self.loggers.write(metrics)
+        if metrics["episode_return"] is not None:
+            self._reward = f"{metrics['episode_return']:.2f}"
+        self._bar.set_description_str(
+            f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False
+        )
+        self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()
+        self.loggers.close()
+        try:
+            save_curves(self._folder)
+        except Exception as error:
+            log.warning("The learning curve could not be drawn (%s).", error)
+        done, wanted, path = self._trainer.iteration, self._trainer.config.iterations, self._folder.path
+        if done >= wanted:
+            log.info("Finished %d iterations. The run is in %s", done, path)
+        elif self._folder.has_checkpoint():
+            log.info("Stopped at iteration %d. Go on with: isaac-collect train %s", done, shlex.quote(f"resume={path}"))

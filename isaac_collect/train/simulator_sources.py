@@ -1,0 +1,123 @@
+"""Isaac Lab's and mjlab's registered tasks: their configs, agent defaults and launch."""
+
+import importlib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import gymnasium
+
+from isaac_collect.envs import isaac_versions
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.wrap import wrap
+from isaac_collect.errors import UsageError, check_choice, unknown
+from isaac_collect.tensors import dotted, flatten
+from isaac_collect.train.agent_config import convert
+from isaac_collect.train.sources import Launch, Source
+
+_DEFAULT_AGENT = "rsl_rl_cfg_entry_point"
+_MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command line.
+
+log = logging.getLogger("isaac_collect")
+
+
+class MjlabSource(Source):
+    def _config(self, play: bool) -> Any:
+        registry = importlib.import_module("mjlab.tasks.registry")
+        config = registry.load_env_cfg(self.name, play=play)
+        config.episode_length_s = registry.load_env_cfg(self.name).episode_length_s  # Play configs never time out.
+        return _with_overrides(config, self.env)
+
+    def agent_defaults(self, agent: str | None, ppo_overrides: dict[str, Any]) -> dict[str, Any]:
+        count = self._config(play=False).scene.num_envs
+        defaults = super().agent_defaults(agent, ppo_overrides) | {"num_envs": count if count > 1 else _MJLAB_NUM_ENVS}
+        if agent == "none":
+            return defaults
+        return defaults | convert(importlib.import_module("mjlab.tasks.registry").load_rl_cfg(self.name), ppo_overrides)
+
+    @contextmanager
+    def open(self, launch: Launch) -> Iterator[Env]:
+        config = self._config(launch.play)
+        config.scene.num_envs, config.seed = launch.num_envs, launch.seed
+        if getattr(config.commands.get("motion"), "motion_file", True) == "":
+            raise UsageError(f"{self.name} tracks a clip. Name it with env.commands.motion.motion_file=<file.npz>.")
+        kind = importlib.import_module("mjlab.envs").ManagerBasedRlEnv
+        with closing(kind(config, str(launch.device), "rgb_array" if launch.video else None)) as made:
+            yield wrap(made)
+
+
+class IsaacLabSource(Source):
+    def _configs(self, agent: str | None, play: bool) -> tuple[Any, Any]:
+        sim = {name: self.sim[name] for name in ("physics", "renderer") if name in self.sim}
+        choices = [f"{name}={value}" for name, value in sim.items()] + [f"presets={p}" for p in self.presets]
+        # Text may name a preset for that path, which only Isaac Lab can tell.
+        texts = {key: value for key, value in flatten(self.env).items() if isinstance(value, str)}
+        named = [f"env.{dotted(key)}={value}" for key, value in texts.items() if re.fullmatch(r"[a-zA-Z_]\w*", value)]
+        try:
+            _with_overrides(isaac_versions.load_configs(self.name, None, choices, play)[0], self.env)  # finds typos
+            if isaac_versions.is_legacy():
+                named = []
+            config, agent_config = isaac_versions.load_configs(self.name, agent, choices + named, play)
+        except (ValueError, ImportError) as error:
+            raise UsageError(str(error)) from error
+        rest = {key: value for key, value in flatten(self.env).items() if f"env.{dotted(key)}={value}" not in named}
+        return _with_overrides(config, rest), agent_config
+
+    def agent_defaults(self, agent: str | None, ppo_overrides: dict[str, Any]) -> dict[str, Any]:
+        spec = gymnasium.spec(self.name)
+        registered = [key for key, value in spec.kwargs.items() if key.startswith("rsl_rl") and value]
+        if agent not in (None, "none"):
+            check_choice(f"agent config of {self.name}:", agent, [*registered, "none"])
+        entry = (
+            _DEFAULT_AGENT if agent is None and _DEFAULT_AGENT in registered else agent if agent in registered else None
+        )
+        config, agent_config = self._configs(entry, play=False)
+        if hasattr(config, "possible_agents"):
+            raise UsageError(f"{self.name} has several agents, which isaac_collect lacks. Use a single-agent task.")
+        if agent is None and entry is None:
+            log.info("%s has no rsl_rl agent config, so the launcher's own defaults apply.", self.name)
+        defaults = {"num_envs": config.scene.num_envs, "stagger": True}
+        return defaults | (convert(agent_config, ppo_overrides) if agent_config else {})
+
+    @contextmanager
+    def open(self, launch: Launch) -> Iterator[Env]:
+        config, _ = self._configs(None, launch.play)
+        config.scene.num_envs, config.seed, config.sim.device = launch.num_envs, launch.seed, str(launch.device)
+        options = {name: value for name, value in self.sim.items() if name not in ("physics", "renderer")}
+        options = isaac_versions.with_display(
+            config, options | {"device": str(launch.device)}, launch.viewer, launch.video
+        )
+        with isaac_versions.launched(config, options):
+            try:
+                made = gymnasium.make(self.name, cfg=config)
+            except FileNotFoundError as error:
+                raise UsageError(
+                    f"{error} If this machine is offline, set ISAACSIM_ASSET_ROOT to local assets."
+                ) from error
+            with closing(made):
+                yield wrap(made)
+
+
+def _with_overrides(config: Any, overrides: Mapping) -> Any:
+    """Set values in a tree of dataclasses and dicts. Unlike the simulators' own overrides, a typo is an error."""
+    for key, value in flatten(overrides).items():
+        node = config
+        for depth, name in enumerate(key):
+            entries = node if isinstance(node, dict) else getattr(node, "__dict__", {})
+            is_last = depth == len(key) - 1
+            if name not in entries and not (
+                is_last and isinstance(node, dict) and depth and key[depth - 1] == "params"
+            ):
+                prefix = ".".join(("env", *key[:depth]))
+                raise unknown(
+                    "key", f"{prefix}.{name}", (f"{prefix}.{n}" for n in entries if not str(n).startswith("_"))
+                )
+            if not is_last:
+                node = entries[name]
+            else:
+                entries[name] = (
+                    tuple(value) if isinstance(entries.get(name), tuple) and isinstance(value, list) else value
+                )
+    return config
