@@ -5,7 +5,6 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -85,8 +84,8 @@ def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
         launcher.__exit__(None, None, None)
 
 
-def with_display(env_cfg: Any, options: dict[str, Any], viewer: bool, video: Path | None) -> dict[str, Any]:
-    """The launcher's options, with a viewer if one is wanted. For a video, adds Isaac Lab's recorder to the config."""
+def with_display(options: dict[str, Any], viewer: bool, video: bool) -> dict[str, Any]:
+    """The launcher's options, with a visualizer if a window or a video needs one."""
     if is_legacy():
         if viewer or video:
             raise UsageError("On Isaac Lab 2.3, open the viewer with sim.headless=false. Video needs 3.0.")
@@ -102,7 +101,12 @@ def with_display(env_cfg: Any, options: dict[str, Any], viewer: bool, video: Pat
         options.setdefault("visualizer", ["newton"])
     if isinstance(options.get("visualizer"), str):
         options["visualizer"] = [options["visualizer"]]
-    if video:
-        recorder = importlib.import_module("isaaclab.envs.utils.video_recorder_cfg").VideoRecorderCfg
-        env_cfg.video_recorders = [recorder(output_dir=str(video.parent), output_filename_prefix=video.stem)]
     return options
+
+
+def frame(env: Any) -> Any:
+    """An image [H, W, 3] from the first visualizer that gives one."""
+    for visualizer in env.sim.visualizers:
+        if hasattr(visualizer, "render_rgb_array") and (image := visualizer.render_rgb_array()) is not None:
+            return image
+    raise UsageError("No visualizer of this task gives images. Set sim.visualizer=newton, or drop video=.")

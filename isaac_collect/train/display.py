@@ -1,13 +1,19 @@
 """Shows a task while it is played. Each context yields what to call after every step, if anything."""
 
 import importlib
+import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.gym_vector import GymnasiumEnv
 from isaac_collect.envs.isaac_lab import IsaacLabEnv
@@ -16,20 +22,18 @@ from isaac_collect.errors import UsageError, require
 
 
 @contextmanager
-def filming(env: Env, video: Path) -> Iterator[Callable[[], None] | None]:
-    if isinstance(env, IsaacLabEnv):  # It records by itself.
-        yield None
-        return
+def filming(env: Env, video: Path) -> Iterator[Callable[[], None]]:
     subject = (
         env.unwrapped.envs[0] if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs") else env.unwrapped
     )
     if not hasattr(subject, "render"):
         raise UsageError("This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop video=.")
+    render = partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else subject.render
     video.parent.mkdir(parents=True, exist_ok=True)
-    fps = getattr(subject, "metadata", {}).get("render_fps", 30)
+    fps = getattr(subject, "metadata", {}).get("render_fps") or 1 / getattr(subject, "step_dt", 1 / 30)
     require("imageio_ffmpeg", "video")
     with require("imageio", "video").get_writer(video.resolve(), fps=fps, macro_block_size=2) as writer:
-        yield lambda: writer.append_data(np.asarray(subject.render()))
+        yield lambda: writer.append_data(np.asarray(render()))
     print(f"The video is in {video}")
 
 
@@ -40,9 +44,12 @@ def viewing(env: Env, viewer: bool) -> Iterator[Callable[[], None] | None]:
         return
     if not isinstance(env, MjlabEnv):
         raise UsageError("This task has no viewer. Drop viewer=true.")
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        raise UsageError("viewer=true needs a display, and there is none. Use video=<file.mp4>.")
     mujoco, sim = importlib.import_module("mujoco"), env.unwrapped.sim
     data = mujoco.MjData(sim.mj_model)
-    with importlib.import_module("mujoco.viewer").launch_passive(sim.mj_model, data) as window:
+    with _window(sim.mj_model, data) as window:
+        _aim(window.cam, env.unwrapped, mujoco)
 
         def show() -> None:
             if not window.is_running():
@@ -55,3 +62,27 @@ def viewing(env: Env, viewer: bool) -> Iterator[Callable[[], None] | None]:
             time.sleep(env.unwrapped.step_dt)
 
         yield show
+
+
+@contextmanager
+def _window(model: Any, data: Any) -> Iterator[Any]:
+    before = set(threading.enumerate())
+    window = importlib.import_module("mujoco.viewer").launch_passive(model, data)
+    started = set(threading.enumerate()) - before
+    try:
+        yield window
+    finally:
+        window.close()
+        for thread in started:  # Python can hang at exit while the viewer's thread is still closing its window.
+            thread.join(timeout=10)
+
+
+def _aim(camera: Any, env: Any, mujoco: Any) -> None:
+    """Place the camera as the task's viewer config says, and follow the entity that it names."""
+    config = env.cfg.viewer
+    camera.distance, camera.elevation, camera.azimuth = config.distance, config.elevation, config.azimuth
+    camera.lookat[:] = config.lookat
+    if config.entity_name:
+        entity = env.scene[config.entity_name]
+        body = entity.body_names.index(config.body_name) if config.body_name else 0
+        camera.type, camera.trackbodyid = mujoco.mjtCamera.mjCAMERA_TRACKING, int(entity.indexing.body_ids[body])

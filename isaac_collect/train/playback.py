@@ -25,7 +25,7 @@ def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: 
         raise UsageError(f"{video} exists. Remove it, or pick another video=.")
     with (
         join_ranks(config.device) as ranks,
-        open_task(config, ranks, play=True, video=video, viewer=viewer) as (env, dataset),
+        open_task(config, ranks, play=True, video=bool(video), viewer=viewer) as (env, dataset),
     ):
         table = None if dataset is None else for_env(dataset, env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))

@@ -86,9 +86,7 @@ class IsaacLabSource(Source):
         config, _ = self._configs(None, launch.play)
         config.scene.num_envs, config.seed, config.sim.device = launch.num_envs, launch.seed, str(launch.device)
         options = {name: value for name, value in self.sim.items() if name not in ("physics", "renderer")}
-        options = isaac_versions.with_display(
-            config, options | {"device": str(launch.device)}, launch.viewer, launch.video
-        )
+        options = isaac_versions.with_display(options | {"device": str(launch.device)}, launch.viewer, launch.video)
         with isaac_versions.launched(config, options):
             try:
                 made = gymnasium.make(self.name, cfg=config)

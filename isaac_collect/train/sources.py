@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -22,7 +21,7 @@ class Launch:
     device: torch.device
     seed: int
     play: bool = False
-    video: Path | None = None
+    video: bool = False
     viewer: bool = False
 
 
