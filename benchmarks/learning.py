@@ -16,7 +16,7 @@ from gymnasium.spaces import Box
 from matplotlib.figure import Figure
 
 import isaac_collect as ic
-from benchmarks.measure import DEVICE, FIGURES, hardware, table
+from benchmarks.measure import DEVICE, FIGURES, Stopwatch, hardware, table
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
 from isaac_collect.envs.base import Request
@@ -33,7 +33,7 @@ UNCLIPPED = {"normalize_obs": True, "entropy_coef": 0.0, "use_clipped_value_loss
 CASES = {
     "isaac-mlp": ("Isaac-Cartpole", {}, 1024, 100, 3, ISAAC),
     "isaac-lstm": ("Isaac-Cartpole", HIDDEN, 256, 100, 3, ISAAC | {"rnn": "lstm", "rnn_hidden_dim": 64}),
-    "cartpole": ("cartpole", {"hide_velocity": True}, 128, 60, 5, TOY | UNCLIPPED | {"gamma": 0.97}),
+    "cartpole": ("cartpole", {"hide_velocity": True}, 128, 60, 20, TOY | UNCLIPPED | {"gamma": 0.97}),
     "recall": ("benchmarks.learning:SignedRecall", {}, 64, 30, 5, TOY),
     "hopper": ("Hopper-v5", {}, 64, 245, 5, {"steps": 64, "hidden_dims": (64, 64)} | UNCLIPPED),
 }
@@ -104,13 +104,14 @@ def train(case, library, seed):
         else:
             collector = {"stagger": stagger, "final_obs": "off" if library == "ours-off" else "bootstrap"}
             trainer = OurTrainer(env, seed=seed, collector=collector, **settings)
-        curve, started = [], clock()
+        curve, watch, started = [], Stopwatch(env, clock), clock()
         for iteration in range(1, iterations + 1):
             before = len(returns)
             trainer.collect()
             trainer.update()
             recent = returns[min(before, max(0, len(returns) - 100)) :]
-            curve.append([iteration * num_envs * settings["steps"], clock() - started, np.mean(recent or [0.0])])
+            steps, elapsed = iteration * num_envs * settings["steps"], clock() - started
+            curve.append([steps, elapsed, np.mean(recent or [0.0]), elapsed - watch.seconds])
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{case}_{library}_{seed}.json").write_text(json.dumps({"hardware": hardware(), "curve": curve}))
 
@@ -126,7 +127,7 @@ def report():
             if not len(runs):
                 continue
             returns = runs[..., 2]
-            scores = returns[:, -returns.shape[1] // 10 :].mean(1), returns.mean(1), runs[:, -1, 1]
+            scores = returns[:, -returns.shape[1] // 10 :].mean(1), returns.mean(1), runs[:, -1, 1], runs[:, -1, 3]
             rows.append(
                 [case, library, len(runs), *(f"{x.mean():.4g} ± {x.std(ddof=min(1, len(x) - 1)):.3g}" for x in scores)]
             )
@@ -139,7 +140,8 @@ def report():
         column[0].legend()
     FIGURES.mkdir(exist_ok=True)
     figure.savefig(FIGURES / "learning.png", dpi=100)
-    print(table(["Case", "Library", "Seeds", "Return, last tenth", "Return, whole run", "Seconds"], rows))
+    header = ["Case", "Library", "Seeds", "Return, last tenth", "Return, whole run", "Seconds", "Outside the simulator"]
+    print(table(header, rows))
 
 
 if __name__ == "__main__":

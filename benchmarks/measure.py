@@ -31,6 +31,27 @@ def interleaved(works, rounds):
     return times
 
 
+class Stopwatch:
+    """Times the simulator's `step`, less the final observations that our hook computes within it."""
+
+    def __init__(self, env, clock=time.perf_counter):
+        self.seconds, self.clock = 0.0, clock
+        env.unwrapped.step = self.timed(env.unwrapped.step, 1)
+        if hasattr(env, "_final_obs"):
+            env._final_obs = self.timed(env._final_obs, -1)
+
+    def timed(self, function, sign):
+        def call(*args):
+            synchronize(DEVICE)
+            started = self.clock()
+            result = function(*args)
+            synchronize(DEVICE)
+            self.seconds += sign * (self.clock() - started)
+            return result
+
+        return call
+
+
 def spread(values, scale=1.0, digits=0):
     """The median, and the range."""
     middle, low, high = (f"{scale * x:.{digits}f}" for x in (statistics.median(values), min(values), max(values)))

@@ -2,49 +2,28 @@
 
 import argparse
 import statistics
-import time
 
 import torch
 
 import isaac_collect as ic
-from benchmarks.measure import DEVICE, hardware, seconds, spread, table
+from benchmarks.measure import DEVICE, Stopwatch, hardware, seconds, spread, table
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
-from isaac_collect.graphs.cuda import synchronize
 
-# Each task's own agent config
+# Envs, steps and network as in each task's agent config; rounds; and the task's options. A CPU can step few Go1s, so
+# their episodes are cut to 16 steps: some env then times out on nearly every step, as among thousands.
 TASKS = {
-    "Isaac-Cartpole": (1024, 16, (32, 32), 15),
-    "Mjlab-Velocity-Flat-Unitree-Go1": (32, 24, (512, 256, 128), 4),
+    "Isaac-Cartpole": (1024, 16, (32, 32), 15, {}),
+    "Mjlab-Velocity-Flat-Unitree-Go1": (32, 24, (512, 256, 128), 6, {"episode_length_s": 0.32}),
 }
-
-
-class Stopwatch:
-    """Times the simulator's `step`, less the final observations that our hook computes within it."""
-
-    def __init__(self, env):
-        self.seconds = 0.0
-        env.unwrapped.step = self.timed(env.unwrapped.step, 1)
-        env._final_obs = self.timed(env._final_obs, -1)
-
-    def timed(self, function, sign):
-        def call(*args):
-            synchronize(DEVICE)
-            started = time.perf_counter()
-            result = function(*args)
-            synchronize(DEVICE)
-            self.seconds += sign * (time.perf_counter() - started)
-            return result
-
-        return call
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=list(TASKS))
     task = parser.parse_args().task
-    num_envs, steps, hidden, rounds = TASKS[task]
-    with ic.launch(task, num_envs, DEVICE) as env:
+    num_envs, steps, hidden, rounds, options = TASKS[task]
+    with ic.launch(task, num_envs, DEVICE, env=options) as env:
         trainers = {"rsl_rl": RslTrainer(env.unwrapped, steps, hidden)} if task.startswith("Isaac") else {}
         for final_obs, compile in [("off", False), ("bootstrap", False), ("bootstrap", True)][: 3 if trainers else 2]:
             label = f"ours, {'compiled' if compile else 'eager'}, final_obs={final_obs}"
