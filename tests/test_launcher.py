@@ -169,6 +169,7 @@ def test_memory_stays_flat_over_2000_iterations(monkeypatch):
         ("train policy.hidden_dims=[3", "brackets"),
         ("train policy.obs_groups.critic=[state]", "observation group"),
         ("train ppo.learning_rate=-1", "learning_rate=-1"),
+        ("train resets.path=starts.npz resets.success=goal", "resets.order=failures"),
         ("train ppo=3", "ppo.<name>"),
         ("train env.hide_speed=true", "hide_velocity"),
         ("train logger=neptune", "wandb, tensorboard"),
@@ -233,6 +234,22 @@ def test_play_evaluate_and_collect(capsys):
     assert main(["play", "run=a", "video=a.mp4"]) == 2
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train resume=a iterations=2 env.hide_velocity=true", "its obs was"),
+        ("train resume=a iterations=2 env.discrete=true", "its action was"),
+        ("play run=a video=film", ".mp4"),
+        ("play run=a video=True viewer=true", "Drop one"),
+    ],
+)
+def test_a_mistake_with_an_existing_run_leaves_it_as_it_was(words, message, capsys):
+    run("train", *TINY, "iterations=1", "run_dir=a")
+    before = RunFolder("a").read_config()
+    assert main(words.split()) == 2 and message in capsys.readouterr().err
+    assert RunFolder("a").read_config() == before and len(metrics(Path("a"))) == 1
+
+
 def test_play_writes_a_video(monkeypatch):
     import imageio
 
@@ -284,7 +301,7 @@ def test_a_failing_logger_does_not_end_the_run(capsys):
 
 
 def test_multirun_gives_each_job_a_folder():
-    run("train", "--multirun", *TINY, "iterations=1", "seed=1,2", "run_dir=sweep")
+    run("train", "--multirun", *TINY, "iterations=1", "seed=1,2", "imports=json,csv", "run_dir=sweep")
     assert [RunFolder(path).read_config()["seed"] for path in sorted(Path("sweep").iterdir())] == [1, 2]
 
 

@@ -77,3 +77,29 @@ def test_cartpole_is_solved_with_nan_in_one_env_in_a_hundred():
     task.observe = observe
     records = ic.evaluate(task, policy, {"state": 0.1 * torch.rand(200, 4, generator=generator) - 0.05})
     assert records["episode_return"].mean() > 190 and lost > 60 * 48
+
+
+@pytest.mark.parametrize("where", ["observation", "reward"])
+def test_evaluate_reports_what_it_takes_as_zero(where):
+    task = ic.make("cartpole", 3, max_episode_length=4).unwrapped
+    policy, rows = small_policy(task, "lstm"), {"state": torch.zeros(3, 4)}
+    observe, step, second = task.observe, task.step, torch.arange(3) == 1
+    if where == "reward":
+        task.step = lambda action: (torch.where(second, torch.nan, 1.0), step(action)[1])
+    else:
+        task.observe = lambda: observe().masked_fill(second[:, None], torch.inf)
+    with pytest.warns(UserWarning, match=f"{where}.* of env 1"):
+        records = ic.evaluate(task, policy, rows)
+    assert records["episode_return"].tolist() == [4, 0 if where == "reward" else 4, 4]
+    with pytest.raises(ic.NonFiniteError, match="env 1"):
+        ic.evaluate(task, policy, rows, nonfinite="raise")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int32])
+def test_groups_of_other_dtypes_are_stored_as_they_came(dtype):
+    task = ic.make("cartpole", 3).unwrapped
+    policy = small_policy(task)
+    other = type(task)(3)
+    other.observe = lambda: torch.full((3, 4), 7, dtype=dtype)
+    stored = ic.Collector(other, policy, 2).collect()["steps", "obs", "policy"]
+    assert stored.dtype == dtype and (stored == 7).all()

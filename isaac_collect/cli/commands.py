@@ -44,8 +44,8 @@ def play(settings: Settings) -> None:
     folder, checkpoint = _open_run(settings)
     video, viewer = settings.pop("video", None), settings.pop("viewer", False)
     check_flag("viewer", viewer)
-    video = (
-        None if video in (None, "false") else folder.path / "play.mp4" if video == "true" else Path(video).expanduser()
+    video = {"true": folder.path / "play.mp4", "false": None}.get(
+        str(video).lower(), video and Path(video).expanduser()
     )
     watched = bool(video or viewer)
     episodes = settings.pop("episodes", 1 if watched else 32)
@@ -58,7 +58,7 @@ def evaluate(settings: Settings) -> None:
     names = chain(["evaluation.csv"], (f"evaluation_{number}.csv" for number in count(2)))
     out = _path(settings, "out", next(folder.path / name for name in names if not (folder.path / name).exists()))
     defaults: Settings = (
-        _ON_ANY_MACHINE | {"resets": {"order": "shuffle", "weights": None}}
+        _ON_ANY_MACHINE | {"resets": {"order": "shuffle", "weights": None, "success": None}}
         if "path" in settings.get("resets", {})
         else _ON_ANY_MACHINE
     )

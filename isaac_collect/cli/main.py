@@ -7,6 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 
+from gymnasium.error import DependencyNotInstalled
 from tqdm import tqdm
 
 from isaac_collect.cli import commands, overrides
@@ -31,7 +32,7 @@ COMMANDS = {
     ),
     "play": (
         "Run deterministic episodes, and print their statistics.",
-        _OF_A_RUN + "  episodes=32\n  video=<file.mp4>\n  viewer=false\n" + _OVERRIDES,
+        _OF_A_RUN + "  episodes=32  # 1 with a video or a viewer\n  video=<file.mp4>\n  viewer=false\n" + _OVERRIDES,
     ),
     "evaluate": (
         "Run each row of a dataset once.",
@@ -50,7 +51,7 @@ def main(arguments: list[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         return _run(words)
-    except (UsageError, CaptureError, NonFiniteError) as error:
+    except (UsageError, CaptureError, NonFiniteError, DependencyNotInstalled) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, NonFiniteError) else 2
     except OSError as error:

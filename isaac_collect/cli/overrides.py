@@ -11,6 +11,7 @@ from isaac_collect.errors import UsageError
 PATH_KEYS = ("run_dir", "resume", "run", "init_from", "config", "out", "video", "resets.path")
 _TEXT_KEYS = (*PATH_KEYS, "task", "wandb.name", "wandb.project", "resets.decimal")  # taken as typed
 _LIST_KEYS = ("imports", "presets", "logger", "resets.success")  # a,b means [a,b]
+_NOT_SWEPT = ("run_dir", "imports", "logger", "resets.success")
 
 
 def _split(word: str) -> tuple[str, str]:
@@ -70,7 +71,7 @@ def sweep(words: list[str]) -> list[list[str]]:
             override = _parse(text)
         except HydraException:
             override = None
-        if override is not None and override.is_discrete_sweep() and key != "run_dir":
+        if override is not None and override.is_discrete_sweep() and key not in _NOT_SWEPT:
             choices.append([f"{key}={value}" for value in override.sweep_string_iterator()])
         else:
             choices.append([word])

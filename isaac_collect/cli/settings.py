@@ -15,6 +15,7 @@ from isaac_collect.errors import UsageError, check_choice, check_count, unknown
 from isaac_collect.learn.config import PPOConfig
 from isaac_collect.policy.actor_critic import ROLES, default_settings
 from isaac_collect.policy.rsl_rl import infer_settings
+from isaac_collect.train.agent_config import DROPPABLE
 from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.run_folder import RunFolder
 from isaac_collect.train.tasks import find_task
@@ -22,7 +23,6 @@ from isaac_collect.train.tasks import find_task
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or checkout
 _FIXED_FOR_A_RUN = ("task", "policy", "agent", "init_from", "run_dir")
-_SWITCHED_OFF = ("symmetry_cfg", "rnd_cfg")  # parts of an agent config that we lack, and that null drops
 
 Settings = dict[str, Any]
 
@@ -124,7 +124,7 @@ def for_new_run(overrides: Settings) -> TrainConfig:
         layers.append({"policy": infer_settings(early["init_from"])})
     for layer in [*layers, user]:
         settings = _add_layer(settings, layer)
-    for name in _SWITCHED_OFF:
+    for name in DROPPABLE:  # null switches off that part of an agent config
         if settings["ppo"].pop(name, None) is not None:
             raise UsageError(f"isaac_collect lacks {name}. Set ppo.{name}=null, or leave it out.")
     return TrainConfig.from_dict(settings)
@@ -136,7 +136,7 @@ def for_existing_run(folder: RunFolder, overrides: Settings, defaults: Settings 
     stored = _merge(known | {"ppo": asdict(PPOConfig())}, _normalised(folder.read_config(), known))
     stored["run_dir"] = str(folder.path)
     user = _user_layer(overrides, known)
-    for name in _SWITCHED_OFF:
+    for name in DROPPABLE:
         user.get("ppo", {}).pop(name, None)
     settings = _add_layer(_merge(stored, defaults or {}), user)
     for key in _FIXED_FOR_A_RUN:

@@ -28,7 +28,7 @@ from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, Inpu
 from isaac_collect.resets.sampler import Sampler
 from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
 
-FINAL_OBS, NONFINITE = ("bootstrap", "all", "off"), ("skip", "raise")
+FINAL_OBS = ("bootstrap", "all", "off")
 
 
 class Collector:
@@ -60,7 +60,6 @@ class Collector:
     ) -> None:
         check_count("num_steps", num_steps)
         check_choice("final_obs", final_obs, FINAL_OBS)
-        check_choice("nonfinite", nonfinite, NONFINITE)
         if not isinstance(policy, ActorCritic):
             raise UsageError(
                 "Collector takes the env, then an ic.ActorCritic. Your own modules go in its actor= and critic=."
@@ -93,9 +92,8 @@ class Collector:
             reset_rows=self._sampler is not None,
         )
         self._batch = self._layout.zeros()
-        self._slots = FinalSlots(env, policy.critic.inputs, num_steps) if kept else None
-        read = [key for key, f in (policy.actor.inputs | policy.critic.inputs).items() if f.dtype.is_floating_point]
-        self._health = Health(read, env.num_envs, env.device, fatal=nonfinite == "raise")
+        self._slots = FinalSlots(env, policy.critic.inputs.keys(), num_steps) if kept else None
+        self._health = Health(env, policy.actor.inputs | policy.critic.inputs, nonfinite)
         with torch.no_grad():
             self._rollout = Rollout(
                 env,

@@ -8,25 +8,28 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.collect.health import is_finite
+from isaac_collect.collect.health import Health
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.sampler import for_env
-from isaac_collect.tensors import Leaves, nest, select, snapshot
+from isaac_collect.tensors import Leaves, nest, snapshot
 
 
-def evaluate(env: Any, policy: ActorCritic, dataset: Any, *, max_steps: int = 100_000) -> TensorDict:
+def evaluate(
+    env: Any, policy: ActorCritic, dataset: Any, *, max_steps: int = 100_000, nonfinite: str = "skip"
+) -> TensorDict:
     """Run each row of the dataset's shard once. Returns the episode records, with the final `obs`, in row order.
 
     An episode that is still running after `max_steps` is an error. A collector on `env` restarts its episodes after.
+    NaN or infinity counts as zero, with a warning; with nonfinite="raise" it is an error.
     """
     env, dataset = wrap(env), as_dataset(dataset)
     table, shard = for_env(dataset, env), dataset._rows_of_shard()
     rows = torch.arange(shard.start, shard.stop, shard.step, device=env.device)
-    records = run_episodes(env, policy, len(rows), lambda episodes: table.rows(rows[episodes]), max_steps)
+    records = run_episodes(env, policy, len(rows), lambda episodes: table.rows(rows[episodes]), max_steps, nonfinite)
     return records.set("reset_row", rows)
 
 
@@ -37,6 +40,7 @@ def run_episodes(
     count: int,
     inputs_of: Callable[[Tensor], TensorDict] | None = None,
     max_steps: int = 100_000,
+    nonfinite: str = "skip",
     after_step: Callable[[], None] | None = None,
 ) -> TensorDict:
     """The first `count` episodes to start. Taking the first to end would favour short ones."""
@@ -60,18 +64,17 @@ def run_episodes(
     request = Request(tuple(env.spec.obs), True, draw if inputs_of else None)
     obs = snapshot(env.reset(inputs_of(episode.clamp(max=count - 1)) if inputs_of else None))
     memory, remaining = actor.fresh_memory(n), count
+    health, seen = Health(env, actor.inputs, nonfinite), snapshot({key: obs[key] for key in actor.inputs})
     while remaining:
-        seen = {
-            key: select(is_finite(obs[key]), obs[key], 0.0) if obs[key].is_floating_point() else obs[key]
-            for key in actor.inputs
-        }
+        groups_sound = health.screen(obs, seen)
         params, memory = actor(seen, actor.clear(memory, is_init))
         step = env.step(actor.distribution.mode(params), request)
         env.log.clear()
         terminated, truncated = env.resolve_flags(step.terminated.bool(), step.truncated.bool())
         done = terminated | truncated
-        total, length = total + step.reward, length + real
-        wanted = episode < count
+        reward, reward_sound = health.screen_reward(step.reward)
+        total, length, wanted = total + reward, length + real, episode < count
+        health.note(torch.stack([*groups_sound, reward_sound]) | ~wanted)
         if (ids := (done & wanted).nonzero()[:, 0]).numel():
             record = {
                 "episode": episode,
@@ -88,5 +91,7 @@ def run_episodes(
         is_init, real = (~real, ~done) if env.resets_late(inputs_of is not None) else (done, real)
         if after_step:
             after_step()
+    if found := health.explain(health.summary().tolist()):
+        warnings.warn(f"NaN or infinity in the {found}. It was taken as zero.", stacklevel=3)
     records: TensorDict = torch.cat(finished)
     return records[records["episode"].argsort()].exclude("episode")

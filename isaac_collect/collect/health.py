@@ -1,13 +1,16 @@
 """Keeps NaN and infinity out of the batch, and reports where they came from."""
 
 import logging
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from isaac_collect.errors import NonFiniteError
+from isaac_collect.envs.base import Env
+from isaac_collect.errors import NonFiniteError, check_choice
 from isaac_collect.tensors import Key, Leaves, dotted
 
+NONFINITE = ("skip", "raise")
 _LARGEST = 1e19  # Anything larger counts as infinite: its square would overflow.
 _LASTING_SHARE, _LASTING_WINDOWS = 0.1, 10
 _LOGGED_IN_FULL, _LOG_EVERY = 10, 100
@@ -15,7 +18,7 @@ _LOGGED_IN_FULL, _LOG_EVERY = 10, 100
 log = logging.getLogger("isaac_collect")
 
 
-def is_finite(x: Tensor, leading: int = 1) -> Tensor:
+def _is_finite(x: Tensor, leading: int = 1) -> Tensor:
     """Over all but the `leading` dimensions."""
     rows = x if x.dim() == leading + 1 else x.reshape(*x.shape[:leading], -1)
     return torch.linalg.vector_norm(rows if x.dtype == torch.float32 else rows.float(), dim=-1) < _LARGEST
@@ -24,18 +27,19 @@ def is_finite(x: Tensor, leading: int = 1) -> Tensor:
 class Health:
     _not_captured = ("_sick_windows", "_reports", "dropped_steps")
 
-    def __init__(self, keys: list[Key], num_envs: int, device: torch.device, fatal: bool) -> None:
-        self.keys = keys  # the floating-point groups that a network reads
+    def __init__(self, env: Env, read: Iterable[Key], nonfinite: str) -> None:
+        check_choice("nonfinite", nonfinite, NONFINITE)
+        self.keys = [key for key in read if env.spec.obs[key].dtype.is_floating_point]
         self.dropped_steps = 0  # in the last window
-        self._sources = [f"observation group {dotted(key)!r}" for key in keys] + ["reward"]
-        self._clean = torch.ones(len(self._sources), num_envs, dtype=torch.bool, device=device)
-        self._zero = torch.zeros((), device=device)
-        self._fatal = fatal
+        self._sources = [f"observation group {dotted(key)!r}" for key in self.keys] + ["reward"]
+        self._clean = torch.ones(len(self._sources), env.num_envs, dtype=torch.bool, device=env.device)
+        self._zero = torch.zeros((), device=env.device)
+        self._fatal = nonfinite == "raise"
         self._sick_windows = self._reports = 0
 
     def screen(self, obs: Leaves, into: Leaves) -> list[Tensor]:
         """Copy the observation with broken rows zeroed. Returns, for each of `keys`, which envs are sound."""
-        finite = {key: is_finite(obs[key]) for key in self.keys}
+        finite = {key: _is_finite(obs[key]) for key in self.keys}
         for key, target in into.items():
             if key in finite:
                 torch.where(finite[key].view(-1, *[1] * (target.dim() - 1)), obs[key], self._zero, out=target)
@@ -56,7 +60,7 @@ class Health:
         sound, slot_of_step = torch.ones_like(truncated), truncated.cumsum(0) - 1
         for key, clean in zip(self.keys, self._clean):
             if key in slots:
-                finite = is_finite(slots[key], 2).gather(0, slot_of_step.clamp(0, len(slots[key]) - 1)) | ~truncated
+                finite = _is_finite(slots[key], 2).gather(0, slot_of_step.clamp(0, len(slots[key]) - 1)) | ~truncated
                 clean &= finite.all(0)
                 sound = sound & finite
         return sound
@@ -71,20 +75,24 @@ class Health:
     def summary_size(self) -> int:
         return 2 * len(self._sources)
 
-    def review(self, summary: list[int], dropped_steps: int, total_steps: int) -> None:
-        self.dropped_steps = dropped_steps
-        self._sick_windows = self._sick_windows + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
+    def explain(self, summary: list[int]) -> str:
+        """Where NaN or infinity was found, if anywhere. Raises if that is fatal."""
         found = "; ".join(
             f"{source} of env {first}" + (f" and {count - 1} more" if count > 1 else "")
             for source, count, first in zip(self._sources, summary[::2], summary[1::2])
             if count
         )
-        if not found:
-            return
-        if self._fatal:
+        if found and self._fatal:
             raise NonFiniteError(
                 f"NaN or infinity in the {found}. Mend the task, or skip such steps with nonfinite=skip."
             )
+        return found
+
+    def review(self, summary: list[int], dropped_steps: int, total_steps: int) -> None:
+        self.dropped_steps = dropped_steps
+        self._sick_windows = self._sick_windows + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
+        if not (found := self.explain(summary)):
+            return
         if self._sick_windows >= _LASTING_WINDOWS:
             raise NonFiniteError(
                 f"NaN or infinity in the {found}. More than {_LASTING_SHARE:.0%} of the steps were lost in each of the "

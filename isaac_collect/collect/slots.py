@@ -1,11 +1,12 @@
 """The final observations of time-outs, kept until the value pass."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.spec import Field
 from isaac_collect.tensors import Key, Leaves
 
 
@@ -23,8 +24,9 @@ class FinalSlots:
 
     _not_captured = ("_host_count",)
 
-    def __init__(self, env: Env, fields: dict[Key, Field], num_steps: int) -> None:
-        self._fields, self._num_steps, self._device = fields, num_steps, env.device
+    def __init__(self, env: Env, keys: Iterable[Key], num_steps: int) -> None:
+        self._fields = {key: env.spec.obs[key] for key in keys}
+        self._num_steps, self._device = num_steps, env.device
         self._envs = torch.arange(env.num_envs, device=env.device)
         self.count = torch.zeros_like(self._envs)
         self._host_count = np.zeros(env.num_envs, np.int64)

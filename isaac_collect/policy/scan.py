@@ -1,8 +1,8 @@
 """A recurrent layer over a window, with fixed shapes: memory is cleared by a mask, and nothing is split or padded.
 
-Shapes: G networks of one size run side by side, over T steps, on B envs. The window goes in blocks of a few steps.
-Only a block is compiled, so compile time does not grow with T. Within a block the input projection is one matmul
-before the loop, and each weight gradient is one matmul after it.
+Shapes: G networks of one size run side by side, over T steps, on B envs. The window goes in blocks of steps.
+Only a block is compiled, so compile time does not grow with T. Within a block each step costs one matmul in each
+direction, and the weight gradients follow after the loop.
 """
 
 from collections.abc import Callable

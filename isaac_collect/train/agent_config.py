@@ -17,7 +17,7 @@ _NETWORK = {"hidden_dims": "hidden_dims", "activation": "activation", "obs_norma
 _RNN = {"rnn_type": "rnn", "rnn_hidden_dim": "rnn_hidden_dim", "rnn_num_layers": "rnn_num_layers"}
 _OLD_NOISE = {"init_noise_std": "init_std", "noise_std_type": "std_type", "state_dependent_std": "state_dependent_std"}
 _NOISE = {name: name for name in ("init_std", "std_type", "std_range")}
-_DROPPABLE = {"symmetry_cfg": "symmetry", "rnd_cfg": "RND (random network distillation)"}
+DROPPABLE = {"symmetry_cfg": "symmetry", "rnd_cfg": "RND (random network distillation)"}
 _MISSING = type(dataclasses.MISSING)  # Configs hold copies of MISSING, so `is` does not find it.
 
 
@@ -52,7 +52,7 @@ def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[
     algorithm = agent.get("algorithm", {})
     _check_class(agent, "OnPolicyRunner")
     _check_class(algorithm, "PPO")
-    for name, what in _DROPPABLE.items():
+    for name, what in DROPPABLE.items():
         if algorithm.get(name) is not None and (overrides or {}).get(name, True) is not None:
             raise UsageError(
                 f"The task's agent config uses {what} ({name}), which isaac_collect lacks. To train without it, "
@@ -60,7 +60,7 @@ def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[
             )
     ppo = {name: value for name, value in algorithm.items() if name in PPOConfig.__dataclass_fields__}
     for name in (
-        algorithm.keys() - ppo.keys() - {"class_name", "share_cnn_encoders", "grad_reduce_bucket_mb", *_DROPPABLE}
+        algorithm.keys() - ppo.keys() - {"class_name", "share_cnn_encoders", "grad_reduce_bucket_mb", *DROPPABLE}
     ):
         raise _unsupported(f"the setting algorithm.{name}")
     if ppo.get("desired_kl", 0) is None:

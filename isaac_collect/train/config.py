@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from isaac_collect.collect.collector import FINAL_OBS, NONFINITE
+from isaac_collect.collect.collector import FINAL_OBS
+from isaac_collect.collect.health import NONFINITE
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.learn.config import PPOConfig
@@ -27,6 +28,8 @@ class ResetsConfig:
     def __post_init__(self) -> None:
         if self.path is None and (self.fields or self.weights or self.apply or self.success or self.order != "shuffle"):
             raise UsageError("The resets settings need a dataset. Add resets.path=<file>.")
+        if self.success and self.order != "failures":
+            raise UsageError("resets.success is only used by resets.order=failures. Set that order, or drop it.")
 
 
 @dataclass(frozen=True, kw_only=True)

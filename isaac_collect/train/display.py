@@ -20,6 +20,19 @@ from isaac_collect.envs.isaac_lab import IsaacLabEnv
 from isaac_collect.envs.mjlab import MjlabEnv
 from isaac_collect.errors import UsageError, require
 
+_VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
+
+
+def check_video(video: Path, viewer: bool) -> None:
+    """Before a simulator takes its time to start."""
+    if viewer:
+        raise UsageError("video= and viewer=true do not go together. Drop one of the two.")
+    if video.suffix.lower() not in _VIDEO_SUFFIXES:
+        raise UsageError(f"video={video} does not name a video file. End it in one of {', '.join(_VIDEO_SUFFIXES)}.")
+    if video.exists():
+        raise UsageError(f"{video} exists. Remove it, or pick another video=.")
+    require("imageio_ffmpeg", "video")
+
 
 @contextmanager
 def filming(env: Env, video: Path) -> Iterator[Callable[[], None]]:
@@ -31,7 +44,6 @@ def filming(env: Env, video: Path) -> Iterator[Callable[[], None]]:
     render = partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else subject.render
     video.parent.mkdir(parents=True, exist_ok=True)
     fps = getattr(subject, "metadata", {}).get("render_fps") or 1 / getattr(subject, "step_dt", 1 / 30)
-    require("imageio_ffmpeg", "video")
     with require("imageio", "video").get_writer(video.resolve(), fps=fps, macro_block_size=2) as writer:
         yield lambda: writer.append_data(np.asarray(render()))
     print(f"The video is in {video}")
@@ -78,11 +90,11 @@ def _window(model: Any, data: Any) -> Iterator[Any]:
 
 
 def _aim(camera: Any, env: Any, mujoco: Any) -> None:
-    """Place the camera as the task's viewer config says, and follow the entity that it names."""
+    """Place the camera as the task's viewer config says, and follow the entity that it names, or the first."""
     config = env.cfg.viewer
     camera.distance, camera.elevation, camera.azimuth = config.distance, config.elevation, config.azimuth
     camera.lookat[:] = config.lookat
-    if config.entity_name:
-        entity = env.scene[config.entity_name]
+    if config.origin_type.name != "WORLD" and env.scene.entities:
+        entity = env.scene[config.entity_name or next(iter(env.scene.entities))]
         body = entity.body_names.index(config.body_name) if config.body_name else 0
         camera.type, camera.trackbodyid = mujoco.mjtCamera.mjCAMERA_TRACKING, int(entity.indexing.body_ids[body])

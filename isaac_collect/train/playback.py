@@ -14,15 +14,15 @@ from isaac_collect.resets.sampler import for_env
 from isaac_collect.tensors import dotted, flatten
 from isaac_collect.train.assembly import open_task
 from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.display import filming, viewing
+from isaac_collect.train.display import check_video, filming, viewing
 from isaac_collect.train.ranks import join_ranks
 from isaac_collect.train.run_folder import policy_from, write_atomically
 
 
 def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: Path | None, viewer: bool) -> None:
     check_count("episodes", episodes)
-    if video and video.exists():
-        raise UsageError(f"{video} exists. Remove it, or pick another video=.")
+    if video:
+        check_video(video, viewer)
     with (
         join_ranks(config.device) as ranks,
         open_task(config, ranks, play=True, video=bool(video), viewer=viewer) as (env, dataset),
@@ -30,7 +30,8 @@ def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: 
         table = None if dataset is None else for_env(dataset, env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         with filming(env, video) if video else viewing(env, viewer) as after_step:
-            records = run_episodes(env, policy_from(checkpoint, env.device), episodes, inputs_of, after_step=after_step)
+            policy = policy_from(checkpoint, env.device)
+            records = run_episodes(env, policy, episodes, inputs_of, nonfinite=config.nonfinite, after_step=after_step)
     print(_summary(records))
 
 
@@ -40,7 +41,8 @@ def evaluate_run(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> 
             "evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts."
         )
     with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
-        records: TensorDict = torch.cat(ranks.gather(evaluate(env, policy_from(checkpoint, env.device), dataset).cpu()))
+        own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite)
+        records: TensorDict = torch.cat(ranks.gather(own.cpu()))
     if ranks.is_main:
         records = records[records["reset_row"].argsort()]
         out.parent.mkdir(parents=True, exist_ok=True)

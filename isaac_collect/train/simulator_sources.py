@@ -32,7 +32,8 @@ class MjlabSource(Source):
 
     def agent_defaults(self, agent: str | None, ppo_overrides: dict[str, Any]) -> dict[str, Any]:
         count = self._config(play=False).scene.num_envs
-        defaults = super().agent_defaults(agent, ppo_overrides) | {"num_envs": count if count > 1 else _MJLAB_NUM_ENVS}
+        defaults = super().agent_defaults(agent, ppo_overrides)
+        defaults |= {"num_envs": count if count > 1 else _MJLAB_NUM_ENVS, "stagger": True}
         if agent == "none":
             return defaults
         return defaults | convert(importlib.import_module("mjlab.tasks.registry").load_rl_cfg(self.name), ppo_overrides)
