@@ -48,13 +48,13 @@ class Order:
 
     def in_proportion(self, wanted: Tensor) -> Tensor:
         """A row for each entry that is `wanted`. The others all search for 0, which stays in the cache."""
-        points = torch.rand(len(wanted), dtype=torch.float64, generator=self._generator, device=self.device) * wanted
-        return torch.searchsorted(self._cumulative, points * self._cumulative[-1], right=True).clamp_(max=self.size - 1)
+        points = torch.rand(len(wanted), dtype=torch.float64, generator=self._generator, device=self.device)
+        return torch.searchsorted(self._cumulative[:-1], points.mul_(wanted).mul_(self._cumulative[-1]), right=True)
 
     def _refresh(self) -> None:
-        rates = self._failure_rate
-        weights = (rates * ((1 - self._floor) / rates.sum())).add_(self._floor / self.size)
-        self._cumulative.copy_(weights).cumsum_(0)
+        # Each row gets its rate, plus the share of their sum that gives it floor / rows of the whole.
+        rates, floor = self._failure_rate, min(self._floor, 1 - 1e-9)
+        self._cumulative.copy_(rates).add_(rates.sum().double() * (floor / (1 - floor) / self.size)).cumsum_(0)
 
     def learn(self, rows: Tensor, failed: Tensor) -> None:
         """Move the failure rates of `rows` towards these outcomes. A row may come several times."""

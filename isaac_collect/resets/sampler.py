@@ -55,7 +55,7 @@ class Sampler(InputSource):
         length = env.num_envs * num_steps
         self._queue, self.cursor = indices(length), indices()
         self.row = indices(env.num_envs)  # of each running episode, in the whole dataset
-        self._outcomes = indices(length + 1 if self._learns else 0)  # 2 * row + failed; the last entry is scratch
+        self._outcomes = indices(length if self._learns else 0)  # 2 * row + failed
         if self._on_device:
             self._data: Leaves = self._table.to(env.device).numbers
         else:
@@ -66,15 +66,17 @@ class Sampler(InputSource):
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
         done = ended.done
-        # The remainder only matters in a graph's warm-up, which draws without refills.
-        position = (self.cursor - 1 + done.cumsum(0)) % len(self._queue)
+        position = done.cumsum(0).add_(self.cursor - 1)
+        torch.add(position[-1], 1, out=self.cursor)
+        position.clamp_(0, len(self._queue) - 1)  # Only a graph's warm-up, which has no refills, reaches the end.
         if self._learns and terminated is not None:
             failed = terminated if self._failed is None else self._ask_failed(ended)
-            # The other envs all write 0 to the scratch entry, so that their race has one result.
-            self._outcomes.scatter_(0, torch.where(done, position, len(self._queue)), (2 * self.row + failed) * done)
+            # The other envs add 0, so that it does not matter where.
+            self._outcomes.index_add_(0, position, torch.add(failed, self.row, alpha=2).mul_(done))
         local = self._order.in_proportion(done) if self._draws_late else self._queue.index_select(0, position)
-        self.row.copy_(torch.where(done, local * self._world_size + self._rank, self.row))
-        self.cursor += done.sum()
+        torch.where(
+            done, local * self._world_size + self._rank if self._world_size > 1 else local, self.row, out=self.row
+        )
         index = local if self._on_device else position
         return self._table.with_objects(
             {key: data.index_select(0, index) for key, data in self._data.items()}, self.row
@@ -97,6 +99,7 @@ class Sampler(InputSource):
 
     def _refill(self, count: int) -> None:
         self.cursor.zero_()
+        self._outcomes.zero_()
         if self._draws_late:
             return
         rows = self._order.take(count)
