@@ -44,9 +44,12 @@ def play(settings: Settings) -> None:
     folder, checkpoint = _open_run(settings)
     video, viewer = settings.pop("video", None), settings.pop("viewer", False)
     check_flag("viewer", viewer)
-    video = {"true": folder.path / "play.mp4", "false": None}.get(
-        str(video).lower(), video and Path(video).expanduser()
-    )
+    if str(video).lower() == "true":
+        video = folder.path / "play.mp4"
+    elif str(video).lower() == "false":
+        video = None
+    elif video:
+        video = Path(video).expanduser()
     watched = bool(video or viewer)
     episodes = settings.pop("episodes", 1 if watched else 32)
     config = for_existing_run(folder, settings, _ON_ANY_MACHINE | {"num_envs": 1 if watched else 32})

@@ -118,8 +118,8 @@ class BuiltinNetwork(Network):
         return {} if self.rnn is None else self.rnn.fresh_memory(n)
 
     def clear(self, memory: Leaves, is_init: Tensor) -> Leaves:
-        mask = is_init.view(-1, 1, 1) if memory else is_init
-        return {key: value.masked_fill(mask, 0.0) for key, value in memory.items()}
+        """Fresh memory is zero here, so no step needs to build it."""
+        return {key: value.masked_fill(is_init.view(-1, 1, 1), 0.0) for key, value in memory.items()}
 
     def encode(self, obs: Leaves) -> Tensor:
         parts = [cnn(obs[key]) for key, cnn in zip(self.image_keys, self.cnns)]
