@@ -219,6 +219,25 @@ class Linear(torch.nn.Linear):
         return self(obs["policy"]), memory
 
 
+@pytest.mark.parametrize("words", ["train resume=a iterations=2", "play run=a", "export run=a"])
+def test_a_network_edited_since_its_run_is_named_as_the_cause(words, monkeypatch, capsys):
+    Path("mine.yaml").write_text("policy: {actor: {network: 'test_launcher:Linear'}}\n")
+    run("train", "config=mine.yaml", *TINY, "iterations=1", "run_dir=a")
+
+    class Edited(Linear):
+        def __init__(self, shapes, outputs):
+            super().__init__(shapes, outputs)
+            self.gain = torch.nn.Parameter(torch.ones(1))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("test_launcher.Linear", Edited)
+        assert main(words.split()) == 2
+    error = capsys.readouterr().err
+    assert "Restore the network's code" in error and "gain" in error
+    run("train", "resume=a", "iterations=2")
+    assert len(metrics(Path("a"))) == 2
+
+
 def test_play_evaluate_and_collect(capsys):
     run("train", *TINY, "policy=lstm", "iterations=1", "run_dir=a")
     run("play", "run=a", "episodes=5")

@@ -130,8 +130,25 @@ class RunFolder:
 def policy_from(checkpoint: dict[str, Any], device: torch.device) -> ActorCritic:
     with torch.random.fork_rng(devices=[]):
         policy = ActorCritic(EnvSpec.from_plain(checkpoint["spec"], device), **checkpoint["policy_settings"])
-    policy.load_state_dict(checkpoint["policy"])
+    load_weights(policy, checkpoint)
     return policy
+
+
+def load_weights(policy: ActorCritic, checkpoint: dict[str, Any]) -> None:
+    before, now = checkpoint["spec"], policy.spec.to_plain()
+    try:
+        policy.load_state_dict(checkpoint["policy"])
+    except RuntimeError as error:
+        for part in ("obs", "action"):
+            if before[part] != now[part]:
+                raise UsageError(
+                    f"The run's policy does not fit this env: its {part} was {before[part]}, and is now "
+                    f"{now[part]}. Drop the env.* change, or start a new run."
+                ) from error
+        raise UsageError(
+            "The run's weights do not fit the policy's network as it is written now. "
+            f"Restore the network's code, or start a new run.\n{error}"
+        ) from error
 
 
 def load_policy(

@@ -9,11 +9,11 @@ import torch
 from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.deployment import describe_deployment
-from isaac_collect.errors import UsageError
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.train.assembly import build_collector, build_policy, build_ppo
 from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.ranks import Ranks
+from isaac_collect.train.run_folder import load_weights
 from isaac_collect.version import __version__
 
 _RECENT_EPISODES = 100
@@ -95,15 +95,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        before, now = state["spec"], self.env.spec.to_plain()
-        try:
-            self.policy.load_state_dict(state["policy"])
-        except RuntimeError as error:
-            changed = "obs" if before["obs"] != now["obs"] else "action"
-            raise UsageError(
-                f"The run's policy does not fit this env: its {changed} was {before[changed]}, and is now "
-                f"{now[changed]}. Drop the env.* change, or start a new run."
-            ) from error
+        load_weights(self.policy, state)
         progress, saved_ranks = state["progress"], state["ranks"]
         self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]
         self.best_return, self._recent = progress["best"], deque(progress["recent"])
