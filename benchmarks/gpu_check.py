@@ -14,7 +14,7 @@ import isaac_collect as ic
 from benchmarks.measure import DEVICE, hardware, seconds, table
 from isaac_collect.cli.main import main
 from isaac_collect.graphs.executor import Executor
-from isaac_collect.policy.recurrent import Recurrent, unroll_together
+from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.train.run_folder import RunFolder
 
 ON_GPU = DEVICE.type == "cuda"

@@ -13,6 +13,7 @@ seed: 0
 device: auto  # cpu, cuda or cuda:<index>
 execution: auto  # eager, cuda_graph or emulated
 compile: false
+rnn_kernel: auto  # triton or torch, for LSTM and GRU layers in the update. auto is Triton on a GPU
 precision: fp32  # or bf16, for the update
 tf32: true  # on a GPU
 

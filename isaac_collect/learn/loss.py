@@ -14,7 +14,8 @@ from isaac_collect.learn.config import PPOConfig
 from isaac_collect.learn.minibatches import Minibatches
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic
 from isaac_collect.policy.network import BuiltinNetwork
-from isaac_collect.policy.recurrent import unroll_together
+from isaac_collect.policy.rnn.choice import choose_loop
+from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.tensors import Leaves, nest
 
 ExtraLoss = Callable[[ActorCritic, TensorDict], Tensor]
@@ -25,10 +26,17 @@ class Loss:
     """Three stages, of which the first and last are compiled: encode the inputs, unroll the memory, apply the heads."""
 
     def __init__(
-        self, policy: ActorCritic, config: PPOConfig, minibatches: Minibatches, extra: ExtraLoss | None, compile: bool
+        self,
+        policy: ActorCritic,
+        config: PPOConfig,
+        minibatches: Minibatches,
+        extra: ExtraLoss | None,
+        compile: bool,
+        rnn_kernel: str,
     ) -> None:
         self._policy, self._config, self._minibatches, self._extra = policy, config, minibatches, extra
-        self._compile = compile
+        dtype = torch.bfloat16 if config.use_mixed_precision else torch.float32
+        self._loop = choose_loop(rnn_kernel, list(self._cores().values()), minibatches.size, dtype, compile)
         self.entropy_coef = torch.full((), float(config.entropy_coef), device=policy.version.device)
         builtin = all(isinstance(getattr(policy, role), BuiltinNetwork) for role in ROLES)
         self._in_one_stage = compiled(self._all_stages, compile) if builtin and not minibatches.recurrent else None
@@ -51,6 +59,10 @@ class Loss:
             raise UsageError("extra_loss must return a tensor with one element. End it with .mean().")
         return loss + extra.reshape(()), torch.cat([stats[:-1], extra.detach().float().reshape(1)])
 
+    def _cores(self) -> dict[str, Recurrent]:
+        networks = {role: getattr(self._policy, role) for role in ROLES}
+        return {role: net.rnn for role, net in networks.items() if isinstance(net, BuiltinNetwork) and net.rnn}
+
     def _all_stages(self, batch: Leaves, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, tuple]:
         return self._objective(batch, ids, targets, self._encode(batch, ids))
 
@@ -66,21 +78,18 @@ class Loss:
         recurrent = self._minibatches.recurrent
         is_init = self._minibatches.take(batch["steps", "is_init"], ids).contiguous()
         memory = {role: {k: x.index_select(0, ids) for k, x in below(batch, "memory", role).items()} for role in ROLES}
-        by_size: dict[tuple, list[str]] = {}
         for role in ROLES:
             network, x = getattr(self._policy, role), features[role]
             if isinstance(network, BuiltinNetwork):
-                if network.rnn is not None:
-                    by_size.setdefault(network.rnn.size, []).append(role)
-            elif network.recurrent:
+                continue
+            if network.recurrent:
                 features[role] = network.trace(x, memory[role], is_init)[0]
             else:
                 flat = {key: value.flatten(0, 1) if recurrent else value for key, value in x.items()}
                 features[role] = network(flat, {})[0].unflatten(0, is_init.shape)
-        for roles in by_size.values():
-            cores = [getattr(self._policy, role).rnn for role in roles]
-            inputs, memories = [features[role] for role in roles], [memory[role] for role in roles]
-            features.update(zip(roles, unroll_together(cores, inputs, memories, is_init, self._compile)))
+        if cores := self._cores():
+            inputs, memories = [features[role] for role in cores], [memory[role] for role in cores]
+            features.update(zip(cores, unroll_together(list(cores.values()), inputs, memories, is_init, self._loop)))
         return features
 
     def _objective(

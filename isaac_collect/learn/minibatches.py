@@ -29,7 +29,7 @@ class Minibatches:
         row_size = max(policy.actor.input_size, policy.critic.input_size) * (num_steps if recurrent else 1)
         # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
         self.passes = 1 if in_one_pass else math.ceil(size / rows_per_pass(device, row_size))
-        size = math.ceil(size / self.passes)
+        self.size = size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
         position = (
             torch.arange(count * self.passes * size, device=device).view(size, self.passes, count).permute(2, 1, 0)

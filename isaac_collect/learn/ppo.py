@@ -30,6 +30,7 @@ class PPO:
     """Learns from batches like `fake_batch`. The hyperparameters have rsl_rl's names and defaults.
 
     extra_loss: `(policy, minibatch) -> scalar`, added to each minibatch's loss inside the graph.
+    rnn_kernel: "triton" or "torch", for the LSTM and GRU layers. "auto" is Triton on a GPU.
     Once torch.distributed is initialised, all ranks start from rank 0's weights and stay in step.
     """
 
@@ -41,6 +42,8 @@ class PPO:
         execution: str = "auto",
         compile: bool = False,
         seed: int = 0,
+        *,
+        rnn_kernel: str = "auto",
         **hyperparameters: Any,
     ) -> None:
         check_batch(fake_batch)
@@ -76,7 +79,7 @@ class PPO:
         num_envs, num_steps = fake_batch["steps"].shape
         self._minibatches = Minibatches(policy, num_envs, num_steps, config.num_mini_batches, extra_loss is not None)
         recurrent = self._minibatches.recurrent
-        self._loss = Loss(policy, config, self._minibatches, extra_loss, compile)
+        self._loss = Loss(policy, config, self._minibatches, extra_loss, compile, rnn_kernel)
         self._optimizer = FlatOptimizer(policy, config)
         self._compute_change = compiled(self._optimizer.compute_change, compile)
         count, passes, size = self._minibatches.ids.shape

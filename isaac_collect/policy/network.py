@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.spec import Field, as_groups
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
-from isaac_collect.policy.cells import CELLS
+from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, is_image, mlp
 from isaac_collect.policy.normalizer import Normalizer
-from isaac_collect.policy.recurrent import Recurrent
+from isaac_collect.policy.rnn.recurrent import Recurrent
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, select
 
 

@@ -106,5 +106,5 @@ def build_collector(
 
 def build_ppo(config: TrainConfig, ranks: Ranks, collector: Collector) -> PPO:
     settings = config.ppo | ({"use_mixed_precision": True} if config.precision == "bf16" else {})
-    fake = collector.fake_tensordict()
+    fake, settings["rnn_kernel"] = collector.fake_tensordict(), config.rnn_kernel
     return PPO(collector.policy, fake, None, config.execution, config.compile, rank_seed(config, ranks), **settings)

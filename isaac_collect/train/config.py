@@ -9,6 +9,7 @@ from isaac_collect.errors import UsageError, check_choice, check_count, check_fl
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.learn.config import PPOConfig
 from isaac_collect.policy.actor_critic import check_settings
+from isaac_collect.policy.rnn.choice import RNN_KERNELS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class TrainConfig:
     device: str
     execution: str
     compile: bool
+    rnn_kernel: str
     precision: str
     tf32: bool
     policy: dict[str, Any]
@@ -82,6 +84,7 @@ class TrainConfig:
             check_flag(name, getattr(self, name))
         check_flag("truncation_wins", self.truncation_wins or False)
         check_choice("execution", self.execution, EXECUTIONS)
+        check_choice("rnn_kernel", self.rnn_kernel, RNN_KERNELS)
         check_choice("precision", self.precision, ("fp32", "bf16"))
         check_choice("final_obs", self.final_obs, FINAL_OBS)
         check_choice("nonfinite", self.nonfinite, NONFINITE)

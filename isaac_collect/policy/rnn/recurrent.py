@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isaac_collect.graphs.compiler import is_fused
-from isaac_collect.policy.cells import CELLS, LSTMCell
-from isaac_collect.policy.scan import keep_factor, scan
+from isaac_collect.policy.rnn.cells import CELLS
+from isaac_collect.policy.rnn.scan import Layer, Loop, keep_factor, scan
 from isaac_collect.tensors import Leaves
 
 _ALIGNMENT = 8  # Tensor cores want the inner dimension of a matmul in multiples of this.
@@ -23,8 +23,8 @@ class Recurrent(nn.Module):
             self.register_parameter(name, parameter)
 
     @property
-    def size(self) -> tuple:
-        return self.cell, self.hidden_dim, self.num_layers
+    def device(self) -> torch.device:
+        return self.weights(0)[0].device
 
     def weights(self, layer: int) -> list[Tensor]:
         return [getattr(self, f"{name}_l{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
@@ -60,31 +60,42 @@ class Recurrent(nn.Module):
         return torch.stack(outputs), memories
 
 
+def by_size(cores: Sequence[Recurrent]) -> list[list[int]]:
+    """The positions of the cores, in groups that can run side by side."""
+    groups: dict[tuple, list[int]] = {}
+    for position, core in enumerate(cores):
+        groups.setdefault((core.cell, core.hidden_dim, core.num_layers), []).append(position)
+    return list(groups.values())
+
+
 def unroll_together(
-    cores: Sequence[Recurrent], xs: Sequence[Tensor], memories: Sequence[Leaves], is_init: Tensor, compile: bool
-) -> Sequence[Tensor]:
-    """Run cores of one size over [T, B, D] inputs, with one batched matmul per step for all of them."""
-    device = is_init.device.type
+    cores: Sequence[Recurrent], xs: Sequence[Tensor], memories: Sequence[Leaves], is_init: Tensor, loop: Loop
+) -> list[Tensor]:
+    """Run each core over its [T, B, D] input. Cores of one size share each step's matmul."""
+    device, keep, xs = is_init.device.type, keep_factor(is_init), list(xs)
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
-    for layer in range(cores[0].num_layers):
-        x, w_in, w_rec, bias, state = _side_by_side(cores, layer, xs, memories)
-        xs = scan(cores[0].cell, x, is_init, w_in.to(dtype=dtype), w_rec.to(dtype=dtype), bias, state, compile).unbind(
-            0
-        )
+    for group in by_size(cores):
+        first = cores[group[0]]
+        for depth in range(first.num_layers):
+            layer = _side_by_side(*([part[i] for i in group] for part in (cores, xs, memories)), depth, dtype)
+            for position, output in zip(group, scan(loop, first.cell, layer, keep).unbind(0)):
+                xs[position] = output
     return xs
 
 
-def _side_by_side(cores: Sequence[Recurrent], layer: int, xs: Sequence[Tensor], memories: Sequence[Leaves]) -> tuple:
+def _side_by_side(cores: list, xs: list, memories: list, depth: int, dtype: torch.dtype | None) -> Layer:
     """Stack inputs, weights and states. Inputs are padded with ones, of which the first carries the bias."""
     cell = cores[0].cell
     width = (max(x.shape[-1] for x in xs) // _ALIGNMENT + 1) * _ALIGNMENT
-    w_in, w_rec, b_in, b_rec = zip(*(core.weights(layer) for core in cores))
-    if cell is LSTMCell:  # A GRU's recurrent bias sits inside its reset gate, and cannot be folded in.
+    w_in, w_rec, b_in, b_rec = zip(*(core.weights(depth) for core in cores))
+    if not cell.has_recurrent_bias:
         b_in = tuple(a + b for a, b in zip(b_in, b_rec))
-    return (
-        torch.stack([F.pad(x.to(w_rec[0].dtype), (0, width - x.shape[-1]), value=1.0) for x in xs]),
-        torch.stack([F.pad(torch.cat([w, b[:, None]], 1), (0, width - w.shape[1] - 1)) for w, b in zip(w_in, b_in)]),
-        torch.stack(w_rec),
-        None if cell is LSTMCell else torch.stack(b_rec).unsqueeze(1),
-        tuple(torch.stack([memory[name,][:, layer] for memory in memories]) for name in cell.state_names),
+    zeros, ones = w_rec[0].new_zeros(len(w_rec[0]), width), w_rec[0].new_ones(()).expand(*xs[0].shape[:-1], width)
+    with_bias = [torch.cat([w, b[:, None], zeros[:, w.shape[1] + 1 :]], 1) for w, b in zip(w_in, b_in)]
+    return Layer(
+        x=torch.stack([torch.cat([x.to(ones.dtype), ones[..., x.shape[-1] :]], -1) for x in xs]),
+        w_in=torch.stack(with_bias).to(dtype=dtype),
+        w_rec=torch.stack(w_rec).to(dtype=dtype),
+        bias=torch.stack(b_rec).unsqueeze(1) if cell.has_recurrent_bias else None,
+        state=tuple(torch.stack([memory[name,][:, depth] for memory in memories]) for name in cell.state_names),
     )

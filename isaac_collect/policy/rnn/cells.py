@@ -14,6 +14,11 @@ State = tuple[Tensor, ...]
 _through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward.default, torch.ops.aten.tanh_backward.default
 
 
+def matmul(a: Tensor, weight: Tensor) -> Tensor:
+    """In the weight's precision, which is bf16 under autocast. The result has the precision of `a`."""
+    return torch.bmm(a, weight) if a.dtype == weight.dtype else torch.bmm(a.to(weight.dtype), weight).to(a.dtype)
+
+
 def _tanh(x: Tensor) -> Tensor:
     # Compiled code fuses the longer form, and exp costs it far less than tanh.
     return 2 * (2 * x).sigmoid() - 1 if is_fused() else x.tanh()
@@ -21,6 +26,7 @@ def _tanh(x: Tensor) -> Tensor:
 
 class LSTMCell:
     state_names = ("h", "c")
+    has_recurrent_bias = False  # Its two biases add up to one.
 
     @staticmethod
     def native(x: Tensor, state: State, weights: list[Tensor]) -> State:
@@ -55,6 +61,7 @@ class LSTMCell:
 
 class GRUCell:
     state_names = ("h",)
+    has_recurrent_bias = True  # It sits inside the reset gate.
 
     @staticmethod
     def native(x: Tensor, state: State, weights: list[Tensor]) -> State:
