@@ -21,7 +21,7 @@ policy: {}  # policy=mlp|lstm|gru, and policy.<argument of ActorCritic>=value
 ppo: {}  # ppo.<rsl_rl's name>=value
 init_from: null  # an rsl_rl checkpoint to take the weights from
 
-final_obs: bootstrap  # or off, to bootstrap time-outs as rsl_rl does
+final_obs: auto  # bootstrap, early or off. auto is early on Isaac Lab and mjlab if episodes are long, else bootstrap
 truncation_wins: null  # true: a step with both flags is a time-out
 clip_actions: null
 stagger: false  # start each env at a random point of its time limit

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch.utils.weak import WeakIdKeyDictionary
 
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, Leaves, nest
+from isaac_collect.tensors import Key, Leaves, flatten, nest
 
 _NUMBER, _FLAG, _INDEX = Field((), torch.float32), Field((), torch.bool), Field((), torch.int64)
+_OBSERVATIONS = ("obs", "next_obs")
+_buffers = WeakIdKeyDictionary()  # an observation in a fake batch -> the collector's buffer for it
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,16 @@ class Layout:
             per_env["action_std",] = Field(tuple(std.shape), torch.float32)
         return cls(num_envs, num_steps, spec.device, per_step, per_env)
 
-    def zeros(self) -> TensorDict:
+    def zeros(self, hollow: bool = False) -> TensorDict:
+        """With `hollow`, all steps of an observation are views of one."""
         n, t, device = self.num_envs, self.num_steps, self.device
-        steps = nest({key: field.zeros(n, t, device=device) for key, field in self.per_step.items()})
+
+        def per_step(key: Key, field: Field) -> torch.Tensor:
+            if hollow and key[0] in _OBSERVATIONS:
+                return field.zeros(1, 1, device=device).expand(n, t, *field.shape)
+            return field.zeros(n, t, device=device)
+
+        steps = nest({key: per_step(key, field) for key, field in self.per_step.items()})
         rest = nest({key: field.zeros(n, device=device) for key, field in self.per_env.items()})
         rest["memory"] = {"actor": {}, "critic": {}} | rest.get("memory", {})
         batch = TensorDict({"steps": TensorDict(steps, [n, t], device), **rest}, [n], device)
@@ -72,6 +82,21 @@ def _under(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:
 def below(leaves: Leaves, *prefix: str) -> Leaves:
     """The leaves under `prefix`, without it."""
     return {key[len(prefix) :]: value for key, value in leaves.items() if key[: len(prefix)] == prefix}
+
+
+def standing_for(fake: TensorDict, real: TensorDict) -> TensorDict:
+    """Note where the real observations will be, so that a learner's graphs can read them there and need no copy."""
+    leaves = flatten(fake)
+    for key, buffer in flatten(real).items():
+        x = leaves.get(key)
+        is_observation = key[0] == "steps" and key[1] in _OBSERVATIONS
+        if is_observation and isinstance(x, torch.Tensor) and (x.shape, x.dtype) == (buffer.shape, buffer.dtype):
+            _buffers[x] = buffer
+    return fake
+
+
+def buffer_behind(leaf: torch.Tensor) -> torch.Tensor | None:
+    return _buffers.get(leaf)
 
 
 def check_batch(batch: Any) -> None:

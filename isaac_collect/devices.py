@@ -1,6 +1,7 @@
 """Devices, and the random streams that live on them."""
 
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,9 +33,29 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def rows_per_pass(device: torch.device, row_size: int) -> int:
-    """How many samples go through a network at once: enough to fill the device, few enough to bound memory."""
-    return max(1, (4096 if device.type == "cpu" else 262_144) * 1024 // max(row_size, 1024))
+def rank_device(name: str | torch.device) -> torch.device:
+    """This process's device. With several ranks each takes the GPU of its local rank, or the only one that it sees."""
+    device = resolve_device(name)
+    if device.type != "cuda" or world_size() == 1:
+        return device
+    local_rank, visible = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if 1 < visible <= local_rank:
+        raise UsageError(f"Local rank {local_rank} has no GPU: it sees {visible}. Start one process for each GPU.")
+    return torch.device("cuda", local_rank if visible > 1 else 0)
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rows_per_pass(device: torch.device, row_size: int, image_bytes: int = 0) -> int:
+    """How many samples go through a network at once: enough to fill the device, few enough to bound memory.
+
+    `image_bytes` is the size of the batch's images. A CNN's pass takes ten times its input, so it is kept small beside.
+    """
+    most, fewest = (2**22, 2**18) if device.type == "cpu" else (2**28, 2**23)
+    values = min(most, max(fewest, image_bytes // 256)) if image_bytes else most
+    return max(1, values // max(row_size, 1024))
 
 
 def mix_seed(name: str, seed: int) -> int:
@@ -76,5 +97,11 @@ def load_global_streams(state: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def forked_rng(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    """Puts the global generators back afterwards."""
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *on_gpu)]
+    try:
         yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)

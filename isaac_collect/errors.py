@@ -4,7 +4,8 @@ import difflib
 import importlib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -58,6 +59,32 @@ def check_flag(name: str, value: object) -> None:
 def check_state(owner: str, state: Any, key: str) -> None:
     if key not in state:
         raise UsageError(f"This is not the state of a {owner}. Pass what its state_dict() returned.")
+
+
+LESS_MEMORY = (
+    "The batch grows with num_envs and num_steps_per_env, so lower one of them. A higher ppo.num_mini_batches or "
+    "precision=bf16 shrinks the update, final_obs=early keeps no final observations, resets.storage=host keeps a "
+    "dataset off the GPU, and images take a quarter of the room as uint8."
+)
+# torch's allocators for the GPU and the CPU, cuBLAS and cuDNN, and Warp
+_NO_MEMORY = ("out of memory", "DefaultCPUAllocator", "_ALLOC_FAILED", "Failed to allocate")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(text in str(error) for text in _NO_MEMORY)
+    )
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Adds what would help to an out-of-memory error, which keeps its type."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) and LESS_MEMORY not in getattr(error, "__notes__", ()):
+            error.add_note(LESS_MEMORY)
+        raise
 
 
 def require(module: str, extra: str) -> ModuleType:

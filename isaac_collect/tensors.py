@@ -60,5 +60,10 @@ def copy_together(pairs: list[tuple[Tensor, Tensor]]) -> None:
         torch._foreach_copy_([target for target, _ in group], [source for _, source in group])
 
 
+def is_zero(x: Tensor) -> bool:
+    """Reads the device, and needs no temporary of the tensor's size."""
+    return not x.numel() or not torch.stack(x.aminmax()).any()
+
+
 def snapshot(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     return {key: value.detach().clone() for key, value in tensors.items()}

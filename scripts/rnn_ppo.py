@@ -15,6 +15,7 @@ parser.add_argument("--device", default="auto")
 args = parser.parse_args()
 
 torch.manual_seed(0)
+torch.backends.cuda.matmul.allow_tf32 = True  # as Isaac Lab and mjlab do
 options = {"hide_velocity": True} if args.task == "cartpole" else {}
 with ic.launch(args.task, num_envs=args.num_envs, device=args.device, env=options) as env:
     policy = ic.ActorCritic(env, hidden_dims=(64,), rnn="lstm", rnn_hidden_dim=64, normalize_obs=True)

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from isaac_collect.cli import commands, overrides
 from isaac_collect.cli.settings import CONFIGS
-from isaac_collect.errors import CaptureError, NonFiniteError, UsageError, check_choice
+from isaac_collect.envs.shutdown import close_simulators
+from isaac_collect.errors import LESS_MEMORY, CaptureError, NonFiniteError, UsageError, check_choice, is_out_of_memory
 from isaac_collect.train.claim import new_folder
 from isaac_collect.train.loop import stop_signals
 from isaac_collect.version import __version__
@@ -48,7 +49,12 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    status = _run_and_report(list(sys.argv[1:] if arguments is None else arguments))
+    close_simulators(status)
+    return status
+
+
+def _run_and_report(words: list[str]) -> int:
     try:
         return _run(words)
     except (UsageError, CaptureError, NonFiniteError, DependencyNotInstalled) as error:
@@ -60,6 +66,11 @@ def main(arguments: list[str] | None = None) -> int:
         print(
             f"error: {error.filename}: {error.strerror}. Check the path, its permissions and the disk.", file=sys.stderr
         )
+        return 1
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"error: Out of memory. {LESS_MEMORY}\n{str(error).partition(chr(10))[0]}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from isaac_collect.devices import resolve_device
+from isaac_collect.devices import rank_device
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
 from isaac_collect.learn.config import PPOConfig
 from isaac_collect.policy.actor_critic import ROLES, default_settings
@@ -53,7 +53,7 @@ def _add_layer(base: Settings, layer: Settings) -> Settings:
 def _check_keys(layer: Settings, known: Settings) -> None:
     paths = [*known, *(f"{group}.{name}" for group in ("resets", "wandb") for name in known[group])]
     paths += [f"ppo.{name}" for name in asdict(PPOConfig())] + [f"policy.{name}" for name in default_settings()]
-    paths += [f"sim.{name}" for name in ("headless", "physics", "renderer", "visualizer")]
+    paths += [f"sim.{name}" for name in ("headless", "frontend", "physics", "renderer", "visualizer")]
     for key, value in layer.items():
         if key not in known:
             nested = [path for path in paths if path.endswith(f".{key}")]
@@ -113,8 +113,8 @@ def for_new_run(overrides: Settings) -> TrainConfig:
     user = _user_layer(overrides, settings)
     early = _merge(settings, user)
     check_count("num_envs", early["num_envs"])  # before a simulator takes its time to start
-    resolve_device(early["device"])
-    source = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"])
+    device = rank_device(early["device"])
+    source = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
     layers = [{"policy": default_settings(), "ppo": asdict(PPOConfig())}]
     layers += [
         _shipped(f"task/{name}") for name in source.shipped_defaults() if (CONFIGS / f"task/{name}.yaml").is_file()

@@ -1,6 +1,5 @@
 """The collector: steps an env with a policy, and returns windows of experience."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from isaac_collect.batch import Layout
+from isaac_collect.batch import Layout, standing_for
+from isaac_collect.collect.final_obs import FINAL_OBS, choose_final_obs
 from isaac_collect.collect.health import Health
 from isaac_collect.collect.inbox import Inbox
 from isaac_collect.collect.rollout import Rollout
@@ -18,7 +18,7 @@ from isaac_collect.devices import load_generator, make_generator
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.spec import check_obs
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_count, check_state
+from isaac_collect.errors import UsageError, check_choice, check_count, check_state, explaining_memory
 from isaac_collect.graphs.executor import Executor, in_turn
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.timer import Timer
@@ -28,20 +28,20 @@ from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, Inpu
 from isaac_collect.resets.sampler import Sampler
 from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
 
-FINAL_OBS = ("bootstrap", "all", "off")
-
 
 class Collector:
     """Collects windows of `num_steps` steps from every env. The batch's buffers are reused: clone it to keep it.
 
     reset_inputs: a fixed dict, a callable `ended -> inputs`, or a ResetDataset.
-    final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "off" uses
-        the value of the step before.
+    final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "early"
+        needs none, and leaves a time-out's step out of learning; "auto" picks "early" where that saves time and loses
+        little; "off" uses the value of the step before.
     postproc: `batch -> batch`, run on every batch.
     stagger: start each env at a random point of its time limit.
     nonfinite: "skip" leaves steps with NaN or infinity out of learning; "raise" makes them fatal.
     """
 
+    @explaining_memory()
     def __init__(
         self,
         env: Any,
@@ -75,10 +75,11 @@ class Collector:
         self._generator = make_generator("collector", seed, env.device)
         self._inputs = _input_source(reset_inputs, env, num_steps)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
-        self.final_obs = final_obs = _possible_final_obs(final_obs, env, self._inputs)
+        needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
+        self.final_obs = final_obs = choose_final_obs(final_obs, env, needed_by_resets)
 
-        kept = tuple({"off": (), "bootstrap": policy.critic.inputs, "all": env.spec.obs}[final_obs])
-        everything = final_obs == "all" or bool(self._inputs and self._inputs.needs_final_obs)
+        kept = tuple({"bootstrap": policy.critic.inputs, "all": env.spec.obs}.get(final_obs, ()))
+        everything = final_obs == "all" or needed_by_resets
         self._request = Request(
             tuple(env.spec.obs) if everything else kept, everything, self._draw if self._inputs else None
         )
@@ -92,7 +93,7 @@ class Collector:
             reset_rows=self._sampler is not None,
         )
         self._batch = self._layout.zeros()
-        self._slots = FinalSlots(env, policy.critic.inputs.keys(), num_steps) if kept else None
+        self._slots = FinalSlots(env, policy.critic, num_steps) if kept else None
         self._health = Health(env, policy.actor.inputs | policy.critic.inputs, nonfinite)
         with torch.no_grad():
             self._rollout = Rollout(
@@ -105,6 +106,7 @@ class Collector:
                 self._health,
                 self._generator,
                 env.resets_late(self._inputs is not None),
+                final_obs == "early",
                 compile,
             )
         self._started_at: int | None = None  # the env's count of restarts when our episodes began
@@ -114,6 +116,7 @@ class Collector:
         while True:
             yield self.collect()
 
+    @explaining_memory()
     @torch.no_grad()
     def collect(self) -> TensorDict:
         """The next window. It costs one host read."""
@@ -126,7 +129,10 @@ class Collector:
             with self._timer.section("rollout"):
                 self._executor.graphs["window"]()
         else:
-            self._step_through_window()
+            try:
+                self._step_through_window()
+            finally:
+                self.env.hand_back()
         most_timeouts, drawn, dropped, lacking, *health = self._rollout.status.tolist()
         self._interrupted = False
         if self._sampler:
@@ -134,7 +140,7 @@ class Collector:
         if lacking and self._slots:
             raise UsageError(
                 'The env ended an episode without extras["final_obs"], the observation before the reset. '
-                'Add it, or bootstrap from the last value with final_obs="off".'
+                'Add it, or use final_obs="early", which needs none. final_obs="off" bootstraps as rsl_rl does.'
             )
         if not self._whole_window:
             with self._timer.section("values"):
@@ -146,14 +152,19 @@ class Collector:
         self._health.review(health, dropped, self.env.num_envs * self.num_steps)
         return self._postprocess(self._batch.copy())
 
+    @explaining_memory()
     @torch.no_grad()
     def fake_tensordict(self) -> TensorDict:
         """A new zero-filled batch with the structure of a real one. Asking for it changes nothing."""
-        if self._postproc is None:
-            return self._layout.zeros()
-        with undone(self.env.device):
-            fake = self._postprocess(self._layout.zeros())
-            return fake.apply(torch.zeros_like, filter_empty=False)
+        fake = self._layout.zeros()
+        if self._postproc is not None:
+            with undone(self.env.device):
+                fake = self._postprocess(fake).apply(torch.zeros_like, filter_empty=False)
+        return standing_for(fake, self._batch)
+
+    def _outline(self) -> TensorDict:
+        """A fake batch whose observations take no memory, and cannot be written."""
+        return self.fake_tensordict() if self._postproc else standing_for(self._layout.zeros(hollow=True), self._batch)
 
     def episodes(self) -> TensorDict:
         """The episodes that ended in the last window. It costs one host read."""
@@ -231,8 +242,9 @@ class Collector:
             with section("simulator"):
                 step = self.env.step(rollout.action, self._request)
             with section("policy"):
-                if self._slots and step.timeouts is not None and self._slots.expect(step.timeouts):
-                    self._capture()
+                rollout.inbox.check(step)
+                if self._slots and self._slots.expect(step):
+                    self._capture(within_window=True)
                 rollout.inbox.load(step)
                 graphs["store_act" if t < self.num_steps else "store_finish"]()
 
@@ -241,7 +253,9 @@ class Collector:
         rollout.begin()
         rollout.act()
         for t in range(1, self.num_steps + 1):
-            rollout.inbox.load(self.env.step(rollout.action, self._request))
+            step = self.env.step(rollout.action, self._request)
+            rollout.inbox.check(step)
+            rollout.inbox.load(step)
             rollout.store_and_act() if t < self.num_steps else rollout.store()
         rollout.finish()
         self._values()
@@ -249,15 +263,17 @@ class Collector:
     def _values(self) -> None:
         self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._slots)
 
-    def _capture(self) -> None:
+    def _capture(self, within_window: bool = False) -> None:
         """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
         env, rollout, slots = self.env, self._rollout, self._slots
-        if slots and not env.reports_timeouts and (bound := env.expected_timeouts(self.num_steps)) is not None:
+        if slots and not slots.grows and (bound := env.expected_timeouts(self.num_steps)) is not None:
             slots.reserve(bound)  # A curriculum may have changed the time limit.
             slots.used = bound
 
         def functions() -> dict[str, Callable[[], None]]:
             check_fits(self.policy, env.spec)
+            if self._executor.captures and not within_window:
+                rollout.clear_observations()  # The window overwrites them, and a warm-up need keep no copy of zeros.
             if self._whole_window:
                 return {"window": self._window}
             if self._executor.captures:
@@ -296,18 +312,3 @@ def _input_source(reset_inputs: Any, env: Env, num_steps: int) -> InputSource | 
     raise UsageError(
         f"reset_inputs cannot be a {type(reset_inputs).__name__}. Give a dict, a callable, or ic.ResetDataset(source)."
     )
-
-
-def _possible_final_obs(final_obs: str, env: Env, inputs: InputSource | None) -> str:
-    if env.no_final_obs is None:
-        return final_obs
-    if final_obs == "all":
-        raise UsageError(f'{env.no_final_obs} So final_obs="all" is not possible. Use final_obs="off".')
-    if inputs and inputs.needs_final_obs:
-        warnings.warn(f'{env.no_final_obs} So ended["obs"] is the observation before the last step.', stacklevel=3)
-    if final_obs == "bootstrap":
-        warnings.warn(
-            f'{env.no_final_obs} This task bootstraps time-outs from the last value, as with final_obs="off".',
-            stacklevel=3,
-        )
-    return "off"

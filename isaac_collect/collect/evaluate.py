@@ -33,7 +33,6 @@ def evaluate(
     return records.set("reset_row", rows)
 
 
-@torch.no_grad()
 def run_episodes(
     env: Env,
     policy: ActorCritic,
@@ -48,6 +47,22 @@ def run_episodes(
     check_fits(policy, env.spec)
     if env.no_final_obs:
         warnings.warn(f"{env.no_final_obs} So `obs` is the observation before the last step.", stacklevel=3)
+    try:
+        with torch.no_grad():
+            return _run(env, policy, count, inputs_of, max_steps, nonfinite, after_step)
+    finally:
+        env.hand_back()
+
+
+def _run(
+    env: Env,
+    policy: ActorCritic,
+    count: int,
+    inputs_of: Callable[[Tensor], TensorDict] | None,
+    max_steps: int,
+    nonfinite: str,
+    after_step: Callable[[], None] | None,
+) -> TensorDict:
     n, device, actor = env.num_envs, env.device, policy.actor
     episode, started = torch.arange(n, device=device), n  # Numbers from `count` on are spare, and not recorded.
     total, length = torch.zeros(n, dtype=torch.float64, device=device), torch.zeros_like(episode)
@@ -92,6 +107,6 @@ def run_episodes(
         if after_step:
             after_step()
     if found := health.explain(health.summary().tolist()):
-        warnings.warn(f"NaN or infinity in the {found}. It was taken as zero.", stacklevel=3)
+        warnings.warn(f"NaN or infinity in the {found}. It was taken as zero.", stacklevel=4)
     records: TensorDict = torch.cat(finished)
     return records[records["episode"].argsort()].exclude("episode")

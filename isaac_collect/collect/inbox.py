@@ -20,7 +20,7 @@ class Inbox:
         self.has_final_obs = torch.zeros_like(self.terminated)
         self._no, self._yes = self.has_final_obs.clone(), ~self.has_final_obs
 
-    def load(self, step: Step) -> None:
+    def check(self, step: Step) -> None:
         check_obs(step.obs, self._fields, self._num_envs)
         if len(step.obs) != len(self._fields):
             added = [".".join(key) for key in step.obs if key not in self._fields]
@@ -28,11 +28,14 @@ class Inbox:
                 f"The env's observation has gained the groups {added}. Return the same groups on every step."
             )
         check_per_env(self._num_envs, reward=step.reward, terminated=step.terminated, truncated=step.truncated)
+        if step.final_obs is not None:
+            check_obs(step.final_obs, self._final_fields, self._num_envs, "final observation")
+
+    def load(self, step: Step) -> None:
         pairs = [(self.reward, step.reward), (self.terminated, step.terminated), (self.truncated, step.truncated)]
         pairs += [(buffer, step.obs[key]) for key, buffer in self.obs.items()]
         pairs.append((self.has_final_obs, self._no if step.final_obs is None else self._yes))
         if step.final_obs is not None:
-            check_obs(step.final_obs, self._final_fields, self._num_envs, "final observation")
             pairs += [(buffer, step.final_obs[key]) for key, buffer in self.final_obs.items()]
         copy_together(pairs)
 

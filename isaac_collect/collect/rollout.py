@@ -33,13 +33,14 @@ class Rollout:
         health: Health,
         generator: torch.Generator,
         resets_late: bool,
+        ends_early: bool,
         compile: bool,
     ) -> None:
         self.env, self.policy, self.batch, self.inbox = env, policy, batch, inbox
         self.slots, self.sampler, self.health, self.generator = slots, sampler, health, generator
         self.steps = below(batch, "steps")
         self._stored_obs, self._next_obs = below(self.steps, "obs"), below(self.steps, "next_obs")
-        self._resets_late = resets_late
+        self._resets_late, self._ends_early = resets_late, ends_early
         n, self.num_steps = self.steps["reward",].shape
 
         def zeros(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
@@ -70,6 +71,10 @@ class Rollout:
         self.health.note(finite)
         self.obs_sound.copy_(finite.all(0))
         self.episodes.restart(staggered)
+
+    def clear_observations(self) -> None:
+        for stored in (*self._stored_obs.values(), *self._next_obs.values()):
+            stored.zero_()
 
     def begin(self) -> None:
         self._t.zero_()
@@ -145,6 +150,9 @@ class Rollout:
         valid = real & obs_sound & finite[:, -1] & (finite[:, :-1].all(1) | terminated | truncated)
         if self.slots:
             valid &= self.health.screen_slots(self.slots.obs, truncated)
+        dropped = (real & ~valid).sum()
+        if self._ends_early:  # The step before then ends the episode, and bootstraps from this step's observation.
+            valid &= ~truncated
         for name, flag in {
             "terminated": terminated,
             "truncated": truncated,
@@ -163,7 +171,7 @@ class Rollout:
                 (started - 1) * len(started) + torch.arange(len(started), device=started.device)[:, None]
             )
             self.trajectories.copy_(started[:, -1])
-        most_timeouts, dropped = truncated.sum(0).max(), (real & ~valid).sum()
+        most_timeouts = truncated.sum(0).max()
         drawn = self.sampler.cursor if self.sampler else torch.zeros_like(dropped)
         lacking = ((terminated | truncated if self._next_obs else truncated) & ~has_final_obs).sum()
         self.status.copy_(torch.cat([torch.stack([most_timeouts, drawn, dropped, lacking]), self.health.summary()]))

@@ -1,13 +1,12 @@
 """The final observations of time-outs, kept until the value pass."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from isaac_collect.envs.base import Env
-from isaac_collect.tensors import Key, Leaves
+from isaac_collect.envs.base import Env, Step
+from isaac_collect.policy.network import Network
+from isaac_collect.tensors import Leaves
 
 
 def _rounded_up(count: int) -> int:
@@ -20,12 +19,14 @@ class FinalSlots:
 
     Each step writes every env's next free slot, and a time-out moves the env on, so no mask is needed. There is always
     room: an env either bounds its time-outs, or reports them on the host in time to grow, or gets a slot per step.
+    For images a slot per step would double the batch, so their time-outs are read from the device if need be.
     """
 
-    _not_captured = ("_host_count",)
+    _not_captured = ("_host_count", "_env")
 
-    def __init__(self, env: Env, keys: Iterable[Key], num_steps: int) -> None:
-        self._fields = {key: env.spec.obs[key] for key in keys}
+    def __init__(self, env: Env, critic: Network, num_steps: int) -> None:
+        self._fields = {key: env.spec.obs[key] for key in critic.inputs}
+        self._env = env
         self._num_steps, self._device = num_steps, env.device
         self._envs = torch.arange(env.num_envs, device=env.device)
         self.count = torch.zeros_like(self._envs)
@@ -34,7 +35,9 @@ class FinalSlots:
         self.capacity = 0
         self.used = 0  # the slots that the value pass evaluates
         expected = env.expected_timeouts(num_steps)
-        self.reserve(num_steps if expected is None else expected)
+        self._reads_flags = expected is None and bool(critic.image_keys)
+        self.grows = env.reports_timeouts or self._reads_flags
+        self.reserve(expected if expected is not None else 1 if self.grows else num_steps)
         self.used = 1 if expected is None else expected
 
     def reserve(self, timeouts: int) -> bool:
@@ -50,8 +53,13 @@ class FinalSlots:
         self.capacity = capacity
         return True
 
-    def expect(self, timeouts: np.ndarray) -> bool:
+    def expect(self, step: Step) -> bool:
         """Make room for the time-outs that are about to be stored. True if the buffers moved."""
+        timeouts = step.timeouts
+        if self._reads_flags:
+            timeouts = self._env.resolve_flags(step.terminated.bool(), step.truncated.bool())[1].cpu().numpy()
+        if timeouts is None:
+            return False
         self._host_count += timeouts
         return self.reserve(_rounded_up(int(self._host_count.max())))
 

@@ -27,7 +27,7 @@ class ValuePass:
         """Write `value` and `next_value`, and advance the critic's `memory` to the window's end."""
         critic, steps = self._policy.critic, below(batch, "steps")
         value, truncated = steps["value",], steps["truncated",]
-        num_envs, rows = len(value), rows_per_pass(value.device, critic.input_size)
+        num_envs, rows = len(value), rows_per_pass(value.device, critic.input_size, value.numel() * critic.image_bytes)
         obs = {key: steps["obs", *key] for key in critic.inputs}
         slot_of_step = truncated.cumsum(1) - 1
         # What follows a step and is not the next step's observation: each final observation, and the last one.

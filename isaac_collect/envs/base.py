@@ -48,6 +48,7 @@ class Env(ABC):
     capturable = False  # `step` may run inside a graph
     reports_timeouts = False  # `Step.timeouts` is set whenever there are any
     no_final_obs: str | None = None  # why final observations cannot be computed, if they cannot
+    final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
     finite_horizon = False
     quaternions: str | None = None  # the simulator's order
 
@@ -103,6 +104,13 @@ class Env(ABC):
         if counter is None or not limit:
             raise UsageError("This env has no episode counter with a time limit to stagger. Set stagger=false.")
         counter.copy_(torch.randint(int(limit), counter.shape, generator=generator, device=counter.device))
+
+    @property
+    def time_limit(self) -> int | None:
+        return self._clock()[1]
+
+    def hand_back(self) -> None:  # noqa: B027
+        """Called after a run of steps, before the user's code can touch the env again."""
 
     def _clock(self) -> tuple[Tensor | None, int | None]:
         return getattr(self.unwrapped, "episode_length_buf", None), getattr(self.unwrapped, "max_episode_length", None)

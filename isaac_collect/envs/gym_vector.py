@@ -73,7 +73,7 @@ class GymnasiumEnv(Env):
 
     def _final_from_info(self, info: dict, obs: Leaves, done: np.ndarray) -> Leaves:
         if "final_obs" not in info:
-            raise UsageError('The env ended an episode without info["final_obs"]. Add it, or use final_obs="off".')
+            raise UsageError('The env ended an episode without info["final_obs"]. Add it, or use final_obs="early".')
         given = info["final_obs"]
         if not (isinstance(given, np.ndarray) and given.dtype == object):
             return self._tensors(as_groups(given))

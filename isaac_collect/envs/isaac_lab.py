@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
-from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import forked_rng
 from isaac_collect.envs import isaac_versions
-from isaac_collect.envs.base import Request, Step
 from isaac_collect.envs.rehearsal import class_names
 from isaac_collect.envs.scene_state import SceneState
 from isaac_collect.envs.simulator import SimulatorEnv
@@ -44,8 +42,6 @@ class _Scene(SceneState):
 
 
 class IsaacLabEnv(SimulatorEnv):
-    """Takes final observations just before the env's own `_reset_idx`, and writes reset inputs just after it."""
-
     def __init__(self, env: Any) -> None:
         self._direct = "DirectRLEnv" in class_names(env.unwrapped)
         self.quaternions = isaac_versions.quaternion_order()
@@ -56,10 +52,13 @@ class IsaacLabEnv(SimulatorEnv):
     def _first_observation(self, device: torch.device) -> Leaves:
         if not self._direct:
             return super()._first_observation(device)
-        with forked_rng(device):
-            obs = snapshot(as_groups(self._outer.reset()[0]))
+        obs = self._observation_of_a_reset(device)
         self._probe(lambda: self._compute(()), self._stateful(()))
         return obs
+
+    def _observation_of_a_reset(self, device: torch.device) -> Leaves:
+        with forked_rng(device):
+            return snapshot(as_groups(self._outer.reset()[0]))
 
     def _compute(self, groups: Iterable[str]) -> Leaves:
         if self._direct:
@@ -71,34 +70,14 @@ class IsaacLabEnv(SimulatorEnv):
             [getattr(self.unwrapped, "_observation_noise_model", None)] if self._direct else super()._stateful(groups)
         )
 
-    def step(self, action: Tensor, request: Request) -> Step:
-        env = self.unwrapped
-        final, timeouts, resets = None, None, 0
+    def _step_simulator(self, action: Tensor) -> tuple:
+        return self._outer.step(action[:, None] if isinstance(self.single_action_space, Discrete) else action)
 
-        def before_reset() -> TensorDict | None:
-            nonlocal final, timeouts, resets
-            resets += 1
-            if request.final_keys and resets == 1:  # A second call is a reset that someone asked for in the viewer.
-                # The env has just waited for the device to find its resets, so this read costs next to nothing.
-                timeouts = self.resolve_flags(env.reset_terminated, env.reset_time_outs)[1].cpu().numpy()
-                if self.no_final_obs:
-                    final = snapshot(as_groups(env.obs_buf))
-                elif request.on_termination or timeouts.any():
-                    final = self._final_obs(request.final_keys)
-            if request.draw is None or resets > 1:
-                return None
-            return request.draw(env.reward_buf, env.reset_terminated, env.reset_time_outs, final or {})
-
-        action = self._own_action(action)
-        with self._writing(before_reset):
-            is_discrete = isinstance(self.single_action_space, Discrete)
-            obs, reward, terminated, truncated, extras = self._outer.step(action[:, None] if is_discrete else action)
-        if request.draw and not resets and bool((terminated | truncated).any()):
+    def _check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
+        if self._direct and bool((terminated | truncated).any()):
             raise UsageError(
-                f"{type(env).__name__} resets without _reset_idx, so it cannot take reset inputs. Drop them."
+                f"{type(self.unwrapped).__name__} resets without _reset_idx, so it cannot take reset inputs. Drop them."
             )
-        self.log.add(extras)
-        return Step(as_groups(obs), reward, terminated, truncated, final, timeouts)
 
     def _after_write(self, env_ids: Tensor) -> None:
         """Direct tasks cache values derived from the state, which would mix two states in the first observation."""

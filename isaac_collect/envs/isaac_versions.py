@@ -1,7 +1,9 @@
-"""Everything in which Isaac Lab 2.3 and 3.0 differ. The 2.3 branches follow its source, and have not been run."""
+"""Everything in which Isaac Lab 2.3 and 3.0 differ. The 2.3 branches have run only with Isaac Sim stubbed."""
 
 import argparse
+import atexit
 import importlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -9,7 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
+from isaac_collect.envs import shutdown
 from isaac_collect.errors import UsageError, check_choice
+
+_legacy_apps: list[Any] = []  # at most one
 
 
 @cache
@@ -41,21 +46,44 @@ def write(asset: Any, quantity: str, value: Tensor, env_ids: Tensor) -> None:
     """`quantity` is root_pose, root_velocity, joint_position or joint_velocity."""
     if is_legacy():
         getattr(asset, f"write_{quantity}_to_sim")(value, env_ids=env_ids)
+        if quantity.startswith("root"):  # The write leaves these as they were computed for the old state.
+            asset.data._root_com_pose_w.timestamp = asset.data._root_link_vel_w.timestamp = -1.0
     else:
         arguments = {quantity.removeprefix("joint_"): value, "env_ids": env_ids.int()}
         getattr(asset, f"write_{quantity}_to_sim_index")(**arguments)
 
 
-@cache
-def _legacy_app(options: tuple) -> Any:
-    return importlib.import_module("isaaclab.app").AppLauncher({"headless": True, **dict(options)}).app
-
-
 def register_tasks(options: dict[str, Any]) -> None:
     """In 2.3 the tasks can be imported only inside a running Isaac Sim, which then lives as long as the process."""
-    if is_legacy():
-        _legacy_app(tuple(sorted(options.items())))
+    if is_legacy() and not _legacy_apps:
+        from isaaclab.app import AppLauncher  # The wheel's `isaaclab.app` is empty. Only this form finds the class.
+
+        with _as_local_rank(options):
+            _legacy_apps.append(AppLauncher({"headless": True, **options}).app)
+        atexit.register(_close_legacy_app)
     importlib.import_module("isaaclab_tasks")
+
+
+def _close_legacy_app() -> None:
+    """Its `close` takes no status and ends the process with 0, so after a failure the process ends here."""
+    shutdown.flush_output()
+    if status := shutdown.exit_status():
+        os._exit(status)
+    _legacy_apps[0].close()
+
+
+@contextmanager
+def _as_local_rank(options: dict[str, Any]) -> Iterator[None]:
+    """With `distributed`, a launcher ignores `device` and takes the GPU of LOCAL_RANK, visible or not."""
+    before = os.environ.get("LOCAL_RANK")
+    if before is None or not options.get("distributed"):
+        yield
+        return
+    os.environ["LOCAL_RANK"] = options["device"].partition(":")[2] or before
+    try:
+        yield
+    finally:
+        os.environ["LOCAL_RANK"] = before
 
 
 def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -> tuple[Any, Any]:
@@ -72,16 +100,13 @@ def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -
 
 @contextmanager
 def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
-    if is_legacy():
+    with shutdown.noting_failure():
+        if not is_legacy():
+            launcher = importlib.import_module("isaaclab.app").launch_simulation(env_cfg, options)
+            with _as_local_rank(options):
+                launcher.__enter__()
+            shutdown.close_last(lambda status: launcher.__exit__(SystemExit, SystemExit(status), None))
         yield
-        return
-    # The launcher prints a traceback for any error that passes through it, so errors go around it.
-    launcher = importlib.import_module("isaaclab.app").launch_simulation(env_cfg, options)
-    launcher.__enter__()
-    try:
-        yield
-    finally:
-        launcher.__exit__(None, None, None)
 
 
 def with_display(options: dict[str, Any], viewer: bool, video: bool) -> dict[str, Any]:

@@ -12,6 +12,7 @@ class EnvLog:
     """Counts each value once. Simulators leave old values in the dict until the next reset replaces them."""
 
     def __init__(self) -> None:
+        self.always_new = False  # for an env that overwrites its values on every step, where torch cannot see it
         self._last_dict: object = None
         self._last: dict[str, tuple[Any, int]] = {}
         self.clear()
@@ -30,7 +31,8 @@ class EnvLog:
             version = value._version if isinstance(value, Tensor) and not value.is_inference() else 0
             last, last_version = self._last.get(name, (None, 0))
             self._last[name] = (value, version)
-            if not count or (terms is self._last_dict and value is last and version == last_version):
+            is_stale = terms is self._last_dict and value is last and version == last_version
+            if not count or (is_stale and not self.always_new):
                 continue
             if isinstance(value, Tensor) and value.numel():
                 fresh[value.device][name] = value.float().mean() if value.dim() else value

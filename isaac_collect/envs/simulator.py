@@ -1,7 +1,7 @@
 """What the Isaac Lab and mjlab adapters share. Hooks are on the env only for the length of a call."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import gymnasium
@@ -10,8 +10,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import resolve_device
-from isaac_collect.envs.base import Env
+from isaac_collect.envs.base import Env, Request, Step
 from isaac_collect.envs.curriculum import load_curriculum, save_curriculum
+from isaac_collect.envs.inference import make_tensors_writable
 from isaac_collect.envs.motion import apply_motion_frame, check_frames, motion_command
 from isaac_collect.envs.rehearsal import Rehearsal
 from isaac_collect.envs.scene_state import SceneState
@@ -33,12 +34,15 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class SimulatorEnv(Env):
-    reports_timeouts = True
+    """Takes final observations just before the env's own `_reset_idx`, and writes reset inputs just after it."""
+
+    reports_timeouts = final_obs_is_costly = True
 
     def __init__(self, env: Any, scene: SceneState) -> None:
         self.unwrapped, self._outer = env.unwrapped, _checked_wrappers(env)
         device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
         self._scene = scene
+        self.hand_back()  # Another library may have stepped it.
         self._loaded: dict[str, Any] | None = None
         self._rehearsal = Rehearsal(self.unwrapped, device)
         self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
@@ -85,12 +89,77 @@ class SimulatorEnv(Env):
             return self._compute(groups)
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
-        with self._writing(lambda: inputs), self._keeping_loaded_curriculum():
+        writing = nullcontext() if inputs is None else self._writing(lambda _: inputs)
+        with self._changing(), writing, self._keeping_loaded_curriculum():
             obs, extras = self._outer.reset()
         self.log.add(extras, count=False)
         if inputs is not None and self.apply is None:
             self._scene.check_held(inputs)
         return as_groups(obs)
+
+    @torch.inference_mode()
+    def step(self, action: Tensor, request: Request) -> Step:
+        action = self._own_action(action)
+        if not self._needs_hook(request.final_keys, request.draw is not None):
+            obs, reward, terminated, truncated, extras = self._step_simulator(action)
+            self.log.add(extras)
+            return Step(as_groups(obs), reward, terminated, truncated, None)
+
+        env, final, timeouts, resets = self.unwrapped, None, None, 0
+
+        def before_reset(env_ids: Any) -> TensorDict | None:
+            nonlocal final, timeouts, resets
+            resets += 1
+            if resets > 1:  # A second call is a reset that someone asked for in the viewer.
+                return None
+            if request.final_keys:
+                # The env has just waited for the device to find its resets, so this read costs next to nothing.
+                timeouts = self.resolve_flags(env.reset_terminated, env.reset_time_outs)[1].cpu().numpy()
+                if self.no_final_obs:
+                    final = snapshot(as_groups(env.obs_buf))
+                elif request.on_termination or timeouts.any():
+                    self._before_final_obs(env_ids, hooks)
+                    final = self._final_obs(request.final_keys)
+            if request.draw is None:
+                return None
+            with torch.inference_mode(False), torch.no_grad():  # The user's callables may keep what they compute.
+                return request.draw(env.reward_buf, env.reset_terminated, env.reset_time_outs, final or {})
+
+        with self._writing(before_reset), ExitStack() as hooks:
+            obs, reward, terminated, truncated, extras = self._step_simulator(action)
+        if request.draw and not resets:
+            self._check_nothing_ended(terminated, truncated)
+        self.log.add(extras)
+        return Step(as_groups(obs), reward, terminated, truncated, final, timeouts)
+
+    def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
+        return bool(final_keys) or draws
+
+    def _step_simulator(self, action: Tensor) -> tuple:
+        return self._outer.step(action)
+
+    def _before_final_obs(self, env_ids: Tensor, hooks: ExitStack) -> None:
+        """Bring the simulator up to date for an observation. `hooks` lasts until the step ends."""
+
+    def _check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
+        """After a step without a call of `_reset_idx`, for envs that have another way to reset."""
+
+    def hand_back(self) -> None:
+        if not torch.is_inference_mode_enabled():
+            make_tensors_writable(self.unwrapped)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """What a step has created can be written only under `inference_mode`."""
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            self.hand_back()
+
+    def stagger(self, generator: torch.Generator) -> None:
+        with self._changing():
+            super().stagger(generator)
 
     def _keeping_loaded_curriculum(self) -> Any:
         """The first reset after a load runs the curriculum, which sets what follows from the step counter. It would
@@ -108,13 +177,13 @@ class SimulatorEnv(Env):
 
         return replaced(manager, "compute", compute_and_reload)
 
-    def _writing(self, before_reset: Callable[[], TensorDict | None]) -> Any:
+    def _writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
         """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
         env, original = self.unwrapped, self.unwrapped._reset_idx
 
-        def reset_idx(env_ids: Any = None) -> None:
-            inputs = before_reset()
-            original(env_ids)
+        def reset_idx(env_ids: Any = None, **options: Any) -> None:
+            inputs = before_reset(env_ids)
+            original(env_ids, **options)
             if inputs is not None:
                 ids = torch.arange(self.num_envs, device=self.device)[slice(None) if env_ids is None else env_ids]
                 (self.apply or self._scene.apply)(env, ids, inputs[ids])
@@ -142,7 +211,8 @@ class SimulatorEnv(Env):
         return save_curriculum(self.unwrapped)
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        load_curriculum(self.unwrapped, state)
+        with self._changing():
+            load_curriculum(self.unwrapped, state)
         self._loaded = state
         return False
 

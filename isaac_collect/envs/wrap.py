@@ -13,11 +13,14 @@ from isaac_collect.envs.builtin import TASKS
 from isaac_collect.envs.contract import MEMBERS, ContractEnv
 from isaac_collect.envs.gym_vector import GymnasiumEnv
 from isaac_collect.envs.isaac_lab import IsaacLabEnv
+from isaac_collect.envs.isaac_warp import IsaacWarpEnv
 from isaac_collect.envs.mjlab import MjlabEnv
 from isaac_collect.envs.rehearsal import class_names
 from isaac_collect.envs.simulator import SimulatorEnv
 from isaac_collect.envs.task import Task, TaskEnv
 from isaac_collect.errors import UsageError, check_choice, check_number, unknown
+
+_WARP_ENVS = {"ManagerBasedRLEnvWarp", "DirectRLEnvWarp"}
 
 
 def wrap(
@@ -67,15 +70,18 @@ def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
         raise UsageError(f"{env.__name__} is a class. Pass an instance of it.")
     core = getattr(env, "unwrapped", env)
     kinds = class_names(core)
-    is_isaac_lab, is_mjlab = bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv"}), "ManagerBasedRlEnv" in kinds
+    is_isaac_lab, is_mjlab = (
+        bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv", *_WARP_ENVS}),
+        "ManagerBasedRlEnv" in kinds,
+    )
     owner = core if is_isaac_lab or is_mjlab else env
     wrapper = getattr(owner, "__dict__", {}).get(WRAPPER_ATTRIBUTE)
     if wrapper is not None and wrapper.unwrapped is owner:
         return wrapper
-    if any(name.endswith("EnvWarp") or name == "DirectMARLEnv" for name in kinds):
-        raise UsageError(f"{type(core).__name__} is a Warp or multi-agent env. Use the task's single-agent torch form.")
+    if "DirectMARLEnv" in kinds:
+        raise UsageError(f"{type(core).__name__} is a multi-agent env. Use the task's single-agent form.")
     if is_isaac_lab:
-        wrapper = IsaacLabEnv(env)
+        wrapper = IsaacWarpEnv(env) if kinds & _WARP_ENVS else IsaacLabEnv(env)
     elif is_mjlab:
         wrapper = MjlabEnv(env)
     elif isinstance(env, Task):

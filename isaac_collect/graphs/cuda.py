@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 import torch
 
-from isaac_collect.errors import CaptureError
+from isaac_collect.errors import CaptureError, is_out_of_memory
 from isaac_collect.graphs.journal import generator_id
 
 _WARM_UP_RUNS = 3
@@ -46,7 +46,7 @@ class CudaCapturer:
                 function()
                 undo()
             default = torch.cuda.default_generators[self._device.index]  # The capture registers this one itself.
-            for generator in generators:
+            for generator in generators if torch.__version__ < "2.14.0.dev" else ():  # Newer torch finds them itself.
                 if generator.device.type == "cuda" and generator_id(generator) != generator_id(default):
                     graph.register_generator_state(generator)
             try:
@@ -56,6 +56,8 @@ class CudaCapturer:
                 ):
                     function()
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 raise CaptureError(
                     f"CUDA refused the capture: {error}\nIf you hold a tensor that was computed from the policy with "
                     "gradients on, detach or delete it. Otherwise start again with execution=eager."

@@ -8,19 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from isaac_collect.graphs.journal import generator_id, storage_id, tensors_in
+from isaac_collect.graphs.replay import Replay
 from isaac_collect.graphs.rules import PythonRules, caller, objection, refusal
-
-
-@dataclass
-class _Call:
-    op: Any
-    args: tuple
-    kwargs: dict
-    outputs: list[tuple[int, Tensor]]  # position among the results, and the tensor that was recorded for it
-    grad_enabled: bool  # oneDNN's LSTM keeps its workspace only in grad mode
 
 
 @dataclass
@@ -34,12 +26,12 @@ class _Signature:
 
 
 class Recording(TorchDispatchMode):
-    """One checked run of a function. With `replayable`, it keeps every intermediate tensor, as a graph's pool does."""
+    """One checked run of a function. With `replayable`, `replay()` runs its calls again."""
 
     def __init__(self, function: Callable[[], None], replayable: bool) -> None:
         super().__init__()
         self._replayable = replayable
-        self._calls: list[_Call] = []
+        self.replay = Replay()
         self._signatures: list[_Signature] = []
         self._created: set[int] = set()
         self._scalars: dict[int, Tensor] = {}
@@ -53,6 +45,7 @@ class Recording(TorchDispatchMode):
                 raise
         if self._rules.refused is not None:
             raise self._rules.refused
+        self.replay.finish()
 
     def __len__(self) -> int:
         return len(self._signatures)
@@ -64,8 +57,7 @@ class Recording(TorchDispatchMode):
             raise self._rules.refuse(name.removeprefix("aten::"), reason)
         if name == "aten::lift_fresh":
             self._scalars[storage_id(args[0])] = args[0]
-        # Aliases pin the address and shape of this moment, whatever is rebound or reshaped later.
-        pinned: Any = tree_map_only(Tensor, Tensor.detach, (args, kwargs)) if self._replayable else None
+        pinned = self.replay.pin((args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)
         inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
         fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
@@ -73,8 +65,7 @@ class Recording(TorchDispatchMode):
             self._signatures.append(self._sign(op, (args, kwargs)))
             self._created.update(storage_id(t) for _, t in fresh)
             if pinned is not None:
-                outputs = [(i, t.detach()) for i, t in fresh]
-                self._calls.append(_Call(op, pinned[0], pinned[1], outputs, torch.is_grad_enabled()))
+                self.replay.add(op, pinned, fresh)
         return result
 
     def _sign(self, op: Any, arguments: Any) -> _Signature:
@@ -111,13 +102,3 @@ class Recording(TorchDispatchMode):
         for signature in self._signatures:
             if any(self._outside[key].device.type != device.type for _, key in signature.addresses):
                 raise refusal(signature.where, f"A tensor used here is not on {device}. Create it with device=")
-
-    def replay(self) -> None:
-        with torch.no_grad():
-            for call in self._calls:
-                torch._C._set_grad_enabled(call.grad_enabled)
-                result = call.op(*call.args, **call.kwargs)
-                if call.outputs:
-                    results = [result] if isinstance(result, Tensor) else tensors_in(result)
-                    for position, output in call.outputs:
-                        output.copy_(results[position])

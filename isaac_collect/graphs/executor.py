@@ -13,6 +13,7 @@ from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.emulator import Recording
 from isaac_collect.graphs.fingerprint import fingerprint
 from isaac_collect.graphs.journal import Journal
+from isaac_collect.graphs.saved import Saved
 
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
 _COMPARED_RUNS = 2
@@ -114,10 +115,10 @@ def _compare(name: str, function: Callable[[], None], replay: Callable[[], None]
         journal.undo()
         for _ in range(_COMPARED_RUNS):
             run()
-        outcomes.append(journal.current())
+        outcomes.append([saved.summary() for saved in journal.saved])
     journal.undo()
-    for start, eager, replayed in zip(journal.start(), *outcomes):
-        if not _agree(start, eager, replayed):
+    for saved, eager, replayed in zip(journal.saved, *outcomes):
+        if not _agree(saved, eager, replayed):
             raise CaptureError(
                 f"Replaying the graph {name!r} does not give what running its code gives. The code depends on Python "
                 "state (a counter, a random number, a branch) or rebinds a tensor. Keep state in tensors and change "
@@ -125,12 +126,12 @@ def _compare(name: str, function: Callable[[], None], replay: Callable[[], None]
             )
 
 
-def _agree(start: Tensor, eager: Tensor, replayed: Tensor) -> bool:
+def _agree(saved: Saved, eager: Tensor, replayed: Tensor) -> bool:
     differs = (eager != replayed) & ((eager == eager) | (replayed == replayed))
     if not differs.any():
         return True
-    if not eager.is_cuda or not eager.is_floating_point():
+    if not saved.is_rounded:
         return False
-    # Some CUDA kernels add in no fixed order. Allow an error that is small beside what the runs changed.
+    # Allow an error that is small beside what the runs changed.
     error = (eager - replayed)[differs].double().norm()
-    return bool(error <= 1e-2 * (eager - start).nan_to_num(0.0, 0.0, 0.0).double().norm())
+    return bool(error <= 1e-2 * (eager - saved.summary()).nan_to_num(0.0, 0.0, 0.0).double().norm())

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from isaac_collect.graphs.saved import Saved
+
 
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
@@ -36,7 +38,7 @@ class Journal(TorchDispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
+        self._saved: dict[int, Saved] = {}
         self._created: set[int] = set()
         self._streams: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._note_generator(torch.default_generator)
@@ -47,17 +49,15 @@ class Journal(TorchDispatchMode):
     def generators(self) -> list[torch.Generator]:
         return [generator for generator, _ in self._streams.values()]
 
-    def start(self) -> list[Tensor]:
-        """The written storages as they were."""
-        return [before for _, before in self._saved.values()]
-
-    def current(self) -> list[Tensor]:
-        return [live.clone() for live, _ in self._saved.values()]
+    @property
+    def saved(self) -> list[Saved]:
+        """The storages that have been written."""
+        return list(self._saved.values())
 
     def undo(self) -> None:
         with torch.no_grad():
-            for live, before in self._saved.values():
-                live.copy_(before)
+            for saved in self._saved.values():
+                saved.restore()
         for generator, state in self._streams.values():
             generator.set_state(state)
 
@@ -73,8 +73,7 @@ class Journal(TorchDispatchMode):
         for tensor in written_by(op, args, kwargs):
             key = storage_id(tensor)
             if key not in self._saved and key not in self._created:
-                whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
-                self._saved[key] = (whole, whole.clone())
+                self._saved[key] = Saved(tensor)
         result = op(*args, **kwargs)
         inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
         self._created.update({storage_id(t) for t in tensors_in(result)} - inputs)

@@ -28,7 +28,8 @@ class Minibatches:
         size = math.ceil(self._units / count)
         row_size = max(policy.actor.input_size, policy.critic.input_size) * (num_steps if recurrent else 1)
         # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
-        self.passes = 1 if in_one_pass else math.ceil(size / rows_per_pass(device, row_size))
+        image_bytes = num_envs * num_steps * max(policy.actor.image_bytes, policy.critic.image_bytes)
+        self.passes = 1 if in_one_pass else math.ceil(size / rows_per_pass(device, row_size, image_bytes))
         self.size = size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
         position = (

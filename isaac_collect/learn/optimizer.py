@@ -35,11 +35,15 @@ class FlatOptimizer:
         self._group_sizes = [sum(p.numel() for p in group) for group in groups]
         device, size = policy.version.device, sum(self._group_sizes)
         self.message = torch.zeros(size + 1, device=device)  # the gradient, then the KL: one all-reduce carries both
+        self._first, self._second = torch.zeros(size, device=device), torch.zeros(size, device=device)
+        # Of shape [1], since Dynamo takes a 0-d float64 tensor on a CPU for a Python number, and drops writes to it.
+        self._step = torch.zeros(1, dtype=torch.float64, device=device)
+        self._rate = torch.full((1,), config.learning_rate, dtype=torch.float64, device=device)
         self.state = {
-            "first_moment": torch.zeros(size, device=device),
-            "second_moment": torch.zeros(size, device=device),
-            "step": torch.zeros((), dtype=torch.float64, device=device),
-            "learning_rate": torch.full((), config.learning_rate, dtype=torch.float64, device=device),
+            "first_moment": self._first,
+            "second_moment": self._second,
+            "step": self._step[0],
+            "learning_rate": self._rate[0],
         }
         self._change = torch.zeros(size, device=device)
         self._changes = [x.view(s) for x, s in zip(self._change.split([s.numel() for s in self._shapes]), self._shapes)]
@@ -64,14 +68,13 @@ class FlatOptimizer:
 
     def compute_change(self, turn: Tensor) -> Tensor:
         """Work out the step from the gradient in `message`. Returns whether it is skipped."""
-        config, state = self._config, self.state
+        config, rate = self._config, self._rate
         parts, kl = self.message[:-1].split(self._group_sizes), self.message[-1]
         norms = torch.stack([torch.linalg.vector_norm(part) for part in parts])
         sound = norms.sum() < torch.inf
         scales = (config.max_grad_norm / (norms + 1e-6)).clamp(max=1.0)
         gradient = torch.cat([part * scale for part, scale in zip(parts, scales.unbind())]).nan_to_num(0.0, 0.0, 0.0)
 
-        rate = state["learning_rate"]
         if config.schedule == "adaptive" and config.desired_kl is not None:
             lower, higher = (
                 (rate / _RATE_FACTOR).clamp(min=_LOWEST_RATE),
@@ -82,8 +85,8 @@ class FlatOptimizer:
             rate.copy_(torch.where(kl > 2 * config.desired_kl, lower, torch.where(too_small, higher, rate)))
 
         taken = sound.float()  # A skipped step leaves the moments as they are.
-        state["step"] += taken
-        first, second, step = state["first_moment"], state["second_moment"], state["step"].clamp(min=1)
+        self._step.add_(taken)
+        first, second, step = self._first, self._second, self._step[0].clamp(min=1)
         if config.optimizer == "sgd":
             direction = gradient
         elif config.optimizer == "rmsprop":
@@ -96,7 +99,7 @@ class FlatOptimizer:
             direction = first / spread / (1 - _BETAS[0] ** step)
         if config.optimizer == "adamw":
             direction = direction + _WEIGHT_DECAY * torch.cat([p.reshape(-1) for p in self.parameters])
-        self._change.copy_(direction * (rate * taken))
+        self._change.copy_(direction * (rate[0] * taken))
         return ~sound
 
     def apply_change(self) -> None:

@@ -12,16 +12,17 @@ from torch import Tensor
 
 from isaac_collect.batch import below, check_batch
 from isaac_collect.devices import load_generator, make_generator
-from isaac_collect.errors import UsageError, check_number, check_state
+from isaac_collect.errors import UsageError, check_number, check_state, explaining_memory
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.graphs.executor import Executor, in_turn
 from isaac_collect.learn.config import PPOConfig
 from isaac_collect.learn.gae import gae
+from isaac_collect.learn.inputs import BatchInputs
 from isaac_collect.learn.loss import TERMS, ExtraLoss, Loss
 from isaac_collect.learn.minibatches import Minibatches
 from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic
-from isaac_collect.tensors import Leaves, copy_together, dotted, flatten, snapshot
+from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
 
 _SUSPECT_RATIO_ERROR = 0.3  # far beyond the rounding of TF32 and bf16
 
@@ -34,6 +35,7 @@ class PPO:
     Once torch.distributed is initialised, all ranks start from rank 0's weights and stay in step.
     """
 
+    @explaining_memory()
     def __init__(
         self,
         policy: ActorCritic,
@@ -57,15 +59,13 @@ class PPO:
             for tensor in policy.state_dict().values():
                 dist.broadcast(tensor, src=0)
 
-        # Graphs need the batch at fixed addresses. Eager code reads it where it is.
         fake = {key: x for key, x in flatten(fake_batch).items() if isinstance(x, Tensor) and key[0] != "last_obs"}
         unread = [
             ("steps", "obs", *key) for key in policy.spec.obs if key not in policy.actor.inputs | policy.critic.inputs
         ]
         if extra_loss is None:
             fake = {key: x for key, x in fake.items() if key not in unread and key[:2] != ("steps", "next_obs")}
-        self._shapes = {key: (x.shape, x.dtype, device) for key, x in fake.items()}
-        self._batch = snapshot(fake) if self._executor.captures else {}
+        self._inputs = BatchInputs(fake, device, fixed=self._executor.captures)
 
         for role in ROLES:
             memories = getattr(policy, role).fresh_memory(1), below(fake, "memory", role)
@@ -114,11 +114,15 @@ class PPO:
             raise UsageError(f"{name} is fixed when PPO is built. Only learning_rate and entropy_coef can be changed.")
         super().__setattr__(name, value)
 
+    @explaining_memory()
     @torch.no_grad()
     def update(self, batch: TensorDict) -> dict[str, float]:
         """Learn from one batch, which is left as it is. It costs one host read."""
+        given = self._inputs.accept(batch)
         self._capture()
-        self._load(batch)
+        self._inputs.load(given)
+        if not self._executor.captures:
+            self._optimizer.bind(self.policy)
         self._minibatches.shuffle(self._generator)
         self._run("advantages", self._moments, "normalize")
         for _ in range(len(self._stats)):
@@ -151,25 +155,8 @@ class PPO:
             dist.all_reduce(shared)
             self._executor.graphs[after]()
 
-    def _load(self, batch: TensorDict) -> None:
-        check_batch(batch)
-        leaves = flatten(batch)
-        for key, expected in self._shapes.items():
-            x = leaves.get(key)
-            if x is None or (x.shape, x.dtype, x.device) != expected:
-                found = "missing" if x is None else f"{list(x.shape)} {x.dtype} on {x.device}"
-                raise UsageError(
-                    f"The batch's {dotted(key)!r} is {found}, and PPO was built for {list(expected[0])} {expected[1]} "
-                    f"on {expected[2]}. Build PPO from the fake_tensordict() of the collector that feeds it."
-                )
-        if self._executor.captures:
-            copy_together([(target, leaves[key]) for key, target in self._batch.items()])
-        else:
-            self._optimizer.bind(self.policy)
-            self._batch = {key: leaves[key] for key in self._shapes}
-
     def _estimate_advantages(self) -> None:
-        steps, minibatches = below(self._batch, "steps"), self._minibatches
+        steps, minibatches = below(self._inputs.leaves, "steps"), self._minibatches
         advantage, value_target = gae(steps, self.config.gamma, self.config.lam)
         valid = steps["valid",] & advantage.isfinite()  # A postproc can bring NaN that the collector never saw.
         columns = [torch.ones_like(advantage), advantage, value_target, steps["value",], steps["log_prob",]]
@@ -201,7 +188,7 @@ class PPO:
         collected: list[Tensor] = []
         for ids, targets in pieces:
             with torch.enable_grad(), self._precision():
-                loss, stats = self._loss(self._batch, ids, targets)
+                loss, stats = self._loss(self._inputs.leaves, ids, targets)
             gradients = torch.autograd.grad(loss, optimizer.parameters, allow_unused=True, materialize_grads=True)
             optimizer.add_gradient(gradients, stats[TERMS.index("kl")], first=not collected)
             collected.append(stats)
@@ -226,10 +213,13 @@ class PPO:
 
     @torch.no_grad()
     def _capture(self) -> None:
+        lent: list[Tensor] = []
+
         def functions() -> dict[str, Callable[[], None]]:
             self._optimizer.bind(self.policy)
             if self._executor.captures:
-                _scramble(self._batch, self.policy, make_generator("warm-up", 0, self._device))
+                lent.extend(self._inputs.scramble(make_generator("warm-up", 0, self._device)))
+                _make_consistent(self._inputs.leaves, self.policy)
                 self._estimate_advantages()
                 self._normalize_advantages()
             if self._world_size > 1:
@@ -244,7 +234,11 @@ class PPO:
                 "minibatch": in_turn(self._compute_gradient, self._step),
             }
 
-        self._executor.ensure(functions, self.policy, self._extra_loss)
+        try:
+            self._executor.ensure(functions, self.policy, self._extra_loss, self._inputs.leaves)
+        finally:
+            for buffer in lent:
+                buffer.zero_()
 
     def _report(self) -> dict[str, float]:
         means, rate = self._stats.mean(0), self._optimizer.state["learning_rate"]
@@ -263,15 +257,8 @@ class PPO:
         return report
 
 
-def _scramble(batch: Leaves, policy: ActorCritic, generator: torch.Generator) -> None:
-    """Made-up data on which every part of the loss has a gradient, so that a faulty replay shows."""
-    for x in batch.values():
-        if x.is_floating_point():
-            x.uniform_(0.25, 1.0, generator=generator)
-        elif x.dtype == torch.uint8:
-            x.random_(generator=generator)
-        elif x.dtype == torch.bool:
-            x.bernoulli_(0.2, generator=generator)
+def _make_consistent(batch: Leaves, policy: ActorCritic) -> None:
+    """Mend made-up data so that every part of the loss has a gradient, and a faulty replay shows."""
     distribution, params = policy.actor.distribution, batch["steps", "action_params"]
     batch["steps", "valid"].fill_(True)
     batch["steps", "action"].copy_(distribution.mode(params))

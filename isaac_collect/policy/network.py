@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.spec import Field, as_groups
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
-from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, is_image, mlp
 from isaac_collect.policy.normalizer import Normalizer
+from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, select
 
@@ -57,6 +57,11 @@ class Network(nn.Module):
         self.distribution: Any = distribution  # None for a critic
         self.output_dim = 1 if distribution is None else distribution.width
         self.recurrent = False
+
+    @property
+    def image_bytes(self) -> int:
+        """Of one sample."""
+        return sum(math.prod(self.inputs[key].shape) * self.inputs[key].dtype.itemsize for key in self.image_keys)
 
     def initial_memory(self, n: int) -> TensorDict:
         """The memory of `n` fresh episodes."""

@@ -40,7 +40,8 @@ def open_task(config: TrainConfig, ranks: Ranks, **launch: Any) -> Iterator[tupl
     torch.manual_seed(seed)
     if ranks.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
-    source = find_task(config.task, config.imports, config.env, config.presets, config.sim)
+        torch.backends.cudnn.benchmark = True  # Shapes never change.
+    source = find_task(config.task, config.imports, config.env, config.presets, config.sim, ranks.device)
     with source.open(Launch(config.num_envs, ranks.device, seed, **launch)) as env:
         name = config.resets.apply
         apply = apply_motion_frame if name == "motion_frame" else import_named(name) if name else None
@@ -105,6 +106,6 @@ def build_collector(
 
 
 def build_ppo(config: TrainConfig, ranks: Ranks, collector: Collector) -> PPO:
-    settings = config.ppo | ({"use_mixed_precision": True} if config.precision == "bf16" else {})
-    fake, settings["rnn_kernel"] = collector.fake_tensordict(), config.rnn_kernel
+    settings: dict[str, Any] = config.ppo | ({"use_mixed_precision": True} if config.precision == "bf16" else {})
+    fake, settings["rnn_kernel"] = collector._outline(), config.rnn_kernel
     return PPO(collector.policy, fake, None, config.execution, config.compile, rank_seed(config, ranks), **settings)

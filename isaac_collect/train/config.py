@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from isaac_collect.collect.collector import FINAL_OBS
+from isaac_collect.collect.final_obs import FINAL_OBS
 from isaac_collect.collect.health import NONFINITE
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
 from isaac_collect.graphs.executor import EXECUTIONS

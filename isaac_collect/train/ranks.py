@@ -1,6 +1,5 @@
 """Several processes under torchrun. With one process every method is a no-op."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from isaac_collect.devices import resolve_device
+from isaac_collect.devices import rank_device, world_size
 
 _TIMEOUT = timedelta(minutes=20)  # long enough for a simulator's first start
 
@@ -50,16 +49,14 @@ class Ranks:
 
 @contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:
-    device, world_size = resolve_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
-    if world_size > 1 and device.type == "cuda":
-        device = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    device = rank_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if world_size == 1:
+    if world_size() == 1:
         yield Ranks(0, 1, device)
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-    yield Ranks(dist.get_rank(), world_size, device)
+    yield Ranks(dist.get_rank(), world_size(), device)
     # Not after an error: the others may be waiting in a collective, and leaving is what releases them.
     dist.barrier()
     dist.destroy_process_group()

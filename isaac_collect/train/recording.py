@@ -29,7 +29,7 @@ def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> None:
                 replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True
             )
             out.mkdir(parents=True, exist_ok=True)
-            needed, free = collector.fake_tensordict().bytes() * config.iterations, shutil.disk_usage(out).free
+            needed, free = collector._batch.bytes() * config.iterations, shutil.disk_usage(out).free
             if needed > free:
                 raise UsageError(
                     f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=."

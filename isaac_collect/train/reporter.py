@@ -20,14 +20,15 @@ class Reporter:
         self._trainer, self._folder, config = trainer, folder, trainer.config
         if resuming:
             folder.rewind(trainer.iteration)
-            folder.write_config(config.to_dict())
+        folder.write_config(config.to_dict())
         mode = trainer.collector._executor.mode
         log.info(
-            "Training %s: %d envs on %s (%s), in %s",
+            "Training %s: %d envs on %s (%s, final_obs=%s), in %s",
             config.task,
             config.num_envs,
             trainer.env.device,
             mode,
+            config.final_obs,
             folder.path,
         )
         self.loggers = Loggers(config, folder, trainer.iteration)

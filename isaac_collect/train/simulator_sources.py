@@ -8,7 +8,9 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import gymnasium
+import torch
 
+from isaac_collect.devices import world_size
 from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.wrap import wrap
@@ -86,17 +88,42 @@ class IsaacLabSource(Source):
     def open(self, launch: Launch) -> Iterator[Env]:
         config, _ = self._configs(None, launch.play)
         config.scene.num_envs, config.seed, config.sim.device = launch.num_envs, launch.seed, str(launch.device)
-        options = {name: value for name, value in self.sim.items() if name not in ("physics", "renderer")}
-        options = isaac_versions.with_display(options | {"device": str(launch.device)}, launch.viewer, launch.video)
+        options = isaac_versions.with_display(launcher_options(self.sim, launch.device), launch.viewer, launch.video)
         with isaac_versions.launched(config, options):
             try:
-                made = gymnasium.make(self.name, cfg=config)
+                made = self._build(config)
             except FileNotFoundError as error:
                 raise UsageError(
                     f"{error} If this machine is offline, set ISAACSIM_ASSET_ROOT to local assets."
                 ) from error
             with closing(made):
                 yield wrap(made)
+
+    def _build(self, config: Any) -> Any:
+        if self.sim.get("frontend", "torch") == "torch":
+            return gymnasium.make(self.name, cfg=config)
+        frontend = importlib.import_module("isaaclab_experimental.envs.frontend")
+        try:
+            return frontend.WarpFrontend.build_env(config, self.name)
+        except frontend.FrontendIncompatibleError as error:
+            raise UsageError(
+                f"{self.name} cannot run as a Warp env: {error}\n"
+                "Warp envs need sim.physics=newton_mjwarp, and a Warp form of the task. Otherwise drop sim.frontend."
+            ) from error
+
+
+def launcher_options(sim: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """What Isaac Lab's launcher is told. Without the rank's device, every rank would render on the first GPU."""
+    check_choice("sim.frontend", sim.get("frontend", "torch"), ("torch", "warp"))
+    if sim.get("frontend") == "warp" and isaac_versions.is_legacy():
+        raise UsageError("Isaac Lab 2.3 has no Warp envs. Drop sim.frontend, or upgrade to 3.0.")
+    options = {name: value for name, value in sim.items() if name not in ("physics", "renderer", "frontend")}
+    # Both launchers take `distributed` to mean a GPU.
+    return (
+        options
+        | {"device": str(device)}
+        | ({"distributed": True} if world_size() > 1 and device.type == "cuda" else {})
+    )
 
 
 def _with_overrides(config: Any, overrides: Mapping) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 import gymnasium
 import torch
 
-from isaac_collect.devices import resolve_device
+from isaac_collect.devices import rank_device, resolve_device
 from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.errors import UsageError, check_count, import_named, unknown
-from isaac_collect.train.simulator_sources import IsaacLabSource, MjlabSource
+from isaac_collect.train.simulator_sources import IsaacLabSource, MjlabSource, launcher_options
 from isaac_collect.train.sources import BuiltinSource, FactorySource, GymnasiumSource, Launch, Source
 
 INSTALL = {
@@ -31,11 +31,13 @@ def _gym_ids(isaac_lab: bool) -> list[str]:
     return [name for name, spec in gymnasium.registry.items() if ("env_cfg_entry_point" in spec.kwargs) == isaac_lab]
 
 
-def available_tasks(imports: Sequence[str] = (), sim: dict[str, Any] | None = None) -> dict[str, list[str] | None]:
+def available_tasks(
+    imports: Sequence[str] = (), sim: dict[str, Any] | None = None, device: torch.device | None = None
+) -> dict[str, list[str] | None]:
     """Task names by simulator; None for a simulator that is not installed."""
     has_isaac_lab, has_mjlab = _installed("isaaclab"), _installed("mjlab")
     if has_isaac_lab:
-        isaac_versions.register_tasks(sim or {})
+        isaac_versions.register_tasks(launcher_options(sim or {}, device or rank_device("auto")))
     if has_mjlab:
         importlib.import_module("mjlab.tasks")
     for name in imports:
@@ -49,15 +51,27 @@ def available_tasks(imports: Sequence[str] = (), sim: dict[str, Any] | None = No
 
 
 def find_task(
-    name: str, imports: Sequence[str], env: dict[str, Any], presets: list[str], sim: dict[str, Any]
+    name: str,
+    imports: Sequence[str],
+    env: dict[str, Any],
+    presets: list[str],
+    sim: dict[str, Any],
+    device: torch.device,
 ) -> Source:
-    source = _find(name, imports, env, presets, sim)
+    source = _find(name, imports, env, presets, sim, device)
     if (presets or sim) and not isinstance(source, IsaacLabSource):
         raise UsageError(f"presets= and sim.* are for Isaac Lab tasks. Set the options of {name} with env.<name>=.")
     return source
 
 
-def _find(name: str, imports: Sequence[str], env: dict[str, Any], presets: list[str], sim: dict[str, Any]) -> Source:
+def _find(
+    name: str,
+    imports: Sequence[str],
+    env: dict[str, Any],
+    presets: list[str],
+    sim: dict[str, Any],
+    device: torch.device,
+) -> Source:
     if name in TASKS:
         return BuiltinSource(name, env)
     if name in _gym_ids(isaac_lab=False) and not imports:
@@ -72,7 +86,7 @@ def _find(name: str, imports: Sequence[str], env: dict[str, Any], presets: list[
         return FactorySource(name, env, factory=factory)
     if colon:  # Gymnasium's form: the package that registers the id, then the id
         imports, name = [*imports, module], attribute
-    tasks = available_tasks(imports, sim)
+    tasks = available_tasks(imports, sim, device)
     for simulator, kind in (("Isaac Lab", IsaacLabSource), ("mjlab", MjlabSource), ("Gymnasium", GymnasiumSource)):
         if name in (tasks[simulator] or ()):
             return kind(name, env, presets, sim)
@@ -96,8 +110,9 @@ def launch(
     presets: Sequence[str] = (),
     sim: dict[str, Any] | None = None,
 ) -> Iterator[Env]:
-    """Start any task that `task=` takes on the command line, and close its simulator afterwards."""
+    """Start any task that `task=` takes on the command line, and close its env afterwards."""
     check_count("num_envs", num_envs)
-    source = find_task(task, (), env or {}, list(presets), sim or {})
-    with source.open(Launch(num_envs, resolve_device(device), seed)) as opened:
+    device = rank_device(device) if device == "auto" else resolve_device(device)
+    source = find_task(task, (), env or {}, list(presets), sim or {}, device)
+    with source.open(Launch(num_envs, device, seed)) as opened:
         yield opened

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Trainer:
         self.config, self.ranks, self.env = config, ranks, env
         self.policy = build_policy(config, env, fresh)
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
+        self.config = replace(config, final_obs=self.collector.final_obs)  # The run records the choice, and keeps it.
         self.ppo = build_ppo(config, ranks, self.collector)
         self.iteration = self.steps = 0
         self.seconds = 0.0

@@ -31,7 +31,7 @@ def warm_up(config: TrainConfig) -> None:
 
 def _print_batch(trainer: Trainer) -> None:
     print(f"\n{'batch key':<36}{'shape':<24}{'dtype':<10}{'bytes':>14}")
-    leaves = flatten(trainer.collector.fake_tensordict())
+    leaves = flatten(trainer.collector._outline())
     for key, x in sorted(leaves.items()):
         print(f"{dotted(key):<35} {list(x.shape)!s:<23} {str(x.dtype).removeprefix('torch.'):<10}{x.nbytes:>14,}")
     print(f"{'the whole batch':<70}{sum(x.nbytes for x in leaves.values()):>14,}")

@@ -75,15 +75,17 @@ def unroll_together(
     device, keep, xs = is_init.device.type, keep_factor(is_init), list(xs)
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     for group in by_size(cores):
-        first = cores[group[0]]
+        alike, first = [cores[i] for i in group], cores[group[0]]
         for depth in range(first.num_layers):
-            layer = _side_by_side(*([part[i] for i in group] for part in (cores, xs, memories)), depth, dtype)
+            layer = _side_by_side(alike, [xs[i] for i in group], [memories[i] for i in group], depth, dtype)
             for position, output in zip(group, scan(loop, first.cell, layer, keep).unbind(0)):
                 xs[position] = output
     return xs
 
 
-def _side_by_side(cores: list, xs: list, memories: list, depth: int, dtype: torch.dtype | None) -> Layer:
+def _side_by_side(
+    cores: list[Recurrent], xs: list[Tensor], memories: list[Leaves], depth: int, dtype: torch.dtype | None
+) -> Layer:
     """Stack inputs, weights and states. Inputs are padded with ones, of which the first carries the bias."""
     cell = cores[0].cell
     width = (max(x.shape[-1] for x in xs) // _ALIGNMENT + 1) * _ALIGNMENT

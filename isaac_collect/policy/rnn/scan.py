@@ -64,7 +64,8 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loop: Loop, cell: Cell, keep: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
         # Detached, so that blocks which differ only in what needs a gradient share one compiled program.
-        x, w_in, w_rec, bias, *state = (t if t is None else t.detach() for t in tensors)
+        detached: list[Any] = [t if t is None else t.detach() for t in tensors]
+        x, w_in, w_rec, bias, *state = detached
         x = x.to(w_in.dtype)
         projected = torch.bmm(x.flatten(1, 2), w_in.mT).unflatten(1, x.shape[1:3])
         out, last, previous, saved = loop.forward(cell, projected, keep, w_rec, bias, tuple(state))

@@ -36,7 +36,9 @@ class StepwiseLoop:
         return self._program(_backward, cell, keep, w_rec)(cell, keep, w_rec, saved, d_out, d_last)
 
     def _program(self, function: Callable, cell: Cell, keep: Tensor, w_rec: Tensor) -> Callable:
-        return _compiled_for(function, self._compile, (cell, keep.shape, w_rec.shape, w_rec.dtype, w_rec.device))
+        return _compiled_for(
+            function, self._compile, (cell.state_names, keep.shape, w_rec.shape, w_rec.dtype, w_rec.device)
+        )
 
 
 @cache
