@@ -44,23 +44,30 @@ bench: .venv/.bench bench-sims
 	for name in speed scaling datasets warm_start; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
-	$(ISAAC) -m benchmarks.simulators Isaac-Cartpole
-	$(MJLAB) -m benchmarks.simulators Mjlab-Velocity-Flat-Unitree-Go1
+	$(ISAAC) -m benchmarks.simulators cartpole cartpole-warp
+	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
 
 evidence: export OMP_NUM_THREADS=1
 evidence: .venv/.bench .venv-isaaclab/.ready
-	$(ISAAC) -m benchmarks.learning isaac-mlp isaac-lstm
+	$(ISAAC) -m benchmarks.learning isaac-mlp --libraries ours ours-early rsl_rl
+	$(ISAAC) -m benchmarks.learning isaac-lstm
 	$(BIN)/python -m benchmarks.learning cartpole --libraries ours ours-off rsl_rl
 	$(BIN)/python -m benchmarks.learning recall hopper report
 	$(BIN)/python -m benchmarks.final_observations
 	$(BIN)/python -m benchmarks.hard_starts
 
-# Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.
-gpu-check: .venv-gpu/.ready
-	.venv-gpu/bin/python -m benchmarks.gpu_check $(ARGS)
+# It runs in $(PYTHON) as it is. Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.
+gpu-check: export PYTHONPATH := $(CURDIR)$(if $(WHEELS),:$(CURDIR)/.gpu-site)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	$(if $(WHEELS),"$(PYTHON)" benchmarks/unpack_wheels.py "$(WHEELS)" .gpu-site)
+	"$(PYTHON)" -m benchmarks.gpu_check $(ARGS)
 
+# What a machine with torch and numpy may lack. All are pure Python. For torch before 2.11: TENSORDICT='tensordict<0.11'
+TENSORDICT ?= tensordict
 wheels:
-	$(PYTHON) -m pip wheel --wheel-dir wheels "$(TORCH)" . pytest pytest-xdist hypothesis pandas hatchling editables
+	"$(PYTHON)" -m pip wheel -q --no-deps --wheel-dir wheels "$(TENSORDICT)" pyvers cloudpickle packaging hydra-core \
+		"omegaconf<2.4" "antlr4-python3-runtime==4.9.*" gymnasium farama-notifications tqdm \
+		rsl-rl-lib GitPython gitdb smmap pytest pluggy iniconfig pygments pytest-xdist execnet
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isaac_collect needs Python 3.11+. Set PYTHON=.")'
@@ -70,12 +77,6 @@ wheels:
 
 .venv/.test .venv/.dev .venv/.bench: .venv/.%: .venv/.base
 	$(BIN)/pip install -q -e ".[$*]"
-	touch $@
-
-# It also sees the packages of $(PYTHON), so a machine's own CUDA build of torch is used.
-.venv-gpu/.ready: pyproject.toml
-	$(PYTHON) -m venv --system-site-packages .venv-gpu
-	.venv-gpu/bin/python -m pip install -q $(if $(WHEELS),--no-index --find-links "$(WHEELS)") "$(TORCH)" -e . pytest pytest-xdist hypothesis pandas
 	touch $@
 
 # The simulator goes in first. Installing us afterwards must leave each of its packages as it was.

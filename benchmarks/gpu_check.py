@@ -1,114 +1,67 @@
-"""Checks the CUDA path in one go, and writes gpu-report/report.md."""
+"""Checks the CUDA path, and times it beside rsl_rl and cuDNN. Each part takes under five minutes.
+
+Output is printed as it comes, and each part's is also kept in gpu-report/<part>.md.
+"""
 
 import argparse
+import importlib.util
+import os
 import subprocess
 import sys
-import tempfile
-import traceback
+import time
 from pathlib import Path
 
-import torch
-from torch import nn
-
-import isaac_collect as ic
-from benchmarks.measure import DEVICE, hardware, seconds, table
-from isaac_collect.cli.main import main
-from isaac_collect.graphs.executor import Executor
-from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
-from isaac_collect.train.run_folder import RunFolder
-
-ON_GPU = DEVICE.type == "cuda"
 ROOT = Path(__file__).parents[1]
+NO_GPU = "No GPU was found, so nothing about CUDA was checked."
+TEST_FILES = ("scan", "collector", "ppo", "graphs", "resets", "nonfinite", "gymnasium", "memory", "cuda")
+PARTS = ("tests", "training", "iterations", "kernels", "compile")
 
 
-def tests():
-    files = [
-        f"tests/test_{name}.py" for name in ("collector", "ppo", "graphs", "resets", "nonfinite", "cuda", "compile")
-    ]
-    chosen = ["-m", "cuda", "-n", "8"] if ON_GPU else ["-k", "test_a_fixed_input"]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", *chosen, *files], cwd=ROOT, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout[-20_000:]
-    return result.stdout.splitlines()[-1]
+def command(part, on_gpu):
+    if part not in ("tests", "compile"):
+        return ["-m", "benchmarks.gpu_parts", part]
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    if not on_gpu:
+        return [*pytest, "tests/test_resets.py", "-k", "test_a_fixed_input"]
+    workers = ["-n", str(min(12, os.cpu_count())), "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
+    files = TEST_FILES if part == "tests" else ["compile"]
+    return [*pytest, "-m", "cuda", *workers, *(f"tests/test_{name}.py" for name in files)]
 
 
-def training():
-    sizes = (
-        ["task=cartpole", "num_envs=4096"]
-        if ON_GPU
-        else ["task=cartpole", "num_envs=128", "iterations=50", "policy.rnn_hidden_dim=16"]
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        assert main(["train", *sizes, "policy=lstm", "env.hide_velocity=true", f"run_dir={folder}"]) == 0
-        lines = RunFolder(folder).metrics()
-    last = lines[-1]
-    assert last["episode_return"] >= (180 if ON_GPU else 100), last
-    error = max(line["first_ratio_error"] for line in lines)
-    speed = f"{last['steps_per_second']:,.0f} steps/s"
-    return f"{sizes[1]}: return {last['episode_return']:.1f}, {speed}, first_ratio_error up to {error:.1e}"
+def run(part, on_gpu, report):
+    """A process for each part, so that a CUDA error in one cannot fail the next."""
+    started = time.perf_counter()
+    options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with open(report, "w", buffering=1) as file:
 
+        def say(text):
+            print(text, end="", flush=True)
+            file.write(text)
 
-def memory():
-    env = ic.make("cartpole", 4096 if ON_GPU else 4, DEVICE)
-    policy = ic.ActorCritic(env, (8,), "gru", 8)
-    collector = ic.Collector(env, policy, 4)
-    ppo, used = ic.PPO(policy, collector.fake_tensordict(), num_learning_epochs=1, num_mini_batches=1), []
-    for _ in range(200):
-        ppo.update(collector.collect())
-        used.append(torch.cuda.memory_allocated() if ON_GPU else 0)
-    assert used[-1] <= used[10], used
-    return f"{used[10]:,} bytes after 10 iterations, {used[-1]:,} after 200" if ON_GPU else "not measured without a GPU"
-
-
-def scan_beside_cudnn():
-    """Forward and backward through one network. cuDNN cannot clear memory in mid-sequence, so it has less to do."""
-    envs, width, rows = (256, 256, []) if ON_GPU else (2, 8, [])
-    for steps in (24, 512):
-        for layers in (1, 2):
-            ours, theirs = Recurrent("lstm", 48, width, layers).to(DEVICE), nn.LSTM(48, width, layers).to(DEVICE)
-            x, is_init = torch.randn(steps, envs, 48, device=DEVICE), torch.rand(steps, envs, device=DEVICE) < 0.02
-
-            def scan(ours=ours, x=x, is_init=is_init):
-                out = unroll_together([ours], [x], [ours.fresh_memory(envs)], is_init, compile=ON_GPU)[0]
-                torch.autograd.grad(out.sum(), list(ours.parameters()))
-
-            def fused(theirs=theirs, x=x):
-                torch.autograd.grad(theirs(x)[0].sum(), list(theirs.parameters()))
-
-            executor = Executor("auto", DEVICE, compile=False)
-            executor.ensure(lambda scan=scan: {"scan": scan})
-            rows.append(
-                [
-                    steps,
-                    layers,
-                    *(f"{1e3 * min(seconds(f) for _ in range(3)):.1f}" for f in (executor.graphs["scan"], fused)),
-                ]
-            )
-    return table(["Steps", "Layers", "Our scan, ms", "torch.nn.LSTM, ms"], rows)
+        say(f"## {part}\n\n" + ("" if on_gpu else f"{NO_GPU}\n\n"))
+        with subprocess.Popen([sys.executable, "-u", *command(part, on_gpu)], **options) as process:
+            for line in process.stdout:
+                say(line)
+        say(f"\n{part}: {'FAILED' if process.returncode else 'passed'} in {time.perf_counter() - started:.0f} s\n\n")
+    return process.returncode == 0
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="without a GPU, run the steps small on the CPU, then fail"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"some of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--rehearse", action="store_true", help="without a GPU, run them small on the CPU, then fail")
     parser.add_argument("--out", type=Path, default=Path("gpu-report"))
     args = parser.parse_args()
-    no_gpu = "No GPU was found, so nothing about CUDA was checked."
-    if not ON_GPU and not args.rehearse:
-        sys.exit(f"{no_gpu} To try the other steps on the CPU: make gpu-check ARGS=--rehearse")
-    report, failed = (
-        [f"# GPU check\n\n{hardware()}; CUDA {torch.version.cuda}" + ("" if ON_GPU else f"\n\n{no_gpu}")],
-        False,
-    )
+    if wrong := set(args.parts) - set(PARTS):
+        parser.error(f"There is no part {wrong.pop()!r}. Choose from {', '.join(PARTS)}.")
+    if missing := [n for n in ("torch", "tensordict", "hydra", "rsl_rl", "pytest") if not importlib.util.find_spec(n)]:
+        sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON= to one with torch, and see `make wheels`.")
+
+    import torch
+
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu and not args.rehearse:
+        sys.exit(f"{NO_GPU} To try the parts on the CPU: make gpu-check ARGS=--rehearse")
     args.out.mkdir(parents=True, exist_ok=True)
-    for step in (training, memory, scan_beside_cudnn, tests):
-        try:
-            report.append(f"## {step.__name__}: passed\n\n{step()}")
-        except Exception:
-            report.append(f"## {step.__name__}: FAILED\n\n```\n{traceback.format_exc()}```")
-            failed = True
-        (args.out / "report.md").write_text("\n\n".join(report) + "\n")
-    print("\n\n".join(report))
-    sys.exit("Some steps failed." if failed else None if ON_GPU else no_gpu)
+    failed = [part for part in args.parts if not run(part, on_gpu, args.out / f"{part}.md")]
+    sys.exit(f"These parts failed: {', '.join(failed)}." if failed else None if on_gpu else NO_GPU)

@@ -16,7 +16,7 @@ from gymnasium.spaces import Box
 from matplotlib.figure import Figure
 
 import isaac_collect as ic
-from benchmarks.measure import DEVICE, FIGURES, Stopwatch, hardware, table
+from benchmarks.measure import DEVICE, FIGURES, hardware, table
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
 from isaac_collect.envs.base import Request
@@ -25,6 +25,7 @@ from isaac_collect.envs.builtin import Recall
 # On one CPU thread, the process's time is the wall time of a quiet machine, whatever else is running.
 clock = time.process_time if DEVICE.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
 RESULTS = Path("runs/learning")
+COLOURS = {"rsl_rl": "#777", "ours": "#1f66a8", "ours-early": "#2a9d6a", "ours-off": "#e08a1e"}
 ISAAC = {"steps": 16, "hidden_dims": (32, 32), "entropy_coef": 0.005}  # the task's agent config
 HIDDEN = {"observations": {"policy": {"joint_vel_rel": None}}}
 TOY = {"steps": 24, "hidden_dims": (32,), "rnn": "lstm", "rnn_hidden_dim": 32}
@@ -102,16 +103,16 @@ def train(case, library, seed):
             if stagger:
                 env.stagger(torch.Generator(DEVICE).manual_seed(seed))
         else:
-            collector = {"stagger": stagger, "final_obs": "off" if library == "ours-off" else "bootstrap"}
+            collector = {"stagger": stagger, "final_obs": library.partition("-")[2] or "bootstrap"}
             trainer = OurTrainer(env, seed=seed, collector=collector, **settings)
-        curve, watch, started = [], Stopwatch(env, clock), clock()
+        curve, started = [], clock()
         for iteration in range(1, iterations + 1):
             before = len(returns)
             trainer.collect()
             trainer.update()
             recent = returns[min(before, max(0, len(returns) - 100)) :]
             steps, elapsed = iteration * num_envs * settings["steps"], clock() - started
-            curve.append([steps, elapsed, np.mean(recent or [0.0]), elapsed - watch.seconds])
+            curve.append([steps, elapsed, np.mean(recent or [0.0])])
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{case}_{library}_{seed}.json").write_text(json.dumps({"hardware": hardware(), "curve": curve}))
 
@@ -120,14 +121,14 @@ def report():
     cases = [case for case in CASES if list(RESULTS.glob(f"{case}_*"))]
     figure, rows = Figure(figsize=(3 * len(cases), 5), layout="constrained"), []
     for case, column in zip(cases, figure.subplots(2, len(cases), squeeze=False).T):
-        for library, colour in (("rsl_rl", "#777"), ("ours", "#1f66a8"), ("ours-off", "#e08a1e")):
+        for library, colour in COLOURS.items():
             runs = np.array(
                 [json.loads(path.read_text())["curve"] for path in sorted(RESULTS.glob(f"{case}_{library}_*"))]
             )
             if not len(runs):
                 continue
             returns = runs[..., 2]
-            scores = returns[:, -returns.shape[1] // 10 :].mean(1), returns.mean(1), runs[:, -1, 1], runs[:, -1, 3]
+            scores = returns[:, -returns.shape[1] // 10 :].mean(1), returns.mean(1), runs[:, -1, 1]
             rows.append(
                 [case, library, len(runs), *(f"{x.mean():.4g} ± {x.std(ddof=min(1, len(x) - 1)):.3g}" for x in scores)]
             )
@@ -140,14 +141,14 @@ def report():
         column[0].legend()
     FIGURES.mkdir(exist_ok=True)
     figure.savefig(FIGURES / "learning.png", dpi=100)
-    header = ["Case", "Library", "Seeds", "Return, last tenth", "Return, whole run", "Seconds", "Outside the simulator"]
+    header = ["Case", "Library", "Seeds", "Return, last tenth", "Return, whole run", "Seconds"]
     print(table(header, rows))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=[*CASES, "report"])
-    parser.add_argument("--libraries", nargs="+", default=["ours", "rsl_rl"], choices=["ours", "rsl_rl", "ours-off"])
+    parser.add_argument("--libraries", nargs="+", default=["ours", "rsl_rl"], choices=list(COLOURS))
     parser.add_argument("--seeds", nargs="+", type=int)
     args = parser.parse_args()
     for case in args.cases:

@@ -10,8 +10,14 @@ import torch
 
 from isaac_collect.graphs.cuda import synchronize
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 FIGURES = Path(__file__).parents[1] / "knowledge_base" / "figures"
+
+
+def use_tf32():
+    """For every contender, as Isaac Lab's and mjlab's training scripts do."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 
 
 def seconds(work):
@@ -29,27 +35,6 @@ def interleaved(works, rounds):
         for name, work in works.items():
             times[name].append(seconds(work))
     return times
-
-
-class Stopwatch:
-    """Times the simulator's `step`, less the final observations that our hook computes within it."""
-
-    def __init__(self, env, clock=time.perf_counter):
-        self.seconds, self.clock = 0.0, clock
-        env.unwrapped.step = self.timed(env.unwrapped.step, 1)
-        if hasattr(env, "_final_obs"):
-            env._final_obs = self.timed(env._final_obs, -1)
-
-    def timed(self, function, sign):
-        def call(*args):
-            synchronize(DEVICE)
-            started = self.clock()
-            result = function(*args)
-            synchronize(DEVICE)
-            self.seconds += sign * (self.clock() - started)
-            return result
-
-        return call
 
 
 def spread(values, scale=1.0, digits=0):

@@ -3,7 +3,9 @@
 import contextlib
 import io
 
+import rsl_rl.utils
 import torch
+from rsl_rl.runners import OnPolicyRunner
 from tensordict import TensorDict
 
 
@@ -21,13 +23,16 @@ class RslEnv:
         return self.obs
 
     def step(self, action):
-        obs, reward, terminated, truncated, _ = self.env.step(action)
+        obs, reward, terminated, truncated, extras = self.env.step(action)
         self.obs = TensorDict(obs, [self.num_envs])
-        return self.obs, reward, (terminated | truncated).long(), {"time_outs": truncated}
+        return self.obs, reward, (terminated | truncated).long(), {"time_outs": truncated, "log": extras.get("log", {})}
 
 
 class RslTrainer:
-    """The body of rsl_rl's training loop. Its logging and NaN checks are left out, in its favour."""
+    """The body of rsl_rl's training loop. Its logging and NaN checks are left out, in its favour.
+
+    `as_runner` puts back the two that rsl_rl 5's runner has on every step: the NaN check, and the episode counts.
+    """
 
     def __init__(
         self,
@@ -39,17 +44,17 @@ class RslTrainer:
         rnn_num_layers=1,
         normalize_obs=False,
         compile=False,
+        obs_groups=None,
+        as_runner=False,
         **ppo,
     ):
-        from rsl_rl.runners import OnPolicyRunner
-
         net = {"class_name": "RNNModel" if rnn else "MLPModel", "hidden_dims": list(hidden_dims), "activation": "elu"}
         net["obs_normalization"] = normalize_obs
         if rnn:
             net |= {"rnn_type": rnn, "rnn_hidden_dim": rnn_hidden_dim, "rnn_num_layers": rnn_num_layers}
         config = {
             "num_steps_per_env": steps,
-            "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
+            "obs_groups": obs_groups or {"actor": ["policy"], "critic": ["policy"]},
             "algorithm": {"class_name": "PPO", **ppo},
             "actor": net | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
             "critic": dict(net),
@@ -58,7 +63,8 @@ class RslTrainer:
         self.env, self.steps = RslEnv(env), steps
         with contextlib.redirect_stdout(io.StringIO()):
             self.runner = OnPolicyRunner(self.env, config, device=str(env.device))
-        self.algorithm = self.runner.alg
+        self.algorithm, self.as_runner = self.runner.alg, as_runner
+        self.runner.logger.writer = as_runner or None  # It counts only if it has one.
 
     def collect(self):
         with torch.inference_mode():
@@ -66,10 +72,14 @@ class RslTrainer:
             for _ in range(self.steps):
                 obs, reward, done, extras = self.env.step(self.algorithm.act(obs))
                 self.algorithm.process_env_step(obs, reward, done, extras)
+                if self.as_runner:
+                    rsl_rl.utils.check_nan(obs, reward, done)
+                    self.runner.logger.process_env_step(reward, done, extras)
             self.algorithm.compute_returns(obs)
 
     def update(self):
         self.algorithm.update()
+        self.runner.logger.ep_extras.clear()
 
     def batch_bytes(self):
         def size(x):

@@ -7,7 +7,7 @@ import warnings
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.measure import DEVICE, FIGURES, hardware, peak_bytes, seconds, spread, table
+from benchmarks.measure import DEVICE, FIGURES, hardware, peak_bytes, seconds, spread, table, use_tf32
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.peer_torchrl import TorchRLTrainer
@@ -84,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--also", nargs="*", default=[], choices=list(OPTIONAL))
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    use_tf32()
     square = torch.randn(2048, 2048, device=DEVICE)
     rate = 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(8))
     print(f"{hardware()}; fp32 matmul at {rate / 1e9:.0f} GFLOP/s\n")

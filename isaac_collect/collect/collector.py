@@ -1,6 +1,7 @@
 """The collector: steps an env with a policy, and returns windows of experience."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from isaac_collect.graphs.executor import Executor, in_turn
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.timer import Timer
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits
+from isaac_collect.policy.network import BuiltinNetwork
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, InputSource, describe_ended
 from isaac_collect.resets.sampler import Sampler
@@ -71,7 +73,7 @@ class Collector:
         self._value_executor = Executor(execution, env.device, compile)
         self._value_pass = ValuePass(policy, compile)
         self._timer = Timer(env.device)
-        self._postproc, self._stagger = postproc, stagger
+        self._postproc, self._stagger, self._compile = postproc, stagger, compile
         self._generator = make_generator("collector", seed, env.device)
         self._inputs = _input_source(reset_inputs, env, num_steps)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
@@ -126,13 +128,11 @@ class Collector:
         self.env.log.clear()
         self._capture()
         if self._whole_window:
-            with self._timer.section("rollout"):
-                self._executor.graphs["window"]()
+            self._timer.switch("rollout")
+            self._executor.graphs["window"]()
         else:
-            try:
-                self._step_through_window()
-            finally:
-                self.env.hand_back()
+            self._step_through_window()
+        self._timer.switch(None)
         most_timeouts, drawn, dropped, lacking, *health = self._rollout.status.tolist()
         self._interrupted = False
         if self._sampler:
@@ -143,11 +143,12 @@ class Collector:
                 'Add it, or use final_obs="early", which needs none. final_obs="off" bootstraps as rsl_rl does.'
             )
         if not self._whole_window:
-            with self._timer.section("values"):
-                if self._slots:
-                    self._slots.use(most_timeouts)
-                self._capture_values()
-                self._value_executor.graphs["values"]()
+            self._timer.switch("values")
+            if self._slots:
+                self._slots.use(most_timeouts)
+            self._capture_values()
+            self._value_executor.graphs["values"]()
+            self._timer.switch(None)
         self._started_at = self.env.restarts
         self._health.review(health, dropped, self.env.num_envs * self.num_steps)
         return self._postprocess(self._batch.copy())
@@ -233,20 +234,28 @@ class Collector:
         return self._inputs.draw(Ended(terminated | truncated, details), terminated)
 
     def _step_through_window(self) -> None:
-        rollout, graphs, section = self._rollout, self._executor.graphs, self._timer.section
+        rollout, graphs, switch = self._rollout, self._executor.graphs, self._timer.switch
         if self._slots:
             self._slots.new_window()
-        with section("policy"):
-            graphs["begin_act"]()
-        for t in range(1, self.num_steps + 1):
-            with section("simulator"):
+        # A user's network may keep what it computes, so only our own run under inference_mode.
+        faster = (
+            torch.inference_mode if isinstance(self.policy.actor, BuiltinNetwork) and not self._compile else nullcontext
+        )
+        switch("policy")
+        graphs["begin_act"]()
+        try:
+            for t in range(1, self.num_steps + 1):
+                switch("simulator")
                 step = self.env.step(rollout.action, self._request)
-            with section("policy"):
+                switch("policy")
                 rollout.inbox.check(step)
                 if self._slots and self._slots.expect(step):
                     self._capture(within_window=True)
-                rollout.inbox.load(step)
-                graphs["store_act" if t < self.num_steps else "store_finish"]()
+                with faster():
+                    rollout.inbox.load(step)
+                    graphs["store_act" if t < self.num_steps else "store_finish"]()
+        finally:
+            self.env.hand_back()
 
     def _window(self) -> None:
         rollout = self._rollout

@@ -36,7 +36,7 @@ class EnvLog:
                 continue
             if isinstance(value, Tensor) and value.numel():
                 fresh[value.device][name] = value.float().mean() if value.dim() else value
-            elif isinstance(value, numbers.Real):
+            elif isinstance(value, (float, int, numbers.Real)):  # The first two are far quicker to test for.
                 self._numbers[name].append(float(value))
         self._last_dict = terms
         for device, values in fresh.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import gymnasium
@@ -81,7 +82,7 @@ class SimulatorEnv(Env):
             for term in manager._group_obs_term_cfgs[group]:
                 modifiers = getattr(term, "modifiers", None) or ()
                 found += [term.func, getattr(term.noise, "func", None), *(modifier.func for modifier in modifiers)]
-        return found
+        return [x for x in found if x is not None and not isinstance(x, FunctionType)]
 
     def _final_obs(self, keys: Iterable[Key]) -> Leaves:
         groups = list(dict.fromkeys(key[0] for key in keys))

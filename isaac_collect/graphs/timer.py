@@ -2,8 +2,6 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,29 +13,29 @@ class Timer:
     """Sums time by name: the clock's on a CPU, the stream's on a GPU. The names also label profiler ranges."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._pending: deque[tuple[str, Any, Any]] = deque()
+        self.enabled = False  # Nobody drains the timer of a collector that is used on its own.
+        self._device, self._on_gpu = device, device.type == "cuda"
+        self._marks: deque[tuple[str | None, Any]] = deque()  # what began, and when
+        self._range: Any = None
 
-    @contextmanager
-    def section(self, name: str) -> Iterator[None]:
-        with torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext():
-            if self._device.type == "cuda":
-                mark = cuda.mark(self._device)
-                yield
-                self._pending.append((name, mark, cuda.mark(self._device)))
-                self._settle()
-            else:
-                started = time.perf_counter()
-                yield
-                self._seconds[name] += time.perf_counter() - started
+    def switch(self, name: str | None) -> None:
+        """End the running section, and begin `name`."""
+        if self._range is not None:
+            self._range = self._range.__exit__(None, None, None)
+        if name and torch.autograd._profiler_enabled():
+            self._range = torch.profiler.record_function(name).__enter__()
+        if self.enabled:
+            self._marks.append((name, cuda.mark(self._device) if self._on_gpu else time.perf_counter()))
 
     def drain(self) -> dict[str, float]:
         """Seconds since the last call. Work that the device has not finished counts towards the next one."""
-        self._settle()
-        seconds, self._seconds = dict(self._seconds), defaultdict(float)
-        return seconds
-
-    def _settle(self) -> None:
-        while self._pending and (seconds := cuda.seconds_between(*self._pending[0][1:])) is not None:
-            self._seconds[self._pending.popleft()[0]] += seconds
+        seconds: defaultdict[str, float] = defaultdict(float)
+        while len(self._marks) > 1:
+            (name, start), (_, end) = self._marks[0], self._marks[1]
+            elapsed = cuda.seconds_between(start, end) if self._on_gpu else end - start
+            if elapsed is None:
+                break
+            self._marks.popleft()
+            if name:
+                seconds[name] += elapsed
+        return dict(seconds)

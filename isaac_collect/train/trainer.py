@@ -29,6 +29,7 @@ class Trainer:
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.config = replace(config, final_obs=self.collector.final_obs)  # The run records the choice, and keeps it.
         self.ppo = build_ppo(config, ranks, self.collector)
+        self.collector._timer.enabled = True
         self.iteration = self.steps = 0
         self.seconds = 0.0
         self.best_return: float | None = None
@@ -37,8 +38,9 @@ class Trainer:
     def run_iteration(self) -> dict[str, Any]:
         started, timer = time.perf_counter(), self.collector._timer
         batch = self.collector.collect()
-        with timer.section("update"):
-            stats = self.ppo.update(batch)
+        timer.switch("update")
+        stats = self.ppo.update(batch)
+        timer.switch(None)
         outcomes = self._count_episodes()
         terms = {f"env/{name}": value for name, value in self.env.log.means().items()}
         seconds = time.perf_counter() - started
