@@ -43,9 +43,9 @@ def spread(values, scale=1.0, digits=0):
     return f"{middle} ({low} to {high})"
 
 
-def peak_bytes(work):
+def peak_bytes(work, device=DEVICE):
     """The most memory that torch holds during `work`, beyond what it held before."""
-    if DEVICE.type == "cuda":
+    if torch.device(device).type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()

@@ -18,7 +18,7 @@ def hard_flags(windows=3):
     return terminated, truncated
 
 
-def check_against_reference(env, policy, collector, windows, bootstrap=True):
+def check_against_reference(env, policy, collector, windows, final_obs="bootstrap"):
     actor, critic = SlowNetwork(policy.actor, "policy"), SlowNetwork(policy.critic, "critic")
     memory = [[None, None] for _ in range(env.num_envs)]
     for window in range(windows):
@@ -36,7 +36,7 @@ def check_against_reference(env, policy, collector, windows, bootstrap=True):
                 mean, memory[n][0] = actor(obs, n, memory[n][0])
                 log_prob[n, t] = torch.distributions.Normal(mean, 1.0).log_prob(steps["action"][n, t].cpu()).sum()
                 value[n, t], memory[n][1] = critic(obs, n, memory[n][1])
-                if truncated and not terminated and not bootstrap:
+                if truncated and not terminated and final_obs in ("off", "early"):
                     next_value[n, t] = value[n, t]
                 elif not terminated:
                     next_value[n, t] = critic(env.history[time]["successor"], n, memory[n][1])[0]
@@ -48,17 +48,18 @@ def check_against_reference(env, policy, collector, windows, bootstrap=True):
         advantage, target = ic.shifted_gae(batch, 0.9, 0.8)
         torch.testing.assert_close(advantage, slow_gae(expected, 0.9, 0.8), atol=1e-5, rtol=0)
         torch.testing.assert_close(target, advantage + steps["value"])
-        assert steps["valid"].all() and not (steps["terminated"] & steps["truncated"]).any()
+        assert torch.equal(steps["valid"], ~steps["truncated"]) if final_obs == "early" else steps["valid"].all()
+        assert not (steps["terminated"] & steps["truncated"]).any()
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rnn", KINDS)
-@pytest.mark.parametrize("final_obs", ["bootstrap", "all", "off"])
+@pytest.mark.parametrize("final_obs", ["bootstrap", "all", "off", "early"])
 def test_values_and_advantages_match_a_slow_reference(mode, rnn, final_obs):
     env = ScriptedEnv(*hard_flags(), device_of(mode))
     policy = small_policy(env, rnn, rnn_num_layers=2, normalize_obs=True)
     collector = ic.Collector(env, policy, T, final_obs=final_obs, execution=mode)
-    check_against_reference(env, policy, collector, 3, bootstrap=final_obs != "off")
+    check_against_reference(env, policy, collector, 3, final_obs)
 
 
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
@@ -67,6 +68,95 @@ def test_values_match_the_reference_for_any_pattern_of_resets(num_envs, num_step
     env = ScriptedEnv.random(num_envs, 2 * num_steps, rate, seed)
     policy = small_policy(env, rnn, seed)
     check_against_reference(env, policy, ic.Collector(env, policy, num_steps), 2)
+
+
+def shorter_episodes(env, policy, steps, last_obs, gamma, lam):
+    """Advantages, one env at a time, of episodes that end one step before their time-out. No `valid` flag is read."""
+    critic, (envs, length) = SlowNetwork(policy.critic, "critic"), steps.shape
+    advantage = torch.zeros(envs, length)
+    for n in range(envs):
+        values, memory = [], None
+        for t in range(length):
+            value, memory = critic(steps["obs"][:, t], n, memory)
+            values.append(float(value))
+            memory = None if env.flags[0][t, n] or env.flags[1][t, n] else memory
+        values.append(float(critic(last_obs, n, memory)[0]))
+        tail = 0.0
+        for t in reversed(range(length)):
+            reward = float(steps["reward"][n, t])
+            if env.flags[0][t, n]:
+                tail = reward - values[t]
+            elif env.flags[1][t, n]:
+                tail = 0.0  # Its observation is the final one of the step before.
+            else:
+                tail = reward + gamma * values[t + 1] - values[t] + gamma * lam * tail
+            advantage[n, t] = tail
+    return advantage
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("rnn", KINDS)
+@pytest.mark.parametrize("seed", [None, 1, 2])
+def test_early_gives_the_exact_advantages_of_episodes_that_are_one_step_shorter(mode, rnn, seed, caplog):
+    options = {"device": device_of(mode), "with_final": False}
+    env = ScriptedEnv(*hard_flags(), **options) if seed is None else ScriptedEnv.random(rate=0.3, seed=seed, **options)
+    policy = small_policy(env, rnn)
+    collector = ic.Collector(env, policy, 2 * T, final_obs="early", execution=mode)
+    batch = collector.collect()
+    expected = shorter_episodes(env, policy, batch["steps"], batch["last_obs"], 0.9, 0.8)
+    torch.testing.assert_close(ic.shifted_gae(batch, 0.9, 0.8)[0].cpu(), expected, atol=1e-5, rtol=0)
+    assert collector._slots is None and not collector._request.final_keys
+    assert collector._health.dropped_steps == 0 and not caplog.text  # A step that is left out is no broken one.
+    assert len(collector.episodes()) == (env.flags[0] | env.flags[1])[: 2 * T].sum()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_early_learns_nothing_from_the_step_of_a_time_out(mode):
+    policies = []
+    for change in (0.0, 50.0):
+        task = Walk(device=device_of(mode), limit=4)
+        policies.append(small_policy(task, "lstm"))
+        collector = ic.Collector(task, policies[-1], T, final_obs="early", execution=mode)
+        batch = collector.collect()
+        assert torch.equal(batch["steps", "valid"], ~batch["steps", "truncated"]) and batch["steps", "truncated"].any()
+        batch["steps", "reward"] += change * batch["steps", "truncated"]
+        ic.PPO(policies[-1], collector.fake_tensordict(), execution=mode, num_learning_epochs=1).update(batch)
+    torch.testing.assert_close(policies[0].state_dict(), policies[1].state_dict())
+
+
+@pytest.mark.parametrize(
+    ("costly", "limit", "reset_inputs", "chosen"),
+    [
+        (True, 100, None, "early"),
+        (True, 99, None, "bootstrap"),
+        (True, None, None, "bootstrap"),
+        (False, 1000, None, "bootstrap"),
+        (True, 1000, lambda ended: {"start": ended["obs", "start"]}, "bootstrap"),
+    ],
+)
+def test_auto_picks_early_where_it_saves_time_and_episodes_are_long(costly, limit, reset_inputs, chosen):
+    env = ic.wrap(Walk(limit=limit))
+    env.final_obs_is_costly = costly
+    assert ic.Collector(env, small_policy(env), 2, reset_inputs, final_obs="auto").final_obs == chosen
+
+
+def test_early_warns_if_it_leaves_nothing():
+    with pytest.warns(UserWarning, match="nothing to learn"):
+        ic.Collector(Walk(limit=1), small_policy(Walk()), 2, final_obs="early")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_slots_for_images_grow_as_they_are_needed(mode):
+    batches = []
+    for execution in ("eager", mode):
+        env = ScriptedEnv(*hard_flags(), device_of(mode), image=True)
+        policy = small_policy(env, obs_groups={"critic": ["critic", "camera"]})
+        collector = ic.Collector(env, policy, T, execution=execution)
+        assert collector._slots.capacity == 2
+        batches.append(collector.collect()["steps"])
+    expected = torch.stack([policy.critic.step(step["successor"], None)[0] for step in env.history], 1)
+    torch.testing.assert_close(batches[1]["next_value"], expected * ~batches[1]["terminated"], atol=1e-3, rtol=0)
+    assert_same(batches[0]["obs"], batches[1]["obs"])
 
 
 @pytest.mark.parametrize("rnn", KINDS)

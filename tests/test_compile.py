@@ -15,14 +15,16 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_compiled_training_matches_uncompiled(mode, rnn):
-    policies = []
+    policies, rates = [], []
     for compile in (False, True):
         env = (Walk if rnn == "gru" else ScriptedEnv.random)(device=device_of(mode))
         policies.append(small_policy(env, rnn, normalize_obs=True))
         graphs_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         stats = train(
-            env, policies[-1], 3, mode, 3, {"compile": compile}, compile=compile, optimizer="sgd", learning_rate=0.01
+            env, policies[-1], 3, mode, 3, {"compile": compile}, compile=compile, optimizer="sgd", learning_rate=1e-3
         )[2]
+        rates.append([s["learning_rate"] for s in stats])
         assert (torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs_before) == compile
     torch.testing.assert_close(policies[0].state_dict(), policies[1].state_dict(), atol=1e-5, rtol=1e-4)
+    assert rates[0] == pytest.approx(rates[1]) and 1e-3 < rates[1][0] < rates[1][2]
     assert max(s["first_ratio_error"] for s in stats) < 1e-4 and not torch._dynamo.utils.counters["graph_break"]
