@@ -21,15 +21,19 @@ test: .venv/.test
 test-slow: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m slow --dist worksteal $(ARGS)
 
-test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
-	OMP_NUM_THREADS=1 $(MAKE) -j 2 --output-sync test-isaac-lab test-mjlab
+test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
+	OMP_NUM_THREADS=1 $(MAKE) -j 2 --output-sync test-isaac-lab test-mjlab test-isaac-lab-2
 
-.PHONY: test-isaac-lab test-mjlab
+.PHONY: test-isaac-lab test-mjlab test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
 	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
 	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py $(ARGS)
+
+# Isaac Lab 2.3's wheel with Isaac Sim stubbed, and an install beside its torch 2.7
+test-isaac-lab-2: .venv-isaaclab2/.ready
+	$(BIN)/pytest -q tests/sims/test_isaac_lab_2.py tests/sims/test_install.py $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff check .
@@ -62,12 +66,12 @@ gpu-check:
 	$(if $(WHEELS),"$(PYTHON)" benchmarks/unpack_wheels.py "$(WHEELS)" .gpu-site)
 	"$(PYTHON)" -m benchmarks.gpu_check $(ARGS)
 
-# What a machine with torch and numpy may lack. All are pure Python. For torch before 2.11: TENSORDICT='tensordict<0.11'
+# What a machine with torch may lack. Use its version of Python. For torch before 2.11: TENSORDICT='tensordict<0.11'
 TENSORDICT ?= tensordict
 wheels:
 	"$(PYTHON)" -m pip wheel -q --no-deps --wheel-dir wheels "$(TENSORDICT)" pyvers cloudpickle packaging hydra-core \
 		"omegaconf<2.4" "antlr4-python3-runtime==4.9.*" gymnasium farama-notifications tqdm \
-		rsl-rl-lib GitPython gitdb smmap pytest pluggy iniconfig pygments pytest-xdist execnet
+		rsl-rl-lib GitPython gitdb smmap pytest pluggy iniconfig pygments pytest-xdist execnet hypothesis sortedcontainers pyyaml
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isaac_collect needs Python 3.11+. Set PYTHON=.")'
@@ -77,6 +81,10 @@ wheels:
 
 .venv/.test .venv/.dev .venv/.bench: .venv/.%: .venv/.base
 	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+.venv-isaaclab2/.ready: .venv/.dev
+	$(BIN)/pip install -q --no-deps --upgrade --python-version 3.11 --target .venv-isaaclab2 isaaclab==2.3.2.post1
 	touch $@
 
 # The simulator goes in first. Installing us afterwards must leave each of its packages as it was.

@@ -4,7 +4,7 @@ import json
 
 import torch
 from gymnasium.spaces import Box
-from support import small_policy
+from support import Meter, small_policy
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -82,6 +82,59 @@ def assert_episodes_start_from_their_rows(build, dataset, first_obs, group="poli
         steps["obs", group][began], first_obs(dataset[steps["reset_row"][began]]), atol=1e-6, rtol=0
     )
     assert torch.equal(steps["obs", group][1::2], untouched["obs", group][1::2])
+
+
+def added_host_reads(build, final_obs, ending):
+    """Host reads in a window of 6 steps, beyond those of the same simulator stepped directly. Nothing is paused.
+
+    `ending(raw)` arranges for episodes to end.
+    """
+    with build() as env:
+        collector = ic.Collector(env, small_policy(env), 6, final_obs=final_obs, execution="emulated")
+        torch.manual_seed(3)
+        actions = [collector.collect()["steps", "action"].clone()]
+        ending(env.unwrapped)
+        with Meter() as ours:
+            steps = collector.collect()["steps"]
+        actions.append(steps["action"])
+    with build() as env, torch.inference_mode():
+        raw = env.unwrapped
+        torch.manual_seed(3)
+        raw.reset()
+        for window in actions:
+            with Meter() as theirs:
+                for action in window.unbind(1):
+                    raw.step(action.clone())
+            ending(raw)
+    return ours.reads - theirs.reads, steps
+
+
+def a_time_out_on_every_step(raw):
+    raw.episode_length_buf[:6] = raw.max_episode_length - 1 - torch.arange(6)
+
+
+def assert_steps_under_inference_mode_and_stays_usable(build):
+    with build() as env:
+        raw, modes = env.unwrapped, []
+        step = raw.step
+
+        def keeps_a_tensor(action):
+            modes.append(torch.is_inference_mode_enabled())
+            raw.kept = raw.alias = action * 2
+            raw.view = raw.kept[:, 0]
+            return step(action)
+
+        raw.step = keeps_a_tensor
+        collector = ic.Collector(env, small_policy(env), 3, stagger=True)
+        collector.collect()
+        assert modes == [True] * 3
+        raw.kept[0] = 7.0  # The user's own code, as between iterations or after training
+        assert raw.alias is raw.kept and raw.view[0] == 7
+        collector.load_state_dict(collector.state_dict())
+        collector.collect()
+        raw.reset()
+        raw.episode_length_buf[:] = raw.max_episode_length
+        assert raw.step(torch.zeros(env.num_envs, *env.spec.action.shape))[3].all()
 
 
 def run(command, *words):

@@ -191,8 +191,9 @@ class Meter(TorchDispatchMode):
         if not self.paused:
             name = str(op)
             masks = "aten.index" in name and isinstance(args[1], list) and any(map(is_mask, args[1]))
+            # Under inference_mode, `item` and `is_nonzero` arrive whole, and not as `_local_scalar_dense`.
             self.reads += masks or any(
-                s in name for s in ("_local_scalar", "nonzero", "masked_select", "unique", "aten.equal")
+                s in name for s in ("_local_scalar", "aten.item", "nonzero", "masked_select", "unique", "aten.equal")
             )
             self.ops += not op.is_view
         return op(*args, **kwargs or {})

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 from support import KINDS, MODES, ScriptedEnv, SlowNetwork, Walk, assert_same, device_of, slow_gae, small_policy, starts
 
 import isaac_collect as ic
+from isaac_collect.envs.log import EnvLog
 
 T = 11  # more than one block of the scan
 
@@ -354,6 +356,15 @@ def test_an_env_has_one_wrapper_until_it_is_closed():
     assert ic.wrap(task) is wrapper is ic.wrap(wrapper)
     wrapper.close()
     assert ic.wrap(task) is not wrapper
+
+
+def test_a_log_tensor_that_is_written_unseen_by_torch_can_count_on_every_step():
+    memory, log = np.zeros(1, np.float32), EnvLog()
+    extras, log.always_new = {"log": {"term": torch.from_numpy(memory)}}, True
+    for value in (1, 2, 6):
+        memory[0] = value
+        log.add(extras)
+    assert log.means() == {"term": 3}
 
 
 def test_log_terms_are_counted_once():

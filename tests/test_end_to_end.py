@@ -12,6 +12,7 @@ import torch
 from sim_support import metrics, run
 
 import isaac_collect as ic
+from benchmarks.gpu_check import PARTS
 from isaac_collect.collect.evaluate import run_episodes
 
 pytestmark = pytest.mark.slow
@@ -83,8 +84,7 @@ def test_the_manuals_python_runs(page, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run make gpu-check itself")
 def test_the_gpu_check_runs_its_other_steps_and_fails_without_a_gpu(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path]
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--rehearse --out {tmp_path}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    report = (tmp_path / "report.md").read_text()
-    assert report.count(": passed") == 4, report
-    assert result.returncode == 1 and "No GPU" in result.stderr and "No GPU" in report
+    assert re.findall(r"^(\w+): passed", result.stdout, re.MULTILINE) == list(PARTS), result.stdout
+    assert result.returncode and "No GPU" in result.stderr and "No GPU" in (tmp_path / "kernels.md").read_text()

@@ -1,4 +1,3 @@
-import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -143,7 +142,10 @@ def test_an_input_can_depend_on_the_episode_that_ended(mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_objects_arrive_unchanged(mode):
-    records = [{"start": [i, i], "about": {"name": f"row {i}", "parts": pd.DataFrame({"a": [i]})}} for i in range(5)]
+    records = [
+        {"start": [i, i], "about": {"name": f"row {i}", "parts": pytest.importorskip("pandas").DataFrame({"a": [i]})}}
+        for i in range(5)
+    ]
     seen = []
 
     class Reader(Walk):

@@ -119,7 +119,17 @@ def with_display(options: dict[str, Any], viewer: bool, video: bool) -> dict[str
     wants_window = not options.pop("headless", True)  # 3.0 is headless unless a visualizer is named
     parser = argparse.ArgumentParser(add_help=False)
     importlib.import_module("isaaclab.app").add_launcher_args(parser)
-    known = sorted({*vars(parser.parse_args([])), "headless", "physics", "renderer", "enable_cameras", "require_kit"})
+    known = sorted(
+        {
+            *vars(parser.parse_args([])),
+            "headless",
+            "distributed",
+            "physics",
+            "renderer",
+            "enable_cameras",
+            "require_kit",
+        }
+    )
     for name in options:  # The launcher would ignore a typo.
         check_choice("key", f"sim.{name}", (f"sim.{option}" for option in known))
     if viewer or video or wants_window:

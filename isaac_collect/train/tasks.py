@@ -18,8 +18,8 @@ from isaac_collect.train.simulator_sources import IsaacLabSource, MjlabSource, l
 from isaac_collect.train.sources import BuiltinSource, FactorySource, GymnasiumSource, Launch, Source
 
 INSTALL = {
-    "Isaac Lab": "in a Python 3.12 venv, `pip install isaaclab==3.0.0`, then `pip install .` in our checkout",
-    "mjlab": "`pip install mjlab torch==2.11.0`, then `pip install .` in our checkout",
+    "Isaac Lab": "with Python 3.12, `pip install isaaclab==3.0.0`, then `pip install . torch==2.11.0` in our checkout",
+    "mjlab": "`pip install mjlab torch==2.11.0`, then `pip install . torch==2.11.0` in our checkout",
 }
 
 

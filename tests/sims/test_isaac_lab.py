@@ -16,15 +16,18 @@ from isaaclab.utils.modifiers import DigitalFilterCfg
 from isaaclab.utils.noise import GaussianNoiseCfg, NoiseModelWithAdditiveBiasCfg
 from isaaclab_tasks.utils import resolve_task_config
 from sim_support import (
+    a_time_out_on_every_step,
+    added_host_reads,
     assert_episodes_start_from_their_rows,
     assert_final_obs_match_a_twin,
+    assert_steps_under_inference_mode_and_stays_usable,
     assert_wrapping_changes_no_trajectory,
     build_from,
     metrics,
     run,
     windows_with_and_without_a_time_out,
 )
-from support import Meter, small_policy
+from support import small_policy
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -118,11 +121,12 @@ def test_wrapping_changes_no_trajectory(case):
     assert_wrapping_changes_no_trajectory(CASES[case])
 
 
-def test_a_task_that_pushes_a_frame_bootstraps_from_the_last_value_and_says_so():
+def test_a_task_that_pushes_a_frame_ends_its_episodes_early_and_says_so():
     builder = partial(build, DIRECT, patch=pushes_a_frame)
-    with pytest.warns(UserWarning, match="changes self.frames.*last value"):
+    with pytest.warns(UserWarning, match='changes self.frames.*final_obs="early"'):
         short, long, t = windows_with_and_without_a_time_out(builder)
-    assert torch.equal(short["next_value"][::2, t], short["value"][::2, t])
+    assert torch.equal(short["valid"], ~short["truncated"])
+    assert torch.equal(short["next_value"][:, t - 1], long["value"][:, t])
     assert torch.equal(short["obs", "policy"][1::2], long["obs", "policy"][1::2])
 
 
@@ -137,15 +141,112 @@ def test_a_finite_horizon_is_not_bootstrapped_and_costs_no_final_observation():
     assert (steps["next_value"][steps["terminated"]] == 0).all()
 
 
-def test_only_the_simulator_reads_the_device_and_its_log_counts_once():
+@pytest.mark.parametrize("task", [MANAGED, DIRECT])
+@pytest.mark.parametrize(("final_obs", "per_reset"), [("early", 0), ("bootstrap", 1)])
+def test_we_add_one_host_read_per_window_and_with_bootstrap_one_per_step_with_a_reset(task, final_obs, per_reset):
+    assert added_host_reads(partial(build, task), final_obs, lambda raw: None)[0] == 1
+    reads, steps = added_host_reads(partial(build, task), final_obs, a_time_out_on_every_step)
+    assert steps["truncated"].any(0).all() and reads == 1 + 6 * per_reset
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_simulator_steps_under_inference_mode_and_stays_usable_outside_it(case):
+    assert_steps_under_inference_mode_and_stays_usable(CASES[case])
+
+
+def test_the_log_counts_once():
     with build(MANAGED, lambda cfg: setattr(cfg, "episode_length_s", 0.1)) as env:
-        collector, meter = ic.Collector(env, small_policy(env), 8, execution="emulated"), Meter()
+        collector = ic.Collector(env, small_policy(env), 8, execution="emulated")
         collector.collect()
-        env.step = meter.pause(env.step)
-        with meter:
-            collector.collect()
-        assert meter.reads == 1 and collector._slots.capacity <= 3
+        collector.collect()
+        assert collector._slots.capacity <= 3
         assert len(env.log._stacks[torch.device("cpu")]) == 1 and env.log.means()["Episode_Reward/alive"] > 0
+
+
+def warp_env(task, **env):
+    return ic.launch(task, 8, "cpu", env=env, sim={"frontend": "warp"})
+
+
+@pytest.mark.parametrize("task", [MANAGED, DIRECT])
+def test_a_warp_env_gives_the_batch_of_stepping_it_directly(task):
+    with warp_env(task, episode_length_s=0.1) as env, pytest.warns(UserWarning, match="Warp envs.*early"):
+        assert "Warp" in type(env.unwrapped).__name__
+        steps = ic.Collector(env, small_policy(env, "gru"), 14).collect()["steps"]
+    assert steps["truncated"].sum() >= 16 and torch.equal(steps["valid"], ~steps["truncated"])
+    with warp_env(task, episode_length_s=0.1) as env:
+        obs, _ = env.unwrapped.reset()
+        for t in range(14):
+            assert torch.equal(obs["policy"], steps["obs", "policy"][:, t])
+            obs, reward, _, truncated, _ = env.unwrapped.step(steps["action"][:, t].contiguous())
+            assert torch.equal(reward, steps["reward"][:, t]) and torch.equal(truncated, steps["truncated"][:, t])
+
+
+@pytest.mark.parametrize("task", [MANAGED, DIRECT])
+def test_a_warp_env_trains_staggered_and_resumes(task, tmp_path, capsys):
+    run("train", f"task={task}", "sim.frontend=warp", "num_envs=256", "iterations=45", f"run_dir={tmp_path}")
+    returns = [line["episode_return"] for line in metrics(tmp_path) if line["episode_return"] is not None]
+    assert returns[-1] > min(returns) + 0.5 and metrics(tmp_path)[0]["episodes"] < 256
+    assert RunFolder(tmp_path).read_config()["final_obs"] == "early" and "warning" not in capsys.readouterr().err
+    run("train", f"resume={tmp_path}", "iterations=46", "num_envs=8")
+    run("play", f"run={tmp_path}", "episodes=2", "num_envs=2", "env.episode_length_s=0.2")
+
+
+def test_reset_inputs_reach_a_managed_warp_env_and_a_direct_one_refuses_them():
+    def first_obs(rows):
+        return torch.cat([rows["joint_position"], rows["joint_velocity"]], 1)
+
+    with pytest.warns(UserWarning, match="early"):
+        assert_episodes_start_from_their_rows(partial(warp_env, MANAGED), ic.ResetDataset(joint_rows(11)), first_obs)
+    with warp_env(DIRECT) as env, pytest.raises(ic.UsageError, match="sim.frontend=torch"):
+        ic.Collector(env, small_policy(env), 2, ic.ResetDataset(joint_rows(11)))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (f"task={MANAGED} sim.frontend=wrap", "Did you mean 'warp'"),
+        ("task=IsaacContrib-Cartpole-Showcase-Direct sim.frontend=warp", "cannot run as a Warp env"),
+    ],
+)
+def test_a_frontend_that_the_task_lacks_is_refused(words, message, tmp_path, capsys):
+    assert main(["train", *words.split(), "num_envs=2", f"run_dir={tmp_path / 'a'}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("visible", "device"), [(4, "cuda:3"), (1, "cuda:0")])
+def test_the_launcher_is_told_the_ranks_gpu(visible, device, monkeypatch):
+    from isaaclab.app import sim_launcher
+
+    for name, value in {"is_available": True, "device_count": visible, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    told = []
+    monkeypatch.setattr(sim_launcher, "set_cuda_device", told.append)  # It is called only with `distributed`.
+    monkeypatch.setattr(IsaacLabSource, "_build", lambda _, config: sys.exit(config.sim.device))
+    with pytest.raises(SystemExit, match=device), ic.launch(MANAGED, 2):
+        pass
+    assert told == [device]
+
+
+def under_kit(*words):
+    script = Path(__file__).with_name("under_kit.py")
+    return subprocess.run([sys.executable, script, *map(str, words)], capture_output=True, text=True)
+
+
+def test_under_kit_output_and_errors_come_before_it_ends_the_process(tmp_path):
+    run("train", f"task={MANAGED}", "num_envs=2", "iterations=1", "env.episode_length_s=0.1", f"run_dir={tmp_path}")
+    (tmp_path / "starts.csv").write_text("a,b\n0,0.1\n0,0.2\n")
+    rows = f"resets.path={tmp_path / 'starts.csv'}"
+    result = under_kit("isaac_collect", "evaluate", f"run={tmp_path}", rows, "resets.fields={joint_position:[a,b]}")
+    assert result.returncode == 0 and "2 episodes" in result.stdout and (tmp_path / "evaluation.csv").exists()
+    result = under_kit("isaac_collect", "evaluate", f"run={tmp_path}", rows)
+    assert result.returncode == 2 and "Unknown reset field 'a'" in result.stderr
+    (tmp_path / "program.py").write_text(
+        f"import isaac_collect as ic\nwith ic.launch('{MANAGED}', 2):\n    pass\nprint('after the block')\n1 / 0\n"
+    )
+    result = under_kit(tmp_path / "program.py")
+    assert result.returncode == 1 and "after the block" in result.stdout and "ZeroDivisionError" in result.stderr
 
 
 def joint_rows(count):
@@ -280,6 +381,7 @@ def test_a_task_trains_with_no_setting_but_the_env_count(task, tmp_path):
     run("train", f"task={task}", "num_envs=256", "iterations=45", f"run_dir={tmp_path}")
     lengths = [line["episode_return"] for line in metrics(tmp_path) if line["episode_return"] is not None]
     config = RunFolder(tmp_path).read_config()
+    assert config["final_obs"] == "early"
     assert config["num_steps_per_env"] == 16 and config["policy"]["actor"]["hidden_dims"] == [32, 32]
     assert lengths[-1] > min(lengths) + 0.5 and any(key.startswith("env/") for key in metrics(tmp_path)[-1])
 
@@ -299,6 +401,7 @@ def test_the_life_of_a_run(tmp_path, capsys):
         *network,
         f"run_dir={folder}",
     )
+    assert RunFolder(folder).read_config()["final_obs"] == "bootstrap"  # Its episodes are short.
     run("train", f"resume={folder}", "iterations=3", "num_envs=4")
     assert [line["episode_length"] for line in metrics(folder)][-1] == 12
     for command in ("evaluate", "play", "export"):

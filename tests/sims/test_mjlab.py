@@ -8,11 +8,14 @@ import onnxruntime
 import pytest
 import torch
 from mjlab.envs import ManagerBasedRlEnv
-from mjlab.managers import ObservationTermCfg
+from mjlab.managers import ObservationTermCfg, TerminationTermCfg
 from mjlab.tasks.registry import list_tasks, load_env_cfg
 from sim_support import (
+    a_time_out_on_every_step,
+    added_host_reads,
     assert_episodes_start_from_their_rows,
     assert_final_obs_match_a_twin,
+    assert_steps_under_inference_mode_and_stays_usable,
     assert_wrapping_changes_no_trajectory,
     build_from,
     metrics,
@@ -65,6 +68,47 @@ def test_final_observations_equal_a_twins_on_go1_with_noise_and_commands():
 
 def test_wrapping_changes_no_trajectory():
     assert_wrapping_changes_no_trajectory(partial(build, CARTPOLE, stateful))
+
+
+@pytest.mark.parametrize(("final_obs", "per_reset"), [("early", 0), ("bootstrap", 1)])
+def test_we_add_one_host_read_per_window_and_with_bootstrap_one_per_step_with_a_reset(final_obs, per_reset):
+    assert added_host_reads(partial(build, CARTPOLE), final_obs, lambda raw: None)[0] == 1
+    reads, steps = added_host_reads(partial(build, CARTPOLE), final_obs, a_time_out_on_every_step)
+    assert steps["truncated"].any(0).all() and reads == 1 + 6 * per_reset
+
+
+@pytest.mark.parametrize(
+    ("final_obs", "times_out", "passes"), [("early", True, 1), ("bootstrap", False, 1), ("bootstrap", True, 2)]
+)
+def test_only_a_bootstrapped_time_out_costs_another_pass(final_obs, times_out, passes):
+    def ending(cfg):
+        cfg.terminations["ends"] = TerminationTermCfg(func=lambda env: torch.arange(8) == 2, time_out=times_out)
+
+    with build(CARTPOLE, ending) as env:
+        collector, sim, calls = ic.Collector(env, small_policy(env), 5, final_obs=final_obs), env.unwrapped.sim, []
+        collector.collect()
+        forward = sim.forward
+        sim.forward = lambda: (calls.append(1), forward())
+        assert collector.collect()["steps", "truncated" if times_out else "terminated"][2].all()
+    assert len(calls) == 5 * passes
+
+
+def test_a_final_observation_advances_commands_and_their_metrics_once():
+    states = []
+    for final_obs in ("off", "bootstrap"):
+        with build(GO1) as env:
+            collector = ic.Collector(env, small_policy(env), 1, final_obs=final_obs)
+            collector.collect()
+            env.unwrapped.episode_length_buf[0] = env.unwrapped.max_episode_length
+            assert collector.collect()["steps", "truncated"][0].all()
+            term = env.unwrapped.command_manager.get_term("twist")
+            states.append([term.time_left.clone(), *(x.clone() for x in term.metrics.values())])
+    torch.testing.assert_close(*states, atol=1e-5, rtol=1e-2)
+
+
+@pytest.mark.parametrize("task", [CARTPOLE, GO1])
+def test_the_simulator_steps_under_inference_mode_and_stays_usable_outside_it(task):
+    assert_steps_under_inference_mode_and_stays_usable(partial(build, task, stateful if task == CARTPOLE else id))
 
 
 def test_episodes_start_from_their_rows():
