@@ -90,7 +90,7 @@ def kernels():
         )
 
         def ours(kernel, cores=cores, x=x, is_init=is_init, memories=memories):
-            loop = choose_loop(kernel, cores, x.shape[1], torch.float32, compile=False)
+            loop = choose_loop(kernel, cores, x.shape[1], torch.float32)
             return cores, lambda: unroll_together(cores, [x, x], memories, is_init, loop)
 
         forms = [ours("auto"), ours("torch"), (theirs, lambda theirs=theirs, x=x: [rnn(x)[0] for rnn in theirs])]

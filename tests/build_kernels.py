@@ -15,7 +15,7 @@ from isaac_collect.policy.rnn import kernels
 from isaac_collect.policy.rnn.fused import launch_options
 
 SHARED_MEMORY = 99 * 1024  # what sm_86, sm_89 and sm_120 give a program
-MATMUL_OPERANDS = ("projected", "w_rec", "w_rec_t", "previous", "d_projected", "d_recurrent")
+MATMUL_OPERANDS = ("weight", "w_rec_t", "joined", "d_gates")
 SIZES = [(1024, 256), (4, 1024), (1024, 64), (64, 32)]  # envs and units: one for each kind of tile
 PRECISIONS = [("fp32", "tf32"), ("fp32", "tf32x3"), ("bf16", "tf32")]
 
@@ -23,7 +23,8 @@ PRECISIONS = [("fp32", "tf32"), ("fp32", "tf32x3"), ("bf16", "tf32")]
 def build(capability, backward, lstm, envs, hidden, dtype, precision):
     """Registers, spilled bytes and shared memory."""
     kernel = kernels.backward_steps if backward else kernels.forward_steps
-    constants = launch_options(backward, lstm, envs, hidden, precision)
+    width = (4 if lstm else 3) * hidden if backward else hidden + 56
+    constants = launch_options(backward, lstm, envs, hidden, width, precision)
     options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
     types = dict.fromkeys(kernel.arg_names, "*fp32") | dict.fromkeys(MATMUL_OPERANDS, f"*{dtype}")
     types |= dict.fromkeys(("start", "stop", "T", "B"), "i32") | dict.fromkeys(constants, "constexpr")

@@ -57,7 +57,7 @@ def test_the_scan_and_its_gradients_match_torchs_layers(kind, form, seed, monkey
         "isaac_collect.policy.rnn.stepwise.rows_per_pass", lambda *_: 1 if form == "short blocks" else 4096
     )
     torch.manual_seed(seed)
-    loop, device, longest = (FusedLoop(), TRITON_DEVICE, 9) if form == "triton" else (StepwiseLoop(False), "cpu", 30)
+    loop, device, longest = (FusedLoop(), TRITON_DEVICE, 9) if form == "triton" else (StepwiseLoop(), "cpu", 30)
     check_against_torch(loop, kind, *(int(torch.randint(1, high, ())) for high in (longest, 6, 9, 4)), device)
 
 
@@ -121,7 +121,7 @@ def test_a_kernel_that_gives_other_results_is_refused_at_start_up(backward, monk
     def faulty(is_backward, buffers, *rest):
         launch(is_backward, buffers, *rest)
         if is_backward == backward:
-            buffers[-2][0, 1, 0] *= 1.05
+            buffers[-1 if backward else -2][0, 1, 0] *= 1.05
 
     monkeypatch.setattr(fused, "_launch", faulty)
     env = ScriptedEnv.random(device=TRITON_DEVICE)

@@ -12,8 +12,9 @@ from isaac_collect.devices import rows_per_pass
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.network import BuiltinNetwork
-from isaac_collect.policy.rnn.stepwise import BLOCK_STEPS
 from isaac_collect.tensors import Leaves, select
+
+BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with the window.
 
 
 class ValuePass:

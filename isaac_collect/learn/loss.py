@@ -36,7 +36,7 @@ class Loss:
     ) -> None:
         self._policy, self._config, self._minibatches, self._extra = policy, config, minibatches, extra
         dtype = torch.bfloat16 if config.use_mixed_precision else torch.float32
-        self._loop = choose_loop(rnn_kernel, list(self._cores().values()), minibatches.size, dtype, compile)
+        self._loop = choose_loop(rnn_kernel, list(self._cores().values()), minibatches.size, dtype)
         self.entropy_coef = torch.full((), float(config.entropy_coef), device=policy.version.device)
         builtin = all(isinstance(getattr(policy, role), BuiltinNetwork) for role in ROLES)
         self._in_one_stage = compiled(self._all_stages, compile) if builtin and not minibatches.recurrent else None

@@ -1,90 +1,64 @@
-"""The LSTM and GRU equations for one step, with their derivatives. Gates are in torch's order.
+"""What differs between an LSTM and a GRU outside the scan's loop. Gates are in torch's order.
 
-`projected` is the input's share of the gates, bias included. `recurrent` is the previous output's share.
-`native` is torch's own form of the step, whose gates are one kernel on a GPU.
+`native` is torch's own step, whose gates are one kernel on a GPU. `fusable` spells it out for torch.compile, from the
+input's and the previous output's share of the gates.
+
+`four_gates` gives the scan one matrix [4 * H, H + width] for a row of (old output, input, ones). `zeros` is large
+enough to cut any block of it from.
 """
 
 import torch
 from torch import Tensor
 
-from isaac_collect.graphs.compiler import is_fused
-
 State = tuple[Tensor, ...]
-
-_through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward.default, torch.ops.aten.tanh_backward.default
-
-
-def matmul(a: Tensor, weight: Tensor) -> Tensor:
-    """In the weight's precision, which is bf16 under autocast. The result has the precision of `a`."""
-    return torch.bmm(a, weight) if a.dtype == weight.dtype else torch.bmm(a.to(weight.dtype), weight).to(a.dtype)
 
 
 def _tanh(x: Tensor) -> Tensor:
-    # Compiled code fuses the longer form, and exp costs it far less than tanh.
-    return 2 * (2 * x).sigmoid() - 1 if is_fused() else x.tanh()
+    return 2 * (2 * x).sigmoid() - 1  # In compiled code, exp costs far less than tanh.
 
 
 class LSTMCell:
     state_names = ("h", "c")
-    has_recurrent_bias = False  # Its two biases add up to one.
+
+    @staticmethod
+    def four_gates(weights: list[Tensor], zeros: Tensor, width: int) -> Tensor:
+        w_in, w_rec, b_in, b_rec = weights
+        return torch.cat([w_rec, w_in, (b_in + b_rec)[:, None], zeros[:, : width - w_in.shape[1] - 1]], 1)
 
     @staticmethod
     def native(x: Tensor, state: State, weights: list[Tensor]) -> State:
         return torch.lstm_cell(x, state, *weights)
 
     @staticmethod
-    def forward(projected: Tensor, recurrent: Tensor, state: State) -> tuple[State, State]:
-        """The new state, and what `backward` needs."""
+    def fusable(projected: Tensor, recurrent: Tensor, state: State) -> State:
         i, f, g, o = (projected + recurrent).chunk(4, -1)
-        i, f, g, o = i.sigmoid(), f.sigmoid(), _tanh(g), o.sigmoid()
-        c = torch.addcmul(f * state[1], i, g)
-        squashed = _tanh(c)
-        return (o * squashed, c), (i, f, g, o, squashed, state[1])
-
-    @staticmethod
-    def backward(d_state: State, saved: State) -> tuple[Tensor, Tensor, tuple[Tensor | None, ...]]:
-        """Gradients of `projected`, of `recurrent`, and of the old state where it is not through `recurrent`."""
-        i, f, g, o, squashed, old_c = saved
-        dh = d_state[0]
-        dc = d_state[1] + _through_tanh(dh * o, squashed)
-        d_gates = torch.cat(
-            [
-                _through_sigmoid(dc * g, i),
-                _through_sigmoid(dc * old_c, f),
-                _through_tanh(dc * i, g),
-                _through_sigmoid(dh * squashed, o),
-            ],
-            -1,
-        )
-        return d_gates, d_gates, (None, dc * f)
+        c = f.sigmoid() * state[1] + i.sigmoid() * _tanh(g)
+        return o.sigmoid() * _tanh(c), c
 
 
 class GRUCell:
     state_names = ("h",)
-    has_recurrent_bias = True  # It sits inside the reset gate.
+
+    @staticmethod
+    def four_gates(weights: list[Tensor], zeros: Tensor, width: int) -> Tensor:
+        """r, z, and the recurrent and the input's share of n apart, since r scales only the first."""
+        w_in, w_rec, b_in, b_rec = weights
+        hidden, inputs = w_rec.shape[1], w_in.shape[1]
+        blank, padding = zeros[: 3 * hidden], zeros[: 3 * hidden, : width - inputs - 1]
+        recurrent_rz, recurrent_n = torch.cat([w_rec, blank[:, :inputs], b_rec[:, None], padding], 1).split(2 * hidden)
+        input_rz, input_n = torch.cat([blank[:, :hidden], w_in, b_in[:, None], padding], 1).split(2 * hidden)
+        return torch.cat([recurrent_rz + input_rz, recurrent_n, input_n])
 
     @staticmethod
     def native(x: Tensor, state: State, weights: list[Tensor]) -> State:
         return (torch.gru_cell(x, state[0], *weights),)
 
     @staticmethod
-    def forward(projected: Tensor, recurrent: Tensor, state: State) -> tuple[State, State]:
+    def fusable(projected: Tensor, recurrent: Tensor, state: State) -> State:
         width = 2 * state[0].shape[-1]
         r, z = (projected[..., :width] + recurrent[..., :width]).sigmoid().chunk(2, -1)
-        gated = r * recurrent[..., width:]
-        n = _tanh(projected[..., width:] + gated)
-        kept = z * (state[0] - n)
-        return (n + kept,), (r, z, n, gated, kept)
-
-    @staticmethod
-    def backward(d_state: State, saved: State) -> tuple[Tensor, Tensor, tuple[Tensor | None, ...]]:
-        r, z, n, gated, kept = saved
-        direct = d_state[0] * z
-        through_n = d_state[0] - direct
-        dn = _through_tanh(through_n, n)
-        d_recurrent_n = dn * r
-        dr, dz = (dn - d_recurrent_n) * gated, through_n * kept
-        return torch.cat([dr, dz, dn], -1), torch.cat([dr, dz, d_recurrent_n], -1), (direct,)
+        n = _tanh(projected[..., width:] + r * recurrent[..., width:])
+        return (n + z * (state[0] - n),)
 
 
 Cell = type[LSTMCell] | type[GRUCell]

@@ -40,7 +40,7 @@ class Recurrent(nn.Module):
             w_in, w_rec, b_in, b_rec = weights = self.weights(layer)
             state = tuple(memory[name,][:, layer] for name in self.cell.state_names)
             if is_fused():
-                state, _ = self.cell.forward(F.linear(x, w_in, b_in), F.linear(state[0], w_rec, b_rec), state)
+                state = self.cell.fusable(F.linear(x, w_in, b_in), F.linear(state[0], w_rec, b_rec), state)
             else:
                 state = self.cell.native(x, state, weights)
             states.append(state)
@@ -60,7 +60,7 @@ class Recurrent(nn.Module):
         return torch.stack(outputs), memories
 
 
-def by_size(cores: Sequence[Recurrent]) -> list[list[int]]:
+def _by_size(cores: Sequence[Recurrent]) -> list[list[int]]:
     """The positions of the cores, in groups that can run side by side."""
     groups: dict[tuple, list[int]] = {}
     for position, core in enumerate(cores):
@@ -74,7 +74,7 @@ def unroll_together(
     """Run each core over its [T, B, D] input. Cores of one size share each step's matmul."""
     device, keep, xs = is_init.device.type, keep_factor(is_init), list(xs)
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
-    for group in by_size(cores):
+    for group in _by_size(cores):
         alike, first = [cores[i] for i in group], cores[group[0]]
         for depth in range(first.num_layers):
             layer = _side_by_side(alike, [xs[i] for i in group], [memories[i] for i in group], depth, dtype)
@@ -87,17 +87,11 @@ def _side_by_side(
     cores: list[Recurrent], xs: list[Tensor], memories: list[Leaves], depth: int, dtype: torch.dtype | None
 ) -> Layer:
     """Stack inputs, weights and states. Inputs are padded with ones, of which the first carries the bias."""
-    cell = cores[0].cell
+    cell, hidden, like = cores[0].cell, cores[0].hidden_dim, cores[0].weights(0)[0]
     width = (max(x.shape[-1] for x in xs) // _ALIGNMENT + 1) * _ALIGNMENT
-    w_in, w_rec, b_in, b_rec = zip(*(core.weights(depth) for core in cores))
-    if not cell.has_recurrent_bias:
-        b_in = tuple(a + b for a, b in zip(b_in, b_rec))
-    zeros, ones = w_rec[0].new_zeros(len(w_rec[0]), width), w_rec[0].new_ones(()).expand(*xs[0].shape[:-1], width)
-    with_bias = [torch.cat([w, b[:, None], zeros[:, w.shape[1] + 1 :]], 1) for w, b in zip(w_in, b_in)]
+    zeros, ones = like.new_zeros(4 * hidden, max(hidden, width)), like.new_ones(*xs[0].shape[:-1], width)
     return Layer(
-        x=torch.stack([torch.cat([x.to(ones.dtype), ones[..., x.shape[-1] :]], -1) for x in xs]),
-        w_in=torch.stack(with_bias).to(dtype=dtype),
-        w_rec=torch.stack(w_rec).to(dtype=dtype),
-        bias=torch.stack(b_rec).unsqueeze(1) if cell.has_recurrent_bias else None,
+        x=torch.stack([torch.cat([x.to(like.dtype), ones[..., x.shape[-1] :]], -1) for x in xs]),
+        weight=torch.stack([cell.four_gates(core.weights(depth), zeros, width) for core in cores]).to(dtype=dtype),
         state=tuple(torch.stack([memory[name,][:, depth] for memory in memories]) for name in cell.state_names),
     )

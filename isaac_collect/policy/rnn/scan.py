@@ -1,8 +1,9 @@
 """A recurrent layer over a window, with fixed shapes: memory is cleared by a mask, and nothing is split or padded.
 
-Shapes: G networks of one size run side by side, over T steps, on B envs. The input's matmul and the weight gradients
-are done once for many steps, here. The loop over the steps has two forms: plain torch in `stepwise.py`, which is the
-reference, and Triton in `fused.py`.
+Shapes: G networks of one size run side by side, over T steps, on B envs. Each step's old output sits beside its input,
+in `joined`, so one matmul per step gives all four gates, and one after the loop gives the weights' gradient.
+
+The loop over the steps has two forms: plain torch in `stepwise.py`, which is the reference, and Triton in `fused.py`.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from isaac_collect.policy.rnn.cells import Cell, State, matmul
+from isaac_collect.policy.rnn.cells import Cell, LSTMCell, State
 
 _TILE, _TILES_TO_FILL_A_GPU, _FEWEST_ROWS_PER_PIECE = 128, 256, 128
 
@@ -22,9 +23,7 @@ class Layer:
     """The tensors of G layers side by side."""
 
     x: Tensor  # [G, T, B, D]
-    w_in: Tensor  # [G, gates * H, D]
-    w_rec: Tensor  # [G, gates * H, H]
-    bias: Tensor | None  # [G, 1, gates * H], added to the recurrent share of a GRU's gates
+    weight: Tensor  # [G, 4 * H, H + D]
     state: State  # each [G, B, H]
 
 
@@ -34,14 +33,22 @@ class Loop(Protocol):
     def block_steps(self, layer: Layer) -> int: ...
 
     def forward(
-        self, cell: Cell, projected: Tensor, keep: Tensor, w_rec: Tensor, bias: Tensor | None, state: State
+        self, cell: Cell, x: Tensor, keep: Tensor, weight: Tensor, state: State
     ) -> tuple[Tensor, State, Tensor, list[Tensor]]:
-        """The outputs, the last state, each step's old output, and what `backward` needs."""
+        """The outputs, the last state, `joined`, and what `backward` needs."""
 
     def backward(
-        self, cell: Cell, keep: Tensor, w_rec: Tensor, saved: list[Tensor], d_out: Tensor, d_last: State, d_first: bool
-    ) -> tuple[Tensor, Tensor, tuple[Tensor | None, ...]]:
-        """Gradients of the input's and the recurrent share of the gates, and with `d_first` of the first state."""
+        self, cell: Cell, keep: Tensor, w_rec: Tensor, saved: list[Tensor], d_out: Tensor, d_last: State
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of the gates, and of the first carry.
+
+        The carry is the state that reaches the next step without passing the matmul: c in an LSTM, and h in a GRU.
+        """
+
+
+def matmul(a: Tensor, weight: Tensor) -> Tensor:
+    """In the weight's precision, which is bf16 under autocast. The result has the precision of `a`."""
+    return torch.bmm(a, weight) if a.dtype == weight.dtype else torch.bmm(a.to(weight.dtype), weight).to(a.dtype)
 
 
 def keep_factor(clear: Tensor) -> Tensor:
@@ -54,7 +61,7 @@ def scan(loop: Loop, cell: Cell, layer: Layer, keep: Tensor) -> Tensor:
     length, state, outputs = loop.block_steps(layer), layer.state, []
     blocks = zip(layer.x.split(length, 1), keep.split(length)) if length < len(keep) else [(layer.x, keep)]
     for x, block_keep in blocks:
-        out, *last = _Block.apply(loop, cell, block_keep, x, layer.w_in, layer.w_rec, layer.bias, *state)
+        out, *last = _Block.apply(loop, cell, block_keep, x, layer.weight, *state)
         state = tuple(last)
         outputs.append(out)
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
@@ -62,29 +69,25 @@ def scan(loop: Loop, cell: Cell, layer: Layer, keep: Tensor) -> Tensor:
 
 class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loop: Loop, cell: Cell, keep: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
-        # Detached, so that blocks which differ only in what needs a gradient share one compiled program.
-        detached: list[Any] = [t if t is None else t.detach() for t in tensors]
-        x, w_in, w_rec, bias, *state = detached
-        x = x.to(w_in.dtype)
-        projected = torch.bmm(x.flatten(1, 2), w_in.mT).unflatten(1, x.shape[1:3])
-        out, last, previous, saved = loop.forward(cell, projected, keep, w_rec, bias, tuple(state))
+    def forward(ctx: Any, loop: Loop, cell: Cell, keep: Tensor, x: Tensor, weight: Tensor, *state: Tensor) -> State:
+        out, last, joined, saved = loop.forward(cell, x, keep, weight, state)
         ctx.loop, ctx.cell = loop, cell
-        ctx.save_for_backward(keep, x, w_in, w_rec, previous, *saved)
+        ctx.save_for_backward(keep, weight, joined, *saved)
         return out, *last
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor, *d_last: Tensor) -> tuple[Tensor | None, ...]:
-        keep, x, w_in, w_rec, previous, *saved = ctx.saved_tensors
-        _, _, _, needs_x, _, _, needs_bias, *needs_state = ctx.needs_input_grad
-        d_projected, d_recurrent, d_state = ctx.loop.backward(
-            ctx.cell, keep, w_rec, saved, d_out, d_last, any(needs_state)
-        )
-        d_x = matmul(d_projected.flatten(1, 2), w_in).view(x.shape) if needs_x else None
-        d_bias = d_recurrent.flatten(1, 2).sum(1, keepdim=True, dtype=torch.float32) if needs_bias else None
-        d_weights = weight_gradient(d_projected, x), weight_gradient(d_recurrent, previous)
-        return None, None, None, d_x, *d_weights, d_bias, *d_state
+        keep, weight, joined, *saved = ctx.saved_tensors
+        _, _, _, needs_x, _, *needs_state = ctx.needs_input_grad
+        w_rec, w_in = weight.tensor_split([d_out.shape[-1]], -1)
+        d_gates, d_carry = ctx.loop.backward(ctx.cell, keep, w_rec, saved, d_out, d_last)
+        d_x = matmul(d_gates.flatten(1, 2), w_in).unflatten(1, d_out.shape[1:3]) if needs_x else None
+        d_state: list[Tensor | None] = [None] * len(d_last)
+        if any(needs_state):
+            d_h = matmul(d_gates[:, 0], w_rec) * keep[0]
+            d_state = [d_h, d_carry] if ctx.cell is LSTMCell else [d_h + d_carry]
+        return None, None, None, d_x, weight_gradient(d_gates, joined), *d_state
 
 
 def weight_gradient(d_gates: Tensor, inputs: Tensor) -> Tensor:
