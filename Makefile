@@ -22,14 +22,18 @@ test-slow: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m slow --dist worksteal $(ARGS)
 
 test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
-	OMP_NUM_THREADS=1 $(MAKE) -j 2 --output-sync test-isaac-lab test-mjlab test-isaac-lab-2
+	OMP_NUM_THREADS=1 $(MAKE) -j 2 --output-sync test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 
-.PHONY: test-isaac-lab test-mjlab test-isaac-lab-2
+.PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
 	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
 	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py $(ARGS)
+
+# With the Triton that comes with the simulators' torch: in its interpreter, and built for four kinds of GPU
+test-kernels: .venv-mjlab/.ready
+	$(MJLAB) -m pytest -q tests/test_scan.py $(ARGS)
 
 # Isaac Lab 2.3's wheel with Isaac Sim stubbed, and an install beside its torch 2.7
 test-isaac-lab-2: .venv-isaaclab2/.ready

@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 NO_GPU = "No GPU was found, so nothing about CUDA was checked."
-TEST_FILES = ("scan", "collector", "ppo", "graphs", "resets", "nonfinite", "gymnasium", "memory", "cuda")
+TEST_FILES = ("scan", "collector", "ppo", "oracles", "graphs", "resets", "nonfinite", "gymnasium", "memory", "cuda")
 PARTS = ("tests", "training", "iterations", "kernels", "compile")
 
 

@@ -28,7 +28,7 @@ class Case:
     task: str
     num_envs: int
     agents: dict  # by name: the steps and network of the task's agent config, or a variant
-    rounds: int
+    rounds: int  # twice as many for an MLP, whose iterations are short
     launch: dict = field(default_factory=dict)
     stub_physics: bool = False
 
@@ -40,14 +40,16 @@ def few_go1s(count):
 
 CARTPOLE_AGENTS = {"MLP": CARTPOLE_AGENT, "LSTM 256": CARTPOLE_AGENT | LSTM}
 CASES = {
-    "cartpole": Case("Isaac-Cartpole", 1024, CARTPOLE_AGENTS, 11),
-    "cartpole-warp": Case("Isaac-Cartpole", 1024, CARTPOLE_AGENTS, 11, {"sim": {"frontend": "warp"}}),
+    "cartpole": Case("Isaac-Cartpole", 1024, CARTPOLE_AGENTS, 8),
+    "cartpole-warp": Case(
+        "Isaac-Cartpole", 1024, CARTPOLE_AGENTS if ON_GPU else {"MLP": CARTPOLE_AGENT}, 7, {"sim": {"frontend": "warp"}}
+    ),
     "go1": (
         Case(GO1, 4096, {"MLP": GO1_AGENT, "LSTM 256": GO1_AGENT | LSTM}, 7)
         if ON_GPU
-        else Case(GO1, 32, {"MLP": GO1_AGENT}, 5, few_go1s(32))
+        else Case(GO1, 32, {"MLP": GO1_AGENT}, 2, few_go1s(32))
     ),
-    "go1-host-bound": Case(GO1, 32, {"MLP": GO1_AGENT}, 41, few_go1s(32), stub_physics=True),
+    "go1-host-bound": Case(GO1, 32, {"MLP": GO1_AGENT}, 16, few_go1s(32), stub_physics=True),
 }
 
 
@@ -91,7 +93,7 @@ def measure(name, case, env, calls):
     for network, agent in case.agents.items():
         trainers = contenders(env, agent)
         runs = {label: [] for label in trainers}
-        for _ in range(1 + case.rounds):
+        for _ in range(1 + case.rounds * (1 if "rnn" in agent else 2)):
             for label, trainer in trainers.items():
                 calls.clear()
                 collect = seconds(trainer.collect)

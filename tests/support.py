@@ -1,6 +1,9 @@
 """Envs, modes and slow references that the tests share."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -146,6 +149,13 @@ def train(env, policy, iterations, mode="eager", num_steps=10, collector_options
     options = {"num_learning_epochs": 2, "num_mini_batches": 2} | ppo_options
     ppo = ic.PPO(policy, collector.fake_tensordict(), execution=mode, **options)
     return collector, ppo, [ppo.update(collector.collect()) for _ in range(iterations)]
+
+
+def torchrun(*words):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, words)]
+    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__), "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
 
 
 def assert_same(a, b):

@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from sim_support import metrics, run
-from support import assert_same
+from support import assert_same, torchrun
 from tensordict import TensorDict
 
 import isaac_collect as ic
@@ -30,7 +29,6 @@ TINY = (
     "env.max_episode_length=7",
     "device=cpu",
 )
-WITH_TESTS = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
 
 
 @pytest.fixture(autouse=True)
@@ -324,14 +322,6 @@ def test_multirun_gives_each_job_a_folder():
     assert [RunFolder(path).read_config()["seed"] for path in sorted(Path("sweep").iterdir())] == [1, 2]
 
 
-def torchrun(*words):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, words)]
-    return subprocess.run(
-        command, env=WITH_TESTS | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=200
-    )
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_ranks_stay_identical_and_draw_disjoint_rows():
     result = torchrun(ROOT / "tests" / "two_ranks.py")
@@ -358,17 +348,6 @@ def test_a_rank_that_dies_ends_the_job():
         "run_dir=a",
     )
     assert result.returncode != 0 and 0 < len(metrics(Path("a"))) < 10
-
-
-def test_the_first_releases_run_folder_opens_whole():
-    shutil.copytree(ROOT / "tests" / "fixtures" / "run_format_1", "old")
-    expected, policy = json.loads(Path("old/expected.json").read_text()), ic.load_policy("old")
-    action, _ = policy.actor.step(torch.tensor(expected["obs"]), policy.actor.initial_memory(1))
-    torch.testing.assert_close(action, torch.tensor(expected["action"]))
-    assert ic.to_torchrl(TensorDict.load_memmap("old/data/window_000000")).shape == (4, 4)
-    run("train", "resume=old", "iterations=3")
-    run("export", "run=old")
-    assert [line["iteration"] for line in metrics(Path("old"))] == [1, 2, 3]
 
 
 def test_a_newer_format_is_refused(capsys):

@@ -18,7 +18,9 @@ from isaac_collect.policy.rnn.stepwise import StepwiseLoop
 
 ON_GPU = torch.cuda.is_available()
 TRITON_DEVICE = "cuda" if ON_GPU else "cpu"
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton, from the dev extra")
+needs_triton = pytest.mark.skipif(
+    not importlib.util.find_spec("triton"), reason="needs Triton; see `make test-kernels`"
+)
 FORMS = ["short blocks", "one block", pytest.param("triton", marks=[needs_triton, pytest.mark.cuda])]
 
 

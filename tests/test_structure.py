@@ -1,17 +1,12 @@
 import ast
 import inspect
-import json
 import re
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-import yaml
+from surface import config_keys
 
 import isaac_collect as ic
-from isaac_collect.cli.main import COMMANDS
-from isaac_collect.learn.config import PPOConfig
-from isaac_collect.tensors import dotted, flatten
 
 ROOT = Path(__file__).parents[1]
 # From the bottom. Parts on one line may not import each other.
@@ -38,33 +33,6 @@ def test_imports_point_down():
                 assert package not in ("hydra", "omegaconf") or part == "cli", (path, name)
                 if package == "isaac_collect" and (other := rest.split(".")[0] or "__init__") != part:
                     assert LEVEL[other] < LEVEL[part], (path, name)
-
-
-def config_keys():
-    keys = flatten(yaml.safe_load((ROOT / "configs/train.yaml").read_text()))
-    return [*map(dotted, keys), *(f"ppo.{name}" for name in asdict(PPOConfig()))]
-
-
-def public_surface():
-    def parameters(function):
-        return [
-            str(p.replace(annotation=p.empty)) + " (keyword)" * (p.kind == p.KEYWORD_ONLY)
-            for p in inspect.signature(function).parameters.values()
-        ]
-
-    surface = {}
-    for name in ic.__all__:
-        value = getattr(ic, name)
-        surface[name] = parameters(value) if callable(value) and not name.endswith("Error") else []
-        for member, function in vars(value).items() if inspect.isclass(value) else ():
-            if not member.startswith("_"):
-                surface[f"{name}.{member}"] = parameters(function) if inspect.isfunction(function) else []
-    return surface | {"commands": list(COMMANDS), "config keys": config_keys()}
-
-
-def test_the_public_surface_is_the_pinned_one():
-    """Add to tests/fixtures/public_surface.json when you add a name. What is there must stay."""
-    assert public_surface() == json.loads((ROOT / "tests/fixtures/public_surface.json").read_text())
 
 
 def test_the_config_reference_has_every_key():

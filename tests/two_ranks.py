@@ -1,11 +1,13 @@
-"""Run under torchrun by test_launcher.py: trains through the launcher, and saves what each rank ended with."""
+"""Run under torchrun by the tests. It saves what the ranks end with, through the launcher or after one update."""
 
 import os
+import sys
 
 import numpy as np
 import torch
-from support import Walk, starts
+from support import ScriptedEnv, Walk, small_policy, starts
 
+import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.train.trainer import Trainer
 
@@ -20,7 +22,23 @@ class Dies(Walk):
         return super().step(action)
 
 
-if __name__ == "__main__":
+def one_update(envs):
+    """The weights after learning from some envs of a batch. With SGD and no clipping, a gradient's scale shows."""
+    env = ScriptedEnv.random(8)
+    policy = small_policy(env, "gru", normalize_obs=True)
+    batch = ic.Collector(env, policy, 7).collect()[envs].clone()
+    settings = {"optimizer": "sgd", "learning_rate": 4e-3, "max_grad_norm": 99.0, "desired_kl": 2e-6}
+    ic.PPO(policy, batch, num_mini_batches=1, **settings).update(batch)
+    return policy.state_dict()
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["halves"]:
+    torch.distributed.init_process_group("gloo")
+    weights = one_update(slice(torch.distributed.get_rank(), None, 2))
+    if torch.distributed.get_rank() == 1:
+        torch.save(weights, "halves.pt")
+    torch.distributed.destroy_process_group()
+elif __name__ == "__main__":
     rank, rows, iterate = os.environ["RANK"], set(), Trainer.run_iteration
 
     def iterate_and_save(trainer):

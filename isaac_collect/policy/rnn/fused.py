@@ -23,12 +23,14 @@ class Tile(NamedTuple):
 
 
 def choose_tile(backward: bool, envs: int, hidden: int, precision: str) -> Tile:
+    """Sizes that build without spills and fit 99 KiB of shared memory. They have not been tuned on a GPU."""
     if hidden <= 64:  # One tile holds all units, so one launch does all steps.
-        units = max(16, 1 << (hidden - 1).bit_length())
-        return Tile(16, units, 32 if units > 16 or backward else 16, 4, 2)
-    if envs <= 128:
-        return Tile(16, 16, (64 if precision == "tf32x3" else 128) if backward else 32, 4, 3)
-    return Tile(64, 32, 32, 8, 3)
+        tile = Tile(envs=16, units=max(16, 1 << (hidden - 1).bit_length()), depth=32, warps=4, stages=2)
+    elif envs <= 128:  # Reading the weights takes the time, so many programs share that work.
+        tile = Tile(envs=16, units=16, depth=128 if backward else 64, warps=4, stages=3)
+    else:
+        tile = Tile(envs=64, units=32, depth=32, warps=8, stages=3)
+    return tile._replace(depth=tile.depth // 2) if precision == "tf32x3" else tile  # It holds each operand twice.
 
 
 def dot_precision(dtype: torch.dtype) -> str:

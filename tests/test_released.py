@@ -1,0 +1,48 @@
+"""What a release offered and stored still works. The fixtures were written by that release's own code."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from sim_support import metrics, run
+from surface import public_surface
+from tensordict import TensorDict
+
+import isaac_collect as ic
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def test_the_released_surface_is_a_subset_of_todays():
+    today, released = public_surface(), json.loads((FIXTURES / "public_surface.json").read_text())
+    assert [
+        (name, sorted({*old} - {*today.get(name, ())}))
+        for name, old in released.items()
+        if name not in today or {*old} - {*today[name]}
+    ] == []
+
+
+@pytest.fixture
+def old_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Path(shutil.copytree(FIXTURES / "run_format_1", "old"))
+
+
+def test_the_first_releases_run_folder_opens_whole(old_run):
+    expected, policy = json.loads((old_run / "expected.json").read_text()), ic.load_policy(old_run)
+    action, _ = policy.actor.step(torch.tensor(expected["obs"]), policy.actor.initial_memory(1))
+    torch.testing.assert_close(action, torch.tensor(expected["action"]))
+    assert ic.to_torchrl(TensorDict.load_memmap(old_run / "data/window_000000")).shape == (4, 4)
+    run("export", f"run={old_run}")
+
+
+@pytest.mark.parametrize("execution", ["eager", "emulated"])
+def test_it_resumes_to_the_weights_that_its_release_reached(old_run, execution):
+    """Adam's moments are stored as one vector, so this also pins the order of the parameters."""
+    run("train", f"resume={old_run}", "iterations=3", f"execution={execution}")
+    assert [line["iteration"] for line in metrics(old_run)] == [1, 2, 3]
+    expected = json.loads((old_run / "weights_after_iteration_3.json").read_text())
+    found = ic.load_policy(old_run).state_dict()
+    torch.testing.assert_close(found, {name: torch.tensor(x) for name, x in expected.items()}, atol=2e-5, rtol=0)
