@@ -93,7 +93,11 @@ def kernels():
             loop = choose_loop(kernel, cores, x.shape[1], torch.float32)
             return cores, lambda: unroll_together(cores, [x, x], memories, is_init, loop)
 
-        forms = [ours("auto"), ours("torch"), (theirs, lambda theirs=theirs, x=x: [rnn(x)[0] for rnn in theirs])]
+        forms = [
+            ours("triton" if ON_GPU else "torch"),
+            ours("torch"),
+            (theirs, lambda theirs=theirs, x=x: [rnn(x)[0] for rnn in theirs]),
+        ]
         rows.append([kind.upper(), steps, envs, units, layers, *(_milliseconds(*form, upstream) for form in forms)])
     print(table(["Kind", "Steps", "Envs", "Units", "Layers", "Our kernels, ms", "Plain torch, ms", "cuDNN, ms"], rows))
 

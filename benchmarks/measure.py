@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from isaac_collect.devices import resolve_device
 from isaac_collect.graphs.cuda import synchronize
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DEVICE = resolve_device("auto")
 FIGURES = Path(__file__).parents[1] / "knowledge_base" / "figures"
 
 

@@ -1,6 +1,7 @@
 """What the tests on Isaac Lab and on mjlab share."""
 
 import json
+from collections import deque
 
 import torch
 from gymnasium.spaces import Box
@@ -121,7 +122,9 @@ def assert_steps_under_inference_mode_and_stays_usable(build):
         def keeps_a_tensor(action):
             modes.append(torch.is_inference_mode_enabled())
             raw.kept = raw.alias = action * 2
-            raw.view = raw.kept[:, 0]
+            raw.view, raw.recent = raw.kept[:, 0], (deque([action + 1]),)
+            if env._outer is not raw:
+                env._outer.total = action + 2
             return step(action)
 
         raw.step = keeps_a_tensor
@@ -130,6 +133,8 @@ def assert_steps_under_inference_mode_and_stays_usable(build):
         assert modes == [True] * 3
         raw.kept[0] = 7.0  # The user's own code, as between iterations or after training
         assert raw.alias is raw.kept and raw.view[0] == 7
+        assert not raw.recent[0][0].is_inference() and not getattr(env._outer, "total", raw.kept).is_inference()
+        assert not any(x.is_inference() for x in env.reset().values())
         collector.load_state_dict(collector.state_dict())
         collector.collect()
         raw.reset()

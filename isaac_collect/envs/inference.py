@@ -4,11 +4,13 @@ A simulator keeps some of the tensors that a step creates, and writes to them la
 error, so the user's own `env.reset()` would fail. Each such tensor is replaced by an ordinary one on the same memory.
 """
 
+from collections import deque
 from functools import cache
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+from gymnasium import Env
 from torch import Tensor
 
 _MAX_DEPTH, _MAX_ITEMS = 10, 256  # A longer container is data, not state.
@@ -17,15 +19,16 @@ _LIBRARIES = {"warp", "newton", "mujoco", "mujoco_warp", "pxr", "omni", "numpy",
 
 
 def make_tensors_writable(env: Any) -> None:
-    # The log tells a new value from a stale one by its identity, so `extras` stays as it is.
-    _visit(vars(env), {id(env), id(getattr(env, "extras", None))}, {}, 0)
+    """`env` is the outermost wrapper, from which the others and the simulator are reached."""
+    if not torch.is_inference_mode_enabled():
+        _visit(vars(env), {id(env)}, {}, 0)
 
 
-def _visit(container: dict | list, seen: set[int], ordinary: dict[int, tuple[Tensor, Tensor]], depth: int) -> None:
-    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+def _visit(container: Any, seen: set[int], ordinary: dict[int, tuple[Tensor, Tensor]], depth: int) -> None:
+    for key, value in container.items() if isinstance(container, dict) else enumerate(list(container)):
         kind = _kind(type(value))  # type: ignore[arg-type]
         if kind == "tensor":
-            if value.is_inference():
+            if value.is_inference() and not isinstance(container, tuple):
                 if id(value) not in ordinary:  # The old tensor is held too, so that no other can take its id.
                     ordinary[id(value)] = value, _on_the_same_memory(value)
                 container[key] = ordinary[id(value)][1]
@@ -33,14 +36,14 @@ def _visit(container: dict | list, seen: set[int], ordinary: dict[int, tuple[Ten
             seen.add(id(value))
             inner = vars(value) if kind == "object" else value
             if kind == "object" or len(inner) <= _MAX_ITEMS:
-                _visit(inner, seen, ordinary, depth + 1)
+                _visit(inner, seen, ordinary, depth + (not isinstance(value, Env)))  # Wrappers do not count.
 
 
 @cache
 def _kind(cls: type) -> str | None:
     if cls is Tensor:
         return "tensor"
-    if issubclass(cls, dict | list):
+    if issubclass(cls, dict | list | deque | tuple):
         return "container"
     is_foreign = issubclass(cls, (*_CODE, Tensor)) or str(cls.__module__).partition(".")[0] in _LIBRARIES
     # A term's config holds the term itself, if that is an object.

@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from isaac_collect.envs.motion import count_late_failures
 from isaac_collect.envs.scene_state import SceneState
 from isaac_collect.envs.simulator import SimulatorEnv, replaced
 
@@ -61,3 +62,4 @@ class MjlabEnv(SimulatorEnv):
         # The other envs' commands have now advanced. What is left for the step is what a reset of these envs does.
         compute = commands.compute
         hooks.enter_context(replaced(commands, "compute", lambda dt: compute(dt=0.0, env_ids=env_ids)))
+        hooks.callback(count_late_failures, env)

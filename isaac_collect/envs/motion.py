@@ -14,6 +14,17 @@ def motion_command(env: Any) -> Any:
     return next((term for term in terms.values() if "MotionCommand" in class_names(term)), None)
 
 
+def count_late_failures(env: Any) -> None:
+    """Add the failures of a reset that came after the step's command update to mjlab's adaptive sampler.
+
+    That update averages them in, and the next reset would overwrite those that it has missed.
+    """
+    command = motion_command(env)
+    if hasattr(command, "reset_to_frame") and command.cfg.sampling_mode == "adaptive":
+        command.bin_failed_count += command.cfg.adaptive_alpha * command._current_bin_failed
+        command._current_bin_failed.zero_()
+
+
 def apply_motion_frame(env: Any, env_ids: Tensor, inputs: TensorDict) -> None:
     """An `apply` for mjlab's tracking tasks: start the robot and the command at the clip's frame `inputs["frame"]`."""
     motion_command(env).reset_to_frame(env_ids, inputs["frame"].reshape(-1).long())

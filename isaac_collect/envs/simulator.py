@@ -43,7 +43,7 @@ class SimulatorEnv(Env):
         self.unwrapped, self._outer = env.unwrapped, _checked_wrappers(env)
         device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
         self._scene = scene
-        self.hand_back()  # Another library may have stepped it.
+        make_tensors_writable(self._outer)  # Another library may have stepped it.
         self._loaded: dict[str, Any] | None = None
         self._rehearsal = Rehearsal(self.unwrapped, device)
         self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
@@ -96,7 +96,7 @@ class SimulatorEnv(Env):
         self.log.add(extras, count=False)
         if inputs is not None and self.apply is None:
             self._scene.check_held(inputs)
-        return as_groups(obs)
+        return snapshot(as_groups(obs))  # as ordinary tensors
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:
@@ -146,8 +146,8 @@ class SimulatorEnv(Env):
         """After a step without a call of `_reset_idx`, for envs that have another way to reset."""
 
     def hand_back(self) -> None:
-        if not torch.is_inference_mode_enabled():
-            make_tensors_writable(self.unwrapped)
+        make_tensors_writable(self._outer)
+        self.log.add(self.unwrapped.extras, count=False)  # Its values may be new objects now, but they are not new.
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

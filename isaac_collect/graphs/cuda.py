@@ -46,7 +46,7 @@ class CudaCapturer:
                 function()
                 undo()
             default = torch.cuda.default_generators[self._device.index]  # The capture registers this one itself.
-            for generator in generators if torch.__version__ < "2.14.0.dev" else ():  # Newer torch finds them itself.
+            for generator in generators if torch.__version__ < "2.14.0" else ():  # Newer torch finds them itself.
                 if generator.device.type == "cuda" and generator_id(generator) != generator_id(default):
                     graph.register_generator_state(generator)
             try:

@@ -220,6 +220,27 @@ def test_tracking_starts_from_frames_of_the_clip(clip):
     torch.testing.assert_close(first["obs", "critic"][:, :29], joints[first["reset_row"] + 1])  # the command's target
 
 
+def test_the_adaptive_sampler_counts_failures_on_steps_with_a_time_out(clip):
+    def configure(cfg):
+        cfg.commands["motion"].motion_file = str(clip)
+        cfg.terminations = {
+            "fails": TerminationTermCfg(func=lambda env: torch.arange(8) == 1),
+            "time_out": TerminationTermCfg(
+                func=lambda env: torch.arange(8) == 9 * (env.common_step_counter % 2), time_out=True
+            ),
+        }
+
+    totals = []
+    for final_obs in ("off", "bootstrap"):
+        with build(TRACKING, configure) as env:
+            assert (
+                ic.Collector(env, small_policy(env), 6, final_obs=final_obs).collect()["steps", "truncated"].sum() == 3
+            )
+            totals.append(env.unwrapped.command_manager.get_term("motion").bin_failed_count.sum())
+    assert totals[0] > 0
+    torch.testing.assert_close(*totals, rtol=1e-4, atol=0)
+
+
 def test_a_tracking_export_carries_the_motion(clip, tmp_path):
     np.savez(tmp_path / "frames.npz", frame=np.arange(30))
     dataset = f"resets.path={tmp_path / 'frames.npz'}", "resets.apply=motion_frame", "resets.order=failures"
