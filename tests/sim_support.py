@@ -2,7 +2,9 @@
 
 import json
 from collections import deque
+from functools import reduce
 
+import pytest
 import torch
 from gymnasium.spaces import Box
 from support import Meter, small_policy
@@ -140,6 +142,17 @@ def assert_steps_under_inference_mode_and_stays_usable(build):
         raw.reset()
         raw.episode_length_buf[:] = raw.max_episode_length
         assert raw.step(torch.zeros(env.num_envs, *env.spec.action.shape))[3].all()
+
+
+def assert_a_renamed_internal_is_refused(build, path):
+    with build() as env:
+        env.close()
+        *parents, name = path.split(".")
+        owner = reduce(getattr, parents, env.unwrapped)
+        value = vars(owner).pop(name)
+        with pytest.raises(ic.UsageError, match=f"has no {name}.*tested"):
+            ic.wrap(env.unwrapped)
+        setattr(owner, name, value)
 
 
 def run(command, *words):

@@ -6,29 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isaac_collect.envs.internals import internal
+from isaac_collect.envs.motion import command_terms, is_mjlabs_motion
+
 _COUNTERS = ("common_step_counter", "_sim_step_counter")
 _SAMPLER_STATE = ("bin_failed_count",)  # mjlab's motion command learns which parts of a clip are hard
 
 
 def _terms(env: Any) -> Iterator[tuple[str, Any, list[str]]]:
     """Objects with a state of their own, and the attributes that hold it."""
-    manager = getattr(env, "curriculum_manager", None)
-    for name, cfg in zip(getattr(manager, "_term_names", ()), getattr(manager, "_term_cfgs", ())):
+    manager = getattr(env, "curriculum_manager", None)  # A direct env has none.
+    names = manager.active_terms if manager else []
+    for name, cfg in zip(names, internal(manager, "_term_cfgs") if names else ()):
         if hasattr(cfg.func, "__dict__"):
             plain = [k for k, v in vars(cfg.func).items() if isinstance(v, Tensor) or type(v) in (bool, int, float)]
             yield f"curriculum/{name}", cfg.func, plain
-    for name, term in getattr(getattr(env, "command_manager", None), "_terms", {}).items():
-        yield f"command/{name}", term, [k for k in _SAMPLER_STATE if hasattr(term, k)]
+    for name, term in command_terms(env).items():
+        yield f"command/{name}", term, [k for k in _SAMPLER_STATE if hasattr(term, k) or is_mjlabs_motion(term)]
     terrain = getattr(env.scene, "terrain", None)
     if getattr(terrain, "terrain_origins", None) is not None:
         yield "terrain", terrain, ["terrain_levels"]
-    yield "env", env, [k for k in _COUNTERS if hasattr(env, k)]
+    yield "env", env, list(_COUNTERS)
 
 
 def save_curriculum(env: Any) -> dict[str, Any]:
     state: dict[str, Any] = {"num_envs": env.num_envs}
     for name, owner, attributes in _terms(env):
-        values = {k: getattr(owner, k) for k in attributes}
+        values = {k: internal(owner, k) for k in attributes}
         state[name] = {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in values.items()}
     return state
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from isaac_collect.devices import forked_rng
 from isaac_collect.envs import isaac_versions
+from isaac_collect.envs.internals import internal, warn_if_untested
 from isaac_collect.envs.rehearsal import class_names
 from isaac_collect.envs.scene_state import SceneState
 from isaac_collect.envs.simulator import SimulatorEnv
@@ -43,6 +44,7 @@ class _Scene(SceneState):
 
 class IsaacLabEnv(SimulatorEnv):
     def __init__(self, env: Any) -> None:
+        warn_if_untested("isaaclab")
         self._direct = "DirectRLEnv" in class_names(env.unwrapped)
         self.quaternions = isaac_versions.quaternion_order()
         super().__init__(env, _Scene(env.unwrapped))
@@ -66,9 +68,15 @@ class IsaacLabEnv(SimulatorEnv):
         return super()._compute(groups)
 
     def _stateful(self, groups: Iterable[str]) -> list[Any]:
+        if not self._direct:
+            return super()._stateful(groups)
         return (
-            [getattr(self.unwrapped, "_observation_noise_model", None)] if self._direct else super()._stateful(groups)
+            [internal(self.unwrapped, "_observation_noise_model")] if self.unwrapped.cfg.observation_noise_model else []
         )
+
+    def _stateful_tables(self) -> tuple[str, ...]:
+        delays = () if isaac_versions.is_legacy() else ("_group_obs_term_delay_buffer",)
+        return "_group_obs_term_history_buffer", *delays
 
     def _step_simulator(self, action: Tensor) -> tuple:
         return self._outer.step(action[:, None] if isinstance(self.single_action_space, Discrete) else action)

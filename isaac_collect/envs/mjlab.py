@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from isaac_collect.envs.internals import internal, warn_if_untested
 from isaac_collect.envs.motion import count_late_failures
 from isaac_collect.envs.scene_state import SceneState
 from isaac_collect.envs.simulator import SimulatorEnv, replaced
@@ -40,11 +41,15 @@ class MjlabEnv(SimulatorEnv):
     quaternions = "wxyz"
 
     def __init__(self, env: Any) -> None:
+        warn_if_untested("mjlab")
         super().__init__(env, _Scene(env.unwrapped))
 
     def _action_space(self) -> Box:
         space = self.unwrapped.single_action_space  # of mjlab's own class
         return Box(space.low, space.high, space.shape)
+
+    def _stateful_tables(self) -> tuple[str, ...]:
+        return "_group_obs_term_history_buffer", "_group_obs_term_delay_buffer", "_group_obs_class_instances"
 
     def _step_simulator(self, action: Tensor) -> tuple:
         with replaced(self.unwrapped.cfg, "auto_reset", True):
@@ -56,7 +61,8 @@ class MjlabEnv(SimulatorEnv):
         env.sim.forward()
         with ExitStack() as unmeasured:  # The step's own update, below, counts the commands' metrics.
             for name in commands.active_terms:
-                unmeasured.enter_context(replaced(commands.get_term(name), "_update_metrics", lambda: None))
+                internal(term := commands.get_term(name), "_update_metrics")
+                unmeasured.enter_context(replaced(term, "_update_metrics", lambda: None))
             commands.compute(dt=env.step_dt)
         env.sim.sense()
         # The other envs' commands have now advanced. What is left for the step is what a reset of these envs does.

@@ -9,9 +9,18 @@ from isaac_collect.envs.rehearsal import class_names
 from isaac_collect.errors import UsageError
 
 
+def command_terms(env: Any) -> dict[str, Any]:
+    manager = getattr(env, "command_manager", None)  # A direct env has none.
+    return {name: manager.get_term(name) for name in manager.active_terms} if manager else {}
+
+
+def is_mjlabs_motion(term: Any) -> bool:
+    """Projects on Isaac Lab have a MotionCommand of their own."""
+    return any(cls.__name__ == "MotionCommand" and cls.__module__.startswith("mjlab.") for cls in type(term).__mro__)
+
+
 def motion_command(env: Any) -> Any:
-    terms = getattr(getattr(env, "command_manager", None), "_terms", {})
-    return next((term for term in terms.values() if "MotionCommand" in class_names(term)), None)
+    return next((term for term in command_terms(env).values() if "MotionCommand" in class_names(term)), None)
 
 
 def count_late_failures(env: Any) -> None:
@@ -20,7 +29,7 @@ def count_late_failures(env: Any) -> None:
     That update averages them in, and the next reset would overwrite those that it has missed.
     """
     command = motion_command(env)
-    if hasattr(command, "reset_to_frame") and command.cfg.sampling_mode == "adaptive":
+    if is_mjlabs_motion(command) and command.cfg.sampling_mode == "adaptive":
         command.bin_failed_count += command.cfg.adaptive_alpha * command._current_bin_failed
         command._current_bin_failed.zero_()
 

@@ -1,5 +1,6 @@
 """What the Isaac Lab and mjlab adapters share. Hooks are on the env only for the length of a call."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import FunctionType
@@ -14,6 +15,7 @@ from isaac_collect.devices import resolve_device
 from isaac_collect.envs.base import Env, Request, Step
 from isaac_collect.envs.curriculum import load_curriculum, save_curriculum
 from isaac_collect.envs.inference import make_tensors_writable
+from isaac_collect.envs.internals import internal
 from isaac_collect.envs.motion import apply_motion_frame, check_frames, motion_command
 from isaac_collect.envs.rehearsal import Rehearsal
 from isaac_collect.envs.scene_state import SceneState
@@ -43,6 +45,7 @@ class SimulatorEnv(Env):
         self.unwrapped, self._outer = env.unwrapped, _checked_wrappers(env)
         device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
         self._scene = scene
+        save_curriculum(self.unwrapped)  # A name that it misses should show now, and not at the first checkpoint.
         make_tensors_writable(self._outer)  # Another library may have stepped it.
         self._loaded: dict[str, Any] | None = None
         self._rehearsal = Rehearsal(self.unwrapped, device)
@@ -75,14 +78,16 @@ class SimulatorEnv(Env):
         """The objects that computing these groups advances. For most tasks there are none."""
         manager, found = self.unwrapped.observation_manager, []
         for group in groups:
-            for buffers in ("_group_obs_term_history_buffer", "_group_obs_term_delay_buffer"):
-                found += getattr(manager, buffers, {}).get(group, {}).values()
-            if isinstance(manager._group_obs_class_instances, dict):  # mjlab keeps its noise models here
-                found += manager._group_obs_class_instances.get(group, {}).values()
-            for term in manager._group_obs_term_cfgs[group]:
+            for table in self._stateful_tables():
+                found += internal(manager, table).get(group, {}).values()
+            for term in internal(manager, "_group_obs_term_cfgs")[group]:
                 modifiers = getattr(term, "modifiers", None) or ()
                 found += [term.func, getattr(term.noise, "func", None), *(modifier.func for modifier in modifiers)]
         return [x for x in found if x is not None and not isinstance(x, FunctionType)]
+
+    @abstractmethod
+    def _stateful_tables(self) -> tuple[str, ...]:
+        """The observation manager's attributes that map a group and a term to an object with state."""
 
     def _final_obs(self, keys: Iterable[Key]) -> Leaves:
         groups = list(dict.fromkeys(key[0] for key in keys))
@@ -180,7 +185,7 @@ class SimulatorEnv(Env):
 
     def _writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
         """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
-        env, original = self.unwrapped, self.unwrapped._reset_idx
+        env, original = self.unwrapped, internal(self.unwrapped, "_reset_idx")
 
         def reset_idx(env_ids: Any = None, **options: Any) -> None:
             inputs = before_reset(env_ids)

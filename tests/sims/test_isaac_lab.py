@@ -18,6 +18,7 @@ from isaaclab_tasks.utils import resolve_task_config
 from sim_support import (
     a_time_out_on_every_step,
     added_host_reads,
+    assert_a_renamed_internal_is_refused,
     assert_episodes_start_from_their_rows,
     assert_final_obs_match_a_twin,
     assert_steps_under_inference_mode_and_stays_usable,
@@ -152,6 +153,18 @@ def test_we_add_one_host_read_per_window_and_with_bootstrap_one_per_step_with_a_
 @pytest.mark.parametrize("case", CASES)
 def test_the_simulator_steps_under_inference_mode_and_stays_usable_outside_it(case):
     assert_steps_under_inference_mode_and_stays_usable(CASES[case])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "observation_manager._group_obs_term_history_buffer",
+        "observation_manager._group_obs_term_delay_buffer",
+        "_sim_step_counter",
+    ],
+)
+def test_a_renamed_internal_is_refused(path):
+    assert_a_renamed_internal_is_refused(partial(build, MANAGED), path)
 
 
 def test_the_log_counts_once():

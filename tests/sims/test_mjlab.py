@@ -13,6 +13,7 @@ from mjlab.tasks.registry import list_tasks, load_env_cfg
 from sim_support import (
     a_time_out_on_every_step,
     added_host_reads,
+    assert_a_renamed_internal_is_refused,
     assert_episodes_start_from_their_rows,
     assert_final_obs_match_a_twin,
     assert_steps_under_inference_mode_and_stays_usable,
@@ -109,6 +110,27 @@ def test_a_final_observation_advances_commands_and_their_metrics_once():
 @pytest.mark.parametrize("task", [CARTPOLE, GO1])
 def test_the_simulator_steps_under_inference_mode_and_stays_usable_outside_it(task):
     assert_steps_under_inference_mode_and_stays_usable(partial(build, task, stateful if task == CARTPOLE else id))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "observation_manager._group_obs_term_history_buffer",
+        "observation_manager._group_obs_term_delay_buffer",
+        "_sim_step_counter",
+    ],
+)
+def test_a_renamed_internal_is_refused(path):
+    assert_a_renamed_internal_is_refused(partial(build, CARTPOLE), path)
+
+
+def test_only_an_untested_version_draws_a_warning(monkeypatch, recwarn):
+    with build(CARTPOLE) as env:
+        assert not [w for w in recwarn if "untested" in str(w.message)]
+        env.close()
+        monkeypatch.setattr("importlib.metadata.version", lambda package: "1.60.0")
+        with pytest.warns(UserWarning, match="mjlab 1.60.0 is untested"):
+            ic.wrap(env.unwrapped)
 
 
 def test_episodes_start_from_their_rows():
