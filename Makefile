@@ -75,7 +75,8 @@ TENSORDICT ?= tensordict
 wheels:
 	"$(PYTHON)" -m pip wheel -q --no-deps --wheel-dir wheels "$(TENSORDICT)" pyvers cloudpickle packaging hydra-core \
 		"omegaconf<2.4" "antlr4-python3-runtime==4.9.*" gymnasium farama-notifications tqdm \
-		rsl-rl-lib GitPython gitdb smmap pytest pluggy iniconfig pygments pytest-xdist execnet hypothesis sortedcontainers pyyaml
+		rsl-rl-lib GitPython gitdb smmap pytest pluggy iniconfig pygments pytest-xdist execnet hypothesis sortedcontainers \
+		pyyaml filelock beautifulsoup4 soupsieve
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isaac_collect needs Python 3.11+. Set PYTHON=.")'

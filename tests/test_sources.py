@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -170,3 +171,143 @@ def test_recorder_files_in_both_quaternion_orders(version, stored, tmp_path):
     poses = reorder_quaternions({key: dataset[torch.arange(12)][key]}, dataset.quaternions, "xyzw")[key]
     assert_same(poses, torch.tensor([[demo, 0, 0, 0, 0, 0.6, 0.8] for demo in range(12)]))
     assert len(ic.ResetDataset(tmp_path / "a.hdf5", states="all")) == 36
+
+
+def values(source, field, **options):
+    dataset = ic.ResetDataset(source, **options)
+    return [(x.tolist() if isinstance(x := dataset[row][field], torch.Tensor) else x) for row in range(len(dataset))]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, name="a.csv"):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    return save
+
+
+def test_with_fields_nothing_else_in_a_source_matters(tmp_path, saved):
+    odd = {"fps": 50, "joints": ["hip", "knee"], "ragged": [[1], [1, 2], []], "mixed": [1, "a", None]}
+    torch.save(odd | {"q": torch.from_numpy(STATE)}, tmp_path / "a.pt")
+    np.savez(tmp_path / "a.npz", q=STATE, fps=50, joints=odd["joints"], code=np.array([Touch(tmp_path / "ran")]))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["q"], file["fps"], file["data/joints"] = STATE, 50, odd["joints"]
+    pd.DataFrame({"q": list(STATE), "ragged": odd["ragged"], "gap": np.nan}).to_parquet(tmp_path / "a.parquet")
+    TensorDict(q=STATE, batch_size=[3]).set_non_tensor("code", Touch(tmp_path / "ran")).memmap(str(tmp_path / "map"))
+    saved('q,n,n,,note\n"[0.5, -1.25]","1,5",2.5,7,a\n"[2, 0.125]",x,1\n"[1e-3, 4]",,,,b\n')
+    twice = pd.concat([pd.DataFrame({"q": list(STATE)}), frame(), frame()], axis=1)
+    records = [{"q": row, f"only_{i}": i} for i, row in enumerate(STATE)]
+    for source in (odd | {"q": STATE}, twice, records, *tmp_path.iterdir()):
+        check(ic.ResetDataset(source, fields={"state": "q"}), names=False)
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(ic.UsageError, match="'fps' is a single value.*with fields="):
+        ic.ResetDataset(tmp_path / "a.h5")
+
+
+def test_a_name_picks_its_own_column_only(saved):
+    for source in (saved("X,x.err,y\n1.5,9,2\n"), pd.DataFrame({"x.err": [9], "x": [1.5], "y": [2]})):
+        assert values(source, "p", fields={"p": ["x", "y"]}) == [[1.5, 2]]
+        assert (values(source, "x"), values(source, "x.err")) == ([1.5], [9])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "7,0.5,-1.25\n7,2,0.125\n7,1e-3,4\n",
+        "a;0,5;-1,25\nb;2;0,125\nc;0,001;4\n",
+        "Walk\n7,0.5,-1.25\n7,2,0.125\n7,1e-3,4\n",
+        "  7   0.5 -1.25\n  7   2\t0.125\n  7 1e-3  4 \n",
+        "7 0,5 -1,25\n7 2 0,125\n7 0,001 4\n",
+        "7, 0.5, -1.25\n7, 2, 0.125\n7, 1e-3, 4\n",
+        "0,1,2\n7.0,0.5,-1.25\n7.0,2,0.125\n7.0,1e-3,4\n",
+        "time,1,2\n7,0.5,-1.25\n7,2,0.125\n7,1e-3,4\n",
+        "t,x,y\n7,0.5,-1.25\n7,2,0.125\n7,1e-3,4\n",
+        '# made at 50 Hz, "take 2\n7,0.5,-1.25\n#7,1,1\n7,2,0.125\n% 1,2,3\n7,1e-3,4\n// end\n',
+    ],
+)
+@pytest.mark.parametrize("columns", [[1, 2], range(1, 3), "1:", ["1:2", 2]])
+def test_columns_are_picked_by_number(text, columns, saved):
+    check(ic.ResetDataset(saved(text), fields={"state": columns}), names=False)
+
+
+def test_arrays_and_numpys_text(tmp_path):
+    np.save(tmp_path / "state.npy", STATE)
+    np.save(tmp_path / "named.npy", frame().to_records(index=False, column_dtypes={"name": "U4"}))
+    np.savetxt(tmp_path / "a.txt", STATE, header="50 Hz, take 2\nx joint_angle")
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file["state"], file["name"] = STATE, NAMES
+    check(ic.ResetDataset(tmp_path / "a.hdf5"))
+    check(ic.ResetDataset(tmp_path / "named.npy", fields=JOINED))
+    check(ic.ResetDataset(tmp_path / "state.npy"), names=False)
+    check(ic.ResetDataset(tmp_path / "a.txt", fields={"state": JOINED["state"]}), names=False)
+    for source in (STATE, tmp_path / "state.npy"):
+        check(ic.ResetDataset(source, fields={"state": [0, 1]}), names=False)
+        with pytest.raises(ic.UsageError, match="no column 2"):
+            ic.ResetDataset(source, fields={"state": [1, 2]})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("x y\n1 250\n2 300\n", [1, 2]),
+        ("x;y\n1 250;1\n950;2\n", [1250, 950]),
+        ("x;y\n1\u00a0250;1\n2\u00a0950;2\n", [1250, 2950]),
+        ("x\n0,5\n1,5\n", [0.5, 1.5]),
+        ("x\npick up 2\npush it 3\n", ["pick up 2", "push it 3"]),
+        ("x,y\n#1,1\n#2,2\n", ["#1", "#2"]),
+        ('x,y\n"[1, 2]",1\n"(3,4)",2\n', [[1, 2], [3, 4]]),
+        ("x,y\n[ 0.5 -2. ],1\n[1.e+00 2.],2\n", [[0.5, -2], [1, 2]]),
+        ('x,y\n0.5 -1,1\n"1.5,2",2\n3;4,3\n', [[0.5, -1], [1.5, 2], [3, 4]]),
+        ("x,y\n16777217.0,1\n3.0,2\n", [16777217, 3]),
+        ("x,y\n9223372036854775807,1\n3,2\n", [2**63 - 1, 3]),
+        ("x,y\n123456789012345678901,1\n3,2\n", [123456789012345678901, 3]),
+        ("x\n0\n1\n2\n3\n", [0, 1, 2, 3]),
+    ],
+)
+def test_cells_are_read_as_they_were_meant(text, expected, saved):
+    assert values(saved(text), "x") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x\n1 250\n2 300\n", "ambiguous"),
+        ("x,y\n1 250,1\n2 300,2\n", "ambiguous"),
+        ('x,y\n"1,2",1\n"3,4",2\n', "ambiguous"),
+        ('x,y\n"[1, 2]",1\n[3],2\n', "row 1 .* has 1 numbers"),
+        ('x,y\n"[1, 2]",1\n,2\n', "row 1 .* not a list"),
+        ("x,y\n1.5,2\n2,7\n4,1\n7.5,10\n", "line 5.* sum of the rows above"),
+        ('{\n"Frames":\n[\n[1, 2],\n[3, 4]\n]\n}\n', "JSON"),
+    ],
+)
+def test_what_could_be_misread_is_refused(text, message, saved):
+    with pytest.raises(ic.UsageError, match=message):
+        ic.ResetDataset(saved(text))
+
+
+@pytest.mark.parametrize("fields", [None, ["x"]])
+def test_a_labelled_row_of_totals_is_left_out(fields, saved):
+    with pytest.warns(UserWarning, match="from line 5 on are left out"):
+        assert values(saved("name,x\na,1\nb,4\n\nTotal:,5\nMean,2.5\n"), "x", fields=fields) == [1, 4]
+
+
+def test_an_id_is_never_rounded():
+    for ids in ([2**24 + 1.0, 1.0], np.array([2**64 - 1, 1], np.uint64), [2**63 + 1, 1], [2**70 + 1, 1]):
+        assert values({"id": ids}, "id") == [int(x) for x in ids]
+    with pytest.raises(ic.UsageError, match="'id' in row 1 is 16777217, which float32 would round"):
+        ic.ResetDataset({"id": [1, 2**24 + 1], "x": [0.5, 1]}, fields={"both": ["id", "x"]})
+
+
+def test_reading_a_csv_takes_a_few_times_its_size(tmp_path):
+    np.savetxt(tmp_path / "a.csv", np.random.default_rng(0).normal(size=(30_000, 12)), "%.6f", ",")
+    tracemalloc.start()
+    ic.ResetDataset(tmp_path / "a.csv", fields={"all": "0:"})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * (tmp_path / "a.csv").stat().st_size
+
+
+def test_a_damaged_first_row_is_not_taken_for_a_header(saved):
+    with pytest.raises(ic.UsageError, match="row 0 .*'about 1'"):
+        ic.ResetDataset(saved("about 1,0.5,2\n2,1.5,3\n3,1,1\n"), fields={"x": "0:"})

@@ -8,10 +8,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.errors import UsageError, check_choice, check_count, check_number
-from isaac_collect.resets.fields import find_columns, select_fields
-from isaac_collect.resets.sources import load
+from isaac_collect.resets.fields import find_columns, names_in, select_fields
+from isaac_collect.resets.readers.sources import load
 from isaac_collect.resets.table import Table
-from isaac_collect.tensors import flatten, nest
+from isaac_collect.tensors import nest
 
 ORDERS = ("shuffle", "sequential", "uniform", "weighted", "failures")
 _DEVICE_SHARE = 0.25  # of free GPU memory, above which the rows stay on the host
@@ -21,7 +21,7 @@ class ResetDataset:
     """Start states, checked when they are loaded. It holds no position, so collectors and `evaluate` can share one.
 
     source: a TensorDict, a dict of arrays, a list of dicts, a DataFrame, or the path of a file.
-    fields: the names to keep, or a map from a name to its columns.
+    fields: the names to keep, or a map from a name to its columns: names, numbers, or spans such as "7:36".
     shard: (rank, world_size). A rank draws every world_size-th row.
     weights: for order="weighted": an array, or the name of a field.
     floor, failed: for order="failures". Each row keeps floor / rows of the probability. `failed` maps
@@ -61,7 +61,7 @@ class ResetDataset:
             raise UsageError("failed= is only used by order='failures'. Set that order, or drop failed=.")
         self.order, self.seed, self.floor, self.failed, self._storage = order, seed, floor, failed, storage
 
-        table, stored_order = load(source, states, decimal, _columns_named(fields, weights))
+        table, stored_order = load(source, states, decimal, names_in(fields, weights))
         if quaternions and stored_order and quaternions != stored_order:
             raise UsageError(f"{table.origin} says that its quaternions are {stored_order}. Drop quaternions=.")
         self.quaternions = quaternions or stored_order
@@ -104,15 +104,6 @@ class ResetDataset:
 
 def as_dataset(source: Any) -> ResetDataset:
     return source if isinstance(source, ResetDataset) else ResetDataset(source)
-
-
-def _columns_named(fields: Any, weights: Any) -> list[str] | None:
-    """The columns that will be used, if the user has said. A reader need not fault the others."""
-    if fields is None:
-        return None
-    groups = flatten(fields).values() if isinstance(fields, Mapping) else [fields]
-    names = [name for group in groups for name in (group if isinstance(group, list | tuple) else [group])]
-    return [*names, weights] if isinstance(weights, str) else names
 
 
 def _check_shard(shard: Any, table: Table) -> tuple[int, int]:

@@ -15,6 +15,8 @@ from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest
 
 _QUATERNION_TOLERANCE = 1e-2  # Files often round to two or three decimals.
+_PICK = "Give each field one value per row, or name the fields to use with fields=."
+_ABSENT = object()
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Table:
     numbers: Leaves
     objects: dict[Key, list]
     lines: Sequence[int] | None = field(default=None, repr=False)  # each row's line in a text file
+    positions: list[Key] = field(default_factory=list)  # all of the source's columns, if they have an order
 
     def __len__(self) -> int:
         return next((len(column) for column in self.columns.values()), 0)
@@ -34,46 +37,31 @@ class Table:
     @classmethod
     def from_columns(cls, source: Mapping | TensorDictBase, origin: str) -> "Table":
         table = cls(origin, {}, {})
-        for key, values in flatten(source).items():
-            table.add(key, values)
-        lengths = {dotted(key): len(column) for key, column in table.columns.items()}
-        if len(set(lengths.values())) > 1:
-            raise UsageError(f"{origin}: the fields have different numbers of rows: {lengths}. Make them equal.")
+        table.add_all({k: x for key, values in flatten(source).items() for k, x in unnested(key, values).items()})
         return table
 
     @classmethod
     def from_records(cls, records: Sequence, origin: str) -> "Table":
-        table = cls(origin, {}, {})
-        rows = []
-        for row, record in enumerate(records):
-            if not isinstance(record, Mapping | TensorDictBase):
-                raise UsageError(
-                    f"{origin}: row {row} is a {type(record).__name__}. Give each row as a dict of fields."
-                )
-            rows.append(flatten(record.to_dict() if isinstance(record, TensorDictBase) else record))
-            for key in rows[0].keys() ^ rows[-1].keys():
-                lacks, has = (row, 0) if key in rows[0] else (0, row)
-                raise table.error(key, lacks, f"is missing, although row {has} has it. Give all rows the same fields")
-        for key in rows[0] if rows else ():
-            table.add(key, [record[key] for record in rows])
-        return table
+        return cls.from_columns(columns_of_records(records, origin), origin)
+
+    def add_all(self, columns: Mapping[Key, Any]) -> None:
+        for key, values in columns.items():
+            self.add(key, values)
+        lengths = {dotted(key): len(column) for key, column in self.columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise UsageError(f"{self.origin}: the fields have different numbers of rows: {lengths}. {_PICK}")
 
     def add(self, key: Key, values: Any) -> None:
-        if is_tensor_collection(values):
-            values = values.tolist()
         if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-            raise UsageError(f"{self.origin}: the field {dotted(key)!r} is a single value. Give it one for each row.")
+            raise UsageError(f"{self.origin}: the field {dotted(key)!r} is a single value. {_PICK}")
         if not isinstance(values, Tensor | list | tuple):
             values = np.asarray(values)
         if isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biuf"):
-            self.numbers[key] = _as_tensor(values)
+            self._add_array(key, values)
             return
         values = values.tolist() if isinstance(values, np.ndarray) and values.dtype.kind in "US" else list(values)
-        if values and all(isinstance(value, Mapping) for value in values):
-            inner = Table.from_records([{key: value} for value in values], self.origin)
-            self.numbers |= inner.numbers
-            self.objects |= inner.objects
-            return
+        for row in (row for row, value in enumerate(values) if value is _ABSENT):
+            raise self.error(key, row, "is missing, although other rows have it. Give all rows the same fields")
         numeric = [_is_numeric(value) for value in values]
         gaps = [value is None or (isinstance(value, float) and value != value) for value in values]
         if not any(is_number and not gap for is_number, gap in zip(numeric, gaps)) and not all(numeric):
@@ -82,9 +70,16 @@ class Table:
             row = numeric.index(False)
             raise self.error(key, row, f"is {values[row]!r:.60}, and other rows are numbers. Put a number there")
         else:
-            self.numbers[key] = self._stack(key, values)
+            self._add_array(key, self._stack(key, values))
 
-    def _stack(self, key: Key, values: list) -> Tensor:
+    def _add_array(self, key: Key, values: Tensor | np.ndarray) -> None:
+        """Whole numbers beyond int64 are ids, and stay Python's."""
+        if isinstance(values, np.ndarray) and values.dtype.kind in "uO" and values.size and abs(values).max() >= 2**63:
+            self.objects[key] = values.tolist()
+        else:
+            self.numbers[key] = _as_tensor(values)
+
+    def _stack(self, key: Key, values: list) -> np.ndarray:
         arrays = []
         for row, value in enumerate(values):
             try:
@@ -95,7 +90,8 @@ class Table:
         for row, array in enumerate(arrays):
             if array.shape != usual:
                 raise self.error(key, row, f"has shape {list(array.shape)}, and others {list(usual)}. Make them equal")
-        return _as_tensor(np.array(arrays))
+        is_huge = any(a.dtype.kind in "uO" and max(map(abs, a.flat)) >= 2**63 for a in arrays if a.size)
+        return np.array([a.tolist() for a in arrays], object) if is_huge else np.array(arrays)
 
     def error(self, key: Key, row: int, problem: str) -> UsageError:
         line = "" if self.lines is None else f" (line {self.lines[row]})"
@@ -135,6 +131,24 @@ class Table:
         return inputs
 
 
+def columns_of_records(records: Any, origin: str) -> dict[Key, list]:
+    rows = []
+    for row, record in enumerate(records):
+        if not isinstance(record, Mapping | TensorDictBase):
+            raise UsageError(f"{origin}: row {row} is a {type(record).__name__}. Give each row as a dict of fields.")
+        rows.append(flatten(record.to_dict() if isinstance(record, TensorDictBase) else record))
+    return {key: [row.get(key, _ABSENT) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+
+
+def unnested(key: Key, values: Any) -> dict[Key, Any]:
+    """A column of dicts, as a column for each of their entries."""
+    values = values.tolist() if is_tensor_collection(values) else values
+    is_sequence = isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.ndim == 1)
+    if is_sequence and len(values) and all(isinstance(value, Mapping) for value in values):
+        return {key + inner: column for inner, column in columns_of_records(values, dotted(key)).items()}
+    return {key: values}
+
+
 def quaternion_of(key: Key, column: Tensor) -> Tensor | None:
     """A view of the field's quaternions, if its name and width say that it has some."""
     name, width = key[-1].lower(), column.shape[-1] if column.dim() > 1 else 0
@@ -160,10 +174,13 @@ def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
     """Simulators work in float32, and torch can index few unsigned types."""
     if isinstance(values, np.ndarray):
         wide_unsigned = values.dtype.kind == "u" and values.itemsize > 1
-        dtype = (
-            np.float32 if values.dtype.kind == "f" else np.int64 if wide_unsigned else values.dtype.newbyteorder("=")
-        )
-        with np.errstate(over="ignore"):  # `check` reports the infinity, with its row.
-            return torch.from_numpy(np.require(values, dtype, ["C", "W"]))
+        dtype = np.int64 if wide_unsigned else values.dtype.newbyteorder("=")
+        values = torch.from_numpy(np.require(values, np.float64 if dtype == np.longdouble else dtype, ["C", "W"]))
     tensor = values.detach().as_subclass(Tensor)
-    return tensor.float() if tensor.is_floating_point() else tensor
+    if not tensor.is_floating_point():
+        return tensor
+    narrow = tensor.float()  # `check` reports what overflows, with its row.
+    # pandas and spreadsheets store ids as floats.
+    if tensor.dtype == torch.float64 and tensor.numel() and 2**24 < max(map(abs, tensor.aminmax())) <= 2**53:
+        return tensor.long() if not tensor.frac().any() and (narrow != tensor).any() else narrow
+    return narrow

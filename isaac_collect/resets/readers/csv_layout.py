@@ -1,0 +1,157 @@
+"""Finds the delimiter and the header of a text table, among titles, comments and blank rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from isaac_collect.errors import UsageError
+from isaac_collect.resets.readers.csv_cells import is_gap, is_number
+
+_DELIMITERS = "\t;|,"  # in order of preference: a comma may also be a decimal mark
+_SNIFFED_ROWS = 200
+_LINE = re.compile(r"([^\r\n]*)(?:\r\n|\r|\n|$)")
+_COMMENT = re.compile(r'\s*"?(?:#+|%+|//)(?:\s|$)')
+_MARKS = ("#", "%", "//")
+
+Row = tuple[int, list[str]]  # the line, and its cells
+
+
+@dataclass
+class Layout:
+    path: Path
+    text: str
+    delimiter: str
+    header: list[str] | None
+    first_line: int  # of the data
+    width: int
+    starts_with_text: bool
+
+    def body(self) -> Iterator[Row]:
+        for line, cells in _rows(self.path, self.text, self.delimiter):
+            is_label = self.starts_with_text and len(cells) >= self.width > 1  # such as #1, or a colour
+            is_comment = cells[0].startswith(_MARKS) and not is_label and not is_gap(cells[0])
+            if line >= self.first_line and cells != self.header and not is_comment:
+                # One column has no delimiter, so a comma in it is a decimal mark or text.
+                yield line, [self.delimiter.join(cells[: filled(cells)])] if self.width == 1 else cells
+
+
+def find_layout(path: Path, text: str, by_number: bool) -> Layout:
+    """With `by_number`, the user expects no names, so a line that is narrower than the data is a title."""
+    if re.match(r'\s*(\{\s*"|\[\s*[\[{])', text):
+        raise UsageError(f"{path} holds JSON, not a table. Load it yourself and pass its arrays, or save them as .npz.")
+    if hint := re.match(r"sep=(.)[\r\n]", text):  # Excel's
+        text = text[len("sep=;") :]
+    heads = {d: list(islice(_rows(path, text, d), _SNIFFED_ROWS)) for d in (hint[1] if hint else _DELIMITERS + " ")}
+    delimiter = hint[1] if hint else _best_delimiter(heads, by_number)
+    head = heads[delimiter]
+    index = _header_index(head, by_number) if head else None
+    data = [row for row in head[0 if index is None else index + 1 :] if index is not None or _has_number(row[1])]
+    if not data:
+        raise UsageError(f"{path} is empty, or has only a header. Give it a header and at least one row.")
+    if not any(_has_number(cells) for _, cells in head) and (
+        names := _names_in_a_comment(path, text, delimiter, head[0][0], filled(head[0][1]))
+    ):
+        return Layout(path, text, delimiter, names, head[0][0], len(names), True)
+    if index is None:
+        width = _usual_width(data)
+        data = data[next(i for i, (_, cells) in enumerate(data) if filled(cells) >= width) :]
+        header = _names_in_a_comment(path, text, delimiter, data[0][0], width)
+    else:
+        line, header = head[index]
+        for above, cells in head[:index]:
+            if sum(map(bool, cells)) >= sum(map(bool, header)) > 1 and not cells[0].startswith(_MARKS):
+                raise UsageError(f"{path}: both line {above} and line {line} could be the header. Remove one of them.")
+        width = filled(header)
+    starts_with_text = not any(is_number(cells[0]) for _, cells in data)
+    return Layout(path, text, delimiter, header, data[0][0], width, starts_with_text)
+
+
+def filled(cells: list[str]) -> int:
+    return len(cells) if cells[-1] else max(i for i, cell in enumerate(cells) if cell) + 1
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    lines = ("" if _COMMENT.match(line[1]) else line[1] for line in _LINE.finditer(text))
+    if delimiter == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    try:
+        for cells in reader:
+            cells = list(map(str.strip, cells))
+            if any(cells):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        if delimiter != " ":  # A quote that opens only when split at spaces shows that it is not the delimiter.
+            raise UsageError(f"{path}: line {reader.line_num} is not valid CSV ({error}). Check its quotes.") from error
+
+
+def _has_number(cells: list[str]) -> bool:
+    return any(map(is_number, cells))
+
+
+def _usual_width(rows: list[Row]) -> int:
+    return Counter(filled(cells) for _, cells in rows[::-1]).most_common(1)[0][0]
+
+
+def _best_delimiter(heads: dict[str, list[Row]], by_number: bool) -> str:
+    best, spaced = max(_DELIMITERS, key=lambda d: _fit(heads[d], by_number)), heads[" "]
+    cells = [cell for _, row in spaced[len(spaced) // 2 :] for cell in row]
+    mostly_numbers = 2 * sum(map(is_number, cells)) > len(cells)
+    others = (cell for cell in cells if not is_number(cell) or cell.endswith(","))
+    is_delimited = any(d in cell for cell in others for d in _DELIMITERS)
+    wins = _fit(spaced, by_number) > max(0.5, _fit(heads["\t"], by_number))
+    return " " if mostly_numbers and not is_delimited and wins else best
+
+
+def _fit(rows: list[Row], by_number: bool) -> float:
+    """How well a delimiter splits the file: it must split the header, and give many rows of that width."""
+    if not rows:
+        return 0.0
+    index = _header_index(rows, by_number)
+    width = _usual_width(rows) if index is None else filled(rows[index][1])
+    rows = rows[index or 0 :]
+    if width == 1:
+        return sum(len(cells) == 1 for _, cells in rows) / len(rows) / 1e3
+    return sum(filled(cells) <= width <= len(cells) for _, cells in rows) / len(rows)
+
+
+def _header_index(rows: list[Row], by_number: bool) -> int | None:
+    """The last row of names above the numbers; in a table without numbers, the first row of full width."""
+    width, cells = _usual_width(rows), [row for _, row in rows]
+    if not any(map(_has_number, cells)):
+        return next(index for index, row in enumerate(cells) if filled(row) == width)
+    above_numbers = [i for i in range(len(cells) - 1) if not _has_number(cells[i]) and _has_number(cells[i + 1])]
+    for index in above_numbers:
+        if min(filled(cells[index]), len(cells[index + 1])) >= width:
+            return index
+    first = next(index for index, row in enumerate(cells) if filled(row) >= width)
+    if _are_numeric_names(cells[first], cells[first + 1 :]):
+        return first
+    return above_numbers[0] if above_numbers and above_numbers[0] <= first and not by_number else None
+
+
+def _are_numeric_names(first: list[str], below: list[list[str]]) -> bool:
+    """Such as `time,0,1`, or the `0,1,2` that pandas writes above an array's fractions."""
+    counted = [int(name) for name in first if name.isdecimal()]
+    words = [(name, cell) for name, cell in zip(first, below[0] if below else ()) if not name.isdecimal()]
+    if not below or not counted or counted != list(range(counted[0], counted[0] + len(counted))) or counted[0] > 1:
+        return False
+    if any(name.isidentifier() and is_number(cell) for name, cell in words):
+        return not any(is_number(name) for name, _ in words)
+    fractions = all("." in cell for cell in below[0][-len(counted) :])
+    return counted[:2] == [0, 1] and fractions and not any(name for name, _ in words)
+
+
+def _names_in_a_comment(path: Path, text: str, delimiter: str, first_line: int, width: int) -> list[str] | None:
+    """numpy.savetxt writes its header so."""
+    above = [line[1] for line in islice(_LINE.finditer(text), first_line - 1) if _COMMENT.match(line[1])]
+    for comment in reversed(above):
+        for separator in (delimiter, ","):
+            for _, names in _rows(path, _COMMENT.sub("", comment, count=1), separator):
+                if filled(names) == width and not _has_number(names):
+                    return [name.rstrip(",") for name in names]
+    return None

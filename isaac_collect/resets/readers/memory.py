@@ -1,0 +1,49 @@
+"""Python objects as a Table."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from isaac_collect.errors import UsageError
+from isaac_collect.resets.fields import Names, as_key, is_position, used_columns
+from isaac_collect.resets.table import Table, columns_of_records, unnested
+from isaac_collect.tensors import Key, flatten
+
+
+def from_memory(source: Any, origin: str, names: Names, array_name: str | None = None) -> Table:
+    """A column that is a `partial` is called only if it is used. A bare array is the field `array_name`."""
+    table = Table(origin, {}, {})
+    if isinstance(source, TensorDictBase) and source.batch_dims > 1:
+        raise UsageError(f"{origin} has batch size {list(source.batch_size)}. Flatten it to one dimension of rows.")
+    if isinstance(source, Mapping | TensorDictBase):
+        columns = list(flatten(source).items())
+    elif isinstance(source, list | tuple):
+        columns = list(columns_of_records(source, origin).items())
+    else:
+        columns = _side_by_side(source, origin, names, array_name)
+        table.positions = [key for key, _ in columns]
+    columns = [pair for key, values in columns for pair in unnested(key, values).items()]
+    used = set(used_columns(table, [key for key, _ in columns], names)) if columns else set()
+    table.add_all({key: x() if isinstance(x, partial) else x for key, x in columns if key in used})
+    return table
+
+
+def _side_by_side(source: Any, origin: str, names: Names, array_name: str | None) -> list[tuple[Key, Any]]:
+    """The sources whose columns can be picked by number."""
+    if hasattr(source, "columns") and hasattr(source, "iloc"):
+        return [(as_key(name), column.to_numpy()) for name, column in source.items()]
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        return [(as_key(name), source[name]) for name in source.dtype.names]
+    if isinstance(source, np.ndarray | Tensor) and source.ndim:
+        if any(map(is_position, names or ())):
+            return [((str(i),), column) for i, column in enumerate(source.reshape(len(source), -1).T)]
+        if array_name:
+            return [((array_name,), source)]
+    raise UsageError(
+        f"{origin} has no named fields. Give a dict of arrays, a list of dicts, a TensorDict or a DataFrame, or pick "
+        "an array's columns by number, as in fields={'state': [0, 1]}."
+    )

@@ -1,0 +1,111 @@
+"""Picks the reader for a source, and reads the files that hold named arrays."""
+
+import json
+import os
+import pickle
+import zipfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from isaac_collect.errors import UsageError, require
+from isaac_collect.resets.fields import Names, as_key
+from isaac_collect.resets.readers.csv_file import read_csv
+from isaac_collect.resets.readers.memory import from_memory
+from isaac_collect.resets.readers.recorder import is_recording, read_recording
+from isaac_collect.resets.table import Table
+
+_TEXT, _HDF5 = (".csv", ".tsv", ".txt"), (".hdf5", ".h5")
+_SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
+
+
+def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
+    """The table, and the order of its quaternions if the source states it."""
+    if not isinstance(source, str | os.PathLike):
+        return from_memory(source, f"The {type(source).__name__}", names), None
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
+    if not path.is_dir() and suffix not in _SUFFIXES:
+        raise UsageError(f"{path}: cannot read this kind of file. Use one of {', '.join(_SUFFIXES)}.")
+    try:
+        if path.is_dir():
+            return from_memory(_read_memmap(path), str(path), names), None
+        if suffix in _HDF5:
+            return _read_hdf5(path, states, names)
+        return read_csv(path, decimal, names) if suffix in _TEXT else _read_binary(path, suffix, names), None
+    except UsageError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise UsageError(
+            f"{path} is damaged, or holds objects that would run code when loaded. Save tensors, numbers and text in "
+            "dicts and lists (for a TensorDict: td.to_dict()), or load it yourself and pass the result."
+        ) from error
+    except (OSError, ValueError, KeyError, EOFError, IndexError, RuntimeError, zipfile.BadZipFile) as error:
+        raise UsageError(f"{path} cannot be read: {str(error)[:200]} Check the file, or save it again.") from error
+
+
+def _read_binary(path: Path, suffix: str, names: Names) -> Table:
+    source: Any
+    if suffix == ".parquet":
+        require("pyarrow", "data")
+        source = require("pandas", "data").read_parquet(path)
+    elif suffix in (".npz", ".npy"):
+        source = np.load(path, allow_pickle=False)
+    else:
+        source = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(source, np.lib.npyio.NpzFile):
+        return from_memory(source, str(path), names, array_name=path.stem)
+    with source:
+        return from_memory({as_key(name): partial(source.get, name) for name in source.files}, str(path), names)
+
+
+def _read_hdf5(path: Path, states: str, names: Names) -> tuple[Table, str | None]:
+    h5py, columns = require("h5py", "data"), {}
+
+    def note(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset):
+            for member in node.dtype.names or ():
+                columns[*as_key(name), member] = partial(node.__getitem__, member)
+            if not node.dtype.names:
+                values = node.asstr() if h5py.check_string_dtype(node.dtype) else node
+                columns[as_key(name)] = partial(values.__getitem__, ())
+
+    with h5py.File(path, "r") as file:
+        if is_recording(file):
+            return read_recording(file, path, states, names)
+        file.visititems(note)
+        return from_memory(columns, str(path), names), None
+
+
+def _read_memmap(folder: Path) -> Any:
+    """The layout of `TensorDict.memmap`. tensordict's own loader would unpickle non-tensor entries."""
+    if not (folder / "meta.json").is_file():
+        raise UsageError(f"{folder} is a folder, but not a memory-mapped TensorDict. Name a file in it.")
+    meta = json.loads((folder / "meta.json").read_text())
+    if "NonTensor" in meta.get("_type", ""):
+        return partial(_plain_objects, meta)
+    columns = {}
+    for name, entry in meta.items():
+        if not isinstance(entry, dict):
+            continue
+        if Path(name).name != name or name == "..":
+            raise ValueError(f"the key {name!r} is not a plain name.")
+        is_tensor = "dtype" in entry
+        columns[name] = partial(_mapped, folder / f"{name}.memmap", entry) if is_tensor else _read_memmap(folder / name)
+    return columns
+
+
+def _plain_objects(meta: dict[str, Any]) -> list:
+    if not isinstance(meta.get("data"), list) and not (isinstance(meta.get("data"), str) and "batch_size" in meta):
+        raise pickle.UnpicklingError
+    return meta["data"] if isinstance(meta["data"], list) else [meta["data"]] * meta["batch_size"][0]
+
+
+def _mapped(path: Path, entry: dict[str, Any]) -> torch.Tensor:
+    dtype, shape = getattr(torch, entry["dtype"].removeprefix("torch.")), torch.Size(entry["shape"])
+    return torch.from_file(str(path), shared=False, size=shape.numel(), dtype=dtype).view(shape)
