@@ -22,6 +22,13 @@ class NonFiniteError(RuntimeError):
     """The simulator returned NaN or infinity, and training should not go on."""
 
 
+class DivergenceError(NonFiniteError):
+    """The policy is at fault, and not the simulator."""
+
+
+DIVERGED = "Training may have diverged. Lower ppo.learning_rate, or scale the reward and the observations."
+
+
 def unknown(what: str, name: object, known: Iterable[object]) -> UsageError:
     names = [str(k) for k in known]
     close = difflib.get_close_matches(str(name), names, n=3)

@@ -305,7 +305,7 @@ def test_a_time_out_without_a_final_observation_names_the_fix():
         (lambda env: env.obs.update(policy=torch.zeros(6, 3).double()), "'policy' changed"),
         (lambda env: env.obs.pop("critic"), "lacks the group 'critic'"),
         (lambda env: env.obs.update(extra=torch.zeros(6)), "gained"),
-        (lambda env: setattr(env, "reward", torch.zeros(6, 1)), r"reward is \[6, 1\]"),
+        (lambda env: setattr(env, "reward", torch.zeros(6, 2)), r"reward is \[6, 2\]"),
     ],
 )
 def test_an_env_whose_shapes_change_is_refused(tamper, message):

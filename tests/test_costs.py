@@ -102,7 +102,7 @@ class OneDevice(TorchDispatchMode):
 )
 def test_every_tensor_of_the_loop_is_on_the_envs_device(rnn, space, order, monkeypatch):
     """The meta device stands in for a GPU. It has no values, so the two host reads get made-up ones."""
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: [2, 3] + [0] * (len(x) - 2), raising=False)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: [1, 3] + [0] * (len(x) - 2), raising=False)
     task = Walk(device="meta", action_space=space, image=True)
     policy = small_policy(task, rnn, normalize_obs=True, obs_groups={"actor": ["policy", "camera"]})
     options = {

@@ -149,9 +149,9 @@ def test_first_ratio_error_shows_a_disagreement(caplog):
     batch["memory", "actor", "c"].add_(1)
     assert ppo.update(batch)["first_ratio_error"] > 1e-3
     batch["steps", "log_prob"].add_(1)
-    ppo.update(batch)
-    ppo.update(batch)
-    assert caplog.text.count("disagree") == 1
+    for _ in range(3):
+        ppo.update(batch)
+    assert caplog.text.count("disagree") == 2  # on the first and the second time, and next on the fourth
     with pytest.raises(ic.UsageError, match="collector's policy"):
         ic.PPO(small_policy(env, "gru"), batch)
 

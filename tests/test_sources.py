@@ -308,6 +308,7 @@ def test_reading_a_csv_takes_a_few_times_its_size(tmp_path):
     assert peak < 6 * (tmp_path / "a.csv").stat().st_size
 
 
-def test_a_damaged_first_row_is_not_taken_for_a_header(saved):
-    with pytest.raises(ic.UsageError, match="row 0 .*'about 1'"):
-        ic.ResetDataset(saved("about 1,0.5,2\n2,1.5,3\n3,1,1\n"), fields={"x": "0:"})
+@pytest.mark.parametrize("cell", ["about 1", "#DIV/0!", "#N/A"])
+def test_a_damaged_first_row_is_not_taken_for_a_header_or_a_comment(cell, saved):
+    with pytest.raises(ic.UsageError, match=f"row 0 .*'{cell}'"):
+        ic.ResetDataset(saved(cell + ",0.5,2\n2,1.5,3\n3,1,1\n"), fields={"x": "0:"})

@@ -9,23 +9,29 @@ from isaac_collect.devices import resolve_device
 from isaac_collect.errors import UsageError, check_choice, check_flag
 from isaac_collect.policy.export import export_policy
 from isaac_collect.train import loop, playback, recording
+from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.run_folder import RunFolder, policy_from
 from isaac_collect.train.tasks import INSTALL, available_tasks
+from isaac_collect.train.trust import keep_off_the_path
 from isaac_collect.train.warmup import warm_up
 
 _ON_ANY_MACHINE = {"device": "auto", "execution": "auto", "compile": False}
 
 
-def _training_config(settings: Settings) -> tuple[Any, bool]:
-    path = settings.pop("resume", None)
-    return (for_existing_run(RunFolder(path), settings), True) if path else (for_new_run(settings), False)
+def _training_config(settings: Settings) -> tuple[TrainConfig, loop.Resume | None]:
+    if not (path := settings.pop("resume", None)):
+        if "checkpoint" in settings:
+            raise UsageError("checkpoint= picks one of a run's checkpoints. Add resume=<folder>, or use init_from=.")
+        return for_new_run(settings), None
+    resume = loop.Resume(settings.pop("checkpoint", "latest"), settings)
+    return for_existing_run(RunFolder(path), settings), resume
 
 
 def _open_run(settings: Settings) -> tuple[RunFolder, dict[str, Any]]:
     if not settings.get("run"):
         raise UsageError("Which run? Add run=<the folder that train printed>.")
     folder = RunFolder(settings.pop("run"))
-    return folder, folder.load(settings.pop("checkpoint", "latest"))
+    return folder, folder.load(settings.pop("checkpoint", "latest"), settings.get("imports", ()))
 
 
 def _path(settings: Settings, key: str, default: Path) -> Path:
@@ -78,7 +84,8 @@ def export(settings: Settings) -> None:
     folder, checkpoint = _open_run(settings)
     out = _path(settings, "out", folder.path)
     for key in settings:
-        check_choice("key", key, ("run", "checkpoint", "out"))
+        check_choice("key", key, ("run", "checkpoint", "out", "imports"))
+    keep_off_the_path(folder.path)
     print("\n".join(export_policy(policy_from(checkpoint, resolve_device("cpu")), out, checkpoint["deployment"])))
 
 

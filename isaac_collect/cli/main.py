@@ -1,5 +1,6 @@
 """`isaac-collect <command> key=value ...`"""
 
+import errno
 import logging
 import os
 import subprocess
@@ -15,14 +16,15 @@ from isaac_collect.cli.settings import CONFIGS
 from isaac_collect.envs.shutdown import close_simulators
 from isaac_collect.errors import LESS_MEMORY, CaptureError, NonFiniteError, UsageError, check_choice, is_out_of_memory
 from isaac_collect.train.claim import new_folder
-from isaac_collect.train.loop import stop_signals
+from isaac_collect.train.interruptions import stop_signals
 from isaac_collect.version import __version__
 
 _OF_A_RUN = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
 _OVERRIDES = "  and keys of train that replace the run's own, such as num_envs=, device= and env.<path>=\n"
 _OF_TRAINING = (
     "  resume=<folder>  # continue that run\n"
-    "  config=<file.yaml>  # your own settings\n"
+    "  checkpoint=latest  # to resume from: best, or an iteration\n"
+    "  config=<file.yaml>  # your own settings; of several, the later ones win\n"
     "  --multirun  # one run for each of seed=0,1,2\n"
 )
 COMMANDS = {
@@ -61,11 +63,11 @@ def _run_and_report(words: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, NonFiniteError) else 2
     except OSError as error:
-        if error.filename is None:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if error.filename is None and not is_full:
             raise
-        print(
-            f"error: {error.filename}: {error.strerror}. Check the path, its permissions and the disk.", file=sys.stderr
-        )
+        fix = "Free some room; what was saved is whole." if is_full else "Check the path, its permissions and the disk."
+        print(f"error: {error.filename or 'A write failed'}: {error.strerror}. {fix}", file=sys.stderr)
         return 1
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

@@ -52,6 +52,8 @@ def parse(words: list[str]) -> dict[str, Any]:
     for word in words:
         key, text = _split(word)
         value = _value(key, text)
+        if key == "config":
+            value = [*tree.get("config", []), value] if value else []
         *parents, leaf = ("policy.preset" if key == "policy" and not isinstance(value, dict) else key).split(".")
         node = tree
         for name in parents:

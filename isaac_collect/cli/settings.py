@@ -1,7 +1,8 @@
-"""Layers of settings, from the weakest: configs/train.yaml, the task's defaults, a config file, the command line."""
+"""Layers of settings, from the weakest: configs/train.yaml, the task's defaults, config files, the command line."""
 
 import copy
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from yaml import YAMLError
 from isaac_collect.devices import rank_device
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
 from isaac_collect.learn.config import PPOConfig
+from isaac_collect.learn.optimizer import LOWEST_RATE
 from isaac_collect.policy.actor_critic import ROLES, default_settings
-from isaac_collect.policy.rsl_rl import infer_settings
+from isaac_collect.policy.rsl_rl import RslRlCheckpoint
+from isaac_collect.train import trust
 from isaac_collect.train.agent_config import DROPPABLE
 from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.run_folder import RunFolder
@@ -44,9 +47,13 @@ def _merge(base: Settings, layer: Settings) -> Settings:
 def _add_layer(base: Settings, layer: Settings) -> Settings:
     """A setting for both networks also replaces what a weaker layer set for one of them."""
     base = copy.deepcopy(base)
-    for name in layer.get("policy", {}):
+    for name, value in layer.get("policy", {}).items():
         for role in ROLES:
-            (base.get("policy", {}).get(role) or {}).pop(name, None)
+            own = base.get("policy", {}).get(role) or {}
+            if isinstance(value, dict) and isinstance(own.get(name), dict):
+                own[name] = {key: x for key, x in own[name].items() if key not in value}
+            else:
+                own.pop(name, None)
     return _merge(base, layer)
 
 
@@ -92,20 +99,39 @@ def _normalised(layer: Settings, known: Settings) -> Settings:
     return layer
 
 
-def _read_file(path: str) -> Settings:
+def _read_file(path: str, typed: Settings) -> Settings:
     try:
         settings: Any = OmegaConf.to_container(OmegaConf.load(Path(path).expanduser()), resolve=True)
     except (OSError, UnicodeError, YAMLError, OmegaConfBaseException) as error:
         raise UsageError(f"Cannot read config={path}: {error}") from error
     if not isinstance(settings, dict):
         raise UsageError(f"config={path} must map keys to values, like configs/train.yaml.")
+    if "format" in settings and (run := RunFolder(Path(path).expanduser().parent)).has_checkpoint():
+        trust.check_config(_merge(settings, typed), run.path, typed)
     return {key: value for key, value in settings.items() if key != "format"}
 
 
 def _user_layer(overrides: Settings, known: Settings) -> Settings:
-    overrides = dict(overrides)
-    path = overrides.pop("config", None)
-    return _add_layer(_normalised(_read_file(path), known) if path else {}, _normalised(overrides, known))
+    typed = _normalised({key: value for key, value in overrides.items() if key != "config"}, known)
+    files = [_normalised(_read_file(path, typed), known) for path in overrides.get("config", ())]
+    return reduce(_add_layer, [*files, typed], {})
+
+
+def _imported_layer(path: str, layers: list[Settings]) -> Settings:
+    """`layers` are those of the task and the user."""
+    checkpoint = RslRlCheckpoint(path)
+    chosen: Settings = reduce(_add_layer, layers, {"policy": {}, "ppo": {}})
+    layer = {"policy": checkpoint.policy_settings("std_type" in chosen["policy"])}
+    # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
+    rate = checkpoint.learning_rate or (LOWEST_RATE if chosen["ppo"].get("schedule") != "fixed" else None)
+    return layer | ({"ppo": {"learning_rate": rate}} if rate else {})
+
+
+def _complete_cnns(policy: Settings) -> None:
+    """A network's own cnn settings add to those for both."""
+    for own in (policy[role] for role in ROLES):
+        if all(isinstance(x, dict) and isinstance(x.get("cnn"), dict) for x in (policy, own)):
+            own["cnn"] = policy["cnn"] | own["cnn"]
 
 
 def for_new_run(overrides: Settings) -> TrainConfig:
@@ -115,15 +141,15 @@ def for_new_run(overrides: Settings) -> TrainConfig:
     check_count("num_envs", early["num_envs"])  # before a simulator takes its time to start
     device = rank_device(early["device"])
     source = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
-    layers = [{"policy": default_settings(), "ppo": asdict(PPOConfig())}]
-    layers += [
+    settings |= {"policy": default_settings() | {"one_hot": True}, "ppo": asdict(PPOConfig())}
+    layers = [
         _shipped(f"task/{name}") for name in source.shipped_defaults() if (CONFIGS / f"task/{name}.yaml").is_file()
     ]
     layers.append(source.agent_defaults(early["agent"], early["ppo"]))
     if early["init_from"]:
-        layers.append({"policy": infer_settings(early["init_from"])})
-    for layer in [*layers, user]:
-        settings = _add_layer(settings, layer)
+        layers.append(_imported_layer(early["init_from"], [*layers, user]))
+    settings = reduce(_add_layer, [*layers, user], settings)
+    _complete_cnns(settings["policy"])
     for name in DROPPABLE:  # null switches off that part of an agent config
         if settings["ppo"].pop(name, None) is not None:
             raise UsageError(f"isaac_collect lacks {name}. Set ppo.{name}=null, or leave it out.")
@@ -139,7 +165,12 @@ def for_existing_run(folder: RunFolder, overrides: Settings, defaults: Settings 
     for name in DROPPABLE:
         user.get("ppo", {}).pop(name, None)
     settings = _add_layer(_merge(stored, defaults or {}), user)
+    if "cnn" in user.get("policy", {}):
+        _complete_cnns(settings["policy"])
     for key in _FIXED_FOR_A_RUN:
         if settings[key] != stored[key] and (key != "task" or defaults is None):
             raise UsageError(f"{key} is fixed once a run has begun. Drop it, or start a new run.")
+    trust.check_config(settings, folder.path, user)
+    if not user.keys() & {"task", "imports"}:
+        trust.keep_off_the_path(folder.path)
     return TrainConfig.from_dict(settings)

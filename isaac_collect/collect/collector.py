@@ -21,7 +21,7 @@ from isaac_collect.envs.spec import check_obs
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, check_count, check_state, explaining_memory
 from isaac_collect.graphs.executor import Executor, in_turn
-from isaac_collect.graphs.journal import undone
+from isaac_collect.graphs.first_call import zeros_like_result
 from isaac_collect.graphs.timer import Timer
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits
 from isaac_collect.policy.network import BuiltinNetwork
@@ -133,7 +133,7 @@ class Collector:
         else:
             self._step_through_window()
         self._timer.switch(None)
-        most_timeouts, drawn, dropped, lacking, *health = self._rollout.status.tolist()
+        most_timeouts, drawn, dropped, lacking, largest_output, *health = self._rollout.status.tolist()
         self._interrupted = False
         if self._sampler:
             self._sampler.advance(drawn)
@@ -142,15 +142,15 @@ class Collector:
                 'The env ended an episode without extras["final_obs"], the observation before the reset. '
                 'Add it, or use final_obs="early", which needs none. final_obs="off" bootstraps as rsl_rl does.'
             )
+        if self._slots:
+            self._slots.use(most_timeouts)
         if not self._whole_window:
             self._timer.switch("values")
-            if self._slots:
-                self._slots.use(most_timeouts)
             self._capture_values()
             self._value_executor.graphs["values"]()
             self._timer.switch(None)
         self._started_at = self.env.restarts
-        self._health.review(health, dropped, self.env.num_envs * self.num_steps)
+        self._health.review(health, dropped, self.env.num_envs * self.num_steps, largest_output)
         return self._postprocess(self._batch.copy())
 
     @explaining_memory()
@@ -159,8 +159,7 @@ class Collector:
         """A new zero-filled batch with the structure of a real one. Asking for it changes nothing."""
         fake = self._layout.zeros()
         if self._postproc is not None:
-            with undone(self.env.device):
-                fake = self._postprocess(fake).apply(torch.zeros_like, filter_empty=False)
+            fake = zeros_like_result(lambda: self._postprocess(fake.copy()), self.env.device)
         return standing_for(fake, self._batch)
 
     def _outline(self) -> TensorDict:
@@ -235,8 +234,6 @@ class Collector:
 
     def _step_through_window(self) -> None:
         rollout, graphs, switch = self._rollout, self._executor.graphs, self._timer.switch
-        if self._slots:
-            self._slots.new_window()
         # A user's network may keep what it computes, so only our own run under inference_mode.
         faster = (
             torch.inference_mode if isinstance(self.policy.actor, BuiltinNetwork) and not self._compile else nullcontext
@@ -275,9 +272,8 @@ class Collector:
     def _capture(self, within_window: bool = False) -> None:
         """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
         env, rollout, slots = self.env, self._rollout, self._slots
-        if slots and not slots.grows and (bound := env.expected_timeouts(self.num_steps)) is not None:
-            slots.reserve(bound)  # A curriculum may have changed the time limit.
-            slots.used = bound
+        if slots and not within_window:
+            slots.new_window(all_at_once=self._whole_window)
 
         def functions() -> dict[str, Callable[[], None]]:
             check_fits(self.policy, env.spec)

@@ -47,10 +47,14 @@ def run_episodes(
     check_fits(policy, env.spec)
     if env.no_final_obs:
         warnings.warn(f"{env.no_final_obs} So `obs` is the observation before the last step.", stacklevel=3)
+    modes = {module: module.training for module in policy.modules()}
+    policy.eval()
     try:
         with torch.no_grad():
             return _run(env, policy, count, inputs_of, max_steps, nonfinite, after_step)
     finally:
+        for module, training in modes.items():
+            module.training = training
         env.hand_back()
 
 

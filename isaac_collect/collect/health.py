@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import NonFiniteError, check_choice
+from isaac_collect.errors import DIVERGED, DivergenceError, NonFiniteError, check_choice
 from isaac_collect.tensors import Key, Leaves, dotted
 
 NONFINITE = ("skip", "raise")
 _LARGEST = 1e19  # Anything larger counts as infinite: its square would overflow.
 _LASTING_SHARE, _LASTING_WINDOWS = 0.1, 10
 _LOGGED_IN_FULL, _LOG_EVERY = 10, 100
+_OVERFLOW, _SUSPECT_OUTPUT = 2**62, 10_000  # of the actor
 
 log = logging.getLogger("isaac_collect")
 
@@ -22,6 +23,11 @@ def _is_finite(x: Tensor, leading: int = 1) -> Tensor:
     """Over all but the `leading` dimensions."""
     rows = x if x.dim() == leading + 1 else x.reshape(*x.shape[:leading], -1)
     return torch.linalg.vector_norm(rows if x.dtype == torch.float32 else rows.float(), dim=-1) < _LARGEST
+
+
+def largest_output(params: Tensor) -> Tensor:
+    """Of the actor, as a whole number. A logit of minus infinity only masks a choice."""
+    return params.nan_to_num(_OVERFLOW, _OVERFLOW, 0.0).abs().amax().clamp(max=_OVERFLOW).long()
 
 
 class Health:
@@ -65,6 +71,16 @@ class Health:
                 sound = sound & finite
         return sound
 
+    def screen_next_obs(self, next_obs: Leaves) -> Tensor:
+        """Zero the broken rows of [N, T, ...]. Returns which steps have none."""
+        sound = torch.ones_like(self._clean[0]).unsqueeze(1)
+        for key, clean in zip(self.keys, self._clean):
+            finite = _is_finite(x := next_obs[key], 2)
+            x.masked_fill_(~finite.view(*finite.shape, *[1] * (x.dim() - 2)), 0.0)
+            clean &= finite.all(1)
+            sound = sound & finite
+        return sound
+
     def summary(self) -> Tensor:
         """For each source, how many envs it broke in and the first of them. Starts the next count."""
         broken = (~self._clean).long()
@@ -75,23 +91,27 @@ class Health:
     def summary_size(self) -> int:
         return 2 * len(self._sources)
 
-    def explain(self, summary: list[int]) -> str:
+    def explain(self, summary: list[int], output: int = 0) -> str:
         """Where NaN or infinity was found, if anywhere. Raises if that is fatal."""
         found = "; ".join(
             f"{source} of env {first}" + (f" and {count - 1} more" if count > 1 else "")
             for source, count, first in zip(self._sources, summary[::2], summary[1::2])
             if count
         )
+        if found and output >= _OVERFLOW:
+            raise DivergenceError(f"The actor's output is NaN or infinite, although its input is finite. {DIVERGED}")
+        if found and output >= _SUSPECT_OUTPUT:
+            found += f". The actor's output reached {output:.0e}, so the cause may be a policy that has diverged"
         if found and self._fatal:
             raise NonFiniteError(
                 f"NaN or infinity in the {found}. Mend the task, or skip such steps with nonfinite=skip."
             )
         return found
 
-    def review(self, summary: list[int], dropped_steps: int, total_steps: int) -> None:
+    def review(self, summary: list[int], dropped_steps: int, total_steps: int, output: int) -> None:
         self.dropped_steps = dropped_steps
         self._sick_windows = self._sick_windows + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
-        if not (found := self.explain(summary)):
+        if not (found := self.explain(summary, output)):
             return
         if self._sick_windows >= _LASTING_WINDOWS:
             raise NonFiniteError(

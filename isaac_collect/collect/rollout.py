@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isaac_collect.batch import below
 from isaac_collect.collect.episodes import EpisodeCounter
-from isaac_collect.collect.health import Health
+from isaac_collect.collect.health import Health, largest_output
 from isaac_collect.collect.inbox import Inbox
 from isaac_collect.collect.slots import FinalSlots
 from isaac_collect.envs.base import Env
@@ -60,7 +60,7 @@ class Rollout:
         self._t = zeros(1, dtype=torch.int64)
         self._noise = zeros(n, policy.actor.distribution.size, dtype=torch.float32)
         self._flags = zeros(self.num_steps, _OWN_FLAGS + len(health.keys) + 1, n)
-        self.status = zeros(4 + health.summary_size, dtype=torch.int64)
+        self.status = zeros(5 + health.summary_size, dtype=torch.int64)
         # The window's first and last step stay uncompiled: they would double the compile time to speed up one step.
         self._store_and_act = compiled(self._both, compile)
 
@@ -148,7 +148,9 @@ class Rollout:
         self.health.note(finite.all(0))
         # A step counts only if its observation, its reward and the successor that it bootstraps from are finite.
         valid = real & obs_sound & finite[:, -1] & (finite[:, :-1].all(1) | terminated | truncated)
-        if self.slots:
+        if self._next_obs:
+            valid &= self.health.screen_next_obs(self._next_obs).T
+        elif self.slots:
             valid &= self.health.screen_slots(self.slots.obs, truncated)
         dropped = (real & ~valid).sum()
         if self._ends_early:  # The step before then ends the episode, and bootstraps from this step's observation.
@@ -160,8 +162,6 @@ class Rollout:
             "is_init": is_init,
         }.items():
             steps[name,].copy_(flag.T)
-        for key in self.health.keys if self._next_obs else ():
-            self._next_obs[key].nan_to_num_(0.0, 0.0, 0.0)
         self.episodes.finish(terminated, truncated)
         steps["log_prob",].copy_(self.policy.actor.distribution.log_prob(steps["action_params",], steps["action",]))
         copy_into(below(self.batch, "last_obs"), self.obs)
@@ -174,7 +174,8 @@ class Rollout:
         most_timeouts = truncated.sum(0).max()
         drawn = self.sampler.cursor if self.sampler else torch.zeros_like(dropped)
         lacking = ((terminated | truncated if self._next_obs else truncated) & ~has_final_obs).sum()
-        self.status.copy_(torch.cat([torch.stack([most_timeouts, drawn, dropped, lacking]), self.health.summary()]))
+        counts = torch.stack([most_timeouts, drawn, dropped, lacking, largest_output(steps["action_params",])])
+        self.status.copy_(torch.cat([counts, self.health.summary()]))
 
     def carried(self) -> dict[str, Any]:
         """The tensors that a checkpoint must hold for the running episodes to go on."""

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from isaac_collect.envs.base import Env, Step
+from isaac_collect.errors import UsageError
 from isaac_collect.policy.network import Network
 from isaac_collect.tensors import Leaves
 
@@ -36,8 +37,8 @@ class FinalSlots:
         self.used = 0  # the slots that the value pass evaluates
         expected = env.expected_timeouts(num_steps)
         self._reads_flags = expected is None and bool(critic.image_keys)
-        self.grows = env.reports_timeouts or self._reads_flags
-        self.reserve(expected if expected is not None else 1 if self.grows else num_steps)
+        self._grows = env.reports_timeouts or self._reads_flags
+        self.reserve(expected if expected is not None else 1 if self._grows else num_steps)
         self.used = 1 if expected is None else expected
 
     def reserve(self, timeouts: int) -> bool:
@@ -59,17 +60,31 @@ class FinalSlots:
         if self._reads_flags:
             timeouts = self._env.resolve_flags(step.terminated.bool(), step.truncated.bool())[1].cpu().numpy()
         if timeouts is None:
-            return False
+            return not self._grows and self.reserve(self._bound())  # The step may have shortened the time limit.
         self._host_count += timeouts
         return self.reserve(_rounded_up(int(self._host_count.max())))
 
     def use(self, timeouts: int) -> None:
         """Have the value pass cover this many time-outs per env."""
+        if self.capacity < min(timeouts + 1, self._num_steps):
+            raise UsageError(
+                f"An env timed out {timeouts} times in one window, more than its time limit allows. "
+                "Keep max_episode_length in a tensor, or change it only between windows."
+            )
         if timeouts > self.used:
             self.used = min(_rounded_up(timeouts), self.capacity)
 
-    def new_window(self) -> None:
+    def new_window(self, all_at_once: bool) -> None:
+        """With `all_at_once`, the value pass is in the window's graph, and cannot wait for the count."""
         self._host_count[:] = 0
+        if not self._grows or all_at_once:
+            self.reserve(self._bound())  # A curriculum may have changed the time limit.
+        if all_at_once:
+            self.used = self._bound()
+
+    def _bound(self) -> int:
+        bound = self._env.expected_timeouts(self._num_steps)
+        return self._num_steps if bound is None else bound
 
     def store(self, final: Leaves, truncated: Tensor) -> None:
         slot = self.count.clamp(max=self.capacity - 1)  # only a graph's warm-up gets that far

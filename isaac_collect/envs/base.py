@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.log import EnvLog
+from isaac_collect.envs.outside import WRAPPER, OutsideState
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Key, Leaves
@@ -51,6 +52,8 @@ class Env(ABC):
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
     finite_horizon = False
     quaternions: str | None = None  # the simulator's order
+    restarts = 0  # tells a collector that someone else has used the env
+    not_saved: str | None = None  # what a checkpoint cannot hold, for the user
 
     def __init__(self, unwrapped: Any, num_envs: int, spec: EnvSpec) -> None:
         self.unwrapped = unwrapped
@@ -61,7 +64,7 @@ class Env(ABC):
         self.truncation_wins = False
         self.clip_actions: float | None = None
         self.log = EnvLog()
-        self.restarts = 0  # tells a collector that someone else has used the env
+        self._outside = OutsideState(dict)
 
     def reset(self, inputs: TensorDict | None = None) -> Leaves:
         """Start a new episode in every env."""
@@ -116,20 +119,38 @@ class Env(ABC):
         return getattr(self.unwrapped, "episode_length_buf", None), getattr(self.unwrapped, "max_episode_length", None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"outside": self._outside.changes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Restore what can be restored. True if the running episodes can go on."""
+        self.load_curriculum(state)
         return False
+
+    def load_curriculum(self, state: dict[str, Any]) -> None:
+        """Only what outlives episodes, for an env with episodes and random streams of its own."""
+        self._outside.restore(state.get("outside", {}), self.device)
+
+    def load_wrappers(self, state: dict[str, Any]) -> None:
+        """Only the wrappers' part, such as the statistics without which a policy would see other observations."""
+        self._outside.restore(
+            {path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)}, self.device
+        )
+
+    def load_step_counter(self, steps: int | None) -> None:  # noqa: B027
+        """From another library's checkpoint, for a curriculum."""
 
     def close(self) -> None:
         """Let go of the env, which stays open and is as it was before `wrap`."""
-        if getattr(self.unwrapped, WRAPPER_ATTRIBUTE, None) is self:
-            delattr(self.unwrapped, WRAPPER_ATTRIBUTE)
+        release(self.unwrapped, self)
 
     def _own_action(self, action: Tensor) -> Tensor:
         """A copy that the simulator may keep or change."""
         return action.clone() if self.clip_actions is None else action.clamp(-self.clip_actions, self.clip_actions)
+
+
+def release(owner: Any, adapter: Env) -> None:
+    if vars(owner).get(WRAPPER_ATTRIBUTE) is adapter:
+        delattr(owner, WRAPPER_ATTRIBUTE)
 
 
 class BoxClip:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isaac_collect.devices import resolve_device
 from isaac_collect.envs.base import Env, Request, Step
-from isaac_collect.envs.spec import EnvSpec, as_groups, describe
+from isaac_collect.envs.spec import EnvSpec, as_groups, describe, per_env
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.tensors import Leaves
 
@@ -19,8 +19,9 @@ class ContractEnv(Env):
         check_count("num_envs", env.num_envs)
         device = resolve_device(env.device)
         obs, _ = _unpack(env.reset(), "reset", "obs, extras")
-        spec = EnvSpec(describe(as_groups(obs), env.num_envs, device), env.single_action_space, device)
+        spec = EnvSpec(describe(as_groups(obs), env.num_envs, device, env), env.single_action_space, device)
         super().__init__(env, env.num_envs, spec)
+        self.not_saved = f"the state of {type(env).__name__}, such as a curriculum"
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         obs, extras = self.unwrapped.reset()
@@ -34,8 +35,14 @@ class ContractEnv(Env):
         )
         extras = extras or {}
         self.log.add(extras)
-        final = extras.get("final_obs")
-        return Step(as_groups(obs), reward, terminated, truncated, None if final is None else as_groups(final))
+        final = extras.get("final_obs", extras.get("final_observation"))
+        return Step(
+            as_groups(obs),
+            per_env(reward),
+            per_env(terminated),
+            per_env(truncated),
+            None if final is None else as_groups(final),
+        )
 
 
 def _unpack(result: Any, method: str, names: str) -> tuple:

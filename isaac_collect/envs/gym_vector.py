@@ -1,18 +1,21 @@
 """Gymnasium vector envs, in numpy or torch, in all three autoreset modes."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Graph, OneOf, Sequence, Text
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import resolve_device
 from isaac_collect.envs.base import BoxClip, Env, Request, Step
-from isaac_collect.envs.spec import EnvSpec, as_groups, describe
+from isaac_collect.envs.outside import OutsideState, wrappers_of
+from isaac_collect.envs.spec import WIDER, EnvSpec, as_groups, describe, leaf_spaces, per_env
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Leaves, flatten, nest, select
+from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
 
 
 class GymnasiumEnv(Env):
@@ -24,14 +27,26 @@ class GymnasiumEnv(Env):
             raise UsageError("The vector env does not say how it resets. Set its metadata['autoreset_mode'].")
         # Vector envs share their metadata dict with the env class, so the attribute is the safer source.
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", mode))
+        spaces = leaf_spaces(getattr(env, "single_observation_space", None))
+        self._left_out = [key for key, space in spaces.items() if isinstance(space, Text | Sequence | Graph | OneOf)]
+        for key in self._left_out:
+            message = f"The observation {dotted(key)!r} is a {type(spaces[key]).__name__} space, and is left out."
+            if len(self._left_out) == len(spaces):
+                raise UsageError(f"{message} Nothing remains. Encode it as numbers, in a wrapper.")
+            warnings.warn(f"{message} To use it, encode it as numbers in a wrapper.", stacklevel=2)
+        outside = OutsideState(lambda: _wrappers(env))
         # An unseeded reset continues the env's random stream, so a seed that the user has set still decides the run.
-        first = as_groups(env.reset()[0])
+        first = self._groups(env.reset()[0])
         sample = next(iter(first.values()))
         self._torch_device = sample.device if isinstance(sample, Tensor) else None
         self.device = resolve_device(device or self._torch_device or "cpu")
-        fields = describe(self._tensors(first), env.num_envs, self.device)
+        fields = describe(self._tensors(first), env.num_envs, self.device, env)
         super().__init__(env, env.num_envs, EnvSpec(fields, env.single_action_space, self.device))
-        self._clip = BoxClip(self.spec)
+        self._clip, self._outside = BoxClip(self.spec), outside
+        self._action_dtype = np.dtype(env.single_action_space.dtype)
+        self._rounds = isinstance(env.single_action_space, Box) and self._action_dtype.kind != "f"
+        if isinstance(env.unwrapped, AsyncVectorEnv):
+            self.not_saved = "the statistics of wrappers in the worker processes, if there are any"
 
     def resets_late(self, with_inputs: bool) -> bool:
         return self._mode == AutoresetMode.NEXT_STEP and not with_inputs
@@ -45,19 +60,21 @@ class GymnasiumEnv(Env):
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         if inputs is None:
-            return self._tensors(as_groups(self.unwrapped.reset()[0]))
+            return self._tensors(self._groups(self.unwrapped.reset()[0]))
         return self._reset_each(np.ones(self.num_envs, bool), inputs)
 
     def step(self, action: Tensor, request: Request) -> Step:
         action = self._clip(self._own_action(action))
+        if self._rounds:  # A cast would cut towards zero.
+            action = action.round()
         if self._torch_device is None:
-            sent: Any = action.cpu().numpy().astype(self.single_action_space.dtype)
+            sent: Any = action.cpu().numpy().astype(self._action_dtype)
         else:
             sent = action.to(self._torch_device)
         raw, reward, terminated, truncated, info = self.unwrapped.step(sent)
-        obs = final = self._tensors(as_groups(raw))
-        reward = self._tensor(reward).float()
-        flags = torch.as_tensor(terminated).bool(), torch.as_tensor(truncated).bool()
+        obs = final = self._tensors(self._groups(raw))
+        reward = per_env(self._tensor(reward)).float()
+        flags = per_env(torch.as_tensor(terminated)).bool(), per_env(torch.as_tensor(truncated)).bool()
         done, timeouts = (flags[0] | flags[1]).cpu().numpy(), self.resolve_flags(*flags)[1].cpu().numpy()
         terminated, truncated = self._tensor(flags[0]), self._tensor(flags[1])
         if done.any():
@@ -72,14 +89,14 @@ class GymnasiumEnv(Env):
         return Step(obs, reward, terminated, truncated, final, timeouts)
 
     def _final_from_info(self, info: dict, obs: Leaves, done: np.ndarray) -> Leaves:
-        if "final_obs" not in info:
+        given = info.get("final_obs", info.get("final_observation"))  # the second in ManiSkill
+        if given is None:
             raise UsageError('The env ended an episode without info["final_obs"]. Add it, or use final_obs="early".')
-        given = info["final_obs"]
         if not (isinstance(given, np.ndarray) and given.dtype == object):
-            return self._tensors(as_groups(given))
+            return self._tensors(self._groups(given))
         final = {key: value.clone() for key, value in obs.items()}
         for index in np.flatnonzero(done):
-            for key, value in as_groups(given[index]).items():
+            for key, value in self._groups(given[index]).items():
                 final[key][index] = self._tensor(value)
         return final
 
@@ -94,13 +111,23 @@ class GymnasiumEnv(Env):
     def _reset_where(self, mask: np.ndarray, options: dict[str, Any]) -> Leaves:
         # A torch env that is a wrapper around a numpy one converts the mask back itself.
         sent = mask if self._torch_device is None else torch.as_tensor(mask, device=self._torch_device)
-        return self._tensors(as_groups(self.unwrapped.reset(options={**options, "reset_mask": sent})[0]))
+        return self._tensors(self._groups(self.unwrapped.reset(options={**options, "reset_mask": sent})[0]))
 
     def _tensor(self, value: Any) -> Tensor:
         """Always a copy: an env made with copy=False overwrites its arrays in a reset."""
-        if isinstance(value, Tensor):
-            return value.to(self.device, copy=True)
-        return torch.from_numpy(np.array(value)).to(self.device)
+        x = value.clone() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        return x.to(self.device, WIDER.get(x.dtype))
+
+    def _groups(self, obs: Any) -> dict:
+        groups = as_groups(obs)
+        return {key: x for key, x in groups.items() if not any(key[: len(k)] == k for k in self._left_out)}
 
     def _tensors(self, groups: dict) -> Leaves:
         return {key: self._tensor(value) for key, value in groups.items()}
+
+
+def _wrappers(env: VectorEnv) -> dict[str, Any]:
+    found = wrappers_of(env)
+    for index, single in enumerate(getattr(env.unwrapped, "envs", ())):
+        found |= {f"{name} of env {index}": wrapper for name, wrapper in wrappers_of(single).items()}
+    return found

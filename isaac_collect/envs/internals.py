@@ -2,12 +2,25 @@
 
 import importlib.metadata
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from isaac_collect.errors import UsageError
 
 _TESTED = {"isaaclab": ("3.0", "2.3"), "mjlab": ("1.6",)}
 _SOURCE_INSTALLS = {("isaaclab", "0.54"): "2.3"}  # what 2.3.2 calls itself there
+_ABSENT = object()
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 
 
 def internal(owner: Any, name: str) -> Any:

@@ -8,7 +8,6 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from isaac_collect.devices import forked_rng
 from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.internals import internal, warn_if_untested
 from isaac_collect.envs.rehearsal import class_names
@@ -57,10 +56,6 @@ class IsaacLabEnv(SimulatorEnv):
         obs = self._observation_of_a_reset(device)
         self._probe(lambda: self._compute(()), self._stateful(()))
         return obs
-
-    def _observation_of_a_reset(self, device: torch.device) -> Leaves:
-        with forked_rng(device):
-            return snapshot(as_groups(self._outer.reset()[0]))
 
     def _compute(self, groups: Iterable[str]) -> Leaves:
         if self._direct:

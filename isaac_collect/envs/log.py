@@ -2,8 +2,10 @@
 
 import numbers
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,11 +22,12 @@ class EnvLog:
     def clear(self) -> None:
         self._numbers: defaultdict[str, list[float]] = defaultdict(list)
         self._stacks: defaultdict[torch.device, list[tuple[list[str], Tensor]]] = defaultdict(list)
+        self._counts: defaultdict[str, int] = defaultdict(int)  # of the values that the sums above hold
 
     def add(self, extras: Any, count: bool = True) -> None:
         """Take a step's new values. Without `count`, only remember them as seen."""
-        terms = extras.get("log") or extras.get("episode")
-        if not isinstance(terms, dict):
+        terms = extras.get("episode") or extras.get("log")
+        if not isinstance(terms, Mapping):
             return
         fresh: defaultdict[torch.device, dict[str, Tensor]] = defaultdict(dict)
         for name, value in terms.items():
@@ -35,18 +38,23 @@ class EnvLog:
             if not count or (is_stale and not self.always_new):
                 continue
             if isinstance(value, Tensor) and value.numel():
-                fresh[value.device][name] = value.float().mean() if value.dim() else value
+                fresh[value.device][name] = value.float().sum() if value.dim() else value
+                self._counts[name] += value.numel()
             elif isinstance(value, (float, int, numbers.Real)):  # The first two are far quicker to test for.
                 self._numbers[name].append(float(value))
+                self._counts[name] += 1
+            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                self._numbers[name].append(float(value.sum()))
+                self._counts[name] += value.size
         self._last_dict = terms
         for device, values in fresh.items():
             self._stacks[device].append((list(values), torch.stack(list(values.values())).detach()))
 
     def means(self) -> dict[str, float]:
-        """The mean of each term since `clear`. One host read."""
+        """Each term's mean over all of its values since `clear`. One host read."""
         values = defaultdict(list, {name: list(seen) for name, seen in self._numbers.items()})
         for stacks in self._stacks.values():
             names = [name for step_names, _ in stacks for name in step_names]
             for name, value in zip(names, torch.cat([stack for _, stack in stacks]).tolist()):
                 values[name].append(value)
-        return {name: sum(seen) / len(seen) for name, seen in values.items()}
+        return {name: sum(sums) / self._counts[name] for name, sums in values.items() if self._counts[name]}

@@ -5,35 +5,29 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import resolve_device
-from isaac_collect.envs.base import Env, Request, Step
-from isaac_collect.envs.curriculum import load_curriculum, save_curriculum
+from isaac_collect.devices import forked_rng, resolve_device
+from isaac_collect.envs.base import Env, Request, Step, release
+from isaac_collect.envs.curriculum import configs_of, load_curriculum, not_saved, save_curriculum, step_counter_state
 from isaac_collect.envs.inference import make_tensors_writable
-from isaac_collect.envs.internals import internal
+from isaac_collect.envs.internals import internal, replaced
 from isaac_collect.envs.motion import apply_motion_frame, check_frames, motion_command
+from isaac_collect.envs.outside import OutsideState, wrappers_of
 from isaac_collect.envs.rehearsal import Rehearsal
 from isaac_collect.envs.scene_state import SceneState
-from isaac_collect.envs.spec import EnvSpec, as_groups, describe
+from isaac_collect.envs.spec import EnvSpec, as_groups, describe, per_env
+from isaac_collect.envs.wrappers import Wrappers
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Key, Leaves, snapshot
 
-_ABSENT = object()
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+# A simulator has an adapter for each of its wrappers, and they share the count.
+_RESTARTS = WeakKeyDictionary[Any, int]()
 
 
 class SimulatorEnv(Env):
@@ -42,20 +36,44 @@ class SimulatorEnv(Env):
     reports_timeouts = final_obs_is_costly = True
 
     def __init__(self, env: Any, scene: SceneState) -> None:
-        self.unwrapped, self._outer = env.unwrapped, _checked_wrappers(env)
+        self.unwrapped, self._outer = env.unwrapped, env
+        self._wrappers = Wrappers(env)
+        outside = OutsideState(lambda: wrappers_of(env) | configs_of(env.unwrapped), numbers_only=("env",))
         device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
         self._scene = scene
         save_curriculum(self.unwrapped)  # A name that it misses should show now, and not at the first checkpoint.
         make_tensors_writable(self._outer)  # Another library may have stepped it.
         self._loaded: dict[str, Any] | None = None
+        self._last_edited: Leaves | None = None  # kept only under a wrapper that edits observations
         self._rehearsal = Rehearsal(self.unwrapped, device)
         self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
         self.finite_horizon = bool(getattr(self.unwrapped.cfg, "is_finite_horizon", False))
-        fields = describe(self._first_observation(device), num_envs, device)
+        first = self._first_observation(device)
+        if self._wrappers.of_the_user:
+            first = self._observation_of_a_reset(device)
+        fields = describe(first, num_envs, device, env if self._wrappers.of_the_user else self.unwrapped)
         super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self._action_space(), device))
+        self._outside, self.not_saved = outside, not_saved(self.unwrapped)
+
+    @property
+    def restarts(self) -> int:  # type: ignore[override]
+        return _RESTARTS.get(self.unwrapped, 0)
+
+    @restarts.setter
+    def restarts(self, count: int) -> None:
+        _RESTARTS[self.unwrapped] = count
+
+    def _observation_of_a_reset(self, device: torch.device) -> Leaves:
+        """It also shows whether a wrapper edits observations, which a final observation would bypass."""
+        with forked_rng(device), self._wrappers.watching("reset"):
+            obs = snapshot(as_groups(self._outer.reset()[0]))
+        if self._wrappers.edited(obs):
+            self.no_final_obs = f"{self._wrappers.names} edits observations, and a final observation would bypass it."
+            self._last_edited = obs
+        return obs
 
     def _action_space(self) -> gymnasium.Space:
-        return self.unwrapped.single_action_space
+        return self._wrappers.action_space
 
     def _first_observation(self, device: torch.device) -> Leaves:
         """Learn the shapes, and whether observations can be computed without side effects."""
@@ -101,15 +119,15 @@ class SimulatorEnv(Env):
         self.log.add(extras, count=False)
         if inputs is not None and self.apply is None:
             self._scene.check_held(inputs)
-        return snapshot(as_groups(obs))  # as ordinary tensors
+        first = snapshot(as_groups(obs))  # as ordinary tensors
+        self._last_edited = self._last_edited and first
+        return first
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:
         action = self._own_action(action)
         if not self._needs_hook(request.final_keys, request.draw is not None):
-            obs, reward, terminated, truncated, extras = self._step_simulator(action)
-            self.log.add(extras)
-            return Step(as_groups(obs), reward, terminated, truncated, None)
+            return self._as_step(self._step_simulator(action), None, None)
 
         env, final, timeouts, resets = self.unwrapped, None, None, 0
 
@@ -122,21 +140,33 @@ class SimulatorEnv(Env):
                 # The env has just waited for the device to find its resets, so this read costs next to nothing.
                 timeouts = self.resolve_flags(env.reset_terminated, env.reset_time_outs)[1].cpu().numpy()
                 if self.no_final_obs:
-                    final = snapshot(as_groups(env.obs_buf))
+                    final = self._last_edited or snapshot(as_groups(env.obs_buf))
                 elif request.on_termination or timeouts.any():
                     self._before_final_obs(env_ids, hooks)
                     final = self._final_obs(request.final_keys)
             if request.draw is None:
                 return None
             with torch.inference_mode(False), torch.no_grad():  # The user's callables may keep what they compute.
-                return request.draw(env.reward_buf, env.reset_terminated, env.reset_time_outs, final or {})
+                return request.draw(per_env(env.reward_buf), env.reset_terminated, env.reset_time_outs, final or {})
 
-        with self._writing(before_reset), ExitStack() as hooks:
-            obs, reward, terminated, truncated, extras = self._step_simulator(action)
+        with self._writing(before_reset), ExitStack() as hooks, self._wrappers.watching("step"):
+            result = self._step_simulator(action)
+        step = self._as_step(result, final, timeouts)
         if request.draw and not resets:
-            self._check_nothing_ended(terminated, truncated)
+            self._check_nothing_ended(step.terminated, step.truncated)
+        if final is not None and not self.no_final_obs and self._wrappers.edited(step.obs):
+            raise UsageError(
+                f"{self._wrappers.names} edits the observations of a step, and a final observation would bypass it. "
+                'Use final_obs="early", which needs none.'
+            )
+        return step
+
+    def _as_step(self, result: tuple, final: Leaves | None, timeouts: Any) -> Step:
+        obs, reward, terminated, truncated, extras = result
         self.log.add(extras)
-        return Step(as_groups(obs), reward, terminated, truncated, final, timeouts)
+        groups = as_groups(obs)
+        self._last_edited = self._last_edited and snapshot(groups)
+        return Step(groups, per_env(reward), terminated, truncated, final, timeouts)
 
     def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
         return bool(final_keys) or draws
@@ -179,7 +209,7 @@ class SimulatorEnv(Env):
 
         def compute_and_reload(*args: Any, **kwargs: Any) -> None:
             compute(*args, **kwargs)
-            load_curriculum(self.unwrapped, state)
+            self._load(state)
 
         return replaced(manager, "compute", compute_and_reload)
 
@@ -214,21 +244,19 @@ class SimulatorEnv(Env):
             self._scene.check(example)
 
     def state_dict(self) -> dict[str, Any]:
-        return save_curriculum(self.unwrapped)
+        return save_curriculum(self.unwrapped) | super().state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
+    def load_curriculum(self, state: dict[str, Any]) -> None:
         with self._changing():
-            load_curriculum(self.unwrapped, state)
+            self._load(state)
         self._loaded = state
-        return False
 
+    def _load(self, state: dict[str, Any]) -> None:
+        super().load_curriculum(state)
+        load_curriculum(self.unwrapped, state)
 
-def _checked_wrappers(env: Any) -> Any:
-    layer = env
-    while layer is not env.unwrapped:
-        if not isinstance(layer, gymnasium.Wrapper) or isinstance(layer, gymnasium.ObservationWrapper):
-            raise UsageError(
-                f"{type(layer).__name__} changes what the env returns. Pass the env itself: env.unwrapped."
-            )
-        layer = layer.env
-    return env
+    def load_step_counter(self, steps: int | None) -> None:
+        load_curriculum(self.unwrapped, step_counter_state(self.unwrapped, steps))
+
+    def close(self) -> None:
+        release(self._wrappers.owner, self)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from isaac_collect.devices import load_generator, make_generator, mix_seed, resolve_device
 from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, BoxClip, Env, Request, Step
-from isaac_collect.envs.spec import EnvSpec, as_groups, check_per_env, describe
+from isaac_collect.envs.outside import OutsideState
+from isaac_collect.envs.spec import EnvSpec, as_groups, check_per_env, describe, per_env
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
 
@@ -74,10 +75,11 @@ class TaskEnv(Env):
         except (KeyError, AttributeError, TypeError):  # Its state exists only after a reset.
             task.reset(torch.ones(task.num_envs, dtype=torch.bool, device=task.device), None)
             first = task.observe()
-        fields = describe(as_groups(first), task.num_envs, task.device)
+        fields = describe(as_groups(first), task.num_envs, task.device, task)
         super().__init__(task, task.num_envs, EnvSpec(fields, task.single_action_space, task.device))
         self.capturable = task.capturable
         self._clip = BoxClip(self.spec)
+        self._outside = OutsideState(lambda: {"task": task}, skip=("state", "generator"))
         self._elapsed = torch.zeros(task.num_envs, dtype=torch.int64, device=task.device)
 
     def __getattr__(self, name: str) -> Any:
@@ -104,6 +106,7 @@ class TaskEnv(Env):
         result = task.step(self._clip(self._own_action(action)))
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated).")
+        result = per_env(result[0]), per_env(result[1])
         check_per_env(self.num_envs, reward=result[0], terminated=result[1])
         if result[0].dtype == torch.bool and result[1].is_floating_point():
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated), in that order.")
@@ -120,8 +123,10 @@ class TaskEnv(Env):
         task.reset(done, request.draw(reward, terminated, truncated, final) if request.draw else None)
         return Step(as_groups(task.observe()), reward, terminated, truncated, final)
 
-    def expected_timeouts(self, num_steps: int) -> int:
+    def expected_timeouts(self, num_steps: int) -> int | None:
         limit = self.unwrapped.max_episode_length
+        if isinstance(limit, Tensor):  # It can change within a window, unseen.
+            return None
         return 0 if limit is None else math.ceil(num_steps / limit)
 
     def check_inputs(self, example: TensorDict | None) -> None:
@@ -134,10 +139,12 @@ class TaskEnv(Env):
     def state_dict(self) -> dict[str, Any]:
         task = self.unwrapped
         state = {key: value for key, value in flatten(task.state).items() if isinstance(value, Tensor)}
-        return {"state": snapshot(state), "elapsed": self._elapsed.clone(), "generator": task.generator.get_state()}
+        own = {"state": snapshot(state), "elapsed": self._elapsed.clone(), "generator": task.generator.get_state()}
+        return own | super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         task = self.unwrapped
+        super().load_state_dict(state)
         load_generator(task.generator, state["generator"])
         if state["elapsed"].shape != self._elapsed.shape:
             return False

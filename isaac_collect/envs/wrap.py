@@ -18,6 +18,7 @@ from isaac_collect.envs.mjlab import MjlabEnv
 from isaac_collect.envs.rehearsal import class_names
 from isaac_collect.envs.simulator import SimulatorEnv
 from isaac_collect.envs.task import Task, TaskEnv
+from isaac_collect.envs.wrappers import Wrappers
 from isaac_collect.errors import UsageError, check_choice, check_number, unknown
 
 _WARP_ENVS = {"ManagerBasedRLEnvWarp", "DirectRLEnvWarp"}
@@ -74,12 +75,13 @@ def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
         bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv", *_WARP_ENVS}),
         "ManagerBasedRlEnv" in kinds,
     )
-    owner = core if is_isaac_lab or is_mjlab else env
-    wrapper = getattr(owner, "__dict__", {}).get(WRAPPER_ATTRIBUTE)
-    if wrapper is not None and wrapper.unwrapped is owner:
-        return wrapper
+    layers = Wrappers(env).layers if is_isaac_lab or is_mjlab else [env]
+    known = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
+    if known[0] is not None and known[0].unwrapped is layers[-1]:
+        return known[0]
     if "DirectMARLEnv" in kinds:
         raise UsageError(f"{type(core).__name__} is a multi-agent env. Use the task's single-agent form.")
+    wrapper: Env
     if is_isaac_lab:
         wrapper = IsaacWarpEnv(env) if kinds & _WARP_ENVS else IsaacLabEnv(env)
     elif is_mjlab:
@@ -95,5 +97,7 @@ def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
         )
     else:
         wrapper = ContractEnv(env)
-    setattr(owner, WRAPPER_ATTRIBUTE, wrapper)
+    for inner in [adapter for adapter in known[1:] if adapter][:1]:  # Options given before the env got its wrapper
+        wrap(wrapper, truncation_wins=inner.truncation_wins, apply=inner.apply, clip_actions=inner.clip_actions)
+    setattr(layers[0], WRAPPER_ATTRIBUTE, wrapper)
     return wrapper

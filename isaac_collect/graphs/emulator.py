@@ -31,7 +31,7 @@ class Recording(TorchDispatchMode):
     def __init__(self, function: Callable[[], None], replayable: bool) -> None:
         super().__init__()
         self._replayable = replayable
-        self.replay = Replay()
+        self.replay, self.writes = Replay(), 0
         self._signatures: list[_Signature] = []
         self._created: set[int] = set()
         self._scalars: dict[int, Tensor] = {}
@@ -50,6 +50,10 @@ class Recording(TorchDispatchMode):
     def __len__(self) -> int:
         return len(self._signatures)
 
+    @property
+    def older_storages(self) -> set[int]:
+        return set(self._outside)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = op._schema.name
@@ -59,6 +63,7 @@ class Recording(TorchDispatchMode):
             self._scalars[storage_id(args[0])] = args[0]
         pinned = self.replay.pin((args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)
+        self.writes += op._schema.is_mutable
         inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
         fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
         if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):

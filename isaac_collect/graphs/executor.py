@@ -1,22 +1,23 @@
 """Turns functions that take no arguments into graphs, and proves that the graphs do what the functions do."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from isaac_collect.errors import CaptureError, UsageError, check_choice, check_flag
 from isaac_collect.graphs.compiler import uncompiled
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.emulator import Recording
-from isaac_collect.graphs.fingerprint import fingerprint
+from isaac_collect.graphs.fingerprint import Fingerprint, fingerprint, first_change
+from isaac_collect.graphs.first_call import FirstCall
 from isaac_collect.graphs.journal import Journal
-from isaac_collect.graphs.saved import Saved
 
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
 _COMPARED_RUNS = 2
+_SUSPECT_RECAPTURES = 3  # in a row
 
 
 @dataclass
@@ -52,16 +53,18 @@ def resolve_execution(execution: str, device: torch.device) -> str:
 
 
 class Executor:
-    """The graphs of one component."""
+    """The graphs of one component. With `made_up_data`, their warm-up does not see what their first launch will."""
 
-    def __init__(self, execution: str, device: torch.device, compile: bool) -> None:
+    _not_captured = ("graphs", "_fingerprint", "_recaptures")
+
+    def __init__(self, execution: str, device: torch.device, compile: bool, made_up_data: bool = False) -> None:
         check_flag("compile", compile)
         self.mode = resolve_execution(execution, device)
         self.device = device
         self.graphs: dict[str, Graph] = {}
-        self._compile = compile
+        self._compile, self._made_up_data, self._recaptures = compile, made_up_data, 0
         self._cuda = CudaCapturer(device) if self.mode == "cuda_graph" else None
-        self._fingerprint: list | None = None
+        self._fingerprint: Fingerprint | None = None
 
     @property
     def captures(self) -> bool:
@@ -69,8 +72,17 @@ class Executor:
 
     def ensure(self, functions: Callable[[], dict[str, Callable[[], None]]], *watched: object) -> None:
         """Capture `functions()`, unless that was done and nothing that graphs freeze about `watched` has changed."""
-        if self._fingerprint is not None and (not self.captures or self._fingerprint == fingerprint(watched)):
-            return
+        if self._fingerprint is not None:
+            if not self.captures or self._fingerprint == (now := fingerprint(watched)):
+                self._recaptures = 0
+                return
+            self._recaptures += 1
+            if self._recaptures == _SUSPECT_RECAPTURES:
+                logging.getLogger("isaac_collect").warning(
+                    "Graphs are captured again and again, which is slow, since `%s` keeps changing. Keep it in a "
+                    "tensor, and change that in place.",
+                    first_change(self._fingerprint, now),
+                )
         self.invalidate()
         if cuda := self._cuda:
             cuda.new_pool()
@@ -86,14 +98,15 @@ class Executor:
         started = time.perf_counter()
         journal = Journal(self.device)
         try:
-            with uncompiled(), journal:
-                function()  # Unchecked, since a real capture also allows set-up on the first call.
-                first = Recording(function, replayable=False)
-            journal.undo()
-            with uncompiled(), journal:
-                recording = Recording(function, replayable=cuda is None)
-            journal.undo()
-            first.check_same(recording)
+            with uncompiled():
+                first_call = FirstCall(function, journal)  # Unchecked: a real capture also allows set-up there.
+                with journal:
+                    second = Recording(function, replayable=False)
+                with journal:
+                    recording = Recording(function, replayable=cuda is None)
+                journal.undo()
+                second.check_same(recording)
+                first_call.settle(name, recording.older_storages, recording.writes, self._made_up_data)
             if cuda:
                 recording.check_device(self.device)
                 replay = cuda.capture(function, journal.generators, journal.undo)
@@ -115,23 +128,12 @@ def _compare(name: str, function: Callable[[], None], replay: Callable[[], None]
         journal.undo()
         for _ in range(_COMPARED_RUNS):
             run()
-        outcomes.append([saved.summary() for saved in journal.saved])
+        outcomes.append([saved.summary() for saved in journal.saved.values()])
     journal.undo()
-    for saved, eager, replayed in zip(journal.saved, *outcomes):
-        if not _agree(saved, eager, replayed):
+    for saved, eager, replayed in zip(journal.saved.values(), *outcomes):
+        if not saved.agree(eager, replayed):
             raise CaptureError(
                 f"Replaying the graph {name!r} does not give what running its code gives. The code depends on Python "
                 "state (a counter, a random number, a branch) or rebinds a tensor. Keep state in tensors and change "
                 "them in place, or use execution=eager."
             )
-
-
-def _agree(saved: Saved, eager: Tensor, replayed: Tensor) -> bool:
-    differs = (eager != replayed) & ((eager == eager) | (replayed == replayed))
-    if not differs.any():
-        return True
-    if not saved.is_rounded:
-        return False
-    # Allow an error that is small beside what the runs changed.
-    error = (eager - replayed)[differs].double().norm()
-    return bool(error <= 1e-2 * (eager - saved.summary()).nan_to_num(0.0, 0.0, 0.0).double().norm())

@@ -1,49 +1,127 @@
-"""What a graph freezes about the objects it was captured from: addresses of tensors, and plain Python values."""
+"""What a graph freezes about the objects it was captured from: addresses of tensors, and plain Python values.
 
-from functools import partial
-from types import FunctionType, MethodType, ModuleType
+From an object the search goes on to its attributes and its class, and from a user's function to its closure, its
+defaults and the globals that it names.
+"""
+
+import numbers
+import sys
+from collections import deque
+from collections.abc import Iterable
+from enum import Enum
+from functools import cache, partial
+from logging import Logger
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-_MAX_DEPTH = 4  # Modules do not count towards it.
-_MAX_ITEMS = 256  # A longer container is data, not settings.
+Fingerprint = list[tuple[Any, Any]]  # a name, and what is frozen about its value
+
+_MAX_DEPTH = 12  # Modules do not count towards it.
+_MAX_ITEMS = 4096  # A longer container is data, not settings.
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tensordict", "gymnasium"}
+_PLAIN = (bool, int, float, str, bytes, type(None), numbers.Number, np.generic, Enum, range, slice)
 
 
-def fingerprint(watched: object) -> list:
-    found: list = []
-    _visit(watched, found, set(), 0)
+def fingerprint(watched: object) -> Fingerprint:
+    """Breadth first, so that each object is met by its shortest path."""
+    found: Fingerprint = []
+    seen: dict[int, object] = {}
+    queue: deque[tuple[Any, Any, int]] = deque([("", watched, 0)])
+    while queue:
+        name, value, depth = queue.popleft()
+        if isinstance(value, Tensor):
+            found.append((name, (value.data_ptr(), value.dtype, value.shape, value.requires_grad)))
+        elif isinstance(value, _PLAIN):
+            found.append((name, value if value == value else "nan"))
+        elif isinstance(value, np.ndarray):
+            found.append((name, value.tobytes() if value.size <= _MAX_ITEMS else id(value)))
+        else:
+            found.append((name, _identity(value)))
+            if id(value) not in seen and depth < _MAX_DEPTH:
+                seen[id(value)], depth = value, 1 if isinstance(value, nn.Module) else depth + 1
+                queue.extend((key if isinstance(key, str) else name, x, depth) for key, x in _children(value))
     return found
 
 
-def _visit(value: Any, found: list, seen: set[int], depth: int) -> None:
-    if isinstance(value, Tensor):
-        found.append((value.data_ptr(), value.dtype, value.shape, value.requires_grad))
-    elif value is None or isinstance(value, bool | int | float | str):
-        found.append(value if value == value else "nan")
-    elif id(value) not in seen and (depth <= _MAX_DEPTH or isinstance(value, nn.Module)):
-        seen.add(id(value))
-        for child in _children(value):
-            _visit(child, found, seen, 1 if isinstance(value, nn.Module) else depth + 1)
+def first_change(old: Fingerprint, new: Fingerprint) -> str:
+    return next((str(a[0]) for a, b in zip(old, new) if a != b), "a container's length")
 
 
-def _children(value: Any) -> list:
-    if isinstance(value, TensorDictBase):
-        return list(value.values(True, True))
-    if isinstance(value, dict | list | tuple):
-        if len(value) > _MAX_ITEMS:
-            return []
-        return list(value.values() if isinstance(value, dict) else value)
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, MethodType):
-        return [value.__self__]
+def _identity(value: object) -> object:
     if isinstance(value, FunctionType):
-        used_globals = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
-        return [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)] + used_globals
-    if isinstance(value, type | ModuleType):
+        return value.__code__
+    return value if isinstance(value, type | BuiltinFunctionType | torch.dtype) else None
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, TensorDictBase):
+        return value.items(True, True)
+    if isinstance(value, dict | list | tuple | deque | set | frozenset):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return list(items) if len(value) <= _MAX_ITEMS else []
+    if isinstance(value, partial):
+        return [(0, value.func), *enumerate(value.args), *value.keywords.items()]
+    if isinstance(value, MethodType):
+        return enumerate([value.__self__, value.__func__])
+    if isinstance(value, property | staticmethod | classmethod):
+        return [(0, value.fget if isinstance(value, property) else value.__func__)]
+    if isinstance(value, FunctionType):
+        return _of_function(value)
+    if isinstance(value, type):
+        return [pair for cls in _watched_bases(value) for pair in _of_class(cls)]
+    if isinstance(value, ModuleType | Logger):
         return []
     skipped = _MODULE_PLUMBING if isinstance(value, nn.Module) else getattr(type(value), "_not_captured", ())
-    return [child for name, child in getattr(value, "__dict__", {}).items() if name not in skipped]
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    attributes = slots | dict(getattr(value, "__dict__", {}))
+    return [(0, type(value)), *((name, x) for name, x in attributes.items() if name not in skipped)]
+
+
+def _package(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+@cache
+def _watched_bases(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if _package(base.__module__) not in _LIBRARIES]
+
+
+def _of_class(cls: type) -> list[tuple[str, Any]]:
+    is_ours = _package(cls.__module__) == "isaac_collect"  # Only a built-in task's constants can change.
+    return [
+        (name, x)
+        for name, x in vars(cls).items()
+        if (name.isupper() if is_ours else name == "__call__" or not name.startswith(("__", "_abc_")))
+    ]
+
+
+def _of_function(function: FunctionType) -> list[tuple[Any, Any]]:
+    code, scope = function.__code__, function.__globals__
+    cells = zip(code.co_freevars, function.__closure__ or ())
+    found: list[tuple[Any, Any]] = [(name, cell.cell_contents) for name, cell in cells if "empty" not in repr(cell)]
+    if _package(scope.get("__name__")) in _LIBRARIES | {"isaac_collect"}:
+        return found
+    found += [
+        *enumerate(function.__defaults__ or ()),
+        *(function.__kwdefaults__ or {}).items(),
+        *vars(function).items(),
+    ]
+    found += [(name, scope[name]) for name in _names(code) if name in scope]
+    modules: list[ModuleType] = []
+    for _, value in found:  # The list grows as it is read, for `package.settings.GAIN`.
+        if isinstance(value, ModuleType) and _package(value.__name__) not in _LIBRARIES and value not in modules:
+            modules.append(value)
+            found += [(name, vars(value)[name]) for name in _names(code) if name in vars(value)]
+    return found
+
+
+@cache
+def _names(code: CodeType) -> tuple[str, ...]:
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
+    return tuple(dict.fromkeys([*code.co_names, *inner]))

@@ -1,7 +1,5 @@
 """Run code, then undo every write it made to tensors that existed before, and every random draw."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,7 +36,7 @@ class Journal(TorchDispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._saved: dict[int, Saved] = {}
+        self.saved: dict[int, Saved] = {}  # the storages that have been written
         self._created: set[int] = set()
         self._streams: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._note_generator(torch.default_generator)
@@ -49,14 +47,9 @@ class Journal(TorchDispatchMode):
     def generators(self) -> list[torch.Generator]:
         return [generator for generator, _ in self._streams.values()]
 
-    @property
-    def saved(self) -> list[Saved]:
-        """The storages that have been written."""
-        return list(self._saved.values())
-
     def undo(self) -> None:
         with torch.no_grad():
-            for saved in self._saved.values():
+            for saved in self.saved.values():
                 saved.restore()
         for generator, state in self._streams.values():
             generator.set_state(state)
@@ -72,8 +65,8 @@ class Journal(TorchDispatchMode):
                 self._note_generator(value)
         for tensor in written_by(op, args, kwargs):
             key = storage_id(tensor)
-            if key not in self._saved and key not in self._created:
-                self._saved[key] = Saved(tensor)
+            if key not in self.saved and key not in self._created:
+                self.saved[key] = Saved(tensor)
         result = op(*args, **kwargs)
         inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
         self._created.update({storage_id(t) for t in tensors_in(result)} - inputs)
@@ -82,13 +75,3 @@ class Journal(TorchDispatchMode):
     def _note_generator(self, generator: torch.Generator) -> None:
         if generator_id(generator) not in self._streams:
             self._streams[generator_id(generator)] = (generator, generator.get_state())
-
-
-@contextmanager
-def undone(device: torch.device) -> Iterator[None]:
-    journal = Journal(device)
-    try:
-        with journal:
-            yield
-    finally:
-        journal.undo()

@@ -1,5 +1,7 @@
 """One storage as it was before a warm-up, held in little memory: a batch of images can fill most of a GPU."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -13,13 +15,29 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self._live = live = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
         self._is_large = live.nbytes >= _LARGE_BYTES and not live.is_meta and not live.is_complex()
-        self.is_rounded = live.is_cuda and live.is_floating_point()  # Some CUDA kernels add in no fixed order.
+        self._is_rounded = live.is_cuda and live.is_floating_point()  # Some CUDA kernels add in no fixed order.
         self._before: Tensor | None = None  # all zeros, as buffers are at start-up
         if not (self._is_large and is_zero(live)):
             self._before = live.to("cpu" if live.is_cuda and live.nbytes >= _HUGE_BYTES else live.device, copy=True)
 
     def restore(self) -> None:
         self._live.zero_() if self._before is None else self._live.copy_(self._before)
+
+    def zeroed(self) -> "Saved":
+        twin = copy.copy(self)
+        twin._before = None
+        return twin
+
+    def agree(self, expected: Tensor, found: Tensor) -> bool:
+        """Compares two summaries. The storage must be restored."""
+        differs = (expected != found) & ((expected == expected) | (found == found))
+        if not differs.any():
+            return True
+        if not self._is_rounded:
+            return False
+        # Allow an error that is small beside what the runs changed.
+        error = (expected - found)[differs].double().norm()
+        return bool(error <= 1e-2 * (expected - self.summary()).nan_to_num(0.0, 0.0, 0.0).double().norm())
 
     def summary(self) -> Tensor:
         """The values now. For a large storage, a weighted sum of each block of them, worked out in chunks."""

@@ -14,7 +14,7 @@ from isaac_collect.learn.config import PPOConfig
 from isaac_collect.policy.actor_critic import ActorCritic
 
 _BETAS, _EPSILON, _WEIGHT_DECAY, _RMSPROP_ALPHA = (0.9, 0.999), 1e-8, 0.01, 0.99  # torch.optim's defaults
-_LOWEST_RATE, _HIGHEST_RATE, _RATE_FACTOR = 1e-5, 1e-2, 1.5  # rsl_rl's schedule
+LOWEST_RATE, _HIGHEST_RATE, _RATE_FACTOR = 1e-5, 1e-2, 1.5  # rsl_rl's schedule
 
 
 def clipping_groups(policy: ActorCritic) -> list[list[nn.Parameter]]:
@@ -77,7 +77,7 @@ class FlatOptimizer:
 
         if config.schedule == "adaptive" and config.desired_kl is not None:
             lower, higher = (
-                (rate / _RATE_FACTOR).clamp(min=_LOWEST_RATE),
+                (rate / _RATE_FACTOR).clamp(min=LOWEST_RATE),
                 (rate * _RATE_FACTOR).clamp(max=_HIGHEST_RATE),
             )
             # On an update's first turn the policy has not moved, and any KL is rounding.
@@ -110,3 +110,16 @@ class FlatOptimizer:
             raise UsageError("The saved optimizer belongs to a policy of another size. Use the same policy settings.")
         for name, tensor in self.state.items():
             tensor.copy_(state[name])
+
+    def forget(self) -> None:
+        for tensor in (self._first, self._second, self._step):
+            tensor.zero_()
+
+    def adopt(self, adam: Mapping[str, Mapping[str, Tensor]], policy: ActorCritic) -> None:
+        """Take over the state of a torch.optim.Adam, by parameter name. Without it, the first steps are too large."""
+        names = {id(parameter): name for name, parameter in policy.named_parameters()}
+        entries = [adam[names[id(p)]] for p in self.parameters if names[id(p)] in adam]
+        if len(entries) == len(self.parameters):
+            self._first.copy_(torch.cat([entry["exp_avg"].flatten() for entry in entries]))
+            self._second.copy_(torch.cat([entry["exp_avg_sq"].flatten() for entry in entries]))
+            self._step.fill_(float(entries[0]["step"]))

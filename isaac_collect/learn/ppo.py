@@ -1,6 +1,5 @@
 """Proximal policy optimisation, with each minibatch as one graph."""
 
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -15,6 +14,7 @@ from isaac_collect.devices import load_generator, make_generator
 from isaac_collect.errors import UsageError, check_number, check_state, explaining_memory
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.graphs.executor import Executor, in_turn
+from isaac_collect.learn.alarms import Alarms
 from isaac_collect.learn.config import PPOConfig
 from isaac_collect.learn.gae import gae
 from isaac_collect.learn.inputs import BatchInputs
@@ -23,8 +23,6 @@ from isaac_collect.learn.minibatches import Minibatches
 from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic
 from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
-
-_SUSPECT_RATIO_ERROR = 0.3  # far beyond the rounding of TF32 and bf16
 
 
 class PPO:
@@ -52,7 +50,7 @@ class PPO:
         self.config = config = PPOConfig.from_settings(hyperparameters)
         self.policy, self._extra_loss = policy, extra_loss
         self._device = device = policy.version.device
-        self._executor = Executor(execution, device, compile)
+        self._executor = Executor(execution, device, compile, made_up_data=True)
         self._generator = make_generator("ppo", seed, device)
         self._world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         if self._world_size > 1:
@@ -74,7 +72,10 @@ class PPO:
                 raise UsageError(
                     f"The {role}'s memory is {ours}, and the batch's {theirs}. Use the collector's policy."
                 )
-        self._has_warned = False
+        self._alarms = Alarms(policy)
+        for module in policy.modules():  # `load_policy` gives eval mode, in which cuDNN's RNNs have no backward pass.
+            if isinstance(module, torch.nn.RNNBase) and not module.dropout:
+                module.train()
 
         num_envs, num_steps = fake_batch["steps"].shape
         self._minibatches = Minibatches(policy, num_envs, num_steps, config.num_mini_batches, extra_loss is not None)
@@ -209,6 +210,7 @@ class PPO:
             self._optimizer.message /= self._world_size
         self._skipped += self._compute_change(self._turn)
         self._optimizer.apply_change()
+        self.policy.actor.distribution.keep_in_range()
         self._turn += 1
 
     @torch.no_grad()
@@ -244,14 +246,9 @@ class PPO:
         means, rate = self._stats.mean(0), self._optimizer.state["learning_rate"]
         singles = torch.stack([self._stats[0, len(TERMS)], rate, self._skipped, means[-1]])
         names = (*TERMS, "first_ratio_error", "learning_rate", "skipped_updates", "extra_loss")
-        report = dict(zip(names, torch.cat([means[: len(TERMS)], singles]).tolist()))
-        if report["first_ratio_error"] > _SUSPECT_RATIO_ERROR and not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("isaac_collect").warning(
-                "Acting and learning disagree (first_ratio_error %.2g). The batch is old or from another policy, or "
-                "the network has dropout or batch norm.",
-                report["first_ratio_error"],
-            )
+        values = torch.cat([means[: len(TERMS)], singles, *self._alarms.outliers()]).tolist()
+        report = dict(zip(names, values))
+        self._alarms.review(report, values[len(names) :])
         if self._extra_loss is None:
             del report["extra_loss"]
         return report

@@ -1,6 +1,7 @@
 """The policy: an actor and a critic, and which observation groups each reads."""
 
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,11 +11,12 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, check_flag, check_number, import_named, unknown
 from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
 from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig, UserNetwork
+from isaac_collect.policy.reading import Reading, read
 from isaac_collect.tensors import Key, dotted, flatten
 
 ROLES = ("actor", "critic")
@@ -25,6 +27,10 @@ class ActorCritic(nn.Module):
 
     The arguments from `hidden_dims` to `cnn` set both networks. `actor` and `critic` each take a dict that overrides
     them, or a module of the user's own. In the dict, `network` gives such a module, or its class as "module:Class".
+
+    obs_shapes: the shape in which to read an observation, such as {"scan": [1, 17, 11]} for an image, or flat.
+    image_channels: "first" or "last". "auto" tells by the shape, and warns if that leaves doubt.
+    one_hot: give each choice of a Discrete observation an input.
     """
 
     version: Tensor
@@ -48,6 +54,9 @@ class ActorCritic(nn.Module):
         std_type: str = "scalar",
         state_dependent_std: bool = False,
         std_range: Sequence[float] = (1e-6, 1e6),
+        obs_shapes: Mapping[str, Any] | None = None,
+        image_channels: str = "auto",
+        one_hot: bool | None = None,
     ) -> None:
         super().__init__()
         self.spec = env if isinstance(env, EnvSpec) else wrap(env).spec
@@ -62,8 +71,19 @@ class ActorCritic(nn.Module):
         )
         self.obs_groups = _resolve_groups(self.spec, obs_groups or {})
         distribution = _distribution(self.spec, init_std, std_type, state_dependent_std, std_range)
-        self.actor = _build("actor", self._inputs("actor"), both, actor, distribution)
-        self.critic = _build("critic", self._inputs("critic"), both, critic, None)
+        keys = {role: self._keys(role) for role in ROLES}
+        fields = {key: self.spec.obs[key] for role in ROLES for key in keys[role]}
+        reading = read(fields, obs_shapes or {}, image_channels, one_hot)
+        self.actor = _build("actor", reading.of(keys["actor"]), both, actor, distribution)
+        self.critic = _build("critic", reading.of(keys["critic"]), both, critic, None)
+        if not reading.images and any(
+            isinstance(n, BuiltinNetwork) and n.config.cnn for n in (self.actor, self.critic)
+        ):
+            warnings.warn(
+                f"The cnn settings have no effect, since none of {', '.join(map(reading.describe, fields))} is read "
+                "as an image. Give one the shape [C, H, W] in obs_shapes.",
+                stacklevel=2,
+            )
         if share_cnn:
             builtin = isinstance(self.actor, BuiltinNetwork) and isinstance(self.critic, BuiltinNetwork)
             if (
@@ -79,15 +99,15 @@ class ActorCritic(nn.Module):
     def forward(self, *arguments: Any) -> None:
         raise UsageError("A policy is not called. Use action, memory = policy.actor.step(obs, memory).")
 
-    def _inputs(self, role: str) -> dict[Key, Field]:
-        return {key: f for name in self.obs_groups[role] for key, f in self.spec.obs.items() if _names(name, key)}
+    def _keys(self, role: str) -> list[Key]:
+        return list({key: None for name in self.obs_groups[role] for key in self.spec.obs if _names(name, key)})
 
     def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
         """Merge the batch's valid observations into the statistics, which change nowhere else."""
         for network in (self.actor, self.critic):
             if network.normalizer is not None:
-                x = network.vector(flatten(batch["steps", "obs"])).flatten(0, 1)
-                network.normalizer.update(x, batch["steps", "valid"].flatten(), distributed)
+                x = network.vector(flatten(batch["steps", "obs"]))
+                network.normalizer.update(x, batch["steps", "valid"], distributed)
 
 
 def check_fits(policy: ActorCritic, spec: EnvSpec) -> None:
@@ -111,12 +131,17 @@ def default_settings() -> dict[str, Any]:
     return {p.name: list(p.default) if isinstance(p.default, tuple) else p.default for p in parameters}
 
 
+def from_stored(spec: EnvSpec, settings: Mapping[str, Any]) -> ActorCritic:
+    """A run without `image_channels` is from a release that took the smaller end of a shape for the channels."""
+    return ActorCritic(spec, **{"image_channels": "fewest", **settings})
+
+
 def check_settings(settings: Mapping[str, Any]) -> None:
     """What can be checked before there is an env."""
     defaults = default_settings()
     for name in settings:
         check_choice("key", f"policy.{name}", (f"policy.{known}" for known in defaults))
-    for name in (*ROLES, "obs_groups", "cnn"):
+    for name in (*ROLES, "obs_groups", "cnn", "obs_shapes"):
         if not isinstance(settings.get(name) or {}, dict):
             raise UsageError(f"policy.{name} is a group of settings. Write policy.{name}.<name>=<value>.")
     NetworkConfig(**{name: settings.get(name, defaults[name]) for name in NetworkConfig.__dataclass_fields__})
@@ -162,20 +187,23 @@ def _distribution(
     return Gaussian(space.shape, init_std, std_type == "log", state_dependent, (max(std_range[0], 1e-6), std_range[1]))
 
 
-def _build(
-    role: str, inputs: dict[Key, Field], both: NetworkConfig, own: Any, distribution: Distribution | None
-) -> Network:
+def _build(role: str, reading: Reading, both: NetworkConfig, own: Any, distribution: Distribution | None) -> Network:
     settings = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
     for name in settings:
         check_choice(f"{role} setting", name, (*asdict(both), "network"))
     module = settings.pop("network", None)
     config = replace(both, **settings)
     if module is None:
-        return BuiltinNetwork(inputs, config, distribution)
-    if isinstance(module, str | type):
+        return BuiltinNetwork(reading, config, distribution)
+    if is_new := isinstance(module, str | type):
         factory = import_named(module) if isinstance(module, str) else module
         if not (isinstance(factory, type) and issubclass(factory, nn.Module)):
             raise UsageError(f"{role}.network={module} is not a torch.nn.Module class. Name one as module:Class.")
-        shapes = {dotted(key): field.shape for key, field in inputs.items()}
+        shapes = {dotted(key): reading.images.get(key, field).shape for key, field in reading.fields.items()}
         module = factory(shapes, 1 if distribution is None else distribution.width)
-    return UserNetwork(inputs, module, config.normalize_obs, distribution)
+    network = UserNetwork(replace(reading, one_hot=()), module, config.normalize_obs, distribution)
+    # An instance may be trained already, so the default init_std leaves it as it is.
+    is_asked_for = isinstance(distribution, Gaussian) and distribution.init_std != 1
+    if isinstance(distribution, Gaussian) and distribution.std_param is None and (is_new or is_asked_for):
+        network.initialise_std()
+    return network

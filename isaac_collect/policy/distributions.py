@@ -1,6 +1,7 @@
 """Action distributions as plain maths on a network's output, `params` [..., width]. None reads from the device."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,20 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class _SoftWalls(torch.autograd.Function):
+    """A clamp that lets a gradient through if it leads back inside."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: float, high: float) -> Tensor:
+        clamped = x.clamp(low, high)
+        ctx.save_for_backward(x - clamped)
+        return clamped
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return torch.where(gradient * ctx.saved_tensors[0] >= 0, gradient, 0.0), None, None
 
 
 class Gaussian(nn.Module):
@@ -19,21 +34,32 @@ class Gaussian(nn.Module):
         super().__init__()
         self.shape, self.size, self.log = shape, math.prod(shape), log
         self.width = self.size * (2 if state_dependent else 1)
-        self.initial = math.log(init_std) if log else float(init_std)
+        self.init_std, self.initial = init_std, math.log(init_std) if log else float(init_std)
         self.bounds = tuple(math.log(b) if log else float(b) for b in std_range)
         self.std_param = None if state_dependent else nn.Parameter(torch.full((self.size,), self.initial))
 
     def initialise(self, last_layer: nn.Linear) -> None:
         with torch.no_grad():
-            last_layer.weight[self.size :] = 0.0
-            last_layer.bias[self.size :] = self.initial
+            if self.std_param is None:
+                last_layer.weight[-self.size :] = 0.0
+                last_layer.bias[-self.size :] = self.initial
+
+    def describe(self) -> str:
+        kind = ("state-dependent " if self.std_param is None else "") + ("log " if self.log else "")
+        return f"Gaussian {list(self.shape)} with a {kind}deviation"
 
     def shared_std(self) -> Tensor | None:
         """The standard deviation, if all states share one. The batch then stores it once per env."""
         return None if self.std_param is None else self._std(self.std_param)
 
+    def keep_in_range(self) -> None:
+        """After an optimizer's step. Beyond its bounds, the deviation would get no gradient ever again."""
+        if self.std_param is not None:
+            self.std_param.clamp_(*self.bounds)
+
     def _std(self, raw: Tensor) -> Tensor:
-        raw = raw.clamp(*self.bounds)
+        is_learning = self.std_param is None and raw.requires_grad
+        raw = _SoftWalls.apply(raw, *self.bounds) if is_learning else raw.clamp(*self.bounds)
         return raw.exp() if self.log else raw
 
     def _split(self, params: Tensor, shared_std: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -81,6 +107,12 @@ class Categorical(nn.Module):
         self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
 
     def initialise(self, last_layer: nn.Linear) -> None:
+        pass
+
+    def describe(self) -> str:
+        return f"choices {self.counts}"
+
+    def keep_in_range(self) -> None:
         pass
 
     def shared_std(self) -> None:

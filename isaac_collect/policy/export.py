@@ -1,57 +1,27 @@
-"""ONNX and TorchScript, with the names and shapes of Isaac Lab's exports. Each is checked before it is kept."""
+"""ONNX and TorchScript, with the names and shapes of rsl_rl's exports. Each is checked before it is kept."""
 
 import copy
+import io
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from isaac_collect.errors import UsageError, require
 from isaac_collect.graphs.compiler import uncompiled
 from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.deployed import CHECKED_STEPS, Deployed
 from isaac_collect.policy.network import BuiltinNetwork, Network
-from isaac_collect.policy.torchscript import Stateless, WithHidden, WithHiddenAndCell
-from isaac_collect.tensors import Leaves, dotted, nest
+from isaac_collect.policy.torchscript import Stateless, WithHidden, WithHiddenAndCell, WithImages
+from isaac_collect.tensors import dotted
 
-_CHECKED_STEPS, _TOLERANCE, _OPSET = 100, 1e-4, 18
-
-
-class _Deployed(nn.Module):
-    """(obs, images..., memory..., [time_step]) -> (actions, memory..., [the reference motion]), for one robot."""
-
-    def __init__(self, actor: Network, motion: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.actor, self.motion_names = actor, list(motion)
-        self.fresh = {key: x.detach() for key, x in actor.fresh_memory(1).items()}
-        self.layers_first = isinstance(actor, BuiltinNetwork)  # [layers, 1, hidden], as torch's RNNs have it
-        self.obs_names = ["obs"] * bool(actor.vector_keys) + ["_".join(key) for key in actor.image_keys]
-        self.memory_names = ["_".join(key) for key in self.fresh]
-        for name, frames in motion.items():
-            self.register_buffer(name, frames)
-
-    def pack_obs(self, obs: Leaves) -> list[Tensor]:
-        vector = [self.actor.vector(obs)] if self.actor.vector_keys else []
-        return vector + [obs[key] for key in self.actor.image_keys]
-
-    def pack_memory(self, memory: Leaves) -> list[Tensor]:
-        return [memory[key].transpose(0, 1) if self.layers_first else memory[key] for key in self.fresh]
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        actor, rest, obs = self.actor, list(inputs), {}
-        if actor.vector_keys:
-            shapes = [torch.Size(actor.inputs[key].shape) for key in actor.vector_keys]
-            parts = rest.pop(0).split([shape.numel() for shape in shapes], 1)
-            obs = {key: part.reshape(-1, *shape) for key, part, shape in zip(actor.vector_keys, parts, shapes)}
-        obs |= {key: rest.pop(0) for key in actor.image_keys}
-        memory = {key: rest.pop(0).transpose(0, 1) if self.layers_first else rest.pop(0) for key in self.fresh}
-        params, memory = actor(obs, memory)
-        motion = [getattr(self, name) for name in self.motion_names]
-        frames = [x[rest[0].long().squeeze(-1).clamp(max=len(x) - 1)] for x in motion]
-        return actor.distribution.mode(params), *self.pack_memory(memory), *frames
+_TOLERANCE = 1e-4
+_OPSET, _IR_VERSION = 18, 8  # The lowest IR version for this opset. onnxruntime reads both from 1.14 on.
 
 
 def export_policy(policy: ActorCritic, folder: Path, deployment: dict[str, Any]) -> list[str]:
@@ -63,8 +33,8 @@ def export_policy(policy: ActorCritic, folder: Path, deployment: dict[str, Any])
         lines = [_keep_if_right(folder / "policy.onnx", lambda path: _export_onnx(actor, path, deployment))]
         if not hasattr(torch.jit, "script"):
             return [*lines, "No policy.pt: this version of torch has no TorchScript."]
-        if (actor.recurrent and not isinstance(actor, BuiltinNetwork)) or actor.image_keys:
-            return [*lines, "No policy.pt: Isaac Lab's TorchScript form has no place for images or custom memory."]
+        if actor.recurrent and (actor.image_keys or not isinstance(actor, BuiltinNetwork)):
+            return [*lines, "No policy.pt: rsl_rl's TorchScript has no form for custom memory, or memory with images."]
         return [*lines, _keep_if_right(folder / "policy.pt", lambda path: _export_torchscript(actor, path))]
 
 
@@ -80,75 +50,102 @@ def _keep_if_right(path: Path, write: Callable[[Path], float]) -> str:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return f"Wrote {path}. Over {_CHECKED_STEPS} steps it matches the policy to {error:.1e}."
-
-
-def _random_obs(actor: Network, generator: torch.Generator) -> Leaves:
-    obs = {}
-    for key, field in actor.inputs.items():
-        x = torch.randn(1, *field.shape, generator=generator)
-        obs[key] = (255 * x.sigmoid()).to(torch.uint8) if field.dtype == torch.uint8 else x
-    return obs
-
-
-def _largest_error(model: _Deployed, act: Callable[[list[Tensor]], Tensor]) -> float:
-    actor, generator = model.actor, torch.Generator().manual_seed(0)
-    memory, errors = actor.initial_memory(1), []
-    for _ in range(_CHECKED_STEPS):
-        obs = _random_obs(actor, generator)
-        expected, memory = actor.step(nest(obs), memory)
-        errors.append(((act(model.pack_obs(obs)) - expected).abs() / expected.abs().clamp(min=1)).max())
-    return float(torch.stack(errors).max())
-
-
-def _example(model: _Deployed) -> list[Tensor]:
-    inputs = model.pack_obs(_random_obs(model.actor, torch.Generator())) + model.pack_memory(model.fresh)
-    return [x.contiguous().clone() for x in inputs] + [torch.zeros(1, 1)] * bool(model.motion_names)
+    return f"Wrote {path}. Over {CHECKED_STEPS} steps it matches the policy to {error:.1e}."
 
 
 def _export_onnx(actor: Network, path: Path, deployment: dict[str, Any]) -> float:
     onnx, runtime, _ = (require(name, "export") for name in ("onnx", "onnxruntime", "onnxscript"))
-    model = _Deployed(actor, deployment.get("motion", {})).eval()
+    model = Deployed(actor, deployment.get("motion", {})).eval()
     inputs = [
         *model.obs_names,
         *(f"{name}_in" for name in model.memory_names),
         *["time_step"] * bool(model.motion_names),
     ]
     outputs = ["actions", *(f"{name}_out" for name in model.memory_names), *model.motion_names]
-    example = _example(model)
+    example = model.example()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     options: dict[str, Any] = {"opset_version": _OPSET, "dynamo": True, "external_data": False, "verbose": False}
     torch.onnx.export(model, tuple(example), str(path), input_names=inputs, output_names=outputs, **options)
 
-    graph = onnx.load(str(path))
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with paths of the machine that exported
+    saved = onnx.load(str(path))
+    _strip_notes(saved)
+    saved.ir_version = _IR_VERSION
+    if not actor.vector_keys:  # rsl_rl's has an empty `obs` even so. Its default value makes it optional.
+        saved.graph.input.insert(0, onnx.helper.make_tensor_value_info("obs", onnx.TensorProto.FLOAT, [1, 0]))
+        saved.graph.initializer.append(onnx.numpy_helper.from_array(torch.zeros(1, 0).numpy(), "obs"))
+    onnx.helper.set_model_props(saved, _metadata(actor, deployment))
+    onnx.save(saved, str(path))
+    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+    def step(obs: list[Tensor], memory: list[Tensor]) -> list[Tensor]:
+        given = [*obs, *memory, *example[len(obs) + len(memory) :]]
+        return list(map(torch.from_numpy, session.run(None, {name: x.numpy() for name, x in zip(inputs, given)})))
+
+    return model.largest_error(step)
+
+
+def _strip_notes(message: Any) -> None:
+    """The exporter's notes hold stack traces, with paths of this machine. They also need a newer IR version."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _strip_notes(inner)
+
+
+def _metadata(actor: Network, deployment: dict[str, Any]) -> dict[str, str]:
     metadata = {"obs_groups": ",".join(map(dotted, actor.inputs)), **deployment.get("metadata", {})}
+    if not deployment.get("describes_the_actor") and actor.vector_keys != [("actor",)]:
+        # A checkpoint without that mark describes the group `actor`, whatever its policy reads.
+        metadata = {name: text for name, text in metadata.items() if not name.startswith("observation_")}
     if deployment.get("clip_actions") is not None:
         metadata["clip_actions"] = str(deployment["clip_actions"])
-    onnx.helper.set_model_props(graph, metadata)
-    onnx.save(graph, str(path))
-
-    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    carried = [x.numpy() for x in example[len(model.obs_names) :]]
-
-    def act(obs: Sequence[Tensor]) -> Tensor:
-        action, *rest = session.run(None, dict(zip(inputs, [*(x.numpy() for x in obs), *carried])))
-        carried[: len(model.memory_names)] = rest[: len(model.memory_names)]
-        return torch.from_numpy(action)
-
-    return _largest_error(model, act)
+    return metadata
 
 
 def _export_torchscript(actor: Network, path: Path) -> float:
-    """Like Isaac Lab's: `module(obs)` keeps its memory inside, and `module.reset()` clears it."""
-    model = _Deployed(actor, {})
-    example = _example(model)
-    kind = (Stateless, WithHidden, WithHiddenAndCell)[len(model.memory_names)]
+    """Like rsl_rl's: `module(obs)` keeps its memory inside, and `module.reset()` clears it."""
+    model = Deployed(actor, {})
+    example, names = model.example(), ("hidden_state", "cell_state")[: len(model.memory_names)]
+    kind = WithImages if actor.image_keys else (Stateless, WithHidden, WithHiddenAndCell)[len(names)]
     torch.jit.export(kind.reset)
-    module = kind(torch.jit.trace(model, tuple(example)))
-    for name, state in zip(("hidden_state", "cell_state"), example[1:]):
+    if actor.image_keys:
+        module = kind(torch.jit.trace(_ImagesAsList(model), _vector_and_images(actor, example)))
+    else:
+        module = kind(torch.jit.trace(model, tuple(example)))
+    for name, state in zip(names, example[1:]):
         module.register_buffer(name, state)
-    torch.jit.script(module).save(str(path))
+    _save_without_sources(torch.jit.script(module), path)
     loaded = torch.jit.load(str(path))
-    return _largest_error(model, lambda obs: loaded(*obs))
+
+    def step(obs: list[Tensor], memory: list[Tensor]) -> list[Tensor]:
+        for name, state in zip(names, memory):
+            getattr(loaded, name).copy_(state)
+        action = loaded(*(_vector_and_images(actor, obs) if actor.image_keys else obs))
+        return [action, *(getattr(loaded, name) for name in names)]
+
+    return model.largest_error(step)
+
+
+class _ImagesAsList(torch.nn.Module):
+    def __init__(self, model: Deployed) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, vector: Tensor, images: list[Tensor]) -> tuple[Tensor, ...]:
+        return self.model(*[vector] * bool(self.model.actor.vector_keys), *images)
+
+
+def _vector_and_images(actor: Network, obs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    return (obs[0], obs[1:]) if actor.vector_keys else (torch.zeros(1, 0), obs)
+
+
+def _save_without_sources(module: Any, path: Path) -> None:
+    """The debug records hold source code and paths of this machine, and no runtime needs them."""
+    content = io.BytesIO()
+    torch.jit.save(module, content)
+    with zipfile.ZipFile(content) as whole, zipfile.ZipFile(path, "w") as kept:
+        for name in whole.namelist():
+            if not name.endswith(".debug_pkl"):
+                kept.writestr(name, whole.read(name))

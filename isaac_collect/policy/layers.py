@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isaac_collect.envs.spec import Field
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.graphs.compiler import is_fused
+from isaac_collect.policy.reading import Image
 
 
 class _FusedELU(torch.autograd.Function):
@@ -46,7 +46,6 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "mish": nn.Mish,
     "identity": nn.Identity,
 }
-_SMALLEST_IMAGE_SIDE = 8
 
 
 def mlp(input_dim: int, hidden_dims: Sequence[int], output_dim: int, activation: str) -> nn.Sequential:
@@ -94,27 +93,13 @@ class CNNConfig:
         return values
 
 
-def _channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) >= 3 and shape[-1] < shape[-3]
-
-
-def is_image(field: Field) -> bool:
-    """[C, H, W] or [H, W, C], also with frames in front; or [H, W] in uint8. Anything else is flattened."""
-    shape = field.shape
-    if len(shape) < (2 if field.dtype == torch.uint8 else 3):
-        return False
-    return min(shape[-3:-1] if _channels_last(shape) else shape[-2:]) >= _SMALLEST_IMAGE_SIDE
-
-
 class CNN(nn.Sequential):
     """Images [..., *shape] -> features [..., output_dim]. uint8 is scaled to [0, 1]."""
 
-    def __init__(self, field: Field, config: CNNConfig) -> None:
+    def __init__(self, image: Image, config: CNNConfig) -> None:
         super().__init__()
-        self._shape, self._channels_last = field.shape, _channels_last(field.shape)
-        size = list(field.shape[-3:-1] if self._channels_last else field.shape[-2:])
-        channels = math.prod(field.shape) // math.prod(size)
-        self._planes = (channels, *size)
+        self._image = image
+        channels, *size = self._planes = image.planes
         names = ("output_channels", "kernel_size", "stride", "dilation", "norm", "max_pool")
         for out, kernel, stride, dilation, norm, max_pool in zip(*map(config.per_layer, names)):
             reach = dilation * (kernel - 1) + 1
@@ -126,7 +111,9 @@ class CNN(nn.Sequential):
             channels, size = out, [(s + 2 * p - reach) // stride + 1 for s, p in zip(size, pad)]
             if min(size) < 1:
                 raise UsageError(
-                    f"The CNN shrinks a {list(field.shape)} image to nothing. Use smaller kernels or strides."
+                    f"The CNN shrinks an image of {image.planes[1]} x {image.planes[2]} to nothing. Use smaller "
+                    f"kernels or strides, or set image_channels if {list(image.shape)} has its channels at the other "
+                    "end."
                 )
             if norm == "layer":
                 self.append(nn.LayerNorm([channels, *size]))
@@ -140,8 +127,8 @@ class CNN(nn.Sequential):
         self.output_dim = channels * math.prod(size)
 
     def forward(self, image: Tensor) -> Tensor:
-        leading = image.shape[: image.dim() - len(self._shape)]
-        x = image.movedim(-1, -3) if self._channels_last else image
-        x = x.reshape(-1, *self._planes)
+        leading = image.shape[: image.dim() - len(self._image.stored)]
+        x = image.reshape(-1, *self._image.shape)
+        x = (x.movedim(-1, -3) if self._image.channels_last else x).reshape(-1, *self._planes)
         x = x / 255.0 if x.dtype == torch.uint8 else x.float()
         return super().forward(x).reshape(*leading, self.output_dim)

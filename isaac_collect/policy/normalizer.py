@@ -7,25 +7,48 @@ from torch import Tensor, nn
 from isaac_collect.tensors import select
 
 _EPSILON = 1e-2  # rsl_rl's, so that its checkpoints give the same actions
+_OUTLIER_FACTOR, _LEAST_OUTLIER = 10, 1.5  # A flag is never an outlier.
+_FEWEST_ENVS, _ENVS_PER_OUTLIER = 4, 1000
 
 
 class Normalizer(nn.Module):
     mean: Tensor
     var: Tensor
     count: Tensor
+    outliers: Tensor  # for each input, how far out the last batch's outlier lay, or 0
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("var", torch.ones(width))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("outliers", torch.zeros(width), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / (self.var.sqrt() + _EPSILON)
 
+    def _tamed(self, x: Tensor, valid: Tensor) -> Tensor:
+        """Clamp readings that lie ten times as far out as those of nearly all other envs, and as the deviation.
+
+        One reading of 1e6 would otherwise flatten its input for the rest of the run. A real change of scale shows in
+        many envs, and passes.
+        """
+        if len(x) < _FEWEST_ENVS:  # Then steps are compared.
+            x, valid = x.flatten(0, 1).unsqueeze(1), valid.reshape(-1, 1)
+        centre = select(valid[:, 0], x[:, 0], torch.nan).nanmedian(0).values
+        centre = torch.where(centre.isnan(), self.mean, centre)
+        x = select(valid, x, centre)
+        reach = torch.maximum(x.amax(1) - centre, centre - x.amin(1))
+        ranked = reach.topk(min(len(x), 2 + len(x) // _ENVS_PER_OUTLIER), 0).values
+        usual = torch.maximum(ranked[-1], self.var.sqrt())
+        limit = (_OUTLIER_FACTOR * usual).clamp(min=_LEAST_OUTLIER)
+        self.outliers.copy_(torch.where(ranked[0] > limit, ranked[0], 0.0))
+        return x.clamp_(centre - limit, centre + limit)
+
     @torch.no_grad()
     def update(self, x: Tensor, valid: Tensor, distributed: bool) -> None:
-        """Merge in the rows of x [n, width] that are `valid`, from all ranks if `distributed`."""
+        """Merge in the steps of x [N, T, width] that are `valid`, from all ranks if `distributed`."""
+        x, valid = self._tamed(x, valid).flatten(0, 1), valid.flatten()
         count = valid.sum()
         total = select(valid, x, 0.0).sum(0)
         if distributed:

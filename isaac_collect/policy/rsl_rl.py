@@ -1,6 +1,8 @@
-"""Checkpoints of rsl_rl, in its old and its current layout."""
+"""Checkpoints of rsl_rl, from 1.0 on."""
 
 import re
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,83 +11,185 @@ from torch import Tensor
 
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic
+from isaac_collect.policy.distributions import Gaussian
 
-# their name -> ours.
-_OLD = [
+# their name -> ours, in this order
+_RENAMES = [
+    (r"_orig_mod\.", ""),
+    (r"^student(?=[._])", "actor"),
     (r"^(actor|critic)\.(\d+)\.", r"\1.mlp.\2."),
-    (r"^memory_a\.", "actor.rnn."),
+    (r"^memory_[as]\.", "actor.rnn."),
     (r"^memory_c\.", "critic.rnn."),
-    (r"^(actor|critic)_obs_normalizer\.", r"\1.obs_normalizer."),
-    (r"^(log_std|std)$", r"actor.distribution.\1_param"),
-]
-_CURRENT = [
+    (r"^(actor|critic)_(obs_normalizer|cnns)\.", r"\1.\2."),
+    (r"^(?:actor\.)?(log_std|std)$", r"actor.distribution.\1_param"),
     (r"\.rnn\.rnn\.", ".rnn."),
     (r"\.obs_normalizer\._?", ".normalizer."),
-    (r"^actor\.(std|log_std)$", r"actor.distribution.\1_param"),
 ]
+_KNOWN = (
+    r"(actor|critic)\.(mlp\.\d+\.\w+|rnn\.\w+|cnns\..+|normalizer\.(mean|var|count)|distribution\.(log_)?std_param)"
+)
+_STD, _LOG_STD = "actor.distribution.std_param", "actor.distribution.log_std_param"
+_SEPARATE_NORMALIZERS = {  # before rsl_rl 3
+    "obs_norm_state_dict": "actor",
+    "critic_obs_norm_state_dict": "critic",
+    "privileged_obs_norm_state_dict": "critic",
+}
+_SETTLED_COUNT = 10**8  # for a normaliser that saved no count: one batch must not replace its statistics
+_LEAST_PLAIN_STD = 0.05  # The bias of a deviation stays near init_std, and that of its log near 0 or below.
 
 
-def _read(path: str) -> dict[str, Tensor]:
-    """Both networks' tensors, under our names."""
+def _load(path: str) -> dict[str, Any]:
     if not Path(path).is_file():
         raise UsageError(f"init_from={path} is not a file. Name one of rsl_rl's model_<iteration>.pt files.")
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise UsageError(
-            f"{path} is damaged, or holds more than tensors and plain values. Use rsl_rl's model_<iteration>.pt."
+            f"{path} is damaged, is an export, or holds more than tensors and plain values. "
+            "Use rsl_rl's model_<iteration>.pt."
         ) from error
-    if isinstance(saved, dict) and "model_state_dict" in saved:
-        state, renames = dict(saved["model_state_dict"]), _OLD + _CURRENT[:2]
+    return saved if isinstance(saved, dict) else {}
+
+
+def _their_tensors(saved: dict[str, Any], path: str) -> dict[str, Tensor]:
+    if "log_alpha" in saved:
+        raise UsageError(f"{path} is a checkpoint of rsl_rl's SAC. init_from takes those of PPO and distillation.")
+    if "model_state_dict" in saved:
         separate = {
-            "actor": ["obs_norm_state_dict"],
-            "critic": ["critic_obs_norm_state_dict", "privileged_obs_norm_state_dict"],
+            f"{role}.obs_normalizer.{name}": x
+            for key, role in _SEPARATE_NORMALIZERS.items()
+            for name, x in saved.get(key, {}).items()
         }
-        for role, names in separate.items():  # before rsl_rl 3
-            state |= {f"{role}.obs_normalizer.{k}": v for name in names for k, v in saved.get(name, {}).items()}
-    elif isinstance(saved, dict) and all(f"{role}_state_dict" in saved for role in ROLES):
-        state = {f"{role}.{k}": v for role in ROLES for k, v in saved[f"{role}_state_dict"].items()}
-        renames = _CURRENT
-    else:
-        raise UsageError(f"{path} is not a checkpoint of rsl_rl's PPO. To continue a run of ours, use resume=.")
-    for pattern, ours in renames:
-        state = {re.sub(pattern, ours, name): value for name, value in state.items()}
+        return {**saved["model_state_dict"], **separate}
+    for models in (ROLES, ("student",)):
+        if all(f"{model}_state_dict" in saved for model in models):
+            return {f"{model}.{name}": x for model in models for name, x in saved[f"{model}_state_dict"].items()}
+    raise UsageError(f"{path} is not a checkpoint of rsl_rl's PPO. To continue a run of ours, use resume=.")
+
+
+def _under_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    for pattern, ours in _RENAMES:
+        state = {re.sub(pattern, ours, name): x for name, x in state.items()}
     for role in ROLES:
         groups = dict.fromkeys(name.split(".")[2] for name in state if name.startswith(f"{role}.cnns."))
         for index, group in enumerate(groups):
-            state = {name.replace(f"{role}.cnns.{group}.", f"{role}.cnns.{index}."): v for name, v in state.items()}
-    return {name: value for name, value in state.items() if not name.endswith("normalizer.std")}
+            state = {name.replace(f"{role}.cnns.{group}.", f"{role}.cnns.{index}."): x for name, x in state.items()}
+        if f"{role}.normalizer.mean" in state:
+            state.setdefault(f"{role}.normalizer.count", torch.tensor(_SETTLED_COUNT))
+    return {
+        name: x.squeeze(0) if ".normalizer." in name else x
+        for name, x in state.items()
+        if not name.endswith("normalizer.std")
+    }
 
 
-def infer_settings(path: str) -> dict[str, Any]:
-    """The policy settings that the weights reveal. The activation is not among them."""
-    state, settings = _read(path), dict[str, Any]()
-    for role in ROLES:
-        widths = [len(v) for name, v in state.items() if re.fullmatch(rf"{role}\.mlp\.\d+\.weight", name)]
-        settings[role] = {"hidden_dims": widths[:-1], "normalize_obs": f"{role}.normalizer.mean" in state, "rnn": None}
-        if layers := [v for name, v in state.items() if name.startswith(f"{role}.rnn.weight_hh")]:
-            gates, hidden = layers[0].shape
-            settings[role] |= {
-                "rnn": "lstm" if gates == 4 * hidden else "gru",
-                "rnn_hidden_dim": hidden,
-                "rnn_num_layers": len(layers),
-            }
-    kinds = [
-        kind for kind, name in (("scalar", "std"), ("log", "log_std")) if f"actor.distribution.{name}_param" in state
-    ]
-    return settings | {"state_dependent_std": not kinds} | ({"std_type": kinds[0]} if kinds else {})
+class RslRlCheckpoint:
+    """Of a distillation checkpoint, only the student is taken, as the actor."""
 
+    def __init__(self, path: str) -> None:
+        saved = _load(path)
+        theirs = _their_tensors(saved, path)
+        self.path, self.is_student = path, any(name.startswith("student") for name in theirs)
+        self.roles = ("actor",) if self.is_student else ROLES
+        unused = ("teacher", "memory_t", "critic") if self.is_student else ()
+        self.weights = _under_our_names({name: x for name, x in theirs.items() if not name.startswith(unused)})
+        self._refuse_other_networks()
 
-def load_rsl_rl_weights(policy: ActorCritic, path: str) -> None:
-    state, ours = _read(path), policy.state_dict()
-    if getattr(policy.actor.distribution, "log", False) and "actor.distribution.log_std_param" in state:
-        state["actor.distribution.std_param"] = state.pop("actor.distribution.log_std_param")
-    state = {name: v.squeeze(0) if ".normalizer." in name and v.dim() == 2 else v for name, v in state.items()}
-    for name in sorted((ours.keys() | state.keys()) - {"version"}):
-        here, there = (list(side[name].shape) if name in side else "absent" for side in (ours, state))
-        if here != there:
+        optimizer = {} if self.is_student else saved.get("optimizer_state_dict") or {}
+        rates = [group["lr"] for group in optimizer.get("param_groups", ())]
+        self.learning_rate = float(rates[0]) if rates else None
+        self._optimizer_state = optimizer.get("state", {})
+        infos = saved.get("infos")  # mjlab's runner keeps the env's step counter there.
+        self.step_counter = infos.get("env_state", {}).get("common_step_counter") if isinstance(infos, dict) else None
+
+    def _refuse_other_networks(self) -> None:
+        foreign = [
+            name
+            for name, x in self.weights.items()
+            if not re.fullmatch(_KNOWN, name) or (re.fullmatch(r"\w+\.mlp\.\d+\.weight", name) and x.dim() != 2)
+        ]
+        if foreign:
+            what = "a squashed Gaussian" if any("range_scale" in name for name in foreign) else "a network of its own"
             raise UsageError(
-                f"{path} does not fit this policy: {name} is {there} there, and {here} here. "
-                "Use the task, observation groups and policy settings that it was trained with."
+                f"{self.path} has {what} ({', '.join(foreign[:4])}), which isaac_collect lacks. "
+                "init_from takes rsl_rl's MLP, RNN and CNN models with a Gaussian."
             )
-    policy.load_state_dict(state | {"version": ours["version"]})
+
+    def policy_settings(self, std_type_is_set: bool) -> dict[str, Any]:
+        """What the weights reveal. The activation and a CNN's strides are not among it."""
+        settings: dict[str, Any] = {role: self._network_settings(role) for role in self.roles}
+        if _STD in self.weights or _LOG_STD in self.weights:
+            return settings | {"state_dependent_std": False, "std_type": "scalar" if _STD in self.weights else "log"}
+        if not std_type_is_set:
+            self._check_std_is_plain()
+        return settings | {"state_dependent_std": True}
+
+    def _layers(self, role: str, part: str) -> list[Tensor]:
+        return [x for name, x in self.weights.items() if re.fullmatch(rf"{role}\.mlp\.\d+\.{part}", name)]
+
+    def _network_settings(self, role: str) -> dict[str, Any]:
+        settings = {
+            "hidden_dims": [len(x) for x in self._layers(role, "weight")[:-1]],
+            "normalize_obs": f"{role}.normalizer.mean" in self.weights,
+            "rnn": None,
+        }
+        if layers := [x for name, x in self.weights.items() if name.startswith(f"{role}.rnn.weight_hh")]:
+            gates, hidden = layers[0].shape
+            kind = "lstm" if gates == 4 * hidden else "gru"
+            return settings | {"rnn": kind, "rnn_hidden_dim": hidden, "rnn_num_layers": len(layers)}
+        return settings
+
+    def _check_std_is_plain(self) -> None:
+        biases = self._layers("actor", "bias")
+        doubt = (
+            f"{self.path} has no deviation of its own, so its actor outputs one. The file does not say whether as a "
+            "log, so set policy.std_type to scalar or log, as it was trained."
+        )
+        if not biases or not (biases[-1].chunk(2)[-1] > _LEAST_PLAIN_STD).all():
+            raise UsageError(f"{doubt} An actor with a Beta distribution, or with none, cannot be imported.")
+        warnings.warn(f"{doubt} Its weights look like scalar, which is used.", stacklevel=2)
+
+    def load_into(self, policy: ActorCritic) -> None:
+        ours = policy.state_dict()
+        kept = {name: x for name, x in ours.items() if not name.startswith(self.roles)}
+        state = self._with_std_for(policy.actor.distribution) | kept
+        for name in sorted(ours.keys() | state.keys()):
+            here, there = (list(side[name].shape) if name in side else "absent" for side in (ours, state))
+            if here != there:
+                what = "The student of the distillation checkpoint " * self.is_student + self.path
+                raise UsageError(
+                    f"{what} does not fit this policy: {name} is {there} there, and {here} here. "
+                    "Use the task, observation groups and policy settings that it was trained with."
+                )
+        policy.load_state_dict(
+            kept | {name: x for name, x in state.items() if name not in kept}
+        )  # A CNN may be shared.
+        if self.is_student:
+            warnings.warn(
+                f"{self.path} is from distillation. Its student becomes the actor, and the critic is untrained.",
+                stacklevel=2,
+            )
+
+    def _with_std_for(self, gaussian: Any) -> dict[str, Tensor]:
+        state = dict(self.weights)
+        if not isinstance(gaussian, Gaussian) or not state.keys() & {_STD, _LOG_STD}:
+            return state
+        if (_LOG_STD in state) == gaussian.log:
+            raw = state.pop(_LOG_STD if gaussian.log else _STD)
+        else:
+            raw = state.pop(_STD).clamp(min=1e-30).log() if gaussian.log else state.pop(_LOG_STD).exp()
+        if not torch.equal(raw, raw.clamp(*gaussian.bounds)):
+            warnings.warn(
+                f"The deviation in {self.path} lies outside policy.std_range, and is clamped to it.", stacklevel=3
+            )
+        return state | {_STD: raw}
+
+    def adam_state(self) -> Mapping[str, Mapping[str, Tensor]]:
+        """By our names of the parameters. Empty unless the file has Adam's moments for just these parameters."""
+        names = [name for name in self.weights if ".normalizer." not in name]
+        entries = [self._optimizer_state[index] for index in sorted(self._optimizer_state)]
+        if [getattr(entry.get("exp_avg"), "shape", None) for entry in entries] != [
+            self.weights[n].shape for n in names
+        ]:
+            return {}
+        return {_STD if name == _LOG_STD else name: entry for name, entry in zip(names, entries)}

@@ -1,4 +1,4 @@
-"""The shells that give a traced policy the interface of Isaac Lab's TorchScript exports."""
+"""The shells that give a traced policy the interface of rsl_rl's TorchScript exports."""
 
 from typing import Any
 
@@ -11,10 +11,16 @@ class Stateless(nn.Module):
         self.traced = traced
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.traced(obs)[0]
+        actions = self.traced(obs.reshape(-1, obs.shape[-1]))[0]
+        return actions.reshape(obs.shape[:-1] + actions.shape[1:])
 
     def reset(self) -> None:
         pass
+
+
+class WithImages(Stateless):
+    def forward(self, obs: Tensor, images: list[Tensor]) -> Tensor:  # type: ignore[override]
+        return self.traced(obs, images)[0]
 
 
 class WithHidden(Stateless):

@@ -42,6 +42,7 @@ class Sampler(InputSource):
         self._rank, self._world_size = dataset.shard
         self._device, self._failed = env.device, dataset.failed
         self._table = for_env(dataset, env).map(lambda column: column[self._rank :: self._world_size])
+        self._digest = dataset._table.digest()
         self._on_device = dataset._fits_on(env.device)
         self._order = Order(dataset, env.device if self._on_device else torch.device("cpu"))
         self._learns = dataset.order == "failures"
@@ -115,6 +116,7 @@ class Sampler(InputSource):
             "order": self._order.state_dict(self._queue[: 0 if self._draws_late else None]),
             "row": self.row.clone(),
             "shard": shard,
+            "digest": self._digest,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
@@ -122,6 +124,9 @@ class Sampler(InputSource):
         saved = (state["order"]["kind"], state["order"]["size"], state["shard"])
         if saved != (self._order.kind, self._order.size, [self._rank, self._world_size]):
             warnings.warn("The dataset's size, order or shard has changed, so its order starts anew.", stacklevel=2)
+            return False
+        if state.get("digest", self._digest) != self._digest:
+            warnings.warn("The dataset's rows have changed since the save, so its order starts anew.", stacklevel=2)
             return False
         self._order.load_state_dict(state["order"])
         self._refill(len(self._queue))

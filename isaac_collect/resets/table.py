@@ -1,6 +1,7 @@
 """Rows of reset inputs, stored by column: numbers as tensors, anything else as lists of objects."""
 
 import numbers
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,14 @@ class Table:
     @property
     def columns(self) -> dict[Key, Any]:
         return {**self.numbers, **self.objects}
+
+    def digest(self) -> int:
+        """A checksum of the numbers and the text. Other objects have no form that is the same in every process."""
+        texts = {key: [x for x in column if isinstance(x, str)] for key, column in sorted(self.objects.items())}
+        digest = zlib.crc32(ascii(texts).encode())
+        for _, column in sorted(self.numbers.items()):
+            digest = zlib.crc32(column.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, digest)
+        return digest
 
     @classmethod
     def from_columns(cls, source: Mapping | TensorDictBase, origin: str) -> "Table":

@@ -1,10 +1,13 @@
 """A task's registered rsl_rl agent config, as our settings."""
 
 import dataclasses
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 from isaac_collect.errors import UsageError
 from isaac_collect.learn.config import PPOConfig
+from isaac_collect.policy.actor_critic import ROLES
 
 _RUNNER = {
     "num_steps_per_env": "num_steps_per_env",
@@ -17,6 +20,15 @@ _NETWORK = {"hidden_dims": "hidden_dims", "activation": "activation", "obs_norma
 _RNN = {"rnn_type": "rnn", "rnn_hidden_dim": "rnn_hidden_dim", "rnn_num_layers": "rnn_num_layers"}
 _OLD_NOISE = {"init_noise_std": "init_std", "noise_std_type": "std_type", "state_dependent_std": "state_dependent_std"}
 _NOISE = {name: name for name in ("init_std", "std_type", "std_range")}
+_RNN_CLASSES = ("RNNModel", "ActorCriticRecurrent")
+_PARTS = ("algorithm", "policy", "actor", "critic", "obs_groups", "empirical_normalization")
+_OPTIONS = ("init_at_random_ep_len", "torch_compile_mode")
+# Where rsl_rl runs, logs and resumes. The launcher has keys of its own for that, and always checks for NaN.
+_BOOKKEEPING = (
+    *("device", "experiment_name", "run_name", "logger", "neptune_project", "wandb_project", "wandb_tags"),
+    *("upload_model", "resume", "load_run", "load_checkpoint", "check_for_nan"),
+)
+_RUNNERS_FILES = ("save", "load", "export")  # how the names of methods begin that cannot change the training
 DROPPABLE = {"symmetry_cfg": "symmetry", "rnd_cfg": "RND (random network distillation)"}
 _MISSING = type(dataclasses.MISSING)  # Configs hold copies of MISSING, so `is` does not find it.
 
@@ -46,12 +58,47 @@ def _check_class(config: dict[str, Any], *known: str) -> None:
         raise _unsupported(f"distillation ({name})" if "Distillation" in str(name) else f"the custom class {name}")
 
 
+def _check_fields(part: str, config: dict[str, Any], known: Collection[str]) -> None:
+    """A field that is None, False or empty switches nothing on."""
+    for name, value in config.items():
+        if name not in (*known, "class_name") and value is not False and value not in (None, "", [], {}):
+            raise _unsupported(f"the setting {part}{name}")
+
+
+def check_runner(runner: type | None) -> None:
+    """An mjlab task can bring a runner class, which we do not run."""
+    for kind in getattr(runner, "__mro__", ())[:-1]:
+        if kind.__module__.startswith(("mjlab.", "rsl_rl.runners.on_policy")):
+            continue
+        methods = [name for name, x in vars(kind).items() if callable(x)]
+        is_on_policy = any(base.__name__ == "OnPolicyRunner" for base in kind.__mro__[1:])
+        if not is_on_policy or any(not name.startswith(_RUNNERS_FILES) for name in methods):
+            raise _unsupported(f"its own runner class {kind.__name__}")
+        warnings.warn(f"The task's runner class {kind.__name__} is not used, nor its {methods}.", stacklevel=2)
+
+
+def _rnn(model: dict[str, Any]) -> dict[str, Any]:
+    kind = model.get("rnn_type") or ("lstm" if model.get("class_name") in _RNN_CLASSES else None)
+    return _renamed(model, _RNN) | {"rnn": kind.lower()} if kind else {}
+
+
+def _cnn(cnn: dict[str, Any]) -> dict[str, Any]:
+    if all(isinstance(value, dict) for value in cnn.values()):
+        if any(value != next(iter(cnn.values())) for value in cnn.values()):
+            raise _unsupported("a different cnn_cfg for each image")
+        cnn = next(iter(cnn.values()))
+    if not cnn.get("flatten", True):
+        raise _unsupported("a CNN whose output is not flattened")
+    return {"stride": 1} | {name: value for name, value in cnn.items() if name != "flatten"}  # rsl_rl's default
+
+
 def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     """`overrides` are the user's ppo.* settings: ppo.symmetry_cfg=null or ppo.rnd_cfg=null drops that part."""
     agent = _plain(agent_config)
     algorithm = agent.get("algorithm", {})
     _check_class(agent, "OnPolicyRunner")
     _check_class(algorithm, "PPO")
+    _check_fields("", agent, (*_RUNNER, *_PARTS, *_OPTIONS, *_BOOKKEEPING))
     for name, what in DROPPABLE.items():
         if algorithm.get(name) is not None and (overrides or {}).get(name, True) is not None:
             raise UsageError(
@@ -59,43 +106,39 @@ def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[
                 f"add ppo.{name}=null."
             )
     ppo = {name: value for name, value in algorithm.items() if name in PPOConfig.__dataclass_fields__}
-    for name in (
-        algorithm.keys() - ppo.keys() - {"class_name", "share_cnn_encoders", "grad_reduce_bucket_mb", *DROPPABLE}
-    ):
-        raise _unsupported(f"the setting algorithm.{name}")
+    _check_fields("algorithm.", algorithm, (*ppo, "share_cnn_encoders", "grad_reduce_bucket_mb", *DROPPABLE))
     if ppo.get("desired_kl", 0) is None:
         ppo["schedule"] = "fixed"
 
     is_old = "policy" in agent and "actor" not in agent
     policy = _from_old_layout(agent) if is_old else _from_new_layout(agent)
     groups = {"actor" if key == "policy" else key: names for key, names in (agent.get("obs_groups") or {}).items()}
-    if groups := {role: groups[role] for role in ("actor", "critic") if role in groups}:
+    if groups := {role: groups[role] for role in ROLES if role in groups}:
         policy["obs_groups"] = groups
     if algorithm.get("share_cnn_encoders"):
         policy["share_cnn"], policy["critic"]["cnn"] = True, policy["actor"].get("cnn")
     return _renamed(agent, _RUNNER) | {
         "stagger": agent.get("init_at_random_ep_len", True),
+        "compile": bool(agent.get("torch_compile_mode")),
         "policy": policy,
         "ppo": ppo,
     }
 
 
 def _from_new_layout(agent: dict[str, Any]) -> dict[str, Any]:
-    policy = {}
-    for role in ("actor", "critic"):
+    policy: dict[str, Any] = {}
+    for role in ROLES:
         model = agent.get(role, {})
         _check_class(model, "MLPModel", "RNNModel", "CNNModel")
-        policy[role] = _renamed(model, _NETWORK) | (_renamed(model, _RNN) if model.get("rnn_type") else {})
-        if cnn := model.get("cnn_cfg"):
-            if all(isinstance(value, dict) for value in cnn.values()):
-                if any(value != next(iter(cnn.values())) for value in cnn.values()):
-                    raise _unsupported("a different cnn_cfg for each image")
-                cnn = next(iter(cnn.values()))
-            policy[role]["cnn"] = {name: value for name, value in cnn.items() if name != "flatten"}
+        _check_fields(f"{role}.", model, (*_NETWORK, *_RNN, *_OLD_NOISE, "cnn_cfg", "distribution_cfg", "stochastic"))
+        policy[role] = _renamed(model, _NETWORK) | _rnn(model)
+        if model.get("cnn_cfg"):
+            policy[role]["cnn"], policy["image_channels"] = _cnn(model["cnn_cfg"]), "first"
     noise = agent.get("actor", {}).get("distribution_cfg")
     if not noise:
         return policy | _renamed(agent.get("actor", {}), _OLD_NOISE)
     _check_class(noise, "GaussianDistribution", "HeteroscedasticGaussianDistribution")
+    _check_fields("actor.distribution_cfg.", noise, (*_NOISE, "learn_std"))
     if noise.get("learn_std") is False:
         raise _unsupported("a fixed standard deviation (learn_std=False)")
     return policy | _renamed(noise, _NOISE) | {"state_dependent_std": "Hetero" in noise.get("class_name", "")}
@@ -104,12 +147,15 @@ def _from_new_layout(agent: dict[str, Any]) -> dict[str, Any]:
 def _from_old_layout(agent: dict[str, Any]) -> dict[str, Any]:
     old = agent["policy"]
     _check_class(old, "ActorCritic", "ActorCriticRecurrent")
+    per_role = [f"{role}_{name}" for role in ROLES for name in ("hidden_dims", "obs_normalization")]
+    _check_fields("policy.", old, (*_OLD_NOISE, *_RNN, *per_role, "activation", "rnn_hidden_size"))
+    old = _renamed(old, {"rnn_hidden_size": "rnn_hidden_dim"}) | old  # its name before rsl_rl 2.3
     policy = _renamed(old, _OLD_NOISE)
-    for role in ("actor", "critic"):
+    for role in ROLES:
         names = {
             f"{role}_hidden_dims": "hidden_dims",
             "activation": "activation",
             f"{role}_obs_normalization": "normalize_obs",
         }
-        policy[role] = _renamed(agent, {"empirical_normalization": "normalize_obs"}) | _renamed(old, names | _RNN)
+        policy[role] = _renamed(agent, {"empirical_normalization": "normalize_obs"}) | _renamed(old, names) | _rnn(old)
     return policy

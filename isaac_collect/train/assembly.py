@@ -17,8 +17,7 @@ from isaac_collect.envs.motion import apply_motion_frame
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, import_named
 from isaac_collect.learn.ppo import PPO
-from isaac_collect.policy.actor_critic import ActorCritic
-from isaac_collect.policy.rsl_rl import load_rsl_rl_weights
+from isaac_collect.policy.actor_critic import ActorCritic, from_stored
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.ranks import Ranks
@@ -73,12 +72,9 @@ def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], 
     return lambda ended: ~torch.stack([manager.get_term(name) for name in success]).any(0)
 
 
-def build_policy(config: TrainConfig, env: Env, fresh: bool = True) -> ActorCritic:
+def build_policy(config: TrainConfig, env: Env) -> ActorCritic:
     torch.manual_seed(config.seed)
-    policy = ActorCritic(env, **config.policy)
-    if fresh and config.init_from:
-        load_rsl_rl_weights(policy, config.init_from)
-    return policy
+    return from_stored(env.spec, config.policy)
 
 
 def build_collector(

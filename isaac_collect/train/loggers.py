@@ -32,11 +32,13 @@ class _Wandb:
                 "wandb is not reachable or has no login (%s). Logging offline; upload with `wandb sync`.", error
             )
             self._run = wandb.init(**options | {"mode": "offline"})
-        self._folder = folder
+        # wandb drops a step that it has seen. So its step also counts the iterations that a resume does again.
+        self._folder, self._redone = folder, folder.dropped_iterations()
+        self._run.define_metric("*", step_metric="iteration")
         self.attach(folder.config_path)
 
     def write(self, iteration: int, values: dict[str, float]) -> None:
-        self._run.log(values, step=iteration)
+        self._run.log(values, step=iteration + self._redone)
 
     def attach(self, path: Path) -> None:
         # wandb keeps a config.yaml of its own, so ours goes below the run folder's name.
@@ -44,8 +46,8 @@ class _Wandb:
             glob.escape(str(path.resolve())), base_path=str(self._folder.path.resolve().parent), policy="now"
         )
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, exit_code: int) -> None:
+        self._run.finish(exit_code=exit_code)
 
 
 class _TensorBoard:
@@ -60,7 +62,7 @@ class _TensorBoard:
     def attach(self, path: Path) -> None:
         self._writer.flush()
 
-    def close(self) -> None:
+    def close(self, exit_code: int) -> None:
         self._writer.close()
 
 
@@ -92,5 +94,5 @@ class Loggers:
     def attach(self, path: Path) -> None:
         self._each(lambda name: self._open[name].attach(path))
 
-    def close(self) -> None:
-        self._each(lambda name: self._open[name].close())
+    def close(self, exit_code: int) -> None:
+        self._each(lambda name: self._open[name].close(exit_code))

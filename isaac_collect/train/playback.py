@@ -16,7 +16,9 @@ from isaac_collect.train.assembly import open_task
 from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.display import check_video, filming, viewing
 from isaac_collect.train.ranks import join_ranks
-from isaac_collect.train.run_folder import policy_from, write_atomically
+from isaac_collect.train.run_folder import env_state, policy_from, write_atomically
+
+_COLUMNS = ("reset_row", "episode_return", "episode_length", "terminated")
 
 
 def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: Path | None, viewer: bool) -> None:
@@ -27,6 +29,7 @@ def play(config: TrainConfig, checkpoint: dict[str, Any], episodes: int, video: 
         join_ranks(config.device) as ranks,
         open_task(config, ranks, play=True, video=bool(video), viewer=viewer) as (env, dataset),
     ):
+        env.load_wrappers(env_state(checkpoint))
         table = None if dataset is None else for_env(dataset, env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         with filming(env, video) if video else viewing(env, viewer) as after_step:
@@ -40,7 +43,9 @@ def evaluate_run(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> 
         raise UsageError(
             "evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts."
         )
+    _check_out(out, Path(config.resets.path))
     with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
+        env.load_wrappers(env_state(checkpoint))
         own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite)
         records: TensorDict = torch.cat(ranks.gather(own.cpu()))
     if ranks.is_main:
@@ -48,6 +53,17 @@ def evaluate_run(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> 
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, lambda file: file.write(_as_csv(records).encode()))
         print(f"{_summary(records)}\nEach row's result is in {out}")
+
+
+def _check_out(out: Path, dataset: Path) -> None:
+    """Only an earlier evaluation is overwritten."""
+    if not out.exists():
+        return
+    if dataset.exists() and out.samefile(dataset):
+        raise UsageError(f"out={out} is the dataset itself. Pick another out=.")
+    with open(out, "rb") as file:
+        if not ",".join(_COLUMNS).encode().startswith(file.read(len(",".join(_COLUMNS)))):
+            raise UsageError(f"{out} exists, and is not an evaluation. Remove it, or pick another out=.")
 
 
 def _summary(records: TensorDict) -> str:
@@ -62,7 +78,7 @@ def _summary(records: TensorDict) -> str:
 
 def _as_csv(records: TensorDict) -> str:
     """Headers of groups start with "obs.", so no name can become a spreadsheet formula. Images are left out."""
-    columns = {name: records[name] for name in ("reset_row", "episode_return", "episode_length", "terminated")}
+    columns = {name: records[name] for name in _COLUMNS}
     for key, x in flatten(records["obs"]).items():
         if x.dim() <= 2:
             columns |= {f"obs.{dotted(key)}.{i}": column for i, column in enumerate(x.reshape(len(x), -1).T)}

@@ -12,7 +12,7 @@ from isaac_collect.errors import UsageError
 from isaac_collect.train.assembly import build_collector, open_task
 from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.ranks import join_ranks
-from isaac_collect.train.run_folder import policy_from, write_atomically
+from isaac_collect.train.run_folder import env_state, policy_from, write_atomically
 
 FORMAT = 1
 
@@ -24,6 +24,7 @@ def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> None:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise UsageError(f"{out} is not empty. Pick another out=.")
         with open_task(config, ranks) as (env, dataset):
+            env.load_curriculum(env_state(checkpoint))
             policy = policy_from(checkpoint, env.device)
             collector = build_collector(
                 replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True

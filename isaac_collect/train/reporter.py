@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from isaac_collect.errors import DivergenceError
+from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.train.curves import save_curves
 from isaac_collect.train.loggers import Loggers
 from isaac_collect.train.run_folder import RunFolder
@@ -31,6 +33,8 @@ class Reporter:
             config.final_obs,
             folder.path,
         )
+        for role in ROLES:
+            log.info("%s: %s", role.capitalize(), getattr(trainer.policy, role).describe())
         self.loggers = Loggers(config, folder, trainer.iteration)
         layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
         interval = 0.1 if sys.stderr.isatty() else 5.0
@@ -49,15 +53,18 @@ class Reporter:
         )
         self._bar.update()
 
-    def close(self) -> None:
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, error_type: type | None, *details: object) -> None:
         self._bar.close()
-        self.loggers.close()
+        self.loggers.close(exit_code=int(error_type is not None))
         try:
             save_curves(self._folder)
         except Exception as error:
             log.warning("The learning curve could not be drawn (%s).", error)
         done, wanted, path = self._trainer.iteration, self._trainer.config.iterations, self._folder.path
-        if done >= wanted:
+        if done >= wanted and error_type is None:
             log.info("Finished %d iterations. The run is in %s", done, path)
-        elif self._folder.has_checkpoint():
+        elif self._folder.has_checkpoint() and error_type is not DivergenceError:
             log.info("Stopped at iteration %d. Go on with: isaac-collect train %s", done, shlex.quote(f"resume={path}"))

@@ -1,11 +1,13 @@
 """A run on disk: config.yaml, metrics.jsonl and checkpoints/. Every write is atomic, or can be mended on resume."""
 
+import io
 import json
 import logging
 import math
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,17 +17,28 @@ import yaml
 from isaac_collect.devices import resolve_device
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.actor_critic import ActorCritic, from_stored
+from isaac_collect.train import trust
 
 FORMAT = 1  # of the folder, its config and its checkpoints
 
 log = logging.getLogger("isaac_collect")
 
 
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A full disk shows in a write, which does not know its file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with open(partial, "wb") as file:
+        with _naming(path), open(partial, "wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
@@ -39,10 +52,34 @@ def _check_format(found: Any, path: Path) -> None:
         raise UsageError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade isaac_collect.")
 
 
+def _lines(path: Path) -> list[bytes]:
+    return [line for line in path.read_bytes().splitlines() if line] if path.exists() else []
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        metrics = json.loads(line)
+    except ValueError:
+        return None
+    return metrics if isinstance(metrics, dict) and isinstance(metrics.get("iteration"), int) else None
+
+
+def _read_checkpoint(path: Path) -> dict[str, Any] | None:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums.
+            if archive.testzip() is not None:
+                return None
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return checkpoint if "format" in checkpoint else None
+    except Exception:  # Damage takes many forms.
+        return None
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
         self.config_path, self.metrics_path = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.dropped_path = self.path / "metrics_dropped.jsonl"
         self.checkpoint_dir = self.path / "checkpoints"
         self.best_path = self.checkpoint_dir / "best.pt"
 
@@ -65,22 +102,32 @@ class RunFolder:
         write_atomically(self.config_path, lambda file: file.write(text.encode()))
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Every whole line. A kill can leave half of the last one."""
-        lines = self.metrics_path.read_bytes().split(b"\n")[:-1] if self.metrics_path.exists() else []
-        return [json.loads(line) for line in lines if line.startswith(b"{") and line.rstrip().endswith(b"}")]
+        """Every sound line. A kill or a full disk can garble one."""
+        return [metrics for line in _lines(self.metrics_path) if (metrics := _parsed(line))]
 
     def append_metrics(self, metrics: dict[str, Any]) -> None:
         strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
-        with open(self.metrics_path, "a") as file:
+        with _naming(self.metrics_path), open(self.metrics_path, "a") as file:
             file.write(json.dumps(strict) + "\n")
 
     def rewind(self, iteration: int) -> None:
-        """Drop what was logged after the checkpoint that a run resumes from, since those iterations run again."""
-        kept = "".join(json.dumps(line) + "\n" for line in self.metrics() if line["iteration"] <= iteration)
-        write_atomically(self.metrics_path, lambda file: file.write(kept.encode()))
+        """Set aside what came after the checkpoint that a run resumes from, since those iterations run again."""
+        kept, dropped, garbled = list[bytes](), _lines(self.dropped_path), 0
+        for line in _lines(self.metrics_path):
+            metrics = _parsed(line)
+            garbled += metrics is None
+            (kept if metrics and metrics["iteration"] <= iteration else dropped).append(line)
+        if garbled:
+            log.warning("%d garbled lines of %s are moved to %s.", garbled, self.metrics_path, self.dropped_path.name)
+        if dropped:
+            write_atomically(self.dropped_path, lambda file: file.writelines(line + b"\n" for line in dropped))
+        write_atomically(self.metrics_path, lambda file: file.writelines(line + b"\n" for line in kept))
         for number, path in self._numbered():
             if number > iteration:
-                path.replace(path.with_suffix(".damaged"))
+                path.replace(path.with_suffix(".damaged" if _read_checkpoint(path) is None else ".dropped"))
+
+    def dropped_iterations(self) -> int:
+        return len(_lines(self.dropped_path))
 
     def _numbered(self) -> list[tuple[int, Path]]:
         paths = (path for path in self.checkpoint_dir.glob("iteration_*.pt") if path.stem[10:].isdigit())
@@ -89,17 +136,38 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return bool(self._numbered()) or self.best_path.exists()
 
+    def _path_of(self, iteration: int) -> Path:
+        return self.checkpoint_dir / f"iteration_{iteration:06d}.pt"
+
     def save(self, checkpoint: dict[str, Any], keep: int, is_best: bool) -> Path:
         self.checkpoint_dir.mkdir(exist_ok=True)
-        path = self.checkpoint_dir / f"iteration_{checkpoint['iteration']:06d}.pt"
+        path, content = self._path_of(checkpoint["iteration"]), io.BytesIO()
+        torch.save({"format": FORMAT, **checkpoint}, content)  # Straight to a full disk, it would hide the cause.
         for target in [self.best_path] * is_best + [path]:
-            write_atomically(target, lambda file: torch.save({"format": FORMAT, **checkpoint}, file))
+            write_atomically(target, lambda file: file.write(content.getbuffer()))
         for _, old in self._numbered()[:-keep]:
-            old.unlink()
+            if not old.with_suffix(".keep").exists():
+                old.unlink()
         return path
 
-    def load(self, which: str | int = "latest") -> dict[str, Any]:
-        """`which` is "latest" (the newest that is not damaged), "best", or an iteration."""
+    def pin(self, iteration: int) -> None:
+        self._path_of(iteration).with_suffix(".keep").touch()
+
+    def load_to_resume(self, which: str | int, imports: Sequence[str]) -> dict[str, Any] | None:
+        """None for a run that ended before its first checkpoint."""
+        if self.has_checkpoint() or which != "latest":
+            return self.load(which, imports)
+        config, done = self.read_config(), max((line["iteration"] for line in self.metrics()), default=0)
+        if done and (done > config["save_interval"] or done >= config["iterations"]):
+            raise UsageError(
+                f"{self.path} has trained {done} iterations, but its checkpoints are gone. Put them back in "
+                f"{self.checkpoint_dir}, or start a new run."
+            )
+        log.warning("%s has no checkpoint yet, so it starts again.", self.path)
+        return None
+
+    def load(self, which: str | int = "latest", imports: Sequence[str] = ()) -> dict[str, Any]:
+        """`which` is "latest" (the newest that is not damaged), "best", or an iteration. `imports` are trusted."""
         numbered = dict(self._numbered())
         best = [self.best_path] if self.best_path.exists() else []
         if which == "latest":
@@ -111,27 +179,27 @@ class RunFolder:
             has = f"Choose from latest, {'best, ' * len(best)}{list(numbered)}." if numbered else "Train it first."
             raise UsageError(f"{self.path} has no checkpoint {which!r}. {has}")
         for path in candidates:
-            try:
-                with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums.
-                    if archive.testzip() is not None:
-                        raise ValueError("wrong checksum")
-                checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-                found = checkpoint["format"]
-            except Exception as error:  # Damage takes many forms.
-                log.warning("The checkpoint %s is damaged (%s), and is skipped.", path, type(error).__name__)
+            if (checkpoint := _read_checkpoint(path)) is None:
+                log.warning("The checkpoint %s is damaged, and is skipped.", path)
                 continue
-            _check_format(found, path)
+            _check_format(checkpoint["format"], path)
+            if trust.names_networks(checkpoint):
+                trust.check_networks(checkpoint, self.read_config(), self.path, list(imports))
             return checkpoint
         raise UsageError(
             f"Every checkpoint in {self.checkpoint_dir} that could serve is damaged. Restore one from a backup."
         )
 
 
+def env_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint["ranks"][0]["collector"]["env"]
+
+
 def policy_from(checkpoint: dict[str, Any], device: torch.device) -> ActorCritic:
     with torch.random.fork_rng(devices=[]):
-        policy = ActorCritic(EnvSpec.from_plain(checkpoint["spec"], device), **checkpoint["policy_settings"])
+        policy = from_stored(EnvSpec.from_plain(checkpoint["spec"], device), checkpoint["policy_settings"])
     load_weights(policy, checkpoint)
-    return policy
+    return policy.eval()
 
 
 def load_weights(policy: ActorCritic, checkpoint: dict[str, Any]) -> None:
@@ -154,5 +222,8 @@ def load_weights(policy: ActorCritic, checkpoint: dict[str, Any]) -> None:
 def load_policy(
     run_dir: str | os.PathLike, checkpoint: str | int = "latest", device: str | torch.device = "cpu"
 ) -> ActorCritic:
-    """Rebuild a run's policy, without its simulator. `checkpoint` is "latest", "best" or an iteration."""
+    """Rebuild a run's policy, in eval mode and without its simulator.
+
+    `checkpoint` is "latest", "best" or an iteration.
+    """
     return policy_from(RunFolder(run_dir).load(checkpoint), resolve_device(device))

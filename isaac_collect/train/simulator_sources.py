@@ -16,7 +16,7 @@ from isaac_collect.envs.base import Env
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, unknown
 from isaac_collect.tensors import dotted, flatten
-from isaac_collect.train.agent_config import convert
+from isaac_collect.train.agent_config import check_runner, convert
 from isaac_collect.train.sources import Launch, Source
 
 _DEFAULT_AGENT = "rsl_rl_cfg_entry_point"
@@ -38,7 +38,9 @@ class MjlabSource(Source):
         defaults |= {"num_envs": count if count > 1 else _MJLAB_NUM_ENVS, "stagger": True}
         if agent == "none":
             return defaults
-        return defaults | convert(importlib.import_module("mjlab.tasks.registry").load_rl_cfg(self.name), ppo_overrides)
+        registry = importlib.import_module("mjlab.tasks.registry")
+        check_runner(registry.load_runner_cls(self.name))
+        return defaults | convert(registry.load_rl_cfg(self.name), ppo_overrides)
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:

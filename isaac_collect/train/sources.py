@@ -74,8 +74,10 @@ class FactorySource(Source):
                 f"{self.name} is called with num_envs, device and the env.* settings, but {error}."
             ) from error
         made = self.factory(**arguments)
+        # Each run's and each rank's seed must reach the env, also where its factory takes none.
+        if "seed" not in signature.parameters and isinstance(made, gymnasium.vector.VectorEnv):
+            _seed_vector_env(made, launch.seed)
         env = wrap(made, device=launch.device)
-        # Each run's and each rank's seed must reach a Task, also where its factory takes none.
         if "seed" not in signature.parameters and hasattr(env.unwrapped, "_reseed"):
             env.unwrapped._reseed(launch.seed)
         try:
@@ -107,5 +109,9 @@ class GymnasiumSource(Source):
                 f"Gymnasium cannot build {self.name}: {str(error).split(' was raised from')[0]}"
             ) from error
         with closing(made):
-            made.reset(seed=launch.seed * launch.num_envs)  # Env i gets seed + i, so runs must not overlap.
+            _seed_vector_env(made, launch.seed)
             yield wrap(made, device=launch.device)
+
+
+def _seed_vector_env(env: gymnasium.vector.VectorEnv, seed: int) -> None:
+    env.reset(seed=seed * env.num_envs)  # Env i gets seed + i, so runs must not overlap.

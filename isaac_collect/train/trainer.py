@@ -1,5 +1,6 @@
 """One iteration of training, and all the state that the next one depends on."""
 
+import logging
 import time
 from collections import deque
 from dataclasses import replace
@@ -10,14 +11,17 @@ import torch
 from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.deployment import describe_deployment
+from isaac_collect.policy.rsl_rl import RslRlCheckpoint
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.train.assembly import build_collector, build_policy, build_ppo
 from isaac_collect.train.config import TrainConfig
 from isaac_collect.train.ranks import Ranks
-from isaac_collect.train.run_folder import load_weights
+from isaac_collect.train.run_folder import env_state, load_weights
 from isaac_collect.version import __version__
 
 _RECENT_EPISODES = 100
+
+log = logging.getLogger("isaac_collect")
 
 
 class Trainer:
@@ -25,10 +29,17 @@ class Trainer:
         self, config: TrainConfig, ranks: Ranks, env: Env, dataset: ResetDataset | None, fresh: bool = True
     ) -> None:
         self.config, self.ranks, self.env = config, ranks, env
-        self.policy = build_policy(config, env, fresh)
+        self.policy = build_policy(config, env)
+        imported = RslRlCheckpoint(config.init_from) if fresh and config.init_from else None
+        if imported:
+            imported.load_into(self.policy)
+            env.load_step_counter(imported.step_counter)
+            log.info("The weights are from %s, which does not record its activation or strides.", config.init_from)
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.config = replace(config, final_obs=self.collector.final_obs)  # The run records the choice, and keeps it.
         self.ppo = build_ppo(config, ranks, self.collector)
+        if imported and config.ppo["optimizer"] in ("adam", "adamw"):
+            self.ppo._optimizer.adopt(imported.adam_state(), self.policy)
         self.collector._timer.enabled = True
         self.iteration = self.steps = 0
         self.seconds = 0.0
@@ -95,10 +106,12 @@ class Trainer:
             "ppo_settings": self.config.ppo,
             "ppo": self.ppo.state_dict(),
             "ranks": self.ranks.gather(own),
-            "deployment": describe_deployment(self.env) | {"clip_actions": self.config.clip_actions},
+            "deployment": describe_deployment(self.env, self.policy.actor.vector_keys)
+            | {"clip_actions": self.config.clip_actions},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], typed: dict[str, Any]) -> None:
+        """`typed` are the settings on the command line."""
         load_weights(self.policy, state)
         progress, saved_ranks = state["progress"], state["ranks"]
         self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]
@@ -109,9 +122,20 @@ class Trainer:
             load_global_streams(own["rng"], self.env.device)
         else:  # A new rank keeps its own random streams, and takes over the curriculum.
             own = {"shuffle": self.ppo.state_dict()["generator"]}
-            if "generator" not in (curriculum := saved_ranks[0]["collector"]["env"]):
-                self.env.load_state_dict(curriculum)
+            self.env.load_curriculum(env_state(state))
         self.ppo.load_state_dict(state["ppo"] | {"generator": own["shuffle"]})
-        for name in ("learning_rate", "entropy_coef"):  # An override on resume wins over the saved value.
-            if self.config.ppo[name] != state["ppo_settings"][name]:
+        self._follow_overrides(state["ppo_settings"], typed)
+        if self.env.not_saved:
+            log.info("A checkpoint does not hold %s.", self.env.not_saved)
+
+    def _follow_overrides(self, saved: dict[str, Any], typed: dict[str, Any]) -> None:
+        for name in ("learning_rate", "entropy_coef"):
+            if self.config.ppo[name] != saved[name] or name in typed.get("ppo", {}):
+                log.info(
+                    "ppo.%s goes from the saved %.3g to %.3g.", name, getattr(self.ppo, name), self.config.ppo[name]
+                )
                 setattr(self.ppo, name, self.config.ppo[name])
+        if self.config.ppo["optimizer"].rstrip("w") != saved["optimizer"].rstrip("w"):  # adamw has adam's moments.
+            self.ppo._optimizer.forget()
+        if "seed" in typed:
+            log.warning("The run's saved random streams go on, so seed= reaches only what the simulator builds anew.")

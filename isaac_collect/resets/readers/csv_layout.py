@@ -9,13 +9,14 @@ from itertools import islice
 from pathlib import Path
 
 from isaac_collect.errors import UsageError
-from isaac_collect.resets.readers.csv_cells import is_gap, is_number
+from isaac_collect.resets.readers.csv_cells import is_number
 
 _DELIMITERS = "\t;|,"  # in order of preference: a comma may also be a decimal mark
 _SNIFFED_ROWS = 200
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n|\r|\n|$)")
 _COMMENT = re.compile(r'\s*"?(?:#+|%+|//)(?:\s|$)')
 _MARKS = ("#", "%", "//")
+_FORMULA_ERROR = re.compile(r"#N/?[AV]|#[A-Z/0]+[!?]")
 
 Row = tuple[int, list[str]]  # the line, and its cells
 
@@ -33,7 +34,7 @@ class Layout:
     def body(self) -> Iterator[Row]:
         for line, cells in _rows(self.path, self.text, self.delimiter):
             is_label = self.starts_with_text and len(cells) >= self.width > 1  # such as #1, or a colour
-            is_comment = cells[0].startswith(_MARKS) and not is_label and not is_gap(cells[0])
+            is_comment = cells[0].startswith(_MARKS) and not is_label and not _FORMULA_ERROR.fullmatch(cells[0])
             if line >= self.first_line and cells != self.header and not is_comment:
                 # One column has no delimiter, so a comma in it is a decimal mark or text.
                 yield line, [self.delimiter.join(cells[: filled(cells)])] if self.width == 1 else cells
