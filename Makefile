@@ -26,7 +26,7 @@ test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 
 .PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
-	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(ARGS)
+	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py tests/sims/test_isaac_lab_extensions.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
 	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py $(ARGS)

@@ -1,10 +1,14 @@
+import zipfile
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Discrete
 from support import ScriptedEnv, Walk, small_policy, train
 from test_graphs import Custom
+from test_meaning import vector as vector_env
 
 import isaac_collect as ic
 from isaac_collect.policy.export import export_policy
@@ -53,3 +57,48 @@ def test_an_export_that_differs_is_not_kept(tmp_path):
     with pytest.raises(ic.UsageError, match="not kept"):
         export_policy(small_policy(Walk(), actor=Drifting(2)), tmp_path, {})
     assert not list(tmp_path.iterdir())
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
+@needs_torchscript
+def test_the_files_suit_old_runtimes_take_rsl_rls_shapes_and_hold_no_path(tmp_path):
+    policy = small_policy(Walk(), hidden_dims=(256, 128), normalize_obs=True)
+    policy.actor.normalizer.mean.fill_(2000.0)  # a constant, such as a stiffness
+    policy.actor.normalizer.var.zero_()
+    export_policy(policy, tmp_path, {})
+    assert onnx.load(tmp_path / "policy.onnx").ir_version == 8
+    with zipfile.ZipFile(tmp_path / "policy.pt") as archive:
+        content = b"".join(map(archive.read, archive.namelist())) + (tmp_path / "policy.onnx").read_bytes()
+    assert b".py" not in content and str(tmp_path).encode() not in content
+    scripted, obs = torch.jit.load(tmp_path / "policy.pt"), 2000 + 0.01 * torch.randn(6, 2)
+    expected = policy.actor.step(obs, None)[0]
+    for shape in ((6, 2), (2, 3, 2)):
+        torch.testing.assert_close(scripted(obs.view(shape)), expected.view(shape))
+    torch.testing.assert_close(scripted(obs[0]), expected[0])
+
+
+@needs_torchscript
+@pytest.mark.parametrize("groups", [["camera"], ["policy", "camera"]])
+def test_images_are_passed_as_to_rsl_rls_exports(groups, tmp_path):
+    env = ScriptedEnv.random(image=True)
+    policy = small_policy(env, obs_groups={"actor": groups})
+    export_policy(policy, tmp_path, {})
+    vector, expected = env.obs["policy"][:, : 3 * (len(groups) - 1)], policy.actor.step(env.obs, None)[0].detach()
+    torch.testing.assert_close(torch.jit.load(tmp_path / "policy.pt")(vector, [env.obs["camera"]]), expected)
+    given = {"obs": vector[:1].numpy(), "camera": env.obs["camera"][:1].numpy()}
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, given)[0], expected[:1], atol=1e-5
+    )
+
+
+def test_a_chaotic_recurrent_policy_on_choices_is_not_refused(tmp_path):
+    policy = small_policy(vector_env(Discrete(5, start=2)), "gru", rnn_hidden_dim=64, one_hot=True)
+    policy.actor.rnn.weight_hh_l0.data.mul_(30)
+    export_policy(policy, tmp_path, {})
+    given = {"obs": np.float32([[4]]), "h_in": np.zeros((1, 1, 64), np.float32)}
+    expected = policy.actor.step(torch.tensor([4]), policy.actor.initial_memory(1))[1]["h"].detach()
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, given)[1], expected, atol=1e-5
+    )

@@ -45,8 +45,8 @@ class GymnasiumEnv(Env):
         self._clip, self._outside = BoxClip(self.spec), outside
         self._action_dtype = np.dtype(env.single_action_space.dtype)
         self._rounds = isinstance(env.single_action_space, Box) and self._action_dtype.kind != "f"
-        if isinstance(env.unwrapped, AsyncVectorEnv):
-            self.not_saved = "the statistics of wrappers in the worker processes, if there are any"
+        in_workers = ", or of their wrappers in the worker processes" * isinstance(env.unwrapped, AsyncVectorEnv)
+        self.not_saved = f"the inner state of Gymnasium's envs{in_workers}"
 
     def resets_late(self, with_inputs: bool) -> bool:
         return self._mode == AutoresetMode.NEXT_STEP and not with_inputs

@@ -100,7 +100,7 @@ def _check_modules(names: list[str], folder: Path, trusted: Collection[str]) -> 
 
 def _check_module(name: str, folder: Path, trusted: Collection[str]) -> None:
     module = name.partition(":")[0]
-    if _is_standard(module):
+    if _is_standard(module) and name not in sys.modules:  # To import a module again runs nothing.
         raise _refusal(folder, name, "is part of Python's standard library")
     if module in trusted or module in sys.modules:
         return

@@ -26,6 +26,8 @@ from sim_support import (
 from support import small_policy
 
 import isaac_collect as ic
+from isaac_collect.envs.deployment import describe_deployment
+from isaac_collect.train.run_folder import RunFolder, env_state
 from isaac_collect.train.simulator_sources import MjlabSource
 
 CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
@@ -283,3 +285,25 @@ def test_a_tracking_export_carries_the_motion(clip, tmp_path):
     joints, poses = session.run(["joint_pos", "body_quat_w"], {"obs": obs, "time_step": np.array([[7]], np.float32)})
     np.testing.assert_allclose(joints[0], np.load(clip)["joint_pos"][7], atol=1e-6)
     assert poses.shape[1] == len(session.get_modelmeta().custom_metadata_map["body_names"].split(","))
+
+
+def test_observation_names_are_those_that_the_actor_reads():
+    with build(GO1) as env:
+        terms = env.unwrapped.observation_manager.active_terms
+        metadata = describe_deployment(env, [("critic",), ("actor",)])["metadata"]
+    assert metadata["observation_names"].split(",") == terms["critic"] + terms["actor"]
+    assert len(metadata["observation_terms_clip"].split(",")) == len(terms["critic"] + terms["actor"])
+
+
+def test_init_from_takes_the_step_counter_of_mjlabs_checkpoint(tmp_path):
+    weights = {"std": torch.ones(1)}
+    with build(CARTPOLE) as env:
+        for role in ("actor", "critic"):
+            weights |= {
+                f"{role}.0.weight": torch.zeros(1, *env.spec.obs[role,].shape),
+                f"{role}.0.bias": torch.zeros(1),
+            }
+    torch.save({"model_state_dict": weights, "infos": {"env_state": {"common_step_counter": 700}}}, tmp_path / "m.pt")
+    words = "num_envs=4", "num_steps_per_env=3", "iterations=1", f"init_from={tmp_path / 'm.pt'}"
+    run("train", f"task={CARTPOLE}", *words, f"run_dir={tmp_path / 'run'}")
+    assert env_state(RunFolder(tmp_path / "run").load())["env"]["common_step_counter"] == 703

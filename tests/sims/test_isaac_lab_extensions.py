@@ -1,0 +1,70 @@
+"""What users add to an Isaac Lab task: wrappers, and curriculum functions."""
+
+import gymnasium as gym
+import pytest
+import torch
+from isaaclab.managers import CurriculumTermCfg
+from support import small_policy
+from test_isaac_lab import DIRECT, MANAGED, build
+
+import isaac_collect as ic
+
+
+class Pays(gym.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        self.steps += 1
+        return obs, torch.full_like(reward, self.steps), *rest
+
+
+class Blind(gym.ObservationWrapper):
+    def observation(self, obs):
+        return {"policy": torch.full_like(obs["policy"], 0.5)}
+
+
+def short(cfg):
+    cfg.episode_length_s = 0.1
+
+
+def test_a_wrapper_is_stepped_and_saved_also_around_an_env_that_was_wrapped_before():
+    with build(DIRECT, short) as env:
+        first, second = (ic.Collector(Pays(env.unwrapped), small_policy(env), 8) for _ in range(2))
+        assert first.collect()["steps", "reward"][0].tolist() == list(range(1, 9))
+        second.load_state_dict(first.state_dict())
+        steps = second.collect()["steps"]
+    assert steps["reward"][0, 0] == 9 and (steps["truncated"] & steps["valid"]).any()
+
+
+def test_no_final_observation_bypasses_a_wrapper_that_edits_observations():
+    with build(DIRECT, short) as env:
+        blind = Blind(env.unwrapped)
+        with pytest.raises(ic.UsageError, match="Blind edits observations"):
+            ic.Collector(blind, small_policy(blind), 8, final_obs="all")
+        with pytest.warns(UserWarning, match="Blind edits observations"):
+            steps = ic.Collector(blind, small_policy(blind), 8).collect()["steps"]
+    learned = steps[steps["valid"] & ~steps["terminated"]]
+    torch.testing.assert_close(learned["next_value"], learned["value"])
+
+
+def widen(env, env_ids):
+    params = env.event_manager.get_term_cfg("reset_pole_position").params
+    params["position_range"] = (params["position_range"][0], params["position_range"][1] + 0.001)
+    return params["position_range"][1]
+
+
+def test_a_curriculum_function_goes_on_from_what_it_has_set():
+    def configure(cfg):
+        cfg.episode_length_s, cfg.curriculum = 0.05, {"widen": CurriculumTermCfg(func=widen)}
+
+    state, levels = None, []
+    for _ in range(2):
+        with build(MANAGED, configure) as env:
+            collector = ic.Collector(env, small_policy(env), 9)
+            if state:
+                collector.load_state_dict(state)
+            collector.collect()
+            state = collector.state_dict()
+            levels.append(env.log.means()["Curriculum/widen"])
+    assert levels[1] - levels[0] == pytest.approx(0.003, abs=1e-5)
