@@ -101,7 +101,7 @@ def test_text_is_left_out_by_name():
 def test_columns_maniskills_name_and_log_terms():
     class Unusual(ScriptedEnv):
         def step(self, action):
-            obs, reward, terminated, truncated, extras = super().step(action)
+            obs, reward, terminated, truncated, _ = super().step(action)
             logs = {"episode": {"won": torch.zeros(1) if self.time % 2 else torch.ones(3)}, "log": {"other": 1.0}}
             return obs, reward[:, None], terminated[:, None], truncated, {"final_observation": self.final, **logs}
 

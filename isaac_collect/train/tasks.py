@@ -73,6 +73,8 @@ def _find(
     device: torch.device,
 ) -> Source:
     if name in TASKS:
+        for package in imports:
+            import_named(package)
         return BuiltinSource(name, env)
     if name in _gym_ids(isaac_lab=False) and not imports:
         return GymnasiumSource(name, env)
