@@ -13,7 +13,6 @@ from tensordict import TensorDict
 from torch import nn
 
 import isaac_collect as ic
-from isaac_collect.train.run_folder import RunFolder
 
 CNN = {"output_channels": [4], "kernel_size": 3, "stride": 1}
 
@@ -198,8 +197,12 @@ def test_a_change_of_scale_in_all_envs_is_no_outlier():
     assert (policy.actor.normalizer.var / 5e5 - 1).abs().max() < 0.2
 
 
+made = []
+
+
 def normalised_pendulums(num_envs, device):
-    return gym.wrappers.vector.NormalizeObservation(gym.make_vec("Pendulum-v1", num_envs, vectorization_mode="sync"))
+    made.append(gym.wrappers.vector.NormalizeObservation(gym.make_vec("Pendulum-v1", num_envs, "sync")))
+    return made[-1]
 
 
 def test_a_factorys_env_is_seeded_and_its_wrappers_statistics_go_on(tmp_path, monkeypatch):
@@ -216,8 +219,9 @@ def test_a_factorys_env_is_seeded_and_its_wrappers_statistics_go_on(tmp_path, mo
     a, b, c = (metrics(Path(name))[0]["value_loss"] for name in "abc")
     assert a == b != c
     run("train", "resume=a", "iterations=3")
-    state = RunFolder("a").load()["ranks"][0]["collector"]["env"]["outside"]
-    assert state["wrapper NormalizeObservation/obs_rms/count"] > 3 * 4 * 24
+    assert made[-1].obs_rms.count > 3 * 4 * 24
+    run("play", "run=a", "num_envs=1", "episodes=1")
+    assert made[-1].obs_rms.count > 3 * 4 * 24 + 200
 
 
 class Levels(Walk):

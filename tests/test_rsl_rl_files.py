@@ -94,9 +94,10 @@ def test_the_optimizer_goes_on_where_it_was(saved, theirs):
     saved["optimizer_state_dict"]["param_groups"][0]["lr"] = 3.7e-5
     policy, state = imported(saved), RunFolder("a").load()["ppo"]["optimizer"]
     assert (state["learning_rate"], state["step"]) == (3.7e-5, 20)
-    moments = {x.detach().numpy().tobytes(): own["exp_avg"] for x, own in theirs.optimizer.state.items()}
-    expected = [moments[x.detach().numpy().tobytes()].flatten() for x in policy.parameters()]
-    assert torch.equal(state["first_moment"], torch.cat(expected))
+    moments = {x.detach().numpy().tobytes(): own for x, own in theirs.optimizer.state.items()}
+    for ours, name in (("first_moment", "exp_avg"), ("second_moment", "exp_avg_sq")):
+        expected = [moments[x.detach().numpy().tobytes()][name].flatten() for x in policy.parameters()]
+        assert torch.equal(state[ours], torch.cat(expected))
 
 
 def test_without_a_saved_rate_the_schedule_starts_low_and_an_override_wins(saved):
@@ -107,21 +108,24 @@ def test_without_a_saved_rate_the_schedule_starts_low_and_an_override_wins(saved
     assert rates == [1e-5, 0.2]
 
 
+def with_a_deviation_that_may_be_a_log(saved):
+    del saved["actor_state_dict"]["distribution.std_param"]
+    saved["actor_state_dict"]["mlp.4.bias"].zero_()
+
+
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
         (lambda saved: saved.update(log_alpha=torch.zeros(1)), "SAC"),
         (lambda saved: saved["actor_state_dict"].update({"distribution.range_scale": torch.ones(2)}), "squashed"),
         (lambda saved: saved["actor_state_dict"].update({"encoder.0.weight": torch.ones(2, 2)}), "encoder.0.weight"),
-        (lambda saved: [saved["actor_state_dict"][k].zero_() for k in ["mlp.4.bias"]], None),
+        (with_a_deviation_that_may_be_a_log, "policy.std_type"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_imported_names_the_cause(edit, cause, saved, capsys):
     edit(saved)
-    if cause is None:
-        del saved["actor_state_dict"]["distribution.std_param"]
     torch.save(saved, "m.pt")
-    assert main(["train", *WORDS]) == 2 and (cause or "policy.std_type") in capsys.readouterr().err
+    assert main(["train", *WORDS]) == 2 and cause in capsys.readouterr().err
 
 
 def agent(actor=None, **fields):
