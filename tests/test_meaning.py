@@ -242,3 +242,14 @@ def test_collect_goes_on_from_the_runs_curriculum(tmp_path):
         14,
         15,
     ]
+
+
+@pytest.mark.filterwarnings("error:.*not restored")
+@pytest.mark.parametrize("count", [2, 7])
+def test_each_envs_own_wrapper_gets_statistics_at_any_env_count(count):
+    wrappers = [gym.wrappers.NormalizeObservation]
+    old, new = (ic.wrap(gym.make_vec("Pendulum-v1", n, "sync", wrappers=wrappers)) for n in (3, count))
+    ic.Collector(old, small_policy(old), 9).collect()
+    new.load_state_dict(old.state_dict())
+    for index, env in enumerate(new.unwrapped.envs):
+        assert np.array_equal(env.obs_rms.mean, old.unwrapped.envs[index % 3].obs_rms.mean)

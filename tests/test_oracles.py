@@ -12,7 +12,7 @@ from two_ranks import one_update
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
-from isaac_collect.policy.rsl_rl import load_rsl_rl_weights
+from isaac_collect.policy.rsl_rl import RslRlCheckpoint
 
 UNUSUAL = {
     "clip_param": 0.03,
@@ -31,7 +31,7 @@ UNUSUAL = {
 
 def load(policy, actor, critic, path):
     torch.save({"actor_state_dict": actor.state_dict(), "critic_state_dict": critic.state_dict()}, path)
-    load_rsl_rl_weights(policy, str(path))
+    RslRlCheckpoint(str(path)).load_into(policy)
     return policy
 
 

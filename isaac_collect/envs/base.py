@@ -128,13 +128,14 @@ class Env(ABC):
 
     def load_curriculum(self, state: dict[str, Any]) -> None:
         """Only what outlives episodes, for an env with episodes and random streams of its own."""
-        self._outside.restore(state.get("outside", {}), self.device)
+        self._restore(state.get("outside", {}))
 
     def load_wrappers(self, state: dict[str, Any]) -> None:
         """Only the wrappers' part, such as the statistics without which a policy would see other observations."""
-        self._outside.restore(
-            {path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)}, self.device
-        )
+        self._restore({path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)})
+
+    def _restore(self, changes: dict[str, Any]) -> None:
+        self._outside.restore(changes, self.device)
 
     def load_step_counter(self, steps: int | None) -> None:  # noqa: B027
         """From another library's checkpoint, for a curriculum."""

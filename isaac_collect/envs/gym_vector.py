@@ -1,5 +1,6 @@
 """Gymnasium vector envs, in numpy or torch, in all three autoreset modes."""
 
+import re
 import warnings
 from typing import Any
 
@@ -87,6 +88,18 @@ class GymnasiumEnv(Env):
                 fresh = self._reset_where(done, {})
                 obs = {key: select(terminated | truncated, fresh[key], obs[key]) for key in obs}
         return Step(obs, reward, terminated, truncated, final, timeouts)
+
+    def _restore(self, changes: dict[str, Any]) -> None:
+        """With another env count, the saved envs' wrappers are dealt out in turn."""
+        own = {path: re.fullmatch(r"([^/]* of env )(\d+)(/.*)", path) for path in changes}
+        count = 1 + max((int(match[2]) for match in own.values() if match), default=0)
+        dealt = {
+            f"{match[1]}{index}{match[3]}": changes[path]
+            for path, match in own.items()
+            if match
+            for index in range(int(match[2]), self.num_envs, count)
+        }
+        super()._restore({path: changes[path] for path, match in own.items() if not match} | dealt)
 
     def _final_from_info(self, info: dict, obs: Leaves, done: np.ndarray) -> Leaves:
         given = info.get("final_obs", info.get("final_observation"))  # the second in ManiSkill

@@ -19,6 +19,7 @@ WRAPPER = "wrapper "
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ARRAY = 6, 1024, 2**20  # Anything larger is data, not state.
 _ENVS = (gymnasium.Env, gymnasium.vector.VectorEnv, gymnasium.Space, gymnasium.envs.registration.EnvSpec)
 _CODE = (type, FunctionType, MethodType, ModuleType)
+_BOOKKEEPING = "gymnasium.wrappers.common"  # TimeLimit and the like, whose state ends with an episode
 _FOREIGN_PACKAGES = ("isaac", "mjlab", "mujoco", "warp", "newton", "omni", "pxr", "logging")
 
 
@@ -34,8 +35,10 @@ class _Slot(NamedTuple):
 def wrappers_of(env: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        name = WRAPPER + type(env).__name__
-        found[name + "'" * sum(other.startswith(name) for other in found)], env = env, env.env
+        if type(env).__module__ != _BOOKKEEPING:
+            name = WRAPPER + type(env).__name__
+            found[name + "'" * sum(other.startswith(name) for other in found)] = env
+        env = env.env
     return found
 
 
