@@ -37,7 +37,10 @@ def load(policy, actor, critic, path):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rnn", KINDS)
-def test_an_update_equals_rsl_rls_on_the_same_rollout(mode, rnn, tmp_path):
+@pytest.mark.parametrize("value_loss_coef", [0.037, 2.3])  # Only the second moves values far enough to be clipped.
+def test_an_update_equals_rsl_rls_on_the_same_rollout(mode, rnn, value_loss_coef, tmp_path):
+    settings = UNUSUAL | {"value_loss_coef": value_loss_coef}
+
     def env():
         made = ScriptedEnv.random(device=device_of(mode))
         step = made.step
@@ -54,7 +57,7 @@ def test_an_update_equals_rsl_rls_on_the_same_rollout(mode, rnn, tmp_path):
         return load(policy, theirs.algorithm.actor, theirs.algorithm.critic, tmp_path / "model.pt")
 
     torch.manual_seed(0)
-    theirs = RslTrainer(env(), 9, (7,), rnn, 6, **UNUSUAL)
+    theirs = RslTrainer(env(), 9, (7,), rnn, 6, **settings)
     policy = our_policy()
     collector = ic.Collector(ic.wrap(env(), truncation_wins=True), policy, 9, final_obs="off", execution=mode)
     batch = collector.collect()
@@ -63,7 +66,7 @@ def test_an_update_equals_rsl_rls_on_the_same_rollout(mode, rnn, tmp_path):
     theirs.collect()
     del theirs.algorithm.actor.distribution.sample
     theirs.update()
-    stats = ic.PPO(policy, collector.fake_tensordict(), execution=mode, **UNUSUAL).update(batch)
+    stats = ic.PPO(policy, collector.fake_tensordict(), execution=mode, **settings).update(batch)
     assert stats["clip_fraction"] > 0.05
     torch.testing.assert_close(
         dict(policy.named_parameters()),
