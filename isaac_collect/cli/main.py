@@ -20,6 +20,7 @@ from isaac_collect.train.interruptions import stop_signals
 from isaac_collect.version import __version__
 
 _OF_A_RUN = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
+_TRUSTED = "  imports=[module]  # allow the run to import it\n"
 _OVERRIDES = "  and keys of train that replace the run's own, such as num_envs=, device= and env.<path>=\n"
 _OF_TRAINING = (
     "  resume=<folder>  # continue that run\n"
@@ -45,7 +46,7 @@ COMMANDS = {
         "Write rollouts to disk as memory-mapped TensorDicts.",
         _OF_A_RUN + "  iterations=10  # windows\n  out=<run>/data\n" + _OVERRIDES,
     ),
-    "export": ("Write policy.onnx and policy.pt. Needs no simulator.", _OF_A_RUN + "  out=<run>\n"),
+    "export": ("Write policy.onnx and policy.pt. Needs no simulator.", _OF_A_RUN + "  out=<run>\n" + _TRUSTED),
     "tasks": ("List the tasks that can be trained here.", "  imports=[your_package]\n"),
 }
 
