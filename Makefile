@@ -74,7 +74,7 @@ gpu-check:
 TENSORDICT ?= tensordict
 wheels:
 	"$(PYTHON)" -m pip wheel -q --no-deps --wheel-dir wheels "$(TENSORDICT)" pyvers cloudpickle packaging hydra-core \
-		"omegaconf<2.4" "antlr4-python3-runtime==4.9.*" gymnasium farama-notifications tqdm \
+		"omegaconf<2.4" "antlr4-python3-runtime==4.9.*" gymnasium farama-notifications array-api-compat tqdm \
 		rsl-rl-lib GitPython gitdb smmap pytest pluggy iniconfig pygments pytest-xdist execnet hypothesis sortedcontainers \
 		pyyaml filelock beautifulsoup4 soupsieve
 

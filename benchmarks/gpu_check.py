@@ -13,7 +13,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 NO_GPU = "No GPU was found, so nothing about CUDA was checked."
-TEST_FILES = ("scan", "collector", "ppo", "oracles", "graphs", "resets", "nonfinite", "gymnasium", "memory", "cuda")
+TEST_FILES = (
+    *("scan", "collector", "ppo", "oracles", "graphs", "stale_graphs"),
+    *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda"),
+)
 PARTS = ("tests", "training", "iterations", "kernels", "compile")
 
 
@@ -21,8 +24,8 @@ def command(part, on_gpu):
     if part not in ("tests", "compile"):
         return ["-m", "benchmarks.gpu_parts", part]
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    if not on_gpu:
-        return [*pytest, "tests/test_resets.py", "-k", "test_a_fixed_input"]
+    if not on_gpu:  # Every file is imported, so that a missing package shows.
+        return [*pytest, *(f"tests/test_{name}.py" for name in TEST_FILES), "-k", "test_a_fixed_input"]
     workers = ["-n", str(min(12, os.cpu_count())), "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
     files = TEST_FILES if part == "tests" else ["compile"]
     return [*pytest, "-m", "cuda", *workers, *(f"tests/test_{name}.py" for name in files)]
