@@ -15,6 +15,11 @@ from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.learn.config import PPOConfig
 
 LIMIT = 5  # the step on which half of the envs time out
+INTERNALS = [
+    "observation_manager._group_obs_term_history_buffer",
+    "observation_manager._group_obs_term_delay_buffer",
+    "_sim_step_counter",
+]
 
 
 def windows_with_and_without_a_time_out(build, rnn="lstm", **options):

@@ -128,14 +128,11 @@ def check_obs(obs: Leaves, fields: dict[Key, Field], num_envs: int, what: str = 
         value = obs.get(key)
         if value is None:
             raise UsageError(f"The env's {what} lacks the group {dotted(key)!r}. Return the same groups on every step.")
-        if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (
-            (num_envs, *expected.shape),
-            expected.dtype,
-        ):
+        shape = (num_envs, *expected.shape)
+        if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype != expected.dtype:
             raise UsageError(
                 f"The shape or dtype of the env's {what} group {dotted(key)!r} changed: it was "
-                f"{[num_envs, *expected.shape]} {expected.dtype}, and is now {_summary(value)}. "
-                "Keep both fixed, or pad."
+                f"{list(shape)} {expected.dtype}, and is now {_summary(value)}. Keep both fixed, or pad."
             )
 
 

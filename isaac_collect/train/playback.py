@@ -61,8 +61,9 @@ def _check_out(out: Path, dataset: Path) -> None:
         return
     if dataset.exists() and out.samefile(dataset):
         raise UsageError(f"out={out} is the dataset itself. Pick another out=.")
+    header = ",".join(_COLUMNS).encode()
     with open(out, "rb") as file:
-        if not ",".join(_COLUMNS).encode().startswith(file.read(len(",".join(_COLUMNS)))):
+        if not header.startswith(file.read(len(header))):
             raise UsageError(f"{out} exists, and is not an evaluation. Remove it, or pick another out=.")
 
 

@@ -72,16 +72,16 @@ def _find(
     sim: dict[str, Any],
     device: torch.device,
 ) -> Source:
-    if name in TASKS:
+    module, colon, attribute = name.partition(":")
+    is_factory = bool(colon) and attribute.replace(".", "_").isidentifier()
+    if name in TASKS or is_factory:  # For the other tasks, the simulators are imported first.
         for package in imports:
             import_named(package)
+    if name in TASKS:
         return BuiltinSource(name, env)
     if name in _gym_ids(isaac_lab=False) and not imports:
         return GymnasiumSource(name, env)
-    module, colon, attribute = name.partition(":")
-    if colon and attribute.replace(".", "_").isidentifier():
-        for package in imports:
-            import_named(package)
+    if is_factory:
         factory = import_named(name)
         if not callable(factory):
             raise UsageError(f"task={name} is not callable. Name a function or class that takes num_envs and device.")

@@ -16,6 +16,7 @@ from isaaclab.utils.modifiers import DigitalFilterCfg
 from isaaclab.utils.noise import GaussianNoiseCfg, NoiseModelWithAdditiveBiasCfg
 from isaaclab_tasks.utils import resolve_task_config
 from sim_support import (
+    INTERNALS,
     a_time_out_on_every_step,
     added_host_reads,
     assert_a_renamed_internal_is_refused,
@@ -155,14 +156,7 @@ def test_the_simulator_steps_under_inference_mode_and_stays_usable_outside_it(ca
     assert_steps_under_inference_mode_and_stays_usable(CASES[case])
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "observation_manager._group_obs_term_history_buffer",
-        "observation_manager._group_obs_term_delay_buffer",
-        "_sim_step_counter",
-    ],
-)
+@pytest.mark.parametrize("path", INTERNALS)
 def test_a_renamed_internal_is_refused(path):
     assert_a_renamed_internal_is_refused(partial(build, MANAGED), path)
 

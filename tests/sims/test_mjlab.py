@@ -11,6 +11,7 @@ from mjlab.envs import ManagerBasedRlEnv
 from mjlab.managers import ObservationTermCfg, TerminationTermCfg
 from mjlab.tasks.registry import list_tasks, load_env_cfg
 from sim_support import (
+    INTERNALS,
     a_time_out_on_every_step,
     added_host_reads,
     assert_a_renamed_internal_is_refused,
@@ -114,14 +115,7 @@ def test_the_simulator_steps_under_inference_mode_and_stays_usable_outside_it(ta
     assert_steps_under_inference_mode_and_stays_usable(partial(build, task, stateful if task == CARTPOLE else id))
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "observation_manager._group_obs_term_history_buffer",
-        "observation_manager._group_obs_term_delay_buffer",
-        "_sim_step_counter",
-    ],
-)
+@pytest.mark.parametrize("path", INTERNALS)
 def test_a_renamed_internal_is_refused(path):
     assert_a_renamed_internal_is_refused(partial(build, CARTPOLE), path)
 
