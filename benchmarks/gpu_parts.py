@@ -16,7 +16,7 @@ from isaac_collect.cli.main import main
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.policy.rnn.choice import choose_loop
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
-from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.training.run_folder import RunFolder
 
 LEGGED = replace(WORKLOADS["legged-lstm"], envs=4096)
 # A workload, and its number of recurrent layers. The last has minibatches of 4 sequences, as Isaac Lab's Factory has.

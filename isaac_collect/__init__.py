@@ -1,18 +1,18 @@
 """Turns a vectorized simulator into training batches without making the simulator wait."""
 
+from isaac_collect.algorithms.ppo import PPO
 from isaac_collect.batch import to_torchrl
 from isaac_collect.collect.collector import Collector
 from isaac_collect.collect.evaluate import evaluate
-from isaac_collect.envs.motion import apply_motion_frame
+from isaac_collect.envs.sims.motion import apply_motion_frame
 from isaac_collect.envs.task import Task
 from isaac_collect.envs.wrap import make, wrap
 from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
 from isaac_collect.learn.gae import shifted_gae
-from isaac_collect.learn.ppo import PPO
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.train.run_folder import load_policy
-from isaac_collect.train.tasks import launch
+from isaac_collect.tasks.registry import launch
+from isaac_collect.training.run_folder import load_policy
 from isaac_collect.version import __version__
 
 __all__ = [

@@ -16,8 +16,8 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from isaac_collect.cli.main import COMMANDS, main
-from isaac_collect.train.run_folder import RunFolder
-from isaac_collect.train.trainer import Trainer
+from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 TINY = (

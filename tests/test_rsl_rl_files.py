@@ -15,8 +15,8 @@ from benchmarks.peer_rsl_rl import RslTrainer
 from isaac_collect.cli import overrides
 from isaac_collect.cli.main import main
 from isaac_collect.cli.settings import for_new_run
-from isaac_collect.train.agent_config import check_runner, convert
-from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.compat.agent_config import check_runner, convert
+from isaac_collect.training.run_folder import RunFolder
 
 WORDS = "task=test_peers:scripted", "policy.obs_groups.critic=[policy]", "num_envs=8", "init_from=m.pt", "run_dir=a"
 

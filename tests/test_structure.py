@@ -16,7 +16,10 @@ LAYERS = [
     ["envs", "graphs"],
     ["policy", "resets", "batch"],
     ["collect", "learn"],
-    ["train"],
+    ["algorithms"],
+    ["compat"],
+    ["tasks"],
+    ["training"],
     ["cli", "__init__"],
     ["__main__"],
 ]

@@ -9,7 +9,7 @@ from support import ScriptedEnv, Walk, small_policy, starts
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.train.trainer import Trainer
+from isaac_collect.training.trainer import Trainer
 
 
 class Dies(Walk):

@@ -8,12 +8,12 @@ from isaac_collect.cli.settings import Settings, for_existing_run, for_new_run
 from isaac_collect.devices import resolve_device
 from isaac_collect.errors import UsageError, check_choice, check_flag
 from isaac_collect.policy.export import export_policy
-from isaac_collect.train import loop, playback, recording
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.run_folder import RunFolder, policy_from
-from isaac_collect.train.tasks import INSTALL, available_tasks
-from isaac_collect.train.trust import keep_off_the_path
-from isaac_collect.train.warmup import warm_up
+from isaac_collect.tasks.registry import INSTALL, available_tasks
+from isaac_collect.training import loop, playback, recording
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.run_folder import RunFolder, policy_from
+from isaac_collect.training.trust import keep_off_the_path
+from isaac_collect.training.warmup import warm_up
 
 _ON_ANY_MACHINE = {"device": "auto", "execution": "auto", "compile": False}
 

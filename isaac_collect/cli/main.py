@@ -13,10 +13,10 @@ from tqdm import tqdm
 
 from isaac_collect.cli import commands, overrides
 from isaac_collect.cli.settings import CONFIGS
-from isaac_collect.envs.shutdown import close_simulators
+from isaac_collect.envs.sims.shutdown import close_simulators
 from isaac_collect.errors import LESS_MEMORY, CaptureError, NonFiniteError, UsageError, check_choice, is_out_of_memory
-from isaac_collect.train.claim import new_folder
-from isaac_collect.train.interruptions import stop_signals
+from isaac_collect.training.claim import new_folder
+from isaac_collect.training.interruptions import stop_signals
 from isaac_collect.version import __version__
 
 _OF_A_RUN = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"

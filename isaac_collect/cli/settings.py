@@ -11,17 +11,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from isaac_collect.compat.agent_config import DROPPABLE
+from isaac_collect.compat.rsl_rl_checkpoint import RslRlCheckpoint
 from isaac_collect.devices import rank_device
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
 from isaac_collect.learn.config import PPOConfig
 from isaac_collect.learn.optimizer import LOWEST_RATE
 from isaac_collect.policy.actor_critic import ROLES, default_settings
-from isaac_collect.policy.rsl_rl import RslRlCheckpoint
-from isaac_collect.train import trust
-from isaac_collect.train.agent_config import DROPPABLE
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.run_folder import RunFolder
-from isaac_collect.train.tasks import find_task
+from isaac_collect.tasks.registry import find_task
+from isaac_collect.training import trust
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.run_folder import RunFolder
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or checkout
@@ -140,12 +140,12 @@ def for_new_run(overrides: Settings) -> TrainConfig:
     early = _merge(settings, user)
     check_count("num_envs", early["num_envs"])  # before a simulator takes its time to start
     device = rank_device(early["device"])
-    source = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
+    starter = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
     settings |= {"policy": default_settings() | {"one_hot": True}, "ppo": asdict(PPOConfig())}
     layers = [
-        _shipped(f"task/{name}") for name in source.shipped_defaults() if (CONFIGS / f"task/{name}.yaml").is_file()
+        _shipped(f"task/{name}") for name in starter.shipped_defaults() if (CONFIGS / f"task/{name}.yaml").is_file()
     ]
-    layers.append(source.agent_defaults(early["agent"], early["ppo"]))
+    layers.append(starter.agent_defaults(early["agent"], early["ppo"]))
     if early["init_from"]:
         layers.append(_imported_layer(early["init_from"], [*layers, user]))
     settings = reduce(_add_layer, [*layers, user], settings)

@@ -26,7 +26,7 @@ from isaac_collect.graphs.timer import Timer
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits
 from isaac_collect.policy.network import BuiltinNetwork
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, InputSource, describe_ended
+from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, ResetInputs, describe_ended
 from isaac_collect.resets.sampler import Sampler
 from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
 
@@ -75,7 +75,7 @@ class Collector:
         self._timer = Timer(env.device)
         self._postproc, self._stagger, self._compile = postproc, stagger, compile
         self._generator = make_generator("collector", seed, env.device)
-        self._inputs = _input_source(reset_inputs, env, num_steps)
+        self._inputs = _reset_inputs(reset_inputs, env, num_steps)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
         needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
         self.final_obs = final_obs = choose_final_obs(final_obs, env, needed_by_resets)
@@ -304,7 +304,7 @@ class Collector:
         return result
 
 
-def _input_source(reset_inputs: Any, env: Env, num_steps: int) -> InputSource | None:
+def _reset_inputs(reset_inputs: Any, env: Env, num_steps: int) -> ResetInputs | None:
     if reset_inputs is None:
         return None
     if isinstance(reset_inputs, ResetDataset):

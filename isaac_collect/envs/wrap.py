@@ -12,13 +12,13 @@ from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.envs.contract import MEMBERS, ContractEnv
 from isaac_collect.envs.gym_vector import GymnasiumEnv
-from isaac_collect.envs.isaac_lab import IsaacLabEnv
-from isaac_collect.envs.isaac_warp import IsaacWarpEnv
-from isaac_collect.envs.mjlab import MjlabEnv
-from isaac_collect.envs.rehearsal import class_names
-from isaac_collect.envs.simulator import SimulatorEnv
+from isaac_collect.envs.sims.isaac_lab import IsaacLabEnv
+from isaac_collect.envs.sims.isaac_warp import IsaacWarpEnv
+from isaac_collect.envs.sims.mjlab import MjlabEnv
+from isaac_collect.envs.sims.rehearsal import class_names
+from isaac_collect.envs.sims.simulator import SimulatorEnv
+from isaac_collect.envs.sims.wrappers import Wrappers
 from isaac_collect.envs.task import Task, TaskEnv
-from isaac_collect.envs.wrappers import Wrappers
 from isaac_collect.errors import UsageError, check_choice, check_number, unknown
 
 _WARP_ENVS = {"ManagerBasedRLEnvWarp", "DirectRLEnvWarp"}

@@ -1,1 +1,1 @@
-"""GAE and PPO."""
+"""The parts of learning that know no algorithm."""

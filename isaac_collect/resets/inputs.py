@@ -42,7 +42,7 @@ def describe_ended(terminated: Tensor, truncated: Tensor, obs: Leaves, total: Te
     return flags | {"obs": nest(obs), "episode_return": total, "episode_length": length}
 
 
-class InputSource:
+class ResetInputs:
     """Gives each env that resets its inputs."""
 
     needs_final_obs = False
@@ -53,7 +53,7 @@ class InputSource:
         raise NotImplementedError
 
 
-class FixedInputs(InputSource):
+class FixedInputs(ResetInputs):
     def __init__(self, record: Mapping | TensorDictBase, env: Env) -> None:
         if isinstance(record, TensorDictBase):
             if record.batch_dims:
@@ -72,7 +72,7 @@ class FixedInputs(InputSource):
         return self._inputs.clone()  # The env may change what it gets.
 
 
-class ComputedInputs(InputSource):
+class ComputedInputs(ResetInputs):
     needs_final_obs = True
 
     def __init__(self, function: Callable[[TensorDict], Any]) -> None:

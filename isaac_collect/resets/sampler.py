@@ -13,11 +13,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.scene_state import reorder_quaternions
+from isaac_collect.envs.sims.scene_state import reorder_quaternions
 from isaac_collect.errors import UsageError
 from isaac_collect.graphs.cuda import upload
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.resets.inputs import Ended, InputSource
+from isaac_collect.resets.inputs import Ended, ResetInputs
 from isaac_collect.resets.orders import Order
 from isaac_collect.resets.table import Table
 from isaac_collect.tensors import Leaves, nest
@@ -35,7 +35,7 @@ def for_env(dataset: ResetDataset, env: Env) -> Table:
     return Table(table.origin, numbers, table.objects)
 
 
-class Sampler(InputSource):
+class Sampler(ResetInputs):
     _not_captured = ("_order",)
 
     def __init__(self, dataset: ResetDataset, env: Env, num_steps: int) -> None:

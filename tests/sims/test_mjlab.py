@@ -27,9 +27,9 @@ from sim_support import (
 from support import small_policy
 
 import isaac_collect as ic
-from isaac_collect.envs.deployment import describe_deployment
-from isaac_collect.train.run_folder import RunFolder, env_state
-from isaac_collect.train.simulator_sources import MjlabSource
+from isaac_collect.envs.sims.deployment import describe_deployment
+from isaac_collect.tasks.simulators import MjlabStarter
+from isaac_collect.training.run_folder import RunFolder, env_state
 
 CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
 
@@ -154,7 +154,7 @@ def test_every_registered_agent_config_converts_or_is_refused_by_name():
     refused = []
     for task in list_tasks():
         try:
-            build_from(MjlabSource(task).agent_defaults(None, {}))
+            build_from(MjlabStarter(task).agent_defaults(None, {}))
         except ic.UsageError as error:
             refused.append(str(error))
     assert len(list_tasks()) == 12 and len(refused) == 3 and all("SpatialSoftmaxCNNModel" in text for text in refused)

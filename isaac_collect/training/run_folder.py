@@ -18,7 +18,7 @@ from isaac_collect.devices import resolve_device
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic, from_stored
-from isaac_collect.train import trust
+from isaac_collect.training import trust
 
 FORMAT = 1  # of the folder, its config and its checkpoints
 

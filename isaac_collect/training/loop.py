@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from isaac_collect.errors import DivergenceError
-from isaac_collect.train.assembly import open_task
-from isaac_collect.train.claim import claim
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.interruptions import expendable_output, stop_signals
-from isaac_collect.train.loggers import check_installed
-from isaac_collect.train.ranks import join_ranks
-from isaac_collect.train.reporter import Reporter
-from isaac_collect.train.run_folder import RunFolder
-from isaac_collect.train.saver import Saver
-from isaac_collect.train.trainer import Trainer
+from isaac_collect.training.assembly import open_task
+from isaac_collect.training.claim import claim
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.interruptions import expendable_output, stop_signals
+from isaac_collect.training.loggers import check_installed
+from isaac_collect.training.ranks import join_ranks
+from isaac_collect.training.reporter import Reporter
+from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.training.saver import Saver
+from isaac_collect.training.trainer import Trainer
 
 log = logging.getLogger("isaac_collect")
 

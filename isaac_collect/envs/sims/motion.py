@@ -5,7 +5,7 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.envs.rehearsal import class_names
+from isaac_collect.envs.sims.rehearsal import class_names
 from isaac_collect.errors import UsageError
 
 

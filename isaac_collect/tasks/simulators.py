@@ -10,14 +10,14 @@ from typing import Any
 import gymnasium
 import torch
 
+from isaac_collect.compat.agent_config import check_runner, convert
 from isaac_collect.devices import world_size
-from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.base import Env
+from isaac_collect.envs.sims import isaac_versions
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, unknown
+from isaac_collect.tasks.starters import Launch, Starter
 from isaac_collect.tensors import dotted, flatten
-from isaac_collect.train.agent_config import check_runner, convert
-from isaac_collect.train.sources import Launch, Source
 
 _DEFAULT_AGENT = "rsl_rl_cfg_entry_point"
 _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command line.
@@ -25,7 +25,7 @@ _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command 
 log = logging.getLogger("isaac_collect")
 
 
-class MjlabSource(Source):
+class MjlabStarter(Starter):
     def _config(self, play: bool) -> Any:
         registry = importlib.import_module("mjlab.tasks.registry")
         config = registry.load_env_cfg(self.name, play=play)
@@ -53,7 +53,7 @@ class MjlabSource(Source):
             yield wrap(made)
 
 
-class IsaacLabSource(Source):
+class IsaacLabStarter(Starter):
     def _configs(self, agent: str | None, play: bool) -> tuple[Any, Any]:
         sim = {name: self.sim[name] for name in ("physics", "renderer") if name in self.sim}
         choices = [f"{name}={value}" for name, value in sim.items()] + [f"presets={p}" for p in self.presets]

@@ -14,15 +14,21 @@ from torch import Tensor
 
 from isaac_collect.devices import forked_rng, resolve_device
 from isaac_collect.envs.base import Env, Request, Step, release
-from isaac_collect.envs.curriculum import configs_of, load_curriculum, not_saved, save_curriculum, step_counter_state
-from isaac_collect.envs.inference import make_tensors_writable
-from isaac_collect.envs.internals import internal, replaced
-from isaac_collect.envs.motion import apply_motion_frame, check_frames, motion_command
 from isaac_collect.envs.outside import OutsideState, wrappers_of
-from isaac_collect.envs.rehearsal import Rehearsal
-from isaac_collect.envs.scene_state import SceneState
+from isaac_collect.envs.sims.curriculum import (
+    configs_of,
+    load_curriculum,
+    not_saved,
+    save_curriculum,
+    step_counter_state,
+)
+from isaac_collect.envs.sims.inference import make_tensors_writable
+from isaac_collect.envs.sims.internals import internal, replaced
+from isaac_collect.envs.sims.motion import apply_motion_frame, check_frames, motion_command
+from isaac_collect.envs.sims.rehearsal import Rehearsal
+from isaac_collect.envs.sims.scene_state import SceneState
+from isaac_collect.envs.sims.wrappers import Wrappers
 from isaac_collect.envs.spec import EnvSpec, as_groups, describe, per_env
-from isaac_collect.envs.wrappers import Wrappers
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Key, Leaves, snapshot
 

@@ -26,7 +26,7 @@ class Launch:
 
 
 @dataclass
-class Source(ABC):
+class Starter(ABC):
     name: str
     env: dict[str, Any] = field(default_factory=dict)
     presets: list[str] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Source(ABC):
     def open(self, launch: Launch) -> Iterator[Env]: ...
 
 
-class BuiltinSource(Source):
+class BuiltinStarter(Starter):
     def shipped_defaults(self) -> list[str]:
         return [self.name]
 
@@ -58,7 +58,7 @@ class BuiltinSource(Source):
 
 
 @dataclass
-class FactorySource(Source):
+class FactoryStarter(Starter):
     factory: Callable[..., Any] = field(kw_only=True)
 
     @contextmanager
@@ -87,7 +87,7 @@ class FactorySource(Source):
                 made.close()
 
 
-class GymnasiumSource(Source):
+class GymnasiumStarter(Starter):
     def shipped_defaults(self) -> list[str]:
         return ["gymnasium", self.name]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from isaac_collect.envs.isaac_lab import IsaacLabEnv
+from isaac_collect.envs.sims.isaac_lab import IsaacLabEnv
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Leaves
 

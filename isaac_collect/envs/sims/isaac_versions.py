@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from isaac_collect.envs import shutdown
+from isaac_collect.envs.sims import shutdown
 from isaac_collect.errors import UsageError, check_choice
 
 _legacy_apps: list[Any] = []  # at most one

@@ -11,12 +11,12 @@ from tensordict import TensorDict
 from isaac_collect.collect.evaluate import evaluate, run_episodes
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.resets.sampler import for_env
+from isaac_collect.tasks.display import check_video, filming, viewing
 from isaac_collect.tensors import dotted, flatten
-from isaac_collect.train.assembly import open_task
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.display import check_video, filming, viewing
-from isaac_collect.train.ranks import join_ranks
-from isaac_collect.train.run_folder import env_state, policy_from, write_atomically
+from isaac_collect.training.assembly import open_task
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.ranks import join_ranks
+from isaac_collect.training.run_folder import env_state, policy_from, write_atomically
 
 _COLUMNS = ("reset_row", "episode_return", "episode_length", "terminated")
 

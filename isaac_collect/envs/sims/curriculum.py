@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isaac_collect.envs.internals import internal
-from isaac_collect.envs.motion import command_terms, is_mjlabs_motion
+from isaac_collect.envs.sims.internals import internal
+from isaac_collect.envs.sims.motion import command_terms, is_mjlabs_motion
 
 _COUNTERS = ("common_step_counter", "_sim_step_counter")
 _SAMPLER_STATE = ("bin_failed_count",)  # mjlab's motion command learns which parts of a clip are hard

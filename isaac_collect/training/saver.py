@@ -8,8 +8,8 @@ from typing import Any
 
 from isaac_collect.errors import DIVERGED, DivergenceError
 from isaac_collect.learn.alarms import signs_of_divergence
-from isaac_collect.train.run_folder import RunFolder
-from isaac_collect.train.trainer import Trainer
+from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.training.trainer import Trainer
 
 _MOST_IDLE_ITERATIONS = 10
 

@@ -1,6 +1,6 @@
 """A picture of a run: its learning curve, and where its time went."""
 
-from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.training.run_folder import RunFolder
 
 
 def save_curves(folder: RunFolder) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from isaac_collect.envs.internals import internal, replaced, warn_if_untested
-from isaac_collect.envs.motion import count_late_failures
-from isaac_collect.envs.scene_state import SceneState
-from isaac_collect.envs.simulator import SimulatorEnv
+from isaac_collect.envs.sims.internals import internal, replaced, warn_if_untested
+from isaac_collect.envs.sims.motion import count_late_failures
+from isaac_collect.envs.sims.scene_state import SceneState
+from isaac_collect.envs.sims.simulator import SimulatorEnv
 
 # quantity -> where it is read, and what writes it
 _ACCESS = {

@@ -9,10 +9,10 @@ from typing import Any
 from tqdm import trange
 
 from isaac_collect.errors import UsageError
-from isaac_collect.train.assembly import build_collector, open_task
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.ranks import join_ranks
-from isaac_collect.train.run_folder import env_state, policy_from, write_atomically
+from isaac_collect.training.assembly import build_collector, open_task
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.ranks import join_ranks
+from isaac_collect.training.run_folder import env_state, policy_from, write_atomically
 
 FORMAT = 1
 

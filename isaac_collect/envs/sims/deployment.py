@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.mjlab import MjlabEnv
-from isaac_collect.envs.motion import motion_command
+from isaac_collect.envs.sims.mjlab import MjlabEnv
+from isaac_collect.envs.sims.motion import motion_command
 from isaac_collect.tensors import Key
 
 MOTION_OUTPUTS = ("joint_pos", "joint_vel", "body_pos_w", "body_quat_w", "body_lin_vel_w", "body_ang_vel_w")

@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from isaac_collect.errors import DivergenceError
 from isaac_collect.policy.actor_critic import ROLES
-from isaac_collect.train.curves import save_curves
-from isaac_collect.train.loggers import Loggers
-from isaac_collect.train.run_folder import RunFolder
-from isaac_collect.train.trainer import Trainer
+from isaac_collect.training.curves import save_curves
+from isaac_collect.training.loggers import Loggers
+from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.training.trainer import Trainer
 
 log = logging.getLogger("isaac_collect")
 

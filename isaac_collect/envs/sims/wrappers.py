@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import torch
 
-from isaac_collect.envs.internals import replaced
+from isaac_collect.envs.sims.internals import replaced
 from isaac_collect.envs.spec import as_groups
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Leaves, snapshot

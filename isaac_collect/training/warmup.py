@@ -9,10 +9,10 @@ import torch
 
 from isaac_collect.graphs.cuda import synchronize
 from isaac_collect.tensors import dotted, flatten
-from isaac_collect.train.assembly import open_task
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.ranks import join_ranks
-from isaac_collect.train.trainer import Trainer
+from isaac_collect.training.assembly import open_task
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.ranks import join_ranks
+from isaac_collect.training.trainer import Trainer
 
 _TIMED_RUNS = 3
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.gym_vector import GymnasiumEnv
-from isaac_collect.envs.isaac_lab import IsaacLabEnv
-from isaac_collect.envs.mjlab import MjlabEnv
+from isaac_collect.envs.sims import isaac_versions
+from isaac_collect.envs.sims.isaac_lab import IsaacLabEnv
+from isaac_collect.envs.sims.mjlab import MjlabEnv
 from isaac_collect.errors import UsageError, require
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")

@@ -8,11 +8,11 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from isaac_collect.envs import isaac_versions
-from isaac_collect.envs.internals import internal, warn_if_untested
-from isaac_collect.envs.rehearsal import class_names
-from isaac_collect.envs.scene_state import SceneState
-from isaac_collect.envs.simulator import SimulatorEnv
+from isaac_collect.envs.sims import isaac_versions
+from isaac_collect.envs.sims.internals import internal, warn_if_untested
+from isaac_collect.envs.sims.rehearsal import class_names
+from isaac_collect.envs.sims.scene_state import SceneState
+from isaac_collect.envs.sims.simulator import SimulatorEnv
 from isaac_collect.envs.spec import as_groups
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Leaves, snapshot

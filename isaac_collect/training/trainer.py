@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from isaac_collect.compat.rsl_rl_checkpoint import RslRlCheckpoint
 from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.deployment import describe_deployment
-from isaac_collect.policy.rsl_rl import RslRlCheckpoint
+from isaac_collect.envs.sims.deployment import describe_deployment
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.train.assembly import build_collector, build_policy, build_ppo
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.ranks import Ranks
-from isaac_collect.train.run_folder import env_state, load_weights
+from isaac_collect.training.assembly import build_collector, build_policy, build_ppo
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.ranks import Ranks
+from isaac_collect.training.run_folder import env_state, load_weights
 from isaac_collect.version import __version__
 
 _RECENT_EPISODES = 100

@@ -10,12 +10,12 @@ import gymnasium
 import torch
 
 from isaac_collect.devices import rank_device, resolve_device
-from isaac_collect.envs import isaac_versions
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
+from isaac_collect.envs.sims import isaac_versions
 from isaac_collect.errors import UsageError, check_count, import_named, unknown
-from isaac_collect.train.simulator_sources import IsaacLabSource, MjlabSource, launcher_options
-from isaac_collect.train.sources import BuiltinSource, FactorySource, GymnasiumSource, Launch, Source
+from isaac_collect.tasks.simulators import IsaacLabStarter, MjlabStarter, launcher_options
+from isaac_collect.tasks.starters import BuiltinStarter, FactoryStarter, GymnasiumStarter, Launch, Starter
 
 INSTALL = {
     "Isaac Lab": "with Python 3.12, `pip install isaaclab==3.0.0`, then `pip install . torch==2.11.0` in our checkout",
@@ -57,11 +57,11 @@ def find_task(
     presets: list[str],
     sim: dict[str, Any],
     device: torch.device,
-) -> Source:
-    source = _find(name, imports, env, presets, sim, device)
-    if (presets or sim) and not isinstance(source, IsaacLabSource):
+) -> Starter:
+    starter = _find(name, imports, env, presets, sim, device)
+    if (presets or sim) and not isinstance(starter, IsaacLabStarter):
         raise UsageError(f"presets= and sim.* are for Isaac Lab tasks. Set the options of {name} with env.<name>=.")
-    return source
+    return starter
 
 
 def _find(
@@ -71,25 +71,25 @@ def _find(
     presets: list[str],
     sim: dict[str, Any],
     device: torch.device,
-) -> Source:
+) -> Starter:
     module, colon, attribute = name.partition(":")
     is_factory = bool(colon) and attribute.replace(".", "_").isidentifier()
     if name in TASKS or is_factory:  # For the other tasks, the simulators are imported first.
         for package in imports:
             import_named(package)
     if name in TASKS:
-        return BuiltinSource(name, env)
+        return BuiltinStarter(name, env)
     if name in _gym_ids(isaac_lab=False) and not imports:
-        return GymnasiumSource(name, env)
+        return GymnasiumStarter(name, env)
     if is_factory:
         factory = import_named(name)
         if not callable(factory):
             raise UsageError(f"task={name} is not callable. Name a function or class that takes num_envs and device.")
-        return FactorySource(name, env, factory=factory)
+        return FactoryStarter(name, env, factory=factory)
     if colon:  # Gymnasium's form: the package that registers the id, then the id
         imports, name = [*imports, module], attribute
     tasks = available_tasks(imports, sim, device)
-    for simulator, kind in (("Isaac Lab", IsaacLabSource), ("mjlab", MjlabSource), ("Gymnasium", GymnasiumSource)):
+    for simulator, kind in (("Isaac Lab", IsaacLabStarter), ("mjlab", MjlabStarter), ("Gymnasium", GymnasiumStarter)):
         if name in (tasks[simulator] or ()):
             return kind(name, env, presets, sim)
     for simulator, prefix in (("Isaac Lab", "isaac"), ("mjlab", "mjlab")):
@@ -115,6 +115,6 @@ def launch(
     """Start any task that `task=` takes on the command line, and close its env afterwards."""
     check_count("num_envs", num_envs)
     device = rank_device(device) if device == "auto" else resolve_device(device)
-    source = find_task(task, (), env or {}, list(presets), sim or {}, device)
-    with source.open(Launch(num_envs, device, seed)) as opened:
+    starter = find_task(task, (), env or {}, list(presets), sim or {}, device)
+    with starter.open(Launch(num_envs, device, seed)) as opened:
         yield opened

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from isaac_collect.algorithms.ppo import PPO
 from isaac_collect.collect.collector import Collector
 from isaac_collect.devices import mix_seed
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.motion import apply_motion_frame
+from isaac_collect.envs.sims.motion import apply_motion_frame
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, import_named
-from isaac_collect.learn.ppo import PPO
 from isaac_collect.policy.actor_critic import ActorCritic, from_stored
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.ranks import Ranks
-from isaac_collect.train.sources import Launch
-from isaac_collect.train.tasks import find_task
+from isaac_collect.tasks.registry import find_task
+from isaac_collect.tasks.starters import Launch
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.ranks import Ranks
 
 
 def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
@@ -40,8 +40,8 @@ def open_task(config: TrainConfig, ranks: Ranks, **launch: Any) -> Iterator[tupl
     if ranks.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
         torch.backends.cudnn.benchmark = True  # Shapes never change.
-    source = find_task(config.task, config.imports, config.env, config.presets, config.sim, ranks.device)
-    with source.open(Launch(config.num_envs, ranks.device, seed, **launch)) as env:
+    starter = find_task(config.task, config.imports, config.env, config.presets, config.sim, ranks.device)
+    with starter.open(Launch(config.num_envs, ranks.device, seed, **launch)) as env:
         name = config.resets.apply
         apply = apply_motion_frame if name == "motion_frame" else import_named(name) if name else None
         wrap(env, truncation_wins=config.truncation_wins, clip_actions=config.clip_actions, apply=apply)

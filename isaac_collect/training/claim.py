@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from isaac_collect.errors import UsageError
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.run_folder import RunFolder
 
 _BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", "train.log"}
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from isaac_collect.errors import require
-from isaac_collect.train.config import TrainConfig
-from isaac_collect.train.run_folder import RunFolder
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.run_folder import RunFolder
 
 log = logging.getLogger("isaac_collect")
 
