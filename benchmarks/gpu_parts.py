@@ -91,7 +91,7 @@ def kernels():
 
         def ours(kernel, cores=cores, x=x, is_init=is_init, memories=memories):
             loop = choose_loop(kernel, cores, x.shape[1], torch.float32)
-            return cores, lambda: unroll_together(cores, [x, x], memories, is_init, loop)
+            return cores, lambda: unroll_together(cores, [x, x], memories, is_init, loop)[0]
 
         forms = [
             ours("triton" if ON_GPU else "torch"),
@@ -104,8 +104,12 @@ def kernels():
 
 def _milliseconds(modules, forward, upstream):
     parameters, executor = [p for module in modules for p in module.parameters()], Executor("auto", DEVICE, False)
-    executor.ensure(lambda: {"both ways": lambda: torch.autograd.grad(forward(), parameters, upstream)})
-    return f"{1e3 * statistics.median(seconds(executor.graphs['both ways']) for _ in range(15)):.2f}"
+
+    def both_ways():
+        torch.autograd.grad(forward(), parameters, upstream)
+
+    executor.ensure(lambda: [both_ways])
+    return f"{1e3 * statistics.median(seconds(executor.graphs['both_ways']) for _ in range(15)):.2f}"
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from isaac_collect.algorithms.ppo import PPO
 from isaac_collect.batch import to_torchrl
+from isaac_collect.cli.launcher import train
 from isaac_collect.collect.collector import Collector
 from isaac_collect.collect.evaluate import evaluate
 from isaac_collect.envs.sims.motion import apply_motion_frame
@@ -9,7 +10,10 @@ from isaac_collect.envs.task import Task
 from isaac_collect.envs.wrap import make, wrap
 from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
 from isaac_collect.learn.gae import shifted_gae
+from isaac_collect.learn.learner import Learner
 from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.export import export
+from isaac_collect.policy.unroll import unroll
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.tasks.registry import launch
 from isaac_collect.training.run_folder import load_policy
@@ -20,6 +24,7 @@ __all__ = [
     "ActorCritic",
     "CaptureError",
     "Collector",
+    "Learner",
     "NonFiniteError",
     "ResetDataset",
     "Task",
@@ -27,10 +32,13 @@ __all__ = [
     "__version__",
     "apply_motion_frame",
     "evaluate",
+    "export",
     "launch",
     "load_policy",
     "make",
     "shifted_gae",
     "to_torchrl",
+    "train",
+    "unroll",
     "wrap",
 ]

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, Leaves, flatten, nest
+from isaac_collect.tensors import Key, flatten, nest
 
 _NUMBER, _FLAG, _INDEX = Field((), torch.float32), Field((), torch.bool), Field((), torch.int64)
 _OBSERVATIONS = ("obs", "next_obs")
@@ -37,11 +37,11 @@ class Layout:
         traj_ids: bool,
         reset_rows: bool,
     ) -> "Layout":
-        distribution = policy.actor.distribution
+        distribution, values = policy.actor.distribution, () if policy.critic is None else ("value", "next_value")
         per_step = _under("obs", spec.obs) | {
             ("action",): spec.action,
             ("action_params",): Field((distribution.width,), torch.float32),
-            **{(name,): _NUMBER for name in ("log_prob", "reward", "value", "next_value")},
+            **{(name,): _NUMBER for name in ("log_prob", "reward", *values)},
             **{(name,): _FLAG for name in ("terminated", "truncated", "is_init", "valid")},
         }
         if next_obs:
@@ -52,7 +52,8 @@ class Layout:
             per_step["reset_row",] = _INDEX
         per_env = _under("last_obs", spec.obs) | {("policy_version",): _INDEX}
         for role in ("actor", "critic"):
-            for key, value in getattr(policy, role).fresh_memory(1).items():
+            network = getattr(policy, role)
+            for key, value in ({} if network is None else network.fresh_memory(1)).items():
                 per_env["memory", role, *key] = Field(tuple(value.shape[1:]), value.dtype)
         if (std := distribution.shared_std()) is not None:
             per_env["action_std",] = Field(tuple(std.shape), torch.float32)
@@ -77,11 +78,6 @@ class Layout:
 
 def _under(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:
     return {(name, *key): field for key, field in fields.items()}
-
-
-def below(leaves: Leaves, *prefix: str) -> Leaves:
-    """The leaves under `prefix`, without it."""
-    return {key[len(prefix) :]: value for key, value in leaves.items() if key[: len(prefix)] == prefix}
 
 
 def standing_for(fake: TensorDict, real: TensorDict) -> TensorDict:
@@ -114,17 +110,15 @@ def to_torchrl(batch: TensorDict) -> TensorDict:
     def columns(names: Iterable[str]) -> dict[str, torch.Tensor]:
         return {name: steps[name].unsqueeze(-1) for name in names}
 
-    following = columns(("reward", "terminated", "truncated")) | {"state_value": steps["next_value"].unsqueeze(-1)}
+    following = columns(("reward", "terminated", "truncated"))
     following["done"] = following["terminated"] | following["truncated"]
     following["is_init"] = torch.zeros_like(following["done"])
-    top = columns(("is_init", "valid")) | {
+    top: dict[str, Any] = columns(("is_init", "valid")) | {
         name: following["is_init"].clone() for name in ("done", "terminated", "truncated")
     }
-    top |= {
-        "action": steps["action"],
-        "action_log_prob": steps["log_prob"],
-        "state_value": steps["value"].unsqueeze(-1),
-    }
+    top |= {"action": steps["action"], "action_log_prob": steps["log_prob"]}
+    if "value" in steps:
+        top["state_value"], following["state_value"] = steps["value"].unsqueeze(-1), steps["next_value"].unsqueeze(-1)
     top["next"] = following | dict(steps["next_obs"].items())
     top["collector"] = {"mask": steps["valid"]} | ({"traj_ids": steps["traj_id"]} if "traj_id" in steps else {})
     if clash := (top.keys() | following.keys()) & set(steps["obs"].keys()):

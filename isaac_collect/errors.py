@@ -104,6 +104,13 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def import_callable(key: str, name: object) -> Any:
+    found = import_named(name) if isinstance(name, str) and ":" in name else None
+    if not callable(found):
+        raise UsageError(f"{key}={name} is no function or class. Name one as module:name.")
+    return found
+
+
 def import_named(name: str) -> Any:
     """Import `module` or `module:attribute`."""
     module_name, _, attribute = name.partition(":")

@@ -35,6 +35,11 @@ def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
     return tree
 
 
+def below(leaves: Leaves, *prefix: str) -> Leaves:
+    """The leaves under `prefix`, without it."""
+    return {key[len(prefix) :]: value for key, value in leaves.items() if key[: len(prefix)] == prefix}
+
+
 def dotted(key: Key) -> str:
     return ".".join(key)
 
@@ -44,6 +49,10 @@ def select(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
     for _ in range(chosen.dim() - mask.dim()):
         mask = mask.unsqueeze(-1)
     return torch.where(mask, chosen, other)
+
+
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    return torch.where(mask, x, 0.0).sum() / mask.sum().clamp(min=1)
 
 
 def copy_into(targets: Mapping[Any, Tensor], sources: Mapping[Any, Tensor]) -> None:

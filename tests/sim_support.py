@@ -10,9 +10,9 @@ from gymnasium.spaces import Box
 from support import Meter, small_policy
 
 import isaac_collect as ic
+from isaac_collect.algorithms.ppo import PPOConfig
 from isaac_collect.cli.main import main
 from isaac_collect.envs.spec import EnvSpec, Field
-from isaac_collect.learn.config import PPOConfig
 
 LIMIT = 5  # the step on which half of the envs time out
 INTERNALS = [

@@ -6,21 +6,16 @@ import io
 import json
 import re
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
-
-import yaml
 
 import isaac_collect as ic
 from isaac_collect.cli.main import COMMANDS, main
-from isaac_collect.cli.settings import CONFIGS
-from isaac_collect.learn.config import PPOConfig
 from isaac_collect.tensors import dotted, flatten
+from isaac_collect.training.config import TrainConfig
 
 
 def config_keys():
-    keys = flatten(yaml.safe_load((CONFIGS / "train.yaml").read_text()))
-    return [*map(dotted, keys), *(f"ppo.{name}" for name in asdict(PPOConfig()))]
+    return list(map(dotted, flatten(TrainConfig().to_dict())))
 
 
 def parameters(function):
@@ -36,7 +31,8 @@ def python_names():
     for name in ic.__all__:
         value = getattr(ic, name)
         surface[name] = parameters(value) if callable(value) and not name.endswith("Error") else []
-        for member, function in vars(value).items() if inspect.isclass(value) else ():
+        ours = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("isaac_collect")]
+        for member, function in (pair for kind in reversed(ours) for pair in vars(kind).items()):
             if not member.startswith("_"):
                 surface[f"{name}.{member}"] = parameters(function) if inspect.isfunction(function) else []
     return surface
@@ -49,7 +45,8 @@ def results():
     batch, ppo = collector.collect(), ic.PPO(policy, collector.fake_tensordict())
 
     def described(tree, leading=0):
-        return [f"{dotted(key)} {list(x.shape[leading:])} {x.dtype}" for key, x in flatten(tree).items()]
+        tensors = {key: x for key, x in flatten(tree).items() if hasattr(x, "dtype")}
+        return [f"{dotted(key)} {list(x.shape[leading:])} {x.dtype}" for key, x in tensors.items()]
 
     return {
         **{f"actor.{name}": parameters(getattr(policy.actor, name)) for name in ("step", "initial_memory")},

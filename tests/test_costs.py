@@ -36,7 +36,7 @@ def count(env, num_steps, **ppo_options):
     meter, results = Meter(), []
     if isinstance(env, ScriptedEnv):
         env.step = meter.pause(env.step)
-    graphs = [g for e in (collector._executor, collector._value_executor, ppo._executor) for g in e.graphs.values()]
+    graphs = [g for e in (collector.executor, collector.value_executor, ppo.executor) for g in e.graphs.values()]
     for graph in graphs:
         graph.replay = meter.pause(graph.replay)
     for work in (collector.collect, lambda: ppo.update(collector._batch)):

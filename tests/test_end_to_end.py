@@ -13,7 +13,7 @@ from sim_support import metrics, run
 
 import isaac_collect as ic
 from benchmarks.gpu_check import PARTS
-from isaac_collect.collect.evaluate import run_episodes
+from isaac_collect.collect.evaluate import Episodes
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -32,7 +32,7 @@ def python(*words, **options):
 def test_gymnasiums_tasks_are_solved_with_the_defaults(task, solved, tmp_path):
     run("train", f"task={task}", "device=cpu", f"run_dir={tmp_path}")
     with ic.launch(task, 25, "cpu", seed=7) as env:
-        assert run_episodes(env, ic.load_policy(tmp_path), 50)["episode_return"].mean() >= solved
+        assert Episodes(env, ic.load_policy(tmp_path), 50).run()["episode_return"].mean() >= solved
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -57,12 +57,22 @@ def test_an_install_outside_the_checkout_trains(source, tmp_path):
     shutil.rmtree(copy)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path / "site") in python(
-        "-c", "from isaac_collect.cli.settings import CONFIGS; print(CONFIGS)", **options
+        "-c", "from isaac_collect.cli.composition import CONFIGS; print(CONFIGS)", **options
     )
     python(
         tmp_path / "site/bin/isaac-collect", "train", "policy=gru", "num_envs=8", "iterations=2", "run_dir=a", **options
     )
     assert len(metrics(tmp_path / "a")) == 2
+
+
+def test_the_velocity_estimator_trains_and_exports_as_its_docstring_says(tmp_path):
+    text = (ROOT / "scripts/velocity_estimator.py").read_text()
+    assert len(text.splitlines()) < 60 and "from isaac_collect" not in text
+    shutil.copy(ROOT / "scripts/velocity_estimator.py", tmp_path)
+    train, export = (line.split() for line in re.findall(r"isaac-collect (.*)", text.replace("\\\\\n", "")))
+    python("-m", "isaac_collect", *train, "iterations=25", "num_envs=128", cwd=tmp_path)
+    errors = [line["extra_loss/velocity"] for line in metrics(tmp_path / "runs/estimator")]
+    assert errors[-1] < 0.5 * errors[0] and "policy.pt" in python("-m", "isaac_collect", *export, cwd=tmp_path)
 
 
 def test_the_scripts_run(tmp_path):

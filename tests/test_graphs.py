@@ -238,9 +238,9 @@ def test_capture_changes_nothing(mode, stepped):
         return copy.deepcopy({name: part.state_dict() for name, part in parts.items()} | {"rng": torch.get_rng_state()})
 
     before = state()
-    for executor in (collector._executor, collector._value_executor, ppo._executor):
+    for executor in (collector.executor, collector.value_executor, ppo.executor):
         executor.invalidate()
-    collector._prepare()
-    ppo._capture()
-    assert collector._executor.graphs and ppo._executor.graphs
+    collector.capture()
+    ppo.capture()
+    assert collector.executor.graphs and ppo.executor.graphs
     assert_same(before, state())

@@ -94,7 +94,9 @@ def test_resume_takes_other_env_counts_rates_and_gpu_generators():
     run("train", *TINY, "policy=gru", "iterations=2", "resets.path=starts.npz", "run_dir=a")
     state = RunFolder("a").load()
     own, from_cuda = state["ranks"][0], torch.arange(16, dtype=torch.uint8)
-    own["collector"]["generator"] = own["collector"]["env"]["generator"] = own["shuffle"] = from_cuda
+    own["collector"]["generator"] = own["collector"]["env"]["generator"] = own["learners"]["ppo"]["generator"] = (
+        from_cuda
+    )
     RunFolder("a").save(state, 3, False)
     run("train", "resume=a", "iterations=3", "num_envs=5", "ppo.learning_rate=0.5e-4", "ppo.schedule=fixed")
     assert metrics(Path("a"))[-1]["learning_rate"] == 0.5e-4 and metrics(Path("a"))[-1]["steps"] == 6 * (8 + 8 + 5)

@@ -93,10 +93,10 @@ def test_a_large_buffer_is_restored_and_one_wrong_value_in_it_is_caught(mode, st
         calls.append(1)
         buffer[123_456:123_457].add_(2.0 if len(calls) > late else 1.0)
 
-    Executor(mode, device, False).ensure(lambda: {"sound": lambda: write(99)})
+    Executor(mode, device, False).ensure(lambda: [lambda: write(99)])
     calls.clear()
     with pytest.raises(ic.CaptureError, match="does not give what"):
-        Executor(mode, device, False).ensure(lambda: {"faulty": lambda: write(3 if mode == "emulated" else 7)})
+        Executor(mode, device, False).ensure(lambda: [lambda: write(3 if mode == "emulated" else 7)])
     assert (buffer == start).all()
 
 

@@ -149,11 +149,11 @@ def test_an_override_that_equals_the_first_setting_is_honoured():
 def test_another_optimizer_does_not_take_over_the_moments():
     run("train", *TINY, "iterations=2", "ppo.optimizer=rmsprop", "run_dir=a")
     run("train", "resume=a", "iterations=3", "ppo.optimizer=adam")
-    assert RunFolder("a").load()["ppo"]["optimizer"]["step"] == 4
+    assert RunFolder("a").load()["learners"]["ppo"]["optimizer"]["step"] == 4
 
 
 def test_a_divergence_is_named_and_keeps_the_last_sound_checkpoint(monkeypatch):
-    before_iteration(monkeypatch, 3, lambda trainer: setattr(trainer.ppo, "learning_rate", 5.0))
+    before_iteration(monkeypatch, 3, lambda trainer: setattr(trainer.algorithm, "learning_rate", 5.0))
     words = "ppo.schedule=fixed", "save_interval=1", "keep_checkpoints=1"
     run("train", *TINY, *words, "iterations=5", "run_dir=a")
     assert saved("a") == [2, 5] and "may have diverged" in Path("a/train.log").read_text()

@@ -40,7 +40,7 @@ def check_against_torch(loop, kind, steps, envs, hidden, depth, device, toleranc
     cores = [Recurrent(kind, width, hidden, depth).to(device) for width in widths]
     xs = [torch.randn(steps, envs, width, device=device, requires_grad=True) for width in widths]
     memories = [{k: torch.randn_like(m).requires_grad_() for k, m in core.fresh_memory(envs).items()} for core in cores]
-    for core, x, memory, ours in zip(cores, xs, memories, unroll_together(cores, xs, memories, is_init, loop)):
+    for core, x, memory, ours in zip(cores, xs, memories, unroll_together(cores, xs, memories, is_init, loop)[0]):
         layers = getattr(nn, kind.upper())(x.shape[-1], hidden, depth).to(device, torch.float64)
         layers.load_state_dict(core.state_dict())
         theirs, upstream, inputs = with_torch(layers, x, memory, is_init), torch.randn_like(ours), [x, *memory.values()]
@@ -110,7 +110,7 @@ def test_training_through_the_kernels_equals_training_in_plain_torch(mode, kind)
         policies.append(small_policy(env, kind))
         options = {"optimizer": "sgd", "learning_rate": 0.1, "schedule": "fixed", "num_learning_epochs": 1}
         _, ppo, stats = train(env, policies[-1], 2, mode, 3, rnn_kernel=kernel, **options)
-    assert isinstance(ppo._loss._loop, FusedLoop) and stats[-1]["first_ratio_error"] < 1e-4
+    assert isinstance(ppo._unroller.loop, FusedLoop) and stats[-1]["first_ratio_error"] < 1e-4
     torch.testing.assert_close(policies[0].state_dict(), policies[1].state_dict(), atol=1e-5, rtol=0)
 
 
@@ -157,7 +157,7 @@ def test_the_recurrent_layers_of_a_minibatch_take_at_most_120_launches(kind, mon
         xs, is_init = [torch.randn(24, 1024, width) for width in (48, 72)], torch.rand(24, 1024) < 0.1
         memories, upstream = [core.fresh_memory(1024) for core in cores], [torch.randn(24, 1024, 256)] * 2
     with Meter() as meter:
-        outputs = unroll_together(cores, xs, memories, is_init, FusedLoop())
+        outputs, _ = unroll_together(cores, xs, memories, is_init, FusedLoop())
         torch.autograd.grad(outputs, [p for core in cores for p in core.parameters()], upstream)
     print("launches:", meter.ops)
     assert 48 < meter.ops <= 120

@@ -75,9 +75,9 @@ def test_a_replay_runs_no_python_and_graphs_are_captured_once(mode):
     calls = []
     task = Probe(lambda _: calls.append(1), device_of(mode))
     collector, ppo, _ = train(task, small_policy(task), 1, mode, 3)
-    before, graph = len(calls), ppo._executor.graphs["minibatch"]
+    before, graph = len(calls), ppo.executor.graphs["minibatch"]
     ppo.update(collector.collect())
-    assert len(calls) == before and ppo._executor.graphs["minibatch"] is graph
+    assert len(calls) == before and ppo.executor.graphs["minibatch"] is graph
 
 
 GAIN = 1.0

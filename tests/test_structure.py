@@ -20,8 +20,8 @@ LAYERS = [
     ["compat"],
     ["tasks"],
     ["training"],
-    ["cli", "__init__"],
-    ["__main__"],
+    ["cli"],
+    ["__init__", "__main__"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 

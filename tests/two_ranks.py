@@ -45,7 +45,7 @@ elif __name__ == "__main__":
         result = iterate(trainer)
         steps = trainer.collector._batch["steps"]
         rows.update(steps["reset_row"].flatten().tolist())
-        shared = {"policy": trainer.policy.state_dict(), "optimizer": trainer.ppo.state_dict()["optimizer"]}
+        shared = {"policy": trainer.policy.state_dict(), "optimizer": trainer.algorithm.state_dict()["optimizer"]}
         torch.save({"shared": shared, "rows": rows, "actions": steps["action"]}, f"rank{rank}.pt")
         return result
 

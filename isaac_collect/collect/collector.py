@@ -20,11 +20,10 @@ from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.spec import check_obs
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, check_count, check_state, explaining_memory
-from isaac_collect.graphs.executor import Executor, in_turn
+from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.first_call import zeros_like_result
 from isaac_collect.graphs.timer import Timer
-from isaac_collect.policy.actor_critic import ActorCritic, check_fits
-from isaac_collect.policy.network import BuiltinNetwork
+from isaac_collect.policy.protocol import Policy, check_fits, inputs_of, is_policy
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, ResetInputs, describe_ended
 from isaac_collect.resets.sampler import Sampler
@@ -47,7 +46,7 @@ class Collector:
     def __init__(
         self,
         env: Any,
-        policy: ActorCritic,
+        policy: Policy,
         num_steps: int,
         reset_inputs: Any = None,
         final_obs: str = "bootstrap",
@@ -62,17 +61,17 @@ class Collector:
     ) -> None:
         check_count("num_steps", num_steps)
         check_choice("final_obs", final_obs, FINAL_OBS)
-        if not isinstance(policy, ActorCritic):
+        if not is_policy(policy):
             raise UsageError(
                 "Collector takes the env, then an ic.ActorCritic. Your own modules go in its actor= and critic=."
             )
         self.env = env = wrap(env)
         self.policy, self.num_steps = policy, num_steps
         check_fits(policy, env.spec)
-        self._executor = Executor(execution, env.device, compile)
-        self._value_executor = Executor(execution, env.device, compile)
-        self._value_pass = ValuePass(policy, compile)
-        self._timer = Timer(env.device)
+        self.executor = Executor(execution, env.device, compile)
+        self.value_executor = Executor(execution, env.device, compile)
+        self._value_pass = None if policy.critic is None else ValuePass(policy, compile)
+        self.timer = Timer(env.device)
         self._postproc, self._stagger, self._compile = postproc, stagger, compile
         self._generator = make_generator("collector", seed, env.device)
         self._inputs = _reset_inputs(reset_inputs, env, num_steps)
@@ -80,7 +79,8 @@ class Collector:
         needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
         self.final_obs = final_obs = choose_final_obs(final_obs, env, needed_by_resets)
 
-        kept = tuple({"bootstrap": policy.critic.inputs, "all": env.spec.obs}.get(final_obs, ()))
+        valued = {} if policy.critic is None else policy.critic.inputs
+        kept = tuple({"bootstrap": valued, "all": env.spec.obs}.get(final_obs, ()))
         everything = final_obs == "all" or needed_by_resets
         self._request = Request(
             tuple(env.spec.obs) if everything else kept, everything, self._draw if self._inputs else None
@@ -95,8 +95,8 @@ class Collector:
             reset_rows=self._sampler is not None,
         )
         self._batch = self._layout.zeros()
-        self._slots = FinalSlots(env, policy.critic, num_steps) if kept else None
-        self._health = Health(env, policy.actor.inputs | policy.critic.inputs, nonfinite)
+        self._slots = FinalSlots(env, policy.critic, num_steps) if kept and valued else None
+        self.health = Health(env, inputs_of(policy), nonfinite)
         with torch.no_grad():
             self._rollout = Rollout(
                 env,
@@ -105,7 +105,7 @@ class Collector:
                 Inbox(env, kept),
                 self._slots,
                 self._sampler,
-                self._health,
+                self.health,
                 self._generator,
                 env.resets_late(self._inputs is not None),
                 final_obs == "early",
@@ -128,29 +128,29 @@ class Collector:
         self.env.log.clear()
         self._capture()
         if self._whole_window:
-            self._timer.switch("rollout")
-            self._executor.graphs["window"]()
+            self.timer.switch("rollout")
+            self.executor.run(self._window)
         else:
             self._step_through_window()
-        self._timer.switch(None)
-        most_timeouts, drawn, dropped, lacking, largest_output, *health = self._rollout.status.tolist()
+        self.timer.switch(None)
+        counts, health = self._rollout.read_status()
         self._interrupted = False
         if self._sampler:
-            self._sampler.advance(drawn)
-        if lacking and self._slots:
+            self._sampler.advance(counts.rows_drawn)
+        if counts.missing_final_obs and self._rollout.inbox.final_obs:
             raise UsageError(
                 'The env ended an episode without extras["final_obs"], the observation before the reset. '
                 'Add it, or use final_obs="early", which needs none. final_obs="off" bootstraps as rsl_rl does.'
             )
         if self._slots:
-            self._slots.use(most_timeouts)
-        if not self._whole_window:
-            self._timer.switch("values")
+            self._slots.use(counts.most_timeouts)
+        if self._value_pass and not self._whole_window:
+            self.timer.switch("values")
             self._capture_values()
-            self._value_executor.graphs["values"]()
-            self._timer.switch(None)
+            self.value_executor.run(self._values)
+            self.timer.switch(None)
         self._started_at = self.env.restarts
-        self._health.review(health, dropped, self.env.num_envs * self.num_steps, largest_output)
+        self.health.review(health, counts.dropped_steps, self.env.num_envs * self.num_steps, counts.largest_output)
         return self._postprocess(self._batch.copy())
 
     @explaining_memory()
@@ -162,7 +162,7 @@ class Collector:
             fake = zeros_like_result(lambda: self._postprocess(fake.copy()), self.env.device)
         return standing_for(fake, self._batch)
 
-    def _outline(self) -> TensorDict:
+    def outline(self) -> TensorDict:
         """A fake batch whose observations take no memory, and cannot be written."""
         return self.fake_tensordict() if self._postproc else standing_for(self._layout.zeros(hollow=True), self._batch)
 
@@ -196,15 +196,15 @@ class Collector:
 
     @property
     def _whole_window(self) -> bool:
-        return self._executor.captures and self.env.capturable and (self._inputs is None or self._inputs.capturable)
+        return self.executor.captures and self.env.capturable and (self._inputs is None or self._inputs.capturable)
 
     @torch.no_grad()
-    def _prepare(self) -> None:
+    def capture(self) -> None:
         """Capture every graph ahead of the first window, without stepping a real simulator."""
         if self.env.capturable and self._started_at is None:
             self._restart()
         self._capture()
-        if not self._whole_window:
+        if self._value_pass and not self._whole_window:
             self._capture_values()
 
     def _restart(self) -> None:
@@ -233,13 +233,11 @@ class Collector:
         return self._inputs.draw(Ended(terminated | truncated, details), terminated)
 
     def _step_through_window(self) -> None:
-        rollout, graphs, switch = self._rollout, self._executor.graphs, self._timer.switch
+        rollout, run, switch = self._rollout, self.executor.run, self.timer.switch
         # A user's network may keep what it computes, so only our own run under inference_mode.
-        faster = (
-            torch.inference_mode if isinstance(self.policy.actor, BuiltinNetwork) and not self._compile else nullcontext
-        )
+        faster = nullcontext if self.policy.actor.has_user_code or self._compile else torch.inference_mode
         switch("policy")
-        graphs["begin_act"]()
+        run(rollout.begin_act)
         try:
             for t in range(1, self.num_steps + 1):
                 switch("simulator")
@@ -250,24 +248,23 @@ class Collector:
                     self._capture(within_window=True)
                 with faster():
                     rollout.inbox.load(step)
-                    graphs["store_act" if t < self.num_steps else "store_finish"]()
+                    run(rollout.store_act if t < self.num_steps else rollout.store_finish)
         finally:
             self.env.hand_back()
 
     def _window(self) -> None:
         rollout = self._rollout
-        rollout.begin()
-        rollout.act()
+        rollout.begin_act()
         for t in range(1, self.num_steps + 1):
             step = self.env.step(rollout.action, self._request)
             rollout.inbox.check(step)
             rollout.inbox.load(step)
-            rollout.store_and_act() if t < self.num_steps else rollout.store()
-        rollout.finish()
+            rollout.store_act() if t < self.num_steps else rollout.store_finish()
         self._values()
 
     def _values(self) -> None:
-        self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._slots)
+        if self._value_pass:
+            self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._slots)
 
     def _capture(self, within_window: bool = False) -> None:
         """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
@@ -275,25 +272,21 @@ class Collector:
         if slots and not within_window:
             slots.new_window(all_at_once=self._whole_window)
 
-        def functions() -> dict[str, Callable[[], None]]:
+        def functions() -> list[Callable[[], None]]:
             check_fits(self.policy, env.spec)
-            if self._executor.captures and not within_window:
+            if self.executor.captures and not within_window:
                 rollout.clear_observations()  # The window overwrites them, and a warm-up need keep no copy of zeros.
             if self._whole_window:
-                return {"window": self._window}
-            if self._executor.captures:
+                return [self._window]
+            if self.executor.captures:
                 rollout.inbox.scramble(make_generator("warm-up", 0, env.device))
-            return {
-                "begin_act": in_turn(rollout.begin, rollout.act),
-                "store_act": rollout.store_and_act,
-                "store_finish": in_turn(rollout.store, rollout.finish),
-            }
+            return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
         task = (env.unwrapped, self._inputs, env.clip_actions) if self._whole_window else None
-        self._executor.ensure(functions, self.policy, slots and slots.capacity, env.truncation_wins, task)
+        self.executor.ensure(functions, self.policy, slots and slots.capacity, env.truncation_wins, task)
 
     def _capture_values(self) -> None:
-        self._value_executor.ensure(lambda: {"values": self._values}, self.policy, self._slots)
+        self.value_executor.ensure(lambda: [self._values], self.policy, self._slots)
 
     def _postprocess(self, batch: TensorDict) -> TensorDict:
         if self._postproc is None:

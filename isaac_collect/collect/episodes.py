@@ -24,8 +24,8 @@ class EpisodeCounter:
         """Return and length with one more step, which has not been counted yet."""
         return (self.running[:, 0] + reward.nan_to_num(0.0, 0.0, 0.0)).float(), self.running[:, 1].long() + 1
 
-    def count(self, t: Tensor, reward: Tensor, real: Tensor, done: Tensor) -> None:
-        self.running += torch.stack([reward, real], 1)
+    def count(self, t: Tensor, reward: Tensor, is_transition: Tensor, done: Tensor) -> None:
+        self.running += torch.stack([reward, is_transition], 1)
         self._history.index_put_((t,), self.running)
         self.running.masked_fill_(done.unsqueeze(1), 0.0)
 

@@ -37,14 +37,14 @@ class Health:
         check_choice("nonfinite", nonfinite, NONFINITE)
         self.keys = [key for key in read if env.spec.obs[key].dtype.is_floating_point]
         self.dropped_steps = 0  # in the last window
-        self._sources = [f"observation group {dotted(key)!r}" for key in self.keys] + ["reward"]
-        self._clean = torch.ones(len(self._sources), env.num_envs, dtype=torch.bool, device=env.device)
+        self._checked = [f"observation group {dotted(key)!r}" for key in self.keys] + ["reward"]
+        self._clean = torch.ones(len(self._checked), env.num_envs, dtype=torch.bool, device=env.device)
         self._zero = torch.zeros((), device=env.device)
         self._fatal = nonfinite == "raise"
         self._sick_windows = self._reports = 0
 
     def screen(self, obs: Leaves, into: Leaves) -> list[Tensor]:
-        """Copy the observation with broken rows zeroed. Returns, for each of `keys`, which envs are sound."""
+        """Copy the observation with broken rows zeroed. Returns, for each of `keys`, which envs are finite."""
         finite = {key: _is_finite(obs[key]) for key in self.keys}
         for key, target in into.items():
             if key in finite:
@@ -58,44 +58,44 @@ class Health:
         return torch.where(finite, reward, self._zero), finite
 
     def note(self, finite: Tensor) -> None:
-        """Take which envs were sound [sources, N]: in each of `keys`, then in the reward."""
+        """Take which envs were finite [checks, N]: in each of `keys`, then in the reward."""
         self._clean &= finite
 
     def screen_slots(self, slots: Leaves, truncated: Tensor) -> Tensor:
         """Which steps [T, N] are not time-outs with a broken final observation."""
-        sound, slot_of_step = torch.ones_like(truncated), truncated.cumsum(0) - 1
+        all_finite, slot_of_step = torch.ones_like(truncated), truncated.cumsum(0) - 1
         for key, clean in zip(self.keys, self._clean):
             if key in slots:
                 finite = _is_finite(slots[key], 2).gather(0, slot_of_step.clamp(0, len(slots[key]) - 1)) | ~truncated
                 clean &= finite.all(0)
-                sound = sound & finite
-        return sound
+                all_finite = all_finite & finite
+        return all_finite
 
     def screen_next_obs(self, next_obs: Leaves) -> Tensor:
         """Zero the broken rows of [N, T, ...]. Returns which steps have none."""
-        sound = torch.ones_like(self._clean[0]).unsqueeze(1)
+        all_finite = torch.ones_like(self._clean[0]).unsqueeze(1)
         for key, clean in zip(self.keys, self._clean):
             finite = _is_finite(x := next_obs[key], 2)
             x.masked_fill_(~finite.view(*finite.shape, *[1] * (x.dim() - 2)), 0.0)
             clean &= finite.all(1)
-            sound = sound & finite
-        return sound
+            all_finite = all_finite & finite
+        return all_finite
 
     def summary(self) -> Tensor:
-        """For each source, how many envs it broke in and the first of them. Starts the next count."""
+        """For each check, how many envs it broke in and the first of them. Starts the next count."""
         broken = (~self._clean).long()
         self._clean.fill_(True)
         return torch.stack([broken.sum(1), broken.argmax(1)], 1).flatten()
 
     @property
     def summary_size(self) -> int:
-        return 2 * len(self._sources)
+        return 2 * len(self._checked)
 
     def explain(self, summary: list[int], output: int = 0) -> str:
         """Where NaN or infinity was found, if anywhere. Raises if that is fatal."""
         found = "; ".join(
-            f"{source} of env {first}" + (f" and {count - 1} more" if count > 1 else "")
-            for source, count, first in zip(self._sources, summary[::2], summary[1::2])
+            f"{what} of env {first}" + (f" and {count - 1} more" if count > 1 else "")
+            for what, count, first in zip(self._checked, summary[::2], summary[1::2])
             if count
         )
         if found and output >= _OVERFLOW:

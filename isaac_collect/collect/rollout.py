@@ -2,30 +2,51 @@
 
 from functools import reduce
 from operator import and_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from isaac_collect.batch import below
 from isaac_collect.collect.episodes import EpisodeCounter
 from isaac_collect.collect.health import Health, largest_output
 from isaac_collect.collect.inbox import Inbox
 from isaac_collect.collect.slots import FinalSlots
 from isaac_collect.envs.base import Env
 from isaac_collect.graphs.compiler import compiled
-from isaac_collect.policy.actor_critic import ROLES, ActorCritic
+from isaac_collect.policy.protocol import Policy, networks_of
 from isaac_collect.resets.sampler import Sampler
-from isaac_collect.tensors import Leaves, copy_into, select
+from isaac_collect.tensors import Leaves, below, copy_into, select, snapshot
 
-_OWN_FLAGS = 6  # the rows of `_flags` before those of the health checks
+
+class _Flags(NamedTuple):
+    """What each step notes about each env. The health checks' results follow these in the same buffer."""
+
+    terminated: Tensor
+    truncated: Tensor
+    is_init: Tensor
+    is_transition: Tensor
+    has_final_obs: Tensor
+    obs_is_finite: Tensor
+
+
+class Counts(NamedTuple):
+    """What the host needs to know about a rollout."""
+
+    most_timeouts: Any  # of any one env
+    rows_drawn: Any
+    dropped_steps: Any
+    missing_final_obs: Any
+    largest_output: Any
+
+
+_OWN_FLAGS, _COUNTS = len(_Flags._fields), len(Counts._fields)
 
 
 class Rollout:
     def __init__(
         self,
         env: Env,
-        policy: ActorCritic,
+        policy: Policy,
         batch: Leaves,
         inbox: Inbox,
         slots: FinalSlots | None,
@@ -48,11 +69,9 @@ class Rollout:
 
         # What carries over from one step, and one window, to the next.
         self.obs = {key: field.zeros(n, device=env.device) for key, field in env.spec.obs.items()}
-        self.memory = {
-            role: {k: x.detach().clone() for k, x in getattr(policy, role).fresh_memory(n).items()} for role in ROLES
-        }
-        self.is_init, self.obs_sound = ~zeros(n), ~zeros(n)
-        self.real = ~zeros(n)  # False on the step that a Gymnasium env spends on its reset
+        self.memory = {role: snapshot(network.fresh_memory(n)) for role, network in networks_of(policy).items()}
+        self.is_init, self.obs_is_finite = ~zeros(n), ~zeros(n)
+        self.is_transition = ~zeros(n)  # False on the step that a Gymnasium env spends on its reset
         self.trajectories = zeros(n, dtype=torch.int64)
         self.episodes = EpisodeCounter(n, self.num_steps, env.device)
 
@@ -60,23 +79,29 @@ class Rollout:
         self._t = zeros(1, dtype=torch.int64)
         self._noise = zeros(n, policy.actor.distribution.size, dtype=torch.float32)
         self._flags = zeros(self.num_steps, _OWN_FLAGS + len(health.keys) + 1, n)
-        self.status = zeros(5 + health.summary_size, dtype=torch.int64)
+        self._status = zeros(_COUNTS + health.summary_size, dtype=torch.int64)
         # The window's first and last step stay uncompiled: they would double the compile time to speed up one step.
         self._store_and_act = compiled(self._both, compile)
 
     def restart(self, obs: Leaves, staggered: bool) -> None:
         self.is_init.fill_(True)
-        self.real.fill_(True)
-        finite = torch.stack([*self.health.screen(obs, self.obs), self.real])  # There is no reward yet.
+        self.is_transition.fill_(True)
+        finite = torch.stack([*self.health.screen(obs, self.obs), self.is_transition])  # There is no reward yet.
         self.health.note(finite)
-        self.obs_sound.copy_(finite.all(0))
+        self.obs_is_finite.copy_(finite.all(0))
         self.episodes.restart(staggered)
 
     def clear_observations(self) -> None:
         for stored in (*self._stored_obs.values(), *self._next_obs.values()):
             stored.zero_()
 
-    def begin(self) -> None:
+    def read_status(self) -> tuple[Counts, list[int]]:
+        """The rollout's one host read: its counts, and the summary of the health checks."""
+        values = self._status.tolist()
+        return Counts(*values[:_COUNTS]), values[_COUNTS:]
+
+    def begin_act(self) -> None:
+        """Start the rollout, and choose its first action."""
         self._t.zero_()
         if self.slots:
             self.slots.count.zero_()
@@ -85,20 +110,24 @@ class Rollout:
         self.batch["policy_version",].copy_(self.policy.version)
         if (std := self.policy.actor.distribution.shared_std()) is not None:
             self.batch["action_std",].copy_(std)
-
-    def act(self) -> None:
         self._fill_noise()
         self._act()
 
-    def store_and_act(self) -> None:
+    def store_act(self) -> None:
+        """Store what the env returned, and choose the next action."""
         self._fill_noise()
         self._store_and_act()
+
+    def store_finish(self) -> None:
+        """Store the last step, and complete the batch."""
+        self._store()
+        self._finish()
 
     def _fill_noise(self) -> None:
         self.policy.actor.distribution.fill_noise(self._noise, self.generator)  # Inductor takes no generator.
 
     def _both(self) -> None:
-        self.store()
+        self._store()
         self._act()
 
     def _put(self, buffer: Tensor, value: Tensor) -> None:
@@ -116,50 +145,51 @@ class Rollout:
         if self.sampler:
             self._put(self.steps["reset_row",], self.sampler.row)
 
-    def store(self) -> None:
-        """Only what the next step needs is worked out here. The rest waits for `finish`, which does it once."""
+    def _store(self) -> None:
+        """Only what the next step needs is worked out here. The rest waits for `_finish`, which does it once."""
         inbox = self.inbox
         terminated, truncated = self.env.resolve_flags(inbox.terminated, inbox.truncated)
         done = terminated | truncated
-        reward, reward_sound = self.health.screen_reward(inbox.reward)
-        groups_sound = self.health.screen(inbox.obs, self.obs)
-        flags = [terminated, truncated, self.is_init, self.real, inbox.has_final_obs, self.obs_sound]
-        self._flags.index_put_((self._t,), torch.stack([*flags, *groups_sound, reward_sound]))
+        reward, reward_finite = self.health.screen_reward(inbox.reward)
+        groups_finite = self.health.screen(inbox.obs, self.obs)
+        flags = _Flags(terminated, truncated, self.is_init, self.is_transition, inbox.has_final_obs, self.obs_is_finite)
+        self._flags.index_put_((self._t,), torch.stack([*flags, *groups_finite, reward_finite]))
         self._put(self.steps["reward",], reward)
         for key, stored in self._next_obs.items():
             self._put(stored, select(done, inbox.final_obs[key], self.obs[key]))
         if self.slots:
             self.slots.store(inbox.final_obs, truncated)
-        self.episodes.count(self._t, reward, self.real, done)
+        self.episodes.count(self._t, reward, self.is_transition, done)
 
-        sound = reward_sound & self.obs_sound
-        if groups_sound:
-            sound &= self.obs_sound.copy_(reduce(and_, groups_sound))
+        is_finite = reward_finite & self.obs_is_finite
+        if groups_finite:
+            is_finite &= self.obs_is_finite.copy_(reduce(and_, groups_finite))
         if self._resets_late:
-            self.is_init.copy_(~(sound & self.real | done))
-            self.real.copy_(~done)
+            self.is_init.copy_(~(is_finite & self.is_transition | done))
+            self.is_transition.copy_(~done)
         else:
-            self.is_init.copy_(done | ~sound)
+            self.is_init.copy_(done | ~is_finite)
         self._t.add_(1).remainder_(self.num_steps)
 
-    def finish(self) -> None:
-        steps, finite = self.steps, self._flags[:, _OWN_FLAGS:]
-        terminated, truncated, is_init, real, has_final_obs, obs_sound = self._flags[:, :_OWN_FLAGS].unbind(1)
+    def _finish(self) -> None:
+        steps, (own, finite) = self.steps, self._flags.tensor_split([_OWN_FLAGS], 1)
+        flags, (next_obs_finite, reward_finite) = _Flags(*own.unbind(1)), finite.tensor_split([-1], 1)
+        terminated, truncated, done = flags.terminated, flags.truncated, flags.terminated | flags.truncated
         self.health.note(finite.all(0))
         # A step counts only if its observation, its reward and the successor that it bootstraps from are finite.
-        valid = real & obs_sound & finite[:, -1] & (finite[:, :-1].all(1) | terminated | truncated)
+        valid = flags.is_transition & flags.obs_is_finite & reward_finite.squeeze(1) & (next_obs_finite.all(1) | done)
         if self._next_obs:
             valid &= self.health.screen_next_obs(self._next_obs).T
         elif self.slots:
             valid &= self.health.screen_slots(self.slots.obs, truncated)
-        dropped = (real & ~valid).sum()
+        dropped = (flags.is_transition & ~valid).sum()
         if self._ends_early:  # The step before then ends the episode, and bootstraps from this step's observation.
             valid &= ~truncated
         for name, flag in {
             "terminated": terminated,
             "truncated": truncated,
             "valid": valid,
-            "is_init": is_init,
+            "is_init": flags.is_init,
         }.items():
             steps[name,].copy_(flag.T)
         self.episodes.finish(terminated, truncated)
@@ -171,15 +201,19 @@ class Rollout:
                 (started - 1) * len(started) + torch.arange(len(started), device=started.device)[:, None]
             )
             self.trajectories.copy_(started[:, -1])
-        most_timeouts = truncated.sum(0).max()
-        drawn = self.sampler.cursor if self.sampler else torch.zeros_like(dropped)
-        lacking = ((terminated | truncated if self._next_obs else truncated) & ~has_final_obs).sum()
-        counts = torch.stack([most_timeouts, drawn, dropped, lacking, largest_output(steps["action_params",])])
-        self.status.copy_(torch.cat([counts, self.health.summary()]))
+        counts = Counts(
+            most_timeouts=truncated.sum(0).max(),
+            rows_drawn=self.sampler.cursor if self.sampler else torch.zeros_like(dropped),
+            dropped_steps=dropped,
+            missing_final_obs=((done if self._next_obs else truncated) & ~flags.has_final_obs).sum(),
+            largest_output=largest_output(steps["action_params",]),
+        )
+        self._status.copy_(torch.cat([torch.stack(list(counts)), self.health.summary()]))
 
     def carried(self) -> dict[str, Any]:
         """The tensors that a checkpoint must hold for the running episodes to go on."""
-        flags = {"is_init": self.is_init, "obs_sound": self.obs_sound, "real": self.real}
+        # The keys are those of the stored format.
+        flags = {"is_init": self.is_init, "obs_sound": self.obs_is_finite, "real": self.is_transition}
         counts = {
             "running": self.episodes.running,
             "staggered": self.episodes.staggered,

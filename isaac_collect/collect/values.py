@@ -6,21 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isaac_collect.batch import below
 from isaac_collect.collect.slots import FinalSlots
 from isaac_collect.devices import rows_per_pass
 from isaac_collect.graphs.compiler import compiled
-from isaac_collect.policy.actor_critic import ActorCritic
-from isaac_collect.policy.network import BuiltinNetwork
-from isaac_collect.tensors import Leaves, select
+from isaac_collect.policy.protocol import Policy
+from isaac_collect.tensors import Leaves, below, select
 
 BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with the window.
 
 
 class ValuePass:
-    def __init__(self, policy: ActorCritic, compile: bool) -> None:
+    def __init__(self, policy: Policy, compile: bool) -> None:
         self._policy = policy
-        compile = compile and isinstance(policy.critic, BuiltinNetwork)
+        compile = compile and not policy.critic.has_user_code
         self._step: Callable[..., Any] = compiled(self._one_step, compile)
         self._block: Callable[..., Any] = compiled(self._one_block, compile)
 

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from isaac_collect.errors import UsageError
-from isaac_collect.learn.config import PPOConfig
-from isaac_collect.policy.actor_critic import ROLES
+from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.errors import UsageError, unknown
+from isaac_collect.policy.protocol import ROLES
 
 _RUNNER = {
     "num_steps_per_env": "num_steps_per_env",
@@ -63,6 +63,37 @@ def _check_fields(part: str, config: dict[str, Any], known: Collection[str]) -> 
     for name, value in config.items():
         if name not in (*known, "class_name") and value is not False and value not in (None, "", [], {}):
             raise _unsupported(f"the setting {part}{name}")
+
+
+def our_key(key: str) -> str:
+    """Our name for a field of an agent config, such as `agent.algorithm.gamma`."""
+    path = key.removeprefix("agent.")
+    names = _RUNNER | {
+        "init_at_random_ep_len": "stagger",
+        "device": "device",
+        "logger": "logger",
+        "run_name": "wandb.name",
+        "experiment_name": "wandb.group",
+        "wandb_project": "wandb.project",
+        "empirical_normalization": "policy.normalize_obs",
+        "algorithm.share_cnn_encoders": "policy.share_cnn",
+        "obs_groups.policy": "policy.obs_groups.actor",
+    }
+    names |= {
+        f"policy.{old}": f"policy.{ours}" for old, ours in (_OLD_NOISE | _RNN | {"activation": "activation"}).items()
+    }
+    names |= {f"actor.distribution_cfg.{name}": f"policy.{name}" for name in _NOISE}
+    for role in ROLES:
+        names |= {f"{role}.{theirs}": f"policy.{role}.{ours}" for theirs, ours in (_NETWORK | _RNN).items()}
+        names |= {f"policy.{role}_{theirs}": f"policy.{role}.{ours}" for theirs, ours in _NETWORK.items()}
+    groups = {"algorithm.": "ppo.", "obs_groups.": "policy.obs_groups."}
+    groups |= {f"{role}.cnn_cfg.": f"policy.{role}.cnn." for role in ROLES}
+    if path in names:
+        return names[path]
+    for theirs, ours in groups.items():
+        if path.startswith(theirs):
+            return ours + path.removeprefix(theirs)
+    raise UsageError(f"{unknown('key', key, (f'agent.{name}' for name in names))} `train --help` lists our own keys.")
 
 
 def check_runner(runner: type | None) -> None:

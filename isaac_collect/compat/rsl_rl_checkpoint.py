@@ -2,16 +2,17 @@
 
 import re
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError
-from isaac_collect.policy.actor_critic import ROLES, ActorCritic
+from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.distributions import Gaussian
+from isaac_collect.policy.protocol import ROLES
 
 # their name -> ours, in this order
 _RENAMES = [
@@ -40,7 +41,7 @@ _LEAST_PLAIN_STD = 0.05  # The bias of a deviation stays near init_std, and that
 
 def _load(path: str) -> dict[str, Any]:
     if not Path(path).is_file():
-        raise UsageError(f"init_from={path} is not a file. Name one of rsl_rl's model_<iteration>.pt files.")
+        raise UsageError(f"init_from={path} does not exist. Name a run, its checkpoint, or rsl_rl's model_<n>.pt.")
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
@@ -64,7 +65,7 @@ def _their_tensors(saved: dict[str, Any], path: str) -> dict[str, Tensor]:
     for models in (ROLES, ("student",)):
         if all(f"{model}_state_dict" in saved for model in models):
             return {f"{model}.{name}": x for model in models for name, x in saved[f"{model}_state_dict"].items()}
-    raise UsageError(f"{path} is not a checkpoint of rsl_rl's PPO. To continue a run of ours, use resume=.")
+    raise UsageError(f"{path} is not a checkpoint of ours, nor of rsl_rl's PPO. Name one of those.")
 
 
 def _under_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -100,7 +101,7 @@ class RslRlCheckpoint:
         self.learning_rate = float(rates[0]) if rates else None
         self._optimizer_state = optimizer.get("state", {})
         infos = saved.get("infos")  # mjlab's runner keeps the env's step counter there.
-        self.step_counter = infos.get("env_state", {}).get("common_step_counter") if isinstance(infos, dict) else None
+        self._step_counter = infos.get("env_state", {}).get("common_step_counter") if isinstance(infos, dict) else None
 
     def _refuse_other_networks(self) -> None:
         foreign = [
@@ -170,6 +171,9 @@ class RslRlCheckpoint:
                 stacklevel=2,
             )
 
+    def load_into_env(self, env: Env) -> None:
+        env.load_step_counter(self._step_counter)
+
     def _with_std_for(self, gaussian: Any) -> dict[str, Tensor]:
         state = dict(self.weights)
         if not isinstance(gaussian, Gaussian) or not state.keys() & {_STD, _LOG_STD}:
@@ -184,12 +188,16 @@ class RslRlCheckpoint:
             )
         return state | {_STD: raw}
 
-    def adam_state(self) -> Mapping[str, Mapping[str, Tensor]]:
-        """By our names of the parameters. Empty unless the file has Adam's moments for just these parameters."""
+    def optimizer_state(self) -> dict[str, Any]:
+        """In our optimizer's form. Empty unless the file has Adam's moments for just these parameters."""
         names = [name for name in self.weights if ".normalizer." not in name]
         entries = [self._optimizer_state[index] for index in sorted(self._optimizer_state)]
         if [getattr(entry.get("exp_avg"), "shape", None) for entry in entries] != [
             self.weights[n].shape for n in names
         ]:
             return {}
-        return {_STD if name == _LOG_STD else name: entry for name, entry in zip(names, entries)}
+        named = {_STD if name == _LOG_STD else name: entry for name, entry in zip(names, entries)}
+        moments = {
+            moment: {name: entry[moment] for name, entry in named.items()} for moment in ("exp_avg", "exp_avg_sq")
+        }
+        return moments | {"kind": "adam", "step": entries[0]["step"]}

@@ -1,8 +1,8 @@
 """The env protocol: what the collector and `evaluate` ask of every simulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor
 
+from isaac_collect.devices import forked_rng
+from isaac_collect.envs.extras import ExtraGroups
 from isaac_collect.envs.log import EnvLog
 from isaac_collect.envs.outside import WRAPPER, OutsideState
-from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.envs.spec import EnvSpec, describe
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Key, Leaves
 
@@ -50,6 +52,7 @@ class Env(ABC):
     reports_timeouts = False  # `Step.timeouts` is set whenever there are any
     no_final_obs: str | None = None  # why final observations cannot be computed, if they cannot
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
+    has_extras = False
     finite_horizon = False
     quaternions: str | None = None  # the simulator's order
     restarts = 0  # tells a collector that someone else has used the env
@@ -64,6 +67,7 @@ class Env(ABC):
         self.truncation_wins = False
         self.clip_actions: float | None = None
         self.log = EnvLog()
+        self.extra_groups = ExtraGroups()
         self._outside = OutsideState(dict)
 
     def reset(self, inputs: TensorDict | None = None) -> Leaves:
@@ -77,6 +81,21 @@ class Env(ABC):
     @abstractmethod
     def step(self, action: Tensor, request: Request) -> Step:
         """Take one step, and reset the envs that finish. `action` is only lent for the call."""
+
+    def record_extras(self, names: Sequence[str]) -> None:
+        """From now on these entries of `extras` are observation groups. It resets the env, to learn their shapes."""
+        if not self.has_extras:
+            raise UsageError(
+                f"{type(self.unwrapped).__name__} has no extras. Return the values as an observation group."
+            )
+        before, self.extra_groups = self.extra_groups, ExtraGroups(names)
+        try:
+            with forked_rng(self.device):
+                obs = self.reset()
+        except UsageError:
+            self.extra_groups = before
+            raise
+        self.spec = replace(self.spec, obs=describe(obs, self.num_envs, self.device, self.unwrapped))
 
     def resolve_flags(self, terminated: Tensor, truncated: Tensor) -> tuple[Tensor, Tensor]:
         """Make the two flags exclusive."""
@@ -111,6 +130,15 @@ class Env(ABC):
     @property
     def time_limit(self) -> int | None:
         return self._clock()[1]
+
+    def terminations(self) -> dict[str, Tensor]:
+        """Where a task names its ways to end: which envs each of them has ended in the last step."""
+        manager = getattr(self.unwrapped, "termination_manager", None)
+        return {name: manager.get_term(name) for name in manager.active_terms} if manager else {}
+
+    def read_state(self) -> Leaves:
+        """The present state of each env, in the fields of a reset input."""
+        raise UsageError(f"{type(self.unwrapped).__name__} has no state that could start an episode. Drop states=.")
 
     def hand_back(self) -> None:  # noqa: B027
         """Called after a run of steps, before the user's code can touch the env again."""

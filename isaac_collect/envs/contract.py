@@ -15,6 +15,8 @@ MEMBERS = ("num_envs", "device", "single_action_space", "reset", "step")
 
 
 class ContractEnv(Env):
+    has_extras = True
+
     def __init__(self, env: Any) -> None:
         check_count("num_envs", env.num_envs)
         device = resolve_device(env.device)
@@ -26,7 +28,7 @@ class ContractEnv(Env):
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         obs, extras = self.unwrapped.reset()
         self.log.add(extras or {}, count=False)
-        return as_groups(obs)
+        return self.extra_groups.added_to(as_groups(obs), extras or {})
 
     def step(self, action: Tensor, request: Request) -> Step:
         result = self.unwrapped.step(self._own_action(action))
@@ -37,11 +39,11 @@ class ContractEnv(Env):
         self.log.add(extras)
         final = extras.get("final_obs", extras.get("final_observation"))
         return Step(
-            as_groups(obs),
+            self.extra_groups.added_to(as_groups(obs), extras),
             per_env(reward),
             per_env(terminated),
             per_env(truncated),
-            None if final is None else as_groups(final),
+            self.extra_groups.added_to_final(None if final is None else as_groups(final)),
         )
 
 

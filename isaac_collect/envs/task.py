@@ -45,9 +45,6 @@ class Task(ABC):
         self.generator = make_generator("task", seed, self.device)
         self.state = TensorDict({}, batch_size=[num_envs], device=self.device)
 
-    def _reseed(self, seed: int) -> None:
-        self.generator.manual_seed(mix_seed(f"task {self.generator.initial_seed()}", seed))
-
     @abstractmethod
     def reset(self, mask: Tensor, inputs: TensorDict | None) -> None:
         """Restart the envs in `mask` [N], from their rows of `inputs` if given. Called on every step."""
@@ -122,6 +119,14 @@ class TaskEnv(Env):
         self._elapsed.masked_fill_(done, 0)
         task.reset(done, request.draw(reward, terminated, truncated, final) if request.draw else None)
         return Step(as_groups(task.observe()), reward, terminated, truncated, final)
+
+    def read_state(self) -> Leaves:
+        state = {key: x for key, x in flatten(self.unwrapped.state).items() if isinstance(x, Tensor)}
+        return state or super().read_state()
+
+    def reseed(self, seed: int) -> None:
+        generator = self.unwrapped.generator
+        generator.manual_seed(mix_seed(f"task {generator.initial_seed()}", seed))
 
     def expected_timeouts(self, num_steps: int) -> int | None:
         limit = self.unwrapped.max_episode_length

@@ -1,7 +1,7 @@
 """`wrap` and `make`: from whatever the user has to an Env."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -31,6 +31,7 @@ def wrap(
     apply: Callable[..., None] | None = None,
     clip_actions: float | None = None,
     device: str | torch.device | None = None,
+    extras: Sequence[str] | None = None,
 ) -> Env:
     """The one wrapper of `env`. Options that are given replace those of an earlier call.
 
@@ -38,6 +39,7 @@ def wrap(
     apply: `apply(env, env_ids, inputs)` writes reset inputs into Isaac Lab or mjlab.
     clip_actions: clamp actions to [-clip_actions, clip_actions] on their way to the env.
     device: where the tensors of a Gymnasium env go. Other envs have a device of their own.
+    extras: entries of the env's `extras` to record as observation groups, under their names.
     """
     wrapper = env if isinstance(env, Env) else _find_or_build(env, device)
     if device is not None and resolve_device(device) != wrapper.device:
@@ -53,6 +55,11 @@ def wrap(
         if not isinstance(wrapper, SimulatorEnv):
             raise UsageError("apply= is for Isaac Lab and mjlab. A Task gets its inputs in reset(mask, inputs).")
         wrapper.apply = apply
+    if (
+        extras is not None
+        and (names := (extras,) if isinstance(extras, str) else tuple(extras)) != wrapper.extra_groups.names
+    ):
+        wrapper.record_extras(names)
     return wrapper
 
 

@@ -35,6 +35,7 @@ def compiled(function: Any, enabled: bool) -> Callable[..., Any]:
     fast = torch.compile(MethodType(copy, function.__self__) if plain is not function else copy, dynamic=False)
 
     def call(*args: Any) -> Any:
-        return (function if _paused or torch._C._len_torch_dispatch_stack() else fast)(*args)
+        as_is = torch.compiler.is_compiling() or _paused or torch._C._len_torch_dispatch_stack()
+        return (function if as_is else fast)(*args)
 
     return call

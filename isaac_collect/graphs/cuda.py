@@ -24,9 +24,9 @@ class CudaCapturer:
         self._device = device
         # Destroying a graph frees the cuBLAS workspace of its stream, so two live capturers should not share one.
         # torch hands streams out in turn, from a pool.
-        taken = [other._stream for other in _capturers]
+        taken = [other.stream for other in _capturers]
         offered = [torch.cuda.Stream(device) for _ in range(len(taken) + 1)]
-        self._stream: torch.cuda.Stream = next((s for s in offered if s not in taken), offered[0])
+        self.stream: torch.cuda.Stream = next((s for s in offered if s not in taken), offered[0])
         _capturers.add(self)
         self.new_pool()
 
@@ -38,9 +38,9 @@ class CudaCapturer:
         self, function: Callable[[], None], generators: Iterable[torch.Generator], undo: Callable[[], None]
     ) -> Callable[[], None]:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(main)
+        self.stream.wait_stream(main)
         # The outer stream context also brings the process back to its own stream after a failed capture.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self.stream):
             # cuBLAS and cuDNN allocate a workspace per stream on first use, which must not happen in the capture.
             for _ in range(_WARM_UP_RUNS):
                 function()
@@ -52,7 +52,7 @@ class CudaCapturer:
             try:
                 with (
                     _undisturbed(),
-                    torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+                    torch.cuda.graph(graph, self._pool, self.stream, capture_error_mode="thread_local"),
                 ):
                     function()
             except RuntimeError as error:
@@ -62,7 +62,7 @@ class CudaCapturer:
                     f"CUDA refused the capture: {error}\nIf you hold a tensor that was computed from the policy with "
                     "gradients on, detach or delete it. Otherwise start again with execution=eager."
                 ) from error
-        main.wait_stream(self._stream)
+        main.wait_stream(self.stream)
         return graph.replay  # It runs on the current stream, in order with the simulator's kernels.
 
 

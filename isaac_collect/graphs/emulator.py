@@ -32,7 +32,7 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self._replayable = replayable
         self.replay, self.writes = Replay(), 0
-        self._signatures: list[_Signature] = []
+        self.signatures: list[_Signature] = []
         self._created: set[int] = set()
         self._scalars: dict[int, Tensor] = {}
         self._outside: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
@@ -48,7 +48,7 @@ class Recording(TorchDispatchMode):
         self.replay.finish()
 
     def __len__(self) -> int:
-        return len(self._signatures)
+        return len(self.signatures)
 
     @property
     def older_storages(self) -> set[int]:
@@ -67,7 +67,7 @@ class Recording(TorchDispatchMode):
         inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
         fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
         if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
-            self._signatures.append(self._sign(op, (args, kwargs)))
+            self.signatures.append(self._sign(op, (args, kwargs)))
             self._created.update(storage_id(t) for _, t in fresh)
             if pinned is not None:
                 self.replay.add(op, pinned, fresh)
@@ -91,7 +91,7 @@ class Recording(TorchDispatchMode):
 
     def check_same(self, other: "Recording") -> None:
         """Raise at the first line where two runs differ, since a graph would repeat just one of them."""
-        for ours, theirs in zip_longest(self._signatures, other._signatures):
+        for ours, theirs in zip_longest(self.signatures, other.signatures):
             if ours is None or theirs is None or ours.op != theirs.op or ours.where != theirs.where:
                 problem = "Two calls ran different code near this line. Replace the Python branch with torch.where"
             elif ours.values != theirs.values:
@@ -104,6 +104,6 @@ class Recording(TorchDispatchMode):
 
     def check_device(self, device: torch.device) -> None:
         """A kernel takes a 0-d host tensor by value, so a graph would freeze it, and would never run host ops."""
-        for signature in self._signatures:
+        for signature in self.signatures:
             if any(self._outside[key].device.type != device.type for _, key in signature.addresses):
                 raise refusal(signature.where, f"A tensor used here is not on {device}. Create it with device=")

@@ -33,12 +33,8 @@ class Graph:
         self.replay()
 
 
-def in_turn(first: Callable[[], None], second: Callable[[], None]) -> Callable[[], None]:
-    def both() -> None:
-        first()
-        second()
-
-    return both
+def _name_of(function: Callable[[], None]) -> str:
+    return function.__name__.lstrip("_")
 
 
 def resolve_execution(execution: str, device: torch.device) -> str:
@@ -70,7 +66,7 @@ class Executor:
     def captures(self) -> bool:
         return self.mode != "eager"
 
-    def ensure(self, functions: Callable[[], dict[str, Callable[[], None]]], *watched: object) -> None:
+    def ensure(self, functions: Callable[[], list[Callable[[], None]]], *watched: object) -> None:
         """Capture `functions()`, unless that was done and nothing that graphs freeze about `watched` has changed."""
         if self._fingerprint is not None:
             if not self.captures or self._fingerprint == (now := fingerprint(watched)):
@@ -86,9 +82,14 @@ class Executor:
         self.invalidate()
         if cuda := self._cuda:
             cuda.new_pool()
-        for name, function in functions().items():
+        for function in functions():
+            name = _name_of(function)
             self.graphs[name] = self._capture(name, function, cuda) if self.captures else Graph(function, function)
         self._fingerprint = fingerprint(watched) if self.captures else []
+
+    def run(self, function: Callable[[], None]) -> None:
+        """Launch the graph of one of the functions that `ensure` was given."""
+        self.graphs[_name_of(function)]()
 
     def invalidate(self) -> None:
         self._fingerprint = None

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from isaac_collect.errors import CaptureError
-from isaac_collect.graphs.journal import Journal, storage_id, tensors_in, written_by
+from isaac_collect.graphs.journal import Journal, storage_id, tensors_in, undone, written_by
 from isaac_collect.graphs.rules import caller, refusal
 from isaac_collect.graphs.saved import Saved
 
@@ -111,12 +111,8 @@ class FirstCall:
 
 def zeros_like_result(function: Callable[[], TensorDict], device: torch.device) -> TensorDict:
     """Call it and undo it. State that it creates cannot be undone, so that draws a warning."""
-    journal, births = Journal(device), Births()
-    try:
-        with journal, births:
-            result = function()
-    finally:
-        journal.undo()
+    with undone(device), Births() as births:
+        result = function()
     result = result.apply(torch.zeros_like, filter_empty=False)
     for key in list(births.kept())[:1]:
         warnings.warn(f"{births.where(key)} keeps a tensor from a call on the fake batch. {_FIX}.", stacklevel=2)

@@ -1,5 +1,7 @@
 """Run code, then undo every write it made to tensors that existed before, and every random draw."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,3 +77,13 @@ class Journal(TorchDispatchMode):
     def _note_generator(self, generator: torch.Generator) -> None:
         if generator_id(generator) not in self._streams:
             self._streams[generator_id(generator)] = (generator, generator.get_state())
+
+
+@contextmanager
+def undone(device: torch.device) -> Iterator[None]:
+    journal = Journal(device)
+    try:
+        with journal:
+            yield
+    finally:
+        journal.undo()

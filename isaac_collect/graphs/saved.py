@@ -25,8 +25,12 @@ class Saved:
 
     def zeroed(self) -> "Saved":
         twin = copy.copy(self)
-        twin._before = None
+        twin.forget()
         return twin
+
+    def forget(self) -> None:
+        """From now on, restore zeros."""
+        self._before = None
 
     def agree(self, expected: Tensor, found: Tensor) -> bool:
         """Compares two summaries. The storage must be restored."""

@@ -1,15 +1,15 @@
-"""Warnings about an update that went wrong."""
+"""Reads an update's statistics from the device, and warns if they show that it went wrong."""
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from isaac_collect.errors import DIVERGED
-from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.network import Network
 
 _SUSPECT_RATIO_ERROR = 0.3  # far beyond the rounding of TF32 and bf16
 _SUSPECT_KL = 1.0  # a hundred times the usual target
@@ -18,13 +18,13 @@ log = logging.getLogger("isaac_collect")
 
 
 def signs_of_divergence(stats: Mapping[str, float]) -> str | None:
-    if stats["skipped_updates"]:
+    if stats.get("skipped_updates"):
         return (
             f"{stats['skipped_updates']:.0f} gradient steps were skipped, since the loss or its gradient is not finite"
         )
-    if not stats["kl"] < _SUSPECT_KL:
+    if not stats.get("kl", 0.0) < _SUSPECT_KL:
         return f"One update moved the policy by a KL of {stats['kl']:.3g}"
-    return None if math.isfinite(stats["value_loss"]) else "The value loss is not finite"
+    return None if math.isfinite(stats.get("value_loss", 0.0)) else "The value loss is not finite"
 
 
 class Alarms:
@@ -32,16 +32,20 @@ class Alarms:
 
     _not_captured = ("_counts",)
 
-    def __init__(self, policy: ActorCritic) -> None:
-        self._networks = [network for network in (policy.actor, policy.critic) if network.normalizer is not None]
+    def __init__(self, networks: Sequence[Network]) -> None:
+        self._networks = [network for network in networks if network.normalizer is not None]
         self._counts = Counter[str]()
 
-    def outliers(self) -> list[Tensor]:
-        """For each normaliser, the size and the place of its worst outlier. They travel with the statistics."""
-        return [torch.stack(network.normalizer.outliers.max(0)) for network in self._networks if network.normalizer]
+    def read(self, statistics: Mapping[str, Tensor], learning_rate: Tensor) -> dict[str, float]:
+        """One host read, which also fetches the size and the place of each normaliser's worst outlier."""
+        worst = [x.float() for n in self._networks if n.normalizer for x in n.normalizer.outliers.max(0)]
+        values = torch.cat([learning_rate, torch.stack([*statistics.values(), *worst])]).tolist()
+        stats = dict(zip(["learning_rate", *statistics], values))
+        self._review(stats, values[1 + len(statistics) :])
+        return stats
 
-    def review(self, stats: Mapping[str, float], outliers: list[float]) -> None:
-        if stats["first_ratio_error"] > _SUSPECT_RATIO_ERROR and self._is_due("ratio"):
+    def _review(self, stats: Mapping[str, float], outliers: list[float]) -> None:
+        if stats.get("first_ratio_error", 0.0) > _SUSPECT_RATIO_ERROR and self._is_due("ratio"):
             log.warning(
                 "Acting and learning disagree (first_ratio_error %.2g). The batch is old or from another policy, or "
                 "the network has dropout or batch norm.",

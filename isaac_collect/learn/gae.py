@@ -5,8 +5,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.batch import check_batch
-from isaac_collect.errors import check_number
-from isaac_collect.tensors import Leaves, flatten
+from isaac_collect.errors import UsageError, check_number
 
 
 def shifted_gae(batch: TensorDict, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
@@ -20,16 +19,24 @@ def shifted_gae(batch: TensorDict, gamma: float, lam: float) -> tuple[Tensor, Te
     check_batch(batch)
     check_number("gamma", gamma, 0.0, 1.0)
     check_number("lam", lam, 0.0, 1.0)
-    return gae(flatten(batch["steps"]), gamma, lam)
-
-
-def gae(steps: Leaves, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    value, valid, terminated = steps["value",], steps["valid",], steps["terminated",]
-    delta = steps["reward",] + gamma * steps["next_value",].masked_fill(terminated, 0.0) - value
+    steps = batch["steps"]
+    if "value" not in steps:
+        raise UsageError("The batch has no values, since its policy has no critic. Build one without critic=False.")
+    value, valid, terminated = steps["value"], steps["valid"], steps["terminated"]
+    delta = steps["reward"] + gamma * steps["next_value"].masked_fill(terminated, 0.0) - value
     delta = torch.where(valid, delta, 0.0).T.contiguous()
-    goes_on = (valid & ~terminated & ~steps["truncated",]).T.contiguous()
+    goes_on = (valid & ~terminated & ~steps["truncated"]).T.contiguous()
     tails = [delta[-1]]
     for t in reversed(range(len(delta) - 1)):
         tails.append(torch.where(goes_on[t], torch.add(delta[t], tails[-1], alpha=gamma * lam), delta[t]))
     advantage = torch.stack(tails[::-1], 1)
     return advantage, advantage + value
+
+
+def explained_variance(value: Tensor, value_target: Tensor, valid: Tensor) -> Tensor:
+    """1 for a perfect critic, and 0 for one that does no better than a constant."""
+    both = torch.where(valid, torch.stack([value_target - value, value_target]), 0.0)
+    count = valid.sum().clamp(min=1)
+    centred = (both - both.sum((1, 2), keepdim=True) / count) * valid
+    unexplained, total = centred.square().sum((1, 2)).unbind()
+    return 1 - unexplained / total.clamp(min=1e-20)

@@ -1,125 +1,121 @@
-"""Clipping, the adaptive learning rate and the optimizer, on one flat buffer and without a host read.
+"""Gradient clipping and the optimizer, on one flat buffer and without a host read.
 
 torch.optim takes a call per parameter or a fused CUDA kernel. These few ops are the same on every device, compile into
 one pass, and can skip a step whose gradient is not finite.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.config import PPOConfig
-from isaac_collect.policy.actor_critic import ActorCritic
 
+OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 _BETAS, _EPSILON, _WEIGHT_DECAY, _RMSPROP_ALPHA = (0.9, 0.999), 1e-8, 0.01, 0.99  # torch.optim's defaults
-LOWEST_RATE, _HIGHEST_RATE, _RATE_FACTOR = 1e-5, 1e-2, 1.5  # rsl_rl's schedule
 
 
-def clipping_groups(policy: ActorCritic) -> list[list[nn.Parameter]]:
+def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
     """The actor's parameters, the critic's, and any others. One that is shared counts as the first one's."""
-    seen: set[int] = set()
-    groups = []
-    for module in (policy.actor, policy.critic, policy):
-        groups.append([p for p in module.parameters() if p.requires_grad and id(p) not in seen])
-        seen.update(map(id, groups[-1]))
+    names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
+    modules = [m for m in (getattr(model, "actor", None), getattr(model, "critic", None), model) if m is not None]
+    groups = [{names.pop(id(p)): p for p in module.parameters() if id(p) in names} for module in modules]
     return [group for group in groups if group]
 
 
 class FlatOptimizer:
-    def __init__(self, policy: ActorCritic, config: PPOConfig) -> None:
-        self._config = config
-        groups = clipping_groups(policy)
-        self._shapes = [p.shape for group in groups for p in group]
-        self._group_sizes = [sum(p.numel() for p in group) for group in groups]
-        device, size = policy.version.device, sum(self._group_sizes)
-        self.message = torch.zeros(size + 1, device=device)  # the gradient, then the KL: one all-reduce carries both
-        self._first, self._second = torch.zeros(size, device=device), torch.zeros(size, device=device)
+    def __init__(self, model: nn.Module, kind: str, learning_rate: float, max_grad_norm: float | None) -> None:
+        self._model, self._kind, self._max_grad_norm = model, kind, max_grad_norm
+        if not (groups := _clipping_groups(model)):
+            raise UsageError(f"{type(model).__name__} has no parameter to train. Unfreeze some.")
+        self._shapes = {name: p.shape for group in groups for name, p in group.items()}
+        self._group_sizes = [sum(p.numel() for p in group.values()) for group in groups]
+        self.size, self.device = sum(self._group_sizes), next(iter(groups[0].values())).device
+        self._exp_avg, self._exp_avg_sq, self._delta = (torch.zeros(self.size, device=self.device) for _ in range(3))
+        self._deltas = list(self._by_name(self._delta).values())
         # Of shape [1], since Dynamo takes a 0-d float64 tensor on a CPU for a Python number, and drops writes to it.
-        self._step = torch.zeros(1, dtype=torch.float64, device=device)
-        self._rate = torch.full((1,), config.learning_rate, dtype=torch.float64, device=device)
-        self.state = {
-            "first_moment": self._first,
-            "second_moment": self._second,
-            "step": self._step[0],
-            "learning_rate": self._rate[0],
-        }
-        self._change = torch.zeros(size, device=device)
-        self._changes = [x.view(s) for x, s in zip(self._change.split([s.numel() for s in self._shapes]), self._shapes)]
-        self.bind(policy)
+        self._step = torch.zeros(1, dtype=torch.float64, device=self.device)
+        self.learning_rate = torch.full((1,), learning_rate, dtype=torch.float64, device=self.device)
+        self.bind()
 
-    def bind(self, policy: ActorCritic) -> None:
+    def bind(self) -> None:
         """Find the parameters again, since a user may have replaced some."""
-        self.parameters = [p for group in clipping_groups(policy) for p in group]
-        if [p.shape for p in self.parameters] != self._shapes or any(
-            p.device != self.message.device or p.dtype != torch.float32 for p in self.parameters
+        self.parameters = [p for group in _clipping_groups(self._model) for p in group.values()]
+        if [p.shape for p in self.parameters] != list(self._shapes.values()) or any(
+            p.device != self.device or p.dtype != torch.float32 for p in self.parameters
         ):
             raise UsageError(
-                "The policy's trainable parameters have changed in shape, dtype or device. Build a new PPO."
+                "The policy's trainable parameters have changed in shape, dtype or device. Build a new PPO or learner."
             )
 
-    def add_gradient(self, gradients: Sequence[Tensor], kl: Tensor, first: bool) -> None:
-        parts = [*(g.reshape(-1) for g in gradients), kl.reshape(1)]
-        if first:
-            torch.cat(parts, out=self.message)
-        else:
-            self.message += torch.cat(parts)
-
-    def compute_change(self, turn: Tensor) -> Tensor:
-        """Work out the step from the gradient in `message`. Returns whether it is skipped."""
-        config, rate = self._config, self._rate
-        parts, kl = self.message[:-1].split(self._group_sizes), self.message[-1]
+    def compute_delta(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Work out the step. Returns the norm of `grad`, and whether it is finite: if not, the step is skipped."""
+        parts = grad.split(self._group_sizes)
         norms = torch.stack([torch.linalg.vector_norm(part) for part in parts])
-        sound = norms.sum() < torch.inf
-        scales = (config.max_grad_norm / (norms + 1e-6)).clamp(max=1.0)
-        gradient = torch.cat([part * scale for part, scale in zip(parts, scales.unbind())]).nan_to_num(0.0, 0.0, 0.0)
-
-        if config.schedule == "adaptive" and config.desired_kl is not None:
-            lower, higher = (
-                (rate / _RATE_FACTOR).clamp(min=LOWEST_RATE),
-                (rate * _RATE_FACTOR).clamp(max=_HIGHEST_RATE),
-            )
-            # On an update's first turn the policy has not moved, and any KL is rounding.
-            too_small = (kl < config.desired_kl / 2) & (kl > 0) & (turn[0] > 0)
-            rate.copy_(torch.where(kl > 2 * config.desired_kl, lower, torch.where(too_small, higher, rate)))
-
-        taken = sound.float()  # A skipped step leaves the moments as they are.
+        norm = torch.linalg.vector_norm(norms)
+        is_finite = norm < torch.inf
+        if self._max_grad_norm is not None:
+            scales = (self._max_grad_norm / (norms + 1e-6)).clamp(max=1.0)
+            grad = torch.cat([part * scale for part, scale in zip(parts, scales.unbind())])
+        grad, taken = grad.nan_to_num(0.0, 0.0, 0.0), is_finite.float()  # A skipped step leaves the moments alone.
         self._step.add_(taken)
-        first, second, step = self._first, self._second, self._step[0].clamp(min=1)
-        if config.optimizer == "sgd":
-            direction = gradient
-        elif config.optimizer == "rmsprop":
-            second.lerp_(gradient.square(), taken * (1 - _RMSPROP_ALPHA))
-            direction = gradient / (second.sqrt() + _EPSILON)
+        exp_avg, exp_avg_sq, step = self._exp_avg, self._exp_avg_sq, self._step[0].clamp(min=1)
+        if self._kind == "sgd":
+            direction = grad
+        elif self._kind == "rmsprop":
+            exp_avg_sq.lerp_(grad.square(), taken * (1 - _RMSPROP_ALPHA))
+            direction = grad / (exp_avg_sq.sqrt() + _EPSILON)
         else:
-            first.lerp_(gradient, taken * (1 - _BETAS[0]))
-            second.lerp_(gradient.square(), taken * (1 - _BETAS[1]))
-            spread = (second / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON
-            direction = first / spread / (1 - _BETAS[0] ** step)
-        if config.optimizer == "adamw":
+            exp_avg.lerp_(grad, taken * (1 - _BETAS[0]))
+            exp_avg_sq.lerp_(grad.square(), taken * (1 - _BETAS[1]))
+            denominator = (exp_avg_sq / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON
+            direction = exp_avg / denominator / (1 - _BETAS[0] ** step)
+        if self._kind == "adamw":
             direction = direction + _WEIGHT_DECAY * torch.cat([p.reshape(-1) for p in self.parameters])
-        self._change.copy_(direction * (rate[0] * taken))
-        return ~sound
+        self._delta.copy_(direction * (self.learning_rate[0] * taken))
+        return norm, is_finite
 
-    def apply_change(self) -> None:
-        torch._foreach_sub_(list(self.parameters), self._changes)
+    def apply_delta(self) -> None:
+        torch._foreach_sub_(list(self.parameters), self._deltas)
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        if state["first_moment"].shape != self._change.shape:
+    def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = flat.split([shape.numel() for shape in self._shapes.values()])
+        return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The moments by parameter name. They are views of the two flat vectors, which released programs read."""
+        exp_avg, exp_avg_sq = self._exp_avg.clone(), self._exp_avg_sq.clone()
+        return {
+            "kind": self._kind,
+            "exp_avg": self._by_name(exp_avg),
+            "exp_avg_sq": self._by_name(exp_avg_sq),
+            "step": self._step[0].clone(),
+            "learning_rate": self.learning_rate[0].clone(),
+            "first_moment": exp_avg,
+            "second_moment": exp_avg_sq,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not self.load_moments(state):
             raise UsageError("The saved optimizer belongs to a policy of another size. Use the same policy settings.")
-        for name, tensor in self.state.items():
-            tensor.copy_(state[name])
+        self.learning_rate.copy_(state["learning_rate"])
 
-    def forget(self) -> None:
-        for tensor in (self._first, self._second, self._step):
-            tensor.zero_()
-
-    def adopt(self, adam: Mapping[str, Mapping[str, Tensor]], policy: ActorCritic) -> None:
-        """Take over the state of a torch.optim.Adam, by parameter name. Without it, the first steps are too large."""
-        names = {id(parameter): name for name, parameter in policy.named_parameters()}
-        entries = [adam[names[id(p)]] for p in self.parameters if names[id(p)] in adam]
-        if len(entries) == len(self.parameters):
-            self._first.copy_(torch.cat([entry["exp_avg"].flatten() for entry in entries]))
-            self._second.copy_(torch.cat([entry["exp_avg_sq"].flatten() for entry in entries]))
-            self._step.fill_(float(entries[0]["step"]))
+    def load_moments(self, state: Mapping[str, Any]) -> bool:
+        """False, with nothing changed, unless `state` covers every parameter. Another kind's moments become zero."""
+        if "exp_avg" not in state:  # Format 1 has only the flat vectors, in the order of our parameters.
+            if state["first_moment"].shape != (self.size,):
+                return False
+            named = {
+                "exp_avg": self._by_name(state["first_moment"]),
+                "exp_avg_sq": self._by_name(state["second_moment"]),
+            }
+            state = {**state, **named}
+        if any(getattr(state["exp_avg"].get(name), "shape", None) != shape for name, shape in self._shapes.items()):
+            return False
+        is_same_kind = state.get("kind", self._kind).removesuffix("w") == self._kind.removesuffix("w")
+        for moment, flat in (("exp_avg", self._exp_avg), ("exp_avg_sq", self._exp_avg_sq)):
+            for name, part in self._by_name(flat).items():
+                part.copy_(state[moment][name]) if is_same_kind else part.zero_()
+        self._step.fill_(float(state["step"]) if is_same_kind else 0.0)
+        return True

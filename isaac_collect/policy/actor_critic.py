@@ -13,24 +13,26 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_flag, check_number, import_named, unknown
+from isaac_collect.errors import UsageError, check_choice, check_flag, check_number, unknown
+from isaac_collect.policy import user_modules
 from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
-from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig, UserNetwork
+from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig
+from isaac_collect.policy.protocol import ROLES, networks_of
 from isaac_collect.policy.reading import Reading, read
 from isaac_collect.tensors import Key, dotted, flatten
-
-ROLES = ("actor", "critic")
 
 
 class ActorCritic(nn.Module):
     """An actor and a critic for `env`.
 
     The arguments from `hidden_dims` to `cnn` set both networks. `actor` and `critic` each take a dict that overrides
-    them, or a module of the user's own. In the dict, `network` gives such a module, or its class as "module:Class".
+    them, or a module of the user's own. In the dict, `network`, `encoder` and `head` give the user's modules or their
+    classes, also as "module:Class", with arguments in `network_args` and so on. With `critic=False` there is none.
 
     obs_shapes: the shape in which to read an observation, such as {"scan": [1, 17, 11]} for an image, or flat.
     image_channels: "first" or "last". "auto" tells by the shape, and warns if that leaves doubt.
     one_hot: give each choice of a Discrete observation an input.
+    distribution: a module of the user's own, in place of the Gaussian or the categorical one.
     """
 
     version: Tensor
@@ -47,7 +49,7 @@ class ActorCritic(nn.Module):
         cnn: dict[str, Any] | None = None,
         *,
         actor: Mapping[str, Any] | nn.Module | None = None,
-        critic: Mapping[str, Any] | nn.Module | None = None,
+        critic: Mapping[str, Any] | nn.Module | bool | None = None,
         obs_groups: Mapping[str, Sequence[str]] | None = None,
         share_cnn: bool = False,
         init_std: float = 1.0,
@@ -57,6 +59,7 @@ class ActorCritic(nn.Module):
         obs_shapes: Mapping[str, Any] | None = None,
         image_channels: str = "auto",
         one_hot: bool | None = None,
+        distribution: Any = None,
     ) -> None:
         super().__init__()
         self.spec = env if isinstance(env, EnvSpec) else wrap(env).spec
@@ -70,12 +73,17 @@ class ActorCritic(nn.Module):
             cnn=cnn,
         )
         self.obs_groups = _resolve_groups(self.spec, obs_groups or {})
-        distribution = _distribution(self.spec, init_std, std_type, state_dependent_std, std_range)
-        keys = {role: self._keys(role) for role in ROLES}
-        fields = {key: self.spec.obs[key] for role in ROLES for key in keys[role]}
+        if distribution is None:
+            distribution = _distribution(self.spec, init_std, std_type, state_dependent_std, std_range)
+        else:
+            distribution = _users_distribution(self.spec, distribution)
+        keys = {role: self._keys(role) for role in ROLES if role == "actor" or critic is not False}
+        fields = {key: self.spec.obs[key] for own in keys.values() for key in own}
         reading = read(fields, obs_shapes or {}, image_channels, one_hot)
         self.actor = _build("actor", reading.of(keys["actor"]), both, actor, distribution)
-        self.critic = _build("critic", reading.of(keys["critic"]), both, critic, None)
+        self.critic: Any = (
+            _build("critic", reading.of(keys["critic"]), both, critic, None) if "critic" in keys else None
+        )
         if not reading.images and any(
             isinstance(n, BuiltinNetwork) and n.config.cnn for n in (self.actor, self.critic)
         ):
@@ -85,14 +93,16 @@ class ActorCritic(nn.Module):
                 stacklevel=2,
             )
         if share_cnn:
-            builtin = isinstance(self.actor, BuiltinNetwork) and isinstance(self.critic, BuiltinNetwork)
+            builtin = hasattr(self.actor, "cnns") and hasattr(self.critic, "cnns")
             if (
                 not builtin
+                or self.critic is None
                 or self.actor.image_keys != self.critic.image_keys
                 or repr(self.actor.cnns) != repr(self.critic.cnns)
             ):
                 raise UsageError("share_cnn needs both networks to read the same images with the same cnn settings.")
             self.critic.cnns = self.actor.cnns
+        self.deployment: dict[str, Any] = {}  # for an export's metadata, if the policy is from a run
         self.register_buffer("version", torch.zeros((), dtype=torch.int64))
         self.to(self.spec.device)
 
@@ -104,25 +114,10 @@ class ActorCritic(nn.Module):
 
     def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
         """Merge the batch's valid observations into the statistics, which change nowhere else."""
-        for network in (self.actor, self.critic):
+        for network in networks_of(self).values():
             if network.normalizer is not None:
                 x = network.vector(flatten(batch["steps", "obs"]))
                 network.normalizer.update(x, batch["steps", "valid"], distributed)
-
-
-def check_fits(policy: ActorCritic, spec: EnvSpec) -> None:
-    for key, field in (policy.actor.inputs | policy.critic.inputs).items():
-        if key not in spec.obs or spec.obs[key].shape != field.shape:
-            has = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
-            raise UsageError(
-                f"The policy reads the group {dotted(key)!r} with shape {list(field.shape)}, and the env has "
-                f"{has}. Use the env, with the options, that the policy was built for."
-            )
-    ours, theirs = policy.spec.action_space, spec.action_space
-    if policy.spec.action != spec.action or (not isinstance(ours, Box) and ours != theirs):
-        raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
-    if policy.version.device != spec.device:
-        raise UsageError(f"The policy is on {policy.version.device}. Move it to the env: policy.to('{spec.device}').")
 
 
 def default_settings() -> dict[str, Any]:
@@ -131,9 +126,13 @@ def default_settings() -> dict[str, Any]:
     return {p.name: list(p.default) if isinstance(p.default, tuple) else p.default for p in parameters}
 
 
-def from_stored(spec: EnvSpec, settings: Mapping[str, Any]) -> ActorCritic:
+def complete_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run without `image_channels` is from a release that took the smaller end of a shape for the channels."""
-    return ActorCritic(spec, **{"image_channels": "fewest", **settings})
+    return default_settings() | {"image_channels": "fewest"} | dict(stored)
+
+
+def from_stored(spec: EnvSpec, settings: Mapping[str, Any]) -> ActorCritic:
+    return ActorCritic(spec, **complete_settings(settings))
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
@@ -187,23 +186,38 @@ def _distribution(
     return Gaussian(space.shape, init_std, std_type == "log", state_dependent, (max(std_range[0], 1e-6), std_range[1]))
 
 
+def _users_distribution(spec: EnvSpec, given: Any) -> Any:
+    distribution = user_modules.instantiate({"distribution": given}, "policy", "distribution", spec.action_space)
+    members = [*Distribution.__annotations__, *(name for name in vars(Distribution) if not name.startswith("_"))]
+    if missing := [name for name in members if not hasattr(distribution, name)]:
+        raise UsageError(f"{type(distribution).__name__} is no distribution yet. Give it {', '.join(missing)}.")
+    return distribution
+
+
 def _build(role: str, reading: Reading, both: NetworkConfig, own: Any, distribution: Distribution | None) -> Network:
     settings = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
     for name in settings:
-        check_choice(f"{role} setting", name, (*asdict(both), "network"))
-    module = settings.pop("network", None)
+        check_choice(f"{role} setting", name, (*asdict(both), *user_modules.SETTINGS))
+    modules = {name: x for name in user_modules.SETTINGS if (x := settings.pop(name, None)) is not None}
+    for part in user_modules.PARTS:
+        if modules.get(f"{part}_args") and part not in modules:
+            raise UsageError(f"{role}.{part}_args has no class to go to. Add {role}.{part}=module:Class.")
     config = replace(both, **settings)
-    if module is None:
+    if not modules.keys() & set(user_modules.PARTS):
         return BuiltinNetwork(reading, config, distribution)
-    if is_new := isinstance(module, str | type):
-        factory = import_named(module) if isinstance(module, str) else module
-        if not (isinstance(factory, type) and issubclass(factory, nn.Module)):
-            raise UsageError(f"{role}.network={module} is not a torch.nn.Module class. Name one as module:Class.")
-        shapes = {dotted(key): reading.images.get(key, field).shape for key, field in reading.fields.items()}
-        module = factory(shapes, 1 if distribution is None else distribution.width)
-    network = UserNetwork(replace(reading, one_hot=()), module, config.normalize_obs, distribution)
-    # An instance may be trained already, so the default init_std leaves it as it is.
-    is_asked_for = isinstance(distribution, Gaussian) and distribution.init_std != 1
-    if isinstance(distribution, Gaussian) and distribution.std_param is None and (is_new or is_asked_for):
-        network.initialise_std()
+    network: Network
+    if "network" not in modules:
+        network = user_modules.MixedNetwork(reading, config, distribution, modules, role)
+        last_part, last = "head", network.head
+    elif modules.keys() & {"encoder", "head"}:
+        raise UsageError(f"{role}.network replaces the whole network. Drop it, or drop {role}.encoder and {role}.head.")
+    else:
+        outputs = 1 if distribution is None else distribution.width
+        last_part = "network"
+        last = user_modules.instantiate(modules, role, last_part, user_modules.input_shapes(reading), outputs)
+        network = user_modules.UserNetwork(reading, last, config.normalize_obs, distribution)
+    if last is not None and isinstance(distribution, Gaussian) and distribution.std_param is None:
+        is_new = last is not modules[last_part]  # An instance may be trained already.
+        if is_new or distribution.init_std != 1:
+            user_modules.initialise_std(network, last)
     return network

@@ -1,7 +1,7 @@
 """Action distributions as plain maths on a network's output, `params` [..., width]. None reads from the device."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,40 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(Protocol):
+    """A module with these members. `width` is that of `params`, and `size` that of the noise for one sample."""
+
+    width: int
+    size: int
+
+    def mode(self, params: Tensor) -> Tensor: ...
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None: ...
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor: ...
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor: ...
+
+    def entropy(self, params: Tensor) -> Tensor:
+        """Broadcasts to the leading dimensions of `params`."""
+
+    def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
+        """KL(old || new)."""
+
+    def std(self, params: Tensor) -> Tensor | None:
+        """Of each action, for the log."""
+
+    def shared_std(self) -> Tensor | None:
+        """The standard deviation, if all states share one. The batch then stores it once per env."""
+
+    def initialise(self, last_layer: nn.Linear) -> None: ...
+
+    def keep_in_range(self) -> None:
+        """Called after each optimizer step."""
+
+    def describe(self) -> str: ...
 
 
 class _SoftWalls(torch.autograd.Function):
@@ -49,11 +83,13 @@ class Gaussian(nn.Module):
         return f"Gaussian {list(self.shape)} with a {kind}deviation"
 
     def shared_std(self) -> Tensor | None:
-        """The standard deviation, if all states share one. The batch then stores it once per env."""
         return None if self.std_param is None else self._std(self.std_param)
 
+    def std(self, params: Tensor) -> Tensor:
+        return self._split(params)[1]
+
     def keep_in_range(self) -> None:
-        """After an optimizer's step. Beyond its bounds, the deviation would get no gradient ever again."""
+        """Beyond its bounds, the deviation would get no gradient ever again."""
         if self.std_param is not None:
             self.std_param.clamp_(*self.bounds)
 
@@ -84,11 +120,9 @@ class Gaussian(nn.Module):
         return -0.5 * z.square().sum(-1) - (std.log().sum(-1) + self.size * _HALF_LOG_TWO_PI)
 
     def entropy(self, params: Tensor) -> Tensor:
-        """Broadcasts to the leading dimensions of `params`."""
         return self._split(params)[1].log().sum(-1) + self.size * (0.5 + _HALF_LOG_TWO_PI)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        """KL(old || new)."""
         (old_mean, old_std), (mean, std) = self._split(old_params, old_shared_std), self._split(params)
         ratio = (old_std / std).square()
         return 0.5 * (((old_mean - mean) / std).square().sum(-1) + (ratio - 1 - ratio.log()).sum(-1))
@@ -118,6 +152,9 @@ class Categorical(nn.Module):
     def shared_std(self) -> None:
         return None
 
+    def std(self, params: Tensor) -> None:
+        return None
+
     def _log_probs(self, params: Tensor) -> list[Tensor]:
         return [logits.log_softmax(-1) for logits in params.split(self.counts, -1)]
 
@@ -142,6 +179,3 @@ class Categorical(nn.Module):
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
         old, new = torch.cat(self._log_probs(old_params), -1), torch.cat(self._log_probs(params), -1)
         return (old.exp() * (old - new)).sum(-1)
-
-
-Distribution = Gaussian | Categorical

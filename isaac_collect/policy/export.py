@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+import os
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -12,16 +13,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isaac_collect.envs.sims.deployment import describe_deployment
+from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, require
 from isaac_collect.graphs.compiler import uncompiled
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.deployed import CHECKED_STEPS, Deployed
 from isaac_collect.policy.network import BuiltinNetwork, Network
+from isaac_collect.policy.protocol import is_policy
 from isaac_collect.policy.torchscript import Stateless, WithHidden, WithHiddenAndCell, WithImages
 from isaac_collect.tensors import dotted
 
 _TOLERANCE = 1e-4
 _OPSET, _IR_VERSION = 18, 8  # The lowest IR version for this opset. onnxruntime reads both from 1.14 on.
+
+
+def export(policy: ActorCritic, folder: str | os.PathLike, env: Any = None) -> list[Path]:
+    """Write the actor to `folder`, as `isaac-collect export` does, and return the files.
+
+    env: gives the metadata for a robot. A policy from `load_policy` has that already.
+    """
+    if not is_policy(policy):
+        raise UsageError("export takes a policy. For a run's, pass ic.load_policy(run_dir).")
+    deployment = (
+        getattr(policy, "deployment", {}) if env is None else describe_deployment(wrap(env), policy.actor.vector_keys)
+    )
+    folder = Path(folder).expanduser()
+    lines = export_policy(policy, folder, deployment)
+    for line in lines:
+        if not line.startswith("Wrote"):
+            warnings.warn(line, stacklevel=2)
+    return [folder / name for name, line in zip(("policy.onnx", "policy.pt"), lines) if line.startswith("Wrote")]
 
 
 def export_policy(policy: ActorCritic, folder: Path, deployment: dict[str, Any]) -> list[str]:

@@ -1,8 +1,6 @@
-"""One network, actor or critic: normaliser and CNNs, then an optional RNN, then an MLP. Or the user's own module."""
+"""One network, actor or critic: normaliser and CNNs, then an optional RNN, then an MLP."""
 
-import copy
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -20,6 +18,8 @@ from isaac_collect.policy.reading import Reading
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
 from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
+
+Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,8 @@ class NetworkConfig:
 
 class Network(nn.Module):
     """What the actor and the critic have in common. Inside, observations and memory are flat dicts."""
+
+    has_user_code = True
 
     def __init__(self, reading: Reading, normalize_obs: bool, distribution: Distribution | None) -> None:
         super().__init__()
@@ -119,6 +121,13 @@ class Network(nn.Module):
     def fresh_memory(self, n: int) -> Leaves:
         raise NotImplementedError
 
+    def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
+        """One step: observations [n, ...] -> the output [n, output_dim], the new memory, and any extra outputs."""
+        raise NotImplementedError
+
+    def forward(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
+        return self.run(obs, memory)[:2]
+
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """Observations [K, B, ...] -> the outputs [K, B, output_dim], and the memory after each step."""
         outputs, memories = [], []
@@ -130,29 +139,41 @@ class Network(nn.Module):
 
 
 class BuiltinNetwork(Network):
+    """Three stages, which a learner can run apart: `encode`, the recurrent layers `rnn`, and `decode`."""
+
+    has_user_code = False
+
     def __init__(self, reading: Reading, config: NetworkConfig, distribution: Distribution | None) -> None:
         super().__init__(reading, config.normalize_obs, distribution)
         self.config = config
-        self.cnns = nn.ModuleList(CNN(image, CNNConfig(**config.cnn or {})) for image in reading.images.values())
-        width = self.vector_dim + sum(cnn.output_dim for cnn in self.cnns if isinstance(cnn, CNN))
-        self.rnn = None
-        if config.rnn:
-            self.rnn = Recurrent(config.rnn, width, config.rnn_hidden_dim, config.rnn_num_layers)
-            self.recurrent, width = True, config.rnn_hidden_dim
-        self.mlp = mlp(width, config.hidden_dims, self.output_dim, config.activation)
-        if distribution is not None:
-            distribution.initialise(self.mlp[-1])  # type: ignore[arg-type]
+        self._add_mlp(self._add_core(self._add_cnns()))
+
+    def _add_cnns(self) -> int:
+        """Each stage returns the width of its output."""
+        cnns = [CNN(image, CNNConfig(**self.config.cnn or {})) for image in self.reading.images.values()]
+        self.cnns = nn.ModuleList(cnns)
+        return self.vector_dim + sum(cnn.output_dim for cnn in cnns)
+
+    def _add_core(self, width: int) -> int:
+        config = self.config
+        self.rnn = Recurrent(config.rnn, width, config.rnn_hidden_dim, config.rnn_num_layers) if config.rnn else None
+        self.recurrent = self.rnn is not None
+        return config.rnn_hidden_dim if config.rnn else width
+
+    def _add_mlp(self, width: int) -> None:
+        self.mlp = mlp(width, self.config.hidden_dims, self.output_dim, self.config.activation)
+        if self.distribution is not None:
+            self.distribution.initialise(self.mlp[-1])
+
+    def _builtin_stages(self) -> tuple[str, str, str]:
+        """Empty for a stage that is absent."""
+        config, cnn = self.config, CNNConfig(**self.config.cnn or {})
+        cnn_text = f"CNN {list(cnn.output_channels)} (kernel {cnn.kernel_size}, stride {cnn.stride}, {cnn.activation})"
+        rnn_text = f"{config.rnn.upper()} {[config.rnn_hidden_dim] * config.rnn_num_layers}" if config.rnn else ""
+        return cnn_text if self.image_keys else "", rnn_text, f"MLP {list(config.hidden_dims)} ({config.activation})"
 
     def _stages(self) -> list[str]:
-        config, cnn = self.config, CNNConfig(**self.config.cnn or {})
-        stages = {
-            f"CNN {list(cnn.output_channels)} (kernel {cnn.kernel_size}, stride {cnn.stride}, {cnn.activation})": (
-                self.image_keys
-            ),
-            f"{str(config.rnn).upper()} {[config.rnn_hidden_dim] * config.rnn_num_layers}": config.rnn,
-            f"MLP {list(config.hidden_dims)} ({config.activation})": True,
-        }
-        return [stage for stage, present in stages.items() if present]
+        return list(filter(None, self._builtin_stages()))
 
     def fresh_memory(self, n: int) -> Leaves:
         return {} if self.rnn is None else self.rnn.fresh_memory(n)
@@ -161,76 +182,26 @@ class BuiltinNetwork(Network):
         """Fresh memory is zero here, so no step needs to build it."""
         return {key: value.masked_fill(is_init.view(-1, 1, 1), 0.0) for key, value in memory.items()}
 
-    def encode(self, obs: Leaves) -> Tensor:
+    def encode(self, obs: Leaves) -> tuple[Tensor, Extras]:
         parts = [cnn(obs[key]) for key, cnn in zip(self.image_keys, self.cnns)]
         if self.vector_keys:
             x = self.vector(obs)
             parts.insert(0, x if self.normalizer is None else self.normalizer(x))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1), {}
 
-    def forward(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
-        x = self.encode(obs)
+    def decode(self, features: Tensor) -> tuple[Tensor, Extras]:
+        if features.dim() == 2:
+            return self.mlp(features), {}
+        return self.mlp(features.flatten(0, -2)).unflatten(0, features.shape[:-1]), {}
+
+    def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
+        x, extras = self.encode(obs)
         if self.rnn is not None:
             x, memory = self.rnn(x, memory)
-        return self.mlp(x), memory
+        output, more = self.decode(x)
+        return output, memory, extras | more
 
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         assert self.rnn is not None
-        x, memories = self.rnn.trace(self.encode(obs), memory, is_init)
-        return self.mlp(x), memories
-
-
-class UserNetwork(Network):
-    """A module with `step(obs, memory) -> (output, memory)` and, if it has memory, `initial_memory(n)`."""
-
-    def __init__(
-        self, reading: Reading, module: nn.Module, normalize_obs: bool, distribution: Distribution | None
-    ) -> None:
-        super().__init__(reading, normalize_obs, distribution)
-        if not callable(getattr(module, "step", None)):
-            raise UsageError(f"{type(module).__name__} needs a method step(obs, memory) -> (output, memory).")
-        self.module: Any = module
-        self.recurrent = bool(self.fresh_memory(1))
-
-    def _stages(self) -> list[str]:
-        return [type(self.module).__name__ + " (with memory)" * self.recurrent]
-
-    @torch.no_grad()
-    def initialise_std(self) -> None:
-        """Make a state-dependent deviation start at `init_std`, by finding the layer that outputs it."""
-        gaussian, device = self.distribution, next(self.module.parameters(), torch.empty(0)).device
-        obs = {key: field.zeros(2, device=device) + 1 for key, field in self.inputs.items()}
-        for layer in reversed([m for m in self.module.modules() if isinstance(m, nn.Linear) and m.bias is not None]):
-            if layer.out_features in (gaussian.size, gaussian.width):
-                before = {name: x.clone() for name, x in layer.state_dict().items()}
-                gaussian.initialise(layer)
-                raw = copy.deepcopy(self).to(device)(obs, self.fresh_memory(2))[0][:, gaussian.size :]
-                if torch.allclose(raw, torch.full_like(raw, gaussian.initial)):
-                    return
-                layer.load_state_dict(before)
-        warnings.warn(
-            f"init_std has no effect: no Linear layer of {type(self.module).__name__} outputs the deviation directly. "
-            "Set its starting value in your network.",
-            stacklevel=4,
-        )
-
-    def fresh_memory(self, n: int) -> Leaves:
-        return flatten(self.module.initial_memory(n)) if hasattr(self.module, "initial_memory") else {}
-
-    def forward(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
-        obs = {key: obs[key] for key in self.inputs}
-        n = len(next(iter(obs.values())))
-        if self.normalizer is not None:
-            widths = [math.prod(self.inputs[key].shape) for key in self.vector_keys]
-            parts = self.normalizer(self.vector(obs)).split(widths, -1)
-            obs |= {key: part.reshape(obs[key].shape) for key, part in zip(self.vector_keys, parts)}
-        obs |= {key: obs[key].reshape(n, *image.shape) for key, image in self.reading.images.items()}
-        result, name = self.module.step(nest(obs), TensorDict(nest(memory), [n])), type(self.module).__name__
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise UsageError(f"{name}.step must return (output, memory), also if it has no memory.")
-        output, new_memory = result[0], {} if result[1] is None else flatten(result[1])
-        if output.shape[:1] != (n,) or output.numel() != n * self.output_dim:
-            raise UsageError(f"{name}.step returned shape {list(output.shape)}. Return [{n}, {self.output_dim}].")
-        if {key: x.shape for key, x in new_memory.items()} != {key: x.shape for key, x in memory.items()}:
-            raise UsageError(f"{name}.step must return memory with the keys and shapes of initial_memory(n).")
-        return output.reshape(n, self.output_dim), new_memory
+        x, memories = self.rnn.trace(self.encode(obs)[0], memory, is_init)
+        return self.decode(x)[0], memories

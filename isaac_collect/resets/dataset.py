@@ -65,40 +65,40 @@ class ResetDataset:
         if quaternions and stored_order and quaternions != stored_order:
             raise UsageError(f"{table.origin} says that its quaternions are {stored_order}. Drop quaternions=.")
         self.quaternions = quaternions or stored_order
-        self._weights = None if weights is None or not len(table) else _check_weights(table, weights)
-        self._table = select_fields(table, fields) if len(table) else table
+        self.weights = None if weights is None or not len(table) else _check_weights(table, weights)
+        self.table = select_fields(table, fields) if len(table) else table
         # The column of weights is for the sampler. It reaches the env only if `fields` names it.
-        self._weight_fields = (
+        self.weight_fields = (
             find_columns(table, weights) if isinstance(weights, str) and fields is None and len(table) else []
         )
-        self._table.check()
-        self.shard = _check_shard(shard, self._table)
-        if self._weights is not None and not self._weights[shard[0] :: shard[1]].any():
+        self.table.check()
+        self.shard = _check_shard(shard, self.table)
+        if self.weights is not None and not self.weights[shard[0] :: shard[1]].any():
             raise UsageError(
                 f"{table.origin}: all weights of shard {shard} are zero. Give some rows a positive weight."
             )
 
     def __len__(self) -> int:
         """The rows of the whole dataset, in any shard."""
-        return len(self._table)
+        return len(self.table)
 
     def __getitem__(self, row: int | Tensor) -> TensorDict:
         index = torch.as_tensor(row, device="cpu")
         if index.numel() and not -len(self) <= int(index.min()) <= int(index.max()) < len(self):
             raise IndexError(f"Row {row} is outside the dataset's {len(self)} rows.")
-        rows = self._table.rows(index.reshape(-1) % len(self))
+        rows = self.table.rows(index.reshape(-1) % len(self))
         return rows[0] if index.dim() == 0 else rows if index.dim() == 1 else rows.reshape(index.shape)
 
     def __repr__(self) -> str:
-        return f"ResetDataset({self._table.origin}, rows={len(self)}, order={self.order!r}, shard={self.shard})"
+        return f"ResetDataset({self.table.origin}, rows={len(self)}, order={self.order!r}, shard={self.shard})"
 
-    def _rows_of_shard(self) -> range:
+    def rows_of_shard(self) -> range:
         return range(self.shard[0], len(self), self.shard[1])
 
-    def _fits_on(self, device: torch.device) -> bool:
+    def fits_on(self, device: torch.device) -> bool:
         if self._storage != "auto" or device.type != "cuda":
             return self._storage != "host"
-        size = sum(column.nbytes for column in self._table.numbers.values()) / self.shard[1]
+        size = sum(column.nbytes for column in self.table.numbers.values()) / self.shard[1]
         return size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
 
 

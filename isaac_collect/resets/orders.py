@@ -15,14 +15,14 @@ _LEAST_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
 
 class Order:
     def __init__(self, dataset: ResetDataset, device: torch.device) -> None:
-        self.kind, self.size, self.device = dataset.order, len(dataset._rows_of_shard()), device
+        self.kind, self.size, self.device = dataset.order, len(dataset.rows_of_shard()), device
         self._floor = dataset.floor
         self._generator = make_generator(f"resets/{dataset.shard[0]}", dataset.seed, device)
         self._ahead = torch.zeros(0, dtype=torch.int64, device=device)  # drawn, and not yet handed out
         # Rows start as failed, so that each is tried before it can be thought easy.
         self._failure_rate = torch.ones(self.size if self.kind == "failures" else 0, device=device)
-        if dataset._weights is not None:
-            self._cumulative = dataset._weights[dataset.shard[0] :: dataset.shard[1]].to(device).cumsum(0)
+        if dataset.weights is not None:
+            self._cumulative = dataset.weights[dataset.shard[0] :: dataset.shard[1]].to(device).cumsum(0)
         elif self.kind == "failures":
             self._cumulative = torch.zeros(self.size, dtype=torch.float64, device=device)
             self._refresh()

@@ -25,8 +25,8 @@ from isaac_collect.tensors import Leaves, nest
 
 def for_env(dataset: ResetDataset, env: Env) -> Table:
     """The dataset's rows as the env wants them, once the env has accepted their numeric fields."""
-    table = dataset._table
-    numbers = {key: column for key, column in table.numbers.items() if key not in dataset._weight_fields}
+    table = dataset.table
+    numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
     try:
         env.check_inputs(TensorDict(nest(numbers), [len(table)]))
     except ValueError as error:
@@ -42,8 +42,8 @@ class Sampler(ResetInputs):
         self._rank, self._world_size = dataset.shard
         self._device, self._failed = env.device, dataset.failed
         self._table = for_env(dataset, env).map(lambda column: column[self._rank :: self._world_size])
-        self._digest = dataset._table.digest()
-        self._on_device = dataset._fits_on(env.device)
+        self._digest = dataset.table.digest()
+        self._on_device = dataset.fits_on(env.device)
         self._order = Order(dataset, env.device if self._on_device else torch.device("cpu"))
         self._learns = dataset.order == "failures"
         self._draws_late = self._learns and self._on_device

@@ -1,6 +1,7 @@
 """Finds a task by its name."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,6 +39,8 @@ def available_tasks(
     has_isaac_lab, has_mjlab = _installed("isaaclab"), _installed("mjlab")
     if has_isaac_lab:
         isaac_versions.register_tasks(launcher_options(sim or {}, device or rank_device("auto")))
+        for entry_point in importlib.metadata.entry_points(group="isaaclab.tasks"):  # as Isaac Lab's own commands do
+            entry_point.load()
     if has_mjlab:
         importlib.import_module("mjlab.tasks")
     for name in imports:
@@ -59,7 +62,7 @@ def find_task(
     device: torch.device,
 ) -> Starter:
     starter = _find(name, imports, env, presets, sim, device)
-    if (presets or sim) and not isinstance(starter, IsaacLabStarter):
+    if (presets or sim not in ({}, {"headless": True})) and not isinstance(starter, IsaacLabStarter):
         raise UsageError(f"presets= and sim.* are for Isaac Lab tasks. Set the options of {name} with env.<name>=.")
     return starter
 

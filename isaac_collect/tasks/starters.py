@@ -11,6 +11,7 @@ import gymnasium
 import torch
 
 from isaac_collect.envs.base import Env
+from isaac_collect.envs.task import TaskEnv
 from isaac_collect.envs.wrap import make, wrap
 from isaac_collect.errors import UsageError
 
@@ -78,8 +79,8 @@ class FactoryStarter(Starter):
         if "seed" not in signature.parameters and isinstance(made, gymnasium.vector.VectorEnv):
             _seed_vector_env(made, launch.seed)
         env = wrap(made, device=launch.device)
-        if "seed" not in signature.parameters and hasattr(env.unwrapped, "_reseed"):
-            env.unwrapped._reseed(launch.seed)
+        if "seed" not in signature.parameters and isinstance(env, TaskEnv):
+            env.reseed(launch.seed)
         try:
             yield env
         finally:

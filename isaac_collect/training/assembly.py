@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from isaac_collect.algorithms.ppo import PPO
 from isaac_collect.collect.collector import Collector
 from isaac_collect.devices import mix_seed
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.motion import apply_motion_frame
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, import_named
+from isaac_collect.errors import UsageError, check_choice, import_callable, import_named
 from isaac_collect.policy.actor_critic import ActorCritic, from_stored
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.tasks.registry import find_task
@@ -31,7 +30,9 @@ def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
 
 
 @contextmanager
-def open_task(config: TrainConfig, ranks: Ranks, **launch: Any) -> Iterator[tuple[Env, ResetDataset | None]]:
+def open_task(
+    config: TrainConfig, ranks: Ranks, built: Env | None = None, **launch: Any
+) -> Iterator[tuple[Env, ResetDataset | None]]:
     dataset = _dataset(config, ranks)  # before the simulator, so that a bad file fails at once
     seed = rank_seed(config, ranks)
     random.seed(seed)
@@ -40,14 +41,25 @@ def open_task(config: TrainConfig, ranks: Ranks, **launch: Any) -> Iterator[tupl
     if ranks.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
         torch.backends.cudnn.benchmark = True  # Shapes never change.
-    starter = find_task(config.task, config.imports, config.env, config.presets, config.sim, ranks.device)
-    with starter.open(Launch(config.num_envs, ranks.device, seed, **launch)) as env:
+    with nullcontext(built) if built else _start(config, Launch(config.num_envs, ranks.device, seed, **launch)) as env:
         name = config.resets.apply
         apply = apply_motion_frame if name == "motion_frame" else import_named(name) if name else None
-        wrap(env, truncation_wins=config.truncation_wins, clip_actions=config.clip_actions, apply=apply)
+        wrap(
+            env,
+            truncation_wins=config.truncation_wins,
+            clip_actions=config.clip_actions,
+            apply=apply,
+            extras=config.extras or None,
+        )
         if dataset is not None and dataset.order == "failures":
             dataset.failed = _not_a_success(env, config.resets.success)
         yield env, dataset
+
+
+def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
+    if config.task is None:
+        raise UsageError("This run's env was built in Python. Say how to build it, with task=<id or module:factory>.")
+    return find_task(config.task, config.imports, config.env, config.presets, config.sim, launch.device).open(launch)
 
 
 def _dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
@@ -60,8 +72,7 @@ def _dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
 
 def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
     """Where a task ends on success, every other end is a failure, a time-out included."""
-    manager: Any = getattr(env.unwrapped, "termination_manager", None)
-    terms = list(manager.active_terms) if manager else []
+    terms = list(env.terminations())
     if names and not terms:
         raise UsageError("resets.success names termination terms, and this task has none. Drop it.")
     for name in names or ():
@@ -69,7 +80,7 @@ def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], 
     success = [name for name in terms if name == "success"] if names is None else names
     if not success:
         return None
-    return lambda ended: ~torch.stack([manager.get_term(name) for name in success]).any(0)
+    return lambda ended: ~torch.stack([env.terminations()[name] for name in success]).any(0)
 
 
 def build_policy(config: TrainConfig, env: Env) -> ActorCritic:
@@ -93,15 +104,10 @@ def build_collector(
         reset_inputs=dataset,
         final_obs=config.final_obs,
         traj_ids=traj_ids,
+        postproc=import_callable("postproc", config.postproc) if config.postproc else None,
         execution=config.execution,
         compile=config.compile,
         seed=rank_seed(config, ranks),
         stagger=config.stagger,
         nonfinite=config.nonfinite,
     )
-
-
-def build_ppo(config: TrainConfig, ranks: Ranks, collector: Collector) -> PPO:
-    settings: dict[str, Any] = config.ppo | ({"use_mixed_precision": True} if config.precision == "bf16" else {})
-    fake, settings["rnn_kernel"] = collector._outline(), config.rnn_kernel
-    return PPO(collector.policy, fake, None, config.execution, config.compile, rank_seed(config, ranks), **settings)

@@ -11,10 +11,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from isaac_collect.errors import UsageError
+from isaac_collect.training import provenance
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.run_folder import RunFolder
 
-_BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", "train.log"}
+_BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", "train.log", *provenance.FILES}
 
 
 def new_folder(task: str) -> Path:
@@ -31,15 +32,16 @@ def new_folder(task: str) -> Path:
 
 def _is_unused(folder: RunFolder) -> bool:
     names = {path.name for path in folder.path.iterdir()}
-    ours = "config.yaml" not in names or folder.config_path.read_bytes().startswith(b"format:")
-    return ours and names <= _BEFORE_TRAINING
+    if "config.yaml" not in names:
+        return names <= _BEFORE_TRAINING - {*provenance.FILES}
+    return names <= _BEFORE_TRAINING and folder.config_path.read_bytes().startswith(b"format:")
 
 
 @contextmanager
 def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
     """A new run that fails before its first iteration leaves no folder behind."""
-    is_ours = config.run_dir is None or not Path(config.run_dir).exists()
-    folder = RunFolder(config.run_dir or new_folder(config.task))
+    is_ours = config.run_dir is None or not RunFolder(config.run_dir).path.exists()
+    folder = RunFolder(config.run_dir or new_folder(config.task or "own_env"))
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -4,9 +4,11 @@ import glob
 import logging
 import uuid
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from isaac_collect.compat.rsl_rl_metrics import under_rsl_rls_names
 from isaac_collect.errors import require
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.run_folder import RunFolder
@@ -19,9 +21,14 @@ class _Wandb:
         wandb, id_file = require("wandb", "wandb"), folder.path / "wandb_id"
         if not id_file.exists():
             id_file.write_text(uuid.uuid4().hex[:12])
-        options = {"id": id_file.read_text().strip(), "resume": "allow", "dir": str(folder.path), **config.wandb}
+        options = {
+            "id": id_file.read_text().strip(),
+            "resume": "allow",
+            "dir": str(folder.path),
+            **asdict(config.wandb),
+        }
         options |= {
-            "name": config.wandb["name"] or folder.path.name,
+            "name": config.wandb.name or folder.path.name,
             "config": config.to_dict(),
             "allow_val_change": True,
         }
@@ -38,7 +45,7 @@ class _Wandb:
         self.attach(folder.config_path)
 
     def write(self, iteration: int, values: dict[str, float]) -> None:
-        self._run.log(values, step=iteration + self._redone)
+        self._run.log(values | under_rsl_rls_names(values), step=iteration + self._redone)
 
     def attach(self, path: Path) -> None:
         # wandb keeps a config.yaml of its own, so ours goes below the run folder's name.
@@ -56,7 +63,7 @@ class _TensorBoard:
         self._writer = writer(str(folder.path / "tensorboard"), purge_step=iteration + 1 if iteration else None)
 
     def write(self, iteration: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
+        for name, value in (values | under_rsl_rls_names(values)).items():
             self._writer.add_scalar(name, value, iteration)
 
     def attach(self, path: Path) -> None:

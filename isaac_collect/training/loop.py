@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from isaac_collect.envs.base import Env
 from isaac_collect.errors import DivergenceError
 from isaac_collect.training.assembly import open_task
 from isaac_collect.training.claim import claim
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.interruptions import expendable_output, stop_signals
+from isaac_collect.training.learners import check_learners
 from isaac_collect.training.loggers import check_installed
 from isaac_collect.training.ranks import join_ranks
 from isaac_collect.training.reporter import Reporter
@@ -30,8 +32,9 @@ class Resume:
     typed: dict[str, Any]  # the settings on the command line
 
 
-def train(config: TrainConfig, resume: Resume | None = None) -> Path:
+def train(config: TrainConfig, resume: Resume | None = None, env: Env | None = None) -> Path:
     check_installed(config)
+    check_learners(config)
     with expendable_output(), join_ranks(config.device) as ranks, ExitStack() as stack:
         path = stack.enter_context(claim(config, bool(resume))).path if ranks.is_main else None
         folder = RunFolder(ranks.from_main(path))
@@ -40,7 +43,7 @@ def train(config: TrainConfig, resume: Resume | None = None) -> Path:
         if checkpoint and checkpoint["iteration"] >= config.iterations:
             log.info("The run has done %d iterations already. To go on, raise iterations=.", checkpoint["iteration"])
             return folder.path
-        env, dataset = stack.enter_context(open_task(config, ranks))
+        env, dataset = stack.enter_context(open_task(config, ranks, env))
         trainer = Trainer(config, ranks, env, dataset, fresh=checkpoint is None)
         if resume and checkpoint:
             trainer.load_state_dict(checkpoint, resume.typed)
@@ -64,8 +67,9 @@ def _learn(trainer: Trainer, folder: RunFolder, reporter: Reporter | None, saver
                 if ranks.any(stop.is_set()):
                     break
             saver.save()
+            saver.write_failure_rates()
         except DivergenceError:
-            saver.keep_last_sound()
+            saver.keep_last_healthy()
             raise
         except Exception:
             saver.rescue()

@@ -52,6 +52,9 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
     device = rank_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    if dist.is_available() and dist.is_initialized():  # by the program that called us
+        yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+        return
     if world_size() == 1:
         yield Ranks(0, 1, device)
         return

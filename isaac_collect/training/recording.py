@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,27 +11,35 @@ from tqdm import trange
 
 from isaac_collect.errors import UsageError
 from isaac_collect.training.assembly import build_collector, open_task
+from isaac_collect.training.checkpoints import env_state, policy_from
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.ranks import join_ranks
-from isaac_collect.training.run_folder import env_state, policy_from, write_atomically
+from isaac_collect.training.run_folder import write_atomically
+from isaac_collect.training.scene_states import check_states_path, recording_states
 
 FORMAT = 1
 
 
-def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path) -> None:
+def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: Path | None) -> None:
     """Write `config.iterations` windows. Only one is ever in memory, and the manifest counts only whole ones."""
     with join_ranks(config.device) as ranks:
         out = out / f"rank_{ranks.rank}" if ranks.world_size > 1 else out
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise UsageError(f"{out} is not empty. Pick another out=.")
-        with open_task(config, ranks) as (env, dataset):
+        if states:
+            check_states_path(
+                states := states.with_stem(f"{states.stem}_rank_{ranks.rank}") if ranks.world_size > 1 else states
+            )
+        with open_task(config, ranks) as (env, dataset), ExitStack() as stack:
             env.load_curriculum(env_state(checkpoint))
             policy = policy_from(checkpoint, env.device)
             collector = build_collector(
                 replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True
             )
+            if states:
+                stack.enter_context(recording_states(env, states, config.iterations * config.num_steps_per_env))
             out.mkdir(parents=True, exist_ok=True)
-            needed, free = collector._batch.bytes() * config.iterations, shutil.disk_usage(out).free
+            needed, free = collector.outline().bytes() * config.iterations, shutil.disk_usage(out).free
             if needed > free:
                 raise UsageError(
                     f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=."

@@ -1,11 +1,11 @@
 """A run on disk: config.yaml, metrics.jsonl and checkpoints/. Every write is atomic, or can be mended on resume."""
 
 import io
+import itertools
 import json
 import logging
 import math
 import os
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +15,10 @@ import torch
 import yaml
 
 from isaac_collect.devices import resolve_device
-from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.policy.actor_critic import ActorCritic, from_stored
+from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.training import trust
-
-FORMAT = 1  # of the folder, its config and its checkpoints
+from isaac_collect.training.checkpoints import FORMAT, Checkpoint, check_format, policy_from, read_checkpoint
 
 log = logging.getLogger("isaac_collect")
 
@@ -47,11 +45,6 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _check_format(found: Any, path: Path) -> None:
-    if not isinstance(found, int) or found > FORMAT:
-        raise UsageError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade isaac_collect.")
-
-
 def _lines(path: Path) -> list[bytes]:
     return [line for line in path.read_bytes().splitlines() if line] if path.exists() else []
 
@@ -62,17 +55,6 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
     except ValueError:
         return None
     return metrics if isinstance(metrics, dict) and isinstance(metrics.get("iteration"), int) else None
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any] | None:
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums.
-            if archive.testzip() is not None:
-                return None
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        return checkpoint if "format" in checkpoint else None
-    except Exception:  # Damage takes many forms.
-        return None
 
 
 class RunFolder:
@@ -94,12 +76,22 @@ class RunFolder:
             raise UsageError(f"{self.config_path} is not valid YAML. Mend it: {error}") from error
         if not isinstance(config, dict) or "format" not in config:
             raise UsageError(f"{self.config_path} was not written by isaac-collect train. Name one of its run folders.")
-        _check_format(config.pop("format"), self.config_path)
+        check_format(config.pop("format"), self.config_path)
         return config
 
-    def write_config(self, config: dict[str, Any]) -> None:
+    def write_config(self, config: dict[str, Any], resumed_at: int | None = None) -> None:
         text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
-        write_atomically(self.config_path, lambda file: file.write(text.encode()))
+        self.write_text(self.config_path.name, text, resumed_at)
+
+    def write_text(self, name: str, text: str, resumed_at: int | None) -> None:
+        """On a resume, an earlier text that differs is kept in history/."""
+        path, history = self.path / name, self.path / "history"
+        if resumed_at is not None and path.exists() and (old := path.read_bytes()) != text.encode():
+            history.mkdir(exist_ok=True)
+            stems = (f"{path.stem}_until_{resumed_at}" + f"_{n}" * (n > 1) for n in itertools.count(1))
+            kept = next(x for stem in stems if not (x := history / f"{stem}{path.suffix}").exists())
+            write_atomically(kept, lambda file: file.write(old))
+        write_atomically(path, lambda file: file.write(text.encode()))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Every sound line. A kill or a full disk can garble one."""
@@ -124,7 +116,7 @@ class RunFolder:
         write_atomically(self.metrics_path, lambda file: file.writelines(line + b"\n" for line in kept))
         for number, path in self._numbered():
             if number > iteration:
-                path.replace(path.with_suffix(".damaged" if _read_checkpoint(path) is None else ".dropped"))
+                path.replace(path.with_suffix(".damaged" if read_checkpoint(path) is None else ".dropped"))
 
     def dropped_iterations(self) -> int:
         return len(_lines(self.dropped_path))
@@ -139,13 +131,13 @@ class RunFolder:
     def _path_of(self, iteration: int) -> Path:
         return self.checkpoint_dir / f"iteration_{iteration:06d}.pt"
 
-    def save(self, checkpoint: dict[str, Any], keep: int, is_best: bool) -> Path:
+    def save(self, checkpoint: dict[str, Any], keep: int | str, is_best: bool) -> Path:
         self.checkpoint_dir.mkdir(exist_ok=True)
         path, content = self._path_of(checkpoint["iteration"]), io.BytesIO()
         torch.save({"format": FORMAT, **checkpoint}, content)  # Straight to a full disk, it would hide the cause.
         for target in [self.best_path] * is_best + [path]:
             write_atomically(target, lambda file: file.write(content.getbuffer()))
-        for _, old in self._numbered()[:-keep]:
+        for _, old in self._numbered()[:-keep] if isinstance(keep, int) else ():
             if not old.with_suffix(".keep").exists():
                 old.unlink()
         return path
@@ -167,7 +159,14 @@ class RunFolder:
         return None
 
     def load(self, which: str | int = "latest", imports: Sequence[str] = ()) -> dict[str, Any]:
-        """`which` is "latest" (the newest that is not damaged), "best", or an iteration. `imports` are trusted."""
+        """`imports` are trusted."""
+        _, checkpoint = self.find(which)
+        if trust.modules_of(checkpoint["policy_settings"]):
+            trust.check_networks(checkpoint, self.read_config(), self.path, list(imports))
+        return checkpoint
+
+    def find(self, which: str | int) -> tuple[Path, Checkpoint]:
+        """`which` is "latest" (the newest that is not damaged), "best", or an iteration."""
         numbered = dict(self._numbered())
         best = [self.best_path] if self.best_path.exists() else []
         if which == "latest":
@@ -179,44 +178,13 @@ class RunFolder:
             has = f"Choose from latest, {'best, ' * len(best)}{list(numbered)}." if numbered else "Train it first."
             raise UsageError(f"{self.path} has no checkpoint {which!r}. {has}")
         for path in candidates:
-            if (checkpoint := _read_checkpoint(path)) is None:
+            if (checkpoint := read_checkpoint(path)) is None:
                 log.warning("The checkpoint %s is damaged, and is skipped.", path)
                 continue
-            _check_format(checkpoint["format"], path)
-            if trust.names_networks(checkpoint):
-                trust.check_networks(checkpoint, self.read_config(), self.path, list(imports))
-            return checkpoint
+            return path, checkpoint
         raise UsageError(
             f"Every checkpoint in {self.checkpoint_dir} that could serve is damaged. Restore one from a backup."
         )
-
-
-def env_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    return checkpoint["ranks"][0]["collector"]["env"]
-
-
-def policy_from(checkpoint: dict[str, Any], device: torch.device) -> ActorCritic:
-    with torch.random.fork_rng(devices=[]):
-        policy = from_stored(EnvSpec.from_plain(checkpoint["spec"], device), checkpoint["policy_settings"])
-    load_weights(policy, checkpoint)
-    return policy.eval()
-
-
-def load_weights(policy: ActorCritic, checkpoint: dict[str, Any]) -> None:
-    before, now = checkpoint["spec"], policy.spec.to_plain()
-    try:
-        policy.load_state_dict(checkpoint["policy"])
-    except RuntimeError as error:
-        for part in ("obs", "action"):
-            if before[part] != now[part]:
-                raise UsageError(
-                    f"The run's policy does not fit this env: its {part} was {before[part]}, and is now "
-                    f"{now[part]}. Drop the env.* change, or start a new run."
-                ) from error
-        raise UsageError(
-            "The run's weights do not fit the policy's network as it is written now. "
-            f"Restore the network's code, or start a new run.\n{error}"
-        ) from error
 
 
 def load_policy(

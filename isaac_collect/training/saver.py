@@ -1,6 +1,7 @@
 """When a run saves, and which checkpoints outlast a divergence."""
 
 import logging
+import math
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from isaac_collect.errors import DIVERGED, DivergenceError
 from isaac_collect.learn.alarms import signs_of_divergence
 from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.training.tables import write_failure_rates
 from isaac_collect.training.trainer import Trainer
 
 _MOST_IDLE_ITERATIONS = 10
@@ -23,33 +25,33 @@ class Saver:
         self, trainer: Trainer, folder: RunFolder, on_saved: Callable[[Path], None] | None, resumed: bool
     ) -> None:
         self._trainer, self._folder, self._on_saved = trainer, folder, on_saved
-        self._saved_at = self._last_sound = trainer.iteration if resumed else None
+        self._saved_at = self._last_healthy = trainer.iteration if resumed else None
         self._score: float | None = None
-        self._is_sound, self._idle_iterations = True, 0
+        self._is_healthy, self._idle_iterations = True, 0
 
     def after_iteration(self, metrics: dict[str, Any]) -> None:
         trainer, has_signs = self._trainer, signs_of_divergence(metrics) is not None
         # The return was earned before the update, so it says nothing for weights that the update has wrecked.
         self._score = None if has_signs else metrics["episode_return"]
         if has_signs:
-            self._is_sound = False
-            self.keep_last_sound()
-        steps = trainer.ppo.config.num_learning_epochs * trainer.ppo.config.num_mini_batches
-        self._idle_iterations = self._idle_iterations + 1 if metrics["skipped_updates"] >= steps else 0
+            self._is_healthy = False
+            self.keep_last_healthy()
+        took_no_step = metrics.get("skipped_updates") and math.isnan(metrics.get("grad_norm", 0.0))
+        self._idle_iterations = self._idle_iterations + 1 if took_no_step else 0
         if self._idle_iterations == _MOST_IDLE_ITERATIONS:
             raise DivergenceError(f"No gradient was finite for {_MOST_IDLE_ITERATIONS} iterations. {DIVERGED}")
         if trainer.iteration % trainer.config.save_interval == 0:
             self.save()
 
-    def keep_last_sound(self) -> None:
-        if self._last_sound is not None and self._on_saved:
-            self._folder.pin(self._last_sound)
+    def keep_last_healthy(self) -> None:
+        if self._last_healthy is not None and self._on_saved:
+            self._folder.pin(self._last_healthy)
             log.warning(
                 "The checkpoint of iteration %d is from before that, and is kept. To go back to it: "
                 "isaac-collect train %s checkpoint=%d",
-                *(self._last_sound, shlex.quote(f"resume={self._folder.path}"), self._last_sound),
+                *(self._last_healthy, shlex.quote(f"resume={self._folder.path}"), self._last_healthy),
             )
-        self._last_sound = None
+        self._last_healthy = None
 
     def save(self) -> None:
         trainer = self._trainer
@@ -64,7 +66,13 @@ class Saver:
         state = trainer.state_dict()
         if self._on_saved:
             self._on_saved(self._folder.save(state, trainer.config.keep_checkpoints, is_best))
-        self._last_sound, self._is_sound = trainer.iteration if self._is_sound else None, True
+        self._last_healthy, self._is_healthy = trainer.iteration if self._is_healthy else None, True
+
+    def write_failure_rates(self) -> None:
+        trainer = self._trainer
+        if self._on_saved and trainer.dataset is not None and trainer.dataset.order == "failures":
+            path, (_, checkpoint) = self._folder.path / "failure_rates.csv", self._folder.find(trainer.iteration)
+            write_failure_rates(path, trainer.config.resets, trainer.dataset, checkpoint)
 
     def rescue(self) -> None:
         """After an error, which other ranks would not know of."""

@@ -2,24 +2,26 @@
 
 import logging
 import time
-from collections import deque
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from isaac_collect.compat.rsl_rl_checkpoint import RslRlCheckpoint
 from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.deployment import describe_deployment
+from isaac_collect.errors import UsageError
+from isaac_collect.learn.learner import Learner
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.training.assembly import build_collector, build_policy, build_ppo
-from isaac_collect.training.config import TrainConfig
+from isaac_collect.training import trust
+from isaac_collect.training.assembly import build_collector, build_policy, rank_seed
+from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights
+from isaac_collect.training.config import TrainConfig, section_of
+from isaac_collect.training.init_from import open_weights
+from isaac_collect.training.learners import build_learners, learner_settings
 from isaac_collect.training.ranks import Ranks
-from isaac_collect.training.run_folder import env_state, load_weights
+from isaac_collect.training.returns import RecentEpisodes
 from isaac_collect.version import __version__
 
-_RECENT_EPISODES = 100
+_OF_EACH_RANK = ("generator", "memory")  # the entries of a learner's state in which ranks differ
 
 log = logging.getLogger("isaac_collect")
 
@@ -28,35 +30,42 @@ class Trainer:
     def __init__(
         self, config: TrainConfig, ranks: Ranks, env: Env, dataset: ResetDataset | None, fresh: bool = True
     ) -> None:
-        self.config, self.ranks, self.env = config, ranks, env
+        self.ranks, self.env, self.dataset = ranks, env, dataset
         self.policy = build_policy(config, env)
-        imported = RslRlCheckpoint(config.init_from) if fresh and config.init_from else None
-        if imported:
-            imported.load_into(self.policy)
-            env.load_step_counter(imported.step_counter)
-            log.info("The weights are from %s, which does not record its activation or strides.", config.init_from)
+        base = None
+        if fresh and config.init_from:
+            base = open_weights(config.init_from, [*config.imports, *trust.modules_of(config.policy)])
+            base.load_into(self.policy)
+            base.load_into_env(env)
+            log.info("The weights are from %s.", config.init_from)
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
+        self.collector.timer.enabled = True
         self.config = replace(config, final_obs=self.collector.final_obs)  # The run records the choice, and keeps it.
-        self.ppo = build_ppo(config, ranks, self.collector)
-        if imported and config.ppo["optimizer"] in ("adam", "adamw"):
-            self.ppo._optimizer.adopt(imported.adam_state(), self.policy)
-        self.collector._timer.enabled = True
+        self.learners = build_learners(config, self.policy, self.collector.outline(), rank_seed(config, ranks))
+        self.algorithm = self.learners[section_of(config.algorithm)]
+        self._reward_models = {name: model for name, model in self.learners.items() if hasattr(model, "reward")}
+        if base and isinstance(self.algorithm, Learner) and (moments := base.optimizer_state()):
+            self.algorithm.load_moments(moments)
         self.iteration = self.steps = 0
         self.seconds = 0.0
         self.best_return: float | None = None
-        self._recent: deque[list[float]] = deque()  # per window: episodes, their returns, their lengths
+        self._episodes = RecentEpisodes()
 
     def run_iteration(self) -> dict[str, Any]:
-        started, timer = time.perf_counter(), self.collector._timer
+        started, timer, stats = time.perf_counter(), self.collector.timer, dict[str, float]()
+
         batch = self.collector.collect()
         timer.switch("update")
-        stats = self.ppo.update(batch)
+        for model in self._reward_models.values():
+            batch["steps", "reward"] += model.reward(batch).detach()
+        for name, learner in self.learners.items():
+            prefix = "" if learner is self.algorithm else f"{name}/"
+            stats |= {prefix + key: float(value) for key, value in (learner.update(batch) or {}).items()}
         timer.switch(None)
-        outcomes = self._count_episodes()
-        terms = {f"env/{name}": value for name, value in self.env.log.means().items()}
-        seconds = time.perf_counter() - started
 
-        steps = batch["steps"].numel() * self.ranks.world_size
+        outcomes = self._episodes.count(self.collector, self.ranks)
+        terms = {f"env/{name}": value for name, value in self.env.log.means().items()}
+        seconds, steps = time.perf_counter() - started, batch["steps"].numel() * self.ranks.world_size
         self.iteration, self.steps, self.seconds = self.iteration + 1, self.steps + steps, self.seconds + seconds
         progress = {
             "iteration": self.iteration,
@@ -64,31 +73,16 @@ class Trainer:
             "steps_per_second": steps / seconds,
             "seconds": self.seconds,
         }
+        if taken := stats.keys() & (progress | outcomes).keys():
+            raise UsageError(f"The learner logs {taken.pop()!r}, which is one of the run's own metrics. Rename it.")
         return progress | outcomes | stats | {f"seconds/{name}": s for name, s in timer.drain().items()} | terms
 
-    def _count_episodes(self) -> dict[str, Any]:
-        """Means over the latest windows that together hold at least 100 episodes."""
-        episodes = self.collector.episodes()
-        whole = ~episodes["cut_short"]
-        sums = [whole.sum(), (episodes["episode_return"] * whole).sum(), (episodes["episode_length"] * whole).sum()]
-        sums.append(torch.full_like(sums[0], self.collector._health.dropped_steps))
-        *window, dropped = self.ranks.sum(torch.stack([x.double() for x in sums])).tolist()
-        if window[0]:
-            self._recent.append(window)
-        while sum(w[0] for w in self._recent) - (self._recent[0][0] if self._recent else 0) >= _RECENT_EPISODES:
-            self._recent.popleft()
-        count, returns, lengths = (sum(w[i] for w in self._recent) for i in range(3))
-        means = {
-            "episode_return": returns / count if count else None,
-            "episode_length": lengths / count if count else None,
-        }
-        return means | {"episodes": int(window[0]), "nonfinite_steps": int(dropped)}
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         """Every rank must call it."""
+        learners = {name: dict(learner.state_dict()) for name, learner in self.learners.items()}
         own = {
             "collector": self.collector.state_dict(),
-            "shuffle": self.ppo.state_dict()["generator"],
+            "learners": {name: _of_this_rank(state) for name, state in learners.items()},
             "rng": global_streams(self.env.device),
         }
         return {
@@ -98,44 +92,52 @@ class Trainer:
                 "steps": self.steps,
                 "seconds": self.seconds,
                 "best": self.best_return,
-                "recent": list(self._recent),
+                "recent": self._episodes.state(),
             },
             "spec": self.env.spec.to_plain(),
             "policy_settings": self.config.policy,
             "policy": self.policy.state_dict(),
-            "ppo_settings": self.config.ppo,
-            "ppo": self.ppo.state_dict(),
+            "learner_settings": learner_settings(self.config),
+            "learners": learners,
             "ranks": self.ranks.gather(own),
-            "deployment": describe_deployment(self.env, self.policy.actor.vector_keys)
-            | {"clip_actions": self.config.clip_actions},
+            "deployment": describe_deployment(self.env, self.policy.actor.vector_keys),
         }
 
-    def load_state_dict(self, state: dict[str, Any], typed: dict[str, Any]) -> None:
-        """`typed` are the settings on the command line."""
+    def load_state_dict(self, state: Checkpoint, typed: dict[str, Any]) -> None:
+        """`typed` are the settings that the user has given for this resume."""
         load_weights(self.policy, state)
         progress, saved_ranks = state["progress"], state["ranks"]
         self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]
-        self.best_return, self._recent = progress["best"], deque(progress["recent"])
-        if self.ranks.rank < len(saved_ranks):
-            own = saved_ranks[self.ranks.rank]
+        self.best_return, self._episodes = progress["best"], RecentEpisodes(progress["recent"])
+        own = saved_ranks[self.ranks.rank] if self.ranks.rank < len(saved_ranks) else None
+        if own:
             self.collector.load_state_dict(own["collector"])
             load_global_streams(own["rng"], self.env.device)
         else:  # A new rank keeps its own random streams, and takes over the curriculum.
-            own = {"shuffle": self.ppo.state_dict()["generator"]}
             self.env.load_curriculum(env_state(state))
-        self.ppo.load_state_dict(state["ppo"] | {"generator": own["shuffle"]})
-        self._follow_overrides(state["ppo_settings"], typed)
+        for name, learner in self.learners.items():
+            if name not in state["learners"]:
+                log.info("The checkpoint has no %s, so that starts anew.", name)
+                continue
+            of_this_rank = own["learners"][name] if own else _of_this_rank(learner.state_dict())
+            learner.load_state_dict(state["learners"][name] | of_this_rank)
+            self._follow_overrides(name, state["learner_settings"][name], typed)
+        if "seed" in typed:
+            log.warning("The run's saved random streams go on, so seed= reaches only what the simulator builds anew.")
         if self.env.not_saved:
             log.info("A checkpoint does not hold %s.", self.env.not_saved)
 
-    def _follow_overrides(self, saved: dict[str, Any], typed: dict[str, Any]) -> None:
+    def _follow_overrides(self, section: str, saved: dict[str, Any], typed: dict[str, Any]) -> None:
+        """These two are state as well as settings, so the saved values win unless the user says otherwise."""
+        learner, settings = self.learners[section], learner_settings(self.config)[section]
+        given = typed.get(section, {}) | (typed.get("ppo", {}) if learner is self.algorithm else {})
         for name in ("learning_rate", "entropy_coef"):
-            if self.config.ppo[name] != saved[name] or name in typed.get("ppo", {}):
+            if name in settings and hasattr(learner, name) and (settings[name] != saved.get(name) or name in given):
                 log.info(
-                    "ppo.%s goes from the saved %.3g to %.3g.", name, getattr(self.ppo, name), self.config.ppo[name]
+                    "%s.%s goes from the saved %.3g to %.3g.", section, name, getattr(learner, name), settings[name]
                 )
-                setattr(self.ppo, name, self.config.ppo[name])
-        if self.config.ppo["optimizer"].rstrip("w") != saved["optimizer"].rstrip("w"):  # adamw has adam's moments.
-            self.ppo._optimizer.forget()
-        if "seed" in typed:
-            log.warning("The run's saved random streams go on, so seed= reaches only what the simulator builds anew.")
+                setattr(learner, name, settings[name])
+
+
+def _of_this_rank(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: state[key] for key in _OF_EACH_RANK if key in state}

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from isaac_collect.errors import UsageError, import_named
-from isaac_collect.policy.actor_critic import ROLES
+from isaac_collect.policy.protocol import ROLES
+from isaac_collect.policy.user_modules import PARTS
 
 _NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
 _IS_CODE = re.compile(
@@ -27,7 +28,7 @@ log = logging.getLogger("isaac_collect")
 
 def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, Any]) -> None:
     """`typed` is what the user gave along with the run. It is trusted, and so are the modules in its `imports`."""
-    trusted, task, apply = set(_texts(typed)), str(config.get("task")), (config.get("resets") or {}).get("apply")
+    trusted, task = set(_texts(typed)), str(config.get("task"))
     options = {key: config.get(key) for key in ("env", "sim")}
     for text in set(_texts(options)) - trusted:
         if _IS_CODE.search(text):
@@ -36,7 +37,7 @@ def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, An
             _check_module(text, folder, trusted)
             if "." in text.partition(":")[2] and _locations(text.partition(":")[0]):
                 raise _refusal(folder, text, "reaches through one module into another")
-    callables = [str(name) for name in (task, apply) if ":" in str(name)]
+    callables = _callables(config)
     names = [name for name in (*_texts(config.get("imports")), *callables) if name not in trusted]
     _check_modules([*names, *_networks(config.get("policy")).values()], folder, trusted)
     for name in names:
@@ -57,8 +58,22 @@ def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], fol
         _check_callable(name, folder, is_factory=False)
 
 
-def names_networks(checkpoint: Mapping[str, Any]) -> bool:
-    return bool(_networks(checkpoint["policy_settings"]))
+def modules_of(policy_settings: Any) -> list[str]:
+    return [name.partition(":")[0] for name in _networks(policy_settings).values()]
+
+
+def named_code(config: Mapping[str, Any]) -> list[str]:
+    """Every module, function and class that a config names."""
+    return [*_texts(config.get("imports")), *_callables(config), *_networks(config.get("policy")).values()]
+
+
+def _callables(config: Mapping[str, Any]) -> list[str]:
+    named = [config.get(key) for key in ("task", "algorithm", "reward_models", "postproc")]
+    # Any learner's section can hold an extra loss.
+    named += [
+        group.get(key) for group in config.values() if isinstance(group, Mapping) for key in ("apply", "extra_loss")
+    ]
+    return [name for name in _texts(named) if ":" in name]
 
 
 def keep_off_the_path(folder: Path) -> None:
@@ -76,8 +91,9 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _networks(policy: Any) -> dict[str, str]:
     own = {role: policy.get(role) for role in ROLES} if isinstance(policy, Mapping) else {}
-    named = {role: dict(settings).get("network") for role, settings in own.items() if settings}
-    return {role: str(name) for role, name in named.items() if name is not None}
+    named = {f"{role} {part}": x.get(part) for role, x in own.items() if isinstance(x, Mapping) for part in PARTS}
+    named["distribution"] = policy.get("distribution") if own else None
+    return {role: str(name) for role, name in named.items() if ":" in str(name)}
 
 
 def _refusal(folder: Path, name: str, why: str) -> UsageError:
@@ -115,7 +131,7 @@ def _check_callable(name: str, folder: Path, is_factory: bool) -> None:
     home = getattr(found.func if isinstance(found, functools.partial) else found, "__module__", None) or "builtins"
     if _is_standard(home):
         raise _refusal(folder, name, "leads into Python's standard library")
-    if is_factory and _is_installed(home) and not _takes_num_envs(found):
+    if is_factory and (is_installed(home) or home.startswith("isaac_collect")) and not _takes_num_envs(found):
         raise _refusal(folder, name, "is a library's function without a num_envs argument")
 
 
@@ -130,9 +146,9 @@ def _is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
 
 
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.startswith("isaac_collect") or bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+    return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
 
 
 def _is_inside(path: Path, folder: Path) -> bool:

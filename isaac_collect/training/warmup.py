@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from isaac_collect.graphs.cuda import synchronize
+from isaac_collect.learn.learner import Learner
 from isaac_collect.tensors import dotted, flatten
 from isaac_collect.training.assembly import open_task
 from isaac_collect.training.config import TrainConfig
@@ -23,7 +24,7 @@ def warm_up(config: TrainConfig) -> None:
             config = replace(config, execution="cuda_graph" if ranks.device.type == "cuda" else "emulated")
         with open_task(config, ranks) as (env, dataset):
             trainer = Trainer(config, ranks, env, dataset)
-            trainer.collector._prepare()
+            trainer.collector.capture()
             if ranks.is_main:
                 _print_batch(trainer)
                 _print_graphs(trainer)
@@ -31,7 +32,7 @@ def warm_up(config: TrainConfig) -> None:
 
 def _print_batch(trainer: Trainer) -> None:
     print(f"\n{'batch key':<36}{'shape':<24}{'dtype':<10}{'bytes':>14}")
-    leaves = flatten(trainer.collector._outline())
+    leaves = flatten(trainer.collector.outline())
     for key, x in sorted(leaves.items()):
         print(f"{dotted(key):<35} {list(x.shape)!s:<23} {str(x.dtype).removeprefix('torch.'):<10}{x.nbytes:>14,}")
     print(f"{'the whole batch':<70}{sum(x.nbytes for x in leaves.values()):>14,}")
@@ -41,7 +42,8 @@ def _print_batch(trainer: Trainer) -> None:
 def _print_graphs(trainer: Trainer) -> None:
     collector, device = trainer.collector, trainer.env.device
     print(f"\n{'graph':<16}{'ops':>8}{'capture s':>12}{'replay ms':>12}{'eager ms':>12}")
-    for executor in (collector._executor, collector._value_executor, trainer.ppo._executor):
+    of_learners = [learner.executor for learner in trainer.learners.values() if isinstance(learner, Learner)]
+    for executor in (collector.executor, collector.value_executor, *of_learners):
         for name, graph in executor.graphs.items():
             replay, eager = _milliseconds(graph.replay, device), _milliseconds(graph.function, device)
             print(f"{name:<16}{graph.ops:>8}{graph.capture_seconds:>12.2f}{replay:>12.2f}{eager:>12.2f}")
@@ -55,6 +57,9 @@ def _print_graphs(trainer: Trainer) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         print(f"\nmemory in all: {peak:,.0f} MiB at this process's peak")
         print("These graphs are emulated, which checks them and does not speed them up.")
+    for name, learner in trainer.learners.items():
+        if not isinstance(learner, Learner):
+            print(f"{name} does not derive from ic.Learner, so its update is not among these graphs.")
     print("Every graph was captured, and its replay matches eager.")
     if trainer.config.compile:
         print("The compile cache is filled for this config.")

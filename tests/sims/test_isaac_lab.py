@@ -1,3 +1,4 @@
+import csv
 import subprocess
 import sys
 import warnings
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import isaaclab_tasks  # noqa: F401
+import numpy as np
 import pytest
 import torch
+import yaml
 from isaaclab.app import launch_simulation
 from isaaclab.managers import CurriculumTermCfg, ManagerTermBase, TerminationTermCfg
 from isaaclab.utils.modifiers import DigitalFilterCfg
@@ -30,6 +33,7 @@ from sim_support import (
     windows_with_and_without_a_time_out,
 )
 from support import small_policy
+from tensordict import TensorDict
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -441,3 +445,28 @@ def test_the_example_runs():
         "iteration    2"
         in subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_isaac_labs_flags_an_entry_points_task_and_the_loop_on_start_states(tmp_path, monkeypatch):
+    (tmp_path / "my_lab.py").write_text(
+        "import gymnasium\nspec = gymnasium.spec('Isaac-Cartpole')\n"
+        "gymnasium.register('My-Cartpole', spec.entry_point, disable_env_checker=True, kwargs=spec.kwargs)\n"
+    )
+    (info := tmp_path / "my_lab-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my_lab\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[isaaclab.tasks]\nmy_lab = my_lab\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    flags = "--task My-Cartpole --num_envs 4 --headless --max_iterations 2 agent.algorithm.gamma=0.77"
+    run("train", *flags.split(), "physics=newton_mjwarp", "env.episode_length_s=0.2", "device=cpu", "run_dir=a")
+    assert RunFolder("a").read_config()["ppo"]["gamma"] == 0.77 and len(metrics(tmp_path / "a")) == 2
+    assert yaml.safe_load((tmp_path / "a/env.yaml").read_text())["rewards"]["alive"]["func"].endswith(":is_alive")
+    run("collect", "run=a", "iterations=1", "states=states.npz")
+    seen = TensorDict.load_memmap("a/data/window_000000")["steps", "obs", "policy"].transpose(0, 1).flatten(0, 1)
+    rows = dict(np.load("states.npz"))
+    np.testing.assert_allclose(rows["robot.joint_position"], seen[:, :2], atol=1e-6)
+    rows["robot.joint_position"][1, 0] = 3.5  # off the rail
+    np.savez("two.npz", **{name: x[:2] for name, x in rows.items()})
+    run("evaluate", "run=a", "resets.path=two.npz", "repeats=2")
+    with open("a/evaluation.csv") as file:
+        assert [row["termination"] for row in csv.DictReader(file)] == ["time_out"] * 2 + ["cart_out_of_bounds"] * 2

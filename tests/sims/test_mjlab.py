@@ -1,5 +1,7 @@
+import csv
 from contextlib import closing, contextmanager
 from functools import partial
+from http.client import HTTPConnection
 
 import mjlab.tasks  # noqa: F401
 import numpy as np
@@ -7,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import yaml
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.managers import ObservationTermCfg, TerminationTermCfg
 from mjlab.tasks.registry import list_tasks, load_env_cfg
@@ -29,7 +32,8 @@ from support import small_policy
 import isaac_collect as ic
 from isaac_collect.envs.sims.deployment import describe_deployment
 from isaac_collect.tasks.simulators import MjlabStarter
-from isaac_collect.training.run_folder import RunFolder, env_state
+from isaac_collect.training.checkpoints import env_state
+from isaac_collect.training.run_folder import RunFolder
 
 CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
 
@@ -301,3 +305,45 @@ def test_init_from_takes_the_step_counter_of_mjlabs_checkpoint(tmp_path):
     words = "num_envs=4", "num_steps_per_env=3", "iterations=1", f"init_from={tmp_path / 'm.pt'}"
     run("train", f"task={CARTPOLE}", *words, f"run_dir={tmp_path / 'run'}")
     assert env_state(RunFolder(tmp_path / "run").load())["env"]["common_step_counter"] == 703
+
+
+def test_recorded_states_start_episodes_and_an_evaluation_names_the_termination(tmp_path):
+    task, states = "task=Mjlab-Velocity-Flat-Unitree-Go1", tmp_path / "states.npz"
+    run("train", task, "num_envs=2", "--agent.num-steps-per-env", "4", "iterations=1", f"run_dir={tmp_path / 'a'}")
+    assert "Episode_Reward" in (tmp_path / "a/metrics.jsonl").read_text()
+    assert yaml.safe_load((tmp_path / "a/env.yaml").read_text())["rewards"]["upright"]["weight"] > 0
+    run("collect", f"run={tmp_path / 'a'}", "iterations=1", f"states={states}")
+    rows = {name: x[[0, 7]] for name, x in np.load(states).items()}
+    assert abs(rows["robot.root_pose"][:, :2]).max() < 1 and rows["robot.joint_position"].shape == (2, 12)
+    rows["robot.root_pose"][1, 3:] = [0, 1, 0, 0]  # on its back
+    np.savez(tmp_path / "two.npz", **rows)
+    run("evaluate", f"run={tmp_path / 'a'}", f"resets.path={tmp_path / 'two.npz'}", "env.episode_length_s=0.1")
+    with open(tmp_path / "a/evaluation.csv") as file:
+        assert [row["termination"] for row in csv.DictReader(file)] == ["time_out", "fell_over"]
+
+
+def test_play_without_a_display_serves_visers_page(tmp_path, monkeypatch, capsys):
+    import viser
+
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    pages, stop = [], viser.ViserServer.stop
+
+    def fetch_and_stop(server):
+        with closing(HTTPConnection(server.get_host(), server.get_port())) as connection:
+            connection.request("GET", "/")
+            pages.append((server.get_host(), connection.getresponse().status))
+        monkeypatch.setattr(viser.ViserServer, "stop", stop)
+        stop(server)
+
+    monkeypatch.setattr(viser.ViserServer, "stop", fetch_and_stop)
+    words = (
+        "task=Mjlab-Cartpole-Balance",
+        "policy=gru",
+        "num_envs=4",
+        "num_steps_per_env=2",
+        "env.episode_length_s=0.5",
+    )
+    run("train", *words, "iterations=1", f"run_dir={tmp_path}")
+    run("play", f"run={tmp_path}", "viewer=true", "episodes=2")
+    assert pages == [("127.0.0.1", 200)] and "2 episodes" in capsys.readouterr().out

@@ -17,8 +17,10 @@ def describe_deployment(env: Env, read: list[Key]) -> dict[str, Any]:
 
     `read` are the observations that the actor joins into its vector.
     """
-    if not isinstance(env, MjlabEnv):
-        return {}
+    return {"clip_actions": env.clip_actions} | (_of_mjlab(env, read) if isinstance(env, MjlabEnv) else {})
+
+
+def _of_mjlab(env: Env, read: list[Key]) -> dict[str, Any]:
     exporter = importlib.import_module("mjlab.rl.exporter_utils")
     try:
         metadata = _metadata(exporter, env.unwrapped, read)

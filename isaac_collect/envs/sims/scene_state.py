@@ -78,6 +78,13 @@ class SceneState(ABC):
                 value = torch.cat([value[:, :3] + env.scene.env_origins[env_ids], rotation], 1)
             self.write(asset, key[-1], value, env_ids)
 
+    def read_all(self) -> Leaves:
+        state = {
+            (asset, name): self.read(asset, name) for asset, has in self.widths().items() for name in has if has[name]
+        }
+        origins = torch.nn.functional.pad(self.env.scene.env_origins, (0, 4))
+        return {key: x - origins if key[-1] == "root_pose" else x for key, x in state.items()}
+
     def check_held(self, inputs: TensorDict) -> None:
         """After a reset of all envs, raise if the task has put something else in the rows' place."""
         for key, asset, value in self._targets(inputs):

@@ -39,7 +39,7 @@ _RESTARTS = WeakKeyDictionary[Any, int]()
 class SimulatorEnv(Env):
     """Takes final observations just before the env's own `_reset_idx`, and writes reset inputs just after it."""
 
-    reports_timeouts = final_obs_is_costly = True
+    reports_timeouts = final_obs_is_costly = has_extras = True
 
     def __init__(self, env: Any, scene: SceneState) -> None:
         self.unwrapped, self._outer = env.unwrapped, env
@@ -114,7 +114,7 @@ class SimulatorEnv(Env):
         """The observation manager's attributes that map a group and a term to an object with state."""
 
     def _final_obs(self, keys: Iterable[Key]) -> Leaves:
-        groups = list(dict.fromkeys(key[0] for key in keys))
+        groups = list(dict.fromkeys(key[0] for key in keys if key[0] not in self.extra_groups.names))
         with self._rehearsal(self._stateful(groups)):
             return self._compute(groups)
 
@@ -127,7 +127,7 @@ class SimulatorEnv(Env):
             self._scene.check_held(inputs)
         first = snapshot(as_groups(obs))  # as ordinary tensors
         self._last_edited = self._last_edited and first
-        return first
+        return self.extra_groups.added_to(first, extras)
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:
@@ -160,7 +160,7 @@ class SimulatorEnv(Env):
         step = self._as_step(result, final, timeouts)
         if request.draw and not resets:
             self._check_nothing_ended(step.terminated, step.truncated)
-        if final is not None and not self.no_final_obs and self._wrappers.edited(step.obs):
+        if final is not None and not self.no_final_obs and self._wrappers.edited(as_groups(result[0])):
             raise UsageError(
                 f"{self._wrappers.names} edits the observations of a step, and a final observation would bypass it. "
                 'Use final_obs="early", which needs none.'
@@ -172,7 +172,8 @@ class SimulatorEnv(Env):
         self.log.add(extras)
         groups = as_groups(obs)
         self._last_edited = self._last_edited and snapshot(groups)
-        return Step(groups, per_env(reward), terminated, truncated, final, timeouts)
+        groups = self.extra_groups.added_to(groups, extras)
+        return Step(groups, per_env(reward), terminated, truncated, self.extra_groups.added_to_final(final), timeouts)
 
     def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
         return bool(final_keys) or draws
@@ -248,6 +249,9 @@ class SimulatorEnv(Env):
             )
         if example is not None:
             self._scene.check(example)
+
+    def read_state(self) -> Leaves:
+        return self._scene.read_all()
 
     def state_dict(self) -> dict[str, Any]:
         return save_curriculum(self.unwrapped) | super().state_dict()

@@ -71,7 +71,7 @@ def _check_kernels(cores: list[Recurrent], envs: int, dtype: torch.dtype) -> Non
     @torch.enable_grad()
     def results(loop: Loop) -> list[Tensor]:
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
-            outputs = unroll_together(cores, xs, memories, is_init, loop)
+            outputs, _ = unroll_together(cores, xs, memories, is_init, loop)
         return [x.detach() for x in (*outputs, *torch.autograd.grad(outputs, [*xs, *parameters], d_out))]
 
     expected = results(StepwiseLoop())

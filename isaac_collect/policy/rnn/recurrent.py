@@ -69,18 +69,29 @@ def _by_size(cores: Sequence[Recurrent]) -> list[list[int]]:
 
 
 def unroll_together(
-    cores: Sequence[Recurrent], xs: Sequence[Tensor], memories: Sequence[Leaves], is_init: Tensor, loop: Loop
-) -> list[Tensor]:
+    cores: Sequence[Recurrent],
+    xs: Sequence[Tensor],
+    memories: Sequence[Leaves],
+    is_init: Tensor,
+    loop: Loop,
+    last_memory: bool = False,
+) -> tuple[list[Tensor], list[Leaves]]:
     """Run each core over its [T, B, D] input. Cores of one size share each step's matmul."""
     device, keep, xs = is_init.device.type, keep_factor(is_init), list(xs)
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+    last: list[Leaves] = [{} for _ in cores]
     for group in _by_size(cores):
-        alike, first = [cores[i] for i in group], cores[group[0]]
+        alike, first, states = [cores[i] for i in group], cores[group[0]], []
         for depth in range(first.num_layers):
             layer = _side_by_side(alike, [xs[i] for i in group], [memories[i] for i in group], depth, dtype)
-            for position, output in zip(group, scan(loop, first.cell, layer, keep).unbind(0)):
+            outputs, state = scan(loop, first.cell, layer, keep)
+            states.append(state)
+            for position, output in zip(group, outputs.unbind(0)):
                 xs[position] = output
-    return xs
+        for name, layers in zip(first.cell.state_names, zip(*states)) if last_memory else ():
+            for position, memory in zip(group, torch.stack(layers, 2).unbind(0)):
+                last[position][name,] = memory
+    return xs, last
 
 
 def _side_by_side(

@@ -56,15 +56,15 @@ def keep_factor(clear: Tensor) -> Tensor:
     return (~clear).unsqueeze(-1).float()
 
 
-def scan(loop: Loop, cell: Cell, layer: Layer, keep: Tensor) -> Tensor:
-    """The outputs [G, T, B, H]."""
+def scan(loop: Loop, cell: Cell, layer: Layer, keep: Tensor) -> tuple[Tensor, State]:
+    """The outputs [G, T, B, H], and the last state."""
     length, state, outputs = loop.block_steps(layer), layer.state, []
     blocks = zip(layer.x.split(length, 1), keep.split(length)) if length < len(keep) else [(layer.x, keep)]
     for x, block_keep in blocks:
         out, *last = _Block.apply(loop, cell, block_keep, x, layer.weight, *state)
         state = tuple(last)
         outputs.append(out)
-    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], state
 
 
 class _Block(torch.autograd.Function):

@@ -1,0 +1,289 @@
+"""Epochs of minibatch gradient descent on a batch, as graphs. An algorithm adds `prepare` and `loss`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.batch import check_batch
+from isaac_collect.devices import load_generator, make_generator
+from isaac_collect.errors import (
+    UsageError,
+    check_choice,
+    check_count,
+    check_flag,
+    check_number,
+    check_state,
+    explaining_memory,
+)
+from isaac_collect.graphs.executor import Executor
+from isaac_collect.graphs.journal import undone
+from isaac_collect.learn.alarms import Alarms
+from isaac_collect.learn.gradient_step import AdaptiveRate, GradientStep, Statistics
+from isaac_collect.learn.inputs import BatchInputs
+from isaac_collect.learn.minibatches import Minibatch, Minibatches
+from isaac_collect.learn.optimizer import OPTIMIZERS, FlatOptimizer
+from isaac_collect.policy.protocol import networks_of
+from isaac_collect.policy.rnn.choice import choose_loop
+from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
+from isaac_collect.tensors import snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerConfig:
+    num_learning_epochs: int = 5
+    num_mini_batches: int = 4
+    learning_rate: float = 1e-3
+    max_grad_norm: float | None = 1.0  # for the actor and the critic apart
+    optimizer: str = "adam"
+    use_mixed_precision: bool = False  # bf16 matmuls in the update
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        for name in settings:
+            check_choice(f"{cls.__name__.removesuffix('Config')} setting", name, (f.name for f in fields(cls)))
+        return cls(**settings)
+
+    def __post_init__(self) -> None:
+        check_count("num_learning_epochs", self.num_learning_epochs)
+        check_count("num_mini_batches", self.num_mini_batches)
+        check_number("learning_rate", self.learning_rate)
+        if self.max_grad_norm is not None:
+            check_number("max_grad_norm", self.max_grad_norm, above=True)
+        check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_flag("use_mixed_precision", self.use_mixed_precision)
+
+
+class Learner:
+    """Trains `policy` on batches like `fake_batch`. Derive from it, and write `loss` and, if needed, `prepare`.
+
+    Both run inside graphs, which are captured by `capture` or the first `update`.
+
+    model: a module to train in place of the policy, such as a reward model. `state_dict` then holds its weights.
+    rnn_kernel: "triton" or "torch", for the LSTM and GRU layers. "auto" is Triton on a GPU.
+    settings: num_learning_epochs, num_mini_batches, learning_rate, max_grad_norm, optimizer, use_mixed_precision.
+    Once torch.distributed is initialised, all ranks start from rank 0's weights and stay in step.
+    """
+
+    standardised: tuple[str, ...] = ()  # entries of `prepare` that get mean 0 and deviation 1, over all ranks
+
+    _config_class: type[LearnerConfig] = LearnerConfig
+    _stream = "learner"  # names the random stream that shuffles
+    _not_captured = (
+        "executor",
+        "_inputs",
+        "_minibatches",
+        "_gradient",
+        "_unroller",
+        "_alarms",
+        "_prepared",
+        "_compute_loss",
+    )
+
+    @explaining_memory()
+    def __init__(
+        self,
+        policy: Any,
+        fake_batch: TensorDict,
+        execution: str = "auto",
+        compile: bool = False,
+        seed: int = 0,
+        *,
+        model: nn.Module | None = None,
+        rnn_kernel: str = "auto",
+        **settings: Any,
+    ) -> None:
+        check_batch(fake_batch)
+        self.config: Any = self._config_class.from_settings(settings)
+        config, device = self.config, policy.version.device
+        self.policy = policy
+        self.model: Any = policy if model is None else model.to(device)
+        self.executor = Executor(execution, device, compile, made_up_data=True)
+        self._generator = make_generator(self._stream, seed, device)
+        self._world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        for tensor in self.model.state_dict().values() if self._world_size > 1 else ():
+            dist.broadcast(tensor, src=0)
+        for module in self.model.modules():  # `load_policy` gives eval mode, in which cuDNN's RNNs have no backward.
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.train()
+
+        networks, is_known = networks_of(policy) if model is None else {}, self._loss_is_ours()
+        self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, keep_all=not is_known)
+        self._minibatches = minibatches = Minibatches(
+            list(networks.values()), fake_batch["steps"].shape, device, config.num_mini_batches, not is_known
+        )
+        dtype = torch.bfloat16 if config.use_mixed_precision else torch.float32
+        loop = choose_loop(rnn_kernel, list(cores_of(networks).values()), minibatches.size, dtype)
+        self._unroller = Unroller(loop, compile)
+        self._gradient = GradientStep(
+            FlatOptimizer(self.model, config.optimizer, config.learning_rate, config.max_grad_norm),
+            config.num_learning_epochs * minibatches.count,
+            minibatches.passes,
+            self._schedule(),
+            config.use_mixed_precision,
+            self._world_size,
+            compile,
+        )
+        self._compute_loss: Callable[[Minibatch], tuple[Tensor, Statistics]] = self.loss
+        self._moments = torch.zeros(len(self.standardised), 3, 1, dtype=torch.float64, device=device)
+        self._prepared: Statistics = {}
+        self._alarms = Alarms(list(networks.values()))
+
+    def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
+        """Once per update. Entries [N, T, ...] become attributes of the minibatches, and single numbers are logged.
+
+        An entry `valid` replaces the batch's, and so says which steps count.
+        """
+        return {}
+
+    def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
+        """The loss, and named statistics to log. `minibatch.mean` leaves out padding and invalid steps."""
+        raise UsageError(f"{type(self).__name__} has no loss. Give it a method loss(minibatch).")
+
+    def unroll(self, minibatch: Any) -> dict[str, Unrolled]:
+        """The outputs of the policy's networks, by role. A second call on a minibatch costs nothing."""
+        if minibatch.unrolled is None:
+            networks = networks_of(self.policy)
+            minibatch.unrolled = self._unroller(networks, minibatch.obs, minibatch.memory, minibatch.is_init)
+        return minibatch.unrolled
+
+    @explaining_memory()
+    @torch.no_grad()
+    def update(self, batch: TensorDict) -> dict[str, float]:
+        """Learn from one batch, which is left as it is. It costs one host read."""
+        given = self._inputs.accept(batch)
+        self.capture()
+        self._inputs.load(given)
+        if not self.executor.captures:
+            self._gradient.optimizer.bind()
+        self._minibatches.shuffle(self._generator)
+        run = self.executor.run
+        if self._world_size == 1:
+            run(self._prepare)
+            for _ in range(self._gradient.steps):
+                run(self._minibatch)
+        else:  # A graph cannot hold an all-reduce, so each is cut in two.
+            run(self._load_entries)
+            dist.all_reduce(self._moments)
+            run(self._standardise)
+            for _ in range(self._gradient.steps):
+                run(self._backward)
+                dist.all_reduce(self._gradient.shared)
+                run(self._step)
+        if self.model is self.policy:
+            self.policy.version += 1
+            self.policy.update_normalizer(batch, **{"distributed": True} if self._world_size > 1 else {})
+        return self._alarms.read(self._statistics(), self._gradient.optimizer.learning_rate)
+
+    @explaining_memory()
+    @torch.no_grad()
+    def capture(self) -> None:
+        """Capture the graphs on made-up data, unless they are current. It changes nothing."""
+        lent: list[Tensor] = []
+
+        def functions() -> list[Callable[[], None]]:
+            self._gradient.optimizer.bind()
+            if self.executor.captures:
+                lent.extend(self._inputs.make_up(self.policy.actor.distribution))
+                with undone(self.executor.device):  # `prepare` may keep running statistics.
+                    entries = self.prepare(self._inputs.batch())
+                self._load(entries)
+                self._standardise()
+            if self._world_size == 1:
+                return [self._prepare, self._minibatch]
+            return [self._load_entries, self._standardise, self._backward, self._step]
+
+        try:
+            self.executor.ensure(functions, self, self._inputs.leaves)
+        finally:
+            for buffer in lent:
+                buffer.zero_()
+
+    def _prepare(self) -> None:
+        self._load_entries()
+        self._standardise()
+
+    def _load_entries(self) -> None:
+        self._load(self.prepare(self._inputs.batch()))
+
+    def _load(self, prepared: Mapping[str, Tensor]) -> None:
+        if not isinstance(prepared, Mapping):
+            raise UsageError(f"{type(self).__name__}.prepare must return a dict of tensors.")
+        entries = dict(prepared)
+        for name in [name for name, x in entries.items() if isinstance(x, Tensor) and x.dim() == 0]:
+            if name not in self._prepared:
+                self._prepared[name] = torch.zeros((), device=self.executor.device)
+            self._prepared[name].copy_(entries.pop(name))
+        self._minibatches.load(entries, entries.pop("valid", self._inputs.leaves["steps", "valid"]))
+        for name, moments in zip(self.standardised, self._moments):
+            moments.copy_(self._minibatches.moments(name).sum(1, keepdim=True))
+        self._gradient.begin()
+
+    def _standardise(self) -> None:
+        minibatches = self._minibatches
+        for name, moments in zip(self.standardised, self._moments):
+            minibatches.standardise(name, minibatches.moments(name) if self._standardises_each_minibatch() else moments)
+        minibatches.scale_weights()
+
+    def _minibatch(self) -> None:
+        self._backward()
+        self._step()
+
+    def _backward(self) -> None:
+        passes = self._minibatches.passes_of(self._inputs.leaves, self._gradient.index)
+        self._gradient.backward(partial(self._compute_loss, passes.pop(0)) for _ in range(len(passes)))
+
+    def _step(self) -> None:
+        self._gradient.apply()
+        if self.model is self.policy:
+            self.policy.actor.distribution.keep_in_range()
+
+    def _loss_is_ours(self) -> bool:
+        """Ours reads only what the networks read, and can be split into passes. Another loss may not."""
+        return False
+
+    def _schedule(self) -> AdaptiveRate | None:
+        return None
+
+    def _standardises_each_minibatch(self) -> bool:
+        return False
+
+    def _statistics(self) -> Statistics:
+        return self._gradient.means() | self._prepared
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self._gradient.optimizer.learning_rate)
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        check_number("learning_rate", value)
+        self._gradient.optimizer.learning_rate.fill_(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = self._config_class.__dataclass_fields__
+        if name in settings and not hasattr(type(self), name):
+            free = " and ".join(setting for setting in settings if hasattr(type(self), setting))
+            raise UsageError(f"{name} is fixed when {type(self).__name__} is built. Only {free} can be changed.")
+        super().__setattr__(name, value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next update depends on, but for the policy."""
+        state = {"optimizer": self._gradient.optimizer.state_dict(), "generator": self._generator.get_state()}
+        return state if self.model is self.policy else state | {"model": snapshot(self.model.state_dict())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_state(type(self).__name__, state, "optimizer")
+        if self.model is not self.policy:
+            self.model.load_state_dict(state["model"])
+        self._gradient.optimizer.load_state_dict(state["optimizer"])
+        load_generator(self._generator, state["generator"])
+
+    def load_moments(self, optimizer_state: Mapping[str, Any]) -> bool:
+        """Take over another run's optimizer, if it fits. Without its moments, the first steps are too large."""
+        return self._gradient.optimizer.load_moments(optimizer_state)

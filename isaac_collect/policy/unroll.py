@@ -1,0 +1,126 @@
+"""Runs networks over stored observations, with gradients. Every learner gets its outputs here."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isaac_collect.errors import UsageError
+from isaac_collect.graphs.compiler import compiled
+from isaac_collect.policy.network import BuiltinNetwork, Extras, Network
+from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
+from isaac_collect.policy.rnn.scan import Loop
+from isaac_collect.policy.rnn.stepwise import StepwiseLoop
+from isaac_collect.tensors import Leaves, below, flatten
+
+
+class Unrolled(NamedTuple):
+    output: Tensor  # [B, T, width]: the distribution's parameters, or the value
+    extras: Extras  # what the user's modules hand to the loss
+    memory: Leaves  # after the last step, if it was asked for
+
+
+def cores_of(networks: Mapping[str, Network]) -> dict[str, Recurrent]:
+    return {name: n.rnn for name, n in networks.items() if isinstance(n, BuiltinNetwork) and n.rnn is not None}
+
+
+class Unroller:
+    """Encodes all steps at once, scans the LSTM and GRU layers side by side, and decodes all steps at once."""
+
+    def __init__(self, loop: Loop, compile: bool) -> None:
+        self.loop = loop
+        self._encode, self._decode = compiled(_encode, compile), compiled(_decode, compile)
+
+    def __call__(
+        self, networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tensor, last_memory: bool = False
+    ) -> dict[str, Unrolled]:
+        obs, memory, cores = flatten(obs), flatten(memory), cores_of(networks)
+        staged = {name: network for name, network in networks.items() if isinstance(network, BuiltinNetwork)}
+        if has_time := is_init.dim() == 2:  # Inside, time comes first, so that each step is contiguous.
+            obs, is_init = {key: x.transpose(0, 1) for key, x in obs.items()}, is_init.T.contiguous()
+        for name, network in networks.items():
+            if network.recurrent and not (has_time and below(memory, name)):
+                raise UsageError(f"The {name} is recurrent. Give sequences [B, T], and its memory under {name!r}.")
+
+        features, extras = self._encode(staged, obs)
+        last: dict[str, Leaves] = {}
+        if cores:
+            inputs, first = [features[name] for name in cores], [below(memory, name) for name in cores]
+            outputs, memories = unroll_together(list(cores.values()), inputs, first, is_init, self.loop, last_memory)
+            features, last = features | dict(zip(cores, outputs)), dict(zip(cores, memories))
+        decoded = self._decode(staged, features)
+
+        results = {}
+        for name, network in networks.items():
+            if name in staged:
+                result = Unrolled(decoded[name][0], extras[name] | decoded[name][1], last.get(name, {}))
+            else:
+                result = _step_by_step(network, obs, below(memory, name), is_init)
+            results[name] = _envs_first(result) if has_time else result
+        return results
+
+
+def unroll(networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tensor) -> dict[str, Unrolled]:
+    """Run named networks over raw observations [B, T, ...], with gradients.
+
+    `memory[name]` is a network's memory before the first step, [B, ...]. It is cleared wherever `is_init` [B, T] is
+    set. Each result has `output`, `extras` and the last `memory`. Without memory, [B, ...] and [B] will do.
+    """
+    return Unroller(StepwiseLoop(), compile=False)(networks, obs, memory, is_init, last_memory=True)
+
+
+def _encode(networks: dict[str, BuiltinNetwork], obs: Leaves) -> tuple[dict[str, Tensor], dict[str, Extras]]:
+    encoded = {name: network.encode(obs) for name, network in networks.items()}
+    return {name: x for name, (x, _) in encoded.items()}, {name: extras for name, (_, extras) in encoded.items()}
+
+
+def _decode(networks: dict[str, BuiltinNetwork], features: dict[str, Tensor]) -> dict[str, tuple[Tensor, Extras]]:
+    decoded = {name: network.decode(features[name]) for name, network in networks.items()}
+    return {name: (output.float(), extras) for name, (output, extras) in decoded.items()}
+
+
+def _step_by_step(network: Network, obs: Leaves, memory: Leaves, is_init: Tensor) -> Unrolled:
+    if not network.recurrent:
+        rows = {key: obs[key].flatten(0, is_init.dim() - 1) for key in network.inputs}
+        output, _, extras = network.run(rows, {})
+        extras = {name: x.unflatten(0, is_init.shape) for name, x in extras.items()}
+        return Unrolled(output.float().unflatten(0, is_init.shape), extras, {})
+    outputs, all_extras = [], []
+    for t in range(len(is_init)):
+        step_obs = {key: obs[key][t] for key in network.inputs}
+        output, memory, extras = network.run(step_obs, network.clear(memory, is_init[t]))
+        outputs.append(output)
+        all_extras.append(extras)
+    extras = {name: torch.stack([step[name] for step in all_extras]) for name in extras}
+    return Unrolled(torch.stack(outputs).float(), extras, memory)
+
+
+def _envs_first(result: Unrolled) -> Unrolled:
+    extras = {name: x.transpose(0, 1) for name, x in result.extras.items()}
+    return Unrolled(result.output.transpose(0, 1), extras, result.memory)
+
+
+class Follower:
+    """Runs a network that did not act over one rollout after another, and carries its memory between them."""
+
+    def __init__(self, network: Network, num_envs: int) -> None:
+        self.network = network
+        self.memory = {key: x.detach().clone() for key, x in network.fresh_memory(num_envs).items()}
+
+    @torch.no_grad()
+    def __call__(self, obs: Any, is_init: Tensor) -> Tensor:
+        """The outputs [N, T, width] for the next rollout."""
+        result = unroll({"network": self.network}, obs, {"network": self.memory}, is_init)["network"]
+        for key, memory in self.memory.items():
+            memory.copy_(result.memory[key])
+        return result.output
+
+    def state_dict(self) -> Leaves:
+        return {key: x.clone() for key, x in self.memory.items()}
+
+    def load_state_dict(self, state: Leaves) -> None:
+        """With another env count every episode starts anew, so the memory is not needed."""
+        for key, memory in self.memory.items():
+            if key in state and state[key].shape == memory.shape:
+                memory.copy_(state[key])

@@ -1,0 +1,183 @@
+"""The user's own modules: a whole network, or the encoder or the head around our recurrent layers."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.errors import UsageError, import_named
+from isaac_collect.policy.distributions import Distribution
+from isaac_collect.policy.network import BuiltinNetwork, Extras, Network, NetworkConfig
+from isaac_collect.policy.reading import Reading
+from isaac_collect.tensors import Leaves, dotted, flatten, nest
+
+PARTS = ("network", "encoder", "head")
+SETTINGS = (*PARTS, *(f"{part}_args" for part in PARTS))
+
+
+def instantiate(settings: Mapping[str, Any], role: str, part: str, *shapes: Any) -> nn.Module:
+    """The module that `settings[part]` gives: an instance, a class, or "module:Class"."""
+    given, arguments = settings[part], settings.get(f"{part}_args") or {}
+    if isinstance(given, nn.Module):
+        if arguments:
+            raise UsageError(f"{role}.{part} is built already, so {part}_args has no effect. Give its class.")
+        return given
+    kind = import_named(given) if isinstance(given, str) else given
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise UsageError(f"{role}.{part}={given} is not a torch.nn.Module class. Name one as module:Class.")
+    try:
+        inspect.signature(kind).bind(*shapes, **arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"{kind.__name__} is called with {shapes} and {role}.{part}_args={arguments}, but: {error}."
+        ) from error
+    return kind(*shapes, **arguments)
+
+
+def input_shapes(reading: Reading) -> dict[str, tuple[int, ...]]:
+    return {dotted(key): reading.images.get(key, field).shape for key, field in reading.fields.items()}
+
+
+def _as_the_user_sees(network: Network, obs: Leaves) -> dict[str, Any]:
+    """Groups [n, ...] by name, normalised, and with images in their stated shape."""
+    obs = {key: obs[key] for key in network.inputs}
+    if network.normalizer is not None:
+        widths = [math.prod(network.inputs[key].shape) for key in network.vector_keys]
+        parts = network.normalizer(network.vector(obs)).split(widths, -1)
+        obs |= {key: part.reshape(obs[key].shape) for key, part in zip(network.vector_keys, parts)}
+    return nest(obs | {key: obs[key].reshape(-1, *image.shape) for key, image in network.reading.images.items()})
+
+
+def _checked_extras(module: nn.Module, extras: Any, n: int) -> Extras:
+    if not hasattr(extras, "items") or not all(isinstance(x, Tensor) and x.shape[:1] == (n,) for x in extras.values()):
+        raise UsageError(f"{type(module).__name__} must return its extra outputs as a dict of tensors [{n}, ...].")
+    return dict(extras.items())
+
+
+def _with_leading(module: nn.Module, result: Any, leading: torch.Size) -> tuple[Tensor, Extras]:
+    x, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(x, Tensor) or x.dim() != 2 or len(x) != leading.numel():
+        raise UsageError(
+            f"{type(module).__name__}.forward must return a tensor [n, width], or that and a dict of extra outputs."
+        )
+    extras = _checked_extras(module, extras, len(x))
+    return x.unflatten(0, leading), {name: extra.unflatten(0, leading) for name, extra in extras.items()}
+
+
+class UserNetwork(Network):
+    """A module with `step(obs, memory) -> (output, memory[, extras])` and, if it has memory, `initial_memory(n)`."""
+
+    def __init__(
+        self, reading: Reading, module: nn.Module, normalize_obs: bool, distribution: Distribution | None
+    ) -> None:
+        super().__init__(replace(reading, one_hot=()), normalize_obs, distribution)
+        if not callable(getattr(module, "step", None)):
+            raise UsageError(f"{type(module).__name__} needs a method step(obs, memory) -> (output, memory).")
+        self.module: Any = module
+        self.recurrent = bool(self.fresh_memory(1))
+
+    def _stages(self) -> list[str]:
+        return [type(self.module).__name__ + " (with memory)" * self.recurrent]
+
+    def fresh_memory(self, n: int) -> Leaves:
+        return flatten(self.module.initial_memory(n)) if hasattr(self.module, "initial_memory") else {}
+
+    def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
+        n, name = len(obs[next(iter(self.inputs))]), type(self.module).__name__
+        result = self.module.step(_as_the_user_sees(self, obs), TensorDict(nest(memory), [n]))
+        if not isinstance(result, tuple) or len(result) not in (2, 3):
+            raise UsageError(f"{name}.step must return (output, memory), also if it has no memory.")
+        output, new_memory = result[0], {} if result[1] is None else flatten(result[1])
+        if output.shape[:1] != (n,) or output.numel() != n * self.output_dim:
+            raise UsageError(f"{name}.step returned shape {list(output.shape)}. Return [{n}, {self.output_dim}].")
+        if {key: x.shape for key, x in new_memory.items()} != {key: x.shape for key, x in memory.items()}:
+            raise UsageError(f"{name}.step must return memory with the keys and shapes of initial_memory(n).")
+        return (
+            output.reshape(n, self.output_dim),
+            new_memory,
+            _checked_extras(self.module, result[2] if result[2:] else {}, n),
+        )
+
+
+class MixedNetwork(BuiltinNetwork):
+    """Our network, with the user's encoder in place of the CNNs, or the user's head in place of the MLP, or both."""
+
+    has_user_code = True
+
+    def __init__(
+        self,
+        reading: Reading,
+        config: NetworkConfig,
+        distribution: Distribution | None,
+        settings: Mapping[str, Any],
+        role: str,
+    ) -> None:
+        has_encoder = settings.get("encoder") is not None
+        Network.__init__(
+            self, replace(reading, one_hot=()) if has_encoder else reading, config.normalize_obs, distribution
+        )
+        self.config = config
+        self.encoder = instantiate(settings, role, "encoder", input_shapes(reading)) if has_encoder else None
+        width = self._add_core(self._add_cnns() if self.encoder is None else self._encoded_width(self.encoder))
+        self.head = None
+        if settings.get("head") is None:
+            self._add_mlp(width)
+        else:
+            self.head = instantiate(settings, role, "head", width, self.output_dim)
+
+    @torch.no_grad()
+    def _encoded_width(self, encoder: nn.Module) -> int:
+        device = next(encoder.parameters(), torch.empty(0)).device
+        trial = copy.deepcopy(self).to(device).eval()
+        return trial.encode({key: field.zeros(2, device=device) for key, field in self.inputs.items()})[0].shape[-1]
+
+    def _stages(self) -> list[str]:
+        cnn, rnn, last = self._builtin_stages()
+        first = cnn if self.encoder is None else type(self.encoder).__name__
+        return list(filter(None, (first, rnn, last if self.head is None else type(self.head).__name__)))
+
+    def encode(self, obs: Leaves) -> tuple[Tensor, Extras]:
+        if self.encoder is None:
+            return super().encode(obs)
+        key, field = next(iter(self.inputs.items()))
+        leading = obs[key].shape[: obs[key].dim() - len(field.shape)]
+        rows = {key: obs[key].flatten(0, len(leading) - 1) for key in self.inputs}
+        return _with_leading(self.encoder, self.encoder(_as_the_user_sees(self, rows)), leading)
+
+    def decode(self, features: Tensor) -> tuple[Tensor, Extras]:
+        if self.head is None:
+            return super().decode(features)
+        output, extras = _with_leading(self.head, self.head(features.flatten(0, -2)), features.shape[:-1])
+        if output.shape[-1] != self.output_dim:
+            raise UsageError(
+                f"{type(self.head).__name__} returned {output.shape[-1]} outputs. Return {self.output_dim}."
+            )
+        return output, extras
+
+
+@torch.no_grad()
+def initialise_std(network: Network, module: nn.Module) -> None:
+    """Make a state-dependent deviation start at `init_std`, by finding the layer of `module` that outputs it."""
+    gaussian, device = network.distribution, next(module.parameters(), torch.empty(0)).device
+    obs = {key: field.zeros(2, device=device) + 1 for key, field in network.inputs.items()}
+    for layer in reversed([m for m in module.modules() if isinstance(m, nn.Linear) and m.bias is not None]):
+        if layer.out_features in (gaussian.size, gaussian.width):
+            before = {name: x.clone() for name, x in layer.state_dict().items()}
+            gaussian.initialise(layer)
+            trial = copy.deepcopy(network).to(device)
+            raw = trial(obs, trial.fresh_memory(2))[0][:, gaussian.size :]
+            if torch.allclose(raw, torch.full_like(raw, gaussian.initial)):
+                return
+            layer.load_state_dict(before)
+    warnings.warn(
+        f"init_std has no effect: no Linear layer of {type(module).__name__} outputs the deviation directly. "
+        "Set its starting value in your network.",
+        stacklevel=4,
+    )

@@ -1,0 +1,79 @@
+"""What a checkpoint holds, and how an older one is brought up to date."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.policy.actor_critic import ActorCritic, from_stored
+
+FORMAT = 2  # of a run folder, its config and its checkpoints
+
+Checkpoint = dict[str, Any]
+
+
+def check_format(found: Any, path: Path) -> None:
+    if not isinstance(found, int) or found > FORMAT:
+        raise UsageError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade isaac_collect.")
+
+
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    """In today's format. None if the file is damaged, or is not one of ours."""
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums.
+            if archive.testzip() is not None:
+                return None
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        found = checkpoint["format"]
+    except Exception:  # Damage takes many forms.
+        return None
+    check_format(found, path)
+    return _from_format_1(checkpoint) if found == 1 else checkpoint
+
+
+def _from_format_1(old: Checkpoint) -> Checkpoint:
+    """It had only PPO. Its optimizer's moments get their names when they are loaded, from the policy's order."""
+    checkpoint = dict(old)
+    ppo, settings = checkpoint.pop("ppo"), checkpoint.pop("ppo_settings")
+    ranks = [
+        {"collector": own["collector"], "rng": own["rng"], "learners": {"ppo": {"generator": own["shuffle"]}}}
+        for own in old["ranks"]
+    ]
+    return checkpoint | {
+        "format": 2,
+        "learners": {"ppo": ppo | {"optimizer": ppo["optimizer"] | {"kind": settings["optimizer"]}}},
+        "learner_settings": {"ppo": settings},
+        "ranks": ranks,
+    }
+
+
+def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint["ranks"][0]["collector"]["env"]
+
+
+def policy_from(checkpoint: Checkpoint, device: torch.device) -> ActorCritic:
+    with torch.random.fork_rng(devices=[]):
+        policy = from_stored(EnvSpec.from_plain(checkpoint["spec"], device), checkpoint["policy_settings"])
+    load_weights(policy, checkpoint)
+    policy.deployment = checkpoint["deployment"]
+    return policy.eval()
+
+
+def load_weights(policy: ActorCritic, checkpoint: Checkpoint, fix: str = "Drop the env.* change") -> None:
+    before, now = checkpoint["spec"], policy.spec.to_plain()
+    try:
+        policy.load_state_dict(checkpoint["policy"])
+    except RuntimeError as error:
+        for part in ("obs", "action"):
+            if before[part] != now[part]:
+                raise UsageError(
+                    f"The run's policy does not fit this env: its {part} was {before[part]}, and is now "
+                    f"{now[part]}. {fix}, or start a new run."
+                ) from error
+        raise UsageError(
+            "The run's weights do not fit the policy's network as it is set or written now. "
+            f"Restore the network's code and its policy.* settings, or start a new run.\n{error}"
+        ) from error

@@ -1,0 +1,70 @@
+"""`init_from=`: the weights that a new run starts from, ours or rsl_rl's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isaac_collect.compat.rsl_rl_checkpoint import RslRlCheckpoint
+from isaac_collect.envs.base import Env
+from isaac_collect.errors import UsageError
+from isaac_collect.policy.actor_critic import ActorCritic, complete_settings
+from isaac_collect.training import trust
+from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights, read_checkpoint
+from isaac_collect.training.run_folder import RunFolder
+
+
+class OurCheckpoint:
+    """With the members of `RslRlCheckpoint`. A policy that had no critic gets a new one."""
+
+    def __init__(self, path: str, checkpoint: Checkpoint) -> None:
+        self.path, self._checkpoint = path, checkpoint
+        self._has_critic = checkpoint["policy_settings"].get("critic") is not False
+        state = next(iter(checkpoint["learners"].values()))
+        self._optimizer = state.get("optimizer", {}) if self._has_critic else {}
+        if not isinstance(self._optimizer, dict) or "kind" not in self._optimizer:  # a user's own optimizer
+            self._optimizer = {}
+        self.learning_rate = float(self._optimizer["learning_rate"]) if self._optimizer else None
+
+    def policy_settings(self, std_type_is_set: bool) -> dict[str, Any]:
+        settings = complete_settings(self._checkpoint["policy_settings"])
+        return settings if self._has_critic else settings | {"critic": None}
+
+    def load_into(self, policy: ActorCritic) -> None:
+        weights = self._checkpoint["policy"] | {"version": torch.zeros((), dtype=torch.int64)}
+        if not self._has_critic or policy.critic is None:
+            weights = {name: x for name, x in weights.items() if not name.startswith("critic.")}
+            weights |= {name: x for name, x in policy.state_dict().items() if name.startswith("critic.")}
+        load_weights(policy, self._checkpoint | {"policy": weights}, "Use a task with the same shapes")
+
+    def load_into_env(self, env: Env) -> None:
+        env.load_wrappers(env_state(self._checkpoint))
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return self._optimizer
+
+
+def run_of(path: str) -> RunFolder | None:
+    """The run that `path` is, or is a checkpoint of."""
+    given = Path(path)
+    folder = RunFolder(given if given.is_dir() else given.parent.parent)
+    return folder if given.is_dir() or (given.parent == folder.checkpoint_dir and folder.config_path.exists()) else None
+
+
+def checkpoint_file(path: str, which: str | int | None) -> str:
+    if Path(path).is_dir():
+        return str(RunFolder(path).find("latest" if which is None else which)[0])
+    if which is not None:
+        raise UsageError(f"init_from={path} is one checkpoint already. Drop checkpoint=, or name the run's folder.")
+    return path
+
+
+def open_weights(path: str, trusted: Sequence[str]) -> OurCheckpoint | RslRlCheckpoint:
+    """`trusted` are the modules that the user has named."""
+    if (checkpoint := read_checkpoint(Path(path))) is None:
+        return RslRlCheckpoint(path)
+    run = run_of(path)
+    config = run.read_config() if run else {"policy": checkpoint["policy_settings"]}
+    trust.check_networks(checkpoint, config, run.path if run else Path(path).parent, list(trusted))
+    return OurCheckpoint(path, checkpoint)
