@@ -169,17 +169,16 @@ def test_the_optuna_sweeper_gets_each_runs_final_return():
         "ppo.lam=interval(0.5,0.9)",
         "hydra.sweep.dir=s",
     )
-    best = max(
-        (path for path in Path("s").iterdir() if path.is_dir()), key=lambda path: metrics(path)[-1]["episode_return"]
-    )
-    result, config = yaml.safe_load(Path("s/optimization_results.yaml").read_text()), RunFolder(best).read_config()
-    assert (
-        result["best_value"] == metrics(best)[-1]["episode_return"] and len(list(Path("s").glob("*/config.yaml"))) == 3
-    )
-    assert result["best_params"] == {
-        "env.max_episode_length": config["env"]["max_episode_length"],
-        "ppo.lam": config["ppo"]["lam"],
-    }
+    runs = [
+        (metrics(path.parent)[-1], RunFolder(path.parent).read_config()) for path in Path("s").glob("*/config.yaml")
+    ]
+    result = yaml.safe_load(Path("s/optimization_results.yaml").read_text())
+    assert len(runs) == 3 and result["best_value"] == max(last["episode_return"] for last, _ in runs)
+    assert result["best_params"] in [
+        {"env.max_episode_length": config["env"]["max_episode_length"], "ppo.lam": config["ppo"]["lam"]}
+        for last, config in runs
+        if last["episode_return"] == result["best_value"]
+    ]
 
 
 @pytest.mark.slow

@@ -24,23 +24,26 @@ def test_the_released_surface_is_a_subset_of_todays():
     ] == []
 
 
-@pytest.fixture
-def old_run(tmp_path, monkeypatch):
+@pytest.fixture(params=["run_format_1", "run_format_2"])
+def old_run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Path(shutil.copytree(FIXTURES / "run_format_1", "old"))
+    return Path(shutil.copytree(FIXTURES / request.param, "old"))
 
 
-def test_the_first_releases_run_folder_opens_whole(old_run):
+def test_a_run_folder_of_each_format_opens_whole(old_run):
     expected, policy = json.loads((old_run / "expected.json").read_text()), ic.load_policy(old_run)
     action, _ = policy.actor.step(torch.tensor(expected["obs"]), policy.actor.initial_memory(1))
     torch.testing.assert_close(action, torch.tensor(expected["action"]))
-    assert ic.to_torchrl(TensorDict.load_memmap(old_run / "data/window_000000")).shape == (4, 4)
     run("export", f"run={old_run}")
+
+
+def test_collected_data_of_format_1_opens():
+    assert ic.to_torchrl(TensorDict.load_memmap(FIXTURES / "run_format_1/data/window_000000")).shape == (4, 4)
 
 
 @pytest.mark.parametrize("execution", ["eager", "emulated"])
 def test_it_resumes_to_the_weights_that_its_release_reached(old_run, execution):
-    """Adam's moments are stored as one vector, so this also pins the order of the parameters."""
+    """Format 1 stores Adam's moments as one vector, so this also pins the order of the parameters."""
     run("train", f"resume={old_run}", "iterations=3", f"execution={execution}")
     assert [line["iteration"] for line in metrics(old_run)] == [1, 2, 3]
     expected = json.loads((old_run / "weights_after_iteration_3.json").read_text())

@@ -129,13 +129,13 @@ def test_evaluate_overwrites_only_an_evaluation():
     assert main(["evaluate", "run=a", *words]) == 2
 
 
-def test_a_changed_dataset_is_noticed():
+def test_a_changed_dataset_is_noticed(capsys):
     run("train", *TINY, "iterations=1", "resets.path=starts.npz", "run_dir=a")
     state = np.load("starts.npz")["state"]
     state[17, 2] += 0.01
     np.savez("starts.npz", state=state)
-    with pytest.warns(UserWarning, match="rows have changed"):
-        run("train", "resume=a", "iterations=2")
+    run("train", "resume=a", "iterations=2")
+    assert "rows have changed" in capsys.readouterr().err
 
 
 def test_an_override_that_equals_the_first_setting_is_honoured():

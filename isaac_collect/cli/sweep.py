@@ -13,7 +13,7 @@ from typing import Any
 
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from isaac_collect.cli.composition import Loader, is_hydras_own, is_set, reading_configs
 from isaac_collect.cli.layers import Given
@@ -74,7 +74,8 @@ class _Job:
     def __call__(self, config: DictConfig) -> float:
         """Returns the run's final return."""
         hydra = HydraConfig.get()
-        folder, varied = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+        runtime: Any = OmegaConf.to_container(hydra.runtime)  # not resolved again, since a path may hold a `${`
+        folder, varied = Path(runtime["output_dir"]), list(hydra.overrides.task)
         choices = {split(word)[1]: word for word in varied}
         words = [choices.pop(split(word)[1]) if is_swept(word) else word for word in self.line.words]
         for key in choices.keys() & {split(word)[1] for word in words}:

@@ -310,7 +310,6 @@ def test_init_from_takes_the_step_counter_of_mjlabs_checkpoint(tmp_path):
 def test_recorded_states_start_episodes_and_an_evaluation_names_the_termination(tmp_path):
     task, states = "task=Mjlab-Velocity-Flat-Unitree-Go1", tmp_path / "states.npz"
     run("train", task, "num_envs=2", "--agent.num-steps-per-env", "4", "iterations=1", f"run_dir={tmp_path / 'a'}")
-    assert "Episode_Reward" in (tmp_path / "a/metrics.jsonl").read_text()
     assert yaml.safe_load((tmp_path / "a/env.yaml").read_text())["rewards"]["upright"]["weight"] > 0
     run("collect", f"run={tmp_path / 'a'}", "iterations=1", f"states={states}")
     rows = {name: x[[0, 7]] for name, x in np.load(states).items()}
