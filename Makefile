@@ -2,6 +2,7 @@ PYTHON ?= python3
 # For another build of torch: make train TORCH=torch==2.13.0
 TORCH ?= torch
 BIN := .venv/bin
+RSL_RL := 3.1.3 3.3.0 5.4.2 5.5.1
 ASSETS := ISAACSIM_ASSET_ROOT="$(CURDIR)/tests/assets/isaac-assets"
 ISAAC := $(ASSETS) .venv-isaaclab/bin/python
 MJLAB := .venv-mjlab/bin/python
@@ -18,7 +19,7 @@ test: .venv/.test
 	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
 
 # Compilation, kills, packaging, Gymnasium's tasks, the manual's examples and the GPU check's CPU steps
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv/.rsl-rl
 	$(BIN)/pytest -q -n 2 -m slow --dist worksteal $(ARGS)
 
 test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
@@ -86,6 +87,12 @@ wheels:
 
 .venv/.test .venv/.dev .venv/.bench: .venv/.%: .venv/.base
 	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+# The older versions of rsl_rl that we run inside. The tests put one at a time ahead of the installed one.
+.venv/.rsl-rl: .venv/.base
+	for version in $(RSL_RL); do \
+		$(BIN)/pip install -q --no-deps --upgrade --target .venv/rsl_rl/$$version rsl-rl-lib==$$version || exit 1; done
 	touch $@
 
 .venv-isaaclab2/.ready: .venv/.dev

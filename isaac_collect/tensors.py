@@ -51,6 +51,11 @@ def select(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
     return torch.where(mask, chosen, other)
 
 
+def finite(x: Tensor) -> Tensor:
+    """With zero in place of NaN and infinity."""
+    return x.nan_to_num(0.0, 0.0, 0.0) if x.is_floating_point() else x
+
+
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, x, 0.0).sum() / mask.sum().clamp(min=1)
 

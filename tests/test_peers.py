@@ -62,7 +62,10 @@ def test_our_defaults_are_rsl_rls():
     from rsl_rl.algorithms import PPO
 
     theirs = inspect.signature(PPO).parameters
-    assert vars(PPOConfig()) == {name: theirs[name].default for name in vars(PPOConfig())}
+    ours = vars(PPOConfig())
+    assert ours == {name: theirs[name].default for name in ours if name != "joint_grad_norm"} | {
+        "joint_grad_norm": False
+    }
 
 
 @pytest.mark.parametrize("mode", ["stored values", "its own values"])
@@ -102,7 +105,7 @@ OLD_AGENT = {
 def test_an_old_agent_config_converts_and_what_we_lack_is_named():
     with pytest.raises(ic.UsageError, match="RND.*ppo.rnd_cfg=null"):
         convert(OLD_AGENT)
-    settings = convert(OLD_AGENT, {"rnd_cfg": None})
+    settings = convert(OLD_AGENT, {"ppo": {"rnd_cfg": None}})
     assert settings["policy"]["actor"] == {"hidden_dims": [9], "rnn": "gru", "normalize_obs": True}
     assert settings["policy"]["obs_groups"] == {"actor": ["policy"], "critic": ["policy", "extra"]}
     assert (settings["policy"]["init_std"], settings["ppo"], settings["num_steps_per_env"]) == (0.5, {"gamma": 0.9}, 12)

@@ -21,6 +21,7 @@ LAYERS = [
     ["tasks"],
     ["training"],
     ["cli"],
+    ["rsl_rl"],
     ["__init__", "__main__"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}

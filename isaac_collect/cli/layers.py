@@ -13,6 +13,7 @@ from yaml import YAMLError
 
 from isaac_collect.cli.composition import CONFIGS, reading_configs
 from isaac_collect.cli.words import literal, split, usual_name, value_of
+from isaac_collect.compat.agent_file import is_agent_file
 from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.policy.protocol import ROLES
 from isaac_collect.tensors import dotted, flatten
@@ -69,7 +70,12 @@ def resolved(settings: Settings, *keys: str) -> Settings:
             plain[key] = meant
     if plain.get("final_obs") is False:  # how YAML reads a bare `off`
         plain["final_obs"] = "off"
-    for owner, key in ((plain, "init_from"), (_group(plain, "resets"), "path")):
+    paths = [
+        (plain, "init_from"),
+        (_group(plain, "resets"), "path"),
+        *[(plain, "agent")] * is_agent_file(plain.get("agent")),
+    ]
+    for owner, key in paths:
         if owner.get(key):  # so that it holds from any folder
             owner[key] = str(Path(str(owner[key])).expanduser().absolute())
     return plain

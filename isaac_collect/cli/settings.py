@@ -1,11 +1,13 @@
 """From what the user has given to a config. From the weakest: our defaults, the task's, `init_from`'s, the user's."""
 
+from pathlib import Path
 from typing import Any
 
 from isaac_collect.cli.composition import CONFIGS
 from isaac_collect.cli.layers import Given, Settings, add_layer, resolved, shipped
 from isaac_collect.cli.words import literal
-from isaac_collect.compat.agent_config import DROPPABLE
+from isaac_collect.compat.agent_config import DROPPABLE, convert
+from isaac_collect.compat.agent_file import is_agent_file, read_agent_file
 from isaac_collect.devices import rank_device
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
@@ -25,7 +27,7 @@ _OF_THE_TASK = ("task", "imports", "agent", "presets", "env", "sim")
 
 def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | None = None) -> TrainConfig:
     defaults = TrainConfig().to_dict() | ({"task": None} if env else {})
-    _check_keys(given, defaults)
+    check_keys(given, defaults)
     init_from = given.get("init_from")
     if checkpoint is not None and not init_from:
         raise UsageError("checkpoint= picks one of a run's checkpoints. Add resume=<folder>, or init_from=<folder>.")
@@ -52,7 +54,7 @@ def for_existing_run(
     if defaults is not None:  # A command that does not train
         stored = {key: value for key, value in stored.items() if key in ours}
     before = resolved(add_layer(ours, stored))
-    _check_keys(given, before)
+    check_keys(given, before)
     settings = _finished(add_layer(ours, given.on_top_of(stored, defaults or {})), given, env)
     if "cnn" in given.merged().get("policy", {}):
         _complete_cnns(settings["policy"])
@@ -73,7 +75,12 @@ def _task_layers(early: Settings, given: Given) -> list[Settings]:
     starter = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
     names = [f"task_defaults/{name}" for name in starter.shipped_defaults()]
     layers = [shipped(name) for name in names if (CONFIGS / f"{name}.yaml").is_file()]
-    return [*layers, literal(starter.agent_defaults(early["agent"], given.merged().get("ppo", {})))]
+    agent, own = early["agent"], given.merged()
+    if not is_agent_file(agent):
+        return [*layers, literal(starter.agent_defaults(agent, own))]
+    config = read_agent_file(agent)
+    trust.check_agent_config(config, Path(agent), given.get("imports") or ())
+    return [*layers, literal(starter.agent_defaults("none", own)), literal(convert(config, own))]
 
 
 def _task_of_the_base_run(init_from: str, given: Given) -> Settings:
@@ -91,15 +98,16 @@ def _task_of_the_base_run(init_from: str, given: Given) -> Settings:
 
 def _layer_of_weights(path: str, chosen: Settings, given: Given) -> Settings:
     """`chosen` is what the task and the user have set."""
-    user = given.merged()
-    weights = open_weights(path, [*(given.get("imports") or ()), *trust.modules_of(user.get("policy"))])
-    layer = {"policy": literal(weights.policy_settings("std_type" in chosen.get("policy", {})))}
+    weights = open_weights(
+        path, [*(given.get("imports") or ()), *trust.modules_of(chosen.get("policy"))], chosen.get("policy", {})
+    )
+    layer = {"policy": literal(weights.policy_settings())}
     # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
     rate = weights.learning_rate or (LOWEST_RATE if chosen.get("ppo", {}).get("schedule") != "fixed" else None)
     return layer | ({"ppo": {"learning_rate": rate}} if rate else {})
 
 
-def _check_keys(given: Given, known: Settings) -> None:
+def check_keys(given: Given, known: Settings) -> None:
     learners = resolved(
         add_layer(known, {key: given.get(key, known[key]) for key in ("algorithm", "reward_models")}),
         "algorithm",

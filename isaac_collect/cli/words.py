@@ -13,7 +13,7 @@ from isaac_collect.compat.agent_config import our_key
 from isaac_collect.errors import UsageError
 
 _PATH_KEYS = ("run_dir", "resume", "run", "init_from", "config", "out", "video", "states", "resets.path")
-_TEXT_KEYS = (*_PATH_KEYS, "task", "wandb.name", "wandb.group", "wandb.project", "resets.decimal")  # taken as typed
+_TEXT_KEYS = (*_PATH_KEYS, "task", "agent", "wandb.name", "wandb.group", "wandb.project", "resets.decimal")  # as typed
 _LIST_KEYS = ("imports", "presets", "logger", "resets.success", "extras", "reward_models")  # a,b means [a,b]
 _NOT_SWEPT = ("run_dir", "imports", "logger", "resets.success", "extras", "reward_models")
 _ISAAC_LAB_NAMES = {

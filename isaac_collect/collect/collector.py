@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from isaac_collect.batch import Layout, standing_for
-from isaac_collect.collect.final_obs import FINAL_OBS, choose_final_obs
+from isaac_collect.collect.final_obs import FINAL_OBS, choose_final_obs, report_missing
 from isaac_collect.collect.health import Health
 from isaac_collect.collect.inbox import Inbox
 from isaac_collect.collect.rollout import Rollout
@@ -23,7 +23,7 @@ from isaac_collect.errors import UsageError, check_choice, check_count, check_st
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.first_call import zeros_like_result
 from isaac_collect.graphs.timer import Timer
-from isaac_collect.policy.protocol import Policy, check_fits, inputs_of, is_policy
+from isaac_collect.policy.protocol import Policy, check_fits, is_policy, must_be_finite, networks_of
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, ResetInputs, describe_ended
 from isaac_collect.resets.sampler import Sampler
@@ -96,7 +96,7 @@ class Collector:
         )
         self._batch = self._layout.zeros()
         self._slots = FinalSlots(env, policy.critic, num_steps) if kept and valued else None
-        self.health = Health(env, inputs_of(policy), nonfinite)
+        self.health = Health(env, must_be_finite(networks_of(policy).values()), nonfinite)
         with torch.no_grad():
             self._rollout = Rollout(
                 env,
@@ -138,10 +138,7 @@ class Collector:
         if self._sampler:
             self._sampler.advance(counts.rows_drawn)
         if counts.missing_final_obs and self._rollout.inbox.final_obs:
-            raise UsageError(
-                'The env ended an episode without extras["final_obs"], the observation before the reset. '
-                'Add it, or use final_obs="early", which needs none. final_obs="off" bootstraps as rsl_rl does.'
-            )
+            report_missing(self.final_obs, self.env)
         if self._slots:
             self._slots.use(counts.most_timeouts)
         if self._value_pass and not self._whole_window:
@@ -206,6 +203,10 @@ class Collector:
         self._capture()
         if self._value_pass and not self._whole_window:
             self._capture_values()
+
+    def restart(self, stagger: bool) -> None:
+        """Have the next window take up the env anew, since someone else has used it."""
+        self._started_at, self._stagger = None, stagger
 
     def _restart(self) -> None:
         inputs = None

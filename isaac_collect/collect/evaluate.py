@@ -13,7 +13,8 @@ from isaac_collect.collect.health import Health
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_count
-from isaac_collect.policy.protocol import Policy, check_fits
+from isaac_collect.policy.network import in_eval_mode
+from isaac_collect.policy.protocol import Policy, check_fits, must_be_finite
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.sampler import for_env
 from isaac_collect.tensors import Leaves, nest, snapshot
@@ -62,14 +63,11 @@ class Episodes:
         check_fits(self.policy, self.env.spec)
         if self.env.no_final_obs:
             warnings.warn(f"{self.env.no_final_obs} So `obs` is the observation before the last step.", stacklevel=4)
-        modes = {module: module.training for module in self.policy.actor.modules()}
-        self.policy.actor.eval()
         self.finished.clear()
         try:
-            yield from self._steps()
+            with in_eval_mode(self.policy.actor):
+                yield from self._steps()
         finally:
-            for module, training in modes.items():
-                module.training = training
             self.env.hand_back()
 
     @torch.no_grad()
@@ -90,7 +88,10 @@ class Episodes:
         request = Request(tuple(env.spec.obs), True, draw if inputs_of else None)
         obs = snapshot(env.reset(inputs_of(episode.clamp(max=count - 1)) if inputs_of else None))
         memory, remaining = actor.fresh_memory(n), count
-        health, seen = Health(env, actor.inputs, self.nonfinite), snapshot({key: obs[key] for key in actor.inputs})
+        health, seen = (
+            Health(env, must_be_finite([actor]), self.nonfinite),
+            snapshot({key: obs[key] for key in actor.inputs}),
+        )
         while remaining:
             groups_finite = health.screen(obs, seen)
             params, memory = actor(seen, actor.clear(memory, is_init))

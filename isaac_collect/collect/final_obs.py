@@ -38,3 +38,14 @@ def _without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
             stacklevel=5,
         )
     return "off" if wanted == "off" else "early"
+
+
+def report_missing(chosen: str, env: Env) -> None:
+    problem = 'The env ended an episode without extras["final_obs"], the observation before the reset.'
+    if chosen == "all" or not env.final_obs_is_optional:
+        raise UsageError(
+            f'{problem} Add it, or use final_obs="early", which needs none. final_obs="off" bootstraps as rsl_rl does.'
+        )
+    warnings.warn(
+        f'{problem} The step of such a time-out is left out of learning, as with final_obs="early".', stacklevel=1
+    )

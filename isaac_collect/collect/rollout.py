@@ -185,6 +185,8 @@ class Rollout:
         dropped = (flags.is_transition & ~valid).sum()
         if self._ends_early:  # The step before then ends the episode, and bootstraps from this step's observation.
             valid &= ~truncated
+        elif self.slots and self.env.final_obs_is_optional:
+            valid &= ~truncated | flags.has_final_obs
         for name, flag in {
             "terminated": terminated,
             "truncated": truncated,

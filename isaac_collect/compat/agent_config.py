@@ -6,8 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.compat.rsl_rl_algorithm import check_class
 from isaac_collect.errors import UsageError, unknown
 from isaac_collect.policy.protocol import ROLES
+from isaac_collect.policy.rsl_rl_config import find_class, qualified
 
 _RUNNER = {
     "num_steps_per_env": "num_steps_per_env",
@@ -21,6 +23,7 @@ _RNN = {"rnn_type": "rnn", "rnn_hidden_dim": "rnn_hidden_dim", "rnn_num_layers":
 _OLD_NOISE = {"init_noise_std": "init_std", "noise_std_type": "std_type", "state_dependent_std": "state_dependent_std"}
 _NOISE = {name: name for name in ("init_std", "std_type", "std_range")}
 _RNN_CLASSES = ("RNNModel", "ActorCriticRecurrent")
+_GAUSSIANS = ("GaussianDistribution", "HeteroscedasticGaussianDistribution")
 _PARTS = ("algorithm", "policy", "actor", "critic", "obs_groups", "empirical_normalization")
 _OPTIONS = ("init_at_random_ep_len", "torch_compile_mode")
 # Where rsl_rl runs, logs and resumes. The launcher has keys of its own for that, and always checks for NaN.
@@ -42,19 +45,25 @@ def _plain(value: Any) -> Any:
 
 
 def _renamed(source: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    return {ours: source[theirs] for theirs, ours in names.items() if source.get(theirs) is not None}
+    return {ours: source[theirs] for theirs, ours in names.items() if source.get(theirs) not in (None, {})}
 
 
 def _unsupported(what: str) -> UsageError:
     return UsageError(
-        f"The task's agent config needs {what}, which isaac_collect lacks. Pick another config with agent=<name>, "
-        "or use agent=none and set policy.* and ppo.* yourself."
+        f"The task's agent config needs {what}, which isaac_collect lacks. Run your own script under "
+        "`python -m isaac_collect.rsl_rl`, pick another config with agent=<name>, or use agent=none and set policy.* "
+        "and ppo.* yourself."
     )
+
+
+def _is_stock(config: dict[str, Any], *known: str) -> bool:
+    module, _, name = qualified(config.get("class_name", known[0])).rpartition(":")
+    return name in known and module.partition(".")[0] in ("", "rsl_rl")
 
 
 def _check_class(config: dict[str, Any], *known: str) -> None:
     name = config.get("class_name", known[0])
-    if name not in known:
+    if not _is_stock(config, *known):
         raise _unsupported(f"distillation ({name})" if "Distillation" in str(name) else f"the custom class {name}")
 
 
@@ -123,26 +132,34 @@ def _cnn(cnn: dict[str, Any]) -> dict[str, Any]:
     return {"stride": 1} | {name: value for name, value in cnn.items() if name != "flatten"}  # rsl_rl's default
 
 
-def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`overrides` are the user's ppo.* settings: ppo.symmetry_cfg=null or ppo.rnd_cfg=null drops that part."""
+def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`user` are the user's own settings. An `algorithm` among them replaces the config's class."""
+    user = user or {}
     agent = _plain(agent_config)
     algorithm = agent.get("algorithm", {})
     _check_class(agent, "OnPolicyRunner")
-    _check_class(algorithm, "PPO")
+    class_name, is_ported = qualified(algorithm.get("class_name", "PPO")), ":" in str(user.get("algorithm"))
+    if has_own_class := not _is_stock(algorithm, "PPO"):
+        check_class(find_class(class_name, object), is_ported)
     _check_fields("", agent, (*_RUNNER, *_PARTS, *_OPTIONS, *_BOOKKEEPING))
     for name, what in DROPPABLE.items():
-        if algorithm.get(name) is not None and (overrides or {}).get(name, True) is not None:
+        if algorithm.get(name) is not None and user.get("ppo", {}).get(name, True) is not None:
             raise UsageError(
                 f"The task's agent config uses {what} ({name}), which isaac_collect lacks. To train without it, "
                 f"add ppo.{name}=null."
             )
     ppo = {name: value for name, value in algorithm.items() if name in PPOConfig.__dataclass_fields__}
-    _check_fields("algorithm.", algorithm, (*ppo, "share_cnn_encoders", "grad_reduce_bucket_mb", *DROPPABLE))
+    known = (*ppo, "share_cnn_encoders", "grad_reduce_bucket_mb", *DROPPABLE)
+    if not has_own_class:
+        _check_fields("algorithm.", algorithm, known)
     if ppo.get("desired_kl", 0) is None:
         ppo["schedule"] = "fixed"
 
-    is_old = "policy" in agent and "actor" not in agent
-    policy = _from_old_layout(agent) if is_old else _from_new_layout(agent)
+    is_old, runs_constructor = agent.get("policy") and not agent.get("actor"), has_own_class and not is_ported
+    policy = _from_old_layout(agent) if is_old else _from_new_layout(agent, runs_constructor)
+    if runs_constructor:
+        own = {name: value for name, value in algorithm.items() if name not in known}
+        policy["rsl_rl_algorithm"] = own | {"class_name": class_name}
     groups = {"actor" if key == "policy" else key: names for key, names in (agent.get("obs_groups") or {}).items()}
     if groups := {role: groups[role] for role in ROLES if role in groups}:
         policy["obs_groups"] = groups
@@ -156,19 +173,36 @@ def convert(agent_config: Any, overrides: dict[str, Any] | None = None) -> dict[
     }
 
 
-def _from_new_layout(agent: dict[str, Any]) -> dict[str, Any]:
+def _needs_its_class(model: dict[str, Any]) -> bool:
+    is_gaussian = _is_stock(model.get("distribution_cfg") or {}, *_GAUSSIANS)
+    return not (is_gaussian and _is_stock(model, "MLPModel", "RNNModel", "CNNModel")) or bool(model.get("network_cfg"))
+
+
+def _for_its_class(model: dict[str, Any]) -> dict[str, Any]:
+    """What is left of a model's config beside the fields that have become our own settings."""
+    ours = (*_NETWORK, *_RNN, *_OLD_NOISE, "stochastic")
+    own = {"class_name": "MLPModel"} | {name: x for name, x in model.items() if name not in ours and x is not None}
+    return own | {"class_name": qualified(own["class_name"])}
+
+
+def _from_new_layout(agent: dict[str, Any], as_classes: bool) -> dict[str, Any]:
     policy: dict[str, Any] = {}
+    shares_cnn = agent.get("algorithm", {}).get("share_cnn_encoders")
+    as_classes |= bool(shares_cnn) and any(_needs_its_class(agent.get(role, {})) for role in ROLES)
     for role in ROLES:
         model = agent.get(role, {})
-        _check_class(model, "MLPModel", "RNNModel", "CNNModel")
-        _check_fields(f"{role}.", model, (*_NETWORK, *_RNN, *_OLD_NOISE, "cnn_cfg", "distribution_cfg", "stochastic"))
         policy[role] = _renamed(model, _NETWORK) | _rnn(model)
+        if as_classes or _needs_its_class(model):
+            policy[role]["model"], policy["image_channels"] = _for_its_class(model), "first"
+            continue
+        _check_fields(f"{role}.", model, (*_NETWORK, *_RNN, *_OLD_NOISE, "cnn_cfg", "distribution_cfg", "stochastic"))
         if model.get("cnn_cfg"):
             policy[role]["cnn"], policy["image_channels"] = _cnn(model["cnn_cfg"]), "first"
     noise = agent.get("actor", {}).get("distribution_cfg")
     if not noise:
         return policy | _renamed(agent.get("actor", {}), _OLD_NOISE)
-    _check_class(noise, "GaussianDistribution", "HeteroscedasticGaussianDistribution")
+    if "model" in policy["actor"]:
+        return policy
     _check_fields("actor.distribution_cfg.", noise, (*_NOISE, "learn_std"))
     if noise.get("learn_std") is False:
         raise _unsupported("a fixed standard deviation (learn_std=False)")

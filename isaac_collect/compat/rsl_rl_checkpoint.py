@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,15 +88,26 @@ def _under_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
 class RslRlCheckpoint:
     """Of a distillation checkpoint, only the student is taken, as the actor."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, chosen: Mapping[str, Any]) -> None:
+        """Where the policy's `chosen` settings name a model class of rsl_rl's, its weights keep their names."""
         saved = _load(path)
         theirs = _their_tensors(saved, path)
         self.path, self.is_student = path, any(name.startswith("student") for name in theirs)
-        self.roles = ("actor",) if self.is_student else ROLES
+        self.roles, self._chosen = ("actor",) if self.is_student else ROLES, chosen
+        self._as_is = tuple(role for role in self.roles if (chosen.get(role) or {}).get("model"))
+        self.weights: dict[str, Tensor] = {}
+        self._parameters: set[str] = set()
         unused = ("teacher", "memory_t", "critic") if self.is_student else ()
-        self.weights = _under_our_names({name: x for name, x in theirs.items() if not name.startswith(unused)})
+        used = {name: x for name, x in theirs.items() if not name.startswith(unused)}
+        for role in self.roles:
+            if role in self._as_is:
+                prefix = "student." if self.is_student else f"{role}."
+                own = {name.removeprefix(prefix): x for name, x in used.items() if name.startswith(prefix)}
+                self.weights |= {f"{role}.model.{name}": x for name, x in own.items()}
+            else:
+                others = tuple(other for other in self.roles if other != role)
+                self.weights |= {name: x for name, x in _under_our_names(used).items() if not name.startswith(others)}
         self._refuse_other_networks()
-
         optimizer = {} if self.is_student else saved.get("optimizer_state_dict") or {}
         rates = [group["lr"] for group in optimizer.get("param_groups", ())]
         self.learning_rate = float(rates[0]) if rates else None
@@ -107,21 +119,26 @@ class RslRlCheckpoint:
         foreign = [
             name
             for name, x in self.weights.items()
-            if not re.fullmatch(_KNOWN, name) or (re.fullmatch(r"\w+\.mlp\.\d+\.weight", name) and x.dim() != 2)
+            if not name.startswith(self._as_is)
+            and (not re.fullmatch(_KNOWN, name) or (re.fullmatch(r"\w+\.mlp\.\d+\.weight", name) and x.dim() != 2))
         ]
         if foreign:
             what = "a squashed Gaussian" if any("range_scale" in name for name in foreign) else "a network of its own"
             raise UsageError(
                 f"{self.path} has {what} ({', '.join(foreign[:4])}), which isaac_collect lacks. "
-                "init_from takes rsl_rl's MLP, RNN and CNN models with a Gaussian."
+                "Name its class through the agent config, with agent=<the run's agent.yaml>."
             )
 
-    def policy_settings(self, std_type_is_set: bool) -> dict[str, Any]:
+    def policy_settings(self) -> dict[str, Any]:
         """What the weights reveal. The activation and a CNN's strides are not among it."""
-        settings: dict[str, Any] = {role: self._network_settings(role) for role in self.roles}
+        settings: dict[str, Any] = {
+            role: self._network_settings(role) for role in self.roles if role not in self._as_is
+        }
+        if "actor" in self._as_is:
+            return settings
         if _STD in self.weights or _LOG_STD in self.weights:
             return settings | {"state_dependent_std": False, "std_type": "scalar" if _STD in self.weights else "log"}
-        if not std_type_is_set:
+        if "std_type" not in self._chosen:
             self._check_std_is_plain()
         return settings | {"state_dependent_std": True}
 
@@ -152,6 +169,7 @@ class RslRlCheckpoint:
 
     def load_into(self, policy: ActorCritic) -> None:
         ours = policy.state_dict()
+        self._parameters = {name for name, _ in policy.named_parameters(remove_duplicate=False)}
         kept = {name: x for name, x in ours.items() if not name.startswith(self.roles)}
         state = self._with_std_for(policy.actor.distribution) | kept
         for name in sorted(ours.keys() | state.keys()):
@@ -162,9 +180,8 @@ class RslRlCheckpoint:
                     f"{what} does not fit this policy: {name} is {there} there, and {here} here. "
                     "Use the task, observation groups and policy settings that it was trained with."
                 )
-        policy.load_state_dict(
-            kept | {name: x for name, x in state.items() if name not in kept}
-        )  # A CNN may be shared.
+        # The kept ones first, since a CNN may be shared.
+        policy.load_state_dict(kept | {name: x for name, x in state.items() if name not in kept})
         if self.is_student:
             warnings.warn(
                 f"{self.path} is from distillation. Its student becomes the actor, and the critic is untrained.",
@@ -190,7 +207,7 @@ class RslRlCheckpoint:
 
     def optimizer_state(self) -> dict[str, Any]:
         """In our optimizer's form. Empty unless the file has Adam's moments for just these parameters."""
-        names = [name for name in self.weights if ".normalizer." not in name]
+        names = [name for name in self.weights if name in self._parameters or name == _LOG_STD]
         entries = [self._optimizer_state[index] for index in sorted(self._optimizer_state)]
         if [getattr(entry.get("exp_avg"), "shape", None) for entry in entries] != [
             self.weights[n].shape for n in names

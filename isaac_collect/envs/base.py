@@ -52,6 +52,7 @@ class Env(ABC):
     reports_timeouts = False  # `Step.timeouts` is set whenever there are any
     no_final_obs: str | None = None  # why final observations cannot be computed, if they cannot
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
+    final_obs_is_optional = False  # a time-out that comes without one is left out of learning
     has_extras = False
     finite_horizon = False
     quaternions: str | None = None  # the simulator's order

@@ -15,6 +15,7 @@ class EnvLog:
 
     def __init__(self) -> None:
         self.always_new = False  # for an env that overwrites its values on every step, where torch cannot see it
+        self.images: Mapping[str, Tensor] = {}  # the latest, for rsl_rl's logger
         self._last_dict: object = None
         self._last: dict[str, tuple[Any, int]] = {}
         self.clear()
@@ -26,6 +27,7 @@ class EnvLog:
 
     def add(self, extras: Any, count: bool = True) -> None:
         """Take a step's new values. Without `count`, only remember them as seen."""
+        self.images = extras.get("images", self.images)
         terms = extras.get("episode") or extras.get("log")
         if not isinstance(terms, Mapping):
             return

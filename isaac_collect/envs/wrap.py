@@ -19,6 +19,7 @@ from isaac_collect.envs.sims.rehearsal import class_names
 from isaac_collect.envs.sims.simulator import SimulatorEnv
 from isaac_collect.envs.sims.wrappers import Wrappers
 from isaac_collect.envs.task import Task, TaskEnv
+from isaac_collect.envs.vec_env import AroundASimulator, VecEnvAdapter, is_vec_env
 from isaac_collect.errors import UsageError, check_choice, check_number, unknown
 
 _WARP_ENVS = {"ManagerBasedRLEnvWarp", "DirectRLEnvWarp"}
@@ -38,7 +39,7 @@ def wrap(
     truncation_wins: a step with both flags is a time-out, and not a termination.
     apply: `apply(env, env_ids, inputs)` writes reset inputs into Isaac Lab or mjlab.
     clip_actions: clamp actions to [-clip_actions, clip_actions] on their way to the env.
-    device: where the tensors of a Gymnasium env go. Other envs have a device of their own.
+    device: where the tensors of a Gymnasium env or a plain VecEnv go. Other envs have a device of their own.
     extras: entries of the env's `extras` to record as observation groups, under their names.
     """
     wrapper = env if isinstance(env, Env) else _find_or_build(env, device)
@@ -78,16 +79,19 @@ def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
         raise UsageError(f"{env.__name__} is a class. Pass an instance of it.")
     core = getattr(env, "unwrapped", env)
     kinds = class_names(core)
-    is_isaac_lab, is_mjlab = (
-        bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv", *_WARP_ENVS}),
-        "ManagerBasedRlEnv" in kinds,
-    )
+    joins_agents = "DirectMARLEnv" in class_names(getattr(core, "__dict__", {}).get("env"))
+    is_isaac_lab = bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv", *_WARP_ENVS}) and not joins_agents
+    is_mjlab = "ManagerBasedRlEnv" in kinds
+    if (is_isaac_lab or is_mjlab) and is_vec_env(env):
+        env = vars(env).setdefault(f"{WRAPPER_ATTRIBUTE}_layer", AroundASimulator(env))
     layers = Wrappers(env).layers if is_isaac_lab or is_mjlab else [env]
     known = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
     if known[0] is not None and known[0].unwrapped is layers[-1]:
         return known[0]
     if "DirectMARLEnv" in kinds:
-        raise UsageError(f"{type(core).__name__} is a multi-agent env. Use the task's single-agent form.")
+        raise UsageError(
+            f"{type(core).__name__} is a multi-agent env. Wrap it in Isaac Lab's multi_agent_to_single_agent."
+        )
     wrapper: Env
     if is_isaac_lab:
         wrapper = IsaacWarpEnv(env) if kinds & _WARP_ENVS else IsaacLabEnv(env)
@@ -97,13 +101,17 @@ def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
         wrapper = TaskEnv(env)
     elif isinstance(env, gymnasium.vector.VectorEnv):
         wrapper = GymnasiumEnv(env, device)
+    elif is_vec_env(env):
+        wrapper = VecEnvAdapter(env, device)
     elif missing := [name for name in MEMBERS if not hasattr(env, name)]:
         raise UsageError(
             f"Cannot wrap a {type(env).__name__}: it has no {', '.join(missing)}. Pass an Isaac Lab or mjlab env, "
-            "a Gymnasium vector env (gym.make_vec), an ic.Task, or an object with Isaac Lab's step contract."
+            "a Gymnasium vector env (gym.make_vec), an rsl_rl VecEnv, an ic.Task, or an object with Isaac Lab's "
+            "step contract."
         )
     else:
         wrapper = ContractEnv(env)
+        wrapper.final_obs_is_costly = wrapper.final_obs_is_optional = joins_agents
     for inner in [adapter for adapter in known[1:] if adapter][:1]:  # Options given before the env got its wrapper
         wrap(wrapper, truncation_wins=inner.truncation_wins, apply=inner.apply, clip_actions=inner.clip_actions)
     setattr(layers[0], WRAPPER_ATTRIBUTE, wrapper)

@@ -46,9 +46,8 @@ class GradientStep:
     ) -> None:
         self.optimizer, self.steps, device = optimizer, steps, optimizer.device
         self._schedule, self._mixed_precision, self._world_size = schedule, mixed_precision, world_size
-        self.shared = torch.zeros(
-            optimizer.size + bool(schedule), device=device
-        )  # the gradient, then the schedule's statistic
+        # The gradient, then the schedule's statistic.
+        self.shared = torch.zeros(optimizer.size + bool(schedule), device=device)
         self.index = torch.zeros(1, dtype=torch.int64, device=device)  # of the step, within the update
         self._names: list[str] = []
         self._history = torch.zeros(steps, passes, MOST_STATISTICS, device=device)

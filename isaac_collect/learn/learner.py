@@ -39,7 +39,8 @@ class LearnerConfig:
     num_learning_epochs: int = 5
     num_mini_batches: int = 4
     learning_rate: float = 1e-3
-    max_grad_norm: float | None = 1.0  # for the actor and the critic apart
+    max_grad_norm: float | None = 1.0
+    joint_grad_norm: bool = False  # clip the gradient as a whole, and not the actor's and the critic's apart
     optimizer: str = "adam"
     use_mixed_precision: bool = False  # bf16 matmuls in the update
 
@@ -56,6 +57,7 @@ class LearnerConfig:
         if self.max_grad_norm is not None:
             check_number("max_grad_norm", self.max_grad_norm, above=True)
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_flag("joint_grad_norm", self.joint_grad_norm)
         check_flag("use_mixed_precision", self.use_mixed_precision)
 
 
@@ -66,7 +68,7 @@ class Learner:
 
     model: a module to train in place of the policy, such as a reward model. `state_dict` then holds its weights.
     rnn_kernel: "triton" or "torch", for the LSTM and GRU layers. "auto" is Triton on a GPU.
-    settings: num_learning_epochs, num_mini_batches, learning_rate, max_grad_norm, optimizer, use_mixed_precision.
+    settings: the fields of `LearnerConfig`, such as num_learning_epochs, num_mini_batches and learning_rate.
     Once torch.distributed is initialised, all ranks start from rank 0's weights and stay in step.
     """
 
@@ -121,7 +123,9 @@ class Learner:
         loop = choose_loop(rnn_kernel, list(cores_of(networks).values()), minibatches.size, dtype)
         self._unroller = Unroller(loop, compile)
         self._gradient = GradientStep(
-            FlatOptimizer(self.model, config.optimizer, config.learning_rate, config.max_grad_norm),
+            FlatOptimizer(
+                self.model, config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
+            ),
             config.num_learning_epochs * minibatches.count,
             minibatches.passes,
             self._schedule(),

@@ -10,7 +10,7 @@ from torch import Tensor
 from isaac_collect.devices import rows_per_pass
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import Leaves, below, nest, select
+from isaac_collect.tensors import Leaves, below, finite, nest, select
 
 
 class Minibatch:
@@ -20,9 +20,9 @@ class Minibatch:
     is each network's at the start of the rollout. `weight` is zero on padding and invalid steps, and sums to one.
     """
 
-    def __init__(self, batch: Leaves, ids: Tensor, names: Sequence[str], columns: Tensor, recurrent: bool) -> None:
-        self.ids, self.recurrent, self.unrolled = ids, recurrent, None
-        self._batch, self._names, self._columns = batch, names, columns
+    def __init__(self, of: "Minibatches", batch: Leaves, ids: Tensor, columns: Tensor) -> None:
+        self.ids, self.recurrent, self.unrolled = ids, of.recurrent, None
+        self._batch, self._names, self._columns, self._takes_nan = batch, of.names, columns, of.takes_nan
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -55,7 +55,7 @@ class Minibatch:
     def obs(self) -> dict[str, Any]:
         # The collector lets no NaN in, but a postproc can. Weight zero would not stop it: 0 * nan is nan.
         groups = {key: self._take(x) for key, x in below(self._batch, "steps", "obs").items()}
-        return nest({key: x.nan_to_num(0.0, 0.0, 0.0) if x.is_floating_point() else x for key, x in groups.items()})
+        return nest({key: x if key in self._takes_nan else finite(x) for key, x in groups.items()})
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -86,6 +86,7 @@ class Minibatches:
     ) -> None:
         (num_envs, num_steps), recurrent = shape, any(network.recurrent for network in networks)
         self.count, self.recurrent, self._shape = count, recurrent, shape
+        self.takes_nan = {key for network in networks for key in network.takes_nan}
         self._units = num_envs if recurrent else num_envs * num_steps
         if self._units < count:
             what = "envs, and a recurrent minibatch holds whole envs" if recurrent else "samples"
@@ -106,7 +107,7 @@ class Minibatches:
         self._position = (position % self._units).contiguous()
         self._is_sample = (position < self._units).contiguous()
         self.ids = self._position.clone()  # [count, passes, size]
-        self._names: list[str] = []  # of the entries with one number per step, which are kept in minibatch order
+        self.names: list[str] = []  # of the entries with one number per step, which are kept in minibatch order
         self._table = torch.empty(0)  # [count, passes, names, size(, T)]
         self._wide: Leaves = {}  # the other entries, [N, T, ...]
 
@@ -124,17 +125,17 @@ class Minibatches:
         rows = (table if self.recurrent else table.flatten(0, 1))[self.ids]
         rows = select(self._is_sample, rows, 0.0).movedim(-1, 2)
         wide = {("steps", name): x for name, x in entries.items() if name not in numbers}
-        if not self._names:
-            self._names, self._table = list(numbers), torch.empty_like(rows, memory_format=torch.contiguous_format)
+        if not self.names:
+            self.names, self._table = list(numbers), torch.empty_like(rows, memory_format=torch.contiguous_format)
             self._wide = {key: torch.empty_like(x, memory_format=torch.contiguous_format) for key, x in wide.items()}
         self._table.copy_(rows)
         for key, x in wide.items():
             self._wide[key].copy_(x)
 
     def _column(self, name: str) -> Tensor:
-        if name not in self._names:
+        if name not in self.names:
             raise UsageError(f"{name!r} cannot be standardised. Have prepare return it, with one number per step.")
-        return self._table[:, :, self._names.index(name)]
+        return self._table[:, :, self.names.index(name)]
 
     def moments(self, name: str) -> Tensor:
         """The count, the sum and the sum of squares of an entry in each minibatch, [3, count]."""
@@ -157,4 +158,4 @@ class Minibatches:
         """The minibatch of a gradient step, whose number is on the device."""
         which, batch = step % self.count, batch | self._wide
         pieces = zip(self.ids.index_select(0, which)[0], self._table.index_select(0, which)[0])
-        return [Minibatch(batch, ids, self._names, columns, self.recurrent) for ids, columns in pieces]
+        return [Minibatch(self, batch, ids, columns) for ids, columns in pieces]

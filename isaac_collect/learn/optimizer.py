@@ -25,13 +25,17 @@ def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
 
 
 class FlatOptimizer:
-    def __init__(self, model: nn.Module, kind: str, learning_rate: float, max_grad_norm: float | None) -> None:
+    def __init__(
+        self, model: nn.Module, kind: str, learning_rate: float, max_grad_norm: float | None, joint_norm: bool = False
+    ) -> None:
         self._model, self._kind, self._max_grad_norm = model, kind, max_grad_norm
         if not (groups := _clipping_groups(model)):
             raise UsageError(f"{type(model).__name__} has no parameter to train. Unfreeze some.")
         self._shapes = {name: p.shape for group in groups for name, p in group.items()}
         self._group_sizes = [sum(p.numel() for p in group.values()) for group in groups]
         self.size, self.device = sum(self._group_sizes), next(iter(groups[0].values())).device
+        if joint_norm:
+            self._group_sizes = [self.size]
         self._exp_avg, self._exp_avg_sq, self._delta = (torch.zeros(self.size, device=self.device) for _ in range(3))
         self._deltas = list(self._by_name(self._delta).values())
         # Of shape [1], since Dynamo takes a 0-d float64 tensor on a CPU for a Python number, and drops writes to it.

@@ -3,22 +3,20 @@
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_flag, check_number, unknown
-from isaac_collect.policy import user_modules
-from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
-from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig
+from isaac_collect.errors import UsageError, check_choice, unknown
+from isaac_collect.policy.building import NoiseConfig, build_network
+from isaac_collect.policy.network import BuiltinNetwork, NetworkConfig
 from isaac_collect.policy.protocol import ROLES, networks_of
-from isaac_collect.policy.reading import Reading, read
+from isaac_collect.policy.reading import read
+from isaac_collect.policy.rsl_rl_config import run_constructor
 from isaac_collect.tensors import Key, dotted, flatten
 
 
@@ -28,11 +26,13 @@ class ActorCritic(nn.Module):
     The arguments from `hidden_dims` to `cnn` set both networks. `actor` and `critic` each take a dict that overrides
     them, or a module of the user's own. In the dict, `network`, `encoder` and `head` give the user's modules or their
     classes, also as "module:Class", with arguments in `network_args` and so on. With `critic=False` there is none.
+    `model` is the config of a model class that was written for rsl_rl, with its `class_name`.
 
     obs_shapes: the shape in which to read an observation, such as {"scan": [1, 17, 11]} for an image, or flat.
     image_channels: "first" or "last". "auto" tells by the shape, and warns if that leaves doubt.
     one_hot: give each choice of a Discrete observation an input.
     distribution: a module of the user's own, in place of the Gaussian or the categorical one.
+    rsl_rl_algorithm: the config of an rsl_rl PPO subclass whose constructor changes those models.
     """
 
     version: Tensor
@@ -60,6 +60,7 @@ class ActorCritic(nn.Module):
         image_channels: str = "auto",
         one_hot: bool | None = None,
         distribution: Any = None,
+        rsl_rl_algorithm: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.spec = env if isinstance(env, EnvSpec) else wrap(env).spec
@@ -73,35 +74,27 @@ class ActorCritic(nn.Module):
             cnn=cnn,
         )
         self.obs_groups = _resolve_groups(self.spec, obs_groups or {})
-        if distribution is None:
-            distribution = _distribution(self.spec, init_std, std_type, state_dependent_std, std_range)
-        else:
-            distribution = _users_distribution(self.spec, distribution)
-        keys = {role: self._keys(role) for role in ROLES if role == "actor" or critic is not False}
-        fields = {key: self.spec.obs[key] for own in keys.values() for key in own}
+        noise = NoiseConfig(init_std, std_type, state_dependent_std, std_range, distribution)
+        own = {role: x for role, x in zip(ROLES, (actor, critic)) if role == "actor" or x is not False}
+        keys = {role: self.keys_of(role) for role in own}
+        fields = {key: self.spec.obs[key] for names in keys.values() for key in names}
         reading = read(fields, obs_shapes or {}, image_channels, one_hot)
-        self.actor = _build("actor", reading.of(keys["actor"]), both, actor, distribution)
-        self.critic: Any = (
-            _build("critic", reading.of(keys["critic"]), both, critic, None) if "critic" in keys else None
-        )
-        if not reading.images and any(
-            isinstance(n, BuiltinNetwork) and n.config.cnn for n in (self.actor, self.critic)
-        ):
+        self.actor = build_network("actor", reading.of(keys["actor"]), self.spec, both, actor, noise)
+        self.critic: Any = None
+        if "critic" in own:
+            lender = self.actor if share_cnn else None
+            self.critic = build_network("critic", reading.of(keys["critic"]), self.spec, both, critic, noise, lender)
+        elif share_cnn:
+            raise UsageError("share_cnn needs a critic. Drop it.")
+        if rsl_rl_algorithm:
+            run_constructor(rsl_rl_algorithm, self.actor, self.critic)
+        builtin = [network for network in (self.actor, self.critic) if isinstance(network, BuiltinNetwork)]
+        if not reading.images and any(network.config.cnn for network in builtin):
             warnings.warn(
                 f"The cnn settings have no effect, since none of {', '.join(map(reading.describe, fields))} is read "
                 "as an image. Give one the shape [C, H, W] in obs_shapes.",
                 stacklevel=2,
             )
-        if share_cnn:
-            builtin = hasattr(self.actor, "cnns") and hasattr(self.critic, "cnns")
-            if (
-                not builtin
-                or self.critic is None
-                or self.actor.image_keys != self.critic.image_keys
-                or repr(self.actor.cnns) != repr(self.critic.cnns)
-            ):
-                raise UsageError("share_cnn needs both networks to read the same images with the same cnn settings.")
-            self.critic.cnns = self.actor.cnns
         self.deployment: dict[str, Any] = {}  # for an export's metadata, if the policy is from a run
         self.register_buffer("version", torch.zeros((), dtype=torch.int64))
         self.to(self.spec.device)
@@ -109,15 +102,14 @@ class ActorCritic(nn.Module):
     def forward(self, *arguments: Any) -> None:
         raise UsageError("A policy is not called. Use action, memory = policy.actor.step(obs, memory).")
 
-    def _keys(self, role: str) -> list[Key]:
+    def keys_of(self, role: str) -> list[Key]:
         return list({key: None for name in self.obs_groups[role] for key in self.spec.obs if _names(name, key)})
 
     def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
         """Merge the batch's valid observations into the statistics, which change nowhere else."""
+        obs, valid = flatten(batch["steps", "obs"]), batch["steps", "valid"]
         for network in networks_of(self).values():
-            if network.normalizer is not None:
-                x = network.vector(flatten(batch["steps", "obs"]))
-                network.normalizer.update(x, batch["steps", "valid"], distributed)
+            network.update_normalizer(obs, valid, distributed)
 
 
 def default_settings() -> dict[str, Any]:
@@ -170,54 +162,3 @@ def _resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[s
             )
     groups.setdefault("critic", ["critic"] if "critic" in spec.groups else groups["actor"])
     return groups
-
-
-def _distribution(
-    spec: EnvSpec, init_std: float, std_type: str, state_dependent: bool, std_range: Sequence[float]
-) -> Distribution:
-    check_number("init_std", init_std, above=True)
-    check_choice("std_type", std_type, ("scalar", "log"))
-    check_flag("state_dependent_std", state_dependent)
-    if not isinstance(std_range, list | tuple) or len(std_range) != 2 or std_range[0] > std_range[1]:
-        raise UsageError(f"std_range={std_range!r} is not valid. Set it to [lowest, highest].")
-    space: Any = spec.action_space
-    if not isinstance(space, Box):
-        return Categorical(space)
-    return Gaussian(space.shape, init_std, std_type == "log", state_dependent, (max(std_range[0], 1e-6), std_range[1]))
-
-
-def _users_distribution(spec: EnvSpec, given: Any) -> Any:
-    distribution = user_modules.instantiate({"distribution": given}, "policy", "distribution", spec.action_space)
-    members = [*Distribution.__annotations__, *(name for name in vars(Distribution) if not name.startswith("_"))]
-    if missing := [name for name in members if not hasattr(distribution, name)]:
-        raise UsageError(f"{type(distribution).__name__} is no distribution yet. Give it {', '.join(missing)}.")
-    return distribution
-
-
-def _build(role: str, reading: Reading, both: NetworkConfig, own: Any, distribution: Distribution | None) -> Network:
-    settings = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
-    for name in settings:
-        check_choice(f"{role} setting", name, (*asdict(both), *user_modules.SETTINGS))
-    modules = {name: x for name in user_modules.SETTINGS if (x := settings.pop(name, None)) is not None}
-    for part in user_modules.PARTS:
-        if modules.get(f"{part}_args") and part not in modules:
-            raise UsageError(f"{role}.{part}_args has no class to go to. Add {role}.{part}=module:Class.")
-    config = replace(both, **settings)
-    if not modules.keys() & set(user_modules.PARTS):
-        return BuiltinNetwork(reading, config, distribution)
-    network: Network
-    if "network" not in modules:
-        network = user_modules.MixedNetwork(reading, config, distribution, modules, role)
-        last_part, last = "head", network.head
-    elif modules.keys() & {"encoder", "head"}:
-        raise UsageError(f"{role}.network replaces the whole network. Drop it, or drop {role}.encoder and {role}.head.")
-    else:
-        outputs = 1 if distribution is None else distribution.width
-        last_part = "network"
-        last = user_modules.instantiate(modules, role, last_part, user_modules.input_shapes(reading), outputs)
-        network = user_modules.UserNetwork(reading, last, config.normalize_obs, distribution)
-    if last is not None and isinstance(distribution, Gaussian) and distribution.std_param is None:
-        is_new = last is not modules[last_part]  # An instance may be trained already.
-        if is_new or distribution.init_std != 1:
-            user_modules.initialise_std(network, last)
-    return network

@@ -1,7 +1,8 @@
 """One network, actor or critic: normaliser and CNNs, then an optional RNN, then an MLP."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -17,7 +18,7 @@ from isaac_collect.policy.normalizer import Normalizer
 from isaac_collect.policy.reading import Reading
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
-from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
+from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, select
 
 Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
@@ -50,6 +51,7 @@ class Network(nn.Module):
     """What the actor and the critic have in common. Inside, observations and memory are flat dicts."""
 
     has_user_code = True
+    takes_nan: Collection[Key] = ()  # images in which NaN is legal, such as depth where nothing is in range
 
     def __init__(self, reading: Reading, normalize_obs: bool, distribution: Distribution | None) -> None:
         super().__init__()
@@ -97,6 +99,11 @@ class Network(nn.Module):
                 x = torch.cat([entry == torch.arange(c.start, c.stop, device=x.device) for entry, c in pairs], -1)
             parts.append(x.float())
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        """From a rollout's observations [N, T, ...]."""
+        if self.normalizer is not None:
+            self.normalizer.update(self.vector(obs), valid, distributed)
 
     def describe_input(self, place: int) -> str:
         """Which observation an entry of `vector` is."""
@@ -205,3 +212,14 @@ class BuiltinNetwork(Network):
         assert self.rnn is not None
         x, memories = self.rnn.trace(self.encode(obs)[0], memory, is_init)
         return self.decode(x)[0], memories
+
+
+@contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training

@@ -27,6 +27,9 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / (self.var.sqrt() + _EPSILON)
 
+    def in_rsl_rls_form(self) -> dict[str, Tensor]:
+        return {"_mean": self.mean[None], "_var": self.var[None], "_std": self.var.sqrt()[None], "count": self.count}
+
     def _tamed(self, x: Tensor, valid: Tensor) -> Tensor:
         """Clamp readings that lie ten times as far out as those of nearly all other envs, and as the deviation.
 

@@ -1,5 +1,6 @@
 """What the collector and the learners ask of a policy. `ActorCritic` is one."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from gymnasium.spaces import Box
@@ -24,11 +25,16 @@ class Policy(Protocol):
 
 
 def networks_of(policy: Policy) -> dict[str, Network]:
-    return {role: network for role in ROLES if (network := getattr(policy, role)) is not None}
+    return {role: getattr(policy, role) for role in ROLES if getattr(policy, role) is not None}
 
 
 def inputs_of(policy: Policy) -> dict[Key, Field]:
     return {key: field for network in networks_of(policy).values() for key, field in network.inputs.items()}
+
+
+def must_be_finite(networks: Iterable[Network]) -> list[Key]:
+    """What these networks read, but for the groups in which each of their readers gives NaN a meaning."""
+    return list({key: None for network in networks for key in network.inputs if key not in network.takes_nan})
 
 
 def is_policy(candidate: object) -> bool:

@@ -32,15 +32,15 @@ class MjlabStarter(Starter):
         config.episode_length_s = registry.load_env_cfg(self.name).episode_length_s  # Play configs never time out.
         return _with_overrides(config, self.env)
 
-    def agent_defaults(self, agent: str | None, ppo_overrides: dict[str, Any]) -> dict[str, Any]:
+    def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
         count = self._config(play=False).scene.num_envs
-        defaults = super().agent_defaults(agent, ppo_overrides)
+        defaults = super().agent_defaults(agent, user)
         defaults |= {"num_envs": count if count > 1 else _MJLAB_NUM_ENVS, "stagger": True}
         if agent == "none":
             return defaults
         registry = importlib.import_module("mjlab.tasks.registry")
         check_runner(registry.load_runner_cls(self.name))
-        return defaults | convert(registry.load_rl_cfg(self.name), ppo_overrides)
+        return defaults | convert(registry.load_rl_cfg(self.name), user)
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
@@ -70,7 +70,7 @@ class IsaacLabStarter(Starter):
         rest = {key: value for key, value in flatten(self.env).items() if f"env.{dotted(key)}={value}" not in named}
         return _with_overrides(config, rest), agent_config
 
-    def agent_defaults(self, agent: str | None, ppo_overrides: dict[str, Any]) -> dict[str, Any]:
+    def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
         spec = gymnasium.spec(self.name)
         registered = [key for key, value in spec.kwargs.items() if key.startswith("rsl_rl") and value]
         if agent not in (None, "none"):
@@ -79,12 +79,10 @@ class IsaacLabStarter(Starter):
             _DEFAULT_AGENT if agent is None and _DEFAULT_AGENT in registered else agent if agent in registered else None
         )
         config, agent_config = self._configs(entry, play=False)
-        if hasattr(config, "possible_agents"):
-            raise UsageError(f"{self.name} has several agents, which isaac_collect lacks. Use a single-agent task.")
         if agent is None and entry is None:
             log.info("%s has no rsl_rl agent config, so the launcher's own defaults apply.", self.name)
         defaults = {"num_envs": config.scene.num_envs, "stagger": True}
-        return defaults | (convert(agent_config, ppo_overrides) if agent_config else {})
+        return defaults | (convert(agent_config, user) if agent_config else {})
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
@@ -103,7 +101,10 @@ class IsaacLabStarter(Starter):
 
     def _build(self, config: Any) -> Any:
         if self.sim.get("frontend", "torch") == "torch":
-            return gymnasium.make(self.name, cfg=config)
+            made = gymnasium.make(self.name, cfg=config)
+            if hasattr(config, "possible_agents"):  # One policy acts for all, as under rsl_rl.
+                return importlib.import_module("isaaclab.envs").multi_agent_to_single_agent(made)
+            return made
         frontend = importlib.import_module("isaaclab_experimental.envs.frontend")
         try:
             return frontend.WarpFrontend.build_env(config, self.name)

@@ -37,7 +37,7 @@ class Starter(ABC):
         """The files in configs/task that apply, if they exist."""
         return []
 
-    def agent_defaults(self, agent: str | None, ppo_overrides: dict[str, Any]) -> dict[str, Any]:
+    def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
         if agent not in (None, "none"):
             raise UsageError(f"{self.name} has no agent configs to pick from. Drop agent=.")
         return {}

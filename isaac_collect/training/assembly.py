@@ -33,7 +33,7 @@ def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
 def open_task(
     config: TrainConfig, ranks: Ranks, built: Env | None = None, **launch: Any
 ) -> Iterator[tuple[Env, ResetDataset | None]]:
-    dataset = _dataset(config, ranks)  # before the simulator, so that a bad file fails at once
+    dataset = open_dataset(config, ranks)  # before the simulator, so that a bad file fails at once
     seed = rank_seed(config, ranks)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -42,18 +42,21 @@ def open_task(
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
         torch.backends.cudnn.benchmark = True  # Shapes never change.
     with nullcontext(built) if built else _start(config, Launch(config.num_envs, ranks.device, seed, **launch)) as env:
-        name = config.resets.apply
-        apply = apply_motion_frame if name == "motion_frame" else import_named(name) if name else None
-        wrap(
-            env,
-            truncation_wins=config.truncation_wins,
-            clip_actions=config.clip_actions,
-            apply=apply,
-            extras=config.extras or None,
-        )
-        if dataset is not None and dataset.order == "failures":
-            dataset.failed = _not_a_success(env, config.resets.success)
+        set_up(env, dataset, config)
         yield env, dataset
+
+
+def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:
+    name = config.resets.apply
+    wrap(
+        env,
+        truncation_wins=config.truncation_wins,
+        clip_actions=config.clip_actions,
+        apply=apply_motion_frame if name == "motion_frame" else import_named(name) if name else None,
+        extras=config.extras or None,
+    )
+    if dataset is not None and dataset.order == "failures":
+        dataset.failed = _not_a_success(env, config.resets.success)
 
 
 def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
@@ -62,7 +65,7 @@ def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
     return find_task(config.task, config.imports, config.env, config.presets, config.sim, launch.device).open(launch)
 
 
-def _dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
+def open_dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
     options = asdict(config.resets)
     path, _, _ = options.pop("path"), options.pop("success"), options.pop("apply")
     return (

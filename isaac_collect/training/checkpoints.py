@@ -8,6 +8,7 @@ import torch
 
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
+from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.policy.actor_critic import ActorCritic, from_stored
 
 FORMAT = 2  # of a run folder, its config and its checkpoints
@@ -52,6 +53,21 @@ def _from_format_1(old: Checkpoint) -> Checkpoint:
 
 def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint["ranks"][0]["collector"]["env"]
+
+
+def optimizer_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """That of the run's algorithm. Empty if that is a user's, with an optimizer of its own."""
+    state = next(iter(checkpoint["learners"].values())).get("optimizer")
+    return state if isinstance(state, dict) and "kind" in state else {}
+
+
+def named_optimizer_state(checkpoint: Checkpoint, policy: ActorCritic) -> dict[str, Any]:
+    """With an entry for each of the policy's parameters, whatever the checkpoint's format."""
+    state = optimizer_state(checkpoint)
+    optimizer = FlatOptimizer(policy, state.get("kind", "adam"), float(state.get("learning_rate", 1e-3)), None)
+    if state:
+        optimizer.load_moments(state)
+    return optimizer.state_dict()
 
 
 def policy_from(checkpoint: Checkpoint, device: torch.device) -> ActorCritic:

@@ -64,7 +64,9 @@ def _ppo_defaults() -> dict[str, Any]:
 class TrainConfig:
     task: str | None = _setting("cartpole", "built-in, an Isaac Lab, mjlab or Gymnasium id, or module:factory")
     imports: list[str] = _setting(list, "packages to import first, which register your own tasks")
-    agent: str | None = _setting(None, "another registered rsl_rl config. none ignores the task's agent config")
+    agent: str | None = _setting(
+        None, "another registered rsl_rl config, or an old run's agent.yaml. none ignores the task's"
+    )
     presets: list[str] = _setting(list, "Isaac Lab's presets")
     env: dict[str, Any] = _setting(dict, "env.<path>=value reaches the task's config or options")
     sim: dict[str, Any] = _setting(dict, "sim.<name>=value reaches Isaac Lab's launcher")

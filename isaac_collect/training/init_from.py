@@ -1,6 +1,6 @@
 """`init_from=`: the weights that a new run starts from, ours or rsl_rl's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings
 from isaac_collect.training import trust
-from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights, read_checkpoint
+from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights, optimizer_state, read_checkpoint
 from isaac_collect.training.run_folder import RunFolder
 
 
@@ -21,13 +21,10 @@ class OurCheckpoint:
     def __init__(self, path: str, checkpoint: Checkpoint) -> None:
         self.path, self._checkpoint = path, checkpoint
         self._has_critic = checkpoint["policy_settings"].get("critic") is not False
-        state = next(iter(checkpoint["learners"].values()))
-        self._optimizer = state.get("optimizer", {}) if self._has_critic else {}
-        if not isinstance(self._optimizer, dict) or "kind" not in self._optimizer:  # a user's own optimizer
-            self._optimizer = {}
+        self._optimizer = optimizer_state(checkpoint) if self._has_critic else {}
         self.learning_rate = float(self._optimizer["learning_rate"]) if self._optimizer else None
 
-    def policy_settings(self, std_type_is_set: bool) -> dict[str, Any]:
+    def policy_settings(self) -> dict[str, Any]:
         settings = complete_settings(self._checkpoint["policy_settings"])
         return settings if self._has_critic else settings | {"critic": None}
 
@@ -60,10 +57,10 @@ def checkpoint_file(path: str, which: str | int | None) -> str:
     return path
 
 
-def open_weights(path: str, trusted: Sequence[str]) -> OurCheckpoint | RslRlCheckpoint:
-    """`trusted` are the modules that the user has named."""
+def open_weights(path: str, trusted: Sequence[str], chosen: Mapping[str, Any]) -> OurCheckpoint | RslRlCheckpoint:
+    """`trusted` are the modules that the user has named, and `chosen` the policy's settings so far."""
     if (checkpoint := read_checkpoint(Path(path))) is None:
-        return RslRlCheckpoint(path)
+        return RslRlCheckpoint(path, chosen)
     run = run_of(path)
     config = run.read_config() if run else {"policy": checkpoint["policy_settings"]}
     trust.check_networks(checkpoint, config, run.path if run else Path(path).parent, list(trusted))

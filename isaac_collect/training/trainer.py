@@ -5,6 +5,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from tensordict import TensorDict
+
 from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.deployment import describe_deployment
@@ -28,22 +30,25 @@ log = logging.getLogger("isaac_collect")
 
 class Trainer:
     def __init__(
-        self, config: TrainConfig, ranks: Ranks, env: Env, dataset: ResetDataset | None, fresh: bool = True
+        self,
+        config: TrainConfig,
+        ranks: Ranks,
+        env: Env,
+        dataset: ResetDataset | None,
+        fresh: bool = True,
+        policy: Any = None,
     ) -> None:
         self.ranks, self.env, self.dataset = ranks, env, dataset
-        self.policy = build_policy(config, env)
+        self.policy = build_policy(config, env) if policy is None else policy
         base = None
         if fresh and config.init_from:
-            base = open_weights(config.init_from, [*config.imports, *trust.modules_of(config.policy)])
+            base = open_weights(config.init_from, [*config.imports, *trust.modules_of(config.policy)], config.policy)
             base.load_into(self.policy)
             base.load_into_env(env)
             log.info("The weights are from %s.", config.init_from)
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.collector.timer.enabled = True
-        self.config = replace(config, final_obs=self.collector.final_obs)  # The run records the choice, and keeps it.
-        self.learners = build_learners(config, self.policy, self.collector.outline(), rank_seed(config, ranks))
-        self.algorithm = self.learners[section_of(config.algorithm)]
-        self._reward_models = {name: model for name, model in self.learners.items() if hasattr(model, "reward")}
+        self.rebuild_learners(replace(config, final_obs=self.collector.final_obs))  # The run keeps that choice.
         if base and isinstance(self.algorithm, Learner) and (moments := base.optimizer_state()):
             self.algorithm.load_moments(moments)
         self.iteration = self.steps = 0
@@ -51,18 +56,27 @@ class Trainer:
         self.best_return: float | None = None
         self._episodes = RecentEpisodes()
 
-    def run_iteration(self) -> dict[str, Any]:
-        started, timer, stats = time.perf_counter(), self.collector.timer, dict[str, float]()
+    def rebuild_learners(self, config: TrainConfig) -> None:
+        self.config = config
+        self.learners = build_learners(config, self.policy, self.collector.outline(), rank_seed(config, self.ranks))
+        self.algorithm = self.learners[section_of(config.algorithm)]
+        self._reward_models = {name: model for name, model in self.learners.items() if hasattr(model, "reward")}
 
-        batch = self.collector.collect()
-        timer.switch("update")
+    def learn_from(self, batch: TensorDict) -> dict[str, float]:
+        stats = dict[str, float]()
+        self.collector.timer.switch("update")
         for model in self._reward_models.values():
             batch["steps", "reward"] += model.reward(batch).detach()
         for name, learner in self.learners.items():
             prefix = "" if learner is self.algorithm else f"{name}/"
             stats |= {prefix + key: float(value) for key, value in (learner.update(batch) or {}).items()}
-        timer.switch(None)
+        self.collector.timer.switch(None)
+        return stats
 
+    def run_iteration(self) -> dict[str, Any]:
+        started, timer = time.perf_counter(), self.collector.timer
+        batch = self.collector.collect()
+        stats = self.learn_from(batch)
         outcomes = self._episodes.count(self.collector, self.ranks)
         terms = {f"env/{name}": value for name, value in self.env.log.means().items()}
         seconds, steps = time.perf_counter() - started, batch["steps"].numel() * self.ranks.world_size

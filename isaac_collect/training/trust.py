@@ -16,6 +16,7 @@ from typing import Any
 
 from isaac_collect.errors import UsageError, import_named
 from isaac_collect.policy.protocol import ROLES
+from isaac_collect.policy.rsl_rl_config import class_names_in
 from isaac_collect.policy.user_modules import PARTS
 
 _NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
@@ -58,6 +59,11 @@ def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], fol
         _check_callable(name, folder, is_factory=False)
 
 
+def check_agent_config(agent: Mapping[str, Any], path: Path, imports: Collection[str]) -> None:
+    names = [name for name in class_names_in(agent) if ":" in name]
+    _check_modules(names, path.parent.parent if path.parent.name == "params" else path, imports)
+
+
 def modules_of(policy_settings: Any) -> list[str]:
     return [name.partition(":")[0] for name in _networks(policy_settings).values()]
 
@@ -93,6 +99,7 @@ def _networks(policy: Any) -> dict[str, str]:
     own = {role: policy.get(role) for role in ROLES} if isinstance(policy, Mapping) else {}
     named = {f"{role} {part}": x.get(part) for role, x in own.items() if isinstance(x, Mapping) for part in PARTS}
     named["distribution"] = policy.get("distribution") if own else None
+    named |= {f"model's class {n}": name for n, name in enumerate(sorted(class_names_in(policy)), 1)}
     return {role: str(name) for role, name in named.items() if ":" in str(name)}
 
 

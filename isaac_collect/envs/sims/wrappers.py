@@ -28,7 +28,7 @@ class Wrappers:
             env = env.env
         self.layers = [*self.of_the_user, self._core]  # from the outside in
         self.owner = self.layers[0]
-        self.names = " or ".join(type(wrapper).__name__ for wrapper in self.of_the_user)
+        self.names = " or ".join(type(getattr(wrapper, "vec_env", wrapper)).__name__ for wrapper in self.of_the_user)
         self._unedited: Leaves = {}
 
     @property

@@ -1,0 +1,99 @@
+"""rsl_rl's algorithm objects: whether ours can stand in for one, its settings, and its optimizer's state."""
+
+import inspect
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.errors import UsageError
+
+OPTIMIZERS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in ("Adam", "AdamW", "SGD", "RMSprop")}
+_MOMENTS = {"sgd": {}, "rmsprop": {"square_avg": "exp_avg_sq"}}  # torch's names -> ours
+_ADAMS_MOMENTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+_ONLY_SPEED = ("lr", "params", "foreach", "fused", "capturable", "initial_lr", "param_names")
+_TRAINING = ("act", "process_env_step", "compute_returns", "update", "reduce_parameters")
+_OTHER_ARGUMENTS = (
+    *("actor", "critic", "policy", "storage", "device", "multi_gpu_cfg", "grad_reduce_bucket_mb"),
+    *("rnd_cfg", "symmetry_cfg", "kwargs"),
+)
+_HOW_TO_PORT = (
+    "Port it: derive a class from ic.PPO, override prepare(batch) or loss(minibatch), and name it with "
+    "algorithm=module:Class. The manual's page your_own.md shows how."
+)
+
+
+def check_class(kind: type, is_ported: bool = False) -> None:
+    """We run in place of its training methods. Its constructor, `save` and `load` are its own business."""
+    stock = next((base for base in kind.__mro__ if base.__module__.startswith("rsl_rl.")), None)
+    if stock is None or stock.__name__ != "PPO":
+        raise UsageError(f"isaac_collect cannot stand in for the algorithm {kind.__name__}. {_HOW_TO_PORT}")
+    if is_ported:
+        return
+    if own := [name for name in _TRAINING if getattr(kind, name, None) is not getattr(stock, name, None)]:
+        raise UsageError(f"{kind.__name__} has its own {' and '.join(own)}, which would not run. {_HOW_TO_PORT}")
+    known = (*PPOConfig.__dataclass_fields__, *_OTHER_ARGUMENTS)
+    if added := [name for name in inspect.signature(stock).parameters if name not in known]:
+        raise UsageError(
+            f"The installed rsl_rl's {stock.__name__} takes {', '.join(added)}, so it is a fork or a newer version, "
+            f"whose changes would not run. {_HOW_TO_PORT}"
+        )
+
+
+def settings_of(algorithm: Any) -> dict[str, Any]:
+    """Read from the object, so that they include what a script has changed. The learning rate is left out."""
+    if patched := [name for name in _TRAINING if name in vars(algorithm) and name != "act"]:
+        raise UsageError(f"The algorithm's {patched[0]} has been replaced, and would not run. {_HOW_TO_PORT}")
+    names = [name for name in PPOConfig.__dataclass_fields__ if name != "learning_rate" and hasattr(algorithm, name)]
+    settings = {name: getattr(algorithm, name) for name in names}
+    if settings["desired_kl"] is None:
+        settings["schedule"] = "fixed"
+    # rsl_rl 3 has one module for both networks, and clips its gradient as a whole.
+    return settings | {"optimizer": kind_of(algorithm.optimizer), "joint_grad_norm": hasattr(algorithm, "policy")}
+
+
+@cache
+def _defaults(kind: str) -> dict[str, Any]:
+    return OPTIMIZERS[kind]([torch.zeros(1)]).defaults
+
+
+def kind_of(optimizer: Any) -> str:
+    name = type(optimizer).__name__
+    if type(optimizer) not in OPTIMIZERS.values():
+        raise UsageError(f"isaac_collect lacks the optimizer {name}. Use one of {', '.join(OPTIMIZERS)}.")
+    defaults, first = _defaults(name.lower()), optimizer.param_groups[0]
+    for group in optimizer.param_groups:
+        changed = [key for key, x in defaults.items() if key not in _ONLY_SPEED and group.get(key, x) != x]
+        if changed or group["lr"] != first["lr"]:
+            what = changed[0] if changed else "learning rate for some parameters"
+            raise UsageError(f"The {name} optimizer has its own {what}, which isaac_collect lacks. Leave that out.")
+    return name.lower()
+
+
+def check_parameters(optimizer: Any, model: nn.Module) -> None:
+    theirs = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+    if theirs != {id(p) for p in model.parameters() if p.requires_grad}:
+        raise UsageError(
+            "rsl_rl's optimizer does not hold just the models' trainable parameters. "
+            "Register each one in a model, and freeze those that should not train with requires_grad_(False)."
+        )
+
+
+def read_optimizer(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
+    """Its moments in our optimizer's form. `parameters` are its own, under our names."""
+    kind, states = kind_of(optimizer), {name: optimizer.state.get(p, {}) for name, p in parameters.items()}
+    moments = {ours: {name: torch.zeros_like(p) for name, p in parameters.items()} for ours in _ADAMS_MOMENTS}
+    for theirs, ours in _MOMENTS.get(kind, _ADAMS_MOMENTS).items():
+        moments[ours] |= {name: state[theirs] for name, state in states.items() if theirs in state}
+    steps = [float(state["step"]) for state in states.values() if "step" in state]
+    return moments | {"kind": kind, "step": min(steps, default=0.0)}  # rsl_rl 5 steps a shared parameter twice.
+
+
+def write_optimizer(optimizer: Any, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    names, step = _MOMENTS.get(state["kind"], _ADAMS_MOMENTS), float(state["step"])
+    for name in state["exp_avg"] if names else ():
+        moments = {theirs: state[ours][name].clone() for theirs, ours in names.items()}
+        optimizer.state[parameters[name]] = {"step": torch.tensor(step), **moments}

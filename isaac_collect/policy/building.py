@@ -1,0 +1,112 @@
+"""From a network's settings to the network: ours, the user's, a mix of the two, or a model written for rsl_rl."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from gymnasium.spaces import Box
+from torch import nn
+
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError, check_choice, check_flag, check_number
+from isaac_collect.policy import user_modules
+from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
+from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig
+from isaac_collect.policy.reading import Reading
+from isaac_collect.policy.rsl_rl_config import build_model
+
+
+@dataclass(frozen=True)
+class NoiseConfig:
+    init_std: float = 1.0
+    std_type: str = "scalar"
+    state_dependent_std: bool = False
+    std_range: Sequence[float] = (1e-6, 1e6)
+    distribution: Any = None
+
+    def __post_init__(self) -> None:
+        check_number("init_std", self.init_std, above=True)
+        check_choice("std_type", self.std_type, ("scalar", "log"))
+        check_flag("state_dependent_std", self.state_dependent_std)
+        _check_range("std_range", self.std_range)
+
+    def build(self, space: Any) -> Any:
+        if self.distribution is not None:
+            return _users_distribution(space, self.distribution)
+        if not isinstance(space, Box):
+            return Categorical(space)
+        limits = max(self.std_range[0], 1e-6), self.std_range[1]
+        return Gaussian(space.shape, self.init_std, self.std_type == "log", self.state_dependent_std, limits)
+
+    def changes(self) -> dict[str, Any]:
+        """The settings that differ from the defaults."""
+        own = {name: tuple(x) if isinstance(x, list) else x for name, x in vars(self).items()}
+        return {name: x for name, x in own.items() if x != getattr(NoiseConfig, name)}
+
+
+def _check_range(name: str, limits: Any) -> None:
+    if not isinstance(limits, list | tuple) or len(limits) != 2 or limits[0] > limits[1]:
+        raise UsageError(f"{name}={limits!r} is not valid. Set it to [lowest, highest].")
+
+
+def _users_distribution(space: Any, given: Any) -> Any:
+    distribution = user_modules.instantiate({"distribution": given}, "policy", "distribution", space)
+    members = [*Distribution.__annotations__, *(name for name in vars(Distribution) if not name.startswith("_"))]
+    if missing := [name for name in members if not hasattr(distribution, name)]:
+        raise UsageError(f"{type(distribution).__name__} is no distribution yet. Give it {', '.join(missing)}.")
+    return distribution
+
+
+def build_network(
+    role: str, reading: Reading, spec: EnvSpec, both: NetworkConfig, own: Any, noise: NoiseConfig, lender: Any = None
+) -> Network:
+    """`own` overrides the settings for `both` networks. The `lender`'s CNNs are used in place of new ones."""
+    if isinstance(own, Network):
+        return own
+    settings = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
+    for name in settings:
+        check_choice(f"{role} setting", name, (*asdict(both), *user_modules.SETTINGS, "model"))
+    modules = {name: x for name in user_modules.SETTINGS if (x := settings.pop(name, None)) is not None}
+    for part in user_modules.PARTS:
+        if modules.get(f"{part}_args") and part not in modules:
+            raise UsageError(f"{role}.{part}_args has no class to go to. Add {role}.{part}=module:Class.")
+    model, config = settings.pop("model", None), replace(both, **settings)
+    cannot_share = UsageError("share_cnn needs both networks to read the same images with the same cnn settings.")
+    if model is not None:
+        if modules:
+            raise UsageError(f"{role}.model replaces the whole network. Drop it, or drop {role}.{next(iter(modules))}.")
+        cnns = getattr(getattr(lender, "model", None), "cnns", None)
+        if lender is not None and cnns is None:
+            raise cannot_share
+        return build_model(role, reading, spec, model, config, noise.changes(), cnns)
+    distribution = noise.build(spec.action_space) if role == "actor" else None
+    network: Any = _with_users_modules(role, reading, config, modules, distribution)
+    if lender is not None:
+        has_cnns = hasattr(lender, "cnns") and hasattr(network, "cnns")
+        if not has_cnns or lender.image_keys != network.image_keys or repr(lender.cnns) != repr(network.cnns):
+            raise cannot_share
+        network.cnns = lender.cnns
+    return network
+
+
+def _with_users_modules(
+    role: str, reading: Reading, config: NetworkConfig, modules: dict[str, Any], distribution: Distribution | None
+) -> Network:
+    if not modules.keys() & set(user_modules.PARTS):
+        return BuiltinNetwork(reading, config, distribution)
+    network: Network
+    if "network" not in modules:
+        network = user_modules.MixedNetwork(reading, config, distribution, modules, role)
+        last_part, last = "head", network.head
+    elif modules.keys() & {"encoder", "head"}:
+        raise UsageError(f"{role}.network replaces the whole network. Drop it, or drop {role}.encoder and {role}.head.")
+    else:
+        outputs = 1 if distribution is None else distribution.width
+        last_part = "network"
+        last = user_modules.instantiate(modules, role, last_part, user_modules.input_shapes(reading), outputs)
+        network = user_modules.UserNetwork(reading, last, config.normalize_obs, distribution)
+    if last is not None and isinstance(distribution, Gaussian) and distribution.std_param is None:
+        is_new = last is not modules[last_part]  # An instance may be trained already.
+        if is_new or distribution.init_std != 1:
+            user_modules.initialise_std(network, last)
+    return network

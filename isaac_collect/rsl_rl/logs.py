@@ -1,0 +1,134 @@
+"""Reports an iteration through the runner's own logger, in the form that its version of rsl_rl expects."""
+
+import importlib
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from isaac_collect.envs.sims.internals import replaced
+
+_RECENT_EPISODES = 100  # as in rsl_rl
+
+
+@dataclass
+class Report:
+    iterations: range
+    iteration: int
+    collect_time: float
+    learn_time: float
+    losses: dict[str, float]  # under rsl_rl 5's names
+    learning_rate: float
+    action_std: float
+    episodes: dict[str, list[float]]  # those that ended, under the names of rsl_rl 5's buffers
+    terms: dict[str, float]
+    images: Any
+    rnd_weight: float | None = None
+
+
+class Logs:
+    """For rsl_rl 3.2 to 5."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+
+    @property
+    def folder(self) -> str | None:
+        """None on a rank or in a run that saves nothing."""
+        return None if self._runner.logger.writer is None else self._runner.logger.log_dir
+
+    def first_iteration(self) -> int:
+        return self._runner.current_learning_iteration
+
+    def open(self) -> None:
+        getattr(self._runner.logger, "init_logging_writer", lambda: None)()  # Until 4, its constructor does that.
+
+    def write(self, report: Report) -> None:
+        logger = self._runner.logger
+        for name, values in report.episodes.items():
+            getattr(logger, name).extend(values)
+        self._log(report, report.losses, report.learning_rate, torch.tensor(report.action_std), report.rnd_weight)
+
+    def _log(self, report: Report, *rest: Any) -> None:
+        logger, span = self._runner.logger, report.iterations
+        logger.ep_extras[:] = [report.terms] * bool(report.terms)
+        logger.log(report.iteration, span.start, span.stop, report.collect_time, report.learn_time, *rest)
+
+    def close(self, has_failed: bool) -> None:
+        logger = self._runner.logger
+        if logger.writer is not None:
+            getattr(logger, "abort_logging_writer" if has_failed else "stop_logging_writer", lambda: None)()
+
+
+class Version6Logs(Logs):
+    _BUFFERS = {
+        "rewbuffer": "Training/mean_reward",
+        "erewbuffer": "Rnd/mean_extrinsic_reward",
+        "irewbuffer": "Rnd/mean_intrinsic_reward",
+    }
+
+    def first_iteration(self) -> int:
+        last = self._runner.current_learning_iteration
+        return 0 if last is None else last + 1
+
+    def write(self, report: Report) -> None:
+        runner, logger = self._runner, self._runner.logger
+        logger.length_buffer.extend(report.episodes["lenbuffer"])
+        logger.images.update(report.images)
+        for old, name in self._BUFFERS.items():
+            if old in report.episodes:
+                logger.step_buffers.setdefault(name, deque(maxlen=_RECENT_EPISODES)).extend(report.episodes[old])
+        losses = {name: -x if name == "entropy" else x for name, x in report.losses.items()}
+        stats = {"Optimizer/learning_rate": report.learning_rate, "Model/mean_policy_std": report.action_std}
+        stats |= {} if report.rnd_weight is None else {"Rnd/rnd_weight": report.rnd_weight}
+        for callback in runner.iteration_callbacks:
+            callback(runner, report.iteration, losses, stats)
+        self._log(report, losses, stats)
+
+
+class Version3Logs(Logs):
+    """Until 3.1 the runner logs, from the local variables of its `learn`."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__(runner)
+        self._buffers: defaultdict[str, deque] = defaultdict(lambda: deque(maxlen=_RECENT_EPISODES))
+
+    @property
+    def folder(self) -> str | None:
+        return None if self._runner.disable_logs else self._runner.log_dir
+
+    def open(self) -> None:
+        runner = self._runner
+        runner._prepare_logging_writer()
+        if self.folder is not None:
+            paths = importlib.import_module("rsl_rl.utils").store_code_state(self.folder, runner.git_status_repos)
+            for path in paths if runner.logger_type in ("wandb", "neptune") else ():
+                runner.writer.save_file(path)
+
+    def write(self, report: Report) -> None:
+        for name, values in report.episodes.items():
+            self._buffers[name].extend(values)
+        variables = {
+            "it": report.iteration,
+            "start_iter": report.iterations.start,
+            "tot_iter": report.iterations.stop,
+            "num_learning_iterations": len(report.iterations),
+            "collection_time": report.collect_time,
+            "learn_time": report.learn_time,
+            "loss_dict": {"value_function" if name == "value" else name: x for name, x in report.losses.items()},
+            "ep_infos": [report.terms] * bool(report.terms),
+        }
+        if self.folder is not None:
+            std = torch.tensor([report.action_std])  # `log` reads it from there. No graph may see the attribute change.
+            with replaced(self._runner.alg.policy, "distribution", torch.distributions.Normal(0, std, False)):
+                self._runner.log(variables | self._buffers)
+
+    def close(self, has_failed: bool) -> None:
+        pass
+
+
+def logs_of(runner: Any) -> Logs:
+    if not hasattr(runner, "logger"):
+        return Version3Logs(runner)
+    return Version6Logs(runner) if hasattr(runner.logger, "step_buffers") else Logs(runner)
