@@ -27,7 +27,7 @@ test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 
 .PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
-	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py tests/sims/test_isaac_lab_extensions.py $(ARGS)
+	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py tests/sims/test_isaac_lab_extensions.py tests/sims/test_isaac_lab_rsl_rl.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
 	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py $(ARGS)
@@ -50,10 +50,11 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 
 bench: .venv/.bench bench-sims
-	for name in speed scaling datasets warm_start; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in speed algorithms scaling datasets warm_start; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(ISAAC) -m benchmarks.simulators cartpole cartpole-warp
+	$(ISAAC) -m benchmarks.prefix
 	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
 
 evidence: export OMP_NUM_THREADS=1
@@ -64,6 +65,8 @@ evidence: .venv/.bench .venv-isaaclab/.ready
 	$(BIN)/python -m benchmarks.learning recall hopper report
 	$(BIN)/python -m benchmarks.final_observations
 	$(BIN)/python -m benchmarks.hard_starts
+	$(ISAAC) -m benchmarks.sim_to_real isaac
+	$(BIN)/python -m benchmarks.sim_to_real mirror rnd
 
 # It runs in $(PYTHON) as it is. Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(WHEELS),:$(CURDIR)/.gpu-site)$(if $(PYTHONPATH),:$(PYTHONPATH))

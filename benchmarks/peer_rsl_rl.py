@@ -28,6 +28,12 @@ class RslEnv:
         return self.obs, reward, (terminated | truncated).long(), {"time_outs": truncated, "log": extras.get("log", {})}
 
 
+def model_config(hidden_dims, rnn=None, rnn_hidden_dim=0, rnn_num_layers=1, normalize_obs=False):
+    net = {"class_name": "RNNModel" if rnn else "MLPModel", "hidden_dims": list(hidden_dims), "activation": "elu"}
+    memory = {"rnn_type": rnn, "rnn_hidden_dim": rnn_hidden_dim, "rnn_num_layers": rnn_num_layers}
+    return net | {"obs_normalization": normalize_obs} | (memory if rnn else {})
+
+
 class RslTrainer:
     """The body of rsl_rl's training loop. Its logging and NaN checks are left out, in its favour.
 
@@ -48,10 +54,7 @@ class RslTrainer:
         as_runner=False,
         **ppo,
     ):
-        net = {"class_name": "RNNModel" if rnn else "MLPModel", "hidden_dims": list(hidden_dims), "activation": "elu"}
-        net["obs_normalization"] = normalize_obs
-        if rnn:
-            net |= {"rnn_type": rnn, "rnn_hidden_dim": rnn_hidden_dim, "rnn_num_layers": rnn_num_layers}
+        net = model_config(hidden_dims, rnn, rnn_hidden_dim, rnn_num_layers, normalize_obs)
         config = {
             "num_steps_per_env": steps,
             "obs_groups": obs_groups or {"actor": ["policy"], "critic": ["policy"]},

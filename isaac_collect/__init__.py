@@ -1,6 +1,8 @@
 """Turns a vectorized simulator into training batches without making the simulator wait."""
 
+from isaac_collect.algorithms.distillation import Distillation
 from isaac_collect.algorithms.ppo import PPO
+from isaac_collect.algorithms.rnd import RND
 from isaac_collect.batch import to_torchrl
 from isaac_collect.cli.launcher import train
 from isaac_collect.collect.collector import Collector
@@ -21,9 +23,11 @@ from isaac_collect.version import __version__
 
 __all__ = [
     "PPO",
+    "RND",
     "ActorCritic",
     "CaptureError",
     "Collector",
+    "Distillation",
     "Learner",
     "NonFiniteError",
     "ResetDataset",

@@ -105,3 +105,11 @@ def forked_rng(device: torch.device) -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For building modules on the CPU, without a trace in its global generator."""
+    with forked_rng(torch.device("cpu")):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,6 +1,8 @@
 """What the tests on Isaac Lab and on mjlab share."""
 
 import json
+import subprocess
+import sys
 from collections import deque
 from functools import reduce
 
@@ -10,9 +12,10 @@ from gymnasium.spaces import Box
 from support import Meter, small_policy
 
 import isaac_collect as ic
-from isaac_collect.algorithms.ppo import PPOConfig
 from isaac_collect.cli.main import main
 from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.learners import check_learners
 
 LIMIT = 5  # the step on which half of the envs time out
 INTERNALS = [
@@ -169,11 +172,42 @@ def metrics(folder):
 
 
 def build_from(settings):
-    """Converted settings must make a real policy and PPO config."""
-    policy = settings["policy"]
-    groups = {"policy", *(name for names in policy.get("obs_groups", {}).values() for name in names)}
-    obs = {(name,): Field((4,), torch.float32) for name in groups}
-    if "cnn" in policy["actor"]:
-        obs[policy.get("obs_groups", {}).get("actor", ["policy"])[-1],] = Field((3, 100, 100), torch.float32)
-    ic.ActorCritic(EnvSpec(obs, Box(-1, 1, (2,)), torch.device("cpu")), **policy)
-    PPOConfig.from_settings(settings["ppo"])
+    """Converted settings must make a real config, and real policies."""
+    defaults = TrainConfig().to_dict()
+    config = TrainConfig.from_dict(
+        defaults | {k: defaults[k] | x if isinstance(x, dict) else x for k, x in settings.items()}
+    )
+    check_learners(config)
+    for policy in filter(None, (config.policy, config.teacher_policy)):
+        groups = {"policy", *(name for names in (policy.get("obs_groups") or {}).values() for name in names)}
+        obs = {(name,): Field((4,), torch.float32) for name in groups}
+        if "cnn" in policy["actor"] or "cnn_cfg" in policy["actor"].get("model", ()):
+            obs[(policy["obs_groups"] or {}).get("actor", ["policy"])[-1],] = Field((3, 100, 100), torch.float32)
+        ic.ActorCritic(EnvSpec(obs, Box(-1, 1, (2,)), torch.device("cpu")), **policy)
+
+
+def assert_a_custom_config_runs(agent, vec_env, task_words, folder):
+    """It passes `warmup`, and acts as rsl_rl's models do with their weights. `agent` is the config as a dict."""
+    from rsl_rl.runners import OnPolicyRunner
+
+    for model in (agent["actor"], agent["critic"]):  # as the simulators' scripts do
+        for name in [
+            name for name, x in model.items() if x is None or (name.startswith("rnn") and not model["rnn_type"])
+        ]:
+            del model[name]
+    theirs = OnPolicyRunner(vec_env, agent, None, "cpu")
+    theirs.alg.get_policy().update_normalization(vec_env.get_observations())
+    torch.save(theirs.alg.save(), folder / "model.pt")
+    words = *task_words, "num_envs=2", "num_steps_per_env=2", f"init_from={folder / 'model.pt'}"
+    run("warmup", *words)
+    run("train", *words, "iterations=0", f"run_dir={folder / 'run'}")
+    obs, policy = vec_env.get_observations(), ic.load_policy(folder / "run")
+    assert policy.actor.has_user_code
+    torch.testing.assert_close(policy.actor.step(obs, None)[0], theirs.get_inference_policy()(obs), atol=1e-5, rtol=0)
+
+
+def prefixed(folder, *words):
+    command = [sys.executable, "-m", "isaac_collect.rsl_rl", *words]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0 and "runs this learn()" in done.stdout, done.stdout[-2000:] + done.stderr[-4000:]
+    return next(folder.glob("logs/rsl_rl/*/*/params")).parent

@@ -31,7 +31,7 @@ UNUSUAL = {
 
 def load(policy, actor, critic, path):
     torch.save({"actor_state_dict": actor.state_dict(), "critic_state_dict": critic.state_dict()}, path)
-    RslRlCheckpoint(str(path)).load_into(policy)
+    RslRlCheckpoint(str(path), {}).load_into(policy)
     return policy
 
 
@@ -82,6 +82,7 @@ def test_an_update_equals_rsl_rls_on_the_same_rollout(mode, rnn, value_loss_coef
         {"output_channels": [5, 3], "kernel_size": [3, 2], "stride": [2, 1], "activation": "tanh"},
         {"output_channels": [4], "kernel_size": 3, "stride": 2, "padding": "reflect", "norm": "layer"},
         {"output_channels": [4], "kernel_size": 2, "stride": 1, "dilation": 2, "max_pool": True, "global_pool": "avg"},
+        {"output_channels": [4, 3], "kernel_size": 3, "stride": 1, "norm": "batch"},
     ],
 )
 def test_the_cnn_equals_rsl_rls_on_scaled_channels_first_images(cnn, tmp_path):
@@ -92,6 +93,9 @@ def test_the_cnn_equals_rsl_rls_on_scaled_channels_first_images(cnn, tmp_path):
     noise = {"class_name": "GaussianDistribution"}
     actor = CNNModel(obs, groups, "actor", 2, [8], cnn_cfg=dict(cnn), distribution_cfg=noise)
     critic = CNNModel(obs, groups, "critic", 1, [8], cnn_cfg=dict(cnn))
+    for model in (actor, critic):
+        model(obs)  # moves the statistics of a batch norm
+        model.eval()
     policy = load(small_policy(env, cnn=cnn, obs_groups=groups), actor, critic, tmp_path / "model.pt")
     torch.testing.assert_close(policy.actor.step(env.obs, None)[0], actor(obs))
     torch.testing.assert_close(policy.critic.step(env.obs, None)[0], critic(obs)[:, 0])

@@ -63,9 +63,8 @@ def test_our_defaults_are_rsl_rls():
 
     theirs = inspect.signature(PPO).parameters
     ours = vars(PPOConfig())
-    assert ours == {name: theirs[name].default for name in ours if name != "joint_grad_norm"} | {
-        "joint_grad_norm": False
-    }
+    assert not ours.pop("joint_grad_norm")
+    assert ours == {name: theirs[name].default for name in ours}
 
 
 @pytest.mark.parametrize("mode", ["stored values", "its own values"])
@@ -102,10 +101,9 @@ OLD_AGENT = {
 }
 
 
-def test_an_old_agent_config_converts_and_what_we_lack_is_named():
-    with pytest.raises(ic.UsageError, match="RND.*ppo.rnd_cfg=null"):
-        convert(OLD_AGENT)
-    settings = convert(OLD_AGENT, {"ppo": {"rnd_cfg": None}})
+def test_an_old_agent_config_converts():
+    settings = convert(OLD_AGENT)
+    assert settings["ppo"].pop("rnd_cfg") == {"weight": 1.0}
     assert settings["policy"]["actor"] == {"hidden_dims": [9], "rnn": "gru", "normalize_obs": True}
     assert settings["policy"]["obs_groups"] == {"actor": ["policy"], "critic": ["policy", "extra"]}
     assert (settings["policy"]["init_std"], settings["ppo"], settings["num_steps_per_env"]) == (0.5, {"gamma": 0.9}, 12)

@@ -44,12 +44,15 @@ elif __name__ == "__main__":
     def iterate_and_save(trainer):
         result = iterate(trainer)
         steps = trainer.collector._batch["steps"]
-        rows.update(steps["reset_row"].flatten().tolist())
+        rows.update(steps.get("reset_row", torch.zeros(0)).flatten().tolist())
         shared = {"policy": trainer.policy.state_dict(), "optimizer": trainer.algorithm.state_dict()["optimizer"]}
+        shared |= {name: learner.state_dict().get("model") for name, learner in trainer.learners.items()}
         torch.save({"shared": shared, "rows": rows, "actions": steps["action"]}, f"rank{rank}.pt")
         return result
 
     Trainer.run_iteration = iterate_and_save
+    if sys.argv[1:2] == ["words"]:
+        raise SystemExit(main(["train", *sys.argv[2:]]))
     np.savez(f"rows{rank}.npz", **starts(9))
     sizes = ["num_envs=6", "num_steps_per_env=4", "iterations=3", "policy.hidden_dims=[8]", "policy.rnn_hidden_dim=4"]
     options = [

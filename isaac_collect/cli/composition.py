@@ -60,9 +60,11 @@ class Loader(ConfigLoaderImpl):
 
     def _is_choice(self, name: str | None, word: str, search_path: list[str]) -> bool:
         sign, key, text = split(word)
-        options = (
-            [] if "." in key else self.get_group_options(key.partition("@")[0], config_name=name, overrides=search_path)
-        )
+        group = key.partition("@")[0]
+        # Asking for the options reads the whole config again. Only the user's can widen the search path.
+        if "." in key or not (name or search_path or self.repository.group_exists(group)):
+            return False
+        options = self.get_group_options(group, config_name=name, overrides=search_path)
         if not options or sign == "~" or key not in TrainConfig.__dataclass_fields__:
             return bool(options)
         return set(str(text).split(",")) <= set(options)  # Otherwise it is a value, such as a task's name.

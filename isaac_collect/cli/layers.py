@@ -72,6 +72,7 @@ def resolved(settings: Settings, *keys: str) -> Settings:
         plain["final_obs"] = "off"
     paths = [
         (plain, "init_from"),
+        (plain, "teacher"),
         (_group(plain, "resets"), "path"),
         *[(plain, "agent")] * is_agent_file(plain.get("agent")),
     ]

@@ -1,27 +1,29 @@
 """From what the user has given to a config. From the weakest: our defaults, the task's, `init_from`'s, the user's."""
 
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from isaac_collect.cli.composition import CONFIGS
 from isaac_collect.cli.layers import Given, Settings, add_layer, resolved, shipped
 from isaac_collect.cli.words import literal
-from isaac_collect.compat.agent_config import DROPPABLE, convert
+from isaac_collect.compat.agent_config import convert
 from isaac_collect.compat.agent_file import is_agent_file, read_agent_file
 from isaac_collect.devices import rank_device
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
 from isaac_collect.learn.gradient_step import LOWEST_RATE
-from isaac_collect.policy.actor_critic import complete_settings
+from isaac_collect.policy.actor_critic import complete_settings, default_settings
 from isaac_collect.policy.protocol import ROLES
 from isaac_collect.tasks.registry import find_task
 from isaac_collect.training import trust
-from isaac_collect.training.config import TrainConfig, learner_sections, section_of
-from isaac_collect.training.init_from import checkpoint_file, open_weights, run_of
-from isaac_collect.training.learners import is_ppo
+from isaac_collect.training.config import ALGORITHMS, TrainConfig, learner_sections, section_of
+from isaac_collect.training.init_from import OurCheckpoint, checkpoint_file, open_weights, run_of
+from isaac_collect.training.learners import family_of
 from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.training.teacher import ACTOR_ONLY
 
-_FIXED_FOR_A_RUN = ("task", "policy", "agent", "algorithm", "init_from", "run_dir")
+_FIXED_FOR_A_RUN = ("task", "policy", "agent", "algorithm", "init_from", "teacher", "teacher_policy", "run_dir")
 _OF_THE_TASK = ("task", "imports", "agent", "presets", "env", "sim")
 
 
@@ -37,11 +39,19 @@ def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | No
     )
     check_count("num_envs", early["num_envs"])  # before a simulator takes its time to start
     layers = [*_task_layers(early, given), inherited] if early["task"] or not env else []
+    of_the_task: Settings = reduce(add_layer, layers, {})
+    family = family_of(given.get("algorithm", of_the_task.get("algorithm", "ppo")))
     if init_from:
         init_from = checkpoint_file(init_from, checkpoint)
-        layers.append(_layer_of_weights(init_from, given.on_top_of(*layers, complete=False), given))
+        layers.append(_layer_of_weights(init_from, given.on_top_of(*layers, complete=False), given, family))
+    if family == "distillation":
+        layers.append({"policy": ACTOR_ONLY, "final_obs": "off"})
     settings = _finished(add_layer(defaults, given.on_top_of(*layers)), given, env) | {"init_from": init_from}
     _complete_cnns(settings["policy"])
+    if family == "distillation":
+        settings |= _about_the_teacher(settings, of_the_task, given)
+    elif settings["teacher"] or given.get("teacher_policy"):
+        raise UsageError("Only distillation has a teacher. Add algorithm=distillation, or drop teacher=.")
     return _config(settings, given)
 
 
@@ -91,20 +101,43 @@ def _task_of_the_base_run(init_from: str, given: Given) -> Settings:
     if base["task"] is None or given.get("task", base["task"]) != base["task"]:
         return {}
     inherited = literal({key: base[key] for key in (*_OF_THE_TASK, "extras", "clip_actions") if key in base})
+    if base.get("teacher") and not given.get("teacher"):  # Its agent config would ask for a teacher again.
+        inherited.pop("agent", None)
     user = {key: value for key, value in given.merged().items() if key in _OF_THE_TASK}
     trust.check_config(add_layer(inherited, user), run.path, user)
     return inherited
 
 
-def _layer_of_weights(path: str, chosen: Settings, given: Given) -> Settings:
+def _layer_of_weights(path: str, chosen: Settings, given: Given, family: str | None) -> Settings:
     """`chosen` is what the task and the user have set."""
     weights = open_weights(
         path, [*(given.get("imports") or ()), *trust.modules_of(chosen.get("policy"))], chosen.get("policy", {})
     )
     layer = {"policy": literal(weights.policy_settings())}
+    if family != "ppo":
+        return layer
     # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
     rate = weights.learning_rate or (LOWEST_RATE if chosen.get("ppo", {}).get("schedule") != "fixed" else None)
     return layer | ({"ppo": {"learning_rate": rate}} if rate else {})
+
+
+def _about_the_teacher(settings: Settings, of_the_task: Settings, given: Given) -> Settings:
+    """What an rsl_rl checkpoint does not reveal, such as the activation, comes from the task's agent config."""
+    if not settings["teacher"]:
+        raise UsageError("Distillation needs a teacher. Add teacher=<a run, or rsl_rl's model_<n>.pt>.")
+    if settings["policy"]["critic"] is not False:
+        raise UsageError("A student has no critic. Drop the policy.critic settings.")
+    path, user = checkpoint_file(settings["teacher"], None), {"policy": given.get("teacher_policy") or {}}
+    assumed = {"policy": of_the_task.get("teacher_policy") or of_the_task.get("policy", {})}
+    chosen = add_layer(assumed, user)["policy"]
+    weights = open_weights(path, [*settings["imports"], *trust.modules_of(chosen)], chosen, "teacher")
+    layers = [
+        {} if isinstance(weights, OurCheckpoint) else assumed,
+        {"policy": literal(weights.policy_settings())},
+        user,
+    ]
+    policy = resolved(reduce(add_layer, layers, {"policy": default_settings()}))["policy"]
+    return {"teacher": path, "teacher_policy": policy | ACTOR_ONLY}
 
 
 def check_keys(given: Given, known: Settings) -> None:
@@ -115,7 +148,10 @@ def check_keys(given: Given, known: Settings) -> None:
     )
     sections = learner_sections(learners)
     known = known | {name: {} for name in sections}
-    paths = [*known, *(f"{group}.{name}" for group in ("resets", "wandb", "ppo", "policy") for name in known[group])]
+    paths = [
+        *known,
+        *(f"{group}.{name}" for group in ("resets", "wandb", *ALGORITHMS, "policy") for name in known[group]),
+    ]
     for layer in (*given.files, given.typed):
         for key in [key for key in layer if key not in known and section_of(key) in sections]:  # MyClass.name=
             layer[section_of(key)] = layer.pop(key)
@@ -148,14 +184,12 @@ def _finished(merged: Settings, given: Given, env: Env | None) -> Settings:
 
 
 def _config(settings: Settings, given: Given) -> TrainConfig:
-    for name in DROPPABLE:  # null switches off that part of an agent config
-        if settings["ppo"].pop(name, None) is not None:
-            raise UsageError(f"isaac_collect lacks {name}. Set ppo.{name}=null, or leave it out.")
-    config, of_ppo = TrainConfig.from_dict(settings), given.typed.get("ppo")
-    if of_ppo and not is_ppo(config.algorithm):
-        name, section = next(iter(of_ppo)), section_of(config.algorithm)
+    config = TrainConfig.from_dict(settings)
+    for other in (name for name in ALGORITHMS if given.typed.get(name) and name != family_of(config.algorithm)):
+        name, section = next(iter(given.typed[other])), section_of(config.algorithm)
         raise UsageError(
-            f"{config.algorithm} does not derive from ic.PPO, so ppo.{name} has no effect. Use {section}.{name}=."
+            f"{config.algorithm} does not derive from ic.{ALGORITHMS[other].__name__}, so {other}.{name} has no "
+            f"effect. Use {section}.{name}=."
         )
     return config
 

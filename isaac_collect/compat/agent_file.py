@@ -14,8 +14,11 @@ _MOST_BYTES = 2**20
 class _Loader(yaml.SafeLoader):
     """Also reads the two of Python's tags that such a file has. A function stays a name."""
 
+    def construct_tuple(self, node: Any) -> list[Any]:
+        return self.construct_sequence(node)
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
+
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[\d.]+[eE][-+]?\d+$"), None)  # a typed 1e-3
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", lambda loader, name, node: name)
 

@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from isaac_collect.algorithms.distillation import DistillationConfig
 from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.compat.rsl_rl_extensions import extensions_of
 from isaac_collect.errors import UsageError
 
 OPTIMIZERS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in ("Adam", "AdamW", "SGD", "RMSprop")}
+_CONFIGS: dict[str, Any] = {"PPO": PPOConfig, "Distillation": DistillationConfig}
 _MOMENTS = {"sgd": {}, "rmsprop": {"square_avg": "exp_avg_sq"}}  # torch's names -> ours
 _ADAMS_MOMENTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
 _ONLY_SPEED = ("lr", "params", "foreach", "fused", "capturable", "initial_lr", "param_names")
 _TRAINING = ("act", "process_env_step", "compute_returns", "update", "reduce_parameters")
 _OTHER_ARGUMENTS = (
     *("actor", "critic", "policy", "storage", "device", "multi_gpu_cfg", "grad_reduce_bucket_mb"),
-    *("rnd_cfg", "symmetry_cfg", "kwargs"),
+    *("student", "teacher", "rnd_cfg", "symmetry_cfg", "kwargs"),
 )
 _HOW_TO_PORT = (
     "Port it: derive a class from ic.PPO, override prepare(batch) or loss(minibatch), and name it with "
@@ -26,33 +29,43 @@ _HOW_TO_PORT = (
 )
 
 
-def check_class(kind: type, is_ported: bool = False) -> None:
-    """We run in place of its training methods. Its constructor, `save` and `load` are its own business."""
+def check_class(kind: type, is_ported: bool = False) -> str:
+    """Returns the name of rsl_rl's class that it derives from. We run in place of its training methods.
+
+    Its constructor, `save` and `load` are its own business.
+    """
     stock = next((base for base in kind.__mro__ if base.__module__.startswith("rsl_rl.")), None)
-    if stock is None or stock.__name__ != "PPO":
+    if stock is None or stock.__name__ not in _CONFIGS:
         raise UsageError(f"isaac_collect cannot stand in for the algorithm {kind.__name__}. {_HOW_TO_PORT}")
     if is_ported:
-        return
+        return stock.__name__
     if own := [name for name in _TRAINING if getattr(kind, name, None) is not getattr(stock, name, None)]:
         raise UsageError(f"{kind.__name__} has its own {' and '.join(own)}, which would not run. {_HOW_TO_PORT}")
-    known = (*PPOConfig.__dataclass_fields__, *_OTHER_ARGUMENTS)
+    known = (*_CONFIGS[stock.__name__].__dataclass_fields__, *_OTHER_ARGUMENTS)
     if added := [name for name in inspect.signature(stock).parameters if name not in known]:
         raise UsageError(
             f"The installed rsl_rl's {stock.__name__} takes {', '.join(added)}, so it is a fork or a newer version, "
             f"whose changes would not run. {_HOW_TO_PORT}"
         )
+    return stock.__name__
 
 
-def settings_of(algorithm: Any) -> dict[str, Any]:
+def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
     """Read from the object, so that they include what a script has changed. The learning rate is left out."""
     if patched := [name for name in _TRAINING if name in vars(algorithm) and name != "act"]:
         raise UsageError(f"The algorithm's {patched[0]} has been replaced, and would not run. {_HOW_TO_PORT}")
-    names = [name for name in PPOConfig.__dataclass_fields__ if name != "learning_rate" and hasattr(algorithm, name)]
-    settings = {name: getattr(algorithm, name) for name in names}
+    names = [name for name in _CONFIGS[stock].__dataclass_fields__ if name != "learning_rate"]
+    settings = {name: getattr(algorithm, name) for name in names if hasattr(algorithm, name)}
+    settings["optimizer"] = kind_of(algorithm.optimizer)
+    if stock == "Distillation":
+        if algorithm.loss_fn not in (nn.functional.mse_loss, nn.functional.huber_loss):
+            raise UsageError("The algorithm's loss_fn has been replaced, and would not run. Use mse or huber.")
+        loss_type = algorithm.loss_fn.__name__.removesuffix("_loss")
+        return settings | {"loss_type": loss_type, "max_grad_norm": settings["max_grad_norm"] or None}
     if settings["desired_kl"] is None:
         settings["schedule"] = "fixed"
     # rsl_rl 3 has one module for both networks, and clips its gradient as a whole.
-    return settings | {"optimizer": kind_of(algorithm.optimizer), "joint_grad_norm": hasattr(algorithm, "policy")}
+    return settings | {"joint_grad_norm": hasattr(algorithm, "policy")} | extensions_of(algorithm)
 
 
 @cache
@@ -73,9 +86,11 @@ def kind_of(optimizer: Any) -> str:
     return name.lower()
 
 
-def check_parameters(optimizer: Any, model: nn.Module) -> None:
+def check_parameters(optimizer: Any, *models: nn.Module) -> None:
+    """After the trained model come those that rsl_rl's optimizer may hold without training them."""
     theirs = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-    if theirs != {id(p) for p in model.parameters() if p.requires_grad}:
+    trained, *others = ({id(p) for p in model.parameters() if p.requires_grad} for model in models)
+    if not trained <= theirs <= trained.union(*others):
         raise UsageError(
             "rsl_rl's optimizer does not hold just the models' trainable parameters. "
             "Register each one in a model, and freeze those that should not train with requires_grad_(False)."

@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,8 +40,6 @@ _LEAST_PLAIN_STD = 0.05  # The bias of a deviation stays near init_std, and that
 
 
 def _load(path: str) -> dict[str, Any]:
-    if not Path(path).is_file():
-        raise UsageError(f"init_from={path} does not exist. Name a run, its checkpoint, or rsl_rl's model_<n>.pt.")
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
@@ -63,7 +60,7 @@ def _their_tensors(saved: dict[str, Any], path: str) -> dict[str, Tensor]:
             for name, x in saved.get(key, {}).items()
         }
         return {**saved["model_state_dict"], **separate}
-    for models in (ROLES, ("student",)):
+    for models in (ROLES, ("student", "teacher"), ("student",)):
         if all(f"{model}_state_dict" in saved for model in models):
             return {f"{model}.{name}": x for model in models for name, x in saved[f"{model}_state_dict"].items()}
     raise UsageError(f"{path} is not a checkpoint of ours, nor of rsl_rl's PPO. Name one of those.")
@@ -86,18 +83,23 @@ def _under_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class RslRlCheckpoint:
-    """Of a distillation checkpoint, only the student is taken, as the actor."""
+    """A distillation checkpoint gives only an actor: its student for `init_from`, and its teacher for `teacher`."""
 
-    def __init__(self, path: str, chosen: Mapping[str, Any]) -> None:
+    def __init__(self, path: str, chosen: Mapping[str, Any], key: str = "init_from") -> None:
         """Where the policy's `chosen` settings name a model class of rsl_rl's, its weights keep their names."""
         saved = _load(path)
         theirs = _their_tensors(saved, path)
         self.path, self.is_student = path, any(name.startswith("student") for name in theirs)
-        self.roles, self._chosen = ("actor",) if self.is_student else ROLES, chosen
+        self._is_teacher = key == "teacher"
+        if self._is_teacher and self.is_student:
+            own = {name: x for name, x in theirs.items() if not name.startswith(("student", "memory_s"))}
+            theirs = {re.sub("^memory_t", "memory_a", re.sub("^teacher", "actor", name)): x for name, x in own.items()}
+            self.is_student = False
+        self.roles, self._chosen = ("actor",) if self.is_student or self._is_teacher else ROLES, chosen
         self._as_is = tuple(role for role in self.roles if (chosen.get(role) or {}).get("model"))
         self.weights: dict[str, Tensor] = {}
         self._parameters: set[str] = set()
-        unused = ("teacher", "memory_t", "critic") if self.is_student else ()
+        unused = () if "critic" in self.roles else ("teacher", "memory_t", "critic", "memory_c")
         used = {name: x for name, x in theirs.items() if not name.startswith(unused)}
         for role in self.roles:
             if role in self._as_is:
@@ -138,6 +140,8 @@ class RslRlCheckpoint:
             return settings
         if _STD in self.weights or _LOG_STD in self.weights:
             return settings | {"state_dependent_std": False, "std_type": "scalar" if _STD in self.weights else "log"}
+        if self._chosen.get("distribution") == "beta":
+            return settings
         if "std_type" not in self._chosen:
             self._check_std_is_plain()
         return settings | {"state_dependent_std": True}
@@ -164,12 +168,12 @@ class RslRlCheckpoint:
             "log, so set policy.std_type to scalar or log, as it was trained."
         )
         if not biases or not (biases[-1].chunk(2)[-1] > _LEAST_PLAIN_STD).all():
-            raise UsageError(f"{doubt} An actor with a Beta distribution, or with none, cannot be imported.")
+            raise UsageError(f"{doubt} For a Beta distribution, set policy.distribution=beta.")
         warnings.warn(f"{doubt} Its weights look like scalar, which is used.", stacklevel=2)
 
     def load_into(self, policy: ActorCritic) -> None:
         ours = policy.state_dict()
-        self._parameters = {name for name, _ in policy.named_parameters(remove_duplicate=False)}
+        self._parameters = {name for name, p in policy.named_parameters(remove_duplicate=False) if p.requires_grad}
         kept = {name: x for name, x in ours.items() if not name.startswith(self.roles)}
         state = self._with_std_for(policy.actor.distribution) | kept
         for name in sorted(ours.keys() | state.keys()):
@@ -199,7 +203,7 @@ class RslRlCheckpoint:
             raw = state.pop(_LOG_STD if gaussian.log else _STD)
         else:
             raw = state.pop(_STD).clamp(min=1e-30).log() if gaussian.log else state.pop(_LOG_STD).exp()
-        if not torch.equal(raw, raw.clamp(*gaussian.bounds)):
+        if not self._is_teacher and not torch.equal(raw, raw.clamp(*gaussian.bounds)):
             warnings.warn(
                 f"The deviation in {self.path} lies outside policy.std_range, and is clamped to it.", stacklevel=3
             )
@@ -207,7 +211,7 @@ class RslRlCheckpoint:
 
     def optimizer_state(self) -> dict[str, Any]:
         """In our optimizer's form. Empty unless the file has Adam's moments for just these parameters."""
-        names = [name for name in self.weights if name in self._parameters or name == _LOG_STD]
+        names = [name for name in self.weights if (_STD if name == _LOG_STD else name) in self._parameters]
         entries = [self._optimizer_state[index] for index in sorted(self._optimizer_state)]
         if [getattr(entry.get("exp_avg"), "shape", None) for entry in entries] != [
             self.weights[n].shape for n in names

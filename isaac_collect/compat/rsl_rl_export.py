@@ -9,6 +9,7 @@ from torch import Tensor
 from isaac_collect.compat.rsl_rl_algorithm import OPTIMIZERS, write_optimizer
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.policy.beta import Beta
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.network import BuiltinNetwork
 from isaac_collect.policy.protocol import networks_of
@@ -52,7 +53,9 @@ def _check_is_stock(role: str, network: Any) -> None:
     images = network.reading.images
     obstacles = {
         "modules of your own": type(network) is not BuiltinNetwork,
-        "a distribution that is not Gaussian": not isinstance(network.distribution, Gaussian | None),
+        "a distribution that is neither Gaussian nor Beta": not isinstance(
+            network.distribution, Gaussian | Beta | None
+        ),
         "one-hot observations": network.reading.one_hot,
         "both images and memory": images and network.recurrent,
         "an image that is not [C, H, W] in floats": any(

@@ -8,6 +8,10 @@ _NAMES = {
     "value_loss": ["Loss/value", "Loss/value_function"],  # the second until rsl_rl 3
     "surrogate_loss": ["Loss/surrogate"],
     "entropy": ["Loss/entropy"],
+    "symmetry_loss": ["Loss/symmetry"],
+    "behavior_loss": ["Loss/behavior"],
+    "rnd/loss": ["Loss/rnd"],
+    "rnd/weight": ["Rnd/weight"],
     "learning_rate": ["Loss/learning_rate"],
     "action_std": ["Policy/mean_std", "Policy/mean_noise_std"],  # the second until rsl_rl 4
     "steps_per_second": ["Perf/total_fps"],

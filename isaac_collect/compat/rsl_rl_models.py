@@ -165,15 +165,17 @@ def their_model(algorithm: Any, name: str) -> Any:
 
 def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, example: Leaves) -> Network:
     """The fast network where that does just what the model does, and otherwise the model as it is."""
-    model, is_version_3, acts = their_model(algorithm, name), hasattr(algorithm, "policy"), name in ("actor", "student")
+    model, is_version_3, acts = their_model(algorithm, name), hasattr(algorithm, "policy"), name != "critic"
     reading = _reading(spec, groups)
     example = {key: finite(x[:2].clone()) for key, x in example.items()}
     parts = _parts_of_version_3(model, name, spec) if is_version_3 else _parts_of(model)
     if parts and parts.are_stock() and set(parts.cnns) == {key[0] for key in reading.images}:
         shared = SharedNetwork(reading, parts)
-        call = model if not is_version_3 else model.act_inference if acts else model.evaluate
+        call = model if not is_version_3 else model.act_inference if name in ("actor", "student") else model.evaluate
         if _agree(shared, model, call, example):
             return shared
+    if is_version_3 and name in ("student", "teacher"):
+        raise UsageError(f"{type(model).__name__} changes rsl_rl 3's {name}. isaac_collect runs that from rsl_rl 5 on.")
     if is_version_3:  # The user's code may read any group.
         return Version3Network(_reading(spec, spec.groups), model, spec.action.shape[0] if acts else None)
     return ModelNetwork(reading, model, example)
@@ -197,7 +199,9 @@ def _parts_of_version_3(policy: Any, name: str, spec: EnvSpec) -> _Parts | None:
     if overrides(policy, *_VERSION_3_METHODS, *_FIXED_IN_VERSION_3) or not hasattr(policy, f"{name}_obs_normalizer"):
         return None
     gaussian = None
-    if name in ("actor", "student"):
+    if name == "teacher":
+        gaussian = Gaussian(spec.action.shape, 1.0, False, False, (1e-6, 1e6)).requires_grad_(False)
+    elif name != "critic":
         is_log = policy.noise_std_type == "log"
         parameter = getattr(policy, "log_std" if is_log else "std", None)
         gaussian = Gaussian(spec.action.shape, 1.0, is_log, parameter is None, (1e-6, 1e6))

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from isaac_collect.graphs.journal import generator_id, storage_id, tensors_in
+from isaac_collect.graphs.journal import generator_id, leaves_in, storage_id, tensors_in
 from isaac_collect.graphs.replay import Replay
 from isaac_collect.graphs.rules import PythonRules, caller, objection, refusal
 
@@ -75,7 +74,7 @@ class Recording(TorchDispatchMode):
 
     def _sign(self, op: Any, arguments: Any) -> _Signature:
         signature = _Signature(op, [], [], caller())
-        for leaf in tree_leaves(arguments):
+        for leaf in leaves_in(arguments):
             if isinstance(leaf, torch.Generator):
                 signature.values.append(generator_id(leaf))
             elif not isinstance(leaf, Tensor):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from isaac_collect.graphs.saved import Saved
 
@@ -20,8 +19,15 @@ def generator_id(generator: Any) -> int:
     return generator._cdata
 
 
+def leaves_in(tree: Any) -> list[Any]:
+    """Of an op's arguments or results. torch's own `tree_leaves` would take a third of a capture's time."""
+    if not isinstance(tree, tuple | list | dict):
+        return [tree]
+    return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves_in(part)]
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves_in(tree) if isinstance(leaf, Tensor)]
 
 
 def written_by(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from isaac_collect.graphs.journal import storage_id, tensors_in
+from isaac_collect.graphs.journal import leaves_in, storage_id, tensors_in
 
 _POOLED_BYTES = 2**16  # Intermediate results from this size on are freed after their last use, as in a graph's pool.
 
@@ -59,7 +59,7 @@ class Replay:
             if x.untyped_storage().nbytes() >= _POOLED_BYTES:
                 self._pooled[storage_id(x)] = StorageWeakRef(x.untyped_storage())
             outputs.append((position, self._pin(x)))
-        read = [leaf for leaf in tree_leaves(pinned) if isinstance(leaf, _Pooled)]
+        read = [leaf for leaf in leaves_in(pinned) if isinstance(leaf, _Pooled)]
         self._calls.append(_Call(op, pinned, outputs, torch.is_grad_enabled(), bool(read)))
         for part in (*read, *(output for _, output in outputs if isinstance(output, _Pooled))):
             self._last_use[part.storage] = self._calls[-1]

@@ -1,9 +1,9 @@
 """Epochs of minibatch gradient descent on a batch, as graphs. An algorithm adds `prepare` and `loss`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,10 +24,11 @@ from isaac_collect.errors import (
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
 from isaac_collect.learn.alarms import Alarms
-from isaac_collect.learn.gradient_step import AdaptiveRate, GradientStep, Statistics
+from isaac_collect.learn.gradient_step import AdaptiveRate, GradientStep, Loss, Statistics
 from isaac_collect.learn.inputs import BatchInputs
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.optimizer import OPTIMIZERS, FlatOptimizer
+from isaac_collect.learn.settings import Settings
 from isaac_collect.policy.protocol import networks_of
 from isaac_collect.policy.rnn.choice import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
@@ -35,7 +36,7 @@ from isaac_collect.tensors import snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerConfig:
+class LearnerConfig(Settings):
     num_learning_epochs: int = 5
     num_mini_batches: int = 4
     learning_rate: float = 1e-3
@@ -43,12 +44,6 @@ class LearnerConfig:
     joint_grad_norm: bool = False  # clip the gradient as a whole, and not the actor's and the critic's apart
     optimizer: str = "adam"
     use_mixed_precision: bool = False  # bf16 matmuls in the update
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        for name in settings:
-            check_choice(f"{cls.__name__.removesuffix('Config')} setting", name, (f.name for f in fields(cls)))
-        return cls(**settings)
 
     def __post_init__(self) -> None:
         check_count("num_learning_epochs", self.num_learning_epochs)
@@ -76,7 +71,7 @@ class Learner:
 
     _config_class: type[LearnerConfig] = LearnerConfig
     _stream = "learner"  # names the random stream that shuffles
-    _not_captured = (
+    _not_captured: tuple[str, ...] = (
         "executor",
         "_inputs",
         "_minibatches",
@@ -126,8 +121,7 @@ class Learner:
             FlatOptimizer(
                 self.model, config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
             ),
-            config.num_learning_epochs * minibatches.count,
-            minibatches.passes,
+            *self._steps_and_passes(),
             self._schedule(),
             config.use_mixed_precision,
             self._world_size,
@@ -163,6 +157,7 @@ class Learner:
         given = self._inputs.accept(batch)
         self.capture()
         self._inputs.load(given)
+        self._before_graphs(batch)
         if not self.executor.captures:
             self._gradient.optimizer.bind()
         self._minibatches.shuffle(self._generator)
@@ -179,9 +174,7 @@ class Learner:
                 run(self._backward)
                 dist.all_reduce(self._gradient.shared)
                 run(self._step)
-        if self.model is self.policy:
-            self.policy.version += 1
-            self.policy.update_normalizer(batch, **{"distributed": True} if self._world_size > 1 else {})
+        self._after_graphs(batch)
         return self._alarms.read(self._statistics(), self._gradient.optimizer.learning_rate)
 
     @explaining_memory()
@@ -239,13 +232,28 @@ class Learner:
         self._step()
 
     def _backward(self) -> None:
-        passes = self._minibatches.passes_of(self._inputs.leaves, self._gradient.index)
-        self._gradient.backward(partial(self._compute_loss, passes.pop(0)) for _ in range(len(passes)))
+        self._gradient.backward(self._passes())
 
     def _step(self) -> None:
         self._gradient.apply()
         if self.model is self.policy:
             self.policy.actor.distribution.keep_in_range()
+
+    def _before_graphs(self, batch: TensorDict) -> None:
+        """For work on the batch that a graph cannot hold."""
+
+    def _after_graphs(self, batch: TensorDict) -> None:
+        if self.model is self.policy:
+            self.policy.version += 1
+            self.policy.update_normalizer(batch, **{"distributed": True} if self._world_size > 1 else {})
+
+    def _steps_and_passes(self) -> tuple[int, int]:
+        """The gradient steps of an update, and the passes whose gradients add up to one of them."""
+        return self.config.num_learning_epochs * self._minibatches.count, self._minibatches.passes
+
+    def _passes(self) -> Iterable[Loss]:
+        passes = self._minibatches.passes_of(self._inputs.leaves, self._gradient.index)
+        return (partial(self._compute_loss, passes.pop(0)) for _ in range(len(passes)))
 
     def _loss_is_ours(self) -> bool:
         """Ours reads only what the networks read, and can be split into passes. Another loss may not."""

@@ -31,7 +31,7 @@ class ActorCritic(nn.Module):
     obs_shapes: the shape in which to read an observation, such as {"scan": [1, 17, 11]} for an image, or flat.
     image_channels: "first" or "last". "auto" tells by the shape, and warns if that leaves doubt.
     one_hot: give each choice of a Discrete observation an input.
-    distribution: a module of the user's own, in place of the Gaussian or the categorical one.
+    distribution: "beta" on `action_range`, or the user's module, in place of the Gaussian or the categorical one.
     rsl_rl_algorithm: the config of an rsl_rl PPO subclass whose constructor changes those models.
     """
 
@@ -60,6 +60,8 @@ class ActorCritic(nn.Module):
         image_channels: str = "auto",
         one_hot: bool | None = None,
         distribution: Any = None,
+        learn_std: bool = True,
+        action_range: Sequence[float] = (-1.0, 1.0),
         rsl_rl_algorithm: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
@@ -74,7 +76,7 @@ class ActorCritic(nn.Module):
             cnn=cnn,
         )
         self.obs_groups = _resolve_groups(self.spec, obs_groups or {})
-        noise = NoiseConfig(init_std, std_type, state_dependent_std, std_range, distribution)
+        noise = NoiseConfig(init_std, std_type, state_dependent_std, std_range, distribution, learn_std, action_range)
         own = {role: x for role, x in zip(ROLES, (actor, critic)) if role == "actor" or x is not False}
         keys = {role: self.keys_of(role) for role in own}
         fields = {key: self.spec.obs[key] for names in keys.values() for key in names}
@@ -103,7 +105,9 @@ class ActorCritic(nn.Module):
         raise UsageError("A policy is not called. Use action, memory = policy.actor.step(obs, memory).")
 
     def keys_of(self, role: str) -> list[Key]:
-        return list({key: None for name in self.obs_groups[role] for key in self.spec.obs if _names(name, key)})
+        """Unless `obs_groups` says otherwise, a learner's role reads the group of its name, or else the actor's."""
+        names = self.obs_groups.get(role, [role] if role in self.spec.groups else self.obs_groups["actor"])
+        return list({key: None for name in names for key in self.spec.obs if _names(name, key)})
 
     def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
         """Merge the batch's valid observations into the statistics, which change nowhere else."""
@@ -146,7 +150,7 @@ def _names(name: str, key: Key) -> bool:
 def _resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     groups = {}
     for role, names in given.items():
-        check_choice("key of obs_groups", role, ROLES)
+        check_choice("key of obs_groups", role, (*ROLES, "teacher", "rnd_state"))
         groups[role] = [names] if isinstance(names, str) else list(names)
         if not groups[role]:
             raise UsageError(f"obs_groups gives the {role} nothing to read. List some of {spec.groups}.")

@@ -1,5 +1,6 @@
 """From a network's settings to the network: ours, the user's, a mix of the two, or a model written for rsl_rl."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError, check_choice, check_flag, check_number
 from isaac_collect.policy import user_modules
+from isaac_collect.policy.beta import Beta
 from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
 from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig
 from isaac_collect.policy.reading import Reading
@@ -23,20 +25,33 @@ class NoiseConfig:
     state_dependent_std: bool = False
     std_range: Sequence[float] = (1e-6, 1e6)
     distribution: Any = None
+    learn_std: bool = True
+    action_range: Sequence[float] = (-1.0, 1.0)
 
     def __post_init__(self) -> None:
         check_number("init_std", self.init_std, above=True)
         check_choice("std_type", self.std_type, ("scalar", "log"))
         check_flag("state_dependent_std", self.state_dependent_std)
+        check_flag("learn_std", self.learn_std)
         _check_range("std_range", self.std_range)
+        _check_range("action_range", self.action_range)
+        if self.state_dependent_std and not self.learn_std:
+            raise UsageError("A deviation that depends on the state is always learned. Drop learn_std=false.")
+        if "action_range" in self.changes() and self.distribution != "beta":
+            raise UsageError("action_range is for the Beta distribution. Add distribution=beta, or use clip_actions.")
 
     def build(self, space: Any) -> Any:
+        if self.distribution == "beta":
+            if not isinstance(space, Box) or not 0 < self.action_range[1] - self.action_range[0] < math.inf:
+                raise UsageError("distribution=beta needs continuous actions, and a finite action_range.")
+            return Beta(space.shape, self.action_range)
         if self.distribution is not None:
             return _users_distribution(space, self.distribution)
         if not isinstance(space, Box):
             return Categorical(space)
         limits = max(self.std_range[0], 1e-6), self.std_range[1]
-        return Gaussian(space.shape, self.init_std, self.std_type == "log", self.state_dependent_std, limits)
+        gaussian = Gaussian(space.shape, self.init_std, self.std_type == "log", self.state_dependent_std, limits)
+        return gaussian.requires_grad_(self.learn_std)
 
     def changes(self) -> dict[str, Any]:
         """The settings that differ from the defaults."""
@@ -63,7 +78,7 @@ def build_network(
     """`own` overrides the settings for `both` networks. The `lender`'s CNNs are used in place of new ones."""
     if isinstance(own, Network):
         return own
-    settings = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
+    settings: dict[str, Any] = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
     for name in settings:
         check_choice(f"{role} setting", name, (*asdict(both), *user_modules.SETTINGS, "model"))
     modules = {name: x for name in user_modules.SETTINGS if (x := settings.pop(name, None)) is not None}

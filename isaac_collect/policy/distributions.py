@@ -8,6 +8,8 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
+from isaac_collect.tensors import masked_mean
+
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -43,6 +45,12 @@ class Distribution(Protocol):
         """Called after each optimizer step."""
 
     def describe(self) -> str: ...
+
+
+def action_std_of(distribution: Distribution, params: Tensor, valid: Tensor) -> dict[str, Tensor]:
+    """The statistic for the log, if the distribution has a deviation."""
+    std = distribution.std(params)
+    return {} if std is None else {"action_std": masked_mean(std.mean(-1), valid)}
 
 
 class _SoftWalls(torch.autograd.Function):

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.graphs.compiler import is_fused
 from isaac_collect.policy.reading import Image
+
+_BATCH_NORM_IMAGES = 256
 
 
 class _FusedELU(torch.autograd.Function):
@@ -78,10 +81,7 @@ class CNNConfig:
             for value in self.per_layer(name):
                 check_count(f"cnn.{name}", value)
         for norm in self.per_layer("norm"):
-            if norm not in ("none", "layer"):
-                raise UsageError(
-                    f"cnn.norm={norm} is not supported. Use none or layer: batch norm differs in learning."
-                )
+            check_choice("cnn.norm", norm, ("none", "layer", "batch"))
 
     def per_layer(self, name: str) -> list[Any]:
         if not isinstance(self.output_channels, list | tuple):
@@ -91,6 +91,26 @@ class CNNConfig:
         if len(values) != depth:
             raise UsageError(f"cnn.{name} has {len(values)} entries for {depth} layers. Give one, or one per layer.")
         return values
+
+
+class SteadyBatchNorm(nn.BatchNorm2d):
+    """Always uses its running statistics, so that learning sees the policy that acted. They move once per rollout."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+
+    def update(self, x: Tensor, distributed: bool) -> None:
+        moments = torch.stack([x.double().mean((0, 2, 3)), x.double().square().mean((0, 2, 3))])
+        if distributed:
+            dist.all_reduce(moments)
+            moments /= dist.get_world_size()
+        share = (1 / self.num_batches_tracked.add_(1)).clamp(min=self.momentum)
+        self.running_mean.lerp_(moments[0].float(), share)
+        self.running_var.lerp_((moments[1] - moments[0].square()).clamp(min=0).float(), share)
 
 
 class CNN(nn.Sequential):
@@ -115,8 +135,8 @@ class CNN(nn.Sequential):
                     f"kernels or strides, or set image_channels if {list(image.shape)} has its channels at the other "
                     "end."
                 )
-            if norm == "layer":
-                self.append(nn.LayerNorm([channels, *size]))
+            if norm != "none":
+                self.append(nn.LayerNorm([channels, *size]) if norm == "layer" else SteadyBatchNorm(channels))
             self.append(ACTIVATIONS[config.activation]())
             if max_pool:
                 self.append(nn.MaxPool2d(3, 2, 1))
@@ -126,9 +146,21 @@ class CNN(nn.Sequential):
             size = [1]
         self.output_dim = channels * math.prod(size)
 
-    def forward(self, image: Tensor) -> Tensor:
-        leading = image.shape[: image.dim() - len(self._image.stored)]
+    def _as_planes(self, image: Tensor) -> Tensor:
         x = image.reshape(-1, *self._image.shape)
         x = (x.movedim(-1, -3) if self._image.channels_last else x).reshape(-1, *self._planes)
-        x = x / 255.0 if x.dtype == torch.uint8 else x.float()
-        return super().forward(x).reshape(*leading, self.output_dim)
+        return x / 255.0 if x.dtype == torch.uint8 else x.float()
+
+    def forward(self, image: Tensor) -> Tensor:
+        leading = image.shape[: image.dim() - len(self._image.stored)]
+        return super().forward(self._as_planes(image)).reshape(*leading, self.output_dim)
+
+    @torch.no_grad()
+    def update_batch_norm(self, images: Tensor, distributed: bool) -> None:
+        if any(isinstance(layer, SteadyBatchNorm) for layer in self):
+            # An odd stride, so that the sample is not all from one step of the rollout.
+            x = self._as_planes(images[:: len(images) // _BATCH_NORM_IMAGES | 1])
+            for layer in self:
+                if isinstance(layer, SteadyBatchNorm):
+                    layer.update(x, distributed)
+                x = layer(x)

@@ -18,7 +18,7 @@ from isaac_collect.policy.normalizer import Normalizer
 from isaac_collect.policy.reading import Reading
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
-from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, select
+from isaac_collect.tensors import Key, Leaves, dotted, finite, flatten, nest, select
 
 Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
@@ -105,6 +105,10 @@ class Network(nn.Module):
         if self.normalizer is not None:
             self.normalizer.update(self.vector(obs), valid, distributed)
 
+    def screened(self, obs: Leaves) -> Leaves:
+        """With zeros in place of NaN and infinity, but where this network gives them a meaning."""
+        return {key: x if key in self.takes_nan else finite(x) for key, x in obs.items()}
+
     def describe_input(self, place: int) -> str:
         """Which observation an entry of `vector` is."""
         for key in self.vector_keys:
@@ -181,6 +185,12 @@ class BuiltinNetwork(Network):
 
     def _stages(self) -> list[str]:
         return list(filter(None, self._builtin_stages()))
+
+    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        super().update_normalizer(obs, valid, distributed)
+        for key, cnn in zip(self.image_keys, getattr(self, "cnns", ())):
+            if isinstance(cnn, CNN):
+                cnn.update_batch_norm(obs[key].flatten(0, 1), distributed)
 
     def fresh_memory(self, n: int) -> Leaves:
         return {} if self.rnn is None else self.rnn.fresh_memory(n)

@@ -64,7 +64,7 @@ def build_model(
         find_class(name, nn.Module)
     arguments = copy.deepcopy(dict(model))
     kind = find_class(qualified(arguments.pop("class_name")), nn.Module)
-    usual = {
+    usual: dict[str, Any] = {
         "hidden_dims": config.hidden_dims,
         "activation": config.activation,
         "obs_normalization": config.normalize_obs,
@@ -78,6 +78,8 @@ def build_model(
     if config.cnn:
         arguments["cnn_cfg"] = (arguments.get("cnn_cfg") or {}) | config.cnn
     if role == "actor":
+        if noise.keys() & {"distribution", "state_dependent_std"}:
+            raise UsageError("actor.model has its own distribution. Set actor.model.distribution_cfg.class_name.")
         arguments["distribution_cfg"] = (
             arguments.get("distribution_cfg", {"class_name": "GaussianDistribution"}) | noise
         )
@@ -103,7 +105,9 @@ def run_constructor(algorithm: Mapping[str, Any], actor: Any, critic: Any) -> No
     stock, arguments = require("rsl_rl.algorithms", "rsl-rl").PPO, dict(algorithm)
     kind = find_class(qualified(arguments.pop("class_name", "PPO")), stock)
     obs = TensorDict(nest(_zeros(actor.reading) | _zeros(critic.reading)), [2])
-    storage = require("rsl_rl.storage", "rsl-rl").RolloutStorage("rl", 2, 1, obs, [actor.distribution.size], "cpu")
+    storage = require("rsl_rl.storage", "rsl-rl").RolloutStorage(
+        "rl", 2, 1, obs, [actor.model.distribution.output_dim], "cpu"
+    )
     theirs, plain = kind(actor.model, critic.model, storage, **arguments), stock(actor.model, critic.model, storage)
     changed = [name for name, x in vars(plain).items() if isinstance(x, int | float | str) and vars(theirs)[name] != x]
     if changed or repr(theirs.optimizer) != repr(plain.optimizer):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from isaac_collect.errors import UsageError
+from isaac_collect.policy.beta import Beta
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.network import Extras, Network, in_eval_mode
 from isaac_collect.policy.reading import Reading
@@ -34,6 +35,8 @@ def stock_distribution(model: Any) -> Any:
     theirs, kind = model.distribution, type(model.distribution)
     if not kind.__module__.startswith("rsl_rl.") or overrides(model, *_DISTRIBUTION_METHODS):
         return None
+    if kind.__name__ == "BetaDistribution":
+        return Beta((theirs.output_dim,), theirs.action_range)
     if kind.__name__ not in ("GaussianDistribution", "HeteroscedasticGaussianDistribution"):
         return None
     parameter, limits = next(theirs.parameters(), None), getattr(theirs, "std_range", (1e-6, 1e6))

@@ -1,18 +1,19 @@
 """Runs networks over stored observations, with gradients. Every learner gets its outputs here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from isaac_collect.devices import rows_per_pass
 from isaac_collect.errors import UsageError
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.policy.network import BuiltinNetwork, Extras, Network
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.policy.rnn.scan import Loop
 from isaac_collect.policy.rnn.stepwise import StepwiseLoop
-from isaac_collect.tensors import Leaves, below, flatten
+from isaac_collect.tensors import Leaves, below, copy_into, flatten, snapshot
 
 
 class Unrolled(NamedTuple):
@@ -101,23 +102,34 @@ def _envs_first(result: Unrolled) -> Unrolled:
     return Unrolled(result.output.transpose(0, 1), extras, result.memory)
 
 
+def passes_over_envs(network: Network, shape: Sequence[int], device: torch.device) -> list[slice]:
+    """Groups of envs whose [N, T] steps can go through the network at once."""
+    envs, steps = shape
+    size = rows_per_pass(device, network.input_size * steps, envs * steps * network.image_bytes)
+    return [slice(start, start + size) for start in range(0, envs, size)]
+
+
 class Follower:
     """Runs a network that did not act over one rollout after another, and carries its memory between them."""
 
     def __init__(self, network: Network, num_envs: int) -> None:
         self.network = network
-        self.memory = {key: x.detach().clone() for key, x in network.fresh_memory(num_envs).items()}
+        self.memory = snapshot(network.fresh_memory(num_envs))
 
     @torch.no_grad()
     def __call__(self, obs: Any, is_init: Tensor) -> Tensor:
         """The outputs [N, T, width] for the next rollout."""
-        result = unroll({"network": self.network}, obs, {"network": self.memory}, is_init)["network"]
-        for key, memory in self.memory.items():
-            memory.copy_(result.memory[key])
-        return result.output
+        network, obs, outputs = self.network, flatten(obs), []
+        for envs in passes_over_envs(network, is_init.shape, is_init.device):
+            memory = {key: x[envs] for key, x in self.memory.items()}
+            own = network.screened({key: obs[key][envs] for key in network.inputs})
+            result = unroll({"network": network}, own, {"network": memory}, is_init[envs])["network"]
+            copy_into(memory, result.memory)
+            outputs.append(result.output)
+        return torch.cat(outputs)
 
     def state_dict(self) -> Leaves:
-        return {key: x.clone() for key, x in self.memory.items()}
+        return snapshot(self.memory)
 
     def load_state_dict(self, state: Leaves) -> None:
         """With another env count every episode starts anew, so the memory is not needed."""

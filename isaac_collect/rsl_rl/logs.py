@@ -9,7 +9,7 @@ import torch
 
 from isaac_collect.envs.sims.internals import replaced
 
-_RECENT_EPISODES = 100  # as in rsl_rl
+RECENT_EPISODES = 100  # as in rsl_rl
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Version6Logs(Logs):
         logger.images.update(report.images)
         for old, name in self._BUFFERS.items():
             if old in report.episodes:
-                logger.step_buffers.setdefault(name, deque(maxlen=_RECENT_EPISODES)).extend(report.episodes[old])
+                logger.step_buffers.setdefault(name, deque(maxlen=RECENT_EPISODES)).extend(report.episodes[old])
         losses = {name: -x if name == "entropy" else x for name, x in report.losses.items()}
         stats = {"Optimizer/learning_rate": report.learning_rate, "Model/mean_policy_std": report.action_std}
         stats |= {} if report.rnd_weight is None else {"Rnd/rnd_weight": report.rnd_weight}
@@ -92,7 +92,7 @@ class Version3Logs(Logs):
 
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
-        self._buffers: defaultdict[str, deque] = defaultdict(lambda: deque(maxlen=_RECENT_EPISODES))
+        self._buffers: defaultdict[str, deque] = defaultdict(lambda: deque(maxlen=RECENT_EPISODES))
 
     @property
     def folder(self) -> str | None:
@@ -119,6 +119,8 @@ class Version3Logs(Logs):
             "loss_dict": {"value_function" if name == "value" else name: x for name, x in report.losses.items()},
             "ep_infos": [report.terms] * bool(report.terms),
         }
+        if report.rnd_weight is not None:
+            self._runner.alg.rnd.weight = report.rnd_weight
         if self.folder is not None:
             std = torch.tensor([report.action_std])  # `log` reads it from there. No graph may see the attribute change.
             with replaced(self._runner.alg.policy, "distribution", torch.distributions.Normal(0, std, False)):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.collect.final_obs import choose_final_obs
@@ -18,16 +19,18 @@ from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.protocol import networks_of
-from isaac_collect.rsl_rl.logs import Report, logs_of
+from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
 from isaac_collect.rsl_rl.settings import config_with
+from isaac_collect.rsl_rl.state import SharedState
 from isaac_collect.training.assembly import open_dataset, set_up
 from isaac_collect.training.config import TrainConfig
-from isaac_collect.training.learners import check_learners, is_ppo
+from isaac_collect.training.learners import check_learners, family_of
 from isaac_collect.training.ranks import Ranks
 from isaac_collect.training.trainer import Trainer
 from isaac_collect.version import __version__
 
-_LOSSES = {"value_loss": "value", "surrogate_loss": "surrogate", "entropy": "entropy"}
+_LOSSES = {f"{name}_loss": name for name in ("value", "surrogate", "symmetry", "behavior")}
+_LOSSES |= {"entropy": "entropy", "rnd/loss": "rnd"}
 log = logging.getLogger("isaac_collect")
 
 
@@ -36,39 +39,47 @@ class Training:
 
     def __init__(self, runner: Any, settings: dict[str, Any]) -> None:
         self._runner, self._logs, algorithm = runner, logs_of(runner), runner.alg
-        rsl_rl_algorithm.check_class(type(algorithm), is_ported=":" in settings.get("algorithm", ""))
-        self._settings = rsl_rl_algorithm.settings_of(algorithm)
+        self._stock = rsl_rl_algorithm.check_class(type(algorithm), is_ported=":" in settings.get("algorithm", ""))
+        self._settings, family = rsl_rl_algorithm.settings_of(algorithm, self._stock), self._stock.lower()
         of_the_runner = {
             "num_envs": runner.env.num_envs,
             "num_steps_per_env": runner.cfg["num_steps_per_env"],
             "seed": int(torch.randint(2**31, ())),  # so that the script's own seed decides
             "compile": bool(runner.cfg.get("torch_compile_mode")),
-            "ppo": self._settings,
+            "algorithm": family,
+            "final_obs": "auto" if family == "ppo" else "off",
+            family: self._settings,
         }
         config = config_with(of_the_runner, settings)
         check_learners(config)
-        if not is_ppo(config.algorithm):
-            raise UsageError(f"rsl_rl's checkpoints cannot hold {config.algorithm}. Derive it from ic.PPO.")
+        if family_of(config.algorithm) != family:
+            raise UsageError(f"rsl_rl's checkpoints cannot hold {config.algorithm}. Derive it from ic.{self._stock}.")
         plain = VecEnvAdapter(runner.env, runner.device)
         ranks = Ranks(runner.gpu_global_rank, runner.gpu_world_size, plain.device)
         dataset, env = open_dataset(config, ranks), _adapter(plain, config)
         set_up(env, dataset, config)
-        policy = self._policy(env, plain)
-        self._trainer = Trainer(config, ranks, env, dataset, policy=policy)
+        teacher = None if family == "ppo" else self._policy(env, plain, actor="teacher")
+        models = {"actor": "actor", "critic": "critic"} if family == "ppo" else {"actor": "student"}
+        self._trainer = Trainer(config, ranks, env, dataset, policy=self._policy(env, plain, **models), teacher=teacher)
         self._trainer.collector.timer.enabled = False
-        self._rate = algorithm.optimizer.defaults["lr"]  # the last one that rsl_rl's objects and ours agreed on
+        self._state = SharedState(algorithm, self._trainer, teacher)
         self._clock: Tensor | None = None  # the env's episode lengths when `learn` last returned
+        self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)
         _release_storage(algorithm)
         if ranks.is_main:
             log.info("%s", self._describe())
 
-    def _policy(self, env: Env, plain: Env) -> ActorCritic:
-        sets, example = self._runner.cfg["obs_groups"], plain.reset()
-        groups = {"actor": sets.get("actor") or sets["policy"], "critic": sets["critic"]}
+    def _policy(self, env: Env, plain: Env, **models: str) -> ActorCritic:
+        """`models` has, for each of our roles, rsl_rl's name for its model."""
+        algorithm, sets, example = self._runner.alg, self._runner.cfg["obs_groups"], plain.reset()
+        groups = {role: sets.get(name) or sets["policy"] for role, name in models.items()}
         networks: Any = {
-            role: network_for(self._runner.alg, role, own, env.spec, example) for role, own in groups.items()
+            role: network_for(algorithm, name, groups[role], env.spec, example) for role, name in models.items()
         }
-        return ActorCritic(env.spec, obs_groups=groups, image_channels="first", one_hot=False, **networks)
+        groups |= {"rnd_state": sets["rnd_state"]} if getattr(algorithm, "rnd", None) else {}
+        return ActorCritic(
+            env.spec, obs_groups=groups, image_channels="first", one_hot=False, **{"critic": False} | networks
+        )
 
     def _describe(self) -> str:
         trainer, collector = self._trainer, self._trainer.collector
@@ -85,8 +96,11 @@ class Training:
 
     def learn(self, count: int, stagger: bool) -> None:
         runner, logs = self._runner, self._logs
+        loaded = getattr(getattr(runner.alg, "policy", None), "loaded_teacher", True)  # in rsl_rl 3
+        if not getattr(runner.alg, "teacher_loaded", loaded):
+            raise UsageError("The runner has no teacher yet. Call its load() on the teacher's checkpoint first.")
         (runner if hasattr(runner, "train_mode") else runner.alg).train_mode()
-        self._read_state()
+        self._state.read()
         clock = getattr(runner.env, "episode_length_buf", None)
         if stagger or self._clock is None or clock is None or not torch.equal(clock, self._clock):
             self._trainer.collector.restart(stagger)
@@ -98,7 +112,7 @@ class Training:
                 runner.current_learning_iteration = iteration
                 saves = logs.folder is not None and iteration % runner.cfg["save_interval"] == 0
                 if saves or getattr(runner, "iteration_callbacks", None):
-                    self._write_state()
+                    self._state.write()
                 logs.write(report)
                 if saves:
                     self._save()
@@ -106,7 +120,7 @@ class Training:
             logs.close(has_failed=True)
             raise
         finally:  # A script may catch Ctrl-C, and save.
-            self._write_state()
+            self._state.write()
         if logs.folder is not None and runner.current_learning_iteration is not None:
             self._save()
         logs.close(has_failed=False)
@@ -121,9 +135,7 @@ class Training:
         batch = trainer.collector.collect()
         collected = time.perf_counter()
         stats = trainer.learn_from(batch)
-        self._agree_on(stats["learning_rate"])
-        ended = trainer.collector.episodes()
-        returns, lengths = torch.stack([ended["episode_return"], ended["episode_length"]])[:, -100:].tolist()
+        self._state.write_rate(stats["learning_rate"])
         losses = {theirs: stats[ours] for ours, theirs in _LOSSES.items() if ours in stats}
         return Report(
             iterations,
@@ -133,57 +145,37 @@ class Training:
             losses | {name: x for name, x in stats.items() if name.startswith("extra_loss")},
             stats["learning_rate"],
             stats["action_std"],
-            {"rewbuffer": returns, "lenbuffer": lengths},
+            self._episodes(batch["steps"]),
             trainer.env.log.means(),
             trainer.env.log.images,
+            stats.get("rnd/weight"),
         )
+
+    def _episodes(self, steps: TensorDict) -> dict[str, list[float]]:
+        ended = self._trainer.collector.episodes()
+        columns = {"rewbuffer": ended["episode_return"], "lenbuffer": ended["episode_length"]}
+        if rnd := self._trainer.learners.get("rnd"):
+            done, totals = (steps["terminated"] | steps["truncated"]).T, []
+            for reward, is_last in zip(rnd.last_reward.T, done):
+                totals.append(self._intrinsic_return + reward)
+                self._intrinsic_return = totals[-1].masked_fill(is_last, 0.0)
+            extrinsic, intrinsic = ended["episode_return"], torch.stack(totals)[done]
+            columns |= {"rewbuffer": extrinsic + intrinsic, "erewbuffer": extrinsic, "irewbuffer": intrinsic}
+        return dict(zip(columns, torch.stack(list(columns.values()))[:, -RECENT_EPISODES:].tolist()))
 
     def _follow_the_script(self) -> None:
         """It may change a setting of rsl_rl's algorithm at any time, such as in `save` or in a callback."""
         algorithm, trainer = self._runner.alg, self._trainer
-        settings = rsl_rl_algorithm.settings_of(algorithm)
+        settings, family = rsl_rl_algorithm.settings_of(algorithm, self._stock), self._stock.lower()
         changed = {name for name, value in settings.items() if value != self._settings[name]}
         if changed == {"entropy_coef"}:
             trainer.algorithm.entropy_coef = settings["entropy_coef"]
         elif changed:
-            self._write_state()
-            trainer.rebuild_learners(replace(trainer.config, ppo=trainer.config.ppo | settings))
-            self._read_state()
+            self._state.write()
+            trainer.rebuild_learners(replace(trainer.config, **{family: getattr(trainer.config, family) | settings}))
+            self._state.read()
         self._settings = settings
-        if (rate := self._their_rate()) != self._rate:
-            trainer.algorithm.learning_rate = rate
-
-    def _their_rate(self) -> float:
-        """rsl_rl has it twice. Its adaptive schedule goes by the attribute, which older versions do not load."""
-        algorithm = self._runner.alg
-        is_set = algorithm.learning_rate != self._rate and self._settings.get("schedule") == "adaptive"
-        return float(algorithm.learning_rate if is_set else algorithm.optimizer.param_groups[0]["lr"])
-
-    def _agree_on(self, rate: float) -> None:
-        self._rate = self._runner.alg.learning_rate = rate
-        for group in self._runner.alg.optimizer.param_groups:
-            group["lr"] = rate
-
-    def _shared_networks(self) -> list[SharedNetwork]:
-        return [network for network in networks_of(self._trainer.policy).values() if isinstance(network, SharedNetwork)]
-
-    def _read_state(self) -> None:
-        """What `load` may have changed, beside the parameters."""
-        optimizer, policy, ours = self._runner.alg.optimizer, self._trainer.policy, self._trainer.algorithm
-        rsl_rl_algorithm.check_parameters(optimizer, policy)
-        ours.load_moments(rsl_rl_algorithm.read_optimizer(optimizer, dict(policy.named_parameters())))
-        ours.learning_rate = rate = self._their_rate()
-        self._agree_on(rate)
-        for network in self._shared_networks():
-            network.read_normalizer()
-
-    def _write_state(self) -> None:
-        state = self._trainer.algorithm.state_dict()["optimizer"]
-        rsl_rl_algorithm.write_optimizer(
-            self._runner.alg.optimizer, dict(self._trainer.policy.named_parameters()), state
-        )
-        for network in self._shared_networks():
-            network.write_normalizer()
+        self._state.read_rate()
 
 
 def _adapter(plain: VecEnvAdapter, config: TrainConfig) -> Env:

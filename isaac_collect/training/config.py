@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
-from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.algorithms.distillation import Distillation, DistillationConfig
+from isaac_collect.algorithms.ppo import PPO, PPOConfig
+from isaac_collect.algorithms.rnd import RNDConfig
+from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.collect.final_obs import FINAL_OBS
 from isaac_collect.collect.health import NONFINITE
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
@@ -13,7 +16,8 @@ from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.policy.actor_critic import check_settings, default_settings
 from isaac_collect.policy.rnn.choice import RNN_KERNELS
 
-ALGORITHMS = ("ppo",)
+ALGORITHMS: dict[str, type] = {"ppo": PPO, "distillation": Distillation}
+_PARTS_OF_PPO: dict[str, Any] = {"symmetry_cfg": SymmetryConfig, "rnd_cfg": RNDConfig}
 
 
 def _setting(default: Any, meaning: str = "") -> Any:
@@ -57,7 +61,7 @@ def _policy_defaults() -> dict[str, Any]:
 
 
 def _ppo_defaults() -> dict[str, Any]:
-    return asdict(PPOConfig()) | {"extra_loss": None}
+    return asdict(PPOConfig()) | dict.fromkeys(("extra_loss", *_PARTS_OF_PPO))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +88,11 @@ class TrainConfig:
     tf32: bool = _setting(True, "on a GPU")
 
     policy: dict[str, Any] = _setting(_policy_defaults, "policy=mlp|lstm|gru, and the arguments of ic.ActorCritic")
-    algorithm: str = _setting("ppo", "or module:Class, whose settings go under its name, as in my_class.<name>=")
+    algorithm: str = _setting("ppo", "distillation, or module:Class with settings such as my_class.<name>=")
     ppo: dict[str, Any] = _setting(_ppo_defaults, "rsl_rl's names, and extra_loss=module:function")
+    distillation: dict[str, Any] = _setting(lambda: asdict(DistillationConfig()), "rsl_rl's names")
+    teacher: str | None = _setting(None, "for distillation: a run or checkpoint, ours or rsl_rl's")
+    teacher_policy: dict[str, Any] = _setting(dict, "as policy.*, for what the teacher's weights do not reveal")
     reward_models: list[str] = _setting(list, "[module:Class] of learners that add to the reward")
     postproc: str | None = _setting(None, "module:function, run on every batch")
     init_from: str | None = _setting(None, "a run or checkpoint, ours or rsl_rl's, to take the weights from")
@@ -143,7 +150,12 @@ class TrainConfig:
         check_settings(self.policy)
         for name in self.ppo:
             check_choice("PPO setting", name, _ppo_defaults())
-        PPOConfig.from_settings({name: value for name, value in self.ppo.items() if name != "extra_loss"})
+        PPOConfig.from_settings({name: x for name, x in self.ppo.items() if name in PPOConfig.__dataclass_fields__})
+        for name, kind in _PARTS_OF_PPO.items():
+            if self.ppo.get(name) is not None:
+                kind.from_settings(self.ppo[name])
+        DistillationConfig.from_settings(self.distillation)
+        check_settings(self.teacher_policy)
 
 
 def section_of(learner: str) -> str:
@@ -159,7 +171,7 @@ def learner_sections(settings: dict[str, Any]) -> list[str]:
         check_choice("algorithm", algorithm, (*ALGORITHMS, "module:Class"))
     sections = [section_of(algorithm)] * (section_of(algorithm) not in ALGORITHMS) + [*map(section_of, reward_models)]
     for name in sections:
-        if name in TrainConfig.__dataclass_fields__ or sections.count(name) > 1:
+        if name in (*TrainConfig.__dataclass_fields__, "rnd") or sections.count(name) > 1:
             raise UsageError(f"A learner's settings would go under {name!r}, which is taken. Rename its class.")
     return sections
 

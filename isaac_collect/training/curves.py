@@ -9,7 +9,8 @@ def save_curves(folder: RunFolder) -> None:
     lines = folder.metrics()
     if not lines:
         return
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(10, 3.6))
+    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.91, wspace=0.25)
     curve, split = figure.subplots(1, 2, width_ratios=[2, 1])
     scored = [line for line in lines if line["episode_return"] is not None]
     curve.plot([line["steps"] for line in scored], [line["episode_return"] for line in scored])

@@ -57,10 +57,14 @@ def checkpoint_file(path: str, which: str | int | None) -> str:
     return path
 
 
-def open_weights(path: str, trusted: Sequence[str], chosen: Mapping[str, Any]) -> OurCheckpoint | RslRlCheckpoint:
+def open_weights(
+    path: str, trusted: Sequence[str], chosen: Mapping[str, Any], key: str = "init_from"
+) -> OurCheckpoint | RslRlCheckpoint:
     """`trusted` are the modules that the user has named, and `chosen` the policy's settings so far."""
+    if not Path(path).is_file():
+        raise UsageError(f"{key}={path} does not exist. Name a run, its checkpoint, or rsl_rl's model_<n>.pt.")
     if (checkpoint := read_checkpoint(Path(path))) is None:
-        return RslRlCheckpoint(path, chosen)
+        return RslRlCheckpoint(path, chosen, key)
     run = run_of(path)
     config = run.read_config() if run else {"policy": checkpoint["policy_settings"]}
     trust.check_networks(checkpoint, config, run.path if run else Path(path).parent, list(trusted))

@@ -7,33 +7,38 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from isaac_collect.algorithms.ppo import PPO
+from isaac_collect.algorithms.rnd import RND
 from isaac_collect.errors import UsageError, import_callable
 from isaac_collect.learn.learner import Learner
-from isaac_collect.training.config import TrainConfig, section_of
+from isaac_collect.learn.mirror import find_mirror_function
+from isaac_collect.policy.rsl_rl_config import qualified
+from isaac_collect.training.config import ALGORITHMS, TrainConfig, section_of
 
-_BUILT_IN = {"ppo": PPO}
 _METHODS = ("update", "state_dict", "load_state_dict")
+_SHARED_WITH_RND = ("num_learning_epochs", "num_mini_batches")
 
 
 def learner_class(name: str, *more_methods: str) -> Any:
-    kind = _BUILT_IN.get(name) or import_callable("algorithm", name)
+    kind = ALGORITHMS.get(name) or import_callable("algorithm", name)
     if missing := [method for method in (*_METHODS, *more_methods) if not hasattr(kind, method)]:
         raise UsageError(f"{name} is no learner: it lacks {', '.join(missing)}. Add that, or derive from ic.Learner.")
     return kind
 
 
-def is_ppo(name: str) -> bool:
-    return issubclass(learner_class(name), PPO)
+def family_of(algorithm: str) -> str | None:
+    """The built-in algorithm that it is, or derives from."""
+    kind = learner_class(algorithm)
+    return next((name for name, base in ALGORITHMS.items() if isinstance(kind, type) and issubclass(kind, base)), None)
 
 
 def learner_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
-    """By section. A class that derives from PPO also gets `ppo.*`."""
-    sections: dict[str, Any] = {
-        section_of(name): {} for name in (config.algorithm, *config.reward_models)
-    } | config.learners
-    if is_ppo(config.algorithm):
-        sections[section_of(config.algorithm)] = config.ppo | sections[section_of(config.algorithm)]
+    """By section. A class that derives from PPO also gets `ppo.*`, and likewise for the other algorithms."""
+    own = section_of(config.algorithm)
+    sections: dict[str, Any] = {section_of(name): {} for name in (own, *config.reward_models)} | config.learners
+    if family := family_of(config.algorithm):
+        sections[own] = getattr(config, family) | sections[own]
+    if family == "ppo" and (rnd := sections[own].pop("rnd_cfg", None)) is not None:
+        sections["rnd"] = {name: sections[own][name] for name in _SHARED_WITH_RND} | rnd
     return sections
 
 
@@ -45,30 +50,36 @@ def check_learners(config: TrainConfig) -> None:
     for key, function in {"ppo.extra_loss": config.ppo.get("extra_loss"), "postproc": config.postproc}.items():
         if function is not None:
             import_callable(key, function)
+    if family_of(config.algorithm) == "ppo" and config.ppo.get("symmetry_cfg"):
+        find_mirror_function(config.ppo["symmetry_cfg"]["data_augmentation_func"])
 
 
-def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, seed: int) -> dict[str, Any]:
-    learners, sections = {}, learner_settings(config)
-    for name in (config.algorithm, *config.reward_models):
-        kind, section = learner_class(name), section_of(name)
-        settings = {"execution": config.execution, "compile": config.compile, "seed": seed} | sections[section]
+def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, seed: int, teacher: Any) -> dict[str, Any]:
+    learners, own = {}, section_of(config.algorithm)
+    kinds = {section_of(name): learner_class(name) for name in (config.algorithm, *config.reward_models)}
+    for section, given in learner_settings(config).items():
+        kind, settings = (
+            kinds.get(section, RND),
+            {"execution": config.execution, "compile": config.compile, "seed": seed} | given,
+        )
         if extra_loss := settings.pop("extra_loss", None):
             settings["extra_loss"] = import_callable("ppo.extra_loss", extra_loss)
-        if name == config.algorithm:
+        if section == own:
             settings |= {"use_mixed_precision": True} if config.precision == "bf16" else {}
             settings |= {"rnn_kernel": config.rnn_kernel} if config.rnn_kernel != "auto" else {}
+            settings |= {} if teacher is None else {"teacher": teacher}
         try:
             inspect.signature(kind).bind(policy, fake_batch, **settings)
         except TypeError as error:
             raise UsageError(
-                f"{name} is called with the policy, the fake batch and {', '.join(settings)}, but: {error}. "
+                f"{qualified(kind)} is called with the policy, the fake batch and {', '.join(settings)}, but: {error}. "
                 f"Mend its arguments, or the {section}.* settings."
             ) from error
         learners[section] = learner = kind(policy, fake_batch, **settings)
         if isinstance(learner, Learner):
             learner.capture()
-        if name not in _BUILT_IN:
-            _check_state_loads(name, learner.state_dict())
+        if not kind.__module__.startswith("isaac_collect."):
+            _check_state_loads(qualified(kind), learner.state_dict())
     return learners
 
 

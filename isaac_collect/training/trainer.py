@@ -18,9 +18,10 @@ from isaac_collect.training.assembly import build_collector, build_policy, rank_
 from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights
 from isaac_collect.training.config import TrainConfig, section_of
 from isaac_collect.training.init_from import open_weights
-from isaac_collect.training.learners import build_learners, learner_settings
+from isaac_collect.training.learners import build_learners, family_of, learner_settings
 from isaac_collect.training.ranks import Ranks
 from isaac_collect.training.returns import RecentEpisodes
+from isaac_collect.training.teacher import build_teacher
 from isaac_collect.version import __version__
 
 _OF_EACH_RANK = ("generator", "memory")  # the entries of a learner's state in which ranks differ
@@ -37,9 +38,11 @@ class Trainer:
         dataset: ResetDataset | None,
         fresh: bool = True,
         policy: Any = None,
+        teacher: Any = None,
     ) -> None:
         self.ranks, self.env, self.dataset = ranks, env, dataset
         self.policy = build_policy(config, env) if policy is None else policy
+        self._teacher = build_teacher(config, env, self.policy, fresh) if config.teacher else teacher
         base = None
         if fresh and config.init_from:
             base = open_weights(config.init_from, [*config.imports, *trust.modules_of(config.policy)], config.policy)
@@ -58,7 +61,8 @@ class Trainer:
 
     def rebuild_learners(self, config: TrainConfig) -> None:
         self.config = config
-        self.learners = build_learners(config, self.policy, self.collector.outline(), rank_seed(config, self.ranks))
+        seed = rank_seed(config, self.ranks)
+        self.learners = build_learners(config, self.policy, self.collector.outline(), seed, self._teacher)
         self.algorithm = self.learners[section_of(config.algorithm)]
         self._reward_models = {name: model for name, model in self.learners.items() if hasattr(model, "reward")}
 
@@ -144,7 +148,8 @@ class Trainer:
     def _follow_overrides(self, section: str, saved: dict[str, Any], typed: dict[str, Any]) -> None:
         """These two are state as well as settings, so the saved values win unless the user says otherwise."""
         learner, settings = self.learners[section], learner_settings(self.config)[section]
-        given = typed.get(section, {}) | (typed.get("ppo", {}) if learner is self.algorithm else {})
+        family = family_of(self.config.algorithm) or section
+        given = typed.get(section, {}) | (typed.get(family, {}) if learner is self.algorithm else {})
         for name in ("learning_rate", "entropy_coef"):
             if name in settings and hasattr(learner, name) and (settings[name] != saved.get(name) or name in given):
                 log.info(

@@ -16,7 +16,7 @@ from typing import Any
 
 from isaac_collect.errors import UsageError, import_named
 from isaac_collect.policy.protocol import ROLES
-from isaac_collect.policy.rsl_rl_config import class_names_in
+from isaac_collect.policy.rsl_rl_config import class_names_in, qualified
 from isaac_collect.policy.user_modules import PARTS
 
 _NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
@@ -40,7 +40,7 @@ def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, An
                 raise _refusal(folder, text, "reaches through one module into another")
     callables = _callables(config)
     names = [name for name in (*_texts(config.get("imports")), *callables) if name not in trusted]
-    _check_modules([*names, *_networks(config.get("policy")).values()], folder, trusted)
+    _check_modules([*names, *_all_networks(config)], folder, trusted)
     for name in names:
         if name in callables and name.partition(":")[2].replace(".", "_").isidentifier():
             _check_callable(name, folder, is_factory=name == task)
@@ -60,7 +60,7 @@ def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], fol
 
 
 def check_agent_config(agent: Mapping[str, Any], path: Path, imports: Collection[str]) -> None:
-    names = [name for name in class_names_in(agent) if ":" in name]
+    names = [name for name in (*class_names_in(agent), *_mirror_functions(agent)) if ":" in name]
     _check_modules(names, path.parent.parent if path.parent.name == "params" else path, imports)
 
 
@@ -70,7 +70,16 @@ def modules_of(policy_settings: Any) -> list[str]:
 
 def named_code(config: Mapping[str, Any]) -> list[str]:
     """Every module, function and class that a config names."""
-    return [*_texts(config.get("imports")), *_callables(config), *_networks(config.get("policy")).values()]
+    return [*_texts(config.get("imports")), *_callables(config), *_all_networks(config)]
+
+
+def _all_networks(config: Mapping[str, Any]) -> list[str]:
+    return [name for key in ("policy", "teacher_policy") for name in _networks(config.get(key)).values()]
+
+
+def _mirror_functions(config: Any) -> Iterator[str]:
+    for key, value in config.items() if isinstance(config, Mapping) else ():
+        yield from map(qualified, _texts(value)) if key == "data_augmentation_func" else _mirror_functions(value)
 
 
 def _callables(config: Mapping[str, Any]) -> list[str]:
@@ -79,7 +88,7 @@ def _callables(config: Mapping[str, Any]) -> list[str]:
     named += [
         group.get(key) for group in config.values() if isinstance(group, Mapping) for key in ("apply", "extra_loss")
     ]
-    return [name for name in _texts(named) if ":" in name]
+    return [name for name in (*_texts(named), *_mirror_functions(config)) if ":" in name]
 
 
 def keep_off_the_path(folder: Path) -> None:

@@ -378,13 +378,11 @@ def test_every_registered_agent_config_converts_or_is_refused_by_name():
                 with warnings.catch_warnings(action="ignore"):
                     settings = IsaacLabStarter(name).agent_defaults(agent, {})
             except ic.UsageError as error:
-                outcomes[
-                    next(w for w in ("symmetry", "distillation", "custom class", "several agents") if w in str(error))
-                ] += 1
+                outcomes[str(error).split()[0]] += 1
                 continue
             build_from(settings)
             outcomes["converted"] += 1
-    assert outcomes == {"converted": 84, "symmetry": 7, "distillation": 2, "custom class": 5, "several agents": 1}
+    assert outcomes == {"converted": 98, "TaskBalancedPPO": 1}
 
 
 @pytest.mark.parametrize("task", [MANAGED, DIRECT])

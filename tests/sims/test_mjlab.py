@@ -1,5 +1,6 @@
 import csv
 from contextlib import closing, contextmanager
+from dataclasses import asdict
 from functools import partial
 from http.client import HTTPConnection
 
@@ -12,11 +13,13 @@ import torch
 import yaml
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.managers import ObservationTermCfg, TerminationTermCfg
-from mjlab.tasks.registry import list_tasks, load_env_cfg
+from mjlab.rl import RslRlVecEnvWrapper
+from mjlab.tasks.registry import list_tasks, load_env_cfg, load_rl_cfg
 from sim_support import (
     INTERNALS,
     a_time_out_on_every_step,
     added_host_reads,
+    assert_a_custom_config_runs,
     assert_a_renamed_internal_is_refused,
     assert_episodes_start_from_their_rows,
     assert_final_obs_match_a_twin,
@@ -24,6 +27,7 @@ from sim_support import (
     assert_wrapping_changes_no_trajectory,
     build_from,
     metrics,
+    prefixed,
     run,
     windows_with_and_without_a_time_out,
 )
@@ -154,14 +158,31 @@ def test_root_state_is_relative_to_the_origin_and_in_the_simulators_quaternion_o
         torch.testing.assert_close(data.root_com_vel_w, torch.tensor([row["robot"]["root_velocity"]] * 8))
 
 
-def test_every_registered_agent_config_converts_or_is_refused_by_name():
-    refused = []
+def test_every_registered_agent_config_converts():
     for task in list_tasks():
-        try:
-            build_from(MjlabStarter(task).agent_defaults(None, {}))
-        except ic.UsageError as error:
-            refused.append(str(error))
-    assert len(list_tasks()) == 12 and len(refused) == 3 and all("SpatialSoftmaxCNNModel" in text for text in refused)
+        build_from(MjlabStarter(task).agent_defaults(None, {}))
+    assert len(list_tasks()) == 12
+
+
+@pytest.mark.parametrize("task", ["Mjlab-Lift-Cube-Yam-Depth", "Mjlab-Lift-Cube-Yam-Rgb", "Mjlab-Multi-Cube-Seg-Yam"])
+def test_a_config_with_a_model_class_of_its_own_runs(task, tmp_path):
+    with build(task) as env:
+        env.close()
+        assert_a_custom_config_runs(
+            asdict(load_rl_cfg(task)), RslRlVecEnvWrapper(env.unwrapped), [f"task={task}"], tmp_path
+        )
+
+
+def test_mjlabs_own_script_under_the_prefix_writes_its_onnx_file_and_its_run_comes_over(tmp_path):
+    options = "--env.scene.num-envs 4 --agent.max-iterations 2 --agent.num-steps-per-env 4 --agent.logger tensorboard"
+    logs = prefixed(tmp_path, "train", GO1, *options.split(), "--gpu-ids", "None")
+    words = f"agent={logs / 'params/agent.yaml'}", f"init_from={logs / 'model_1.pt'}", "iterations=0", "num_envs=4"
+    run("train", f"task={GO1}", *words, f"run_dir={tmp_path / 'run'}")
+    session, obs = onnxruntime.InferenceSession(next(logs.glob("*.onnx"))), torch.randn(1, 48)
+    ours = ic.load_policy(tmp_path / "run").actor.step({"actor": obs}, None)[0].detach()
+    np.testing.assert_allclose(session.run(None, {"obs": obs.numpy()})[0], ours, atol=1e-4)
+    run("export", f"run={tmp_path / 'run'}", "format=rsl_rl")
+    assert torch.load(tmp_path / "run/model_0.pt")["infos"] == {"env_state": {"common_step_counter": 8}}
 
 
 def test_cartpole_trains_with_no_setting_but_the_env_count(tmp_path):

@@ -19,7 +19,7 @@ _WITHOUT_TRAINING = {
     "algorithm": "ppo",
     "reward_models": [],
     "postproc": None,
-    "ppo": {"extra_loss": None},
+    "ppo": {"extra_loss": None, "symmetry_cfg": None},
 }
 
 

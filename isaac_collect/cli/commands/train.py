@@ -30,6 +30,7 @@ def training_config(given: Given, env: Env | None = None) -> tuple[TrainConfig, 
         if (folder := RunFolder(given.get("run_dir"))).config_path.exists():
             # The same command line as at the first start: only what differs from the run's config is a change.
             given.take("init_from")
+            given.take("teacher")
             return for_existing_run(folder, given, env=env), loop.Resume("latest", {})
         path = None
     if not path:

@@ -1,0 +1,154 @@
+"""Distillation: the student acts, and learns to do what a teacher would have done."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.errors import UsageError, check_choice, check_count
+from isaac_collect.learn.gradient_step import Loss, Statistics
+from isaac_collect.learn.learner import Learner, LearnerConfig
+from isaac_collect.policy.distributions import action_std_of
+from isaac_collect.policy.protocol import is_policy
+from isaac_collect.policy.unroll import Follower, passes_over_envs
+from isaac_collect.tensors import Key, below, copy_into, dotted, flatten, select, snapshot
+
+_LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
+_USUAL_LENGTH = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationConfig(LearnerConfig):
+    """rsl_rl's names and defaults, but for `gradient_length`."""
+
+    num_learning_epochs: int = 1
+    num_mini_batches: int = 1
+    max_grad_norm: float | None = None
+    gradient_length: int | None = None  # steps per gradient step. None is the rollout's largest divisor up to 15.
+    loss_type: str = "mse"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("loss_type", self.loss_type, _LOSSES)
+        check_count("gradient_length", 1 if self.gradient_length is None else self.gradient_length)
+        if self.num_mini_batches != 1:
+            raise UsageError("Distillation goes through all envs in time order. Set gradient_length, not minibatches.")
+
+    def length_for(self, num_steps: int) -> int:
+        total = self.num_learning_epochs * num_steps
+        length = self.gradient_length or max(n for n in range(1, _USUAL_LENGTH + 1) if num_steps % n == 0)
+        if length > total:
+            raise UsageError(f"gradient_length={length}, but an update has only {total} steps. Lower it.")
+        if total % length:
+            warnings.warn(
+                f"The last {total % length} of an update's {total} steps are not learned from. "
+                f"Set gradient_length to a divisor of {total}.",
+                stacklevel=2,
+            )
+        return length
+
+
+class Distillation(Learner):
+    """Trains `policy.actor` on the deterministic actions of `teacher`, a policy such as `load_policy` returns.
+
+    The teacher reads the groups in `policy.obs_groups["teacher"]`, or else those that it was trained on.
+    """
+
+    _config_class, _stream = DistillationConfig, "distillation"
+
+    def __init__(
+        self,
+        policy: Any,
+        fake_batch: TensorDict,
+        execution: str = "auto",
+        compile: bool = False,
+        seed: int = 0,
+        *,
+        teacher: Any = None,
+        rnn_kernel: str = "auto",
+        **hyperparameters: Any,
+    ) -> None:
+        self._sources = _teachers_groups(teacher, policy)
+        (num_envs, num_steps), student, device = fake_batch["steps"].shape, policy.actor, policy.version.device
+        self._length = DistillationConfig.from_settings(hyperparameters).length_for(num_steps)
+        self._env_groups = passes_over_envs(student, (num_envs, self._length), device)
+        self._labels = policy.spec.action.zeros(num_envs, num_steps, device=device)
+        self._weights = torch.zeros(num_envs, num_steps, device=device)
+        super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **hyperparameters)
+        self._teacher = Follower(teacher.actor.to(device).eval(), num_envs)
+        self._memory = snapshot(student.fresh_memory(num_envs))  # the student's, between gradient steps
+        # A gradient step that spans two epochs is unrolled in pieces, since memory starts again with each epoch.
+        spans_epochs = student.recurrent and self._gradient.steps * self._length > num_steps
+        piece = math.gcd(self._length, num_steps) if spans_epochs else self._length
+        self._pieces = torch.arange(self._length, device=device).view(-1, piece)
+        if type(self) is Distillation and self.executor.captures:
+            self.capture()
+
+    def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
+        steps, teacher = batch["steps"], self._teacher.network
+        obs, valid = {key: steps["obs"][source] for key, source in self._sources.items()}, steps["valid"]
+        for key in obs.keys() - set(teacher.takes_nan):  # The collector checks only what the student reads.
+            valid = valid & obs[key].reshape(*valid.shape, -1).sum(-1).isfinite()
+        self._labels.copy_(select(valid, teacher.distribution.mode(self._teacher(obs, steps["is_init"])), 0.0))
+        self._weights.copy_(valid / valid.sum(0).clamp(min=1))
+        return action_std_of(self.policy.actor.distribution, steps["action_params"], valid)
+
+    def _steps_and_passes(self) -> tuple[int, int]:
+        return self.config.num_learning_epochs * self._weights.shape[1] // self._length, len(self._env_groups)
+
+    def _passes(self) -> Iterable[Loss]:
+        return (partial(self._behavior_loss, envs) for envs in self._env_groups)
+
+    def _behavior_loss(self, envs: slice) -> tuple[Tensor, Statistics]:
+        """The sum, over this gradient step's times, of the mean error over envs."""
+        student, batch, losses = self.policy.actor, self._inputs.leaves, []
+        memory = carried = {key: x[envs] for key, x in self._memory.items()}
+        for times in (self._gradient.index * self._length + self._pieces) % self._weights.shape[1]:
+            first = below(batch, "memory", "actor")
+            memory = {key: torch.where(times[0] == 0, first[key][envs], x) for key, x in memory.items()}
+            obs = {key: batch["steps", "obs", *key][envs].index_select(1, times) for key in student.inputs}
+            is_init, labels, weights = (
+                x[envs].index_select(1, times) for x in (batch["steps", "is_init"], self._labels, self._weights)
+            )
+            result = self._unroller({"actor": student}, student.screened(obs), {"actor": memory}, is_init, True)[
+                "actor"
+            ]
+            error = _LOSSES[self.config.loss_type](student.distribution.mode(result.output), labels, reduction="none")
+            losses.append((error.flatten(2).mean(-1) * weights).sum())
+            memory = result.memory
+        copy_into(carried, {key: x.detach() for key, x in memory.items()})
+        loss = sum(losses[1:], losses[0])
+        return loss, {"behavior_loss": loss / self._length}
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"teacher": snapshot(self._teacher.network.state_dict()), "memory": self._teacher.state_dict()}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._teacher.network.load_state_dict(state["teacher"])
+        self._teacher.load_state_dict(flatten(state["memory"]))
+
+
+def _teachers_groups(teacher: Any, policy: Any) -> dict[Key, Key]:
+    """For each of the teacher's inputs, the env's group that goes there."""
+    if not is_policy(teacher):
+        raise UsageError("Distillation needs a trained policy. Pass teacher=ic.load_policy(<its run>).")
+    spec, inputs = policy.spec, teacher.actor.inputs
+    if not isinstance(spec.action_space, Box) or teacher.spec.action != spec.action:
+        raise UsageError(
+            f"The teacher acts in {teacher.spec.action_space}, and the student in {spec.action_space}. "
+            "Distillation needs continuous actions of one shape."
+        )
+    sources = policy.keys_of("teacher") if "teacher" in getattr(policy, "obs_groups", ()) else list(inputs)
+    if [getattr(spec.obs.get(key), "shape", None) for key in sources] != [field.shape for field in inputs.values()]:
+        wanted, there = ({dotted(key): list(f.shape) for key, f in own.items()} for own in (inputs, spec.obs))
+        raise UsageError(f"The teacher reads {wanted}, and the env has {there}. Name its groups in obs_groups.teacher.")
+    return dict(zip(inputs, sources))

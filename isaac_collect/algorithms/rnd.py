@@ -1,0 +1,184 @@
+"""Random network distillation: a reward for states on which a predictor still misses a fixed random network."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.batch import env_behind
+from isaac_collect.devices import mix_seed, seeded
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
+from isaac_collect.graphs.compiler import compiled
+from isaac_collect.learn.gradient_step import Statistics
+from isaac_collect.learn.learner import Learner, LearnerConfig
+from isaac_collect.learn.minibatches import Minibatch
+from isaac_collect.policy.layers import ACTIVATIONS, mlp
+from isaac_collect.policy.normalizer import Normalizer
+from isaac_collect.tensors import finite, masked_mean
+
+_SCHEDULES = {
+    "constant": (),
+    "step": ("final_step", "final_value"),
+    "linear": ("initial_step", "final_step", "final_value"),
+}
+_GAMMA, _SETTLED_COUNT = 0.99, 10**8  # rsl_rl's. Past that many samples the statistics stay as they are.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RNDConfig(LearnerConfig):
+    """rsl_rl's names, and Isaac Lab's defaults."""
+
+    max_grad_norm: float | None = None
+    weight: float = 0.0
+    weight_schedule: Mapping[str, Any] | None = None
+    state_normalization: bool = False
+    reward_normalization: bool = False
+    num_outputs: int = 1
+    predictor_hidden_dims: Sequence[int] = (-1,)  # -1 is the width of the state
+    target_hidden_dims: Sequence[int] = (-1,)
+    activation: str = "elu"
+    step_dt: float | None = None  # multiplies the weight. By default the env's, or 1 if it has none.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("weight", self.weight)
+        check_count("num_outputs", self.num_outputs)
+        check_choice("activation", self.activation, ACTIVATIONS)
+        for name in ("state_normalization", "reward_normalization"):
+            check_flag(name, getattr(self, name))
+        for name in ("predictor_hidden_dims", "target_hidden_dims"):
+            if not isinstance(widths := getattr(self, name), list | tuple):
+                raise UsageError(f"{name}={widths!r} is not valid. Set it to a list, such as [64,64].")
+            for width in widths:
+                check_count(name, 1 if width == -1 else width)
+        schedule = self.weight_schedule or {"mode": "constant"}
+        check_choice("weight_schedule.mode", schedule.get("mode"), _SCHEDULES)
+        for name in schedule:
+            check_choice("key of weight_schedule", name, ("mode", *_SCHEDULES["linear"]))
+        for name in _SCHEDULES[schedule["mode"]]:
+            check_number(f"weight_schedule.{name}", schedule.get(name))
+        if schedule["mode"] == "linear":
+            check_number("weight_schedule.final_step", schedule["final_step"], schedule["initial_step"], above=True)
+
+    def weight_at(self, step: Tensor) -> Tensor:
+        """`step` counts the steps of one env, from 1."""
+        schedule = self.weight_schedule or {"mode": "constant"}
+        if schedule["mode"] == "constant":
+            return torch.full_like(step, self.weight, dtype=torch.float32)
+        if schedule["mode"] == "step":
+            return torch.where(step < schedule["final_step"], float(self.weight), float(schedule["final_value"]))
+        progress = (step - schedule["initial_step"]) / (schedule["final_step"] - schedule["initial_step"])
+        return self.weight + (schedule["final_value"] - self.weight) * progress.clamp(0, 1)
+
+
+class _Networks(nn.Module):
+    steps: Tensor
+    return_moments: Tensor  # the count, the sum and the sum of squares of the discounted intrinsic return
+
+    def __init__(self, width: int, config: RNDConfig) -> None:
+        super().__init__()
+        self.predictor, self.target = (
+            mlp(width, [width if n == -1 else n for n in dims], config.num_outputs, config.activation)
+            for dims in (config.predictor_hidden_dims, config.target_hidden_dims)
+        )
+        self.target.requires_grad_(False)
+        self.normalizer = Normalizer(width) if config.state_normalization else nn.Identity()
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("return_moments", torch.zeros(3, dtype=torch.float64))
+
+
+class RND(Learner):
+    """Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`.
+
+    It reads the groups in `policy.obs_groups["rnd_state"]`, or else the group of that name, or else the actor's.
+    """
+
+    _config_class, _stream = RNDConfig, "rnd"
+    _not_captured = (*Learner._not_captured, "last_reward", "_logged")  # noqa: SLF001
+
+    def __init__(
+        self,
+        policy: Any,
+        fake_batch: TensorDict,
+        execution: str = "auto",
+        compile: bool = False,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        config, self._keys = RNDConfig.from_settings(settings), policy.keys_of("rnd_state")
+        if self._keys == policy.keys_of("actor"):
+            self._keys = [key for key in self._keys if key not in policy.actor.image_keys]
+        shapes = [torch.Size(policy.spec.obs[key].shape) for key in self._keys]
+        if not shapes or any(len(shape) > 2 for shape in shapes):
+            raise UsageError("RND cannot read images. Name groups of numbers in obs_groups.rnd_state.")
+        with seeded(mix_seed("rnd networks", seed)):
+            networks = _Networks(sum(shape.numel() for shape in shapes), config)
+        super().__init__(policy, fake_batch, execution, compile, seed, model=networks, **settings)
+        self._step_dt = config.step_dt or getattr(getattr(env_behind(fake_batch), "unwrapped", None), "step_dt", 1.0)
+        self._discounted_return = torch.zeros(len(fake_batch), device=self.executor.device)
+        self.last_reward, self._logged = torch.zeros_like(fake_batch["steps", "reward"]), Statistics()
+        if type(self) is RND:
+            self._compute_loss = compiled(self.loss, compile)
+
+    def _state(self, obs: TensorDict) -> Tensor:
+        return finite(torch.cat([obs[key].reshape(*obs.shape, -1).float() for key in self._keys], -1))
+
+    @torch.no_grad()
+    def reward(self, batch: TensorDict) -> Tensor:
+        """[N, T], for the observation that follows each step. Call it once for each batch, since it counts steps."""
+        steps, model = batch["steps"], self.model
+        last = self._state(batch["last_obs"]).unsqueeze(1)
+        state = model.normalizer(torch.cat([self._state(steps["obs"])[:, 1:], last], 1))
+        reward = finite(torch.linalg.vector_norm(model.target(state) - model.predictor(state), dim=-1))
+        if self.config.reward_normalization:
+            reward /= self._deviation_of_returns(reward)
+        times = model.steps + torch.arange(1, steps.shape[1] + 1, device=reward.device)
+        model.steps += steps.shape[1]
+        weight = self.config.weight_at(times) * self._step_dt
+        self.last_reward = reward * weight
+        self._logged = {"weight": weight[-1], "reward": masked_mean(self.last_reward, steps["valid"])}
+        return self.last_reward
+
+    def _deviation_of_returns(self, reward: Tensor) -> Tensor:
+        """[T]: as it stands after each step. As in rsl_rl, the discounted sum runs on through the ends of episodes."""
+        returns = [self._discounted_return]
+        for step_reward in reward.unbind(1):
+            returns.append(torch.add(step_reward, returns[-1], alpha=_GAMMA))
+        x, before = torch.stack(returns[1:]).double(), self.model.return_moments
+        self._discounted_return.copy_(returns[-1])
+        moments = torch.stack([torch.ones_like(x), x, x.square()], -1).sum(1)
+        if self._world_size > 1:
+            dist.all_reduce(moments)
+        moments = before + (moments * (before[0] < _SETTLED_COUNT)).cumsum(0)
+        before.copy_(moments[-1])
+        count, total, squares = moments.unbind(1)
+        variance = squares / count - (total / count).square()
+        return torch.where(variance > 0, variance.sqrt(), 1.0).float()
+
+    def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
+        state = self.model.normalizer(self._state(batch["steps", "obs"]))
+        return {"state": state, "embedding": self.model.target(state)}
+
+    def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
+        loss = minibatch.mean((self.model.predictor(minibatch.state) - minibatch.embedding).square().mean(-1))
+        return loss, {"loss": loss}
+
+    def _after_graphs(self, batch: TensorDict) -> None:
+        if isinstance(normalizer := self.model.normalizer, Normalizer):
+            counts = batch["steps", "valid"] & (normalizer.count < _SETTLED_COUNT)
+            normalizer.update(self._state(batch["steps", "obs"]), counts, self._world_size > 1)
+
+    def _statistics(self) -> Statistics:
+        return super()._statistics() | self._logged
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"memory": self._discounted_return.clone()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        saved = state["memory"]
+        self._discounted_return.copy_(saved if saved.shape == self._discounted_return.shape else saved.mean())

@@ -1,0 +1,108 @@
+"""A user's mirror function, with rsl_rl's contract: `func(env=, obs=, actions=)` returns the originals, then copies."""
+
+import inspect
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.devices import forked_rng, make_generator
+from isaac_collect.envs.base import Env
+from isaac_collect.errors import UsageError, import_callable
+from isaac_collect.policy.rsl_rl_config import qualified
+from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest
+
+_TRIAL_ROWS = 5
+
+
+class _AsAVecEnv:
+    """What such a function expects of rsl_rl's wrapper."""
+
+    def __init__(self, env: Env) -> None:
+        self.unwrapped, self.num_actions = env.unwrapped, torch.Size(env.spec.action.shape).numel()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("unwrapped"), name)
+
+
+def find_mirror_function(given: Any) -> Any:
+    function = import_callable("data_augmentation_func", qualified(given)) if isinstance(given, str) else given
+    try:
+        inspect.signature(function).bind(env=None, obs=None, actions=None)
+    except TypeError as error:
+        raise UsageError(f"data_augmentation_func must take the keywords env, obs and actions: {error}.") from error
+    return function
+
+
+class Mirror:
+    """Tries the function on made-up rows first. `steps` gives their shapes, and `keys` the groups that are needed."""
+
+    def __init__(self, function: Any, env: Any, steps: TensorDict, keys: list[Key]) -> None:
+        self._function, self._keys = find_mirror_function(function), keys
+        self._env = _AsAVecEnv(env) if isinstance(env, Env) else env
+        generator = make_generator("mirror", 0, steps["action"].device)
+
+        def made_up(like: Tensor) -> Tensor:
+            x = like.new_zeros(_TRIAL_ROWS, *like.shape[2:])
+            return x.normal_(generator=generator) if x.is_floating_point() else x
+
+        obs, self._actions = {key: made_up(x) for key, x in flatten(steps["obs"]).items()}, made_up(steps["action"])
+        with forked_rng(self._actions.device):
+            self.copies = self._try(obs, self._actions)
+
+    def _refusal(self, problem: str) -> UsageError:
+        return UsageError(
+            f"The mirror function {getattr(self._function, '__name__', self._function)} {problem}. It must return "
+            "(obs, actions), each with the rows that it was given and then one or more mirrored copies of them."
+        )
+
+    def _call(self, obs: Leaves | None, actions: Tensor) -> tuple[Leaves, Any]:
+        groups = None if obs is None else TensorDict(nest(obs), [len(actions)], actions.device)
+        result = self._function(env=self._env, obs=groups, actions=actions)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise self._refusal(f"returns a {type(result).__name__}")
+        return flatten(result[0]) if hasattr(result[0], "items") else {}, result[1]
+
+    def _try(self, obs: Leaves, actions: Tensor) -> int:
+        lent, lent_actions = {key: x.clone() for key, x in obs.items()}, actions.clone()
+        try:
+            all_obs, all_actions = self._call(lent, lent_actions)
+        except UsageError:
+            raise
+        except Exception as error:
+            error.add_note("This is from a trial of the mirror function on made-up rows, before training.")
+            raise
+        parts = {f"the group {dotted(key)!r}": (obs[key], lent[key], all_obs.get(key)) for key in self._keys}
+        parts["the actions"] = actions, lent_actions, all_actions
+        count = max(2, len(all_actions) // _TRIAL_ROWS) if isinstance(all_actions, Tensor) else 2
+        for what, (given, afterwards, returned) in parts.items():
+            if not isinstance(returned, Tensor) or returned.shape != (count * _TRIAL_ROWS, *given.shape[1:]):
+                found = list(returned.shape) if isinstance(returned, Tensor) else None
+                raise self._refusal(f"turns {what} of shape {list(given.shape)} into {found}")
+            if not torch.equal(given, afterwards):
+                raise self._refusal(f"changes {what} in place")
+            if not torch.allclose(returned[:_TRIAL_ROWS].float(), given.float(), atol=1e-6):
+                raise self._refusal(f"does not return the originals of {what} first")
+        return count - 1
+
+    def __call__(self, steps: TensorDict) -> tuple[Leaves, Tensor]:
+        """The mirrored observations and actions of a rollout, each [copies, N, T, ...]."""
+        rows = {key: x.flatten(0, 1) for key, x in flatten(steps["obs"]).items()}
+        obs, actions = self._call(rows, steps["action"].flatten(0, 1))
+        shape = (1 + self.copies, *steps.shape)
+        return {key: obs[key].unflatten(0, shape)[1:] for key in self._keys}, actions.unflatten(0, shape)[1:]
+
+    def as_affine_map(self) -> tuple[Tensor, Tensor] | None:
+        """A matrix [copies, A, A] and an offset that mirror flat actions as the function does, for use in a graph."""
+        trial, size = self._actions.flatten(1) if self._actions.dim() > 1 else self._actions, self._actions[0].numel()
+        if not self._actions.is_floating_point():
+            return None
+        probes = torch.cat([trial[:1] * 0, torch.eye(size, device=trial.device), 3 * trial])
+        mirrored = self._call(None, probes.view(-1, *self._actions.shape[1:]).clone())[1]
+        if not isinstance(mirrored, Tensor) or mirrored.numel() != (1 + self.copies) * probes.numel():
+            raise self._refusal("does not mirror the actions alone when obs is None")
+        offset, of_units, expected = mirrored.reshape(-1, *probes.shape)[1:].split([1, size, _TRIAL_ROWS], 1)
+        matrix = of_units - offset
+        found = (3 * trial.double() @ matrix.double()).float() + offset
+        return (matrix, offset.clone()) if torch.allclose(found, expected, atol=1e-4) else None
