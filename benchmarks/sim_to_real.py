@@ -77,7 +77,8 @@ def mirror(folder, seed):
 
 def rnd(folder, seed):
     words = f"task={__spec__.name}:FarCorner", "num_envs=64", "iterations=120", "policy.hidden_dims=[32,32]"
-    on = "ppo.rnd_cfg={weight:1,num_outputs:8,predictor_hidden_dims:[32],target_hidden_dims:[32,32],reward_normalization:true}"
+    networks = "num_outputs:8,predictor_hidden_dims:[32],target_hidden_dims:[32,32]"
+    on = f"ppo.rnd_cfg={{weight:1,reward_normalization:true,{networks}}}"
     results = {"Plain PPO": train(folder, seed, *words)[1], "RND": train(folder, seed, *words, on)[1]}
     return {f"{label}, steps in the corner": mean("episode_return") for label, mean in results.items()}
 

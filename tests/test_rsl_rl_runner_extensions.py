@@ -133,7 +133,8 @@ def teacher(tmp_path):
     ],
 )
 def test_an_update_of_a_student_equals_rsl_rls(rnn, length, loss_type, mode, teacher, tmp_path):
-    config = train_cfg(rnn, distil=True, gradient_length=length, loss_type=loss_type, max_grad_norm=0.9, **UNUSUAL)
+    clip = None if rnn and MAJOR == 3 else 0.9  # rsl_rl 3 forgets to clip the gradient of a student's RNN.
+    config = train_cfg(rnn, distil=True, gradient_length=length, loss_type=loss_type, max_grad_norm=clip, **UNUSUAL)
     assert_updates_agree(config, mode, tmp_path, "DistillationRunner", teacher)
 
 

@@ -1,5 +1,6 @@
 """Isaac Lab's own scripts, wrapper, model classes and mirror functions for rsl_rl."""
 
+import copy
 import importlib.metadata
 from types import SimpleNamespace
 
@@ -57,7 +58,7 @@ class StandIn:
 
 
 def agent_of(task, entry="rsl_rl_cfg_entry_point"):
-    config = resolve_task_config(task, entry, overrides=[])[1]
+    config = copy.deepcopy(resolve_task_config(task, entry, overrides=[])[1])  # The next call changes it.
     return class_to_dict(handle_deprecated_rsl_rl_cfg(config, importlib.metadata.version("rsl-rl-lib")))
 
 
