@@ -51,6 +51,7 @@ format: .venv/.dev
 
 bench: .venv/.bench bench-sims
 	for name in speed algorithms scaling datasets warm_start; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	$(BIN)/python -m benchmarks.sac update short --compile
 
 bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(ISAAC) -m benchmarks.simulators cartpole cartpole-warp
@@ -67,6 +68,8 @@ evidence: .venv/.bench .venv-isaaclab/.ready
 	$(BIN)/python -m benchmarks.hard_starts
 	$(ISAAC) -m benchmarks.sim_to_real isaac
 	$(BIN)/python -m benchmarks.sim_to_real mirror rnd
+	$(BIN)/python -m benchmarks.sac hopper --libraries ours rsl_rl ppo
+	$(BIN)/python -m benchmarks.sac report
 
 # It runs in $(PYTHON) as it is. Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(WHEELS),:$(CURDIR)/.gpu-site)$(if $(PYTHONPATH),:$(PYTHONPATH))

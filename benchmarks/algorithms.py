@@ -59,17 +59,20 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=list(SIZES))
     parser.add_argument("--compile", action="store_true", help="also time ours with compile=true")
+    parser.add_argument("--tiny", action="store_true", help="only to show that the code works")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     use_tf32()
     rows = []
-    for size in args.sizes:
-        w, count = SIZES[size], 3 if size == "small" else 1
+    for size in args.sizes[:1] if args.tiny else args.sizes:
+        w, count = (replace(SIZES[size], envs=4), 1) if args.tiny else (SIZES[size], 3 if size == "small" else 1)
         for name, config in configs(w).items():
             with contextlib.redirect_stdout(io.StringIO()):
                 works = [learning(library, config, w, count) for library in (rsl_rl.runners, isaac_collect.rsl_rl)]
                 works += [learning(isaac_collect.rsl_rl, config, w, count, "compile=true")] if args.compile else []
-                theirs, *ours = (times[1:] for times in interleaved(dict(enumerate(works)), 8).values())
+                theirs, *ours = (
+                    times[1:] for times in interleaved(dict(enumerate(works)), 2 if args.tiny else 8).values()
+                )
             speedups = [f"{statistics.median(a / b for a, b in zip(theirs, own)):.2f}" for own in ours]
             rows.append([name, size, spread(theirs, 1e3 / count), spread(ours[0], 1e3 / count), *speedups])
     header = ["Algorithm", "Size", "rsl_rl, ms", "Ours, ms", "Speed-up", *["Compiled"] * args.compile]

@@ -15,12 +15,14 @@ ROOT = Path(__file__).parents[1]
 NO_GPU = "No GPU was found, so nothing about CUDA was checked."
 TEST_FILES = (
     *("scan", "collector", "ppo", "oracles", "graphs", "stale_graphs"),
-    *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda"),
+    *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda", "sim_to_real", "sac"),
 )
-PARTS = ("tests", "training", "iterations", "kernels", "compile")
+PARTS = ("tests", "training", "iterations", "algorithms", "sac", "kernels", "compile")
 
 
 def command(part, on_gpu):
+    if part in ("algorithms", "sac"):
+        return ["-m", f"benchmarks.{part}", *["update"] * (part == "sac"), *["--tiny"] * (not on_gpu)]
     if part not in ("tests", "compile"):
         return ["-m", "benchmarks.gpu_parts", part]
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]

@@ -14,21 +14,27 @@ from benchmarks.measure import table
 from isaac_collect.training.run_folder import RunFolder
 
 
-class FarCorner(ic.Task):
-    """A point in a room of 4 by 4 moves at most 0.05 per step. Only one corner pays, and noise never gets there."""
+class Hairpin(ic.Task):
+    """A point must go round a wall and back. Only the far end pays, and neither noise nor a steady push gets there."""
 
     capturable = True
 
     def __init__(self, num_envs, device, seed):
         super().__init__(num_envs, Box(-1, 1, (2,)), 96, device, seed)
-        self.state["position"] = torch.zeros(num_envs, 2, device=device)
+        self.state["position"], self.start = (
+            torch.zeros(num_envs, 2, device=device),
+            torch.tensor([-1, -0.5], device=device),
+        )
 
     def reset(self, mask, inputs):
-        self.state["position"].masked_fill_(mask[:, None], 0.0)
+        self.state["position"].copy_(torch.where(mask[:, None], self.start, self.state["position"]))
 
     def step(self, action):
-        position = self.state["position"].add_(action, alpha=0.05).clamp_(-2, 2)
-        return (position.amin(1) > 1.5).float(), torch.zeros_like(position[:, 0], dtype=torch.bool)
+        position = self.state["position"]
+        (x, y), old_y = (position + 0.08 * action).clamp(-1, 1).unbind(1), position[:, 1]
+        y = torch.where(((y > 0) != (old_y > 0)) & (x < 0.6), old_y, y)
+        position.copy_(torch.stack([x, y], 1))
+        return ((y > 0) & (x < -0.6)).float(), torch.zeros_like(x, dtype=torch.bool)
 
     def observe(self):
         return self.state["position"]
@@ -76,11 +82,18 @@ def mirror(folder, seed):
 
 
 def rnd(folder, seed):
-    words = f"task={__spec__.name}:FarCorner", "num_envs=64", "iterations=120", "policy.hidden_dims=[32,32]"
+    words = (
+        f"task={__spec__.name}:Hairpin",
+        "num_envs=64",
+        "iterations=200",
+        "policy.hidden_dims=[32,32]",
+        "ppo.num_mini_batches=2",
+        "ppo.num_learning_epochs=3",
+    )
     networks = "num_outputs:8,predictor_hidden_dims:[32],target_hidden_dims:[32,32]"
-    on = f"ppo.rnd_cfg={{weight:1,reward_normalization:true,{networks}}}"
+    on = f"ppo.rnd_cfg={{weight:1,reward_normalization:true,state_normalization:true,{networks}}}"
     results = {"Plain PPO": train(folder, seed, *words)[1], "RND": train(folder, seed, *words, on)[1]}
-    return {f"{label}, steps in the corner": mean("episode_return") for label, mean in results.items()}
+    return {f"{label}, steps at the far end": mean("episode_return") for label, mean in results.items()}
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from isaac_collect.algorithms.distillation import Distillation
 from isaac_collect.algorithms.ppo import PPO
 from isaac_collect.algorithms.rnd import RND
+from isaac_collect.algorithms.sac import SAC
 from isaac_collect.batch import to_torchrl
 from isaac_collect.cli.launcher import train
 from isaac_collect.collect.collector import Collector
@@ -24,6 +25,7 @@ from isaac_collect.version import __version__
 __all__ = [
     "PPO",
     "RND",
+    "SAC",
     "ActorCritic",
     "CaptureError",
     "Collector",

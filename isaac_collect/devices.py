@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from isaac_collect.errors import UsageError, check_count
@@ -113,3 +114,8 @@ def seeded(seed: int) -> Iterator[None]:
     with forked_rng(torch.device("cpu")):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+def joined_ranks() -> int:
+    """How many processes learn together. One until torch.distributed is initialised."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1

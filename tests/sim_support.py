@@ -198,7 +198,7 @@ def assert_a_custom_config_runs(agent, vec_env, task_words, folder):
     theirs = OnPolicyRunner(vec_env, agent, None, "cpu")
     theirs.alg.get_policy().update_normalization(vec_env.get_observations())
     torch.save(theirs.alg.save(), folder / "model.pt")
-    words = *task_words, "num_envs=2", "num_steps_per_env=2", f"init_from={folder / 'model.pt'}"
+    words = *task_words, "num_envs=2", "num_steps_per_env=4", f"init_from={folder / 'model.pt'}"
     run("warmup", *words)
     run("train", *words, "iterations=0", f"run_dir={folder / 'run'}")
     obs, policy = vec_env.get_observations(), ic.load_policy(folder / "run")

@@ -45,7 +45,7 @@ elif __name__ == "__main__":
         result = iterate(trainer)
         steps = trainer.collector._batch["steps"]
         rows.update(steps.get("reset_row", torch.zeros(0)).flatten().tolist())
-        shared = {"policy": trainer.policy.state_dict(), "optimizer": trainer.algorithm.state_dict()["optimizer"]}
+        shared = {"policy": trainer.policy.state_dict(), "optimizer": trainer.algorithm.state_dict().get("optimizer")}
         shared |= {name: learner.state_dict().get("model") for name, learner in trainer.learners.items()}
         torch.save({"shared": shared, "rows": rows, "actions": steps["action"]}, f"rank{rank}.pt")
         return result

@@ -1,7 +1,6 @@
 """Symmetry for PPO: learning from mirrored copies of each sample, and a loss for acting alike on them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,29 +8,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.batch import env_behind
-from isaac_collect.errors import UsageError, check_flag, check_number
 from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.mirror import Mirror
-from isaac_collect.learn.settings import Settings
+from isaac_collect.learn.mirror import Mirror, MirrorLoss, SymmetryConfig
 from isaac_collect.policy.protocol import inputs_of, networks_of
 from isaac_collect.policy.unroll import Follower, Unroller
 from isaac_collect.tensors import Leaves, below, copy_into, flatten, snapshot
-
-
-@dataclass(frozen=True, kw_only=True)
-class SymmetryConfig(Settings):
-    """rsl_rl's names and defaults. With neither flag, the mirror error is only logged."""
-
-    data_augmentation_func: Any
-    use_data_augmentation: bool = False
-    use_mirror_loss: bool = False
-    mirror_loss_coeff: float = 0.0
-    env: Any = None  # what the function gets. By default that of the fake batch.
-
-    def __post_init__(self) -> None:
-        check_flag("use_data_augmentation", self.use_data_augmentation)
-        check_flag("use_mirror_loss", self.use_mirror_loss)
-        check_number("mirror_loss_coeff", self.mirror_loss_coeff)
 
 
 class Copies(NamedTuple):
@@ -52,13 +33,7 @@ class Symmetry:
         env = env_behind(fake_batch) if config.env is None else config.env
         self._mirror = mirror = Mirror(config.data_augmentation_func, env, steps, list(inputs_of(policy)))
         self._augments, self._distribution = config.use_data_augmentation, policy.actor.distribution
-        self._coefficient = config.mirror_loss_coeff if config.use_mirror_loss else 0.0
-        self._on_actions = mirror.as_affine_map()
-        if self._on_actions is None and (config.use_mirror_loss or not self._augments):
-            raise UsageError(
-                "The mirror loss needs continuous actions that the function mirrors linearly, such as by swapping "
-                "joints and signs. Set use_data_augmentation=true and use_mirror_loss=false."
-            )
+        self._mirror_loss = MirrorLoss(config, mirror)
         self._networks = networks_of(policy) if self._augments else {"actor": policy.actor}
         obs, copies = flatten(steps["obs"]), mirror.copies
         self._obs = {key: obs[key].new_zeros(copies, *obs[key].shape) for key in inputs_of(policy)}
@@ -94,15 +69,8 @@ class Symmetry:
         return Copies(take(self._action), outputs["actor"], outputs["critic"].squeeze(-1) if self._augments else None)
 
     def loss(self, minibatch: Minibatch, params: Tensor, copies: Copies) -> tuple[Tensor | float, dict[str, Tensor]]:
-        """How far the actions on mirrored observations are from the mirrored actions."""
-        if self._on_actions is None:
-            return 0.0, {}
-        shape, (matrix, offset) = (*minibatch.weight.shape, -1), self._on_actions
-        with torch.autocast(params.device.type, enabled=False):
-            target = self._distribution.mode(params.detach()).reshape(1, -1, matrix.shape[1]) @ matrix + offset
-        actions = self._distribution.mode(copies.params if self._coefficient else copies.params.detach())
-        error = minibatch.mean((actions.reshape(target.shape) - target).square().mean(0).view(shape).mean(-1))
-        return self._coefficient * error, {"symmetry_loss": error}
+        mode = self._distribution.mode
+        return self._mirror_loss(mode(params), mode(copies.params), minibatch.weight)
 
     def state_dict(self) -> Leaves:
         return snapshot(self._carried_memory())

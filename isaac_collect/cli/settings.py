@@ -1,9 +1,11 @@
 """From what the user has given to a config. From the weakest: our defaults, the task's, `init_from`'s, the user's."""
 
+import math
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from isaac_collect.algorithms.sac_config import POLICY as SAC_POLICY
 from isaac_collect.cli.composition import CONFIGS
 from isaac_collect.cli.layers import Given, Settings, add_layer, resolved, shipped
 from isaac_collect.cli.words import literal
@@ -25,6 +27,7 @@ from isaac_collect.training.teacher import ACTOR_ONLY
 
 _FIXED_FOR_A_RUN = ("task", "policy", "agent", "algorithm", "init_from", "teacher", "teacher_policy", "run_dir")
 _OF_THE_TASK = ("task", "imports", "agent", "presets", "env", "sim")
+_SAC_ENVS, _SAC_STEPS, _STEPS_PER_LINE = 1024, 8, 24
 
 
 def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | None = None) -> TrainConfig:
@@ -41,13 +44,17 @@ def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | No
     layers = [*_task_layers(early, given), inherited] if early["task"] or not env else []
     of_the_task: Settings = reduce(add_layer, layers, {})
     family = family_of(given.get("algorithm", of_the_task.get("algorithm", "ppo")))
+    if family == "sac":
+        layers.append(_layer_of_sac(of_the_task, given))
     if init_from:
         init_from = checkpoint_file(init_from, checkpoint)
         layers.append(_layer_of_weights(init_from, given.on_top_of(*layers, complete=False), given, family))
-    if family == "distillation":
-        layers.append({"policy": ACTOR_ONLY, "final_obs": "off"})
+    if family in ("distillation", "sac"):
+        layers.append({"policy": ACTOR_ONLY} | ({"final_obs": "off"} if family == "distillation" else {}))
     settings = _finished(add_layer(defaults, given.on_top_of(*layers)), given, env) | {"init_from": init_from}
     _complete_cnns(settings["policy"])
+    if family == "sac" and settings["policy"]["critic"] is not False:
+        raise UsageError("SAC has its own critics. Size them with sac.critic_hidden_dims, and drop policy.critic.")
     if family == "distillation":
         settings |= _about_the_teacher(settings, of_the_task, given)
     elif settings["teacher"] or given.get("teacher_policy"):
@@ -119,6 +126,21 @@ def _layer_of_weights(path: str, chosen: Settings, given: Given, family: str | N
     # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
     rate = weights.learning_rate or (LOWEST_RATE if chosen.get("ppo", {}).get("schedule") != "fixed" else None)
     return layer | ({"ppo": {"learning_rate": rate}} if rate else {})
+
+
+def _layer_of_sac(of_the_task: Settings, given: Given) -> Settings:
+    """The recipe, in place of the networks and the rollouts that the task has for PPO."""
+    policy = TrainConfig().policy | SAC_POLICY
+    steps = given.get("num_steps_per_env", _SAC_STEPS)
+    check_count("num_steps_per_env", steps)
+    return {
+        "policy": {name: x for name, x in policy.items() if name not in ("obs_groups", "obs_shapes", "image_channels")},
+        "num_envs": min(of_the_task.get("num_envs", _SAC_ENVS), _SAC_ENVS),
+        "num_steps_per_env": _SAC_STEPS,
+        "log_interval": math.ceil(_STEPS_PER_LINE / steps),
+        "save_interval": math.ceil(_STEPS_PER_LINE / steps)
+        * of_the_task.get("save_interval", TrainConfig.save_interval),
+    }
 
 
 def _about_the_teacher(settings: Settings, of_the_task: Settings, given: Given) -> Settings:

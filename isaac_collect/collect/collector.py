@@ -169,6 +169,10 @@ class Collector:
         """The episodes that ended in the last window. It costs one host read."""
         return self._rollout.episodes.records(self._rollout.steps)
 
+    def episode_totals(self) -> Tensor:
+        """The count, the summed return and the summed length of those that staggering did not cut short. No read."""
+        return self._rollout.episodes.totals()
+
     def state_dict(self) -> dict[str, Any]:
         """All that the next window depends on, but for the policy."""
         running = self._started_at == self.env.restarts

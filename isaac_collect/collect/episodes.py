@@ -37,6 +37,10 @@ class EpisodeCounter:
         self._cut_short.copy_(truncated & self.staggered & (done.cumsum(0) == 1))
         self.staggered &= ~done.any(0)
 
+    def totals(self) -> Tensor:
+        whole = (self._ended > self._cut_short).unsqueeze(-1)
+        return torch.cat([whole.sum((0, 1)), torch.where(whole, self._history, 0.0).sum((0, 1))])
+
     def records(self, steps: Leaves) -> TensorDict:
         """The window's finished episodes, by time and then by env. `nonzero` is the one host read."""
         t, env = self._ended.nonzero().unbind(1)

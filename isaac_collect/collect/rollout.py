@@ -221,4 +221,5 @@ class Rollout:
             "staggered": self.episodes.staggered,
             "trajectories": self.trajectories,
         }
-        return {"obs": self.obs, "memory": self.memory, **flags, **counts}
+        noise = {"noise": self._noise} if getattr(self.policy.actor.distribution, "holds_noise", False) else {}
+        return {"obs": self.obs, "memory": self.memory, **flags, **counts, **noise}

@@ -56,6 +56,7 @@ def _check_is_stock(role: str, network: Any) -> None:
         "a distribution that is neither Gaussian nor Beta": not isinstance(
             network.distribution, Gaussian | Beta | None
         ),
+        "residual blocks": getattr(getattr(network, "config", None), "residual", False),
         "one-hot observations": network.reading.one_hot,
         "both images and memory": images and network.recurrent,
         "an image that is not [C, H, W] in floats": any(

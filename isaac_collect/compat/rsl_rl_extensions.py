@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.compat.rsl_rl_models import read_normalizer, write_normalizer
 from isaac_collect.errors import UsageError
+from isaac_collect.learn.mirror import SymmetryConfig
 from isaac_collect.policy.layers import ACTIVATIONS
 from isaac_collect.policy.rsl_rl_model import overrides
 

@@ -51,7 +51,7 @@ def resolve_execution(execution: str, device: torch.device) -> str:
 class Executor:
     """The graphs of one component. With `made_up_data`, their warm-up does not see what their first launch will."""
 
-    _not_captured = ("graphs", "_fingerprint", "_recaptures")
+    _not_captured = ("graphs", "_fingerprint", "_recaptures", "_calls")
 
     def __init__(self, execution: str, device: torch.device, compile: bool, made_up_data: bool = False) -> None:
         check_flag("compile", compile)
@@ -61,6 +61,7 @@ class Executor:
         self._compile, self._made_up_data, self._recaptures = compile, made_up_data, 0
         self._cuda = CudaCapturer(device) if self.mode == "cuda_graph" else None
         self._fingerprint: Fingerprint | None = None
+        self.checks_every, self._calls = 1, 0  # of `ensure`
 
     @property
     def captures(self) -> bool:
@@ -68,7 +69,10 @@ class Executor:
 
     def ensure(self, functions: Callable[[], list[Callable[[], None]]], *watched: object) -> None:
         """Capture `functions()`, unless that was done and nothing that graphs freeze about `watched` has changed."""
+        self._calls += 1
         if self._fingerprint is not None:
+            if self._calls % self.checks_every:
+                return
             if not self.captures or self._fingerprint == (now := fingerprint(watched)):
                 self._recaptures = 0
                 return

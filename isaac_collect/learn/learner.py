@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import check_batch
-from isaac_collect.devices import load_generator, make_generator
+from isaac_collect.devices import joined_ranks, load_generator, make_generator
 from isaac_collect.errors import (
     UsageError,
     check_choice,
@@ -102,7 +102,7 @@ class Learner:
         self.model: Any = policy if model is None else model.to(device)
         self.executor = Executor(execution, device, compile, made_up_data=True)
         self._generator = make_generator(self._stream, seed, device)
-        self._world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        self._world_size = joined_ranks()
         for tensor in self.model.state_dict().values() if self._world_size > 1 else ():
             dist.broadcast(tensor, src=0)
         for module in self.model.modules():  # `load_policy` gives eval mode, in which cuDNN's RNNs have no backward.

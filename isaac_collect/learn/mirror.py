@@ -1,6 +1,7 @@
 """A user's mirror function, with rsl_rl's contract: `func(env=, obs=, actions=)` returns the originals, then copies."""
 
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,11 +10,28 @@ from torch import Tensor
 
 from isaac_collect.devices import forked_rng, make_generator
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError, import_callable
+from isaac_collect.errors import UsageError, check_flag, check_number, import_callable
+from isaac_collect.learn.settings import Settings
 from isaac_collect.policy.rsl_rl_config import qualified
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest
 
 _TRIAL_ROWS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class SymmetryConfig(Settings):
+    """rsl_rl's names and defaults. With neither flag, the mirror error is only logged."""
+
+    data_augmentation_func: Any
+    use_data_augmentation: bool = False
+    use_mirror_loss: bool = False
+    mirror_loss_coeff: float = 0.0
+    env: Any = None  # what the function gets. By default that of the fake batch.
+
+    def __post_init__(self) -> None:
+        check_flag("use_data_augmentation", self.use_data_augmentation)
+        check_flag("use_mirror_loss", self.use_mirror_loss)
+        check_number("mirror_loss_coeff", self.mirror_loss_coeff)
 
 
 class _AsAVecEnv:
@@ -106,3 +124,26 @@ class Mirror:
         matrix = of_units - offset
         found = (3 * trial.double() @ matrix.double()).float() + offset
         return (matrix, offset.clone()) if torch.allclose(found, expected, atol=1e-4) else None
+
+
+class MirrorLoss:
+    """How far the actions on mirrored observations are from the mirrored actions. Unless it is used, it is logged."""
+
+    def __init__(self, config: SymmetryConfig, mirror: Mirror) -> None:
+        self._coefficient = config.mirror_loss_coeff if config.use_mirror_loss else 0.0
+        self._on_actions = mirror.as_affine_map()
+        if self._on_actions is None and (config.use_mirror_loss or not config.use_data_augmentation):
+            raise UsageError(
+                "The mirror loss needs continuous actions that the function mirrors linearly, such as by swapping "
+                "joints and signs. Set use_data_augmentation=true and use_mirror_loss=false."
+            )
+
+    def __call__(self, actions: Tensor, of_copies: Tensor, weight: Tensor) -> tuple[Tensor | float, dict[str, Tensor]]:
+        if self._on_actions is None:
+            return 0.0, {}
+        matrix, offset = self._on_actions
+        with torch.autocast(actions.device.type, enabled=False):
+            target = actions.detach().reshape(1, weight.numel(), -1) @ matrix + offset
+        found = (of_copies if self._coefficient else of_copies.detach()).reshape(target.shape)
+        error = ((found - target).square().mean((0, 2)) * weight.flatten()).sum()
+        return self._coefficient * error, {"symmetry_loss": error}

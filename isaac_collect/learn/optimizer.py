@@ -26,9 +26,16 @@ def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
 
 class FlatOptimizer:
     def __init__(
-        self, model: nn.Module, kind: str, learning_rate: float, max_grad_norm: float | None, joint_norm: bool = False
+        self,
+        model: nn.Module,
+        kind: str,
+        learning_rate: float,
+        max_grad_norm: float | None,
+        joint_norm: bool = False,
+        weight_decay: float | None = None,
     ) -> None:
         self._model, self._kind, self._max_grad_norm = model, kind, max_grad_norm
+        self._weight_decay = _WEIGHT_DECAY * (kind == "adamw") if weight_decay is None else weight_decay
         if not (groups := _clipping_groups(model)):
             raise UsageError(f"{type(model).__name__} has no parameter to train. Unfreeze some.")
         self._shapes = {name: p.shape for group in groups for name, p in group.items()}
@@ -62,6 +69,8 @@ class FlatOptimizer:
         if self._max_grad_norm is not None:
             scales = (self._max_grad_norm / (norms + 1e-6)).clamp(max=1.0)
             grad = torch.cat([part * scale for part, scale in zip(parts, scales.unbind())])
+        if self._weight_decay and self._kind != "adamw":
+            grad = grad + self._decay()
         grad, taken = grad.nan_to_num(0.0, 0.0, 0.0), is_finite.float()  # A skipped step leaves the moments alone.
         self._step.add_(taken)
         exp_avg, exp_avg_sq, step = self._exp_avg, self._exp_avg_sq, self._step[0].clamp(min=1)
@@ -76,9 +85,12 @@ class FlatOptimizer:
             denominator = (exp_avg_sq / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON
             direction = exp_avg / denominator / (1 - _BETAS[0] ** step)
         if self._kind == "adamw":
-            direction = direction + _WEIGHT_DECAY * torch.cat([p.reshape(-1) for p in self.parameters])
+            direction = direction + self._decay()
         self._delta.copy_(direction * (self.learning_rate[0] * taken))
         return norm, is_finite
+
+    def _decay(self) -> Tensor:
+        return self._weight_decay * torch.cat([p.reshape(-1) for p in self.parameters])
 
     def apply_delta(self) -> None:
         torch._foreach_sub_(list(self.parameters), self._deltas)

@@ -9,13 +9,14 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from isaac_collect.envs.action_bounds import find_action_range
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, unknown
 from isaac_collect.policy.building import NoiseConfig, build_network
 from isaac_collect.policy.network import BuiltinNetwork, NetworkConfig
 from isaac_collect.policy.protocol import ROLES, networks_of
-from isaac_collect.policy.reading import read
+from isaac_collect.policy.reading import Reading, read
 from isaac_collect.policy.rsl_rl_config import run_constructor
 from isaac_collect.tensors import Key, dotted, flatten
 
@@ -31,7 +32,8 @@ class ActorCritic(nn.Module):
     obs_shapes: the shape in which to read an observation, such as {"scan": [1, 17, 11]} for an image, or flat.
     image_channels: "first" or "last". "auto" tells by the shape, and warns if that leaves doubt.
     one_hot: give each choice of a Discrete observation an input.
-    distribution: "beta" on `action_range`, or the user's module, in place of the Gaussian or the categorical one.
+    distribution: "beta" or "squashed" on `action_range`, or the user's module. By default Gaussian or categorical.
+    residual: blocks with batch norm in place of the plain MLP, as SAC's recipe has them.
     rsl_rl_algorithm: the config of an rsl_rl PPO subclass whose constructor changes those models.
     """
 
@@ -61,7 +63,8 @@ class ActorCritic(nn.Module):
         one_hot: bool | None = None,
         distribution: Any = None,
         learn_std: bool = True,
-        action_range: Sequence[float] = (-1.0, 1.0),
+        action_range: Sequence[Any] | None = None,
+        residual: bool = False,
         rsl_rl_algorithm: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
@@ -74,13 +77,17 @@ class ActorCritic(nn.Module):
             normalize_obs=normalize_obs,
             activation=activation,
             cnn=cnn,
+            residual=residual,
         )
+        self.network_config, self._how_to_read = both, (obs_shapes or {}, image_channels, one_hot)
+        if distribution == "squashed" and action_range is None and not isinstance(env, EnvSpec):
+            action_range = find_action_range(wrap(env))
         self.obs_groups = _resolve_groups(self.spec, obs_groups or {})
         noise = NoiseConfig(init_std, std_type, state_dependent_std, std_range, distribution, learn_std, action_range)
         own = {role: x for role, x in zip(ROLES, (actor, critic)) if role == "actor" or x is not False}
         keys = {role: self.keys_of(role) for role in own}
         fields = {key: self.spec.obs[key] for names in keys.values() for key in names}
-        reading = read(fields, obs_shapes or {}, image_channels, one_hot)
+        reading = read(fields, *self._how_to_read)
         self.actor = build_network("actor", reading.of(keys["actor"]), self.spec, both, actor, noise)
         self.critic: Any = None
         if "critic" in own:
@@ -108,6 +115,11 @@ class ActorCritic(nn.Module):
         """Unless `obs_groups` says otherwise, a learner's role reads the group of its name, or else the actor's."""
         names = self.obs_groups.get(role, [role] if role in self.spec.groups else self.obs_groups["actor"])
         return list({key: None for name in names for key in self.spec.obs if _names(name, key)})
+
+    def reading_of(self, role: str) -> Reading:
+        """For a network that a learner builds."""
+        keys = self.keys_of(role)
+        return read({key: self.spec.obs[key] for key in (*self.keys_of("actor"), *keys)}, *self._how_to_read).of(keys)
 
     def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
         """Merge the batch's valid observations into the statistics, which change nowhere else."""

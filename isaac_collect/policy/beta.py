@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from isaac_collect.errors import check_number
+
 _TRIES = 6  # Each succeeds at least 95 times in 100, so all fail about once in 1e8.
 _MARGIN = 1e-6
 
@@ -32,6 +34,7 @@ class Beta(nn.Module):
         self.shape, self.width = shape, 2 * math.prod(shape)
         self.size = 2 * _TRIES * self.width
         self.low, self.scale = float(action_range[0]), float(action_range[1] - action_range[0])
+        check_number("the width of action_range", self.scale, 0.0, 1e30, above=True)
 
     def initialise(self, last_layer: nn.Linear) -> None:
         with torch.no_grad():

@@ -16,6 +16,7 @@ from isaac_collect.policy.distributions import Categorical, Distribution, Gaussi
 from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig
 from isaac_collect.policy.reading import Reading
 from isaac_collect.policy.rsl_rl_config import build_model
+from isaac_collect.policy.squashed import SquashedGaussian
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class NoiseConfig:
     std_range: Sequence[float] = (1e-6, 1e6)
     distribution: Any = None
     learn_std: bool = True
-    action_range: Sequence[float] = (-1.0, 1.0)
+    action_range: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         check_number("init_std", self.init_std, above=True)
@@ -34,17 +35,21 @@ class NoiseConfig:
         check_flag("state_dependent_std", self.state_dependent_std)
         check_flag("learn_std", self.learn_std)
         _check_range("std_range", self.std_range)
-        _check_range("action_range", self.action_range)
         if self.state_dependent_std and not self.learn_std:
             raise UsageError("A deviation that depends on the state is always learned. Drop learn_std=false.")
-        if "action_range" in self.changes() and self.distribution != "beta":
-            raise UsageError("action_range is for the Beta distribution. Add distribution=beta, or use clip_actions.")
+        if self.action_range is not None and self.distribution not in ("beta", "squashed"):
+            raise UsageError("action_range is for distribution=beta or squashed. Add that, or use clip_actions.")
 
     def build(self, space: Any) -> Any:
+        if self.distribution in ("beta", "squashed") and not isinstance(space, Box):
+            raise UsageError(f"distribution={self.distribution} needs continuous actions. Drop it.")
         if self.distribution == "beta":
-            if not isinstance(space, Box) or not 0 < self.action_range[1] - self.action_range[0] < math.inf:
-                raise UsageError("distribution=beta needs continuous actions, and a finite action_range.")
-            return Beta(space.shape, self.action_range)
+            _check_range("action_range", bounds := self.action_range or (-1.0, 1.0))
+            return Beta(space.shape, bounds)
+        if self.distribution == "squashed":
+            own = self.changes()
+            limits = own.get("std_range", (math.exp(-5), math.exp(2)))
+            return SquashedGaussian(space.shape, self.action_range, own.get("init_std"), limits)
         if self.distribution is not None:
             return _users_distribution(space, self.distribution)
         if not isinstance(space, Box):
@@ -60,7 +65,11 @@ class NoiseConfig:
 
 
 def _check_range(name: str, limits: Any) -> None:
-    if not isinstance(limits, list | tuple) or len(limits) != 2 or limits[0] > limits[1]:
+    if (
+        not isinstance(limits, list | tuple)
+        or [isinstance(x, int | float) for x in limits] != [True, True]
+        or limits[0] > limits[1]
+    ):
         raise UsageError(f"{name}={limits!r} is not valid. Set it to [lowest, highest].")
 
 

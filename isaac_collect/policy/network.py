@@ -16,6 +16,7 @@ from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, mlp
 from isaac_collect.policy.normalizer import Normalizer
 from isaac_collect.policy.reading import Reading
+from isaac_collect.policy.residual import ResidualMLP
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
 from isaac_collect.tensors import Key, Leaves, dotted, finite, flatten, nest, select
@@ -32,6 +33,7 @@ class NetworkConfig:
     rnn_num_layers: int
     normalize_obs: bool
     cnn: dict[str, Any] | None
+    residual: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden_dims, list | tuple):
@@ -43,6 +45,7 @@ class NetworkConfig:
         check_count("rnn_hidden_dim", self.rnn_hidden_dim)
         check_count("rnn_num_layers", self.rnn_num_layers)
         check_flag("normalize_obs", self.normalize_obs)
+        check_flag("residual", self.residual)
         for name in self.cnn or {}:
             check_choice("cnn setting", name, (f.name for f in fields(CNNConfig)))
 
@@ -172,16 +175,18 @@ class BuiltinNetwork(Network):
         return config.rnn_hidden_dim if config.rnn else width
 
     def _add_mlp(self, width: int) -> None:
-        self.mlp = mlp(width, self.config.hidden_dims, self.output_dim, self.config.activation)
+        sizes, is_residual = (width, self.config.hidden_dims, self.output_dim), self.config.residual
+        self.mlp: Any = ResidualMLP(*sizes) if is_residual else mlp(*sizes, self.config.activation)
         if self.distribution is not None:
-            self.distribution.initialise(self.mlp[-1])
+            self.distribution.initialise([x for x in self.mlp.modules() if isinstance(x, nn.Linear)][-1])
 
     def _builtin_stages(self) -> tuple[str, str, str]:
         """Empty for a stage that is absent."""
         config, cnn = self.config, CNNConfig(**self.config.cnn or {})
         cnn_text = f"CNN {list(cnn.output_channels)} (kernel {cnn.kernel_size}, stride {cnn.stride}, {cnn.activation})"
         rnn_text = f"{config.rnn.upper()} {[config.rnn_hidden_dim] * config.rnn_num_layers}" if config.rnn else ""
-        return cnn_text if self.image_keys else "", rnn_text, f"MLP {list(config.hidden_dims)} ({config.activation})"
+        kind = "residual blocks" if config.residual else config.activation
+        return cnn_text if self.image_keys else "", rnn_text, f"MLP {list(config.hidden_dims)} ({kind})"
 
     def _stages(self) -> list[str]:
         return list(filter(None, self._builtin_stages()))

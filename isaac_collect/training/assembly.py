@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ import torch
 from tensordict import TensorDict
 
 from isaac_collect.collect.collector import Collector
+from isaac_collect.collect.final_obs import choose_final_obs
 from isaac_collect.devices import mix_seed
+from isaac_collect.envs.action_bounds import find_action_range
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.motion import apply_motion_frame
 from isaac_collect.envs.wrap import wrap
@@ -21,6 +23,7 @@ from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.tasks.registry import find_task
 from isaac_collect.tasks.starters import Launch
 from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.learners import family_of
 from isaac_collect.training.ranks import Ranks
 
 
@@ -84,6 +87,16 @@ def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], 
     if not success:
         return None
     return lambda ended: ~torch.stack([env.terminations()[name] for name in success]).any(0)
+
+
+def fitted_to(config: TrainConfig, env: Env) -> TrainConfig:
+    """With the settings that only the env can settle. The run keeps them."""
+    if config.policy["distribution"] == "squashed" and config.policy["action_range"] is None:
+        config = replace(config, policy=config.policy | {"action_range": find_action_range(env)})
+    if family_of(config.algorithm) == "sac" and config.final_obs in ("auto", "bootstrap"):
+        chosen = choose_final_obs(config.final_obs, env, needed_by_resets=False)
+        config = replace(config, final_obs="all" if chosen == "bootstrap" else chosen)
+    return config
 
 
 def build_policy(config: TrainConfig, env: Env) -> ActorCritic:

@@ -8,15 +8,17 @@ from typing import Any
 from isaac_collect.algorithms.distillation import Distillation, DistillationConfig
 from isaac_collect.algorithms.ppo import PPO, PPOConfig
 from isaac_collect.algorithms.rnd import RNDConfig
-from isaac_collect.algorithms.symmetry import SymmetryConfig
+from isaac_collect.algorithms.sac import SAC
+from isaac_collect.algorithms.sac_config import SACConfig
 from isaac_collect.collect.final_obs import FINAL_OBS
 from isaac_collect.collect.health import NONFINITE
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
 from isaac_collect.graphs.executor import EXECUTIONS
+from isaac_collect.learn.mirror import SymmetryConfig
 from isaac_collect.policy.actor_critic import check_settings, default_settings
 from isaac_collect.policy.rnn.choice import RNN_KERNELS
 
-ALGORITHMS: dict[str, type] = {"ppo": PPO, "distillation": Distillation}
+ALGORITHMS: dict[str, type] = {"ppo": PPO, "distillation": Distillation, "sac": SAC}
 _PARTS_OF_PPO: dict[str, Any] = {"symmetry_cfg": SymmetryConfig, "rnd_cfg": RNDConfig}
 
 
@@ -64,6 +66,10 @@ def _ppo_defaults() -> dict[str, Any]:
     return asdict(PPOConfig()) | dict.fromkeys(("extra_loss", *_PARTS_OF_PPO))
 
 
+def _sac_defaults() -> dict[str, Any]:
+    return asdict(SACConfig()) | {"value_range": list(SACConfig.value_range), "symmetry_cfg": None}
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     task: str | None = _setting("cartpole", "built-in, an Isaac Lab, mjlab or Gymnasium id, or module:factory")
@@ -88,8 +94,9 @@ class TrainConfig:
     tf32: bool = _setting(True, "on a GPU")
 
     policy: dict[str, Any] = _setting(_policy_defaults, "policy=mlp|lstm|gru, and the arguments of ic.ActorCritic")
-    algorithm: str = _setting("ppo", "distillation, or module:Class with settings such as my_class.<name>=")
+    algorithm: str = _setting("ppo", "sac, distillation, or module:Class with my_class.<name>=")
     ppo: dict[str, Any] = _setting(_ppo_defaults, "rsl_rl's names, and extra_loss=module:function")
+    sac: dict[str, Any] = _setting(_sac_defaults, "rsl_rl 6.1's names")
     distillation: dict[str, Any] = _setting(lambda: asdict(DistillationConfig()), "rsl_rl's names")
     teacher: str | None = _setting(None, "for distillation: a run or checkpoint, ours or rsl_rl's")
     teacher_policy: dict[str, Any] = _setting(dict, "as policy.*, for what the teacher's weights do not reveal")
@@ -106,6 +113,7 @@ class TrainConfig:
 
     run_dir: str | None = _setting(None, "by default runs/<task>/<date and time>")
     save_interval: int = _setting(50)
+    log_interval: int = _setting(1, "iterations for each line of metrics")
     keep_checkpoints: int | str = _setting(3, "beside the best one, or all")
     logger: list[str] = _setting(list, "wandb, tensorboard, or [wandb,tensorboard]")
     wandb: WandbConfig = _setting(WandbConfig)
@@ -131,7 +139,7 @@ class TrainConfig:
         return settings | learners
 
     def __post_init__(self) -> None:
-        for name in ("num_envs", "num_steps_per_env", "save_interval"):
+        for name in ("num_envs", "num_steps_per_env", "save_interval", "log_interval"):
             check_count(name, getattr(self, name))
         if self.keep_checkpoints != "all":
             check_count("keep_checkpoints", self.keep_checkpoints)
@@ -155,6 +163,7 @@ class TrainConfig:
             if self.ppo.get(name) is not None:
                 kind.from_settings(self.ppo[name])
         DistillationConfig.from_settings(self.distillation)
+        SACConfig.from_settings({name: x for name, x in self.sac.items() if name != "symmetry_cfg"})
         check_settings(self.teacher_policy)
 
 

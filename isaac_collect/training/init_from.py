@@ -38,6 +38,9 @@ class OurCheckpoint:
     def load_into_env(self, env: Env) -> None:
         env.load_wrappers(env_state(self._checkpoint))
 
+    def algorithm_state(self) -> dict[str, Any]:
+        return next(iter(self._checkpoint["learners"].values()))
+
     def optimizer_state(self) -> dict[str, Any]:
         return self._optimizer
 

@@ -2,15 +2,17 @@
 
 import inspect
 import io
+import warnings
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from isaac_collect.algorithms.rnd import RND
+from isaac_collect.algorithms.sac import SAC
 from isaac_collect.errors import UsageError, import_callable
 from isaac_collect.learn.learner import Learner
-from isaac_collect.learn.mirror import find_mirror_function
+from isaac_collect.learn.mirror import SymmetryConfig, find_mirror_function
 from isaac_collect.policy.rsl_rl_config import qualified
 from isaac_collect.training.config import ALGORITHMS, TrainConfig, section_of
 
@@ -50,8 +52,19 @@ def check_learners(config: TrainConfig) -> None:
     for key, function in {"ppo.extra_loss": config.ppo.get("extra_loss"), "postproc": config.postproc}.items():
         if function is not None:
             import_callable(key, function)
-    if family_of(config.algorithm) == "ppo" and config.ppo.get("symmetry_cfg"):
-        find_mirror_function(config.ppo["symmetry_cfg"]["data_augmentation_func"])
+    if (family := family_of(config.algorithm)) and (symmetry := getattr(config, family).get("symmetry_cfg")):
+        find_mirror_function(SymmetryConfig.from_settings(symmetry).data_augmentation_func)
+    if family == "sac" and config.iterations:
+        steps, warm_up = (
+            config.iterations * config.num_steps_per_env * config.num_envs,
+            config.sac["num_warmup_transitions"],
+        )
+        if steps < warm_up:
+            warnings.warn(
+                f"The run ends after {steps:,} steps, and SAC learns only after {warm_up:,}. Raise iterations, or "
+                "lower sac.num_warmup_transitions.",
+                stacklevel=1,
+            )
 
 
 def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, seed: int, teacher: Any) -> dict[str, Any]:
@@ -66,7 +79,9 @@ def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, see
             settings["extra_loss"] = import_callable("ppo.extra_loss", extra_loss)
         if section == own:
             settings |= {"use_mixed_precision": True} if config.precision == "bf16" else {}
-            settings |= {"rnn_kernel": config.rnn_kernel} if config.rnn_kernel != "auto" else {}
+            settings |= (
+                {"rnn_kernel": config.rnn_kernel} if config.rnn_kernel != "auto" and not issubclass(kind, SAC) else {}
+            )
             settings |= {} if teacher is None else {"teacher": teacher}
         try:
             inspect.signature(kind).bind(policy, fake_batch, **settings)
@@ -76,7 +91,7 @@ def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, see
                 f"Mend its arguments, or the {section}.* settings."
             ) from error
         learners[section] = learner = kind(policy, fake_batch, **settings)
-        if isinstance(learner, Learner):
+        if isinstance(learner, Learner | SAC):
             learner.capture()
         if not kind.__module__.startswith("isaac_collect."):
             _check_state_loads(qualified(kind), learner.state_dict())

@@ -61,6 +61,8 @@ def _learn(trainer: Trainer, folder: RunFolder, reporter: Reporter | None, saver
             while trainer.iteration < config.iterations:
                 with _profile(folder) if trainer.iteration + 1 == profiled else nullcontext():
                     metrics = trainer.run_iteration()
+                if metrics is None:
+                    continue
                 if reporter:
                     reporter.write(metrics)
                 saver.after_iteration(metrics)

@@ -63,7 +63,7 @@ class Reporter:
         self._bar.set_description_str(
             f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False
         )
-        self._bar.update()
+        self._bar.update(metrics["iteration"] - self._bar.n)
         self._terms |= {name.removeprefix("env/"): x for name, x in metrics.items() if name.startswith("env/")}
         if time.monotonic() > self._terms_shown_at + _SECONDS_BETWEEN_TABLES:
             self._show_terms()

@@ -23,16 +23,20 @@ class RecentEpisodes:
 
     def __init__(self, state: Iterable[Sequence[float]] = ()) -> None:
         self._rollouts = deque(_Sums(*sums) for sums in state)
+        self._unread, self._dropped = list[torch.Tensor](), 0
 
     def state(self) -> list[list[float]]:
         return list(map(list, self._rollouts))
 
-    def count(self, collector: Collector, ranks: Ranks) -> dict[str, Any]:
-        episodes, rollouts = collector.episodes(), self._rollouts
-        whole = ~episodes["cut_short"]
-        sums = [whole.sum(), (episodes["episode_return"] * whole).sum(), (episodes["episode_length"] * whole).sum()]
-        sums.append(torch.full_like(whole.sum(), collector.health.dropped_steps))
-        *values, dropped = ranks.sum(torch.stack([x.double() for x in sums])).tolist()
+    def add(self, collector: Collector) -> None:
+        """Without a host read."""
+        self._unread.append(collector.episode_totals())
+        self._dropped += collector.health.dropped_steps
+
+    def read(self, ranks: Ranks) -> dict[str, Any]:
+        sums, rollouts = torch.stack(self._unread).sum(0), self._rollouts
+        *values, dropped = ranks.sum(torch.cat([sums, sums.new_full((1,), self._dropped)])).tolist()
+        self._unread, self._dropped = [], 0
         if (latest := _Sums(*values)).episodes:
             rollouts.append(latest)
         while rollouts and sum(r.episodes for r in rollouts) - rollouts[0].episodes >= _RECENT_EPISODES:

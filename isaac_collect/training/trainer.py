@@ -7,6 +7,7 @@ from typing import Any
 
 from tensordict import TensorDict
 
+from isaac_collect.algorithms.sac import SAC
 from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.deployment import describe_deployment
@@ -14,10 +15,10 @@ from isaac_collect.errors import UsageError
 from isaac_collect.learn.learner import Learner
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.training import trust
-from isaac_collect.training.assembly import build_collector, build_policy, rank_seed
+from isaac_collect.training.assembly import build_collector, build_policy, fitted_to, rank_seed
 from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights
 from isaac_collect.training.config import TrainConfig, section_of
-from isaac_collect.training.init_from import open_weights
+from isaac_collect.training.init_from import OurCheckpoint, open_weights
 from isaac_collect.training.learners import build_learners, family_of, learner_settings
 from isaac_collect.training.ranks import Ranks
 from isaac_collect.training.returns import RecentEpisodes
@@ -40,7 +41,7 @@ class Trainer:
         policy: Any = None,
         teacher: Any = None,
     ) -> None:
-        self.ranks, self.env, self.dataset = ranks, env, dataset
+        self.ranks, self.env, self.dataset, config = ranks, env, dataset, fitted_to(config, env)
         self.policy = build_policy(config, env) if policy is None else policy
         self._teacher = build_teacher(config, env, self.policy, fresh) if config.teacher else teacher
         base = None
@@ -54,6 +55,10 @@ class Trainer:
         self.rebuild_learners(replace(config, final_obs=self.collector.final_obs))  # The run keeps that choice.
         if base and isinstance(self.algorithm, Learner) and (moments := base.optimizer_state()):
             self.algorithm.load_moments(moments)
+        if base and isinstance(self.algorithm, SAC):
+            self.algorithm.take_over(base.algorithm_state() if isinstance(base, OurCheckpoint) else {})
+        if isinstance(self.algorithm, SAC):  # Its rollouts may be too short to pay for a search for changed values.
+            self.collector.executor.checks_every = self.algorithm.executor.checks_every = config.log_interval
         self.iteration = self.steps = 0
         self.seconds = 0.0
         self.best_return: float | None = None
@@ -77,14 +82,22 @@ class Trainer:
         self.collector.timer.switch(None)
         return stats
 
-    def run_iteration(self) -> dict[str, Any]:
-        started, timer = time.perf_counter(), self.collector.timer
+    def run_iteration(self) -> dict[str, Any] | None:
+        """The metrics, if this iteration is one that logs or saves."""
+        config, started, timer = self.config, time.perf_counter(), self.collector.timer
         batch = self.collector.collect()
         stats = self.learn_from(batch)
-        outcomes = self._episodes.count(self.collector, self.ranks)
-        terms = {f"env/{name}": value for name, value in self.env.log.means().items()}
+        self._episodes.add(self.collector)
+        self.iteration += 1
+        is_due = self.iteration == config.iterations or any(
+            self.iteration % interval == 0 for interval in (config.log_interval, config.save_interval)
+        )
+        outcomes = self._episodes.read(self.ranks) if is_due else {}
+        terms = {f"env/{name}": value for name, value in self.env.log.means().items()} if is_due else {}
         seconds, steps = time.perf_counter() - started, batch["steps"].numel() * self.ranks.world_size
-        self.iteration, self.steps, self.seconds = self.iteration + 1, self.steps + steps, self.seconds + seconds
+        self.steps, self.seconds = self.steps + steps, self.seconds + seconds
+        if not is_due:
+            return None
         progress = {
             "iteration": self.iteration,
             "steps": self.steps,
@@ -116,7 +129,7 @@ class Trainer:
             "policy_settings": self.config.policy,
             "policy": self.policy.state_dict(),
             "learner_settings": learner_settings(self.config),
-            "learners": learners,
+            "learners": {name: {k: x for k, x in state.items() if k != "memory"} for name, state in learners.items()},
             "ranks": self.ranks.gather(own),
             "deployment": describe_deployment(self.env, self.policy.actor.vector_keys),
         }

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from isaac_collect.algorithms.sac import SAC
 from isaac_collect.graphs.cuda import synchronize
 from isaac_collect.learn.learner import Learner
 from isaac_collect.tensors import dotted, flatten
@@ -42,7 +43,7 @@ def _print_batch(trainer: Trainer) -> None:
 def _print_graphs(trainer: Trainer) -> None:
     collector, device = trainer.collector, trainer.env.device
     print(f"\n{'graph':<16}{'ops':>8}{'capture s':>12}{'replay ms':>12}{'eager ms':>12}")
-    of_learners = [learner.executor for learner in trainer.learners.values() if isinstance(learner, Learner)]
+    of_learners = [learner.executor for learner in trainer.learners.values() if isinstance(learner, Learner | SAC)]
     for executor in (collector.executor, collector.value_executor, *of_learners):
         for name, graph in executor.graphs.items():
             replay, eager = _milliseconds(graph.replay, device), _milliseconds(graph.function, device)
@@ -58,7 +59,7 @@ def _print_graphs(trainer: Trainer) -> None:
         print(f"\nmemory in all: {peak:,.0f} MiB at this process's peak")
         print("These graphs are emulated, which checks them and does not speed them up.")
     for name, learner in trainer.learners.items():
-        if not isinstance(learner, Learner):
+        if not isinstance(learner, Learner | SAC):
             print(f"{name} does not derive from ic.Learner, so its update is not among these graphs.")
     print("Every graph was captured, and its replay matches eager.")
     if trainer.config.compile:

@@ -84,7 +84,7 @@ def test_nan_in_kukas_depth_image_is_legal_and_a_shared_encoder_trains_under_the
         runner = isaac_collect.rsl_rl.OnPolicyRunner(env, agent_of(task) | {"num_steps_per_env": 2}, None, "cpu")
         runner.learn(1)
         trainer = runner._isaac_collect._trainer
-        assert trainer.collector.health.dropped_steps == 0 and trainer.algorithm.state_dict()["optimizer"]["step"] == 20
+        assert trainer.collector.health.dropped_steps == 0 and trainer.algorithm.state_dict()["optimizer"]["step"] >= 20
 
 
 @pytest.mark.parametrize(

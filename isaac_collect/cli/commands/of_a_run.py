@@ -20,6 +20,7 @@ _WITHOUT_TRAINING = {
     "reward_models": [],
     "postproc": None,
     "ppo": {"extra_loss": None, "symmetry_cfg": None},
+    "sac": {"symmetry_cfg": None},
 }
 
 

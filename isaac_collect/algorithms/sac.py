@@ -1,0 +1,318 @@
+"""Soft actor-critic, with FlashSAC's recipe. Each update's sampling and its two gradient steps are graphs."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.algorithms.sac_config import SACConfig, check_policy
+from isaac_collect.batch import check_batch, env_behind
+from isaac_collect.devices import joined_ranks, load_generator, make_generator, mix_seed, seeded
+from isaac_collect.errors import UsageError, check_state, explaining_memory
+from isaac_collect.graphs.compiler import compiled
+from isaac_collect.graphs.executor import Executor
+from isaac_collect.learn.alarms import Alarms
+from isaac_collect.learn.gradient_step import GradientStep, Statistics
+from isaac_collect.learn.optimizer import FlatOptimizer
+from isaac_collect.learn.replay import ReplayBuffer
+from isaac_collect.learn.reward_scale import RewardScale
+from isaac_collect.learn.samples import Samples
+from isaac_collect.policy.q_network import CategoricalValue, QNetwork, ScalarValue, output_for
+from isaac_collect.policy.residual import project_weights
+from isaac_collect.tensors import finite, flatten, snapshot
+
+log = logging.getLogger("isaac_collect")
+
+
+class _Model(nn.Module):
+    """All that SAC learns beside the actor."""
+
+    def __init__(self, policy: Any, config: SACConfig) -> None:
+        super().__init__()
+        is_categorical, own = (
+            config.critic_loss_type == "categorical",
+            getattr(policy.actor, "config", policy.network_config),
+        )
+        self.value: Any = CategoricalValue(config.num_bins, config.value_range) if is_categorical else ScalarValue()
+        own = replace(own, hidden_dims=config.critic_hidden_dims or [2 * width for width in own.hidden_dims])
+        shapes = policy.reading_of("critic"), own, policy.actor.distribution.actions, self.value.width
+        self.critics: Any = nn.ModuleList(QNetwork(*shapes) for _ in range(config.num_critics))
+        self.targets: Any = copy.deepcopy(self.critics).requires_grad_(False)
+        for network in (*self.critics, *self.targets):
+            network.normalizer = self.critics[0].normalizer
+        self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(config.init_alpha))})
+        self.reward_scale = RewardScale(config.gamma, config.reward_normalization_max_return)
+
+
+class SAC:
+    """Learns from batches like `fake_batch`, through a replay buffer. The settings are `SACConfig`'s.
+
+    Collect with final_obs="early" or "all". The critics read the groups in `policy.obs_groups["critic"]`.
+    """
+
+    _not_captured = (
+        "executor",
+        "replay",
+        "_alarms",
+        "_env_steps",
+        "_updates",
+        "_explores_first",
+        "_actor_loss",
+        "_critic_loss",
+    )
+
+    @explaining_memory()
+    def __init__(
+        self,
+        policy: Any,
+        fake_batch: TensorDict,
+        execution: str = "auto",
+        compile: bool = False,
+        seed: int = 0,
+        *,
+        symmetry_cfg: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        check_batch(fake_batch)
+        check_policy(policy, env := env_behind(fake_batch))
+        self.policy, self.config = policy, (config := SACConfig.from_settings(settings))
+        (num_envs, num_steps), device, distribution = (
+            fake_batch["steps"].shape,
+            policy.version.device,
+            policy.actor.distribution,
+        )
+        least = max(config.num_warmup_transitions, num_envs * max(num_steps, config.num_return_steps))
+        if config.replay_buffer_capacity < least:
+            raise UsageError(
+                f"The replay buffer must hold the warm-up and a rollout. Set replay_buffer_capacity={least}."
+            )
+        self.executor, self._world_size = Executor(execution, device, compile, made_up_data=True), joined_ranks()
+        self._generator = make_generator("sac", seed, device)
+        with seeded(mix_seed("critics", seed)):
+            self.model = model = _Model(policy, config).to(device)
+        for tensor in (*policy.state_dict().values(), *model.state_dict().values()) if self._world_size > 1 else ():
+            dist.broadcast(tensor, src=0)
+        cdf = config.hold_cdf()
+        distribution.hold_cdf = None if cdf is None else cdf.to(device)
+
+        fields = policy.actor.inputs | model.critics[0].inputs
+        time_limit = getattr(env, "time_limit", None) if "next_obs" in fake_batch["steps"] else math.inf
+        self.replay = ReplayBuffer(
+            config.replay_buffer_capacity, num_envs, fields, distribution.actions, time_limit, device
+        )
+        self._samples = Samples(config.batch_size, fields, distribution, symmetry_cfg, env)
+        self._discounts = config.gamma ** torch.arange(config.num_return_steps + 1.0, device=device)
+        self._running_return, self._entropy = torch.zeros(num_envs, device=device), torch.zeros((), device=device)
+        self._num_updates = config.num_updates or 2 * num_steps
+        self._steps = self._gradient_steps(compile)
+        self._actor_loss, self._critic_loss = compiled(self.actor_loss, compile), compiled(self.critic_loss, compile)
+        self._alarms = Alarms([policy.actor, model.critics[0]])
+        self._env_steps, self._updates, self._explores_first = 0, 0, True
+        self._choose_exploration()
+
+    def _gradient_steps(self, compile: bool) -> dict[str, GradientStep]:
+        config, steps = self.config, {}
+        parts = {"actor": self.policy, "critics": self.model.critics, "alpha": self.model.temperature}
+        for (name, module), rate in zip(parts.items(), config.learning_rates(0)):
+            optimizer = (
+                FlatOptimizer(module, "adam", rate, None)
+                if name == "alpha"
+                else FlatOptimizer(
+                    module, config.optimizer, rate, config.max_grad_norm, weight_decay=config.weight_decay
+                )
+            )
+            count = math.ceil(self._num_updates / (1 if name == "critics" else config.actor_update_interval))
+            steps[name] = GradientStep(optimizer, count, 1, None, config.use_mixed_precision, self._world_size, compile)
+        return steps
+
+    def actor_loss(self) -> tuple[Tensor, Statistics]:
+        model, samples, actor = self.model, self._samples, self.policy.actor
+        params = output_for(actor, samples.both_obs(), rows=samples.current)
+        action, log_prob = actor.distribution.rsample(params, samples.noise[0])
+        values = torch.stack([model.value.mean(output_for(critic, samples.obs(0), action)) for critic in model.critics])
+        loss = samples.mean(self._alpha().detach() * log_prob - values.min(0).values)
+        mirror_loss, statistics = samples.mirror_loss(params)
+        self._entropy.copy_(entropy := -samples.mean(log_prob.detach()))
+        statistics |= {"entropy": entropy, "action_std": samples.mean(actor.distribution.std(params.detach()).mean(-1))}
+        return loss + mirror_loss, statistics | {"actor_loss": loss + mirror_loss}
+
+    def alpha_loss(self) -> tuple[Tensor, Statistics]:
+        loss = self._alpha() * (self._entropy - self.config.entropy_target(self.policy.actor.distribution.actions))
+        return loss, {"alpha_loss": loss}
+
+    def critic_loss(self) -> tuple[Tensor, Statistics]:
+        """Current and next rows pass each critic together, so that its batch norm treats them alike."""
+        model, samples, actor = self.model, self._samples, self.policy.actor
+        with torch.no_grad():
+            next_action, log_prob = actor.distribution.rsample(output_for(actor, samples.obs(1)), samples.noise[1])
+            obs, action = samples.both_obs(), torch.cat([samples.action, next_action])
+            after = torch.stack([output_for(target, obs, action, samples.next) for target in model.targets])
+            lowest = model.value.mean(after).argmin(0).view(1, -1, 1).expand(1, -1, after.shape[-1])
+            reward = samples.reward / model.reward_scale.value - samples.discount * self._alpha() * log_prob
+            target = model.value.target(after.gather(0, lowest)[0], reward, samples.discount)
+        outputs = torch.stack([output_for(critic, obs, action, samples.current) for critic in model.critics])
+        loss = samples.mean(model.value.error(outputs, target).mean(0))
+        return loss, {"critic_loss": loss, "q_value": samples.mean(model.value.mean(outputs.detach()).mean(0))}
+
+    def _alpha(self) -> Tensor:
+        return self.model.temperature["log_alpha"].exp()
+
+    @explaining_memory()
+    @torch.no_grad()
+    def update(self, batch: TensorDict) -> dict[str, float]:
+        """Store the batch and, once the warm-up is over, learn. It costs at most one host read."""
+        self.capture()
+        self._store(batch)
+        if self.replay.steps * self.replay.num_envs < self.config.num_warmup_transitions:
+            return {}
+        self._steps["critics"].begin()
+        for _ in range(self._num_updates):
+            self._update_once()
+        if self._world_size > 1:
+            self._average_batch_norms()
+        self.policy.version += 1
+        actor, critics, alpha = (step.means() for step in self._steps.values())
+        return self._alarms.read(
+            actor | alpha | critics | {"alpha": self._alpha()}, self._steps["critics"].optimizer.learning_rate
+        )
+
+    def _store(self, batch: TensorDict) -> None:
+        check_batch(batch)
+        steps, is_distributed = batch["steps"], self._world_size > 1
+        if len(steps) != self.replay.num_envs or steps.shape[1] >= self.replay.rows:
+            raise UsageError("The batch is not like the fake batch. Build SAC from that of its own collector.")
+        self.replay.add(batch, self.policy.actor.distribution.to_unit(steps["action"]))
+        self.policy.update_normalizer(batch, is_distributed)
+        if (critic := self.model.critics[0]).normalizer is not None:
+            critic.update_normalizer(critic.screened(flatten(steps["obs"])), steps["valid"], is_distributed)
+        if self.config.reward_normalization:
+            done = steps["terminated"] | steps["truncated"]
+            self.model.reward_scale.update(self._running_return, finite(steps["reward"]), done, is_distributed)
+        self._env_steps += steps.numel()
+        self._choose_exploration()
+
+    def _choose_exploration(self) -> None:
+        is_early = self._explores_first and self._env_steps < self.config.num_warmup_transitions
+        self.policy.actor.distribution.acts_at_random.fill_(is_early)
+
+    def _update_once(self) -> None:
+        if self.config.learning_rate_schedule != "constant":
+            self._set_rates()
+        self.executor.run(self._sample)
+        self._samples.mirror()
+        if self._updates % self.config.actor_update_interval == 0:
+            self._descend(self._actor_backward, self._actor_step, "actor", "alpha")
+        self._descend(self._critic_backward, self._critic_step, "critics")
+        self._updates += 1
+
+    def _set_rates(self) -> None:
+        for step, rate in zip(self._steps.values(), self.config.learning_rates(self._updates)):
+            step.optimizer.learning_rate.fill_(rate)
+
+    def _descend(self, backward: Callable[[], None], step: Callable[[], None], *names: str) -> None:
+        self.executor.run(backward)
+        for name in names if self._world_size > 1 else ():  # A graph cannot hold an all-reduce.
+            dist.all_reduce(self._steps[name].shared)
+        self.executor.run(step)
+
+    def _sample(self) -> None:
+        self._samples.load(
+            self.replay.sample(self.config.batch_size, self._discounts, self._generator), self._generator
+        )
+
+    def _actor_backward(self) -> None:
+        self._steps["actor"].backward([self._actor_loss])
+        self._steps["alpha"].backward([self.alpha_loss])
+
+    def _actor_step(self) -> None:
+        self._steps["actor"].apply()
+        self._steps["alpha"].apply()
+        project_weights(self.policy)
+
+    def _critic_backward(self) -> None:
+        self._steps["critics"].backward([self._critic_loss])
+
+    def _critic_step(self) -> None:
+        critics = self.model.critics
+        self._steps["critics"].apply()
+        project_weights(critics)
+        torch._foreach_lerp_(list(self.model.targets.parameters()), list(critics.parameters()), self.config.tau)
+
+    def _average_batch_norms(self) -> None:
+        buffers = [
+            x for module in (self.policy, self.model) for name, x in module.named_buffers() if "running_" in name
+        ]
+        if buffers:
+            dist.all_reduce(total := torch.cat(buffers))
+            torch._foreach_copy_(buffers, (total / self._world_size).split([len(x) for x in buffers]))
+
+    @explaining_memory()
+    @torch.no_grad()
+    def capture(self) -> None:
+        """Capture the graphs on made-up data, unless they are current. It changes nothing."""
+
+        def functions() -> list[Callable[[], None]]:
+            self._samples.make_up()
+            for step in self._steps.values():
+                step.optimizer.bind()
+            return [self._sample, self._actor_backward, self._actor_step, self._critic_backward, self._critic_step]
+
+        self.executor.ensure(functions, self)
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """For a policy that is trained already, with the `state_dict` of its own SAC if there is one."""
+        self._explores_first = False
+        self._choose_exploration()
+        ours, theirs = (
+            {name: x.shape for name, x in s.items()} for s in (self.model.state_dict(), state.get("model", {}))
+        )
+        if ours == theirs:
+            self.model.load_state_dict(state["model"])
+        else:
+            log.info("The weights come without critics of this size, so those start anew.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next update depends on, but for the policy. The replay buffer only with `save_replay_buffer`."""
+        replay = self.replay.state_dict() if self.config.save_replay_buffer else None
+        return {
+            "model": snapshot(self.model.state_dict()),
+            "optimizers": {name: step.optimizer.state_dict() for name, step in self._steps.items()},
+            "progress": {
+                "env_steps": self._env_steps,
+                "updates": self._updates,
+                "explores_first": self._explores_first,
+            },
+            "generator": self._generator.get_state(),
+            "memory": {"running_return": self._running_return.clone(), "replay": replay},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_state("SAC", state, "optimizers")
+        try:
+            self.model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            raise UsageError("The saved critics have another size. Keep the sac.* settings that shape them.") from error
+        for name, step in self._steps.items():
+            step.optimizer.load_state_dict(state["optimizers"][name])
+        load_generator(self._generator, state["generator"])
+        progress, memory = state["progress"], state["memory"]
+        self._env_steps, self._updates, self._explores_first = (
+            progress[k] for k in ("env_steps", "updates", "explores_first")
+        )
+        self._choose_exploration()
+        self._set_rates()
+        if memory["running_return"].shape == self._running_return.shape:
+            self._running_return.copy_(memory["running_return"])
+        if not (memory["replay"] and self.replay.load_state_dict(memory["replay"])):
+            log.info(
+                "The checkpoint has no replay buffer of this size (sac.save_replay_buffer), so learning goes on once "
+                "%d new steps are in it.",
+                self.config.num_warmup_transitions,
+            )

@@ -1,0 +1,174 @@
+"""A ring of past steps on the device, which stores each observation once and hands out n-step transitions."""
+
+import math
+import os
+from collections.abc import Mapping
+from functools import reduce
+from operator import and_
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.envs.spec import Field
+from isaac_collect.errors import UsageError
+from isaac_collect.tensors import Key, Leaves, finite, flatten, select
+
+# How a step ends. From _TIME_OUT on, the rest of the number counts that env's time-outs.
+_UNUSABLE, _GOES_ON, _TERMINATED, _TIME_OUT = range(4)
+_ACTION_LEVELS = 2**15 - 1
+_DRAWS = 4  # for each sample, of which the first usable one is taken
+_ASSUMED_TIME_LIMIT, _SHARE_OF_MEMORY = 32, 0.8
+
+
+class Transitions(NamedTuple):
+    obs: Leaves  # [2, B, ...]: before the first step, and after the last
+    action: Tensor
+    reward: Tensor  # discounted over the steps
+    discount: Tensor  # of the value after them; zero after a termination
+    is_usable: Tensor
+
+
+def _free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+class ReplayBuffer:
+    """Rows are steps of all envs. A step's next observation is in the following row, or is a time-out's final one.
+
+    Those lie in a smaller ring, after the rows. Actions in [-1, 1] are rounded to 16 bits.
+    time_limit: sizes that ring. None if it is not known, and infinite if batches have no final observations.
+    """
+
+    _not_captured = ("_head", "steps")
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int,
+        obs: Mapping[Key, Field],
+        actions: int,
+        time_limit: float | None,
+        device: torch.device,
+    ) -> None:
+        self.rows, self.num_envs = capacity // num_envs + 1, num_envs  # The head's row has only its observation yet.
+        self._slots = int(self.rows // (time_limit or _ASSUMED_TIME_LIMIT)) + 2
+        height = self.rows + self._slots + 1  # with a last row for what is to be dropped
+        obs_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in obs.values())
+        needed = num_envs * (height * obs_bytes + self.rows * (2 * actions + 8))
+        if needed > (room := _SHARE_OF_MEMORY * _free_bytes(device)):
+            fitting = int(float(f"{0.9 * capacity * room / needed:.2g}"))
+            raise UsageError(
+                f"A replay buffer of {capacity:,} steps needs {needed / 2**30:,.1f} GiB, and {device} has room for "
+                f"{room / 2**30:,.1f}. Set replay_buffer_capacity={fitting}."
+            )
+        self._obs = {key: field.zeros(height, num_envs, device=device) for key, field in obs.items()}
+        self._action = torch.zeros(self.rows, num_envs, actions, dtype=torch.int16, device=device)
+        self._reward = torch.zeros(self.rows, num_envs, device=device)
+        self._ending = torch.zeros(self.rows, num_envs, dtype=torch.int32, device=device)
+        self._time_outs = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        self._filled = torch.ones((), dtype=torch.int64, device=device)  # rows that may hold a step
+        self._envs = torch.arange(num_envs, device=device)
+        self._head = self.steps = 0
+
+    def _tensors(self) -> dict[Any, Tensor]:
+        own = {"action": self._action, "reward": self._reward, "ending": self._ending, "time_outs": self._time_outs}
+        return flatten(own | {"filled": self._filled, "obs": self._obs})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self._tensors().values())
+
+    def add(self, batch: TensorDict, action: Tensor) -> None:
+        """`action` [N, T, A] is the batch's, scaled to [-1, 1]. It reads nothing from the device."""
+        leaves = flatten(batch)
+        valid, terminated, truncated = (leaves["steps", name].T for name in ("valid", "terminated", "truncated"))
+        obs = {
+            key: torch.cat([leaves["steps", "obs", *key].transpose(0, 1), leaves["last_obs", *key][None]])
+            for key in self._obs
+        }
+        is_finite = _is_finite(obs)  # The collector checks only what the policy reads.
+        ending = torch.where(terminated, _TERMINATED, torch.where(is_finite[1:] & ~truncated, _GOES_ON, _UNUSABLE))
+        if all(("steps", "next_obs", *key) in leaves for key in obs):
+            final = {key: leaves["steps", "next_obs", *key].transpose(0, 1) for key in obs}
+            kept = truncated & _is_finite(final)
+            ending = torch.where(kept, _TIME_OUT + self._keep_final(final, kept), ending)
+        ending = torch.cat([ending * (valid & is_finite[:-1]), torch.zeros_like(ending[:1])])
+        before = self._ending[self._head - 1]  # If the env was started anew, that step's successor is lost.
+        before.masked_fill_((before == _GOES_ON) & leaves["steps", "is_init"][:, 0], _UNUSABLE)
+        for key, x in obs.items():
+            self._write(self._obs[key], finite(x))
+        self._write(self._ending, ending)
+        self._write(self._action, (finite(action).clamp(-1, 1) * _ACTION_LEVELS).round().transpose(0, 1))
+        self._write(self._reward, finite(leaves["steps", "reward"]).T)
+        self._head, self.steps = (self._head + len(valid)) % self.rows, self.steps + len(valid)
+        self._filled.fill_(min(self.steps, self.rows))
+
+    def _write(self, ring: Tensor, rows: Tensor) -> None:
+        fits = min(len(rows), self.rows - self._head)
+        ring[self._head : self._head + fits].copy_(rows[:fits])
+        if fits < len(rows):
+            ring[: len(rows) - fits].copy_(rows[fits:])
+
+    def _keep_final(self, final: Leaves, kept: Tensor) -> Tensor:
+        """Returns the number of each time-out, [T, N]."""
+        number = self._time_outs + kept.cumsum(0) - 1
+        self._time_outs.copy_(number[-1] + 1)
+        slot = torch.where(kept & (self._time_outs - number <= self._slots), number % self._slots, self._slots)
+        for key, x in final.items():
+            self._obs[key][self.rows + slot, self._envs] = x
+        return number
+
+    def _is_usable(self, ending: Tensor, env: Tensor) -> Tensor:
+        is_overwritten = (ending >= _TIME_OUT) & (self._time_outs[env] + _TIME_OUT - ending > self._slots)
+        return (ending != _UNUSABLE) & ~is_overwritten
+
+    def sample(self, count: int, discounts: Tensor, generator: torch.Generator) -> Transitions:
+        """Evenly over the usable steps. `discounts` are the powers of gamma, from 0 to the most steps to take."""
+        place = torch.randint(2**62, (count, _DRAWS), generator=generator, device=discounts.device)
+        place %= self._filled * self.num_envs
+        is_usable = self._is_usable(self._ending.view(-1)[place], place % self.num_envs)
+        place = place.gather(1, is_usable.int().argmax(1, keepdim=True)).squeeze(1)
+        return self.starting_at(place // self.num_envs, place % self.num_envs, discounts)
+
+    def starting_at(self, row: Tensor, env: Tensor, discounts: Tensor) -> Transitions:
+        rows = (row[:, None] + torch.arange(len(discounts) - 1, device=row.device)) % self.rows
+        ending = self._ending[rows, env[:, None]]
+        is_reached = self._is_usable(ending, env[:, None])
+        is_reached[:, 1:] &= ending[:, :-1] == _GOES_ON
+        is_taken = (~is_reached).cumsum(1) == 0
+        length = is_taken.sum(1)
+        last = ending.gather(1, (length[:, None] - 1).clamp(min=0)).squeeze(1)
+        after = torch.where(last >= _TIME_OUT, self.rows + (last - _TIME_OUT) % self._slots, (row + length) % self.rows)
+        both = torch.stack([row, after]) * self.num_envs + env
+        return Transitions(
+            {
+                key: x.flatten(0, 1).index_select(0, both.flatten()).unflatten(0, (2, -1))
+                for key, x in self._obs.items()
+            },
+            self._action[row, env] / _ACTION_LEVELS,
+            (select(is_taken, self._reward[rows, env[:, None]], 0.0) * discounts[:-1]).sum(1),
+            discounts[length] * (last != _TERMINATED),
+            length > 0,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """On the host, since the device may have no room for a copy."""
+        return {"steps": self.steps, "tensors": {key: x.to("cpu", copy=True) for key, x in self._tensors().items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """False, with nothing changed, if the saved one has another size."""
+        ours, saved = self._tensors(), state["tensors"]
+        if {key: x.shape for key, x in ours.items()} != {key: x.shape for key, x in saved.items()}:
+            return False
+        for key, x in ours.items():
+            x.copy_(saved[key])
+        self._head, self.steps = state["steps"] % self.rows, state["steps"]
+        return True
+
+
+def _is_finite(obs: Leaves) -> Tensor:
+    return reduce(and_, (x.reshape(*x.shape[:2], -1).sum(-1).isfinite() for x in obs.values()))
