@@ -1,5 +1,6 @@
 """Timing and reporting that the benchmarks share."""
 
+import gc
 import importlib.metadata
 import platform
 import statistics
@@ -46,6 +47,7 @@ def spread(values, scale=1.0, digits=0):
 
 def peak_bytes(work, device=DEVICE):
     """The most memory that torch holds during `work`, beyond what it held before."""
+    gc.collect()  # Garbage that is freed during the work would count against it.
     if torch.device(device).type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

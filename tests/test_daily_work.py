@@ -32,6 +32,7 @@ def table(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_a_new_run_and_leaves_the_base_alone(capsys):
     words = (
         "policy=gru",
@@ -143,6 +144,7 @@ class WithTerms(ScriptedEnv):
         return *result, extras | {"log": {"Episode_Reward/upright": 0.25, "falls": 3.0}}
 
 
+@pytest.mark.slow
 def test_train_and_export_from_python_on_an_env_of_ones_own(capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -15,6 +15,7 @@ from isaac_collect.policy.export import export_policy
 
 
 @pytest.mark.parametrize(("rnn", "names"), [(None, ""), ("gru", "h"), ("lstm", "hc")])
+@pytest.mark.slow
 def test_exports_reproduce_the_policy_over_100_steps(rnn, names, tmp_path):
     env = ScriptedEnv.random()
     policy = small_policy(env, rnn, rnn_num_layers=2, normalize_obs=True, obs_groups={"actor": ["critic", "policy"]})

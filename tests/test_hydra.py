@@ -118,6 +118,7 @@ def test_a_runs_config_is_never_resolved(monkeypatch):
     assert [RunFolder(name).read_config()["wandb"]["name"] for name in "ab"] == ["${oc.env:SECRET}"] * 2
 
 
+@pytest.mark.slow
 def test_train_works_inside_the_users_own_hydra_app():
     Path("app.py").write_text(
         "import hydra, isaac_collect as ic\nfrom hydra.core.hydra_config import HydraConfig\n"

@@ -104,6 +104,7 @@ def test_resume_takes_other_env_counts_rates_and_gpu_generators():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_cleanly(number):
     process = start(*TINY, "iterations=100000", "save_interval=100000", "run_dir=a")
     wait_for(process, "a", 2)
@@ -319,12 +320,14 @@ def test_a_failing_logger_does_not_end_the_run(capsys):
     assert "tensorboard logger failed" in capsys.readouterr().err and len(metrics(Path("a"))) == 3
 
 
+@pytest.mark.slow
 def test_multirun_gives_each_job_a_folder():
     run("train", "--multirun", *TINY, "iterations=1", "seed=1,2", "imports=json,csv", "run_dir=sweep")
     assert [RunFolder(path).read_config()["seed"] for path in sorted(Path("sweep").iterdir())] == [1, 2]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_ranks_stay_identical_and_draw_disjoint_rows():
     result = torchrun(ROOT / "tests" / "two_ranks.py")
     assert result.returncode == 0, result.stderr
@@ -338,6 +341,7 @@ def test_two_ranks_stay_identical_and_draw_disjoint_rows():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job():
     result = torchrun(
         "-m",

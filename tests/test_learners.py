@@ -80,6 +80,7 @@ def test_without_a_critic_there_are_no_values_and_no_final_observations():
     assert "state_value" not in ic.to_torchrl(ic.Collector(ScriptedEnv.random(), policy, 9, final_obs="all").collect())
 
 
+@pytest.mark.slow
 def test_a_subclass_of_ppo_gets_ppos_settings_and_its_own():
     words = (*TINY, "policy=lstm", "iterations=3", "execution=emulated")
     run("train", *words, "run_dir=ppo")
@@ -131,6 +132,7 @@ def test_a_mistake_with_a_users_part_is_named(words, message, capsys):
     assert message in capsys.readouterr().err and not list(Path().glob("runs/*/*"))
 
 
+@pytest.mark.slow
 def test_an_encoder_and_named_loss_terms_from_the_command_line():
     words = ["policy.actor.encoder=own_parts:Encoder", "policy.actor.encoder_args.width=3", "policy=lstm"]
     run("train", *TINY, *words, "ppo.extra_loss=own_parts:two_terms", "iterations=8", "execution=emulated", "run_dir=a")

@@ -205,6 +205,7 @@ def normalised_pendulums(num_envs, device):
     return made[-1]
 
 
+@pytest.mark.slow
 def test_a_factorys_env_is_seeded_and_its_wrappers_statistics_go_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, seed in zip("abc", (3, 3, 4)):

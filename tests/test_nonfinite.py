@@ -62,6 +62,7 @@ def test_a_gradient_that_is_not_finite_skips_the_step():
     assert stats[0]["skipped_updates"] == 4 and torch.equal(before, policy.actor.mlp[0].weight)
 
 
+@pytest.mark.slow
 def test_cartpole_is_solved_with_nan_in_one_env_in_a_hundred():
     task = ic.make("cartpole", 200).unwrapped
     observe, generator = task.observe, torch.Generator().manual_seed(0)

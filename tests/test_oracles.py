@@ -127,6 +127,7 @@ def test_sampled_actions_keep_to_both_ends_of_std_range(std_type, state_dependen
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_ranks_with_half_a_batch_each_equal_one_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = torchrun(Path(__file__).with_name("two_ranks.py"), "halves")

@@ -185,6 +185,7 @@ def test_sampled_choices_follow_their_probabilities():
 
 
 @pytest.mark.parametrize(("rnn", "low", "high"), [("lstm", 0.95, 1), ("gru", 0.95, 1), (None, 0.4, 0.6)])
+@pytest.mark.slow
 def test_recall_needs_memory(rnn, low, high):
     env = ic.make("recall", num_envs=128)
     policy = small_policy(env, rnn, hidden_dims=(32,), rnn_hidden_dim=32)
@@ -193,6 +194,7 @@ def test_recall_needs_memory(rnn, low, high):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_bf16_still_learns(mode):
     env = ic.make("recall", num_envs=64, delay=2, device=device_of(mode))
     policy = small_policy(env, "lstm", hidden_dims=(16,), rnn_hidden_dim=16)

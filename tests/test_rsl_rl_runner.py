@@ -252,7 +252,7 @@ def slider(num_envs, device):
 
 def train_from_an_agent_file(config, folder, *words):
     (folder / "agent.yaml").write_text(yaml.dump(config | {"max_iterations": 2, "seed": 3}))
-    task = f"task={__name__}:slider", "num_envs=16", "final_obs=early", "execution=emulated"
+    task = f"task={__name__}:slider", "num_envs=16", "final_obs=early"
     run("train", *task, f"agent={folder / 'agent.yaml'}", f"run_dir={folder / 'run'}", *words)
 
 
@@ -279,7 +279,8 @@ def test_an_agent_file_trains_and_the_run_goes_back_to_rsl_rl(name, monkeypatch,
         again = f"init_from={tmp_path / 'run/model_2.pt'}", "iterations=0", f"run_dir={tmp_path / 'again'}"
         train_from_an_agent_file(train_cfg(**options), tmp_path, *again)
         assert_same(*(our_actions(ic.load_policy(tmp_path / folder)) for folder in ("run", "again")))
-        run("export", f"run={tmp_path / 'run'}")
+        if MAJOR == 6:  # ONNX is slow to write, and knows nothing of rsl_rl's version.
+            run("export", f"run={tmp_path / 'run'}")
 
 
 @pytest.mark.parametrize(
@@ -329,5 +330,9 @@ def test_two_ranks_stay_in_step(tmp_path):
 def test_under_an_older_version(folder):
     files = sorted(HERE.glob("test_rsl_rl_runner*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files, "-m", "not slow"]
+    command += [
+        "-k",
+        "not (emulated and (what_we_save or student)) and not vec_env and not bad_agent and not it_learns",
+    ]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

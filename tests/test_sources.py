@@ -299,6 +299,7 @@ def test_an_id_is_never_rounded():
         ic.ResetDataset({"id": [1, 2**24 + 1], "x": [0.5, 1]}, fields={"both": ["id", "x"]})
 
 
+@pytest.mark.slow
 def test_reading_a_csv_takes_a_few_times_its_size(tmp_path):
     np.savetxt(tmp_path / "a.csv", np.random.default_rng(0).normal(size=(30_000, 12)), "%.6f", ",")
     tracemalloc.start()

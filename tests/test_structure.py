@@ -42,6 +42,8 @@ def test_imports_point_down():
 def test_the_config_reference_has_every_key():
     page = (ROOT / "knowledge_base/config.md").read_text()
     keys = [*config_keys(), *(f"policy.{name}" for name in list(inspect.signature(ic.ActorCritic).parameters)[1:])]
+    for group, name in {"sac": "sac", "distillation": "sim_to_real"}.items():  # These have pages of their own.
+        page += re.sub(r"`(\w+)`", rf"`{group}.\1`", (ROOT / f"knowledge_base/{name}.md").read_text())
     assert [key for key in keys if f"`{key}" not in page] == []
 
 

@@ -4,10 +4,12 @@ import gymnasium as gym
 import pytest
 import torch
 from isaaclab.managers import CurriculumTermCfg
+from sim_support import metrics, run
 from support import small_policy
 from test_isaac_lab import DIRECT, MANAGED, build
 
 import isaac_collect as ic
+from isaac_collect.training.run_folder import RunFolder
 
 
 class Pays(gym.Wrapper):
@@ -68,3 +70,12 @@ def test_a_curriculum_function_goes_on_from_what_it_has_set():
             state = collector.state_dict()
             levels.append(env.log.means()["Curriculum/widen"])
     assert levels[1] - levels[0] == pytest.approx(0.003, abs=1e-5)
+
+
+def test_sac_finds_its_bounds_in_the_carts_effort_limit(tmp_path):
+    words = "algorithm=sac", "num_envs=8", "iterations=2", "policy.hidden_dims=[8]", "sac.batch_size=8"
+    sizes = "sac.num_warmup_transitions=70", "sac.replay_buffer_capacity=999", "env.episode_length_s=0.1"
+    run("train", f"task={MANAGED}", *words, *sizes, "env.actions.joint_effort.scale=80", f"run_dir={tmp_path}")
+    config = RunFolder(tmp_path).read_config()
+    assert config["policy"]["action_range"] == [[-5.0], [5.0]] and config["final_obs"] == "all"  # 400 N over the scale
+    assert metrics(tmp_path)[-1]["critic_loss"] > 0

@@ -367,3 +367,19 @@ def test_play_without_a_display_serves_visers_page(tmp_path, monkeypatch, capsys
     run("train", *words, "iterations=1", f"run_dir={tmp_path}")
     run("play", f"run={tmp_path}", "viewer=true", "episodes=2")
     assert pages == [("127.0.0.1", 200)] and "2 episodes" in capsys.readouterr().out
+
+
+def test_sacs_bounds_take_each_of_go1s_joints_to_its_further_limit():
+    with build(GO1) as env:
+        policy = ic.ActorCritic(env, (8,), residual=True, distribution="squashed", critic=False)
+        term, robot = env.unwrapped.action_manager.get_term("joint_pos"), env.unwrapped.scene["robot"]
+        limits, beyond = robot.data.soft_joint_pos_limits[0, term.target_ids].T, []
+        for side, bound in enumerate(policy.actor.distribution.bounds()):
+            term.process_actions(bound.expand(8, -1))
+            beyond.append((term._processed_actions[0] - limits[side]) * (2 * side - 1))
+        torch.testing.assert_close(torch.stack(beyond).amin(0), torch.zeros(12), atol=1e-5, rtol=0)
+        collector = ic.Collector(env, policy, 2, final_obs="early")
+        sac = ic.SAC(
+            policy, collector.fake_tensordict(), batch_size=8, num_warmup_transitions=0, replay_buffer_capacity=99
+        )
+        assert sac.update(collector.collect())["critic_loss"] > 0 and sac.model.critics[0].vector_dim == 72
