@@ -2,6 +2,7 @@ PYTHON ?= python3
 # For another build of torch: make train TORCH=torch==2.13.0
 TORCH ?= torch
 BIN := .venv/bin
+UV := .venv-uv/bin/uv
 RSL_RL := 3.1.3 3.3.0 5.4.2 5.5.1
 ASSETS := ISAACSIM_ASSET_ROOT="$(CURDIR)/tests/assets/isaac-assets"
 ISAAC := $(ASSETS) .venv-isaaclab/bin/python
@@ -88,11 +89,11 @@ wheels:
 .venv/.base: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isaac_collect needs Python 3.11+. Set PYTHON=.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "$(TORCH)" -e .
+	$(BIN)/pip install -q --no-compile "$(TORCH)" -e .
 	touch $@
 
 .venv/.test .venv/.dev .venv/.bench: .venv/.%: .venv/.base
-	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/pip install -q --no-compile -e ".[$*]"
 	touch $@
 
 # The older versions of rsl_rl that we run inside. The tests put one at a time ahead of the installed one.
@@ -105,14 +106,19 @@ wheels:
 	$(BIN)/pip install -q --no-deps --upgrade --python-version 3.11 --target .venv-isaaclab2 isaaclab==2.3.2.post1
 	touch $@
 
+# In a venv of its own, so that the simulators can be installed while ours is.
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install -q uv
+
 # The simulator goes in first. Installing us afterwards must leave each of its packages as it was.
 .venv-isaaclab/.ready: SIMULATOR := isaaclab==3.0.0
 .venv-mjlab/.ready: SIMULATOR := mjlab==1.6.1 torch==2.11.0
-.venv-isaaclab/.ready .venv-mjlab/.ready: %/.ready: .venv/.dev
-	test -x $*/bin/python || $(BIN)/uv venv -q --python "$(PYTHON312)" $*
-	$(BIN)/uv pip install -q --python $* $(SIMULATOR)
-	$(BIN)/uv pip freeze -q --exclude-editable --python $* > $*/before.txt
-	$(BIN)/uv pip install -q --python $* -e ".[export]" pytest h5py
-	$(BIN)/uv pip freeze -q --python $* > $*/after.txt
+.venv-isaaclab/.ready .venv-mjlab/.ready: %/.ready: pyproject.toml | $(UV)
+	test -x $*/bin/python || $(UV) venv -q --python "$(PYTHON312)" $*
+	$(UV) pip install -q --python $* $(SIMULATOR)
+	$(UV) pip freeze -q --exclude-editable --python $* > $*/before.txt
+	$(UV) pip install -q --python $* -e ".[export]" pytest h5py
+	$(UV) pip freeze -q --python $* > $*/after.txt
 	! grep -vxFf $*/after.txt $*/before.txt
 	touch $@

@@ -37,7 +37,10 @@ class Hairpin(ic.Task):
         return ((y > 0) & (x < -0.6)).float(), torch.zeros_like(x, dtype=torch.bool)
 
     def observe(self):
-        return self.state["position"]
+        """RND's state is the cell of a grid, since a smooth network would predict the far side from the near one."""
+        position = self.state["position"]
+        column, row = (4 * position + 4).long().clamp(max=7).unbind(1)
+        return {"policy": position, "rnd_state": torch.nn.functional.one_hot(8 * row + column, 64).float()}
 
 
 def negate(env, obs, actions):
@@ -82,16 +85,11 @@ def mirror(folder, seed):
 
 
 def rnd(folder, seed):
-    words = (
-        f"task={__spec__.name}:Hairpin",
-        "num_envs=64",
-        "iterations=200",
-        "policy.hidden_dims=[32,32]",
-        "ppo.num_mini_batches=2",
-        "ppo.num_learning_epochs=3",
-    )
-    networks = "num_outputs:8,predictor_hidden_dims:[32],target_hidden_dims:[32,32]"
-    on = f"ppo.rnd_cfg={{weight:1,reward_normalization:true,state_normalization:true,{networks}}}"
+    words = f"task={__spec__.name}:Hairpin", "num_envs=64", "iterations=300", "policy.hidden_dims=[32,32]"
+    words += "ppo.num_mini_batches=2", "ppo.num_learning_epochs=3", "ppo.gamma=0.97", "ppo.entropy_coef=0.02"
+    words += "ppo.schedule=fixed", "ppo.learning_rate=0.003", "ppo.use_clipped_value_loss=false"
+    networks = "num_outputs:8,predictor_hidden_dims:[64],target_hidden_dims:[64]"
+    on = f"ppo.rnd_cfg={{weight:10,reward_normalization:true,learning_rate:0.0003,{networks}}}"
     results = {"Plain PPO": train(folder, seed, *words)[1], "RND": train(folder, seed, *words, on)[1]}
     return {f"{label}, steps at the far end": mean("episode_return") for label, mean in results.items()}
 

@@ -1,26 +1,30 @@
 """Turns a vectorized simulator into training batches without making the simulator wait."""
 
-from isaac_collect.algorithms.distillation import Distillation
-from isaac_collect.algorithms.ppo import PPO
-from isaac_collect.algorithms.rnd import RND
-from isaac_collect.algorithms.sac import SAC
-from isaac_collect.batch import to_torchrl
-from isaac_collect.cli.launcher import train
-from isaac_collect.collect.collector import Collector
-from isaac_collect.collect.evaluate import evaluate
-from isaac_collect.envs.sims.motion import apply_motion_frame
-from isaac_collect.envs.task import Task
-from isaac_collect.envs.wrap import make, wrap
-from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
-from isaac_collect.learn.gae import shifted_gae
-from isaac_collect.learn.learner import Learner
-from isaac_collect.policy.actor_critic import ActorCritic
-from isaac_collect.policy.export import export
-from isaac_collect.policy.unroll import unroll
-from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.tasks.registry import launch
-from isaac_collect.training.run_folder import load_policy
-from isaac_collect.version import __version__
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from isaac_collect.algorithms.distillation import Distillation
+    from isaac_collect.algorithms.ppo import PPO
+    from isaac_collect.algorithms.rnd import RND
+    from isaac_collect.algorithms.sac import SAC
+    from isaac_collect.batch import to_torchrl
+    from isaac_collect.cli.launcher import train
+    from isaac_collect.collect.collector import Collector
+    from isaac_collect.collect.evaluate import evaluate
+    from isaac_collect.envs.sims.motion import apply_motion_frame
+    from isaac_collect.envs.task import Task
+    from isaac_collect.envs.wrap import make, wrap
+    from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
+    from isaac_collect.learn.gae import shifted_gae
+    from isaac_collect.learn.learner import Learner
+    from isaac_collect.policy.actor_critic import ActorCritic
+    from isaac_collect.policy.export import export
+    from isaac_collect.policy.unroll import unroll
+    from isaac_collect.resets.dataset import ResetDataset
+    from isaac_collect.tasks.registry import launch
+    from isaac_collect.training.run_folder import load_policy
+    from isaac_collect.version import __version__
 
 __all__ = [
     "PPO",
@@ -48,3 +52,40 @@ __all__ = [
     "unroll",
     "wrap",
 ]
+_HOMES = {
+    "Distillation": "algorithms.distillation",
+    "PPO": "algorithms.ppo",
+    "RND": "algorithms.rnd",
+    "SAC": "algorithms.sac",
+    "to_torchrl": "batch",
+    "train": "cli.launcher",
+    "Collector": "collect.collector",
+    "evaluate": "collect.evaluate",
+    "apply_motion_frame": "envs.sims.motion",
+    "Task": "envs.task",
+    "make": "envs.wrap",
+    "wrap": "envs.wrap",
+    "CaptureError": "errors",
+    "NonFiniteError": "errors",
+    "UsageError": "errors",
+    "shifted_gae": "learn.gae",
+    "Learner": "learn.learner",
+    "ActorCritic": "policy.actor_critic",
+    "export": "policy.export",
+    "unroll": "policy.unroll",
+    "ResetDataset": "resets.dataset",
+    "launch": "tasks.registry",
+    "load_policy": "training.run_folder",
+    "__version__": "version",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports wait for the first use, since the prefix starts another process and should not load torch before that."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

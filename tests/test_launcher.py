@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -116,16 +117,20 @@ def test_a_signal_saves_and_exits_cleanly(number):
 
 @pytest.mark.slow
 def test_twenty_kills_each_leave_a_run_that_resumes():
-    chance, words = (
-        random.Random(0),
-        [*TINY, "policy=lstm", "resets.path=starts.npz", "save_interval=1", "iterations=100000"],
-    )
+    chance, context = random.Random(0), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["isaac_collect.cli.main", "torch._dynamo"])  # so that torch is imported only once
+    words = [*TINY, "policy=lstm", "resets.path=starts.npz", "save_interval=1", "iterations=100000"]
     for kill in range(20):
-        process = start("resume=a") if kill else start(*words, "run_dir=a")
-        wait_for(process, "a", len(RunFolder("a").metrics()) + 1)
+        done = len(RunFolder("a").metrics())
+        process = context.Process(target=main, args=[["train", *(["resume=a"] if kill else [*words, "run_dir=a"])]])
+        process.start()
+        while len(RunFolder("a").metrics()) <= done:
+            assert process.is_alive()
+            time.sleep(0.01)
         time.sleep(0.1 * chance.random())
         process.kill()
-        assert "damaged" not in process.communicate()[1]
+        process.join()
+    assert "damaged" not in Path("a/train.log").read_text() and not list(Path("a").rglob("*.damaged"))
     total = len(RunFolder("a").metrics()) + 1
     run("train", "resume=a", f"iterations={total}")
     run("train", *words, f"iterations={total}", "save_interval=1000", "run_dir=b")

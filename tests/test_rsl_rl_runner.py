@@ -222,7 +222,7 @@ def test_install_reaches_a_class_that_was_derived_before(monkeypatch):
     for kind, learn in STOCK_LEARN.items():
         monkeypatch.setattr(kind, "learn", learn)
     monkeypatch.setattr(Earlier.__base__, "_configure_multi_gpu", Earlier._configure_multi_gpu)
-    monkeypatch.setattr(ours.runners, "_installed_settings", {})
+    monkeypatch.setattr("isaac_collect.rsl_rl.runners._installed_settings", {})
     ours.install("final_obs=off")
     runner = build(Earlier, train_cfg())
     runner.learn(1)

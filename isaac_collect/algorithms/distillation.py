@@ -117,9 +117,8 @@ class Distillation(Learner):
             is_init, labels, weights = (
                 x[envs].index_select(1, times) for x in (batch["steps", "is_init"], self._labels, self._weights)
             )
-            result = self._unroller({"actor": student}, student.screened(obs), {"actor": memory}, is_init, True)[
-                "actor"
-            ]
+            networks, obs = {"actor": student}, student.screened(obs)
+            result = self._unroller(networks, obs, {"actor": memory}, is_init, last_memory=True)["actor"]
             error = _LOSSES[self.config.loss_type](student.distribution.mode(result.output), labels, reduction="none")
             losses.append((error.flatten(2).mean(-1) * weights).sum())
             memory = result.memory

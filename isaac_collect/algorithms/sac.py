@@ -36,10 +36,8 @@ class _Model(nn.Module):
 
     def __init__(self, policy: Any, config: SACConfig) -> None:
         super().__init__()
-        is_categorical, own = (
-            config.critic_loss_type == "categorical",
-            getattr(policy.actor, "config", policy.network_config),
-        )
+        is_categorical = config.critic_loss_type == "categorical"
+        own = getattr(policy.actor, "config", policy.network_config)
         self.value: Any = CategoricalValue(config.num_bins, config.value_range) if is_categorical else ScalarValue()
         own = replace(own, hidden_dims=config.critic_hidden_dims or [2 * width for width in own.hidden_dims])
         shapes = policy.reading_of("critic"), own, policy.actor.distribution.actions, self.value.width
@@ -83,11 +81,9 @@ class SAC:
         check_batch(fake_batch)
         check_policy(policy, env := env_behind(fake_batch))
         self.policy, self.config = policy, (config := SACConfig.from_settings(settings))
-        (num_envs, num_steps), device, distribution = (
-            fake_batch["steps"].shape,
-            policy.version.device,
-            policy.actor.distribution,
-        )
+        num_envs, num_steps = fake_batch["steps"].shape
+        device = policy.version.device
+        distribution = policy.actor.distribution
         least = max(config.num_warmup_transitions, num_envs * max(num_steps, config.num_return_steps))
         if config.replay_buffer_capacity < least:
             raise UsageError(
@@ -121,13 +117,12 @@ class SAC:
         config, steps = self.config, {}
         parts = {"actor": self.policy, "critics": self.model.critics, "alpha": self.model.temperature}
         for (name, module), rate in zip(parts.items(), config.learning_rates(0)):
-            optimizer = (
-                FlatOptimizer(module, "adam", rate, None)
-                if name == "alpha"
-                else FlatOptimizer(
-                    module, config.optimizer, rate, config.max_grad_norm, weight_decay=config.weight_decay
+            if name == "alpha":
+                optimizer = FlatOptimizer(module, "adam", rate, None)
+            else:
+                optimizer = FlatOptimizer(
+                    module, config.optimizer, rate, config.max_grad_norm, False, config.weight_decay
                 )
-            )
             count = math.ceil(self._num_updates / (1 if name == "critics" else config.actor_update_interval))
             steps[name] = GradientStep(optimizer, count, 1, None, config.use_mixed_precision, self._world_size, compile)
         return steps

@@ -88,10 +88,8 @@ class Episodes:
         request = Request(tuple(env.spec.obs), True, draw if inputs_of else None)
         obs = snapshot(env.reset(inputs_of(episode.clamp(max=count - 1)) if inputs_of else None))
         memory, remaining = actor.fresh_memory(n), count
-        health, seen = (
-            Health(env, must_be_finite([actor]), self.nonfinite),
-            snapshot({key: obs[key] for key in actor.inputs}),
-        )
+        health = Health(env, must_be_finite([actor]), self.nonfinite)
+        seen = snapshot({key: obs[key] for key in actor.inputs})
         while remaining:
             groups_finite = health.screen(obs, seen)
             params, memory = actor(seen, actor.clear(memory, is_init))

@@ -4,6 +4,7 @@ Runs it with isaac_collect's learn() in rsl_rl's runners, also in the Python pro
 Our own settings go first, as in: resets.path=starts.csv final_obs=early scripts/train.py --task My-Robot
 """
 
+import importlib
 import json
 import os
 import re
@@ -11,10 +12,15 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 from isaac_collect.errors import UsageError
-from isaac_collect.rsl_rl.runners import PREFIX
-from isaac_collect.rsl_rl.settings import KEYS, read_settings
+from isaac_collect.rsl_rl import PREFIX
+
+
+def _settings() -> ModuleType:
+    """It loads torch, which costs seconds, so only a command with settings pays for it."""
+    return importlib.import_module("isaac_collect.rsl_rl.settings")
 
 
 def _command(words: list[str]) -> list[str]:
@@ -30,7 +36,7 @@ def _command(words: list[str]) -> list[str]:
 
 def main(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
-        print(f"{__doc__}They are {', '.join(KEYS)}.")
+        print(f"{__doc__}They are {', '.join(_settings().KEYS)}.")
         return 0 if words else 2
     own = []
     while words and re.match(r"[\w.+]+=", words[0]) and not Path(words[0]).is_file():
@@ -38,7 +44,7 @@ def main(words: list[str]) -> int:
     try:
         if not words:
             raise UsageError("Name your training script, or its command, after the settings.")
-        command, settings = _command(words), read_settings(own)
+        command, settings = _command(words), _settings().read_settings(own) if own else {}
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

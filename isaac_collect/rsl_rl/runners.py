@@ -15,9 +15,9 @@ from isaac_collect.compat.rsl_rl_export import installed_version
 from isaac_collect.devices import world_size
 from isaac_collect.envs.sims.internals import replaced
 from isaac_collect.errors import UsageError, require
+from isaac_collect.rsl_rl import PREFIX
 from isaac_collect.rsl_rl.settings import read_settings
 
-PREFIX = "PYTHON_ISAAC_COLLECT"  # mjlab's workers inherit only variables whose names start like this.
 _MAJOR_VERSIONS = (3, 5, 6)
 _installed_settings: dict[str, Any] = {}
 

@@ -23,12 +23,10 @@ class _Playback:
     """The env that a viewer sees. Our own loop acts and steps, so the viewer's policy has nothing to do."""
 
     def __init__(self, env: Env, start: Callable[[], Iterator[None]]) -> None:
-        self.unwrapped, self.num_envs, self.device, self.cfg = (
-            env.unwrapped,
-            env.num_envs,
-            env.device,
-            env.unwrapped.cfg,
-        )
+        self.unwrapped = env.unwrapped
+        self.num_envs = env.num_envs
+        self.device = env.device
+        self.cfg = env.unwrapped.cfg
         self._env, self._start = env, start
         self.is_over = False
         self.error: Exception | None = None

@@ -55,10 +55,8 @@ def check_learners(config: TrainConfig) -> None:
     if (family := family_of(config.algorithm)) and (symmetry := getattr(config, family).get("symmetry_cfg")):
         find_mirror_function(SymmetryConfig.from_settings(symmetry).data_augmentation_func)
     if family == "sac" and config.iterations:
-        steps, warm_up = (
-            config.iterations * config.num_steps_per_env * config.num_envs,
-            config.sac["num_warmup_transitions"],
-        )
+        steps = config.iterations * config.num_steps_per_env * config.num_envs
+        warm_up = config.sac["num_warmup_transitions"]
         if steps < warm_up:
             warnings.warn(
                 f"The run ends after {steps:,} steps, and SAC learns only after {warm_up:,}. Raise iterations, or "
@@ -71,10 +69,8 @@ def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, see
     learners, own = {}, section_of(config.algorithm)
     kinds = {section_of(name): learner_class(name) for name in (config.algorithm, *config.reward_models)}
     for section, given in learner_settings(config).items():
-        kind, settings = (
-            kinds.get(section, RND),
-            {"execution": config.execution, "compile": config.compile, "seed": seed} | given,
-        )
+        kind = kinds.get(section, RND)
+        settings = {"execution": config.execution, "compile": config.compile, "seed": seed} | given
         if extra_loss := settings.pop("extra_loss", None):
             settings["extra_loss"] = import_callable("ppo.extra_loss", extra_loss)
         if section == own:
