@@ -147,7 +147,10 @@ class Learner:
         """The outputs of the policy's networks, by role. A second call on a minibatch costs nothing."""
         if minibatch.unrolled is None:
             networks = networks_of(self.policy)
-            minibatch.unrolled = self._unroller(networks, minibatch.obs, minibatch.memory, minibatch.is_init)
+            is_init = (
+                minibatch.is_init if minibatch.recurrent else minibatch.ids
+            )  # Without memory only its shape counts.
+            minibatch.unrolled = self._unroller(networks, minibatch.obs, minibatch.memory, is_init)
         return minibatch.unrolled
 
     @explaining_memory()

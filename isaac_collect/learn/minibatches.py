@@ -22,18 +22,19 @@ class Minibatch:
 
     def __init__(self, of: "Minibatches", batch: Leaves, ids: Tensor, columns: Tensor) -> None:
         self.ids, self.recurrent, self.unrolled = ids, of.recurrent, None
-        self._batch, self._names, self._columns, self._takes_nan = batch, of.names, columns, of.takes_nan
+        self._batch, self._takes_nan, self._columns = batch, of.takes_nan, dict(zip(of.names, columns.unbind()))
+        self.weight = self._columns["weight"]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in self._names:
-            return self._columns[self._names.index(name)]
+        if name in self._columns:
+            return self._columns[name]
         if ("steps", name) in self._batch:
             return self._take(self._batch["steps", name])
         if group := below(self._batch, "steps", name):
             return nest({key: self._take(x) for key, x in group.items()})
-        raise AttributeError(f"The minibatch has no {name!r}. It has {[*self._names, *self.entries()]}.")
+        raise AttributeError(f"The minibatch has no {name!r}. It has {[*self._columns, *self.entries()]}.")
 
     def entries(self) -> list[str]:
         return list(dict.fromkeys(key[1] for key in self._batch if key[0] == "steps"))
