@@ -100,6 +100,7 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("space", "order"), [(Box(-1, 1, (2,)), "failures"), (Discrete(3), "shuffle"), (Discrete(3), None)]
 )
+@pytest.mark.slow
 def test_every_tensor_of_the_loop_is_on_the_envs_device(rnn, space, order, monkeypatch):
     """The meta device stands in for a GPU. It has no values, so the two host reads get made-up ones."""
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: [1, 3] + [0] * (len(x) - 2), raising=False)

@@ -93,6 +93,7 @@ def test_a_policy_without_a_critic_is_fine_tuned_with_a_new_one():
     assert ic.load_policy("b").critic is not None
 
 
+@pytest.mark.slow
 def test_a_requeued_job_runs_the_same_command_again(capsys):
     run("train", *TINY, "policy=lstm", "iterations=1", "run_dir=base")
     words = (*TINY, "policy=lstm", "ppo.learning_rate=2e-4", "seed=5", "init_from=base", "resume=auto")

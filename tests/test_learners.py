@@ -23,6 +23,7 @@ SMALL = [word for word in TINY if not word.startswith("ppo.")]
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_users_learner_is_captured_logged_saved_and_resumed_bit_for_bit(mode, capsys):
     assert len(inspect.getsourcelines(own_parts.Reinforce)[0]) < 50
     words = [*SMALL, "policy=gru", "policy.critic=false", "algorithm=own_parts:Reinforce", "reinforce.discount=0.83"]

@@ -190,6 +190,7 @@ def a_run_with(**settings):
         ({"imports": ["pytest.__main__"]}, "is a program"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_cannot_choose_what_code_runs(settings, why, capsys):
     a_run_with(**settings)
     for words in (["play", "run=theirs"], ["train", "resume=theirs"], ["train", "config=theirs/config.yaml"]):

@@ -204,6 +204,7 @@ WORDS = [
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.slow
 def test_a_resume_with_the_buffer_equals_one_run_and_one_without_refills_it(mode, tmp_path, capsys):
     words = *WORDS, f"device={device_of(mode)}", "sac.save_replay_buffer=true", "resume=auto"
     run("train", *words, "iterations=7", f"run_dir={tmp_path / 'a'}")
@@ -242,6 +243,7 @@ def test_warmup_two_ranks_play_evaluate_export_and_fine_tuning(tmp_path, monkeyp
     assert_same(*(RunFolder(name).load("latest", ())["learners"]["sac"]["model"] for name in "ab"))
 
 
+@pytest.mark.slow
 def test_it_learns_to_walk_home():
     torch.manual_seed(0)
     rates = {f"{name}_learning_rate": 0.01 for name in ("actor", "critic", "alpha")}

@@ -223,6 +223,7 @@ def words_for(algorithm, teacher):
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 @pytest.mark.parametrize("algorithm", ["ppo", "distillation"])
+@pytest.mark.slow
 def test_a_resume_in_graphs_equals_one_eager_run(algorithm, mode, teacher, tmp_path):
     words = *SMALL, *words_for(algorithm, shutil.copytree(teacher, tmp_path / "teacher")), f"device={device_of(mode)}"
     run(
