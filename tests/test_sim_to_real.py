@@ -118,13 +118,14 @@ def test_a_bad_mirror_function_is_refused_before_training(function, message):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_recurrent_teachers_labels_follow_whole_episodes_and_skip_broken_steps(mode):
+def test_a_recurrent_teacher_and_student_follow_whole_episodes_and_skip_broken_steps(mode):
     env = ScriptedEnv.random(rate=0.06, image=True, device=device_of(mode))
     teacher = small_policy(env, "lstm", 1, obs_groups={"actor": ["critic"]})
-    student = small_policy(env, critic=False, obs_groups={"actor": ["policy", "camera"]})
+    student = small_policy(env, "gru", critic=False, obs_groups={"actor": ["policy", "camera"]})
+    settings = {"learning_rate": 0.0, "num_learning_epochs": 3, "gradient_length": 3}  # Some steps span two epochs.
     collector = ic.Collector(env, student, 4, execution=mode)
     learner, rollouts = (
-        ic.Distillation(student, collector.fake_tensordict(), mode, teacher=teacher, learning_rate=0.0),
+        ic.Distillation(student, collector.fake_tensordict(), mode, teacher=teacher, **settings),
         [],
     )
     for _ in range(3):
