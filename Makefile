@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
-RSL_RL := 3.1.3 3.3.0 5.4.2 5.5.1
+RSL_RL := 3.1.3 3.3.0 5.4.2 5.5.1 6.1.0
 ASSETS := ISAACSIM_ASSET_ROOT="$(CURDIR)/tests/assets/isaac-assets"
 ISAAC := $(ASSETS) .venv-isaaclab/bin/python
 MJLAB := .venv-mjlab/bin/python
 # The simulators need Python 3.12: one on the PATH, or pyenv's, or else one that uv downloads.
 PYTHON312 ?= $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null \
 	|| ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -n 1 | grep . || echo 3.12)
+
+# Packages are installed without bytecode. Unless Python may keep it, each process that a test starts compiles torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-slow test-sims check format bench bench-sims evidence gpu-check wheels
 
@@ -28,7 +31,7 @@ test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 
 .PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
-	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py tests/sims/test_isaac_lab_extensions.py tests/sims/test_isaac_lab_rsl_rl.py $(ARGS)
+	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(patsubst %,tests/sims/test_isaac_lab_%.py,extensions rsl_rl rl_games) $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
 	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py $(ARGS)
@@ -60,7 +63,7 @@ bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
 
 evidence: export OMP_NUM_THREADS=1
-evidence: .venv/.bench .venv-isaaclab/.ready
+evidence: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready
 	$(ISAAC) -m benchmarks.learning isaac-mlp --libraries ours ours-early rsl_rl
 	$(ISAAC) -m benchmarks.learning isaac-lstm
 	$(BIN)/python -m benchmarks.learning cartpole --libraries ours ours-off rsl_rl
@@ -70,7 +73,11 @@ evidence: .venv/.bench .venv-isaaclab/.ready
 	$(ISAAC) -m benchmarks.sim_to_real isaac
 	$(BIN)/python -m benchmarks.sim_to_real mirror rnd
 	$(BIN)/python -m benchmarks.sac hopper --libraries ours rsl_rl ppo
+	PYTHONPATH=.venv/rsl_rl/6.1.0 $(ISAAC) -m benchmarks.sac cartpole
 	$(BIN)/python -m benchmarks.sac report
+	$(ISAAC) -m benchmarks.rl_games
+	$(BIN)/python -m benchmarks.imitation
+	$(BIN)/python -m benchmarks.walkers values ant report animation
 
 # It runs in $(PYTHON) as it is. Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(WHEELS),:$(CURDIR)/.gpu-site)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -96,7 +103,7 @@ wheels:
 	$(BIN)/pip install -q --no-compile -e ".[$*]"
 	touch $@
 
-# The older versions of rsl_rl that we run inside. The tests put one at a time ahead of the installed one.
+# The versions of rsl_rl that we run inside. The tests put one at a time ahead of the installed one.
 .venv/.rsl-rl: .venv/.base
 	for version in $(RSL_RL); do \
 		$(BIN)/pip install -q --no-deps --upgrade --target .venv/rsl_rl/$$version rsl-rl-lib==$$version || exit 1; done
@@ -119,6 +126,7 @@ $(UV):
 	$(UV) pip install -q --python $* $(SIMULATOR)
 	$(UV) pip freeze -q --exclude-editable --python $* > $*/before.txt
 	$(UV) pip install -q --python $* -e ".[export]" pytest h5py
+	$(UV) pip install -q --python $* --no-deps rl-games==1.6.5 tensorboardX
 	$(UV) pip freeze -q --python $* > $*/after.txt
 	! grep -vxFf $*/after.txt $*/before.txt
 	touch $@

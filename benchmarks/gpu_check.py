@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 NO_GPU = "No GPU was found, so nothing about CUDA was checked."
 TEST_FILES = (
     *("scan", "collector", "ppo", "oracles", "graphs", "stale_graphs"),
-    *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda", "sim_to_real", "sac"),
+    *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda", "sim_to_real", "sac", "rl_games", "amp"),
 )
 PARTS = ("tests", "training", "iterations", "algorithms", "sac", "kernels", "compile")
 

@@ -24,7 +24,12 @@ SMALL = {"steps": 8, "hidden_dims": (32,), "batch_size": 256, "replay_buffer_cap
 RATES = {f"{name}_learning_rate": 1e-3 for name in ("actor", "critic", "alpha")}
 # name: task, envs, env steps, SAC's settings
 CASES = {
-    "cartpole": ("Isaac-Cartpole", 64, 100_000, SMALL | RATES | {"num_warmup_transitions": 5000}),
+    "cartpole": (
+        "Isaac-Cartpole",
+        32,
+        80_000,
+        SMALL | RATES | {"num_warmup_transitions": 5000, "action_range": [-1, 1], "gamma": 0.99},
+    ),
     "hopper": ("Hopper-v5", 32, 300_000, SMALL | RATES | {"num_warmup_transitions": 5000, "gamma": 0.99}),
 }
 PPO_STEPS, PPO_ENVS = 1_000_000, 64  # as in benchmarks.learning

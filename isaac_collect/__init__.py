@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from isaac_collect.algorithms.amp import AMP
     from isaac_collect.algorithms.distillation import Distillation
     from isaac_collect.algorithms.ppo import PPO
     from isaac_collect.algorithms.rnd import RND
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from isaac_collect.version import __version__
 
 __all__ = [
+    "AMP",
     "PPO",
     "RND",
     "SAC",
@@ -53,6 +55,7 @@ __all__ = [
     "wrap",
 ]
 _HOMES = {
+    "AMP": "algorithms.amp",
     "Distillation": "algorithms.distillation",
     "PPO": "algorithms.ppo",
     "RND": "algorithms.rnd",

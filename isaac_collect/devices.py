@@ -116,6 +116,13 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def share_rank_zeros(*modules: torch.nn.Module) -> None:
+    """Give every rank the first one's weights."""
+    for module in modules if joined_ranks() > 1 else ():
+        for tensor in module.state_dict().values():
+            dist.broadcast(tensor, src=0)
+
+
 def joined_ranks() -> int:
     """How many processes learn together. One until torch.distributed is initialised."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1

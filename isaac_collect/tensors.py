@@ -81,3 +81,10 @@ def is_zero(x: Tensor) -> bool:
 
 def snapshot(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     return {key: value.detach().clone() for key, value in tensors.items()}
+
+
+def load_if_it_fits(module: torch.nn.Module, state: Mapping[str, Tensor]) -> bool:
+    ours, theirs = ({name: x.shape for name, x in own.items()} for own in (module.state_dict(), state))
+    if ours == theirs:
+        module.load_state_dict(state)
+    return ours == theirs

@@ -181,7 +181,7 @@ def build_from(settings):
     for policy in filter(None, (config.policy, config.teacher_policy)):
         groups = {"policy", *(name for names in (policy.get("obs_groups") or {}).values() for name in names)}
         obs = {(name,): Field((4,), torch.float32) for name in groups}
-        if "cnn" in policy["actor"] or "cnn_cfg" in policy["actor"].get("model", ()):
+        if policy.get("cnn") or "cnn" in (actor := policy["actor"] or {}) or "cnn_cfg" in actor.get("model", ()):
             obs[(policy["obs_groups"] or {}).get("actor", ["policy"])[-1],] = Field((3, 100, 100), torch.float32)
         ic.ActorCritic(EnvSpec(obs, Box(-1, 1, (2,)), torch.device("cpu")), **policy)
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.learn.gradient_step import Loss, Statistics
-from isaac_collect.learn.learner import Learner, LearnerConfig
+from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.settings import LearnerConfig
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.protocol import is_policy
 from isaac_collect.policy.unroll import Follower, passes_over_envs
@@ -38,7 +39,7 @@ class DistillationConfig(LearnerConfig):
         super().__post_init__()
         check_choice("loss_type", self.loss_type, _LOSSES)
         check_count("gradient_length", 1 if self.gradient_length is None else self.gradient_length)
-        if self.num_mini_batches != 1:
+        if self.num_mini_batches != 1 or self.sequence_length:
             raise UsageError("Distillation goes through all envs in time order. Set gradient_length, not minibatches.")
 
     def length_for(self, num_steps: int) -> int:

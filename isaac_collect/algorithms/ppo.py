@@ -1,69 +1,42 @@
 """Proximal policy optimisation."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
+from isaac_collect.algorithms.critic import SeparateCritic, ValueLearner
+from isaac_collect.algorithms.extra_loss import ExtraLoss, extra_terms
+from isaac_collect.algorithms.ppo_config import PPOConfig
 from isaac_collect.algorithms.symmetry import Copies, Symmetry
-from isaac_collect.errors import UsageError, check_choice, check_flag, check_number
+from isaac_collect.errors import UsageError, check_number
 from isaac_collect.graphs.compiler import compiled
-from isaac_collect.learn.gae import explained_variance, shifted_gae
-from isaac_collect.learn.gradient_step import AdaptiveRate, Statistics, is_scalar
-from isaac_collect.learn.learner import Learner, LearnerConfig
+from isaac_collect.graphs.executor import Executor
+from isaac_collect.learn.gae import explained_variance
+from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.minibatches import Minibatch
+from isaac_collect.learn.schedules import RlGamesSchedule, RslRlSchedule, Schedule
 from isaac_collect.policy.distributions import action_std_of
-from isaac_collect.policy.protocol import networks_of
-from isaac_collect.tensors import flatten, nest
+from isaac_collect.policy.network import Network
 
-ExtraLoss = Callable[[Any, TensorDict], Tensor | Mapping[str, Tensor]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class PPOConfig(LearnerConfig):
-    """rsl_rl's names and defaults."""
-
-    clip_param: float = 0.2
-    gamma: float = 0.99
-    lam: float = 0.95
-    value_loss_coef: float = 1.0
-    entropy_coef: float = 0.01
-    use_clipped_value_loss: bool = True
-    schedule: str = "adaptive"
-    desired_kl: float | None = 0.01  # the adaptive schedule steers the learning rate towards this KL
-    normalize_advantage_per_mini_batch: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("gamma", "lam"):
-            check_number(name, getattr(self, name), 0.0, 1.0)
-        check_number("clip_param", self.clip_param, above=True)
-        for name in ("value_loss_coef", "entropy_coef"):
-            check_number(name, getattr(self, name))
-        for name in ("use_clipped_value_loss", "normalize_advantage_per_mini_batch"):
-            check_flag(name, getattr(self, name))
-        check_choice("schedule", self.schedule, ("adaptive", "fixed"))
-        if self.schedule == "adaptive":
-            if self.desired_kl is None:
-                raise UsageError(
-                    "schedule='adaptive' needs a target. Set desired_kl (0.01 is usual) or schedule='fixed'."
-                )
-            check_number("desired_kl", self.desired_kl, above=True)
+_SOFT_BOUND = 1.1
 
 
-class PPO(Learner):
+class PPO(ValueLearner):
     """Learns from batches like `fake_batch`. The hyperparameters have rsl_rl's names and defaults.
 
     extra_loss: `(policy, minibatch) -> scalar`, or a dict of named terms, added to each minibatch's loss in the graph.
     symmetry_cfg: rsl_rl's settings for learning from mirrored samples.
+    critic_cfg: gives the critic an optimizer of its own, with these settings.
     For more than that, derive from this class and override `prepare` or `loss`.
     """
 
     standardised = ("advantage",)
     _config_class, _stream = PPOConfig, "ppo"
+    _not_captured = (*ValueLearner._not_captured, "_critic")  # noqa: SLF001
 
     def __init__(
         self,
@@ -76,111 +49,144 @@ class PPO(Learner):
         *,
         rnn_kernel: str = "auto",
         symmetry_cfg: Mapping[str, Any] | None = None,
+        critic_cfg: Mapping[str, Any] | None = None,
         **hyperparameters: Any,
     ) -> None:
-        if policy.critic is None:
-            raise UsageError("PPO needs a critic. Build the policy without critic=False.")
         if hyperparameters.pop("rnd_cfg", None):
             raise UsageError("RND is a learner of its own. Build ic.RND(policy, fake_batch, **rnd_cfg) beside PPO.")
+        config = PPOConfig.from_settings(hyperparameters)
+        _check_fits(policy, config)
+        if config.normalize_value:
+            self._measured = ("old_value", "value_target")
+            policy.critic.normalize_value()
+        if auxiliary := getattr(policy, "auxiliary_critic", None):
+            auxiliary.value_normalizer = policy.critic.value_normalizer
+        if not config.normalize_advantage:
+            self.standardised = tuple(name for name in self.standardised if name != "advantage")  # type: ignore[assignment]
+        options: Any = {"execution": execution, "compile": compile, "seed": seed, "rnn_kernel": rnn_kernel}
         self._extra_loss = extra_loss
-        super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **hyperparameters)
-        self._symmetry = None if symmetry_cfg is None else Symmetry(symmetry_cfg, policy, fake_batch)
-        self._entropy_coef = torch.full((), float(self.config.entropy_coef), device=self.executor.device)
+        self._critic = None if critic_cfg is None else SeparateCritic(policy, fake_batch, config, critic_cfg, **options)
+        super().__init__(policy, fake_batch, **options, **hyperparameters)
+        if self._critic:
+            self._critic.shuffle_with(self._generator)
+        self._symmetry = None
+        if symmetry_cfg is not None:
+            self._symmetry = Symmetry(symmetry_cfg, policy, self._networks(), fake_batch, self._minibatches)
+        self._entropy_coef = torch.full((), float(config.entropy_coef), device=self.executor.device)
         self._compiled_objective = compiled(self._objective, compile)
-        if self._loss_is_ours() and not any(n.recurrent or n.has_user_code for n in networks_of(policy).values()):
+        if self._loss_is_ours() and not any(n.recurrent or n.has_user_code for n in self._networks().values()):
             self._compute_loss = compiled(self.loss, compile)  # With no scan in between, it is all one program.
         if type(self) is PPO and self.executor.captures:  # A subclass has yet to finish its own constructor.
             self.capture()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        steps = batch["steps"]
+        steps, entries = batch["steps"], self._targets(batch, self.config)
         if self._symmetry:
             self._symmetry.follow(steps["is_init"])
-        advantage, value_target = shifted_gae(batch, self.config.gamma, self.config.lam)
-        valid = steps["valid"] & advantage.isfinite()  # A postproc can bring NaN that the collector never saw.
-        return {
-            "valid": valid,
-            "advantage": advantage,
-            "value_target": value_target,
-            "old_value": steps["value"],
+        if self._compares_epochs:
+            entries["last_params"] = steps["action_params"]
+            if "action_std" in batch.keys():  # noqa: SIM118
+                entries["last_std"] = batch["action_std"].unsqueeze(1).expand(*steps.shape, -1)
+        return entries | {
             "old_log_prob": steps["log_prob"],
-            "explained_variance": explained_variance(steps["value"], value_target, valid),
-            **action_std_of(self.policy.actor.distribution, steps["action_params"], valid),
+            "explained_variance": explained_variance(steps["value"], entries["value_target"], entries["valid"]),
+            **action_std_of(self.policy.actor.distribution, steps["action_params"], entries["valid"]),
         }
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
         unrolled = self.unroll(minibatch)
-        params, value = unrolled["actor"].output, unrolled["critic"].output.squeeze(-1)
+        outputs = {role: result.output for role, result in unrolled.items()}
         copies = self._symmetry.copies_of(minibatch, self._unroller) if self._symmetry else None
-        loss, statistics = self._compiled_objective(minibatch, params, value, copies)
+        loss, statistics = self._compiled_objective(minibatch, outputs, copies)
         if self._extra_loss is None:
             return loss, statistics
-        terms = _named_terms(self._extra_loss(self.policy, self._for_extra_loss(minibatch)))
+        terms = extra_terms(self._extra_loss, self.policy, minibatch, unrolled)
         return loss + terms["extra_loss"], statistics | terms
 
     def _objective(
-        self, minibatch: Minibatch, params: Tensor, value: Tensor, copies: Copies | None
+        self, minibatch: Minibatch, outputs: dict[str, Tensor], copies: Copies | None
     ) -> tuple[Tensor, Statistics]:
-        config, distribution = self.config, self.policy.actor.distribution
-        surrogate, value_error, ratio = self._errors(minibatch, minibatch.action, params, value)
-        if copies is not None and copies.value is not None:  # A mirrored sample counts as much as its original.
-            mirrored = self._errors(minibatch, copies.action, copies.params, copies.value)
-            surrogate, value_error = (
-                torch.cat([x[None], y]).mean(0) for x, y in zip((surrogate, value_error), mirrored)
-            )
-        entropy = distribution.entropy(params)
-        loss = minibatch.mean(surrogate + config.value_loss_coef * value_error - self._entropy_coef * entropy)
+        config, distribution, params = self.config, self.policy.actor.distribution, outputs["actor"]
+        terms, ratio = self._errors(minibatch, minibatch.action, outputs)
+        if copies is not None and copies.are_samples:  # A mirrored sample counts as much as its original.
+            mirrored, _ = self._errors(minibatch, copies.action, copies.outputs)
+            terms = {name: torch.cat([x[None], mirrored[name]]).mean(0) for name, x in terms.items()}
+        terms["entropy"] = distribution.entropy(params)
+        total = terms["surrogate_loss"]
+        if "value_loss" in terms:
+            total = total + config.value_loss_coef * terms["value_loss"]
+        if config.bounds_loss_coef:
+            excess = (distribution.mode(params).abs() - _SOFT_BOUND).relu()
+            terms["bounds_loss"] = excess.square().flatten(ratio.dim()).sum(-1)
+            total = total + config.bounds_loss_coef * terms["bounds_loss"]
+        loss = minibatch.mean(total - self._entropy_coef * terms["entropy"])
 
         with torch.no_grad():
             ratio_error = (ratio - 1).abs()
-            statistics = minibatch.means(
-                surrogate_loss=surrogate,
-                value_loss=value_error,
-                entropy=entropy,
-                kl=distribution.kl(minibatch.action_params, minibatch.action_std, params),
-                clip_fraction=ratio_error > config.clip_param,
-            ) | {"first_ratio_error": ratio_error.max()}
+            terms |= self._divergences(minibatch, params) | {"clip_fraction": ratio_error > config.clip_param}
+            statistics = minibatch.means(**terms) | {"first_ratio_error": ratio_error.max()}
         if self._symmetry is None or copies is None:
             return loss, statistics
         mirror_loss, more = self._symmetry.loss(minibatch, params, copies)
         return loss + mirror_loss, statistics | more
 
-    def _errors(self, minibatch: Minibatch, action: Tensor, params: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        """For each sample: the clipped surrogate, the value's squared error, and the probability ratio."""
-        advantage, value_target, old_value = minibatch.advantage, minibatch.value_target, minibatch.old_value
-        log_prob, clip = self.policy.actor.distribution.log_prob(params, action), self.config.clip_param
+    def _errors(self, minibatch: Minibatch, action: Tensor, outputs: dict[str, Tensor]) -> tuple[Statistics, Tensor]:
+        """For each sample: the clipped surrogate and the values' squared error, and the probability ratio."""
+        advantage, clip = minibatch.advantage, self.config.clip_param
+        log_prob = self.policy.actor.distribution.log_prob(outputs["actor"], action)
         ratio = torch.where(minibatch.valid, log_prob - minibatch.old_log_prob, 0.0).exp()
-        surrogate = -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip))
-        value_error = (value - value_target).square()
-        if self.config.use_clipped_value_loss:
-            clipped_value = old_value + (value - old_value).clamp(-clip, clip)
-            value_error = torch.maximum(value_error, (clipped_value - value_target).square())
-        return surrogate, value_error, ratio
+        terms = {"surrogate_loss": -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip))}
+        if errors := [self._value_error(minibatch, x.squeeze(-1)) for role, x in outputs.items() if role != "actor"]:
+            terms["value_loss"] = sum(errors[1:], errors[0])
+        return terms, ratio
 
-    def _for_extra_loss(self, minibatch: Minibatch) -> TensorDict:
-        """As a TensorDict, with the networks' new outputs. Its entries share one shape, so memory repeats over time."""
-        unrolled, distribution, shape = self.unroll(minibatch), self.policy.actor.distribution, minibatch.weight.shape
-        params, memory = unrolled["actor"].output, flatten(minibatch.memory)
-        entries = {name: getattr(minibatch, name) for name in (*minibatch.entries(), "advantage", "value_target")}
-        entries |= {
-            "new_action": distribution.mode(params),
-            "new_action_params": params,
-            "new_value": unrolled["critic"].output.squeeze(-1),
-            "new_log_prob": distribution.log_prob(params, entries["action"]),
-            "extras": {role: result.extras for role, result in unrolled.items() if result.extras},
-            "memory": nest({key: x.unsqueeze(1).expand(*shape, *x.shape[1:]) for key, x in memory.items()}),
-        }
-        return TensorDict(nest(flatten(entries)), shape, params.device)
+    def _divergences(self, minibatch: Minibatch, params: Tensor) -> Statistics:
+        """From the policy that acted. rl_games' schedules follow that from the epoch before instead."""
+        distribution = self.policy.actor.distribution
+        divergences = {"kl": distribution.kl(minibatch.action_params, minibatch.action_std, params)}
+        if self._compares_epochs:
+            std = distribution.shared_std()
+            last_std = None if std is None else minibatch.last_std
+            divergences["epoch_kl"] = distribution.kl(minibatch.last_params, last_std, params)
+            minibatch.put("last_params", params)
+            if std is not None:
+                minibatch.put("last_std", std.expand_as(last_std))
+        return divergences
+
+    @property
+    def _compares_epochs(self) -> bool:
+        return self.config.schedule.startswith("rl_games")
+
+    def _schedule(self) -> Schedule | None:
+        config = self.config
+        if self._compares_epochs:
+            interval = config.num_mini_batches if config.schedule == "rl_games_standard" else 1
+            return RlGamesSchedule(
+                "epoch_kl", config.desired_kl, interval, torch.zeros((), device=self.executor.device)
+            )
+        return RslRlSchedule("kl", config.desired_kl) if config.schedule == "adaptive" else None
+
+    def _networks(self) -> dict[str, Network]:
+        return {role: n for role, n in super()._networks().items() if role != "critic" or not self._critic}
+
+    def _trained(self) -> nn.Module:
+        return nn.ModuleDict(self._networks()) if self._critic else self.policy
+
+    def _take_in(self, *moments: Tensor) -> None:
+        self.policy.critic.value_normalizer.update(*moments)
 
     def _before_graphs(self, batch: TensorDict) -> None:
+        super()._before_graphs(batch)
         if self._symmetry:
             self._symmetry.load(batch)
 
+    def _after_graphs(self, batch: TensorDict) -> None:
+        if self._critic:
+            self._critic.learn(batch)
+        super()._after_graphs(batch)
+
     def _loss_is_ours(self) -> bool:
         return self._extra_loss is None and (type(self).loss, type(self).prepare) == (PPO.loss, PPO.prepare)
-
-    def _schedule(self) -> AdaptiveRate | None:
-        return AdaptiveRate("kl", self.config.desired_kl) if self.config.schedule == "adaptive" else None
 
     def _standardises_each_minibatch(self) -> bool:
         return self.config.normalize_advantage_per_mini_batch
@@ -189,7 +195,15 @@ class PPO(Learner):
         statistics = super()._statistics()
         if "first_ratio_error" in statistics:  # Before the first step, acting and learning must agree.
             statistics["first_ratio_error"] = self._gradient.history("first_ratio_error")[0].max()
-        return statistics
+        return statistics | (self._critic.statistics() if self._critic else {})
+
+    def capture(self) -> None:
+        super().capture()
+        if self._critic:
+            self._critic.capture()
+
+    def executors(self) -> list[Executor]:
+        return [self.executor, *(self._critic.executors() if self._critic else ())]
 
     @property
     def entropy_coef(self) -> float:
@@ -202,19 +216,23 @@ class PPO(Learner):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | {"entropy_coef": self._entropy_coef.clone()}
+        if self._critic:
+            state["critic_optimizer"] = self._critic.state_dict()["optimizer"]
         return state | {"memory": self._symmetry.state_dict()} if self._symmetry else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if ("critic_optimizer" in state) != bool(self._critic):
+            raise UsageError("critic_cfg cannot be added or dropped within a run. Start a new one, with init_from=.")
         super().load_state_dict(state)
         self._entropy_coef.copy_(state["entropy_coef"])
+        if self._critic:
+            self._critic.load_state_dict({"optimizer": state["critic_optimizer"], "generator": state["generator"]})
         if self._symmetry:
             self._symmetry.load_state_dict(state.get("memory", {}))
 
 
-def _named_terms(result: Any) -> Statistics:
-    """The sum, as `extra_loss`, and each named term below that."""
-    terms = {f"extra_loss/{name}": x for name, x in result.items()} if hasattr(result, "items") else {}
-    parts = list(terms.values()) or [result]
-    if not all(map(is_scalar, parts)):
-        raise UsageError("extra_loss must return a tensor with one element, or a dict of them. End each with .mean().")
-    return {"extra_loss": sum((x.reshape(()) for x in parts[1:]), parts[0].reshape(()))} | terms
+def _check_fits(policy: Any, config: PPOConfig) -> None:
+    if policy.critic is None:
+        raise UsageError("PPO needs a critic. Build the policy without critic=False.")
+    if config.bounds_loss_coef and not isinstance(policy.spec.action_space, Box):
+        raise UsageError("bounds_loss_coef needs continuous actions. Set it to 0.")

@@ -14,8 +14,9 @@ from isaac_collect.devices import mix_seed, seeded
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.learn.gradient_step import Statistics
-from isaac_collect.learn.learner import Learner, LearnerConfig
+from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
+from isaac_collect.learn.settings import LearnerConfig
 from isaac_collect.policy.layers import ACTIVATIONS, mlp
 from isaac_collect.policy.normalizer import Normalizer
 from isaac_collect.tensors import finite, masked_mean

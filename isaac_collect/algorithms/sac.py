@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from isaac_collect.algorithms.sac_config import SACConfig, check_policy
 from isaac_collect.batch import check_batch, env_behind
-from isaac_collect.devices import joined_ranks, load_generator, make_generator, mix_seed, seeded
+from isaac_collect.devices import joined_ranks, load_generator, make_generator, mix_seed, seeded, share_rank_zeros
 from isaac_collect.errors import UsageError, check_state, explaining_memory
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.graphs.executor import Executor
@@ -26,7 +26,7 @@ from isaac_collect.learn.reward_scale import RewardScale
 from isaac_collect.learn.samples import Samples
 from isaac_collect.policy.q_network import CategoricalValue, QNetwork, ScalarValue, output_for
 from isaac_collect.policy.residual import project_weights
-from isaac_collect.tensors import finite, flatten, snapshot
+from isaac_collect.tensors import finite, flatten, load_if_it_fits, snapshot
 
 log = logging.getLogger("isaac_collect")
 
@@ -93,8 +93,7 @@ class SAC:
         self._generator = make_generator("sac", seed, device)
         with seeded(mix_seed("critics", seed)):
             self.model = model = _Model(policy, config).to(device)
-        for tensor in (*policy.state_dict().values(), *model.state_dict().values()) if self._world_size > 1 else ():
-            dist.broadcast(tensor, src=0)
+        share_rank_zeros(policy, model)
         cdf = config.hold_cdf()
         distribution.hold_cdf = None if cdf is None else cdf.to(device)
 
@@ -261,16 +260,14 @@ class SAC:
 
         self.executor.ensure(functions, self)
 
+    def executors(self) -> list[Executor]:
+        return [self.executor]
+
     def take_over(self, state: Mapping[str, Any]) -> None:
         """For a policy that is trained already, with the `state_dict` of its own SAC if there is one."""
         self._explores_first = False
         self._choose_exploration()
-        ours, theirs = (
-            {name: x.shape for name, x in s.items()} for s in (self.model.state_dict(), state.get("model", {}))
-        )
-        if ours == theirs:
-            self.model.load_state_dict(state["model"])
-        else:
+        if not load_if_it_fits(self.model, state.get("model", {})):
             log.info("The weights come without critics of this size, so those start anew.")
 
     def state_dict(self) -> dict[str, Any]:

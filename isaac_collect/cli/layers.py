@@ -78,8 +78,14 @@ def resolved(settings: Settings, *keys: str) -> Settings:
     ]
     for owner, key in paths:
         if owner.get(key):  # so that it holds from any folder
-            owner[key] = str(Path(str(owner[key])).expanduser().absolute())
+            owner[key] = _absolute(owner[key])
+    if (motions := _group(plain, "amp").get("motions", "env")) not in ("env", None):
+        plain["amp"]["motions"] = list(map(_absolute, motions)) if isinstance(motions, list) else _absolute(motions)
     return plain
+
+
+def _absolute(path: Any) -> str:
+    return str(Path(str(path)).expanduser().absolute())
 
 
 @dataclass

@@ -9,12 +9,11 @@ from isaac_collect.algorithms.sac_config import POLICY as SAC_POLICY
 from isaac_collect.cli.composition import CONFIGS
 from isaac_collect.cli.layers import Given, Settings, add_layer, resolved, shipped
 from isaac_collect.cli.words import literal
-from isaac_collect.compat.agent_config import convert
-from isaac_collect.compat.agent_file import is_agent_file, read_agent_file
+from isaac_collect.compat.agent_file import convert_any, is_agent_file, read_agent_file
 from isaac_collect.devices import rank_device
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
-from isaac_collect.learn.gradient_step import LOWEST_RATE
+from isaac_collect.learn.schedules import LOWEST_RATE
 from isaac_collect.policy.actor_critic import complete_settings, default_settings
 from isaac_collect.policy.protocol import ROLES
 from isaac_collect.tasks.registry import find_task
@@ -92,12 +91,15 @@ def _task_layers(early: Settings, given: Given) -> list[Settings]:
     starter = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
     names = [f"task_defaults/{name}" for name in starter.shipped_defaults()]
     layers = [shipped(name) for name in names if (CONFIGS / f"{name}.yaml").is_file()]
-    agent, own = early["agent"], given.merged()
+    agent, own = early["agent"], given.merged() | {"device": str(device)}
+    own |= {key: given.get(key) for key in ("num_envs", "num_steps_per_env") if key in own}
     if not is_agent_file(agent):
         return [*layers, literal(starter.agent_defaults(agent, own))]
     config = read_agent_file(agent)
     trust.check_agent_config(config, Path(agent), given.get("imports") or ())
-    return [*layers, literal(starter.agent_defaults("none", own)), literal(convert(config, own))]
+    layers.append(literal(starter.agent_defaults("none", own)))
+    num_envs = reduce(add_layer, layers).get("num_envs", TrainConfig.num_envs)
+    return [*layers, literal(convert_any(config, {"num_envs": num_envs} | own))]
 
 
 def _task_of_the_base_run(init_from: str, given: Given) -> Settings:
@@ -125,7 +127,8 @@ def _layer_of_weights(path: str, chosen: Settings, given: Given, family: str | N
         return layer
     # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
     rate = weights.learning_rate or (LOWEST_RATE if chosen.get("ppo", {}).get("schedule") != "fixed" else None)
-    return layer | ({"ppo": {"learning_rate": rate}} if rate else {})
+    ppo = {"normalize_value": True} if getattr(weights, "normalizes_value", False) else {}
+    return layer | {"ppo": ppo | ({"learning_rate": rate} if rate else {})}
 
 
 def _layer_of_sac(of_the_task: Settings, given: Given) -> Settings:

@@ -290,7 +290,9 @@ class Collector:
             return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
         task = (env.unwrapped, self._inputs, env.clip_actions) if self._whole_window else None
-        self.executor.ensure(functions, self.policy, slots and slots.capacity, env.truncation_wins, task)
+        self.executor.ensure(
+            functions, self.policy, slots and slots.capacity, env.truncation_wins, env.finite_horizon, task
+        )
 
     def _capture_values(self) -> None:
         self.value_executor.ensure(lambda: [self._values], self.policy, self._slots)

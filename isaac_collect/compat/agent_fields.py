@@ -46,3 +46,56 @@ def check_fields(part: str, config: dict[str, Any], known: Collection[str]) -> N
     for name, value in config.items():
         if name not in (*known, "class_name") and value is not False and value not in (None, "", [], {}):
             raise unsupported(f"the setting {part}{name}")
+
+
+class Section:
+    """A part of a YAML config. Each field must be taken, required or ignored: `finish` refuses what is left."""
+
+    def __init__(self, fields: Any, path: str = "") -> None:
+        if not isinstance(fields, dict):
+            raise UsageError(f"The agent config's {path.rstrip('.')} is {fields!r}. Make it a section with fields.")
+        self._fields, self._path, self._parts = dict(fields), path, list[Section]()
+
+    def __contains__(self, name: str) -> bool:
+        return self._fields.get(name) is not None
+
+    def take(self, name: str, default: Any = dataclasses.MISSING) -> Any:
+        if name not in self and default is dataclasses.MISSING:
+            raise UsageError(f"The agent config lacks {self._path}{name}. Add it.")
+        value = self._fields.pop(name, None)
+        return default if value is None else value
+
+    def number(self, name: str, default: Any = dataclasses.MISSING) -> float:
+        value = self.take(name, default)
+        try:
+            return float(value)  # YAML takes 1e-4 for text.
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"The agent config's {self._path}{name} is {value!r}. Make it a number.") from error
+
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """The first of those is the default."""
+        if (value := self.take(name, allowed[0])) not in allowed:
+            raise self.refusal(name, value)
+        return value
+
+    def part(self, name: str, fields: Any = None) -> "Section":
+        self._parts.append(Section(self.take(name, {}) if fields is None else fields, f"{self._path}{name}."))
+        return self._parts[-1]
+
+    def ignore(self, *names: str) -> None:
+        for name in names:
+            self._fields.pop(name, None)
+
+    def refusal(self, name: str, value: Any) -> UsageError:
+        return UsageError(
+            f"The agent config needs the setting {self._path}{name}={value!r}, which isaac_collect lacks. Edit a copy "
+            "and give it as agent=<file.yaml>, or use agent=none and set policy.* and ppo.* yourself."
+        )
+
+    def finish(self) -> None:
+        """A field that is None, False or empty switches nothing on."""
+        for name, value in self._fields.items():
+            if value is not False and value not in (None, "", [], {}):
+                raise self.refusal(name, value)
+        for part in self._parts:
+            part.finish()

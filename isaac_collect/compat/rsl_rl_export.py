@@ -13,6 +13,7 @@ from isaac_collect.policy.beta import Beta
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.network import BuiltinNetwork
 from isaac_collect.policy.protocol import networks_of
+from isaac_collect.policy.value_head import ValueHead
 
 _VERSION_3_PREFIXES = {  # by the first part of a newer name
     "distribution": "",
@@ -51,7 +52,11 @@ def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _check_is_stock(role: str, network: Any) -> None:
     images = network.reading.images
+    ours = network.config.beyond_rsl_rl() if hasattr(network, "config") else []
     obstacles = {
+        "the actor's trunk": isinstance(network, ValueHead),
+        "normalised values": network.value_normalizer is not None,
+        f"the setting {', '.join(ours)}": ours,
         "modules of your own": type(network) is not BuiltinNetwork,
         "a distribution that is neither Gaussian nor Beta": not isinstance(
             network.distribution, Gaussian | Beta | None

@@ -85,6 +85,7 @@ class SharedNetwork(BuiltinNetwork):
         Network.__init__(self, reading, not isinstance(parts.normalizer, nn.Identity), parts.distribution)
         self._their_normalizer = [parts.normalizer]  # in a list, so that it is no submodule
         self.cnns = nn.ModuleList(_OverImages(parts.cnns[key[0]]) for key in self.image_keys)
+        self.stem = None
         self.rnn, self.recurrent, kind = None, parts.rnn is not None, type(parts.rnn).__name__.lower()
         if self.recurrent:
             with torch.device("meta"):

@@ -33,6 +33,7 @@ def wrap(
     clip_actions: float | None = None,
     device: str | torch.device | None = None,
     extras: Sequence[str] | None = None,
+    finite_horizon: bool | None = None,
 ) -> Env:
     """The one wrapper of `env`. Options that are given replace those of an earlier call.
 
@@ -41,12 +42,15 @@ def wrap(
     clip_actions: clamp actions to [-clip_actions, clip_actions] on their way to the env.
     device: where the tensors of a Gymnasium env or a plain VecEnv go. Other envs have a device of their own.
     extras: entries of the env's `extras` to record as observation groups, under their names.
+    finite_horizon: a time-out is a termination, so nothing is bootstrapped. By default as the task's config says.
     """
     wrapper = env if isinstance(env, Env) else _find_or_build(env, device)
     if device is not None and resolve_device(device) != wrapper.device:
         raise UsageError(f"The env is on {wrapper.device}, not on {device}. Build it on the device that you want.")
     if truncation_wins is not None:
         wrapper.truncation_wins = truncation_wins
+    if finite_horizon is not None:
+        wrapper.finite_horizon = finite_horizon
     if clip_actions is not None:
         check_number("clip_actions", clip_actions, above=True)
         if not isinstance(wrapper.single_action_space, gymnasium.spaces.Box):

@@ -8,10 +8,10 @@ from isaac_collect.batch import check_batch
 from isaac_collect.errors import UsageError, check_number
 
 
-def shifted_gae(batch: TensorDict, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def shifted_gae(batch: TensorDict, gamma: float, lam: float, *, reward_scale: float = 1.0) -> tuple[Tensor, Tensor]:
     """(advantage, value_target), each [N, T] and not normalised.
 
-        delta[t] = reward[t] + gamma * next_value[t] - value[t]
+        delta[t] = reward_scale * reward[t] + gamma * next_value[t] - value[t]
         advantage[t] = delta[t] + gamma * lam * advantage[t + 1]
 
     The sum stops at every episode end. An invalid step has advantage 0, and passes nothing back.
@@ -23,7 +23,8 @@ def shifted_gae(batch: TensorDict, gamma: float, lam: float) -> tuple[Tensor, Te
     if "value" not in steps:
         raise UsageError("The batch has no values, since its policy has no critic. Build one without critic=False.")
     value, valid, terminated = steps["value"], steps["valid"], steps["terminated"]
-    delta = steps["reward"] + gamma * steps["next_value"].masked_fill(terminated, 0.0) - value
+    reward = steps["reward"] if reward_scale == 1 else reward_scale * steps["reward"]
+    delta = reward + gamma * steps["next_value"].masked_fill(terminated, 0.0) - value
     delta = torch.where(valid, delta, 0.0).T.contiguous()
     goes_on = (valid & ~terminated & ~steps["truncated"]).T.contiguous()
     tails = [delta[-1]]

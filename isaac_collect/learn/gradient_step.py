@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,25 +9,12 @@ from torch import Tensor
 from isaac_collect.errors import UsageError
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.learn.optimizer import FlatOptimizer
+from isaac_collect.learn.schedules import Schedule
 
 Statistics = dict[str, Tensor]
 Loss = Callable[[], tuple[Tensor, Statistics]]
 
 MOST_STATISTICS = 64
-LOWEST_RATE, _HIGHEST_RATE, _RATE_FACTOR = 1e-5, 1e-2, 1.5  # rsl_rl's schedule
-
-
-@dataclass(frozen=True)
-class AdaptiveRate:
-    """Steers the learning rate so that a statistic, which measures how far the update has come, stays near `target`."""
-
-    statistic: str
-    target: float
-
-    def adapt(self, rate: Tensor, value: Tensor, has_moved: Tensor) -> None:
-        lower, higher = (rate / _RATE_FACTOR).clamp(min=LOWEST_RATE), (rate * _RATE_FACTOR).clamp(max=_HIGHEST_RATE)
-        too_small = (value < self.target / 2) & (value > 0) & has_moved  # Before the first step, it is only rounding.
-        rate.copy_(torch.where(value > 2 * self.target, lower, torch.where(too_small, higher, rate)))
 
 
 class GradientStep:
@@ -39,7 +25,7 @@ class GradientStep:
         optimizer: FlatOptimizer,
         steps: int,
         passes: int,
-        schedule: AdaptiveRate | None,
+        schedule: Schedule | None,
         mixed_precision: bool,
         world_size: int,
         compile: bool,
@@ -82,10 +68,12 @@ class GradientStep:
         self.optimizer.apply_delta()
 
     def _delta(self) -> None:
-        optimizer = self.optimizer
-        if self._schedule:
-            self._schedule.adapt(optimizer.learning_rate, self.shared[optimizer.size], self.index[0] > 0)
+        optimizer, schedule = self.optimizer, self._schedule
+        if schedule:
+            schedule.before_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
         norm, is_finite = optimizer.compute_delta(self.shared[: optimizer.size])
+        if schedule:
+            schedule.after_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
         self._totals += torch.stack([norm.nan_to_num(0.0, 0.0, 0.0), is_finite])
         self.index += 1
 

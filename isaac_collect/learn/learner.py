@@ -1,7 +1,6 @@
 """Epochs of minibatch gradient descent on a batch, as graphs. An algorithm adds `prepare` and `loss`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,49 +10,22 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import check_batch
-from isaac_collect.devices import joined_ranks, load_generator, make_generator
-from isaac_collect.errors import (
-    UsageError,
-    check_choice,
-    check_count,
-    check_flag,
-    check_number,
-    check_state,
-    explaining_memory,
-)
+from isaac_collect.devices import joined_ranks, load_generator, make_generator, share_rank_zeros
+from isaac_collect.errors import UsageError, check_number, check_state, explaining_memory
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
 from isaac_collect.learn.alarms import Alarms
-from isaac_collect.learn.gradient_step import AdaptiveRate, GradientStep, Loss, Statistics
+from isaac_collect.learn.gradient_step import GradientStep, Loss, Statistics
 from isaac_collect.learn.inputs import BatchInputs
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
-from isaac_collect.learn.optimizer import OPTIMIZERS, FlatOptimizer
-from isaac_collect.learn.settings import Settings
-from isaac_collect.policy.protocol import networks_of
+from isaac_collect.learn.optimizer import FlatOptimizer
+from isaac_collect.learn.schedules import Schedule
+from isaac_collect.learn.settings import LearnerConfig
+from isaac_collect.policy.network import Network
+from isaac_collect.policy.protocol import ROLES, with_auxiliary
 from isaac_collect.policy.rnn.choice import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
 from isaac_collect.tensors import snapshot
-
-
-@dataclass(frozen=True, kw_only=True)
-class LearnerConfig(Settings):
-    num_learning_epochs: int = 5
-    num_mini_batches: int = 4
-    learning_rate: float = 1e-3
-    max_grad_norm: float | None = 1.0
-    joint_grad_norm: bool = False  # clip the gradient as a whole, and not the actor's and the critic's apart
-    optimizer: str = "adam"
-    use_mixed_precision: bool = False  # bf16 matmuls in the update
-
-    def __post_init__(self) -> None:
-        check_count("num_learning_epochs", self.num_learning_epochs)
-        check_count("num_mini_batches", self.num_mini_batches)
-        check_number("learning_rate", self.learning_rate)
-        if self.max_grad_norm is not None:
-            check_number("max_grad_norm", self.max_grad_norm, above=True)
-        check_choice("optimizer", self.optimizer, OPTIMIZERS)
-        check_flag("joint_grad_norm", self.joint_grad_norm)
-        check_flag("use_mixed_precision", self.use_mixed_precision)
 
 
 class Learner:
@@ -69,6 +41,7 @@ class Learner:
 
     standardised: tuple[str, ...] = ()  # entries of `prepare` that get mean 0 and deviation 1, over all ranks
 
+    _measured: tuple[str, ...] = ()  # further entries whose moments, over all ranks, reach `_take_in`
     _config_class: type[LearnerConfig] = LearnerConfig
     _stream = "learner"  # names the random stream that shuffles
     _not_captured: tuple[str, ...] = (
@@ -103,23 +76,23 @@ class Learner:
         self.executor = Executor(execution, device, compile, made_up_data=True)
         self._generator = make_generator(self._stream, seed, device)
         self._world_size = joined_ranks()
-        for tensor in self.model.state_dict().values() if self._world_size > 1 else ():
-            dist.broadcast(tensor, src=0)
+        share_rank_zeros(self.model)
         for module in self.model.modules():  # `load_policy` gives eval mode, in which cuDNN's RNNs have no backward.
             if isinstance(module, nn.RNNBase) and not module.dropout:
                 module.train()
 
-        networks, is_known = networks_of(policy) if model is None else {}, self._loss_is_ours()
+        networks = {role: network for role, network in self._networks().items() if role in ROLES}
+        is_known, shape = self._loss_is_ours(), fake_batch["steps"].shape
         self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, keep_all=not is_known)
         self._minibatches = minibatches = Minibatches(
-            list(networks.values()), fake_batch["steps"].shape, device, config.num_mini_batches, not is_known
+            networks, shape, device, config.num_mini_batches, config.sequence_length, not is_known
         )
         dtype = torch.bfloat16 if config.use_mixed_precision else torch.float32
         loop = choose_loop(rnn_kernel, list(cores_of(networks).values()), minibatches.size, dtype)
         self._unroller = Unroller(loop, compile)
         self._gradient = GradientStep(
             FlatOptimizer(
-                self.model, config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
+                self._trained(), config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
             ),
             *self._steps_and_passes(),
             self._schedule(),
@@ -128,7 +101,9 @@ class Learner:
             compile,
         )
         self._compute_loss: Callable[[Minibatch], tuple[Tensor, Statistics]] = self.loss
-        self._moments = torch.zeros(len(self.standardised), 3, 1, dtype=torch.float64, device=device)
+        self._moments = torch.zeros(
+            len(self.standardised) + len(self._measured), 3, 1, dtype=torch.float64, device=device
+        )
         self._prepared: Statistics = {}
         self._alarms = Alarms(list(networks.values()))
 
@@ -146,17 +121,18 @@ class Learner:
     def unroll(self, minibatch: Any) -> dict[str, Unrolled]:
         """The outputs of the policy's networks, by role. A second call on a minibatch costs nothing."""
         if minibatch.unrolled is None:
-            networks = networks_of(self.policy)
-            is_init = (
-                minibatch.is_init if minibatch.recurrent else minibatch.ids
-            )  # Without memory only its shape counts.
-            minibatch.unrolled = self._unroller(networks, minibatch.obs, minibatch.memory, is_init)
+            is_init = minibatch.is_init if minibatch.recurrent else minibatch.ids  # Then only its shape counts.
+            minibatch.unrolled = self._unroller(self._networks(), minibatch.obs, minibatch.memory, is_init)
         return minibatch.unrolled
 
     @explaining_memory()
     @torch.no_grad()
     def update(self, batch: TensorDict) -> dict[str, float]:
         """Learn from one batch, which is left as it is. It costs one host read."""
+        self._learn(batch)
+        return self._alarms.read(self._statistics(), self._gradient.optimizer.learning_rate)
+
+    def _learn(self, batch: TensorDict) -> None:
         given = self._inputs.accept(batch)
         self.capture()
         self._inputs.load(given)
@@ -178,7 +154,6 @@ class Learner:
                 dist.all_reduce(self._gradient.shared)
                 run(self._step)
         self._after_graphs(batch)
-        return self._alarms.read(self._statistics(), self._gradient.optimizer.learning_rate)
 
     @explaining_memory()
     @torch.no_grad()
@@ -193,7 +168,7 @@ class Learner:
                 with undone(self.executor.device):  # `prepare` may keep running statistics.
                     entries = self.prepare(self._inputs.batch())
                 self._load(entries)
-                self._standardise()
+                self._scale_entries()
             if self._world_size == 1:
                 return [self._prepare, self._minibatch]
             return [self._load_entries, self._standardise, self._backward, self._step]
@@ -203,6 +178,9 @@ class Learner:
         finally:
             for buffer in lent:
                 buffer.zero_()
+
+    def executors(self) -> list[Executor]:
+        return [self.executor]
 
     def _prepare(self) -> None:
         self._load_entries()
@@ -219,12 +197,18 @@ class Learner:
             if name not in self._prepared:
                 self._prepared[name] = torch.zeros((), device=self.executor.device)
             self._prepared[name].copy_(entries.pop(name))
-        self._minibatches.load(entries, entries.pop("valid", self._inputs.leaves["steps", "valid"]))
-        for name, moments in zip(self.standardised, self._moments):
+        batch = self._inputs.leaves
+        self._minibatches.load(entries, entries.pop("valid", batch["steps", "valid"]), batch)
+        for name, moments in zip((*self.standardised, *self._measured), self._moments):
             moments.copy_(self._minibatches.moments(name).sum(1, keepdim=True))
         self._gradient.begin()
 
     def _standardise(self) -> None:
+        if self._measured:
+            self._take_in(*self._moments[len(self.standardised) :, :, 0])
+        self._scale_entries()
+
+    def _scale_entries(self) -> None:
         minibatches = self._minibatches
         for name, moments in zip(self.standardised, self._moments):
             minibatches.standardise(name, minibatches.moments(name) if self._standardises_each_minibatch() else moments)
@@ -241,6 +225,15 @@ class Learner:
         self._gradient.apply()
         if self.model is self.policy:
             self.policy.actor.distribution.keep_in_range()
+
+    def _networks(self) -> dict[str, Network]:
+        return with_auxiliary(self.policy) if self.model is self.policy else {}
+
+    def _trained(self) -> nn.Module:
+        return self.model
+
+    def _take_in(self, *moments: Tensor) -> None:
+        """For each of `_measured`: its count, its sum and its sum of squares."""
 
     def _before_graphs(self, batch: TensorDict) -> None:
         """For work on the batch that a graph cannot hold."""
@@ -262,7 +255,7 @@ class Learner:
         """Ours reads only what the networks read, and can be split into passes. Another loss may not."""
         return False
 
-    def _schedule(self) -> AdaptiveRate | None:
+    def _schedule(self) -> Schedule | None:
         return None
 
     def _standardises_each_minibatch(self) -> bool:

@@ -1,7 +1,7 @@
 """Which samples form each minibatch. Shapes are fixed, so uneven splits are padded with samples of weight zero."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,14 +10,23 @@ from torch import Tensor
 from isaac_collect.devices import rows_per_pass
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import Leaves, below, finite, nest, select
+from isaac_collect.policy.unroll import Follower
+from isaac_collect.tensors import Leaves, below, copy_into, finite, nest, select
+
+
+def sequence_length_for(num_steps: int, wanted: int | None) -> int:
+    if wanted is not None and wanted < num_steps and num_steps % wanted:
+        raise UsageError(
+            f"sequence_length={wanted} does not divide the rollout's {num_steps} steps. Pick one that does."
+        )
+    return min(wanted or num_steps, num_steps)
 
 
 class Minibatch:
-    """Samples [B], or with a recurrent network whole rollouts [B, T].
+    """Samples [B], or with a recurrent network sequences [B, T], which by default are whole rollouts.
 
     Its attributes are the entries of the batch's `steps`, and those that the learner's `prepare` returned. `memory`
-    is each network's at the start of the rollout. `weight` is zero on padding and invalid steps, and sums to one.
+    is each network's at the start of the sequence. `weight` is zero on padding and invalid steps, and sums to one.
     """
 
     def __init__(self, of: "Minibatches", batch: Leaves, ids: Tensor, columns: Tensor) -> None:
@@ -72,33 +81,54 @@ class Minibatch:
             return std.index_select(0, self.ids).unsqueeze(1)
         return std.index_select(0, self.ids // self._batch["steps", "valid"].shape[1])
 
+    def put(self, name: str, x: Tensor) -> None:
+        """Overwrite an entry of `prepare` that has several numbers per step, for the epochs to come."""
+        entry = self._batch["steps", name]
+        (entry if self.recurrent else entry.flatten(0, 1)).index_copy_(0, self.ids, x.detach())
+
     def _take(self, x: Tensor) -> Tensor:
         return (x if self.recurrent else x.flatten(0, 1)).index_select(0, self.ids)
 
 
 class Minibatches:
-    """A unit is an env's whole rollout for a recurrent network, and one step otherwise.
+    """A unit is a sequence of one env's steps for a recurrent network, and one step otherwise.
 
     A minibatch goes through the networks in `passes` pieces, whose gradients add up, so memory stays bounded.
     """
 
     def __init__(
-        self, networks: Sequence[Network], shape: torch.Size, device: torch.device, count: int, in_one_pass: bool
+        self,
+        networks: Mapping[str, Network],
+        shape: torch.Size,
+        device: torch.device,
+        count: int,
+        sequence_length: int | None,
+        in_one_pass: bool,
     ) -> None:
-        (num_envs, num_steps), recurrent = shape, any(network.recurrent for network in networks)
+        recurrent = any(network.recurrent for network in networks.values())
         self.count, self.recurrent, self._shape = count, recurrent, shape
-        self.takes_nan = {key for network in networks for key in network.takes_nan}
+        self.length = num_steps = sequence_length_for(shape[1], sequence_length if recurrent else None)
+        self._sequences = shape[1] // num_steps  # of each env
+        num_envs = shape[0] * self._sequences
+        self._followers = {
+            role: Follower(network, shape[0])
+            for role, network in networks.items()
+            if self._sequences > 1 and network.recurrent
+        }
+        self._own: Leaves = {}  # what replaces the batch's entries, or adds to them
+        self.takes_nan = {key for network in networks.values() for key in network.takes_nan}
         self._units = num_envs if recurrent else num_envs * num_steps
         if self._units < count:
-            what = "envs, and a recurrent minibatch holds whole envs" if recurrent else "samples"
+            what = "envs, and a recurrent minibatch holds whole envs" if self._sequences == 1 else "sequences"
+            what = what if recurrent else "samples"
             raise UsageError(
                 f"num_mini_batches={count}, but there are only {self._units} {what}. Lower it, or add envs."
             )
         size, self.passes = math.ceil(self._units / count), 1
         if not in_one_pass:
             # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
-            row_size = max(network.input_size for network in networks) * (num_steps if recurrent else 1)
-            image_bytes = num_envs * num_steps * max(network.image_bytes for network in networks)
+            row_size = max(network.input_size for network in networks.values()) * (num_steps if recurrent else 1)
+            image_bytes = num_envs * num_steps * max(network.image_bytes for network in networks.values())
             self.passes = math.ceil(size / rows_per_pass(device, row_size, image_bytes))
         self.size = size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
@@ -110,53 +140,70 @@ class Minibatches:
         self.ids = self._position.clone()  # [count, passes, size]
         self.names: list[str] = []  # of the entries with one number per step, which are kept in minibatch order
         self._table = torch.empty(0)  # [count, passes, names, size(, T)]
-        self._wide: Leaves = {}  # the other entries, [N, T, ...]
 
     def shuffle(self, generator: torch.Generator) -> None:
         order = torch.randperm(self._units, generator=generator, device=self.ids.device)
         self.ids.copy_(order[self._position])
 
-    def load(self, entries: Mapping[str, Tensor], valid: Tensor) -> None:
+    def load(self, entries: Mapping[str, Tensor], valid: Tensor, batch: Leaves) -> None:
         """Take a learner's own entries [N, T, ...]. Their buffers are made by the first call."""
         for name, x in entries.items():
             if not isinstance(x, Tensor) or x.shape[:2] != self._shape:
                 raise UsageError(f"prepare returned {name!r}. Make it a tensor {list(self._shape)}, or one number.")
         numbers = {"weight": valid} | {name: x for name, x in entries.items() if x.dim() == 2 and x.is_floating_point()}
         table = select(valid, torch.stack(list(numbers.values()), -1).float(), 0.0)
-        rows = (table if self.recurrent else table.flatten(0, 1))[self.ids]
+        rows = (self.as_sequences(table) if self.recurrent else table.flatten(0, 1))[self.ids]
         rows = select(self._is_sample, rows, 0.0).movedim(-1, 2)
-        wide = {("steps", name): x for name, x in entries.items() if name not in numbers}
+        own: Leaves = {("steps", name): x for name, x in entries.items() if name not in numbers}
+        own |= self._start_of_each_sequence(batch) if self._sequences > 1 else {}
         if not self.names:
             self.names, self._table = list(numbers), torch.empty_like(rows, memory_format=torch.contiguous_format)
-            self._wide = {key: torch.empty_like(x, memory_format=torch.contiguous_format) for key, x in wide.items()}
+            self._own = {key: torch.empty_like(x, memory_format=torch.contiguous_format) for key, x in own.items()}
         self._table.copy_(rows)
-        for key, x in wide.items():
-            self._wide[key].copy_(x)
+        copy_into(self._own, own)
 
-    def _column(self, name: str) -> Tensor:
+    def as_sequences(self, x: Tensor) -> Tensor:
+        return x if self._sequences == 1 else x.reshape(-1, self.length, *x.shape[2:])
+
+    def _start_of_each_sequence(self, batch: Leaves) -> Leaves:
+        """The batch has memory once per rollout. The weights that acted give it again for the steps between."""
+        obs, starts = below(batch, "steps", "obs"), Leaves()
+        for role, follower in self._followers.items():
+            copy_into(follower.memory, below(batch, "memory", role))
+            memory = follower.in_sequences(obs, batch["steps", "is_init"], self.length, to_the_end=False)
+            starts |= {("memory", role, *key): x for key, x in memory.items()}
+        if (std := batch.get(("action_std",))) is not None:
+            starts["action_std",] = std.unsqueeze(1).expand(-1, self._sequences, -1).flatten(0, 1)
+        return starts
+
+    def column(self, name: str) -> Tensor:
+        """An entry with one number per step, to be changed in place."""
         if name not in self.names:
             raise UsageError(f"{name!r} cannot be standardised. Have prepare return it, with one number per step.")
         return self._table[:, :, self.names.index(name)]
 
     def moments(self, name: str) -> Tensor:
         """The count, the sum and the sum of squares of an entry in each minibatch, [3, count]."""
-        x = self._column(name).double().flatten(1)
-        return torch.stack([self._column("weight").flatten(1).sum(1), x.sum(1), x.square().sum(1)])
+        x = self.column(name).double().flatten(1)
+        return torch.stack([self.column("weight").flatten(1).sum(1), x.sum(1), x.square().sum(1)])
 
     def standardise(self, name: str, moments: Tensor) -> None:
         """`moments` are [3, count], or [3, 1] for all minibatches alike."""
-        x = self._column(name)
+        x = self.column(name)
         count, total, squares = moments.view(3, -1, *[1] * (x.dim() - 1)).unbind()
         mean = total / count.clamp(min=1)
         std = ((squares - total * mean).clamp(min=0) / (count - 1).clamp(min=1)).sqrt()
-        x.copy_(torch.where(self._column("weight") > 0, (x - mean.float()) / (std.float() + 1e-8), 0.0))
+        x.copy_(torch.where(self.column("weight") > 0, (x - mean.float()) / (std.float() + 1e-8), 0.0))
 
     def scale_weights(self) -> None:
-        weight = self._column("weight")
+        weight = self.column("weight")
         weight /= weight.sum(list(range(1, weight.dim())), keepdim=True).clamp(min=1)
 
     def passes_of(self, batch: Leaves, step: Tensor) -> list[Minibatch]:
         """The minibatch of a gradient step, whose number is on the device."""
-        which, batch = step % self.count, batch | self._wide
+        which, batch = step % self.count, batch | self._own
+        if self._sequences > 1:
+            batch = {key: x for key, x in batch.items() if key[0] != "memory" or key in self._own}
+            batch |= {key: self.as_sequences(x) for key, x in batch.items() if key[0] == "steps"}
         pieces = zip(self.ids.index_select(0, which)[0], self._table.index_select(0, which)[0])
         return [Minibatch(self, batch, ids, columns) for ids, columns in pieces]

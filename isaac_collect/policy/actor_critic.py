@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from isaac_collect.envs.action_bounds import find_action_range
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, unknown
+from isaac_collect.errors import UsageError, check_choice, check_flag, unknown
 from isaac_collect.policy.building import NoiseConfig, build_network
 from isaac_collect.policy.network import BuiltinNetwork, NetworkConfig
 from isaac_collect.policy.protocol import ROLES, networks_of
 from isaac_collect.policy.reading import Reading, read
 from isaac_collect.policy.rsl_rl_config import run_constructor
+from isaac_collect.policy.value_head import ValueHead
 from isaac_collect.tensors import Key, dotted, flatten
 
 
@@ -34,6 +35,11 @@ class ActorCritic(nn.Module):
     one_hot: give each choice of a Discrete observation an input.
     distribution: "beta" or "squashed" on `action_range`, or the user's module. By default Gaussian or categorical.
     residual: blocks with batch norm in place of the plain MLP, as SAC's recipe has them.
+    normalizer: whose formula `normalize_obs` uses. "rl_games" and "skrl" also clamp the result to [-5, 5].
+    clip_obs: clamp raw observations to [-clip_obs, clip_obs].
+    rnn_layer_norm, rnn_after_mlp: a LayerNorm after the RNN; the MLP before the RNN.
+    share_trunk: the critic is one more output layer on the actor.
+    auxiliary_value: beside the critic, the actor's trunk learns values too, in an output layer that nothing else reads.
     rsl_rl_algorithm: the config of an rsl_rl PPO subclass whose constructor changes those models.
     """
 
@@ -66,6 +72,12 @@ class ActorCritic(nn.Module):
         action_range: Sequence[Any] | None = None,
         residual: bool = False,
         rsl_rl_algorithm: Mapping[str, Any] | None = None,
+        normalizer: str = "rsl_rl",
+        clip_obs: float | None = None,
+        rnn_layer_norm: bool = False,
+        rnn_after_mlp: bool = False,
+        share_trunk: bool = False,
+        auxiliary_value: bool = False,
     ) -> None:
         super().__init__()
         self.spec = env if isinstance(env, EnvSpec) else wrap(env).spec
@@ -78,6 +90,10 @@ class ActorCritic(nn.Module):
             activation=activation,
             cnn=cnn,
             residual=residual,
+            normalizer=normalizer,
+            clip_obs=clip_obs,
+            rnn_layer_norm=rnn_layer_norm,
+            rnn_after_mlp=rnn_after_mlp,
         )
         self.network_config, self._how_to_read = both, (obs_shapes or {}, image_channels, one_hot)
         if distribution == "squashed" and action_range is None and not isinstance(env, EnvSpec):
@@ -90,11 +106,25 @@ class ActorCritic(nn.Module):
         reading = read(fields, *self._how_to_read)
         self.actor = build_network("actor", reading.of(keys["actor"]), self.spec, both, actor, noise)
         self.critic: Any = None
-        if "critic" in own:
+        for name, is_set in {
+            "share_cnn": share_cnn,
+            "share_trunk": share_trunk,
+            "auxiliary_value": auxiliary_value,
+        }.items():
+            check_flag(name, is_set)
+            if is_set and "critic" not in own:
+                raise UsageError(f"{name} needs a critic. Drop it.")
+        if share_trunk:
+            if critic or auxiliary_value or (keys["critic"] != keys["actor"] and "critic" in (obs_groups or {})):
+                raise UsageError(
+                    "With share_trunk the critic has the actor's layers and inputs. Drop the critic's own settings, "
+                    "obs_groups.critic and auxiliary_value, or set share_trunk=false."
+                )
+            self.critic = ValueHead(self.actor, "share_trunk")
+        elif "critic" in own:
             lender = self.actor if share_cnn else None
             self.critic = build_network("critic", reading.of(keys["critic"]), self.spec, both, critic, noise, lender)
-        elif share_cnn:
-            raise UsageError("share_cnn needs a critic. Drop it.")
+        self.auxiliary_critic = ValueHead(self.actor, "auxiliary_value") if auxiliary_value else None
         if rsl_rl_algorithm:
             run_constructor(rsl_rl_algorithm, self.actor, self.critic)
         builtin = [network for network in (self.actor, self.critic) if isinstance(network, BuiltinNetwork)]

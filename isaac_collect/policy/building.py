@@ -95,6 +95,11 @@ def build_network(
         if modules.get(f"{part}_args") and part not in modules:
             raise UsageError(f"{role}.{part}_args has no class to go to. Add {role}.{part}=module:Class.")
     model, config = settings.pop("model", None), replace(both, **settings)
+    if (model is not None or modules) and (ours := config.beyond_rsl_rl()):
+        raise UsageError(
+            f"The {role} has modules of your own, which {ours[0]} cannot reach. "
+            f"Set {role}.{ours[0]}={str(getattr(NetworkConfig, ours[0])).lower()}, and do that work in your module."
+        )
     cannot_share = UsageError("share_cnn needs both networks to read the same images with the same cnn settings.")
     if model is not None:
         if modules:

@@ -51,12 +51,17 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
-def mlp(input_dim: int, hidden_dims: Sequence[int], output_dim: int, activation: str) -> nn.Sequential:
+def hidden_layers(input_dim: int, hidden_dims: Sequence[int], activation: str) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for width in hidden_dims:
         layers += [nn.Linear(input_dim, width), ACTIVATIONS[activation]()]
         input_dim = width
-    return nn.Sequential(*layers, nn.Linear(input_dim, output_dim))
+    return layers
+
+
+def mlp(input_dim: int, hidden_dims: Sequence[int], output_dim: int, activation: str) -> nn.Sequential:
+    layers = hidden_layers(input_dim, hidden_dims, activation)
+    return nn.Sequential(*layers, nn.Linear([input_dim, *hidden_dims][-1], output_dim))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,14 +11,15 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.envs.spec import as_groups
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
 from isaac_collect.policy.distributions import Distribution
-from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, mlp
-from isaac_collect.policy.normalizer import Normalizer
+from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, hidden_layers, mlp
+from isaac_collect.policy.normalizer import FORMULAS, Normalizer
 from isaac_collect.policy.reading import Reading
 from isaac_collect.policy.residual import ResidualMLP
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
+from isaac_collect.policy.value_normalizer import ValueNormalizer
 from isaac_collect.tensors import Key, Leaves, dotted, finite, flatten, nest, select
 
 Extras = dict[str, Tensor]  # named outputs that only a loss reads
@@ -34,6 +35,10 @@ class NetworkConfig:
     normalize_obs: bool
     cnn: dict[str, Any] | None
     residual: bool = False
+    normalizer: str = "rsl_rl"
+    clip_obs: float | None = None
+    rnn_layer_norm: bool = False
+    rnn_after_mlp: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden_dims, list | tuple):
@@ -44,10 +49,20 @@ class NetworkConfig:
         check_choice("rnn", self.rnn, (None, *CELLS))
         check_count("rnn_hidden_dim", self.rnn_hidden_dim)
         check_count("rnn_num_layers", self.rnn_num_layers)
-        check_flag("normalize_obs", self.normalize_obs)
-        check_flag("residual", self.residual)
+        for name in ("normalize_obs", "residual", "rnn_layer_norm", "rnn_after_mlp"):
+            check_flag(name, getattr(self, name))
+        check_choice("normalizer", self.normalizer, FORMULAS)
+        if self.clip_obs is not None:
+            check_number("clip_obs", self.clip_obs, above=True)
+        if self.residual and self.rnn and (self.rnn_layer_norm or self.rnn_after_mlp):
+            raise UsageError("rnn_layer_norm and rnn_after_mlp need the plain MLP. Drop them, or drop residual.")
         for name in self.cnn or {}:
             check_choice("cnn setting", name, (f.name for f in fields(CNNConfig)))
+
+    def beyond_rsl_rl(self) -> list[str]:
+        """The settings in use for which only our own layers have a place."""
+        names = "normalizer", "clip_obs", "rnn_layer_norm", "rnn_after_mlp"
+        return [name for name in names if getattr(self, name) != getattr(NetworkConfig, name)]
 
 
 class Network(nn.Module):
@@ -56,14 +71,17 @@ class Network(nn.Module):
     has_user_code = True
     takes_nan: Collection[Key] = ()  # images in which NaN is legal, such as depth where nothing is in range
 
-    def __init__(self, reading: Reading, normalize_obs: bool, distribution: Distribution | None) -> None:
+    def __init__(
+        self, reading: Reading, normalize_obs: bool, distribution: Distribution | None, formula: str = "rsl_rl"
+    ) -> None:
         super().__init__()
         self.reading, self.inputs = reading, reading.fields
         self.vector_keys = [key for key in self.inputs if key not in reading.images]
         self.image_keys = list(reading.images)
         self.vector_dim = sum(map(reading.width, self.vector_keys))
         self.input_size = sum(map(reading.width, self.inputs))
-        self.normalizer = Normalizer(self.vector_dim) if normalize_obs and self.vector_keys else None
+        self.normalizer = Normalizer(self.vector_dim, formula) if normalize_obs and self.vector_keys else None
+        self.value_normalizer: ValueNormalizer | None = None
         self.distribution: Any = distribution  # None for a critic
         self.output_dim = 1 if distribution is None else distribution.width
         self.recurrent = False
@@ -108,6 +126,20 @@ class Network(nn.Module):
         if self.normalizer is not None:
             self.normalizer.update(self.vector(obs), valid, distributed)
 
+    def normalize_value(self) -> ValueNormalizer:
+        """A learner's choice, and not part of the architecture, so a state_dict that has one also brings it."""
+        if self.value_normalizer is None:
+            self.value_normalizer = ValueNormalizer().to(next(self.parameters()).device)
+        return self.value_normalizer
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **options: Any) -> None:
+        if f"{prefix}value_normalizer.mean" in state_dict:
+            self.normalize_value()
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+
+    def in_reward_units(self, output: Tensor, clamp: bool = True) -> Tensor:
+        return output if self.value_normalizer is None else self.value_normalizer(output, clamp)
+
     def screened(self, obs: Leaves) -> Leaves:
         """With zeros in place of NaN and infinity, but where this network gives them a meaning."""
         return {key: x if key in self.takes_nan else finite(x) for key, x in obs.items()}
@@ -140,7 +172,8 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def forward(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
-        return self.run(obs, memory)[:2]
+        output, memory, _ = self.run(obs, memory)
+        return self.in_reward_units(output), memory
 
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """Observations [K, B, ...] -> the outputs [K, B, output_dim], and the memory after each step."""
@@ -158,7 +191,7 @@ class BuiltinNetwork(Network):
     has_user_code = False
 
     def __init__(self, reading: Reading, config: NetworkConfig, distribution: Distribution | None) -> None:
-        super().__init__(reading, config.normalize_obs, distribution)
+        super().__init__(reading, config.normalize_obs, distribution, config.normalizer)
         self.config = config
         self._add_mlp(self._add_core(self._add_cnns()))
 
@@ -170,13 +203,20 @@ class BuiltinNetwork(Network):
 
     def _add_core(self, width: int) -> int:
         config = self.config
+        self.stem: Any = None
+        if config.rnn and config.rnn_after_mlp and config.hidden_dims:
+            self.stem = nn.Sequential(*hidden_layers(width, config.hidden_dims, config.activation))
+            width = config.hidden_dims[-1]
         self.rnn = Recurrent(config.rnn, width, config.rnn_hidden_dim, config.rnn_num_layers) if config.rnn else None
         self.recurrent = self.rnn is not None
         return config.rnn_hidden_dim if config.rnn else width
 
     def _add_mlp(self, width: int) -> None:
-        sizes, is_residual = (width, self.config.hidden_dims, self.output_dim), self.config.residual
-        self.mlp: Any = ResidualMLP(*sizes) if is_residual else mlp(*sizes, self.config.activation)
+        config = self.config
+        sizes = width, config.hidden_dims if self.stem is None else (), self.output_dim
+        self.mlp: Any = ResidualMLP(*sizes) if config.residual else mlp(*sizes, config.activation)
+        if config.rnn and config.rnn_layer_norm:
+            self.mlp.insert(0, nn.LayerNorm(width))
         if self.distribution is not None:
             self.distribution.initialise([x for x in self.mlp.modules() if isinstance(x, nn.Linear)][-1])
 
@@ -185,13 +225,21 @@ class BuiltinNetwork(Network):
         config, cnn = self.config, CNNConfig(**self.config.cnn or {})
         cnn_text = f"CNN {list(cnn.output_channels)} (kernel {cnn.kernel_size}, stride {cnn.stride}, {cnn.activation})"
         rnn_text = f"{config.rnn.upper()} {[config.rnn_hidden_dim] * config.rnn_num_layers}" if config.rnn else ""
+        rnn_text += " -> LayerNorm" * bool(config.rnn and config.rnn_layer_norm)
         kind = "residual blocks" if config.residual else config.activation
         return cnn_text if self.image_keys else "", rnn_text, f"MLP {list(config.hidden_dims)} ({kind})"
 
     def _stages(self) -> list[str]:
-        return list(filter(None, self._builtin_stages()))
+        cnn, rnn, last = self._builtin_stages()
+        return list(filter(None, (cnn, rnn, last) if self.stem is None else (cnn, last, rnn)))
+
+    def _clipped(self, obs: Leaves) -> Leaves:
+        if (limit := self.config.clip_obs) is None:
+            return obs
+        return {key: obs[key].clamp(-limit, limit) if obs[key].is_floating_point() else obs[key] for key in self.inputs}
 
     def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        obs = self._clipped(obs)
         super().update_normalizer(obs, valid, distributed)
         for key, cnn in zip(self.image_keys, getattr(self, "cnns", ())):
             if isinstance(cnn, CNN):
@@ -205,11 +253,13 @@ class BuiltinNetwork(Network):
         return {key: value.masked_fill(is_init.view(-1, 1, 1), 0.0) for key, value in memory.items()}
 
     def encode(self, obs: Leaves) -> tuple[Tensor, Extras]:
+        obs = self._clipped(obs)
         parts = [cnn(obs[key]) for key, cnn in zip(self.image_keys, self.cnns)]
         if self.vector_keys:
             x = self.vector(obs)
             parts.insert(0, x if self.normalizer is None else self.normalizer(x))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1), {}
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return features if self.stem is None else self.stem(features), {}
 
     def decode(self, features: Tensor) -> tuple[Tensor, Extras]:
         if features.dim() == 2:
@@ -226,7 +276,7 @@ class BuiltinNetwork(Network):
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         assert self.rnn is not None
         x, memories = self.rnn.trace(self.encode(obs)[0], memory, is_init)
-        return self.decode(x)[0], memories
+        return self.in_reward_units(self.decode(x)[0]), memories
 
 
 @contextmanager

@@ -1,12 +1,21 @@
 """Running statistics of observations."""
 
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from isaac_collect.tensors import select
 
-_EPSILON = 1e-2  # rsl_rl's, so that its checkpoints give the same actions
+
+class Formula(NamedTuple):
+    added_to_variance: float
+    added_to_deviation: float
+    limit: float | None  # of the result
+
+
+FORMULAS = {"rsl_rl": Formula(0.0, 1e-2, None), "rl_games": Formula(1e-5, 0.0, 5.0), "skrl": Formula(0.0, 1e-8, 5.0)}
 _OUTLIER_FACTOR, _LEAST_OUTLIER = 10, 1.5  # A flag is never an outlier.
 _FEWEST_ENVS, _ENVS_PER_OUTLIER = 4, 1000
 
@@ -17,15 +26,18 @@ class Normalizer(nn.Module):
     count: Tensor
     outliers: Tensor  # for each input, how far out the last batch's outlier lay, or 0
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, formula: str = "rsl_rl") -> None:
         super().__init__()
+        self.formula = FORMULAS[formula]
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("var", torch.ones(width))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("outliers", torch.zeros(width), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / (self.var.sqrt() + _EPSILON)
+        to_variance, to_deviation, limit = self.formula
+        x = (x - self.mean) / ((self.var + to_variance).sqrt() if to_variance else self.var.sqrt() + to_deviation)
+        return x if limit is None else x.clamp(-limit, limit)
 
     def in_rsl_rls_form(self) -> dict[str, Tensor]:
         return {"_mean": self.mean[None], "_var": self.var[None], "_std": self.var.sqrt()[None], "count": self.count}

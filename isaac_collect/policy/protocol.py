@@ -28,6 +28,12 @@ def networks_of(policy: Policy) -> dict[str, Network]:
     return {role: getattr(policy, role) for role in ROLES if getattr(policy, role) is not None}
 
 
+def with_auxiliary(policy: Policy) -> dict[str, Network]:
+    """The networks that learn. An auxiliary critic takes no part in collection."""
+    auxiliary = getattr(policy, "auxiliary_critic", None)
+    return networks_of(policy) | ({} if auxiliary is None else {"auxiliary_critic": auxiliary})
+
+
 def inputs_of(policy: Policy) -> dict[Key, Field]:
     return {key: field for network in networks_of(policy).values() for key, field in network.inputs.items()}
 

@@ -24,7 +24,7 @@ def output_for(network: Network, obs: Leaves, action: Tensor | None = None, rows
 
 class QNetwork(BuiltinNetwork):
     def __init__(self, reading: Reading, config: NetworkConfig, actions: int, outputs: int) -> None:
-        Network.__init__(self, reading, config.normalize_obs, None)
+        Network.__init__(self, reading, config.normalize_obs, None, config.normalizer)
         self.config, self.output_dim = config, outputs
         self._add_mlp(self._add_core(self._add_cnns()) + actions)
 

@@ -13,6 +13,7 @@ from isaac_collect.policy.network import BuiltinNetwork, Extras, Network
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.policy.rnn.scan import Loop
 from isaac_collect.policy.rnn.stepwise import StepwiseLoop
+from isaac_collect.policy.value_head import ValueHead
 from isaac_collect.tensors import Leaves, below, copy_into, flatten, snapshot
 
 
@@ -22,8 +23,15 @@ class Unrolled(NamedTuple):
     memory: Leaves  # after the last step, if it was asked for
 
 
+def _heads(networks: Mapping[str, Network]) -> dict[str, str]:
+    """For each network whose trunk another one runs, the name of that one."""
+    heads = {name: n for name, n in networks.items() if isinstance(n, ValueHead)}
+    return {name: other for name, head in heads.items() for other, n in networks.items() if head.is_head_of(n)}
+
+
 def cores_of(networks: Mapping[str, Network]) -> dict[str, Recurrent]:
-    return {name: n.rnn for name, n in networks.items() if isinstance(n, BuiltinNetwork) and n.rnn is not None}
+    own = {name: network for name, network in networks.items() if name not in _heads(networks)}
+    return {name: n.rnn for name, n in own.items() if isinstance(n, BuiltinNetwork) and n.rnn is not None}
 
 
 class Unroller:
@@ -36,26 +44,27 @@ class Unroller:
     def __call__(
         self, networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tensor, last_memory: bool = False
     ) -> dict[str, Unrolled]:
-        obs, memory, cores = flatten(obs), flatten(memory), cores_of(networks)
+        obs, memory, cores, heads = flatten(obs), flatten(memory), cores_of(networks), _heads(networks)
         staged = {name: network for name, network in networks.items() if isinstance(network, BuiltinNetwork)}
         if has_time := is_init.dim() == 2:  # Inside, time comes first, so that each step is contiguous.
             obs, is_init = {key: x.transpose(0, 1) for key, x in obs.items()}, is_init.T.contiguous()
         for name, network in networks.items():
-            if network.recurrent and not (has_time and below(memory, name)):
+            if network.recurrent and name not in heads and not (has_time and below(memory, name)):
                 raise UsageError(f"The {name} is recurrent. Give sequences [B, T], and its memory under {name!r}.")
 
-        features, extras = self._encode(staged, obs)
+        features, extras = self._encode({name: n for name, n in staged.items() if name not in heads}, obs)
         last: dict[str, Leaves] = {}
         if cores:
             inputs, first = [features[name] for name in cores], [below(memory, name) for name in cores]
             outputs, memories = unroll_together(list(cores.values()), inputs, first, is_init, self.loop, last_memory)
             features, last = features | dict(zip(cores, outputs)), dict(zip(cores, memories))
-        decoded = self._decode(staged, features)
+        decoded = self._decode(staged, features, heads)
 
         results = {}
         for name, network in networks.items():
             if name in staged:
-                result = Unrolled(decoded[name][0], extras[name] | decoded[name][1], last.get(name, {}))
+                trunk = heads.get(name, name)
+                result = Unrolled(decoded[name][0], extras[trunk] | decoded[name][1], last.get(trunk, {}))
             else:
                 result = _step_by_step(network, obs, below(memory, name), is_init)
             results[name] = _envs_first(result) if has_time else result
@@ -76,9 +85,15 @@ def _encode(networks: dict[str, BuiltinNetwork], obs: Leaves) -> tuple[dict[str,
     return {name: x for name, (x, _) in encoded.items()}, {name: extras for name, (_, extras) in encoded.items()}
 
 
-def _decode(networks: dict[str, BuiltinNetwork], features: dict[str, Tensor]) -> dict[str, tuple[Tensor, Extras]]:
-    decoded = {name: network.decode(features[name]) for name, network in networks.items()}
-    return {name: (output.float(), extras) for name, (output, extras) in decoded.items()}
+def _decode(
+    networks: dict[str, Any], features: dict[str, Tensor], heads: dict[str, str]
+) -> dict[str, tuple[Tensor, Extras]]:
+    decoded: dict[str, tuple[Tensor, Extras]] = {}
+    for head, actor in heads.items():
+        params, value = networks[head].decode_both(features[actor])
+        decoded[actor], decoded[head] = (params, {}), (value, {})
+    decoded |= {name: network.decode(features[name]) for name, network in networks.items() if name not in decoded}
+    return {name: (networks[name].in_reward_units(x.float(), False), extras) for name, (x, extras) in decoded.items()}
 
 
 def _step_by_step(network: Network, obs: Leaves, memory: Leaves, is_init: Tensor) -> Unrolled:
@@ -86,7 +101,7 @@ def _step_by_step(network: Network, obs: Leaves, memory: Leaves, is_init: Tensor
         rows = {key: obs[key].flatten(0, is_init.dim() - 1) for key in network.inputs}
         output, _, extras = network.run(rows, {})
         extras = {name: x.unflatten(0, is_init.shape) for name, x in extras.items()}
-        return Unrolled(output.float().unflatten(0, is_init.shape), extras, {})
+        return Unrolled(network.in_reward_units(output.float(), False).unflatten(0, is_init.shape), extras, {})
     outputs, all_extras = [], []
     for t in range(len(is_init)):
         step_obs = {key: obs[key][t] for key in network.inputs}
@@ -94,7 +109,7 @@ def _step_by_step(network: Network, obs: Leaves, memory: Leaves, is_init: Tensor
         outputs.append(output)
         all_extras.append(extras)
     extras = {name: torch.stack([step[name] for step in all_extras]) for name in extras}
-    return Unrolled(torch.stack(outputs).float(), extras, memory)
+    return Unrolled(network.in_reward_units(torch.stack(outputs).float(), False), extras, memory)
 
 
 def _envs_first(result: Unrolled) -> Unrolled:
@@ -127,6 +142,16 @@ class Follower:
             copy_into(memory, result.memory)
             outputs.append(result.output)
         return torch.cat(outputs)
+
+    def in_sequences(self, obs: Leaves, is_init: Tensor, length: int, to_the_end: bool = True) -> Leaves:
+        """Go through the next rollout, and return the memory before every `length` steps, [N * sequences, ...]."""
+        starts, num_steps = [], is_init.shape[1]
+        for start in range(0, num_steps, length):
+            starts.append(snapshot(self.memory))
+            if to_the_end or start + length < num_steps:
+                steps = slice(start, start + length)
+                self({key: obs[key][:, steps] for key in self.network.inputs}, is_init[:, steps])
+        return {key: torch.stack([memory[key] for memory in starts], 1).flatten(0, 1) for key in self.memory}
 
     def state_dict(self) -> Leaves:
         return snapshot(self.memory)

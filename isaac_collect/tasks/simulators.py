@@ -11,6 +11,7 @@ import gymnasium
 import torch
 
 from isaac_collect.compat.agent_config import check_runner, convert
+from isaac_collect.compat.agent_file import convert_any
 from isaac_collect.devices import world_size
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims import isaac_versions
@@ -19,7 +20,7 @@ from isaac_collect.errors import UsageError, check_choice, unknown
 from isaac_collect.tasks.starters import Launch, Starter
 from isaac_collect.tensors import dotted, flatten
 
-_DEFAULT_AGENT = "rsl_rl_cfg_entry_point"
+_DEFAULT_AGENTS = ("rsl_rl_cfg_entry_point", "rl_games_cfg_entry_point", "skrl_amp_cfg_entry_point")
 _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command line.
 
 log = logging.getLogger("isaac_collect")
@@ -71,18 +72,27 @@ class IsaacLabStarter(Starter):
         return _with_overrides(config, rest), agent_config
 
     def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
-        spec = gymnasium.spec(self.name)
-        registered = [key for key, value in spec.kwargs.items() if key.startswith("rsl_rl") and value]
+        entries = gymnasium.spec(self.name).kwargs
+        registered = [key for key, value in entries.items() if key.startswith(("rsl_rl", "rl_games", "skrl")) and value]
         if agent not in (None, "none"):
             check_choice(f"agent config of {self.name}:", agent, [*registered, "none"])
-        entry = (
-            _DEFAULT_AGENT if agent is None and _DEFAULT_AGENT in registered else agent if agent in registered else None
-        )
+        entry = next((name for name in ([agent] if agent else _DEFAULT_AGENTS) if name in registered), None)
         config, agent_config = self._configs(entry, play=False)
-        if agent is None and entry is None:
-            log.info("%s has no rsl_rl agent config, so the launcher's own defaults apply.", self.name)
         defaults = {"num_envs": config.scene.num_envs, "stagger": True}
-        return defaults | (convert(agent_config, user) if agent_config else {})
+        if entry is None:
+            if agent is None:
+                log.info("%s has no agent config that we read, so the launcher's own defaults apply.", self.name)
+            return defaults
+        if agent or entry.startswith("rsl_rl"):
+            return defaults | convert_any(agent_config, defaults | user)
+        try:  # A command that does not ask for this config must not fail because of it.
+            _check_leaves_the_networks(user)
+            converted = convert_any(agent_config, defaults | user)
+        except UsageError as error:
+            log.warning("The launcher's own defaults apply, and not the task's %s. %s", entry, error)
+            return defaults
+        log.info("%s has no rsl_rl config, so its %s applies. agent=none ignores that.", self.name, entry)
+        return defaults | converted
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
@@ -113,6 +123,14 @@ class IsaacLabStarter(Starter):
                 f"{self.name} cannot run as a Warp env: {error}\n"
                 "Warp envs need sim.physics=newton_mjwarp, and a Warp form of the task. Otherwise drop sim.frontend."
             ) from error
+
+
+def _check_leaves_the_networks(user: dict[str, Any]) -> None:
+    """Settings that need an actor and a critic apart, which rl_games' configs seldom have."""
+    policy = user.get("policy") if isinstance(user.get("policy"), dict) else {}
+    own = [f"policy.{name}" for name in ("actor", "critic", "obs_groups", "share_cnn") if name in (policy or ())]
+    for key in [*own, *["init_from"] * bool(user.get("init_from"))]:
+        raise UsageError(f"You have set {key}. To have both, name the config with agent=.")
 
 
 def launcher_options(sim: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -54,6 +54,7 @@ def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:
     wrap(
         env,
         truncation_wins=config.truncation_wins,
+        finite_horizon=config.finite_horizon,
         clip_actions=config.clip_actions,
         apply=apply_motion_frame if name == "motion_frame" else import_named(name) if name else None,
         extras=config.extras or None,

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
+from isaac_collect.algorithms.amp import AMPConfig
 from isaac_collect.algorithms.distillation import Distillation, DistillationConfig
-from isaac_collect.algorithms.ppo import PPO, PPOConfig
+from isaac_collect.algorithms.ppo import PPO
+from isaac_collect.algorithms.ppo_config import CriticConfig, PPOConfig
 from isaac_collect.algorithms.rnd import RNDConfig
 from isaac_collect.algorithms.sac import SAC
 from isaac_collect.algorithms.sac_config import SACConfig
@@ -19,7 +21,7 @@ from isaac_collect.policy.actor_critic import check_settings, default_settings
 from isaac_collect.policy.rnn.choice import RNN_KERNELS
 
 ALGORITHMS: dict[str, type] = {"ppo": PPO, "distillation": Distillation, "sac": SAC}
-_PARTS_OF_PPO: dict[str, Any] = {"symmetry_cfg": SymmetryConfig, "rnd_cfg": RNDConfig}
+_PARTS_OF_PPO: dict[str, Any] = {"symmetry_cfg": SymmetryConfig, "rnd_cfg": RNDConfig, "critic_cfg": CriticConfig}
 
 
 def _setting(default: Any, meaning: str = "") -> Any:
@@ -75,7 +77,7 @@ class TrainConfig:
     task: str | None = _setting("cartpole", "built-in, an Isaac Lab, mjlab or Gymnasium id, or module:factory")
     imports: list[str] = _setting(list, "packages to import first, which register your own tasks")
     agent: str | None = _setting(
-        None, "another registered rsl_rl config, or an old run's agent.yaml. none ignores the task's"
+        None, "another registered config, or a YAML file of rsl_rl, rl_games or skrl. none ignores the task's"
     )
     presets: list[str] = _setting(list, "Isaac Lab's presets")
     env: dict[str, Any] = _setting(dict, "env.<path>=value reaches the task's config or options")
@@ -98,6 +100,7 @@ class TrainConfig:
     ppo: dict[str, Any] = _setting(_ppo_defaults, "rsl_rl's names, and extra_loss=module:function")
     sac: dict[str, Any] = _setting(_sac_defaults, "rsl_rl 6.1's names")
     distillation: dict[str, Any] = _setting(lambda: asdict(DistillationConfig()), "rsl_rl's names")
+    amp: dict[str, Any] = _setting(dict, "amp.motions=env or a file switches adversarial motion priors on")
     teacher: str | None = _setting(None, "for distillation: a run or checkpoint, ours or rsl_rl's")
     teacher_policy: dict[str, Any] = _setting(dict, "as policy.*, for what the teacher's weights do not reveal")
     reward_models: list[str] = _setting(list, "[module:Class] of learners that add to the reward")
@@ -106,6 +109,7 @@ class TrainConfig:
 
     final_obs: str = _setting("auto", "bootstrap, early or off. auto is early on simulators with long episodes")
     truncation_wins: bool | None = _setting(None, "true: a step with both flags is a time-out")
+    finite_horizon: bool | None = _setting(None, "true: a time-out is a termination")
     clip_actions: float | None = _setting(None)
     stagger: bool = _setting(False, "start each env at a random point of its time limit")
     nonfinite: str = _setting("skip", "or raise")
@@ -147,7 +151,8 @@ class TrainConfig:
         check_count("seed", self.seed, least=0)
         for name in ("compile", "tf32", "stagger", "profile"):
             check_flag(name, getattr(self, name))
-        check_flag("truncation_wins", self.truncation_wins or False)
+        for name in ("truncation_wins", "finite_horizon"):
+            check_flag(name, getattr(self, name) or False)
         check_choice("execution", self.execution, EXECUTIONS)
         check_choice("rnn_kernel", self.rnn_kernel, RNN_KERNELS)
         check_choice("precision", self.precision, ("fp32", "bf16"))
@@ -162,6 +167,7 @@ class TrainConfig:
         for name, kind in _PARTS_OF_PPO.items():
             if self.ppo.get(name) is not None:
                 kind.from_settings(self.ppo[name])
+        AMPConfig.from_settings(self.amp)
         DistillationConfig.from_settings(self.distillation)
         SACConfig.from_settings({name: x for name, x in self.sac.items() if name != "symmetry_cfg"})
         check_settings(self.teacher_policy)

@@ -14,6 +14,8 @@ from isaac_collect.training import trust
 from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights, optimizer_state, read_checkpoint
 from isaac_collect.training.run_folder import RunFolder
 
+_CRITICS = ("critic.", "auxiliary_critic.")
+
 
 class OurCheckpoint:
     """With the members of `RslRlCheckpoint`. A policy that had no critic gets a new one."""
@@ -22,6 +24,7 @@ class OurCheckpoint:
         self.path, self._checkpoint = path, checkpoint
         self._has_critic = checkpoint["policy_settings"].get("critic") is not False
         self._optimizer = optimizer_state(checkpoint) if self._has_critic else {}
+        self.normalizes_value = "critic.value_normalizer.mean" in checkpoint["policy"]
         self.learning_rate = float(self._optimizer["learning_rate"]) if self._optimizer else None
 
     def policy_settings(self) -> dict[str, Any]:
@@ -31,8 +34,10 @@ class OurCheckpoint:
     def load_into(self, policy: ActorCritic) -> None:
         weights = self._checkpoint["policy"] | {"version": torch.zeros((), dtype=torch.int64)}
         if not self._has_critic or policy.critic is None:
-            weights = {name: x for name, x in weights.items() if not name.startswith("critic.")}
-            weights |= {name: x for name, x in policy.state_dict().items() if name.startswith("critic.")}
+            weights = {name: x for name, x in weights.items() if not name.startswith(_CRITICS)}
+            shared = {x.data_ptr(): name for name, x in policy.actor.state_dict(prefix="actor.").items()}
+            own = {name: x for name, x in policy.state_dict().items() if name.startswith(_CRITICS)}
+            weights |= {name: weights.get(shared.get(x.data_ptr()), x) for name, x in own.items()}
         load_weights(policy, self._checkpoint | {"policy": weights}, "Use a task with the same shapes")
 
     def load_into_env(self, env: Env) -> None:
@@ -40,6 +45,9 @@ class OurCheckpoint:
 
     def algorithm_state(self) -> dict[str, Any]:
         return next(iter(self._checkpoint["learners"].values()))
+
+    def learner_state(self, section: str) -> dict[str, Any]:
+        return self._checkpoint["learners"].get(section, {})
 
     def optimizer_state(self) -> dict[str, Any]:
         return self._optimizer

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from isaac_collect.algorithms.amp import AMP, AMPConfig
 from isaac_collect.algorithms.rnd import RND
-from isaac_collect.algorithms.sac import SAC
 from isaac_collect.errors import UsageError, import_callable
-from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.mirror import SymmetryConfig, find_mirror_function
 from isaac_collect.policy.rsl_rl_config import qualified
+from isaac_collect.resets.motions import read_clips
 from isaac_collect.training.config import ALGORITHMS, TrainConfig, section_of
 
 _METHODS = ("update", "state_dict", "load_state_dict")
@@ -27,6 +27,10 @@ def learner_class(name: str, *more_methods: str) -> Any:
     return kind
 
 
+def has_graphs(learner: Any) -> bool:
+    return hasattr(learner, "capture") and hasattr(learner, "executors")
+
+
 def family_of(algorithm: str) -> str | None:
     """The built-in algorithm that it is, or derives from."""
     kind = learner_class(algorithm)
@@ -36,11 +40,14 @@ def family_of(algorithm: str) -> str | None:
 def learner_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
     """By section. A class that derives from PPO also gets `ppo.*`, and likewise for the other algorithms."""
     own = section_of(config.algorithm)
-    sections: dict[str, Any] = {section_of(name): {} for name in (own, *config.reward_models)} | config.learners
+    sections: dict[str, Any] = {own: {}} | ({"amp": config.amp} if config.amp else {})  # It scales the task's reward.
+    sections |= {section_of(name): {} for name in config.reward_models} | config.learners
     if family := family_of(config.algorithm):
         sections[own] = getattr(config, family) | sections[own]
     if family == "ppo" and (rnd := sections[own].pop("rnd_cfg", None)) is not None:
         sections["rnd"] = {name: sections[own][name] for name in _SHARED_WITH_RND} | rnd
+    if family == "ppo" and not sections[own].get("decay_iterations"):
+        sections[own]["decay_iterations"] = max(config.iterations, 1)
     return sections
 
 
@@ -54,6 +61,8 @@ def check_learners(config: TrainConfig) -> None:
             import_callable(key, function)
     if (family := family_of(config.algorithm)) and (symmetry := getattr(config, family).get("symmetry_cfg")):
         find_mirror_function(SymmetryConfig.from_settings(symmetry).data_augmentation_func)
+    if config.amp and not (amp := AMPConfig.from_settings(config.amp)).is_from_env:
+        read_clips(amp.motions, amp.fields, amp.clips)
     if family == "sac" and config.iterations:
         steps = config.iterations * config.num_steps_per_env * config.num_envs
         warm_up = config.sac["num_warmup_transitions"]
@@ -67,17 +76,18 @@ def check_learners(config: TrainConfig) -> None:
 
 def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, seed: int, teacher: Any) -> dict[str, Any]:
     learners, own = {}, section_of(config.algorithm)
-    kinds = {section_of(name): learner_class(name) for name in (config.algorithm, *config.reward_models)}
+    kinds: dict[str, Any] = {"rnd": RND, "amp": AMP} | {
+        section_of(name): learner_class(name) for name in (config.algorithm, *config.reward_models)
+    }
     for section, given in learner_settings(config).items():
-        kind = kinds.get(section, RND)
+        kind = kinds[section]
         settings = {"execution": config.execution, "compile": config.compile, "seed": seed} | given
         if extra_loss := settings.pop("extra_loss", None):
             settings["extra_loss"] = import_callable("ppo.extra_loss", extra_loss)
         if section == own:
             settings |= {"use_mixed_precision": True} if config.precision == "bf16" else {}
-            settings |= (
-                {"rnn_kernel": config.rnn_kernel} if config.rnn_kernel != "auto" and not issubclass(kind, SAC) else {}
-            )
+            if config.rnn_kernel != "auto" and family_of(config.algorithm) != "sac":
+                settings["rnn_kernel"] = config.rnn_kernel
             settings |= {} if teacher is None else {"teacher": teacher}
         try:
             inspect.signature(kind).bind(policy, fake_batch, **settings)
@@ -87,7 +97,7 @@ def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, see
                 f"Mend its arguments, or the {section}.* settings."
             ) from error
         learners[section] = learner = kind(policy, fake_batch, **settings)
-        if isinstance(learner, Learner | SAC):
+        if has_graphs(learner):
             learner.capture()
         if not kind.__module__.startswith("isaac_collect."):
             _check_state_loads(qualified(kind), learner.state_dict())

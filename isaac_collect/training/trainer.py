@@ -50,11 +50,15 @@ class Trainer:
             base.load_into(self.policy)
             base.load_into_env(env)
             log.info("The weights are from %s.", config.init_from)
+            if config.ppo.get("normalize_value") and getattr(self.policy.critic, "value_normalizer", True) is None:
+                log.warning("These weights come without normalised values, so the critic must learn its scale anew.")
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.collector.timer.enabled = True
         self.rebuild_learners(replace(config, final_obs=self.collector.final_obs))  # The run keeps that choice.
         if base and isinstance(self.algorithm, Learner) and (moments := base.optimizer_state()):
             self.algorithm.load_moments(moments)
+        if isinstance(base, OurCheckpoint) and "amp" in self.learners:
+            self.learners["amp"].take_over(base.learner_state("amp"))
         if base and isinstance(self.algorithm, SAC):
             self.algorithm.take_over(base.algorithm_state() if isinstance(base, OurCheckpoint) else {})
         if isinstance(self.algorithm, SAC):  # Its rollouts may be too short to pay for a search for changed values.
@@ -136,6 +140,10 @@ class Trainer:
 
     def load_state_dict(self, state: Checkpoint, typed: dict[str, Any]) -> None:
         """`typed` are the settings that the user has given for this resume."""
+        if (key := "critic.value_normalizer.mean") in self.policy.state_dict() and key not in state["policy"]:
+            raise UsageError(
+                "ppo.normalize_value cannot be switched on within a run. Start a new one, with init_from=."
+            )
         load_weights(self.policy, state)
         progress, saved_ranks = state["progress"], state["ranks"]
         self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]

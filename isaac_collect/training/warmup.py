@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from isaac_collect.algorithms.sac import SAC
 from isaac_collect.graphs.cuda import synchronize
-from isaac_collect.learn.learner import Learner
 from isaac_collect.tensors import dotted, flatten
 from isaac_collect.training.assembly import open_task
 from isaac_collect.training.config import TrainConfig
+from isaac_collect.training.learners import has_graphs
 from isaac_collect.training.ranks import join_ranks
 from isaac_collect.training.trainer import Trainer
 
@@ -43,7 +42,7 @@ def _print_batch(trainer: Trainer) -> None:
 def _print_graphs(trainer: Trainer) -> None:
     collector, device = trainer.collector, trainer.env.device
     print(f"\n{'graph':<16}{'ops':>8}{'capture s':>12}{'replay ms':>12}{'eager ms':>12}")
-    of_learners = [learner.executor for learner in trainer.learners.values() if isinstance(learner, Learner | SAC)]
+    of_learners = [x for learner in trainer.learners.values() if has_graphs(learner) for x in learner.executors()]
     for executor in (collector.executor, collector.value_executor, *of_learners):
         for name, graph in executor.graphs.items():
             replay, eager = _milliseconds(graph.replay, device), _milliseconds(graph.function, device)
@@ -59,7 +58,7 @@ def _print_graphs(trainer: Trainer) -> None:
         print(f"\nmemory in all: {peak:,.0f} MiB at this process's peak")
         print("These graphs are emulated, which checks them and does not speed them up.")
     for name, learner in trainer.learners.items():
-        if not isinstance(learner, Learner | SAC):
+        if not has_graphs(learner):
             print(f"{name} does not derive from ic.Learner, so its update is not among these graphs.")
     print("Every graph was captured, and its replay matches eager.")
     if trainer.config.compile:

@@ -1,0 +1,219 @@
+"""Adversarial motion priors: a reward for moving in ways that a discriminator takes for the reference motions."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.batch import env_behind
+from isaac_collect.devices import mix_seed, seeded
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
+from isaac_collect.learn.gradient_step import Statistics
+from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.minibatches import Minibatch
+from isaac_collect.learn.settings import LearnerConfig
+from isaac_collect.policy.layers import ACTIVATIONS, mlp
+from isaac_collect.policy.normalizer import Normalizer
+from isaac_collect.resets import motions
+from isaac_collect.tensors import finite, load_if_it_fits, masked_mean, select
+
+_MOST_REWARD = -math.log(1e-4)
+
+log = logging.getLogger("isaac_collect")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AMPConfig(LearnerConfig):
+    """skrl's names, with the values of Isaac Lab's humanoid tasks, but for `task_reward_scale`."""
+
+    motions: Any = "env"  # or what ResetDataset reads, or a list of files: frames in time order
+    fields: Any = None  # as for ResetDataset
+    clips: str | None = None  # the field that tells the clips of one file apart
+    stride: int = 1  # a file's frames for each step of the env
+    transitions: bool | None = None  # judge pairs of observations. By default for files, and not for the env's rows.
+    obs_group: str = "amp_obs"
+
+    hidden_dims: Sequence[int] = (1024, 512)
+    activation: str = "relu"
+    normalize_obs: bool = True
+    task_reward_scale: float = 1.0
+    style_reward_scale: float = 2.0
+    num_learning_epochs: int = 6
+    num_mini_batches: int = 2
+    learning_rate: float = 5e-5
+    max_grad_norm: float | None = None
+    discriminator_batch_size: int = 4096  # the most rows of a minibatch that are used. 0 is all.
+    discriminator_logit_regularization_scale: float = 0.05
+    discriminator_gradient_penalty_scale: float = 5.0
+    discriminator_weight_decay_scale: float = 1e-4
+    num_reference_rows: int = 200_000  # drawn from the env
+    replay_buffer_capacity: int = 1_000_000
+    save_replay_buffer: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in (name for name in self.__dataclass_fields__ if name.endswith("_scale")):
+            check_number(name, getattr(self, name))
+        for name in ("stride", "num_reference_rows", "replay_buffer_capacity"):
+            check_count(name, getattr(self, name))
+        check_count("discriminator_batch_size", self.discriminator_batch_size, least=0)
+        if not isinstance(self.hidden_dims, list | tuple):
+            raise UsageError(f"hidden_dims={self.hidden_dims!r} is not valid. Set it to a list, such as [64,64].")
+        for width in self.hidden_dims:
+            check_count("hidden_dims", width)
+        check_choice("activation", self.activation, ACTIVATIONS)
+        for name in ("normalize_obs", "save_replay_buffer"):
+            check_flag(name, getattr(self, name))
+        check_flag("transitions", self.transitions or False)
+        if self.is_from_env and (self.fields or self.clips or self.transitions or self.stride > 1):
+            raise UsageError("fields, clips, stride and transitions describe a file. Drop them, or add motions=<path>.")
+        if self.stride > 1 and self.transitions is False:
+            raise UsageError("stride spaces the two frames of a transition. Drop it, or drop transitions=false.")
+
+    @property
+    def is_from_env(self) -> bool:
+        return isinstance(self.motions, str) and self.motions == "env"
+
+
+class AMP(Learner):
+    """Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`."""
+
+    _config_class, _stream = AMPConfig, "amp"
+    _not_captured = (*Learner._not_captured, "config", "_logged")  # noqa: SLF001
+
+    def __init__(
+        self,
+        policy: Any,
+        fake_batch: TensorDict,
+        execution: str = "auto",
+        compile: bool = False,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        config, device = AMPConfig.from_settings(settings), policy.version.device
+        self._terms = {key: field for key, field in policy.spec.obs.items() if key[0] == config.obs_group}
+        if not self._terms:
+            raise UsageError(
+                f"AMP reads the observation group {config.obs_group!r}, and the env has {policy.spec.groups}. Name "
+                f"another in obs_group, or record it from the env's extras with extras=[{config.obs_group}]."
+            )
+        self._in_pairs = not config.is_from_env and config.transitions is not False
+        self.reference = self._read_reference(config, env_behind(fake_batch)).to(device)
+        width = self.reference.shape[1]
+        with seeded(mix_seed("discriminator", seed)):
+            discriminator = mlp(width, config.hidden_dims, 1, config.activation)
+        normalizer = Normalizer(width, "skrl") if config.normalize_obs else nn.Identity()
+        model = nn.ModuleDict({"normalizer": normalizer, "discriminator": discriminator}).to(device)
+        if isinstance(normalizer, Normalizer):
+            normalizer.update(self.reference[:, None], torch.ones_like(self.reference[:, :1], dtype=torch.bool), False)
+        super().__init__(policy, fake_batch, execution, compile, seed, model=model, **settings)
+        # The policy's past rows, in a ring. The last row takes the writes of those that do not count.
+        self._replay = torch.zeros(config.replay_buffer_capacity + 1, width, device=device)
+        self._stored = torch.zeros((), dtype=torch.int64, device=device)
+        self._logged = Statistics()
+
+    def _read_reference(self, config: AMPConfig, env: Any) -> Tensor:
+        if config.is_from_env:
+            width = sum(math.prod(field.shape) for field in self._terms.values())
+            return motions.from_env(env, config.num_reference_rows, width)
+        clips = motions.read_clips(config.motions, config.fields, config.clips)
+        return motions.from_clips(clips, self._terms, config.stride if self._in_pairs else None)
+
+    def _rows(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """What each step led to, [N, T, width], and where that is known. After an episode's end it is not."""
+        steps, groups = batch["steps"], (batch["steps", "obs"], batch["last_obs"].unsqueeze(1))
+        obs = torch.cat(
+            [torch.cat([g[key].reshape(*g.shape, -1).float() for key in self._terms], -1) for g in groups], 1
+        )
+        rows = torch.cat([obs[:, :-1], obs[:, 1:]], -1) if self._in_pairs else obs[:, 1:]
+        is_known = steps["valid"] & ~steps["terminated"] & ~steps["truncated"] & rows.sum(-1).isfinite()
+        return finite(rows), is_known
+
+    @torch.no_grad()
+    def reward(self, batch: TensorDict) -> Tensor:
+        """[N, T]: the style reward, less the part of the batch's reward that `task_reward_scale` takes away."""
+        (rows, is_known), config = self._rows(batch), self.config
+        logits = self.model.discriminator(self.model.normalizer(rows)).squeeze(-1)
+        style = select(is_known, F.softplus(logits).clamp(max=_MOST_REWARD), 0.0)  # -log(1 - sigmoid)
+        self._logged = {"style_reward": masked_mean(style, is_known)}
+        style = torch.where(is_known, style, style.sum(1, keepdim=True) / is_known.sum(1, keepdim=True).clamp(min=1))
+        return config.style_reward_scale * style + (config.task_reward_scale - 1) * batch["steps", "reward"]
+
+    def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
+        rows, is_known = self._rows(batch)
+        return {"rows": rows, "valid": is_known}
+
+    def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
+        used = slice(self.config.discriminator_batch_size or None)
+        rows, weight = minibatch.rows[used], minibatch.valid[used].float()
+        past = torch.where(self._stored > 0, self._draw(self._replay, self._held(), len(rows)), rows)
+        reference = self._draw(self.reference, len(self.reference), len(rows))
+        return self.discriminator_loss(rows, weight / weight.sum().clamp(min=1), past, reference)
+
+    def discriminator_loss(
+        self, rows: Tensor, weight: Tensor, past: Tensor, reference: Tensor
+    ) -> tuple[Tensor, Statistics]:
+        config, normalizer, network = self.config, self.model.normalizer, self.model.discriminator
+        logits, past_logits = network(normalizer(torch.cat([rows, past]))).float().squeeze(-1).chunk(2)
+        reference = normalizer(reference).detach().requires_grad_()
+        reference_logits = network(reference).float()
+        as_policy = 0.5 * ((weight * F.softplus(logits)).sum() + F.softplus(past_logits).mean())
+        error = 0.5 * (as_policy + F.softplus(-reference_logits).mean())
+        (slope,) = torch.autograd.grad(reference_logits.sum(), reference, create_graph=True)
+        penalty = slope.square().sum(-1).mean()
+        squares = [layer.weight.square().sum() for layer in network if isinstance(layer, nn.Linear)]
+        loss = error + config.discriminator_gradient_penalty_scale * penalty
+        loss = loss + config.discriminator_logit_regularization_scale * squares[-1]
+        loss = loss + config.discriminator_weight_decay_scale * torch.stack(squares).sum()
+        return loss, {
+            "loss": loss,
+            "gradient_penalty": penalty,
+            "policy_logit": (weight * logits).sum(),
+            "reference_logit": reference_logits.mean(),
+        }
+
+    def _held(self) -> Tensor:
+        return self._stored.clamp(1, len(self._replay) - 1)
+
+    def _draw(self, pool: Tensor, size: Tensor | int, count: int) -> Tensor:
+        return pool[torch.randint(2**62, (count,), generator=self._generator, device=pool.device) % size]
+
+    def _after_graphs(self, batch: TensorDict) -> None:
+        (rows, is_known), capacity = self._rows(batch), len(self._replay) - 1
+        if isinstance(normalizer := self.model.normalizer, Normalizer):
+            reference = self._draw(self.reference, len(self.reference), is_known.numel()).view_as(rows)
+            normalizer.update(torch.cat([rows, reference]), is_known.repeat(2, 1), self._world_size > 1)
+        count = is_known.flatten().cumsum(0)
+        is_kept = is_known.flatten() & (count > count[-1] - capacity)
+        places = torch.where(is_kept, (self._stored + count - 1) % capacity, capacity)
+        self._replay.index_copy_(0, places, select(is_kept, rows.flatten(0, 1), 0.0))
+        self._stored += count[-1]
+
+    def _statistics(self) -> Statistics:
+        return super()._statistics() | self._logged
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """For fine-tuning: another run's discriminator, if it has one of this size."""
+        if not load_if_it_fits(self.model, state.get("model", {})):
+            log.info("The weights come without a discriminator of this size, so that starts anew.")
+
+    def state_dict(self) -> dict[str, Any]:
+        replay = (
+            {"rows": self._replay.clone(), "stored": self._stored.clone()} if self.config.save_replay_buffer else {}
+        )
+        return super().state_dict() | {"memory": replay}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if (saved := state["memory"]) and saved["rows"].shape == self._replay.shape:
+            self._replay.copy_(saved["rows"])
+            self._stored.copy_(saved["stored"])
+        else:
+            self._stored.zero_()
+            log.info("The checkpoint has none of AMP's past rows (amp.save_replay_buffer), so those start anew.")

@@ -1,0 +1,104 @@
+"""How a critic learns values: within PPO's loss, or apart with an optimizer of its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.algorithms.ppo_config import CriticConfig, PPOConfig
+from isaac_collect.errors import UsageError
+from isaac_collect.learn.gae import shifted_gae
+from isaac_collect.learn.gradient_step import Statistics
+from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.minibatches import Minibatch
+from isaac_collect.learn.schedules import linear_rate
+from isaac_collect.policy.network import Network
+
+_FROM_PPO = [name for name in CriticConfig.__dataclass_fields__ if name != "schedule"]
+
+
+class ValueLearner(Learner):
+    """What PPO and its separate critic have in common."""
+
+    _config_class: type[CriticConfig] = CriticConfig
+
+    def _targets(self, batch: TensorDict, config: PPOConfig) -> dict[str, Tensor]:
+        advantage, value_target = shifted_gae(batch, config.gamma, config.lam, reward_scale=config.reward_scale)
+        steps = batch["steps"]
+        valid = steps["valid"] & advantage.isfinite()  # A postproc can bring NaN that the collector never saw.
+        return {"valid": valid, "advantage": advantage, "value_target": value_target, "old_value": steps["value"]}
+
+    def _scale_entries(self) -> None:
+        if (normalizer := self.policy.critic.value_normalizer) is not None:
+            columns = [self._minibatches.column(name) for name in ("old_value", "value_target")]
+            for column, restated in zip(columns, normalizer.restated(*columns)):
+                column.copy_(restated)
+        super()._scale_entries()
+
+    def _value_error(self, minibatch: Minibatch, value: Tensor) -> Tensor:
+        """Squared. With normalised values, it and its clip are in standard deviations."""
+        normalizer, clip = self.policy.critic.value_normalizer, self.config.clip_param
+        value_target, old_value = minibatch.value_target, minibatch.old_value
+        if normalizer is not None:
+            value, value_target, old_value = (x / normalizer.std for x in (value, value_target, old_value))
+        error = (value - value_target).square()
+        if not self.config.use_clipped_value_loss:
+            return error
+        return torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - value_target).square())
+
+    def _steps_and_passes(self) -> tuple[int, int]:
+        if self.config.schedule == "linear" and self.config.decay_iterations is None:
+            raise UsageError("schedule='linear' needs a length. Set decay_iterations to the number of updates.")
+        return super()._steps_and_passes()
+
+    def _before_graphs(self, batch: TensorDict) -> None:
+        if (config := self.config).schedule == "linear":
+            rate = linear_rate(config.learning_rate, self.policy.version, config.decay_iterations)
+            self._gradient.optimizer.learning_rate.copy_(rate)
+
+
+class SeparateCritic(ValueLearner):
+    """PPO drives it. What `settings` leave out is as in PPO's, but for the schedule."""
+
+    def __init__(
+        self, policy: Any, fake_batch: TensorDict, ppo: PPOConfig, settings: Mapping[str, Any], **options: Any
+    ) -> None:
+        if {*policy.actor.parameters()} & {*policy.critic.parameters()}:
+            raise UsageError("A critic that shares layers with the actor cannot learn apart. Drop critic_cfg.")
+        CriticConfig.from_settings(settings)
+        self._ppo = ppo
+        super().__init__(
+            policy, fake_batch, **options, **{name: getattr(ppo, name) for name in _FROM_PPO} | dict(settings)
+        )
+
+    def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
+        return self._targets(batch, self._ppo)
+
+    def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
+        loss = minibatch.mean(self._value_error(minibatch, self.unroll(minibatch)["critic"].output.squeeze(-1)))
+        return loss, {"value_loss": loss}
+
+    def shuffle_with(self, generator: torch.Generator) -> None:
+        """So that a checkpoint holds one stream for each rank."""
+        self._generator = generator
+
+    def learn(self, batch: TensorDict) -> None:
+        self._learn(batch)
+
+    def statistics(self) -> Statistics:
+        own = self._statistics() | {"learning_rate": self._gradient.optimizer.learning_rate[0].float()}
+        return {f"critic/{name}": x for name, x in own.items()}
+
+    def _networks(self) -> dict[str, Network]:
+        return {"critic": self.policy.critic}
+
+    def _trained(self) -> nn.Module:
+        return self.policy.critic
+
+    def _after_graphs(self, batch: TensorDict) -> None:
+        """PPO counts the update, and moves the normalisers."""
+
+    def _loss_is_ours(self) -> bool:
+        return True

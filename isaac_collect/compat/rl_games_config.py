@@ -1,0 +1,193 @@
+"""An rl_games config for PPO with continuous actions, as our settings. Defaults are those of rl_games 1.6."""
+
+import math
+from typing import Any
+
+from isaac_collect.compat.agent_fields import Section
+from isaac_collect.errors import check_count
+
+_ACTIVATIONS = ("elu", "relu", "tanh", "sigmoid", "selu", "swish", "gelu", "softplus", "None")
+# Where and how rl_games runs, logs, plays and stops early. `num_actors` is overwritten by Isaac Lab's script.
+_BOOKKEEPING = (
+    *("name", "full_experiment_name", "train_dir", "env_name", "env_config", "num_actors", "device", "device_name"),
+    *("multi_gpu", "print_stats", "use_diagnostics", "games_to_track", "save_best_after", "score_to_win", "player"),
+    *("torch_compile", "seq_len"),  # rl_games itself ignores `seq_len`.
+)
+
+
+def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
+    top = Section(agent)
+    Section(top.take("pbt", {}), "pbt.").choice("enabled", False)  # The rest of it then has no effect.
+    params = top.part("params")
+    params.part("algo").choice("name", "a2c_continuous")
+    params.part("model").choice("name", "continuous_a2c_logstd")
+    params.ignore("player", "load_path")
+    config, env = params.part("config"), params.part("env")
+    config.ignore(*_BOOKKEEPING)
+    config.choice("ppo", True)
+
+    steps = user.get("num_steps_per_env", horizon := config.take("horizon_length"))
+    check_count("num_steps_per_env", steps)
+    shape, ppo = (user["num_envs"], steps), _ppo(config)
+    ppo |= _optimizer(config, shape) | {"sequence_length": math.gcd(config.take("seq_length", 4), steps)}
+    policy = _policy(params.part("network"), config, env)
+    if "central_value_config" in config:
+        central = config.part("central_value_config")
+        policy |= {"critic": _network(central.part("network"), central), "share_trunk": False}
+        policy["auxiliary_value"] = config.take("use_experimental_cv", True)
+        ppo["critic_cfg"] = _optimizer(central, shape) | _critics_schedule(central)
+        ppo["critic_cfg"]["use_mixed_precision"] = central.take("mixed_precision", False) and _is_gpu(user)
+    else:  # rl_games then reads no privileged state.
+        policy["obs_groups"]["critic"] = policy["obs_groups"]["actor"]
+    settings = {
+        "seed": params.take("seed", 0),
+        "num_steps_per_env": horizon,
+        "iterations": config.take("max_epochs"),
+        "precision": "bf16" if config.take("mixed_precision", False) and _is_gpu(user) else "fp32",
+        "clip_actions": _clip_actions(config, env),
+        "finite_horizon": None if config.take("value_bootstrap", True) else True,
+        "stagger": False,
+        "policy": policy,
+        "ppo": ppo,
+    }
+    if interval := config.take("save_frequency", 0):
+        settings["save_interval"] = interval
+    top.finish()
+    return settings
+
+
+def _is_gpu(user: dict[str, Any]) -> bool:
+    """rl_games mixes precision only there."""
+    return user["device"].startswith("cuda")
+
+
+def _ppo(config: Section) -> dict[str, Any]:
+    config.choice("bound_loss_type", "bound")
+    schedule = config.choice("lr_schedule", "fixed", "adaptive", "linear", "None", "constant", "identity")
+    if schedule == "adaptive":
+        schedule = "rl_games_" + config.choice("schedule_type", "legacy", "standard")
+    config.ignore("schedule_type")
+    return {
+        "gamma": config.number("gamma"),
+        "lam": config.number("tau"),
+        "entropy_coef": config.number("entropy_coef"),
+        "value_loss_coef": 0.5 * config.number("critic_coef"),
+        "bounds_loss_coef": config.number("bounds_loss_coef", 0.0),
+        "reward_scale": config.part("reward_shaper").number("scale_value", 1.0),
+        "normalize_advantage": config.take("normalize_advantage"),
+        "normalize_value": config.take("normalize_value", False),
+        "schedule": schedule if schedule.startswith(("rl_games", "linear")) else "fixed",
+        "desired_kl": config.number("kl_threshold", 0.008),
+        "joint_grad_norm": True,
+    }
+
+
+def _optimizer(config: Section, shape: tuple[int, int]) -> dict[str, Any]:
+    """A minibatch keeps its size when the user changes the number of envs."""
+    (num_envs, steps), most_norm = shape, config.number("grad_norm", 1.0)
+    per_env = config.take("minibatch_size_per_env", None)
+    size = config.take("minibatch_size", per_env * num_envs) if per_env else config.take("minibatch_size")
+    check_count("minibatch_size", size)
+    config.choice("weight_decay", 0)
+    config.choice("zero_rnn_on_done", True)
+    return {
+        "learning_rate": config.number("learning_rate"),
+        "num_learning_epochs": config.take("mini_epochs"),
+        "num_mini_batches": max(1, round(num_envs * steps / size)),
+        "max_grad_norm": most_norm if config.take("truncate_grads", False) else None,
+        "clip_param": config.number("e_clip", 0.2),
+        "use_clipped_value_loss": config.take("clip_value"),
+    }
+
+
+def _critics_schedule(central: Section) -> dict[str, Any]:
+    """A critic has no KL, so rl_games keeps its rate fixed under `adaptive`."""
+    central.ignore("kl_threshold", "schedule_type")
+    return {"schedule": "linear" if central.take("lr_schedule", None) == "linear" else "fixed"}
+
+
+def _clip_actions(config: Section, env: Section) -> float | None:
+    limit = env.number("clip_actions", math.inf)
+    if config.take("clip_actions", True) and limit != 1:  # It would stretch [-1, 1] to the env's limit.
+        if math.isfinite(limit):
+            raise config.refusal("clip_actions", True)
+        return 1.0
+    return limit if math.isfinite(limit) else None
+
+
+def _policy(network: Section, config: Section, env: Section) -> dict[str, Any]:
+    space = network.part("space").part("continuous")
+    for name in ("mu_activation", "sigma_activation"):
+        space.choice(name, "None")
+    space.part("mu_init").choice("name", "default")
+    sigma, is_shared = space.part("sigma_init"), space.take("fixed_sigma")
+    sigma.choice("name", "const_initializer")
+    log_std = sigma.number("val", 0) if is_shared else sigma.choice("val", 0)  # Otherwise it sets a layer's weights.
+    groups, limit = env.part("obs_groups"), env.number("clip_observations", math.inf)
+    env.choice("concate_obs_groups", True)
+    obs_groups = {"actor": groups.take("obs", ["policy"]), "critic": groups.take("states", None)}
+    layers = _network(network, config)
+    return (
+        layers
+        | _cnn(network, layers["normalize_obs"])
+        | {
+            "share_trunk": not network.take("separate", False),
+            "obs_groups": {role: names for role, names in obs_groups.items() if names},
+            "clip_obs": limit if math.isfinite(limit) else None,
+            "normalizer": "rl_games",
+            "init_std": math.exp(log_std),
+            "std_type": "log",
+            "state_dependent_std": not is_shared,
+        }
+    )
+
+
+def _network(network: Section, config: Section) -> dict[str, Any]:
+    network.choice("name", "actor_critic")
+    network.ignore("central_value")
+    layers = network.part("mlp")
+    _check_plain(layers)
+    settings = {
+        "hidden_dims": layers.take("units"),
+        "activation": layers.choice("activation", *_ACTIVATIONS).replace("None", "identity"),
+        "normalize_obs": config.take("normalize_input"),
+        "rnn": None,
+    }
+    if "rnn" not in network:
+        return settings
+    rnn = network.part("rnn")
+    comes_first = rnn.take("before_mlp", False)
+    rnn.ignore("zero_rnn_on_done", *["concat_input"] * comes_first)  # rl_games reads neither here.
+    return settings | {
+        "rnn": rnn.choice("name", "lstm", "gru"),
+        "rnn_hidden_dim": rnn.take("units"),
+        "rnn_num_layers": rnn.take("layers"),
+        "rnn_layer_norm": rnn.take("layer_norm", False),
+        "rnn_after_mlp": not comes_first,
+    }
+
+
+def _check_plain(layers: Section) -> None:
+    initializer = layers.part("initializer")
+    initializer.choice("name", "default")
+    initializer.ignore("scale")  # The default takes no arguments.
+    layers.ignore("regularizer")  # rl_games never reads it.
+
+
+def _cnn(network: Section, normalizes: bool) -> dict[str, Any]:
+    if "cnn" not in network:
+        return {}
+    cnn = network.part("cnn")
+    if normalizes:  # Ours leaves images as they are.
+        raise network.refusal("cnn with normalize_input", True)
+    _check_plain(cnn)
+    cnn.choice("type", "conv2d")
+    convs = [cnn.part("convs", conv) for conv in cnn.take("convs")]
+    for conv in convs:
+        conv.choice("padding", 0)
+    names = {"output_channels": "filters", "kernel_size": "kernel_size", "stride": "strides"}
+    layers = {ours: [conv.take(theirs) for conv in convs] for ours, theirs in names.items()}
+    return {
+        "cnn": layers | {"activation": cnn.choice("activation", *_ACTIVATIONS).replace("None", "identity")},
+        "image_channels": "last" if cnn.take("permute_input", True) else "first",
+    }
