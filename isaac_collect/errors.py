@@ -48,6 +48,13 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
         raise UsageError(f"{name}={value!r} is not valid. Set it to a whole number of at least {least}.")
 
 
+def check_widths(name: str, widths: Any) -> None:
+    if not isinstance(widths, list | tuple):
+        raise UsageError(f"{name}={widths!r} is not valid. Set it to a list, such as [64,64].")
+    for width in widths:
+        check_count(name, width)
+
+
 def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> None:
     """Refuse all but a real number in [low, high], or in (low, high] with `above`."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)

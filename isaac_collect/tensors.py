@@ -1,6 +1,6 @@
 """Trees of tensors as flat dicts, which cost far less per step than a TensorDict."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -88,3 +88,19 @@ def load_if_it_fits(module: torch.nn.Module, state: Mapping[str, Tensor]) -> boo
     if ours == theirs:
         module.load_state_dict(state)
     return ours == theirs
+
+
+def screened(obs: Leaves, takes_nan: Collection[Key]) -> Leaves:
+    return {key: x if key in takes_nan else finite(x) for key, x in obs.items()}
+
+
+def moments_of(x: Tensor) -> Tensor:
+    """The count, the sum and the sum of squares over the last dimension, [..., 3]. Those of two samples add up."""
+    x = x.double()
+    return torch.stack([torch.ones_like(x), x, x.square()], -2).sum(-1)
+
+
+def mean_and_variance(moments: Tensor) -> tuple[Tensor, Tensor]:
+    count, total, squares = moments.unbind(-1)
+    mean = total / count
+    return mean, (squares / count - mean.square()).clamp(min=0)

@@ -69,6 +69,9 @@ class WithMotions(ScriptedEnv):
         *result, extras = super().step(action)
         return *result, extras | {"amp_obs": self.obs["critic"]}
 
+    def close(self):
+        pass
+
     def collect_reference_motions(self, count):
         return torch.tensor(np.random.normal(1, 2, (count, 5)), dtype=torch.float32)
 
@@ -183,7 +186,8 @@ def test_one_file_gives_motions_and_starts_and_a_resume_in_graphs_equals_one_eag
     run("train", *words, "iterations=3", f"execution={'eager' if mode == 'emulated' else mode}", "run_dir=a")
     run("train", *words, "iterations=1", "run_dir=b")
     run("train", "resume=b", "iterations=3", f"execution={mode}")
-    run("train", *words, "init_from=b", "iterations=0", "run_dir=c")
+    run("train", "init_from=b", "num_envs=6", "iterations=0", "run_dir=c")
+    assert main(["train", "resume=b", "iterations=4", "amp.hidden_dims=[7]"]) == 2
     a, b, c = (RunFolder(name).load("latest", ()) for name in "abc")
     assert_same(a["policy"], b["policy"])
     assert_same(a["learners"], b["learners"])

@@ -17,9 +17,6 @@ from isaac_collect.collect.evaluate import Episodes
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("knowledge_base/*.md"))] if "```python" in page.read_text()
-]
 
 
 def python(*words, **options):
@@ -79,17 +76,6 @@ def test_the_scripts_run(tmp_path):
     assert "iteration    2" in python(ROOT / "scripts/rnn_ppo.py", "--num-envs", 8, "--iterations", 2)
     assert "Finished 1" in python(ROOT / "scripts/train.py", "num_envs=8", "iterations=1", cwd=tmp_path)
     assert "minibatch" in python(ROOT / "scripts/warmup.py", "num_envs=8", "num_steps_per_env=2", cwd=tmp_path)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_python_runs(page, tmp_path):
-    """A page's blocks run in order, as one program. Only the sizes are cut."""
-    program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    program = re.sub(
-        r"islice\(collector, \d+\)", "islice(collector, 2)", re.sub(r"num_envs=\d{3,}", "num_envs=16", program)
-    )
-    (tmp_path / "page.py").write_text(program + "\nprint('ran to the end')")
-    assert "ran to the end" in python("page.py", cwd=tmp_path)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run make gpu-check itself")

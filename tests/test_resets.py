@@ -48,7 +48,7 @@ def test_graphs_draw_the_rows_that_eager_draws(mode, order, storage):
         task = Walk(device=device_of(mode))
         collector = ic.Collector(task, small_policy(task), 3, dataset, execution=execution)
         runs.append(drawn_rows(collector, 5))
-    assert runs[0] == runs[1] and list(collector.executor.graphs) == ["window"]
+    assert runs[0] == runs[1] and list(collector.executor.graphs) == ["whole_rollout"]
 
 
 def frequencies(dataset, **task_options):

@@ -171,6 +171,7 @@ def test_without_value_bootstrap_a_time_out_is_a_termination(agent):
         ({"use_smooth_clamp": True}, "", "params.config.use_smooth_clamp=True"),
         ({"reward_shaper": {"shift_value": 1}}, "", "reward_shaper.shift_value"),
         ({"zero_rnn_on_done": False}, "", "zero_rnn_on_done=False"),
+        ({"seq_length": "four"}, "", "params.config.seq_length='four'"),
         ({"gamma": None}, "", "lacks params.config.gamma"),
         ({"tau": "high"}, "", "params.config.tau is 'high'"),
         ({}, "ppo.sequence_length=3", "does not divide"),
@@ -183,3 +184,45 @@ def test_without_value_bootstrap_a_time_out_is_a_termination(agent):
 def test_what_cannot_be_honoured_is_refused_by_name(changes, words, message, agent, capsys):
     assert main(["train", *TASK, agent(config_like_factorys(**changes)), *words.split(), "run_dir=a"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_critic_that_has_learned_normalised_values_goes_on_with_them():
+    losses = []
+    for again in (True, False):
+        policy = small_policy(env := Walk())
+        train(env, policy, 1, normalize_value=True, reward_scale=30)
+        losses.append(train(env, policy, 2, normalize_value=again, reward_scale=30)[2][-1]["value_loss"])
+    assert losses[0] == losses[1]
+
+
+def test_a_separate_critic_goes_with_a_subclass_and_an_extra_loss(caplog):
+    class Shifted(ic.PPO):
+        def prepare(self, batch):
+            entries = super().prepare(batch)
+            return entries | {"value_target": entries["value_target"] + self.reward_scale}
+
+    def extra(policy, minibatch):
+        return (policy.gain * minibatch["new_value"] - 1).square().mean()
+
+    policy = small_policy(env := Walk())
+    policy.gain, collector = torch.nn.Parameter(torch.ones(())), ic.Collector(env, policy, 4)
+    ppo = Shifted(policy, collector.fake_tensordict(), extra, "emulated", critic_cfg={}, schedule="rl_games_legacy")
+    ppo.reward_scale = 100.0  # Its own attribute, although PPO has a setting of that name.
+    assert ppo.update(collector.collect())["critic/value_loss"] > 9000 and policy.gain != 1
+    ppo.reward_scale = 1e30
+    ppo.update(collector.collect())
+    assert "gradient steps were skipped" in caplog.text
+
+
+def test_rsl_rls_weights_keep_their_own_normaliser_under_an_rl_games_config(agent):
+    run("train", *TASK, "iterations=1", "policy.normalize_obs=true", "policy.hidden_dims=[4]", "run_dir=a")
+    run("export", "run=a", "format=rsl_rl")
+    run(
+        "train",
+        *TASK,
+        agent(config_like_factorys(**VARIANTS["shared"])),
+        "init_from=a/model_1.pt",
+        "iterations=0",
+        "run_dir=b",
+    )
+    assert_same(*(ic.load_policy(name).actor.step(torch.full((1, 2), 3.0), None)[0] for name in "ab"))

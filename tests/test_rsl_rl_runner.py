@@ -21,7 +21,7 @@ import isaac_collect.rsl_rl as ours
 from isaac_collect.cli.main import main
 
 HERE = Path(__file__).parent
-OLDER = sorted(HERE.parent.glob(".venv/rsl_rl/*"))
+OLDER = sorted(HERE.parent.glob(".venv/rsl_rl/[35]*"))
 from_version_5 = pytest.mark.skipif(MAJOR < 5, reason="rsl_rl 3 has no model classes")
 
 if MAJOR >= 5:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from isaac_collect.batch import env_behind
 from isaac_collect.devices import mix_seed, seeded
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
@@ -63,10 +63,7 @@ class AMPConfig(LearnerConfig):
         for name in ("stride", "num_reference_rows", "replay_buffer_capacity"):
             check_count(name, getattr(self, name))
         check_count("discriminator_batch_size", self.discriminator_batch_size, least=0)
-        if not isinstance(self.hidden_dims, list | tuple):
-            raise UsageError(f"hidden_dims={self.hidden_dims!r} is not valid. Set it to a list, such as [64,64].")
-        for width in self.hidden_dims:
-            check_count("hidden_dims", width)
+        check_widths("hidden_dims", self.hidden_dims)
         check_choice("activation", self.activation, ACTIVATIONS)
         for name in ("normalize_obs", "save_replay_buffer"):
             check_flag(name, getattr(self, name))

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from isaac_collect.algorithms.ppo_config import CriticConfig, PPOConfig
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.gae import shifted_gae
 from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.schedules import linear_rate
 from isaac_collect.policy.network import Network
+from isaac_collect.tensors import copy_into
 
 _FROM_PPO = [name for name in CriticConfig.__dataclass_fields__ if name != "schedule"]
 
@@ -23,12 +23,13 @@ class ValueLearner(Learner):
     """What PPO and its separate critic have in common."""
 
     _config_class: type[CriticConfig] = CriticConfig
+    _not_captured = (*Learner._not_captured, "_updates")  # noqa: SLF001
 
-    def _targets(self, batch: TensorDict, config: PPOConfig) -> dict[str, Tensor]:
-        advantage, value_target = shifted_gae(batch, config.gamma, config.lam, reward_scale=config.reward_scale)
-        steps = batch["steps"]
-        valid = steps["valid"] & advantage.isfinite()  # A postproc can bring NaN that the collector never saw.
-        return {"valid": valid, "advantage": advantage, "value_target": value_target, "old_value": steps["value"]}
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._updates = 0  # under the linear schedule
+        if self.config.schedule == "linear" and self.config.decay_iterations is None:
+            raise UsageError("schedule='linear' needs a length. Set decay_iterations to the number of updates.")
 
     def _scale_entries(self) -> None:
         if (normalizer := self.policy.critic.value_normalizer) is not None:
@@ -48,15 +49,17 @@ class ValueLearner(Learner):
             return error
         return torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - value_target).square())
 
-    def _steps_and_passes(self) -> tuple[int, int]:
-        if self.config.schedule == "linear" and self.config.decay_iterations is None:
-            raise UsageError("schedule='linear' needs a length. Set decay_iterations to the number of updates.")
-        return super()._steps_and_passes()
-
     def _before_graphs(self, batch: TensorDict) -> None:
         if (config := self.config).schedule == "linear":
-            rate = linear_rate(config.learning_rate, self.policy.version, config.decay_iterations)
-            self._gradient.optimizer.learning_rate.copy_(rate)
+            self.learning_rate = linear_rate(config.learning_rate, self._updates / config.decay_iterations)
+            self._updates += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"updates": self._updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._updates = state.get("updates", 0)
 
 
 class SeparateCritic(ValueLearner):
@@ -67,14 +70,20 @@ class SeparateCritic(ValueLearner):
     ) -> None:
         if {*policy.actor.parameters()} & {*policy.critic.parameters()}:
             raise UsageError("A critic that shares layers with the actor cannot learn apart. Drop critic_cfg.")
-        CriticConfig.from_settings(settings)
-        self._ppo = ppo
+        CriticConfig.from_settings(settings)  # before they are mixed with PPO's, so that an error names them
+        self._targets = {name: torch.ones_like(fake_batch["steps", "value"]) for name in ("old_value", "value_target")}
+        self._targets["valid"] = torch.ones_like(fake_batch["steps", "valid"])
         super().__init__(
             policy, fake_batch, **options, **{name: getattr(ppo, name) for name in _FROM_PPO} | dict(settings)
         )
 
+    def take_targets(self, prepared: Mapping[str, Tensor]) -> None:
+        if missing := self._targets.keys() - prepared.keys():
+            raise UsageError(f"With critic_cfg, prepare must return {', '.join(sorted(missing))}, as PPO's does.")
+        copy_into(self._targets, prepared)
+
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        return self._targets(batch, self._ppo)
+        return self._targets
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
         loss = minibatch.mean(self._value_error(minibatch, self.unroll(minibatch)["critic"].output.squeeze(-1)))
@@ -84,10 +93,9 @@ class SeparateCritic(ValueLearner):
         """So that a checkpoint holds one stream for each rank."""
         self._generator = generator
 
-    def learn(self, batch: TensorDict) -> None:
+    def learn(self, batch: TensorDict) -> Statistics:
+        """`update`, with the statistics left on the device for PPO's one read."""
         self._learn(batch)
-
-    def statistics(self) -> Statistics:
         own = self._statistics() | {"learning_rate": self._gradient.optimizer.learning_rate[0].float()}
         return {f"critic/{name}": x for name, x in own.items()}
 

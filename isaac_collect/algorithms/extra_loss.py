@@ -32,10 +32,9 @@ def _as_tensordict(distribution: Any, minibatch: Minibatch, unrolled: dict[str, 
     entries |= {
         "new_action": distribution.mode(params),
         "new_action_params": params,
+        "new_value": unrolled["critic"].output.squeeze(-1),
         "new_log_prob": distribution.log_prob(params, entries["action"]),
         "extras": {role: result.extras for role, result in unrolled.items() if result.extras},
         "memory": nest({key: x.unsqueeze(1).expand(*shape, *x.shape[1:]) for key, x in memory.items()}),
     }
-    if "critic" in unrolled:
-        entries["new_value"] = unrolled["critic"].output.squeeze(-1)
     return TensorDict(nest(flatten(entries)), shape, params.device)

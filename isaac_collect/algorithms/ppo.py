@@ -15,7 +15,7 @@ from isaac_collect.algorithms.symmetry import Copies, Symmetry
 from isaac_collect.errors import UsageError, check_number
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.graphs.executor import Executor
-from isaac_collect.learn.gae import explained_variance
+from isaac_collect.learn.gae import explained_variance, shifted_gae
 from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.schedules import RlGamesSchedule, RslRlSchedule, Schedule
@@ -36,7 +36,7 @@ class PPO(ValueLearner):
 
     standardised = ("advantage",)
     _config_class, _stream = PPOConfig, "ppo"
-    _not_captured = (*ValueLearner._not_captured, "_critic")  # noqa: SLF001
+    _not_captured = (*ValueLearner._not_captured, "_critic", "_of_critic")  # noqa: SLF001
 
     def __init__(
         self,
@@ -57,14 +57,15 @@ class PPO(ValueLearner):
         config = PPOConfig.from_settings(hyperparameters)
         _check_fits(policy, config)
         if config.normalize_value:
-            self._measured = ("old_value", "value_target")
             policy.critic.normalize_value()
+        if policy.critic.value_normalizer is not None:  # A critic that has learned in that scale must go on in it.
+            self._measured = ("old_value", "value_target")
         if auxiliary := getattr(policy, "auxiliary_critic", None):
             auxiliary.value_normalizer = policy.critic.value_normalizer
         if not config.normalize_advantage:
             self.standardised = tuple(name for name in self.standardised if name != "advantage")  # type: ignore[assignment]
         options: Any = {"execution": execution, "compile": compile, "seed": seed, "rnn_kernel": rnn_kernel}
-        self._extra_loss = extra_loss
+        self._extra_loss, self._of_critic = extra_loss, Statistics()
         self._critic = None if critic_cfg is None else SeparateCritic(policy, fake_batch, config, critic_cfg, **options)
         super().__init__(policy, fake_batch, **options, **hyperparameters)
         if self._critic:
@@ -80,17 +81,19 @@ class PPO(ValueLearner):
             self.capture()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        steps, entries = batch["steps"], self._targets(batch, self.config)
+        steps, config = batch["steps"], self.config
         if self._symmetry:
             self._symmetry.follow(steps["is_init"])
-        if self._compares_epochs:
-            entries["last_params"] = steps["action_params"]
-            if "action_std" in batch.keys():  # noqa: SIM118
-                entries["last_std"] = batch["action_std"].unsqueeze(1).expand(*steps.shape, -1)
-        return entries | {
+        advantage, value_target = shifted_gae(batch, config.gamma, config.lam, reward_scale=config.reward_scale)
+        valid = steps["valid"] & advantage.isfinite()  # A postproc can bring NaN that the collector never saw.
+        return {
+            "valid": valid,
+            "advantage": advantage,
+            "value_target": value_target,
+            "old_value": steps["value"],
             "old_log_prob": steps["log_prob"],
-            "explained_variance": explained_variance(steps["value"], entries["value_target"], entries["valid"]),
-            **action_std_of(self.policy.actor.distribution, steps["action_params"], entries["valid"]),
+            "explained_variance": explained_variance(steps["value"], value_target, valid),
+            **action_std_of(self.policy.actor.distribution, steps["action_params"], valid),
         }
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
@@ -136,7 +139,10 @@ class PPO(ValueLearner):
         log_prob = self.policy.actor.distribution.log_prob(outputs["actor"], action)
         ratio = torch.where(minibatch.valid, log_prob - minibatch.old_log_prob, 0.0).exp()
         terms = {"surrogate_loss": -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip))}
-        if errors := [self._value_error(minibatch, x.squeeze(-1)) for role, x in outputs.items() if role != "actor"]:
+        not_ours = ("actor", "critic") if self._critic else ("actor",)
+        if errors := [
+            self._value_error(minibatch, x.squeeze(-1)) for role, x in outputs.items() if role not in not_ours
+        ]:
             terms["value_loss"] = sum(errors[1:], errors[0])
         return terms, ratio
 
@@ -167,10 +173,21 @@ class PPO(ValueLearner):
         return RslRlSchedule("kl", config.desired_kl) if config.schedule == "adaptive" else None
 
     def _networks(self) -> dict[str, Network]:
-        return {role: n for role, n in super()._networks().items() if role != "critic" or not self._critic}
+        is_needed = not (self._critic and self._loss_is_ours())  # The user's loss may read a separate critic.
+        return {role: network for role, network in super()._networks().items() if role != "critic" or is_needed}
 
     def _trained(self) -> nn.Module:
-        return nn.ModuleDict(self._networks()) if self._critic else self.policy
+        return _without_critic(self.policy) if self._critic else self.policy
+
+    def _load(self, prepared: Mapping[str, Tensor]) -> None:
+        if self._critic:
+            self._critic.take_targets(prepared)
+        if self._compares_epochs:
+            batch = self._inputs.leaves
+            prepared = {**prepared, "last_params": (params := batch["steps", "action_params"])}
+            if (std := batch.get(("action_std",))) is not None:
+                prepared["last_std"] = std.unsqueeze(1).expand(*params.shape[:2], -1)
+        super()._load(prepared)
 
     def _take_in(self, *moments: Tensor) -> None:
         self.policy.critic.value_normalizer.update(*moments)
@@ -182,7 +199,7 @@ class PPO(ValueLearner):
 
     def _after_graphs(self, batch: TensorDict) -> None:
         if self._critic:
-            self._critic.learn(batch)
+            self._of_critic = self._critic.learn(batch)
         super()._after_graphs(batch)
 
     def _loss_is_ours(self) -> bool:
@@ -195,7 +212,7 @@ class PPO(ValueLearner):
         statistics = super()._statistics()
         if "first_ratio_error" in statistics:  # Before the first step, acting and learning must agree.
             statistics["first_ratio_error"] = self._gradient.history("first_ratio_error")[0].max()
-        return statistics | (self._critic.statistics() if self._critic else {})
+        return statistics | self._of_critic
 
     def capture(self) -> None:
         super().capture()
@@ -214,21 +231,36 @@ class PPO(ValueLearner):
         check_number("entropy_coef", value)
         self._entropy_coef.fill_(value)
 
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """For fine-tuning: the moments of another run's separate critic."""
+        if self._critic and "critic" in state:
+            self._critic.load_moments(state["critic"]["optimizer"])
+
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | {"entropy_coef": self._entropy_coef.clone()}
         if self._critic:
-            state["critic_optimizer"] = self._critic.state_dict()["optimizer"]
+            state["critic"] = {key: x for key, x in self._critic.state_dict().items() if key != "generator"}
         return state | {"memory": self._symmetry.state_dict()} if self._symmetry else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if ("critic_optimizer" in state) != bool(self._critic):
+        if ("critic" in state) != bool(self._critic):
             raise UsageError("critic_cfg cannot be added or dropped within a run. Start a new one, with init_from=.")
         super().load_state_dict(state)
         self._entropy_coef.copy_(state["entropy_coef"])
         if self._critic:
-            self._critic.load_state_dict({"optimizer": state["critic_optimizer"], "generator": state["generator"]})
+            self._critic.load_state_dict(state["critic"] | {"generator": state["generator"]})
+            self._critic.learning_rate = (
+                self._critic.config.learning_rate
+            )  # No schedule of its own depends on the past.
         if self._symmetry:
             self._symmetry.load_state_dict(state.get("memory", {}))
+
+
+def _without_critic(policy: nn.Module) -> nn.Module:
+    rest = nn.ModuleDict({name: module for name, module in policy.named_children() if name != "critic"})
+    for name, parameter in policy.named_parameters(recurse=False):
+        rest.register_parameter(name, parameter)
+    return rest
 
 
 def _check_fits(policy: Any, config: PPOConfig) -> None:

@@ -44,6 +44,16 @@ class PPOConfig(CriticConfig):
     bounds_loss_coef: float = 0.0  # for mean actions beyond ±1.1
     reward_scale: float = 1.0
 
+    OPTIONS = frozenset(
+        {
+            "normalize_advantage",
+            "normalize_value",
+            "bounds_loss_coef",
+            "reward_scale",
+            "decay_iterations",
+            "sequence_length",
+        }
+    )
     _SCHEDULES = (*_FOLLOW_THE_KL, "fixed", "linear")  # type: ignore[assignment]
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from isaac_collect.batch import env_behind
 from isaac_collect.devices import mix_seed, seeded
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.learner import Learner
@@ -19,7 +19,7 @@ from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.settings import LearnerConfig
 from isaac_collect.policy.layers import ACTIVATIONS, mlp
 from isaac_collect.policy.normalizer import Normalizer
-from isaac_collect.tensors import finite, masked_mean
+from isaac_collect.tensors import finite, masked_mean, mean_and_variance, moments_of
 
 _SCHEDULES = {
     "constant": (),
@@ -52,10 +52,8 @@ class RNDConfig(LearnerConfig):
         for name in ("state_normalization", "reward_normalization"):
             check_flag(name, getattr(self, name))
         for name in ("predictor_hidden_dims", "target_hidden_dims"):
-            if not isinstance(widths := getattr(self, name), list | tuple):
-                raise UsageError(f"{name}={widths!r} is not valid. Set it to a list, such as [64,64].")
-            for width in widths:
-                check_count(name, 1 if width == -1 else width)
+            widths = getattr(self, name)
+            check_widths(name, [1 if x == -1 else x for x in widths] if isinstance(widths, list | tuple) else widths)
         schedule = self.weight_schedule or {"mode": "constant"}
         check_choice("weight_schedule.mode", schedule.get("mode"), _SCHEDULES)
         for name in schedule:
@@ -149,15 +147,13 @@ class RND(Learner):
         returns = [self._discounted_return]
         for step_reward in reward.unbind(1):
             returns.append(torch.add(step_reward, returns[-1], alpha=_GAMMA))
-        x, before = torch.stack(returns[1:]).double(), self.model.return_moments
+        moments, before = moments_of(torch.stack(returns[1:])), self.model.return_moments
         self._discounted_return.copy_(returns[-1])
-        moments = torch.stack([torch.ones_like(x), x, x.square()], -1).sum(1)
         if self._world_size > 1:
             dist.all_reduce(moments)
         moments = before + (moments * (before[0] < _SETTLED_COUNT)).cumsum(0)
         before.copy_(moments[-1])
-        count, total, squares = moments.unbind(1)
-        variance = squares / count - (total / count).square()
+        _, variance = mean_and_variance(moments)
         return torch.where(variance > 0, variance.sqrt(), 1.0).float()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:

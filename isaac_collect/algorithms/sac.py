@@ -50,7 +50,7 @@ class _Model(nn.Module):
 
 
 class SAC:
-    """Learns from batches like `fake_batch`, through a replay buffer. The settings are `SACConfig`'s.
+    """Learns from batches like `fake_batch`, through a replay buffer. The settings have rsl_rl 6.1's names.
 
     Collect with final_obs="early" or "all". The critics read the groups in `policy.obs_groups["critic"]`.
     """
@@ -286,6 +286,7 @@ class SAC:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Without a saved replay buffer, learning waits until the warm-up's number of steps has been stored again."""
         check_state("SAC", state, "optimizers")
         try:
             self.model.load_state_dict(state["model"])

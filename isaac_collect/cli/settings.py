@@ -50,6 +50,8 @@ def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | No
         layers.append(_layer_of_weights(init_from, given.on_top_of(*layers, complete=False), given, family))
     if family in ("distillation", "sac"):
         layers.append({"policy": ACTOR_ONLY} | ({"final_obs": "off"} if family == "distillation" else {}))
+    if family == "distillation" and any(layer.get("amp") for layer in layers):  # A student needs no reward.
+        layers.append({"amp": {"motions": None}})
     settings = _finished(add_layer(defaults, given.on_top_of(*layers)), given, env) | {"init_from": init_from}
     _complete_cnns(settings["policy"])
     if family == "sac" and settings["policy"]["critic"] is not False:
@@ -109,7 +111,9 @@ def _task_of_the_base_run(init_from: str, given: Given) -> Settings:
     base = run.read_config()
     if base["task"] is None or given.get("task", base["task"]) != base["task"]:
         return {}
-    inherited = literal({key: base[key] for key in (*_OF_THE_TASK, "extras", "clip_actions") if key in base})
+    inherited = literal(
+        {key: base[key] for key in (*_OF_THE_TASK, "extras", "clip_actions", "finite_horizon", "amp") if key in base}
+    )
     if base.get("teacher") and not given.get("teacher"):  # Its agent config would ask for a teacher again.
         inherited.pop("agent", None)
     user = {key: value for key, value in given.merged().items() if key in _OF_THE_TASK}
@@ -126,7 +130,8 @@ def _layer_of_weights(path: str, chosen: Settings, given: Given, family: str | N
     if family != "ppo":
         return layer
     # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
-    rate = weights.learning_rate or (LOWEST_RATE if chosen.get("ppo", {}).get("schedule") != "fixed" else None)
+    schedule = chosen.get("ppo", {}).get("schedule")
+    rate = None if schedule == "linear" else weights.learning_rate or (None if schedule == "fixed" else LOWEST_RATE)
     ppo = {"normalize_value": True} if getattr(weights, "normalizes_value", False) else {}
     return layer | {"ppo": ppo | ({"learning_rate": rate} if rate else {})}
 

@@ -1,4 +1,4 @@
-"""The collector: steps an env with a policy, and returns windows of experience."""
+"""The collector: steps an env with a policy, and returns rollouts of experience."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -31,7 +31,7 @@ from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
 
 
 class Collector:
-    """Collects windows of `num_steps` steps from every env. The batch's buffers are reused: clone it to keep it.
+    """Collects rollouts of `num_steps` steps from every env. The batch's buffers are reused: clone it to keep it.
 
     reset_inputs: a fixed dict, a callable `ended -> inputs`, or a ResetDataset.
     final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "early"
@@ -121,17 +121,17 @@ class Collector:
     @explaining_memory()
     @torch.no_grad()
     def collect(self) -> TensorDict:
-        """The next window. It costs one host read."""
+        """The next rollout. It costs one host read."""
         if self._started_at != self.env.restarts:
             self._restart()
-        self._started_at, self._interrupted = None, True  # unless the window ends well
+        self._started_at, self._interrupted = None, True  # unless the rollout ends well
         self.env.log.clear()
         self._capture()
-        if self._whole_window:
+        if self._is_one_graph:
             self.timer.switch("rollout")
-            self.executor.run(self._window)
+            self.executor.run(self._whole_rollout)
         else:
-            self._step_through_window()
+            self._step_by_step()
         self.timer.switch(None)
         counts, health = self._rollout.read_status()
         self._interrupted = False
@@ -141,7 +141,7 @@ class Collector:
             report_missing(self.final_obs, self.env)
         if self._slots:
             self._slots.use(counts.most_timeouts)
-        if self._value_pass and not self._whole_window:
+        if self._value_pass and not self._is_one_graph:
             self.timer.switch("values")
             self._capture_values()
             self.value_executor.run(self._values)
@@ -166,7 +166,7 @@ class Collector:
         return standing_for(self._layout.zeros(hollow=True), self._batch, self.env)
 
     def episodes(self) -> TensorDict:
-        """The episodes that ended in the last window. It costs one host read."""
+        """The episodes that ended in the last rollout. It costs one host read."""
         return self._rollout.episodes.records(self._rollout.steps)
 
     def episode_totals(self) -> Tensor:
@@ -174,7 +174,7 @@ class Collector:
         return self._rollout.episodes.totals()
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next window depends on, but for the policy."""
+        """All that the next rollout depends on, but for the policy."""
         running = self._started_at == self.env.restarts
         return {
             "generator": self._generator.get_state(),
@@ -198,20 +198,20 @@ class Collector:
         self._started_at = self.env.restarts if goes_on else None
 
     @property
-    def _whole_window(self) -> bool:
+    def _is_one_graph(self) -> bool:
         return self.executor.captures and self.env.capturable and (self._inputs is None or self._inputs.capturable)
 
     @torch.no_grad()
     def capture(self) -> None:
-        """Capture every graph ahead of the first window, without stepping a real simulator."""
+        """Capture every graph ahead of the first rollout, without stepping a real simulator."""
         if self.env.capturable and self._started_at is None:
             self._restart()
         self._capture()
-        if self._value_pass and not self._whole_window:
+        if self._value_pass and not self._is_one_graph:
             self._capture_values()
 
     def restart(self, stagger: bool) -> None:
-        """Have the next window take up the env anew, since someone else has used it."""
+        """Have the next rollout take up the env anew, since someone else has used it."""
         self._started_at, self._stagger = None, stagger
 
     def _restart(self) -> None:
@@ -239,7 +239,7 @@ class Collector:
 
         return self._inputs.draw(Ended(terminated | truncated, details), terminated)
 
-    def _step_through_window(self) -> None:
+    def _step_by_step(self) -> None:
         rollout, run, switch = self._rollout, self.executor.run, self.timer.switch
         # A user's network may keep what it computes, so only our own run under inference_mode.
         faster = nullcontext if self.policy.actor.has_user_code or self._compile else torch.inference_mode
@@ -252,14 +252,14 @@ class Collector:
                 switch("policy")
                 rollout.inbox.check(step)
                 if self._slots and self._slots.expect(step):
-                    self._capture(within_window=True)
+                    self._capture(mid_rollout=True)
                 with faster():
                     rollout.inbox.load(step)
                     run(rollout.store_act if t < self.num_steps else rollout.store_finish)
         finally:
             self.env.hand_back()
 
-    def _window(self) -> None:
+    def _whole_rollout(self) -> None:
         rollout = self._rollout
         rollout.begin_act()
         for t in range(1, self.num_steps + 1):
@@ -273,23 +273,23 @@ class Collector:
         if self._value_pass:
             self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._slots)
 
-    def _capture(self, within_window: bool = False) -> None:
+    def _capture(self, mid_rollout: bool = False) -> None:
         """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
         env, rollout, slots = self.env, self._rollout, self._slots
-        if slots and not within_window:
-            slots.new_window(all_at_once=self._whole_window)
+        if slots and not mid_rollout:
+            slots.new_rollout(all_at_once=self._is_one_graph)
 
         def functions() -> list[Callable[[], None]]:
             check_fits(self.policy, env.spec)
-            if self.executor.captures and not within_window:
-                rollout.clear_observations()  # The window overwrites them, and a warm-up need keep no copy of zeros.
-            if self._whole_window:
-                return [self._window]
+            if self.executor.captures and not mid_rollout:
+                rollout.clear_observations()  # The rollout overwrites them, and a warm-up need keep no copy of zeros.
+            if self._is_one_graph:
+                return [self._whole_rollout]
             if self.executor.captures:
                 rollout.inbox.scramble(make_generator("warm-up", 0, env.device))
             return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
-        task = (env.unwrapped, self._inputs, env.clip_actions) if self._whole_window else None
+        task = (env.unwrapped, self._inputs, env.clip_actions) if self._is_one_graph else None
         self.executor.ensure(
             functions, self.policy, slots and slots.capacity, env.truncation_wins, env.finite_horizon, task
         )

@@ -30,7 +30,7 @@ class EpisodeCounter:
         self.running.masked_fill_(done.unsqueeze(1), 0.0)
 
     def finish(self, terminated: Tensor, truncated: Tensor) -> None:
-        """Take the window's flags, [T, N]."""
+        """Take the rollout's flags, [T, N]."""
         done = terminated | truncated
         self._ended.copy_(done)
         self._terminated.copy_(terminated)
@@ -42,7 +42,7 @@ class EpisodeCounter:
         return torch.cat([whole.sum((0, 1)), torch.where(whole, self._history, 0.0).sum((0, 1))])
 
     def records(self, steps: Leaves) -> TensorDict:
-        """The window's finished episodes, by time and then by env. `nonzero` is the one host read."""
+        """The rollout's finished episodes, by time and then by env. `nonzero` is the one host read."""
         t, env = self._ended.nonzero().unbind(1)
         totals = self._history[t, env]
         records = {

@@ -12,7 +12,7 @@ from isaac_collect.tensors import Key, Leaves, dotted
 
 NONFINITE = ("skip", "raise")
 _LARGEST = 1e19  # Anything larger counts as infinite: its square would overflow.
-_LASTING_SHARE, _LASTING_WINDOWS = 0.1, 10
+_LASTING_SHARE, _LASTING_ROLLOUTS = 0.1, 10
 _LOGGED_IN_FULL, _LOG_EVERY = 10, 100
 _OVERFLOW, _SUSPECT_OUTPUT = 2**62, 10_000  # of the actor
 
@@ -36,7 +36,7 @@ class Health:
     def __init__(self, env: Env, read: Iterable[Key], nonfinite: str) -> None:
         check_choice("nonfinite", nonfinite, NONFINITE)
         self.keys = [key for key in read if env.spec.obs[key].dtype.is_floating_point]
-        self.dropped_steps = 0  # in the last window
+        self.dropped_steps = 0  # in the last rollout
         self._checked = [f"observation group {dotted(key)!r}" for key in self.keys] + ["reward"]
         self._clean = torch.ones(len(self._checked), env.num_envs, dtype=torch.bool, device=env.device)
         self._zero = torch.zeros((), device=env.device)
@@ -113,10 +113,10 @@ class Health:
         self._sick_windows = self._sick_windows + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
         if not (found := self.explain(summary, output)):
             return
-        if self._sick_windows >= _LASTING_WINDOWS:
+        if self._sick_windows >= _LASTING_ROLLOUTS:
             raise NonFiniteError(
                 f"NaN or infinity in the {found}. More than {_LASTING_SHARE:.0%} of the steps were lost in each of the "
-                f"last {_LASTING_WINDOWS} windows. Make the task reset envs that blow up, or clip that observation."
+                f"last {_LASTING_ROLLOUTS} rollouts. Make the task reset envs that blow up, or clip that observation."
             )
         self._reports += 1
         if self._reports <= _LOGGED_IN_FULL or self._reports % _LOG_EVERY == 0:

@@ -1,4 +1,4 @@
-"""The per-step work of a window. Its methods take no arguments and change buffers in place, for graphs."""
+"""The per-step work of a rollout. Its methods take no arguments and change buffers in place, for graphs."""
 
 from functools import reduce
 from operator import and_
@@ -67,7 +67,7 @@ class Rollout:
         def zeros(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=env.device)
 
-        # What carries over from one step, and one window, to the next.
+        # What carries over from one step, and one rollout, to the next.
         self.obs = {key: field.zeros(n, device=env.device) for key, field in env.spec.obs.items()}
         self.memory = {role: snapshot(network.fresh_memory(n)) for role, network in networks_of(policy).items()}
         self.is_init, self.obs_is_finite = ~zeros(n), ~zeros(n)
@@ -80,7 +80,7 @@ class Rollout:
         self._noise = zeros(n, policy.actor.distribution.size, dtype=torch.float32)
         self._flags = zeros(self.num_steps, _OWN_FLAGS + len(health.keys) + 1, n)
         self._status = zeros(_COUNTS + health.summary_size, dtype=torch.int64)
-        # The window's first and last step stay uncompiled: they would double the compile time to speed up one step.
+        # The rollout's first and last step stay uncompiled: they would double the compile time to speed up one step.
         self._store_and_act = compiled(self._both, compile)
 
     def restart(self, obs: Leaves, staggered: bool) -> None:

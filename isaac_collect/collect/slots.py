@@ -16,7 +16,7 @@ def _rounded_up(count: int) -> int:
 
 
 class FinalSlots:
-    """Slot s of an env holds the final observation of its s-th time-out in the window.
+    """Slot s of an env holds the final observation of its s-th time-out in the rollout.
 
     Each step writes every env's next free slot, and a time-out moves the env on, so no mask is needed. There is always
     room: an env either bounds its time-outs, or reports them on the host in time to grow, or gets a slot per step.
@@ -68,14 +68,14 @@ class FinalSlots:
         """Have the value pass cover this many time-outs per env."""
         if self.capacity < min(timeouts + 1, self._num_steps):
             raise UsageError(
-                f"An env timed out {timeouts} times in one window, more than its time limit allows. "
-                "Keep max_episode_length in a tensor, or change it only between windows."
+                f"An env timed out {timeouts} times in one rollout, more than its time limit allows. "
+                "Keep max_episode_length in a tensor, or change it only between rollouts."
             )
         if timeouts > self.used:
             self.used = min(_rounded_up(timeouts), self.capacity)
 
-    def new_window(self, all_at_once: bool) -> None:
-        """With `all_at_once`, the value pass is in the window's graph, and cannot wait for the count."""
+    def new_rollout(self, all_at_once: bool) -> None:
+        """With `all_at_once`, the value pass is in the rollout's graph, and cannot wait for the count."""
         self._host_count[:] = 0
         if not self._grows or all_at_once:
             self.reserve(self._bound())  # A curriculum may have changed the time limit.

@@ -1,4 +1,4 @@
-"""The shifted value pass: the critic runs once per observation, after the window."""
+"""The shifted value pass: the critic runs once per observation, after the rollout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from isaac_collect.graphs.compiler import compiled
 from isaac_collect.policy.protocol import Policy
 from isaac_collect.tensors import Leaves, below, select
 
-BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with the window.
+BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with the rollout.
 
 
 class ValuePass:
@@ -23,7 +23,7 @@ class ValuePass:
         self._block: Callable[..., Any] = compiled(self._one_block, compile)
 
     def __call__(self, batch: Leaves, memory: Leaves, slots: FinalSlots | None) -> None:
-        """Write `value` and `next_value`, and advance the critic's `memory` to the window's end."""
+        """Write `value` and `next_value`, and advance the critic's `memory` to the rollout's end."""
         critic, steps = self._policy.critic, below(batch, "steps")
         value, truncated = steps["value",], steps["truncated",]
         num_envs, rows = len(value), rows_per_pass(value.device, critic.input_size, value.numel() * critic.image_bytes)

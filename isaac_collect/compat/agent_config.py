@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from isaac_collect.algorithms.distillation import DistillationConfig
-from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.algorithms.ppo_config import PPOConfig
 from isaac_collect.compat.agent_fields import check_fields, check_stock, is_stock, plain, renamed, unsupported
 from isaac_collect.compat.agent_networks import NETWORK, NOISE, OLD_NOISE, RNN, actor_of, policy_of
 from isaac_collect.compat.rsl_rl_algorithm import check_class

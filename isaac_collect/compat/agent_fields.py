@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from isaac_collect.errors import UsageError
+from isaac_collect.errors import UsageError, check_count
 from isaac_collect.policy.rsl_rl_config import qualified
 
 _MISSING = type(dataclasses.MISSING)  # Configs hold copies of MISSING, so `is` does not find it.
@@ -71,6 +71,10 @@ class Section:
             return float(value)  # YAML takes 1e-4 for text.
         except (TypeError, ValueError) as error:
             raise UsageError(f"The agent config's {self._path}{name} is {value!r}. Make it a number.") from error
+
+    def count(self, name: str, default: Any = dataclasses.MISSING, least: int = 1) -> int:
+        check_count(f"The agent config's {self._path}{name}", value := self.take(name, default), least)
+        return value
 
     def choice(self, name: str, *allowed: Any) -> Any:
         """The first of those is the default."""

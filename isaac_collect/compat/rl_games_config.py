@@ -1,4 +1,4 @@
-"""An rl_games config for PPO with continuous actions, as our settings. Defaults are those of rl_games 1.6."""
+"""An rl_games config for PPO with continuous actions, as our settings. Defaults are those of rl_games 1.6.5."""
 
 import math
 from typing import Any
@@ -26,10 +26,10 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     config.ignore(*_BOOKKEEPING)
     config.choice("ppo", True)
 
-    steps = user.get("num_steps_per_env", horizon := config.take("horizon_length"))
+    steps = user.get("num_steps_per_env", horizon := config.count("horizon_length"))
     check_count("num_steps_per_env", steps)
     shape, ppo = (user["num_envs"], steps), _ppo(config)
-    ppo |= _optimizer(config, shape) | {"sequence_length": math.gcd(config.take("seq_length", 4), steps)}
+    ppo |= _optimizer(config, shape) | {"sequence_length": _sequence_length(config, steps)}
     policy = _policy(params.part("network"), config, env)
     if "central_value_config" in config:
         central = config.part("central_value_config")
@@ -40,9 +40,9 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     else:  # rl_games then reads no privileged state.
         policy["obs_groups"]["critic"] = policy["obs_groups"]["actor"]
     settings = {
-        "seed": params.take("seed", 0),
+        "seed": params.count("seed", 0, least=0),
         "num_steps_per_env": horizon,
-        "iterations": config.take("max_epochs"),
+        "iterations": config.count("max_epochs"),
         "precision": "bf16" if config.take("mixed_precision", False) and _is_gpu(user) else "fp32",
         "clip_actions": _clip_actions(config, env),
         "finite_horizon": None if config.take("value_bootstrap", True) else True,
@@ -54,6 +54,12 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
         settings["save_interval"] = interval
     top.finish()
     return settings
+
+
+def _sequence_length(config: Section, steps: int) -> int:
+    """The user may have changed the rollout to one that the config's length does not divide."""
+    wanted = config.count("seq_length", 4)
+    return next(length for length in range(min(wanted, steps), steps + 1) if steps % length == 0)
 
 
 def _is_gpu(user: dict[str, Any]) -> bool:
@@ -85,14 +91,13 @@ def _ppo(config: Section) -> dict[str, Any]:
 def _optimizer(config: Section, shape: tuple[int, int]) -> dict[str, Any]:
     """A minibatch keeps its size when the user changes the number of envs."""
     (num_envs, steps), most_norm = shape, config.number("grad_norm", 1.0)
-    per_env = config.take("minibatch_size_per_env", None)
-    size = config.take("minibatch_size", per_env * num_envs) if per_env else config.take("minibatch_size")
-    check_count("minibatch_size", size)
+    per_env = config.count("minibatch_size_per_env", 0, least=0)
+    size = config.count("minibatch_size", per_env * num_envs) if per_env else config.count("minibatch_size")
     config.choice("weight_decay", 0)
     config.choice("zero_rnn_on_done", True)
     return {
         "learning_rate": config.number("learning_rate"),
-        "num_learning_epochs": config.take("mini_epochs"),
+        "num_learning_epochs": config.count("mini_epochs"),
         "num_mini_batches": max(1, round(num_envs * steps / size)),
         "max_grad_norm": most_norm if config.take("truncate_grads", False) else None,
         "clip_param": config.number("e_clip", 0.2),

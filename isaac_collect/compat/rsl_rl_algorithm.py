@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from isaac_collect.algorithms.distillation import DistillationConfig
-from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.algorithms.ppo_config import PPOConfig
 from isaac_collect.compat.rsl_rl_extensions import extensions_of
 from isaac_collect.errors import UsageError
 

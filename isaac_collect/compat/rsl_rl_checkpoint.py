@@ -82,6 +82,12 @@ def _under_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
+# What a task's rl_games config may have switched on
+_NOT_IN_RSL_RL: dict[str, Any] = {"normalizer": "rsl_rl", "clip_obs": None} | dict.fromkeys(
+    ("rnn_layer_norm", "rnn_after_mlp", "share_trunk", "auxiliary_value"), False
+)
+
+
 class RslRlCheckpoint:
     """A distillation checkpoint gives only an actor: its student for `init_from`, and its teacher for `teacher`."""
 
@@ -133,7 +139,7 @@ class RslRlCheckpoint:
 
     def policy_settings(self) -> dict[str, Any]:
         """What the weights reveal. The activation and a CNN's strides are not among it."""
-        settings: dict[str, Any] = {
+        settings: dict[str, Any] = _NOT_IN_RSL_RL | {
             role: self._network_settings(role) for role in self.roles if role not in self._as_is
         }
         if "actor" in self._as_is:

@@ -31,10 +31,10 @@ def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any
     for name in ("random_timesteps", "learning_starts"):
         agent.choice(name, 0)
     _memory_size(top, "memory")
-    steps, clip = agent.take("rollouts"), agent.number("ratio_clip")
+    steps, clip = agent.count("rollouts"), agent.number("ratio_clip")
     optimizer = {
-        "num_learning_epochs": agent.take("learning_epochs"),
-        "num_mini_batches": agent.take("mini_batches"),
+        "num_learning_epochs": agent.count("learning_epochs"),
+        "num_mini_batches": agent.count("mini_batches"),
         "learning_rate": agent.number("learning_rate"),
         "max_grad_norm": agent.number("grad_norm_clip") or None,
     }
@@ -91,7 +91,7 @@ def _memory_size(top: Section, name: str) -> int:
 def _network(model: Section, kind: str, output: str) -> dict[str, Any]:
     model.choice("class", kind)
     model.choice("output", output)
-    if len(stages := model.take("network")) != 1:
+    if not isinstance(stages := model.take("network"), list) or len(stages) != 1:
         raise model.refusal("network", stages)
     stage = model.part("network", stages[0])
     stage.ignore("name")

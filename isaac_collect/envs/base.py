@@ -111,7 +111,7 @@ class Env(ABC):
         return False
 
     def expected_timeouts(self, num_steps: int) -> int | None:
-        """Time-outs per env and window: a bound, or a guess if `reports_timeouts`. None if nothing is known."""
+        """Time-outs per env and rollout: a bound, or a guess if `reports_timeouts`. None if nothing is known."""
         return 1 if self.reports_timeouts else None
 
     def check_inputs(self, example: TensorDict | None) -> None:

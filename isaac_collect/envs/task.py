@@ -130,7 +130,7 @@ class TaskEnv(Env):
 
     def expected_timeouts(self, num_steps: int) -> int | None:
         limit = self.unwrapped.max_episode_length
-        if isinstance(limit, Tensor):  # It can change within a window, unseen.
+        if isinstance(limit, Tensor):  # It can change within a rollout, unseen.
             return None
         return 0 if limit is None else math.ceil(num_steps / limit)
 

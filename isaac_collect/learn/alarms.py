@@ -18,10 +18,8 @@ log = logging.getLogger("isaac_collect")
 
 
 def signs_of_divergence(stats: Mapping[str, float]) -> str | None:
-    if stats.get("skipped_updates"):
-        return (
-            f"{stats['skipped_updates']:.0f} gradient steps were skipped, since the loss or its gradient is not finite"
-        )
+    if skipped := stats.get("skipped_updates", 0) + stats.get("critic/skipped_updates", 0):
+        return f"{skipped:.0f} gradient steps were skipped, since the loss or its gradient is not finite"
     if not stats.get("kl", 0.0) < _SUSPECT_KL:
         return f"One update moved the policy by a KL of {stats['kl']:.3g}"
     return None if math.isfinite(stats.get("value_loss", 0.0)) else "The value loss is not finite"

@@ -53,6 +53,11 @@ class GradientStep:
             grads = torch.autograd.grad(loss, self.optimizer.parameters, allow_unused=True, materialize_grads=True)
             parts = [grad.reshape(-1) for grad in grads]
             if self._schedule:
+                if self._schedule.statistic not in statistics:
+                    raise UsageError(
+                        f"The schedule follows the statistic {self._schedule.statistic!r}. Return that from loss, or "
+                        "set schedule=fixed."
+                    )
                 parts.append(statistics[self._schedule.statistic].reshape(1))
             self.shared.add_(torch.cat(parts)) if rows else torch.cat(parts, out=self.shared)
             statistics = statistics or {"loss": loss}

@@ -22,10 +22,10 @@ from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.learn.schedules import Schedule
 from isaac_collect.learn.settings import LearnerConfig
 from isaac_collect.policy.network import Network
-from isaac_collect.policy.protocol import ROLES, with_auxiliary
+from isaac_collect.policy.protocol import ROLES, networks_of, with_auxiliary
 from isaac_collect.policy.rnn.choice import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
-from isaac_collect.tensors import snapshot
+from isaac_collect.tensors import load_if_it_fits, snapshot
 
 
 class Learner:
@@ -71,6 +71,8 @@ class Learner:
         check_batch(fake_batch)
         self.config: Any = self._config_class.from_settings(settings)
         config, device = self.config, policy.version.device
+        if model is not None and config.sequence_length:
+            raise UsageError(f"{type(self).__name__} learns from single steps. Drop its sequence_length.")
         self.policy = policy
         self.model: Any = policy if model is None else model.to(device)
         self.executor = Executor(execution, device, compile, made_up_data=True)
@@ -105,7 +107,7 @@ class Learner:
             len(self.standardised) + len(self._measured), 3, 1, dtype=torch.float64, device=device
         )
         self._prepared: Statistics = {}
-        self._alarms = Alarms(list(networks.values()))
+        self._alarms = Alarms(list(networks_of(policy).values()) if model is None else [])
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
         """Once per update. Entries [N, T, ...] become attributes of the minibatches, and single numbers are logged.
@@ -275,7 +277,8 @@ class Learner:
 
     def __setattr__(self, name: str, value: Any) -> None:
         settings = self._config_class.__dataclass_fields__
-        if name in settings and not hasattr(type(self), name):
+        is_the_users = name in self._config_class.OPTIONS and not type(self).__module__.startswith("isaac_collect.")
+        if name in settings and not hasattr(type(self), name) and not is_the_users:
             free = " and ".join(setting for setting in settings if hasattr(type(self), setting))
             raise UsageError(f"{name} is fixed when {type(self).__name__} is built. Only {free} can be changed.")
         super().__setattr__(name, value)
@@ -286,9 +289,10 @@ class Learner:
         return state if self.model is self.policy else state | {"model": snapshot(self.model.state_dict())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """It writes in place, so the graphs need no new capture."""
         check_state(type(self).__name__, state, "optimizer")
-        if self.model is not self.policy:
-            self.model.load_state_dict(state["model"])
+        if self.model is not self.policy and not load_if_it_fits(self.model, state["model"]):
+            raise UsageError(f"The saved {type(self).__name__} has another size. Keep the settings that shape it.")
         self._gradient.optimizer.load_state_dict(state["optimizer"])
         load_generator(self._generator, state["generator"])
 

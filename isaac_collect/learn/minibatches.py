@@ -11,7 +11,7 @@ from isaac_collect.devices import rows_per_pass
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import Follower
-from isaac_collect.tensors import Leaves, below, copy_into, finite, nest, select
+from isaac_collect.tensors import Leaves, below, copy_into, nest, screened, select
 
 
 def sequence_length_for(num_steps: int, wanted: int | None) -> int:
@@ -65,7 +65,7 @@ class Minibatch:
     def obs(self) -> dict[str, Any]:
         # The collector lets no NaN in, but a postproc can. Weight zero would not stop it: 0 * nan is nan.
         groups = {key: self._take(x) for key, x in below(self._batch, "steps", "obs").items()}
-        return nest({key: x if key in self._takes_nan else finite(x) for key, x in groups.items()})
+        return nest(screened(groups, self._takes_nan))
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -105,30 +105,25 @@ class Minibatches:
         sequence_length: int | None,
         in_one_pass: bool,
     ) -> None:
-        recurrent = any(network.recurrent for network in networks.values())
-        self.count, self.recurrent, self._shape = count, recurrent, shape
-        self.length = num_steps = sequence_length_for(shape[1], sequence_length if recurrent else None)
-        self._sequences = shape[1] // num_steps  # of each env
-        num_envs = shape[0] * self._sequences
-        self._followers = {
-            role: Follower(network, shape[0])
-            for role, network in networks.items()
-            if self._sequences > 1 and network.recurrent
-        }
-        self._own: Leaves = {}  # what replaces the batch's entries, or adds to them
-        self.takes_nan = {key for network in networks.values() for key in network.takes_nan}
-        self._units = num_envs if recurrent else num_envs * num_steps
+        self.recurrent = recurrent = any(network.recurrent for network in networks.values())
+        self.count, self._shape = count, shape
+        self.length = sequence_length_for(shape[1], sequence_length if recurrent else None)
+        self._sequences = shape[1] // self.length  # of each env
+        steps_per_unit = self.length if recurrent else 1
+        self._units = shape.numel() // steps_per_unit
         if self._units < count:
-            what = "envs, and a recurrent minibatch holds whole envs" if self._sequences == 1 else "sequences"
-            what = what if recurrent else "samples"
+            what = "envs (or sequences), and a recurrent minibatch holds whole envs" if recurrent else "samples"
             raise UsageError(
                 f"num_mini_batches={count}, but there are only {self._units} {what}. Lower it, or add envs."
             )
+        self.takes_nan = {key for network in networks.values() for key in network.takes_nan}
+        to_follow = {role: network for role, network in networks.items() if network.recurrent and self._sequences > 1}
+        self._followers = {role: Follower(network, shape[0]) for role, network in to_follow.items()}
         size, self.passes = math.ceil(self._units / count), 1
         if not in_one_pass:
             # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
-            row_size = max(network.input_size for network in networks.values()) * (num_steps if recurrent else 1)
-            image_bytes = num_envs * num_steps * max(network.image_bytes for network in networks.values())
+            row_size = max(network.input_size for network in networks.values()) * steps_per_unit
+            image_bytes = shape.numel() * max(network.image_bytes for network in networks.values())
             self.passes = math.ceil(size / rows_per_pass(device, row_size, image_bytes))
         self.size = size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
@@ -140,6 +135,7 @@ class Minibatches:
         self.ids = self._position.clone()  # [count, passes, size]
         self.names: list[str] = []  # of the entries with one number per step, which are kept in minibatch order
         self._table = torch.empty(0)  # [count, passes, names, size(, T)]
+        self._own: Leaves = {}  # what replaces the batch's entries, or adds to them
 
     def shuffle(self, generator: torch.Generator) -> None:
         order = torch.randperm(self._units, generator=generator, device=self.ids.device)

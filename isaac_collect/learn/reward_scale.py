@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from isaac_collect.tensors import mean_and_variance, moments_of
+
 
 class RewardScale(nn.Module):
     """The deviation of the running return, or more if the largest one would otherwise exceed `most`."""
@@ -26,11 +28,10 @@ class RewardScale(nn.Module):
             returns.append(torch.add(step_reward, running, alpha=self._gamma))
             running.copy_(returns[-1].masked_fill(is_last, 0.0))
         x = torch.cat(returns).double()
-        moments, largest = torch.stack([torch.ones_like(x), x, x.square()]).sum(1), x.abs().max()
+        moments, largest = moments_of(x), x.abs().max()
         if distributed:
             dist.all_reduce(moments)
             dist.all_reduce(largest, dist.ReduceOp.MAX)
-        count, total, squares = self.moments.add_(moments).unbind()
         self.largest.copy_(torch.maximum(self.largest, largest))
-        deviation = (squares / count - (total / count).square()).clamp(min=0).sqrt()
+        deviation = mean_and_variance(self.moments.add_(moments))[1].sqrt()
         self.value.copy_(torch.maximum(deviation + 1e-8, self.largest / self._most))

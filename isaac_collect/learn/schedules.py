@@ -49,6 +49,5 @@ class RlGamesSchedule(Schedule):
         self.total.copy_(total.masked_fill(is_due, 0.0))
 
 
-def linear_rate(first: float, updates_done: Tensor, updates: int) -> Tensor:
-    share = (1 - updates_done.double() / updates).clamp(min=0)
-    return _LOWEST_IN_RL_GAMES + (first - _LOWEST_IN_RL_GAMES) * share
+def linear_rate(first: float, progress: float) -> float:
+    return _LOWEST_IN_RL_GAMES + (first - _LOWEST_IN_RL_GAMES) * max(0.0, 1 - progress)

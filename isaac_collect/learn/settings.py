@@ -34,6 +34,8 @@ class LearnerConfig(Settings):
     use_mixed_precision: bool = False  # bf16 matmuls in the update
     sequence_length: int | None = None  # steps through which a recurrent gradient flows. None is the whole rollout.
 
+    OPTIONS = frozenset({"sequence_length"})  # A user's subclass may have attributes or arguments of these names.
+
     def __post_init__(self) -> None:
         check_count("num_learning_epochs", self.num_learning_epochs)
         check_count("num_mini_batches", self.num_mini_batches)

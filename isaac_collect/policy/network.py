@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.envs.spec import as_groups
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, hidden_layers, mlp
 from isaac_collect.policy.normalizer import FORMULAS, Normalizer
@@ -20,7 +20,7 @@ from isaac_collect.policy.residual import ResidualMLP
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
 from isaac_collect.policy.value_normalizer import ValueNormalizer
-from isaac_collect.tensors import Key, Leaves, dotted, finite, flatten, nest, select
+from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, screened, select
 
 Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
@@ -41,10 +41,7 @@ class NetworkConfig:
     rnn_after_mlp: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.hidden_dims, list | tuple):
-            raise UsageError(f"hidden_dims={self.hidden_dims!r} is not valid. Set it to a list, such as [64,64].")
-        for width in self.hidden_dims:
-            check_count("hidden_dims", width)
+        check_widths("hidden_dims", self.hidden_dims)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("rnn", self.rnn, (None, *CELLS))
         check_count("rnn_hidden_dim", self.rnn_hidden_dim)
@@ -142,7 +139,7 @@ class Network(nn.Module):
 
     def screened(self, obs: Leaves) -> Leaves:
         """With zeros in place of NaN and infinity, but where this network gives them a meaning."""
-        return {key: x if key in self.takes_nan else finite(x) for key, x in obs.items()}
+        return screened(obs, self.takes_nan)
 
     def describe_input(self, place: int) -> str:
         """Which observation an entry of `vector` is."""

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from isaac_collect.tensors import mean_and_variance
+
 _EPSILON, _LIMIT = 1e-5, 5.0
 
 
@@ -27,11 +29,11 @@ class ValueNormalizer(nn.Module):
     def update(self, of_values: Tensor, of_targets: Tensor) -> None:
         """Take in the moments of a rollout's values, and then those of its targets."""
         moments = self.moments + torch.stack([of_values, of_values + of_targets])
-        count, total, squares = torch.where(moments.isfinite().all(), moments, self.moments).unbind(1)
-        mean = total / count
-        std = ((squares / count - mean.square()).clamp(min=0) + _EPSILON).sqrt()
+        moments = torch.where(moments.isfinite().all(), moments, self.moments)
+        mean, variance = mean_and_variance(moments)
+        std = (variance + _EPSILON).sqrt()
         self.of_old_values.copy_(torch.stack([mean[0], std[0]]))
-        self.moments.copy_(torch.stack([count[1], total[1], squares[1]]))
+        self.moments.copy_(moments[1])
         self.mean.copy_(mean[1])
         self.std.copy_(std[1])
 

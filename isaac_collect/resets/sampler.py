@@ -1,8 +1,8 @@
 """Hands a dataset's rows to the envs that reset, with fixed shapes and no host read.
 
-A queue on the device holds as many upcoming rows as a window could use. A draw only moves a cursor along it, so it
-can be captured. Between windows the queue is refilled, and with it the rows' data if the dataset stays on the host.
-`failures` would have to redraw the whole queue after each window, so on the device it draws at the reset itself.
+A queue on the device holds as many upcoming rows as a rollout could use. A draw only moves a cursor along it, so it
+can be captured. Between rollouts the queue is refilled, and with it the rows' data if the dataset stays on the host.
+`failures` would have to redraw the whole queue after each rollout, so on the device it draws at the reset itself.
 """
 
 import warnings
@@ -91,7 +91,7 @@ class Sampler(ResetInputs):
         return failed
 
     def advance(self, drawn: int, with_outcomes: bool = True) -> None:
-        """Replace the `drawn` rows that a window has used. The caller has read that count from `cursor`."""
+        """Replace the `drawn` rows that a rollout has used. The caller has read that count from `cursor`."""
         if self._learns and with_outcomes and drawn:
             outcomes = self._outcomes[:drawn].to(self._order.device)
             self._order.learn(outcomes // 2 // self._world_size, outcomes % 2)

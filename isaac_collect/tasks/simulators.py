@@ -86,13 +86,14 @@ class IsaacLabStarter(Starter):
         if agent or entry.startswith("rsl_rl"):
             return defaults | convert_any(agent_config, defaults | user)
         try:  # A command that does not ask for this config must not fail because of it.
-            _check_leaves_the_networks(user)
+            if entry.startswith("rl_games"):
+                _check_leaves_the_networks(user)
             converted = convert_any(agent_config, defaults | user)
         except UsageError as error:
             log.warning("The launcher's own defaults apply, and not the task's %s. %s", entry, error)
             return defaults
         log.info("%s has no rsl_rl config, so its %s applies. agent=none ignores that.", self.name, entry)
-        return defaults | converted
+        return defaults | converted | {"agent": entry}
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
@@ -127,10 +128,13 @@ class IsaacLabStarter(Starter):
 
 def _check_leaves_the_networks(user: dict[str, Any]) -> None:
     """Settings that need an actor and a critic apart, which rl_games' configs seldom have."""
-    policy = user.get("policy") if isinstance(user.get("policy"), dict) else {}
-    own = [f"policy.{name}" for name in ("actor", "critic", "obs_groups", "share_cnn") if name in (policy or ())]
-    for key in [*own, *["init_from"] * bool(user.get("init_from"))]:
-        raise UsageError(f"You have set {key}. To have both, name the config with agent=.")
+    given = {key[:2] for key in flatten(user)}
+    keys = [("policy", name) for name in ("actor", "critic", "obs_groups", "share_cnn")] + [
+        ("init_from",),
+        ("teacher",),
+    ]
+    if own := [dotted(key) for key in keys if key in given]:
+        raise UsageError(f"You have set {own[0]}. To have both, name the config with agent=.")
 
 
 def launcher_options(sim: dict[str, Any], device: torch.device) -> dict[str, Any]:

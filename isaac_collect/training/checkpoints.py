@@ -55,6 +55,10 @@ def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint["ranks"][0]["collector"]["env"]
 
 
+def has_normalized_values(policy_state: dict[str, Any]) -> bool:
+    return "critic.value_normalizer.mean" in policy_state
+
+
 def optimizer_state(checkpoint: Checkpoint) -> dict[str, Any]:
     """That of the run's algorithm. Empty if that is a user's, with an optimizer of its own."""
     state = next(iter(checkpoint["learners"].values())).get("optimizer")

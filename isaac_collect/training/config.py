@@ -137,6 +137,10 @@ class TrainConfig:
         }
         return cls(**own | groups)
 
+    @property
+    def uses_amp(self) -> bool:
+        return bool(self.amp) and self.amp.get("motions", "env") is not None
+
     def to_dict(self) -> dict[str, Any]:
         settings = asdict(self)
         learners = settings.pop("learners")
@@ -186,7 +190,7 @@ def learner_sections(settings: dict[str, Any]) -> list[str]:
         check_choice("algorithm", algorithm, (*ALGORITHMS, "module:Class"))
     sections = [section_of(algorithm)] * (section_of(algorithm) not in ALGORITHMS) + [*map(section_of, reward_models)]
     for name in sections:
-        if name in (*TrainConfig.__dataclass_fields__, "rnd") or sections.count(name) > 1:
+        if name in {*TrainConfig.__dataclass_fields__, "rnd"} - {"amp"} or sections.count(name) > 1:
             raise UsageError(f"A learner's settings would go under {name!r}, which is taken. Rename its class.")
     return sections
 

@@ -11,7 +11,14 @@ from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings
 from isaac_collect.training import trust
-from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights, optimizer_state, read_checkpoint
+from isaac_collect.training.checkpoints import (
+    Checkpoint,
+    env_state,
+    has_normalized_values,
+    load_weights,
+    optimizer_state,
+    read_checkpoint,
+)
 from isaac_collect.training.run_folder import RunFolder
 
 _CRITICS = ("critic.", "auxiliary_critic.")
@@ -24,8 +31,9 @@ class OurCheckpoint:
         self.path, self._checkpoint = path, checkpoint
         self._has_critic = checkpoint["policy_settings"].get("critic") is not False
         self._optimizer = optimizer_state(checkpoint) if self._has_critic else {}
-        self.normalizes_value = "critic.value_normalizer.mean" in checkpoint["policy"]
-        self.learning_rate = float(self._optimizer["learning_rate"]) if self._optimizer else None
+        self.normalizes_value = has_normalized_values(checkpoint["policy"])
+        has_decayed = next(iter(checkpoint["learner_settings"].values())).get("schedule") == "linear"
+        self.learning_rate = float(self._optimizer["learning_rate"]) if self._optimizer and not has_decayed else None
 
     def policy_settings(self) -> dict[str, Any]:
         settings = complete_settings(self._checkpoint["policy_settings"])
@@ -43,11 +51,9 @@ class OurCheckpoint:
     def load_into_env(self, env: Env) -> None:
         env.load_wrappers(env_state(self._checkpoint))
 
-    def algorithm_state(self) -> dict[str, Any]:
-        return next(iter(self._checkpoint["learners"].values()))
-
-    def learner_state(self, section: str) -> dict[str, Any]:
-        return self._checkpoint["learners"].get(section, {})
+    def learner_states(self) -> dict[str, Any]:
+        """By section, with the algorithm's first."""
+        return self._checkpoint["learners"]
 
     def optimizer_state(self) -> dict[str, Any]:
         return self._optimizer

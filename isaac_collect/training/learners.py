@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from isaac_collect.algorithms.amp import AMP, AMPConfig
+from isaac_collect.algorithms.ppo_config import PPOConfig
 from isaac_collect.algorithms.rnd import RND
 from isaac_collect.errors import UsageError, import_callable
 from isaac_collect.learn.mirror import SymmetryConfig, find_mirror_function
@@ -40,14 +41,17 @@ def family_of(algorithm: str) -> str | None:
 def learner_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
     """By section. A class that derives from PPO also gets `ppo.*`, and likewise for the other algorithms."""
     own = section_of(config.algorithm)
-    sections: dict[str, Any] = {own: {}} | ({"amp": config.amp} if config.amp else {})  # It scales the task's reward.
+    sections: dict[str, Any] = {own: {}} | (
+        {"amp": config.amp} if config.uses_amp else {}
+    )  # It scales the task's reward.
     sections |= {section_of(name): {} for name in config.reward_models} | config.learners
     if family := family_of(config.algorithm):
-        sections[own] = getattr(config, family) | sections[own]
+        unset = [name for name in PPOConfig.OPTIONS if getattr(config, family).get(name) == getattr(PPOConfig, name)]
+        sections[own] = {name: x for name, x in getattr(config, family).items() if name not in unset} | sections[own]
     if family == "ppo" and (rnd := sections[own].pop("rnd_cfg", None)) is not None:
         sections["rnd"] = {name: sections[own][name] for name in _SHARED_WITH_RND} | rnd
-    if family == "ppo" and not sections[own].get("decay_iterations"):
-        sections[own]["decay_iterations"] = max(config.iterations, 1)
+    if family == "ppo" and "linear" in (x.get("schedule") for x in (config.ppo, config.ppo.get("critic_cfg") or {})):
+        sections[own]["decay_iterations"] = sections[own].get("decay_iterations") or max(config.iterations, 1)
     return sections
 
 
@@ -61,7 +65,7 @@ def check_learners(config: TrainConfig) -> None:
             import_callable(key, function)
     if (family := family_of(config.algorithm)) and (symmetry := getattr(config, family).get("symmetry_cfg")):
         find_mirror_function(SymmetryConfig.from_settings(symmetry).data_augmentation_func)
-    if config.amp and not (amp := AMPConfig.from_settings(config.amp)).is_from_env:
+    if config.uses_amp and not (amp := AMPConfig.from_settings(config.amp)).is_from_env:
         read_clips(amp.motions, amp.fields, amp.clips)
     if family == "sac" and config.iterations:
         steps = config.iterations * config.num_steps_per_env * config.num_envs

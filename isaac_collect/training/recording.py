@@ -1,4 +1,4 @@
-"""`collect`: a trained policy's rollouts on disk, one memory-mapped TensorDict per window."""
+"""`collect`: a trained policy's rollouts on disk, one memory-mapped TensorDict per rollout."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ FORMAT = 1
 
 
 def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: Path | None) -> None:
-    """Write `config.iterations` windows. Only one is ever in memory, and the manifest counts only whole ones."""
+    """Write `config.iterations` rollouts. Only one is ever in memory, and the manifest counts only whole ones."""
     with join_ranks(config.device) as ranks:
         out = out / f"rank_{ranks.rank}" if ranks.world_size > 1 else out
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -44,15 +44,15 @@ def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: P
                 raise UsageError(
                     f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=."
                 )
-            for window in trange(config.iterations, disable=not ranks.is_main):
+            for rollout in trange(config.iterations, disable=not ranks.is_main):
                 partial = out / ".partial"
                 collector.collect().cpu().memmap(str(partial))
-                partial.rename(out / f"window_{window:06d}")
+                partial.rename(out / f"window_{rollout:06d}")
                 manifest = {
                     "format": FORMAT,
-                    "windows": window + 1,
+                    "windows": rollout + 1,
                     "task": config.task,
                     "iteration": checkpoint["iteration"],
                 }
                 write_atomically(out / "manifest.json", lambda file, m=manifest: file.write(json.dumps(m).encode()))  # type: ignore[misc]
-    print(f"Wrote {config.iterations} windows of {config.num_envs} envs and {config.num_steps_per_env} steps to {out}")
+    print(f"Wrote {config.iterations} rollouts of {config.num_envs} envs and {config.num_steps_per_env} steps to {out}")

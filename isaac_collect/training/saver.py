@@ -36,7 +36,10 @@ class Saver:
         if has_signs:
             self._is_healthy = False
             self.keep_last_healthy()
-        took_no_step = metrics.get("skipped_updates") and math.isnan(metrics.get("grad_norm", 0.0))
+        took_no_step = any(
+            metrics.get(f"{part}skipped_updates") and math.isnan(metrics.get(f"{part}grad_norm", 0.0))
+            for part in ("", "critic/")
+        )
         self._idle_iterations = self._idle_iterations + 1 if took_no_step else 0
         if self._idle_iterations == _MOST_IDLE_ITERATIONS:
             raise DivergenceError(f"No gradient was finite for {_MOST_IDLE_ITERATIONS} iterations. {DIVERGED}")

@@ -7,7 +7,6 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from isaac_collect.algorithms.sac import SAC
 from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.deployment import describe_deployment
@@ -16,7 +15,7 @@ from isaac_collect.learn.learner import Learner
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.training import trust
 from isaac_collect.training.assembly import build_collector, build_policy, fitted_to, rank_seed
-from isaac_collect.training.checkpoints import Checkpoint, env_state, load_weights
+from isaac_collect.training.checkpoints import Checkpoint, env_state, has_normalized_values, load_weights
 from isaac_collect.training.config import TrainConfig, section_of
 from isaac_collect.training.init_from import OurCheckpoint, open_weights
 from isaac_collect.training.learners import build_learners, family_of, learner_settings
@@ -50,23 +49,35 @@ class Trainer:
             base.load_into(self.policy)
             base.load_into_env(env)
             log.info("The weights are from %s.", config.init_from)
-            if config.ppo.get("normalize_value") and getattr(self.policy.critic, "value_normalizer", True) is None:
+            if config.ppo.get("normalize_value") and not has_normalized_values(self.policy.state_dict()):
                 log.warning("These weights come without normalised values, so the critic must learn its scale anew.")
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.collector.timer.enabled = True
         self.rebuild_learners(replace(config, final_obs=self.collector.final_obs))  # The run keeps that choice.
-        if base and isinstance(self.algorithm, Learner) and (moments := base.optimizer_state()):
-            self.algorithm.load_moments(moments)
-        if isinstance(base, OurCheckpoint) and "amp" in self.learners:
-            self.learners["amp"].take_over(base.learner_state("amp"))
-        if base and isinstance(self.algorithm, SAC):
-            self.algorithm.take_over(base.algorithm_state() if isinstance(base, OurCheckpoint) else {})
-        if isinstance(self.algorithm, SAC):  # Its rollouts may be too short to pay for a search for changed values.
+        if base:
+            self._take_over(base)
+        if family_of(config.algorithm) == "sac":  # Its rollouts are too short to pay for a check each time.
             self.collector.executor.checks_every = self.algorithm.executor.checks_every = config.log_interval
         self.iteration = self.steps = 0
         self.seconds = 0.0
         self.best_return: float | None = None
         self._episodes = RecentEpisodes()
+
+    def _take_over(self, base: Any) -> None:
+        """What the learners can use of the run that the weights came from."""
+        self._check_values_stay_normalized()
+        if isinstance(self.algorithm, Learner) and (moments := base.optimizer_state()):
+            self.algorithm.load_moments(moments)
+        states = base.learner_states() if isinstance(base, OurCheckpoint) else {}
+        for name, learner in self.learners.items():
+            if hasattr(learner, "take_over"):
+                learner.take_over(
+                    next(iter(states.values()), {}) if learner is self.algorithm else states.get(name, {})
+                )
+
+    def _check_values_stay_normalized(self) -> None:
+        if self.config.ppo.get("normalize_value") is False and has_normalized_values(self.policy.state_dict()):
+            raise UsageError("This critic has learned normalised values. Keep ppo.normalize_value=true.")
 
     def rebuild_learners(self, config: TrainConfig) -> None:
         self.config = config
@@ -140,11 +151,12 @@ class Trainer:
 
     def load_state_dict(self, state: Checkpoint, typed: dict[str, Any]) -> None:
         """`typed` are the settings that the user has given for this resume."""
-        if (key := "critic.value_normalizer.mean") in self.policy.state_dict() and key not in state["policy"]:
+        if has_normalized_values(self.policy.state_dict()) > has_normalized_values(state["policy"]):
             raise UsageError(
                 "ppo.normalize_value cannot be switched on within a run. Start a new one, with init_from=."
             )
         load_weights(self.policy, state)
+        self._check_values_stay_normalized()
         progress, saved_ranks = state["progress"], state["ranks"]
         self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]
         self.best_return, self._episodes = progress["best"], RecentEpisodes(progress["recent"])

@@ -1,4 +1,4 @@
-"""The README's install line, against the real package index."""
+"""The manual's install line, against the real package index."""
 
 import json
 import os
@@ -18,7 +18,7 @@ def test_the_install_line_keeps_an_old_torch(tmp_path):
         (packages / name).mkdir()
     (packages / "torch/__init__.py").write_text("__version__ = '2.7.0+cu128'")
     (packages / name / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.7.0+cu128\n")
-    line = re.search(r"^pip install \. .*$", (ROOT / "README.md").read_text(), re.MULTILINE)[0]
+    line = re.search(r"^pip install \. .*$", (ROOT / "knowledge_base/simulators.md").read_text(), re.MULTILINE)[0]
     environment = os.environ | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     subprocess.run(f"{line} -q --dry-run --report {tmp_path}/plan", shell=True, cwd=ROOT, env=environment, check=True)
     planned = {entry["metadata"]["name"] for entry in json.loads((tmp_path / "plan").read_text())["install"]}

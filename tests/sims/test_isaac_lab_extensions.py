@@ -4,6 +4,7 @@ import gymnasium as gym
 import pytest
 import torch
 from isaaclab.managers import CurriculumTermCfg
+from manual import pages_for, run_the_commands
 from sim_support import metrics, run
 from support import small_policy
 from test_isaac_lab import DIRECT, MANAGED, build
@@ -79,3 +80,8 @@ def test_sac_finds_its_bounds_in_the_carts_effort_limit(tmp_path):
     config = RunFolder(tmp_path).read_config()
     assert config["policy"]["action_range"] == [[-5.0], [5.0]] and config["final_obs"] == "all"  # 400 N over the scale
     assert metrics(tmp_path)[-1]["critic_loss"] > 0
+
+
+@pytest.mark.parametrize("page", pages_for("isaaclab"), ids=lambda page: page.name)
+def test_the_manuals_commands_run(page, tmp_path, monkeypatch):
+    run_the_commands(page, "isaaclab", tmp_path, monkeypatch)

@@ -89,6 +89,7 @@ def test_a_task_without_an_rsl_rl_config_takes_the_other_librarys(caplog):
     settings = {task: IsaacLabStarter(task).agent_defaults(None, user) for task in (*RECURRENT, *WITH_AMP)}
     assert len(settings) == 11 and all(settings[task]["policy"]["rnn"] == "lstm" for task in RECURRENT)
     assert all(settings[task]["amp"]["task_reward_scale"] == 0 for task in WITH_AMP)
+    assert settings[WITH_AMP[0]]["agent"] == "skrl_amp_cfg_entry_point"  # so that fine-tuning keeps it
     with caplog.at_level(logging.WARNING):
         own = IsaacLabStarter(RECURRENT[0]).agent_defaults(None, user | {"policy": {"critic": {"hidden_dims": [8]}}})
     assert "policy" not in own and "You have set policy.critic" in caplog.text

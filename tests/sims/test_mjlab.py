@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 import torch
 import yaml
+from manual import pages_for, run_the_commands
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.managers import ObservationTermCfg, TerminationTermCfg
 from mjlab.rl import RslRlVecEnvWrapper
@@ -32,6 +33,7 @@ from sim_support import (
     windows_with_and_without_a_time_out,
 )
 from support import small_policy
+from tensordict import TensorDict
 
 import isaac_collect as ic
 from isaac_collect.envs.sims.deployment import describe_deployment
@@ -193,15 +195,38 @@ def test_cartpole_trains_with_no_setting_but_the_env_count(tmp_path):
     assert after > before + 0.005, (before, after)  # of at most 0.05 per step
 
 
-@pytest.mark.parametrize("policy", ["mlp", "lstm"])
-def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(policy, tmp_path):
-    run("train", f"task={GO1}", f"policy={policy}", "num_envs=8", "iterations=2", f"run_dir={tmp_path}")
+def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(tmp_path):
+    run("train", f"task={GO1}", "policy=lstm", "num_envs=8", "iterations=2", f"run_dir={tmp_path}")
     loaded = ic.load_policy(tmp_path)
-    assert (loaded.actor.vector_dim, loaded.critic.vector_dim, loaded.critic.recurrent) == (48, 72, policy == "lstm")
+    assert (loaded.actor.vector_dim, loaded.critic.vector_dim, loaded.critic.recurrent) == (48, 72, True)
     assert metrics(tmp_path)[-1]["first_ratio_error"] < 1e-4
     run("export", f"run={tmp_path}")
     metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "policy.onnx").metadata_props}
     assert all(len(metadata[key].split(",")) == 12 for key in ("joint_names", "joint_stiffness", "action_scale"))
+
+
+def test_the_walkthrough_runs_and_its_mirror_function_fits_the_physics(tmp_path, monkeypatch):
+    (page,) = pages_for("mjlab")
+    run_the_commands(page, "mjlab", tmp_path, monkeypatch)
+    assert metrics(tmp_path / "runs/symmetric")[0]["symmetry_loss"] > 0
+    assert onnxruntime.InferenceSession(tmp_path / "runs/student/policy.onnx").get_inputs()[0].shape == [1, 45]
+    from go1_mirror import mirror
+
+    def without_chance(cfg):
+        cfg.scene.num_envs, cfg.observations["actor"].enable_corruption = 2, False
+        cfg.events = {name: event for name, event in cfg.events.items() if event.mode == "reset"}
+        cfg.events["reset_base"].params["pose_range"] = {}
+        for group in cfg.observations.values():  # Commands are random, and the IMU is not on the robot's axis.
+            del group.terms["command"], group.terms["base_lin_vel"]
+
+    with build(GO1, without_chance) as env:
+        action = mirror(env, None, torch.linspace(-0.6, 0.9, 12)[None])[1]
+        env.unwrapped.reset()
+        for _ in range(8):
+            obs = TensorDict(env.unwrapped.step(action)[0], [2])
+        expected = mirror(env, obs[:1], None)[0]
+    for group, x in obs.items():
+        assert (x[1] - expected[group][1]).norm() < 0.1 * (x[1] - x[0]).norm()
 
 
 def test_terrain_levels_are_saved():

@@ -1,4 +1,4 @@
-"""A recurrent layer over a window, with fixed shapes: memory is cleared by a mask, and nothing is split or padded.
+"""A recurrent layer over a rollout, with fixed shapes: memory is cleared by a mask, and nothing is split or padded.
 
 Shapes: G networks of one size run side by side, over T steps, on B envs. Each step's old output sits beside its input,
 in `joined`, so one matmul per step gives all four gates, and one after the loop gives the weights' gradient.

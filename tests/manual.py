@@ -1,0 +1,180 @@
+"""Runs the manual's commands at a small size. As a script, it writes the API reference from the code.
+
+A block that follows "Save this as `name`:" is that file. A page's `bash` blocks run in order, in one folder. Each runs
+in the venv of the simulator that it names, or that the page's title names.
+"""
+
+import inspect
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from sim_support import run
+from support import torchrun
+
+import isaac_collect as ic
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("knowledge_base/*.md"))]
+# Commands that install or test, and what runs them in CI
+ELSEWHERE = {
+    r"make test$": ".ci/run",
+    r"make gpu-check": "test_end_to_end.py, as a rehearsal on the CPU",
+    r"python3.12 -m venv|pip install isaaclab": "the Makefile, with uv",
+    r'pip install "?\.': "sims/test_install.py",
+    r"python -m isaac_collect.rsl_rl (isaaclab )?train": "sims/test_isaac_lab_rsl_rl.py and sims/test_mjlab.py",
+}
+SMALL = {
+    "train": ["num_envs=8", "num_steps_per_env=4"],
+    "warmup": ["num_envs=8", "num_steps_per_env=2"],
+    "play": ["episodes=1", "env.episode_length_s=0.1"],
+    "evaluate": ["env.episode_length_s=0.1"],
+}
+MY_TRAIN = """from rsl_rl_support import build, rsl_rl, train_cfg
+build(rsl_rl.runners.OnPolicyRunner, train_cfg(), "logs").learn(1)
+"""
+
+
+def blocks(page, language):
+    found = re.findall(r"(?:[Ss]ave (?:this|it) as\s`(\S+)`:\n\n)?```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+    return [(name, text) for name, kind, text in found if language in (None, kind)]
+
+
+def commands(page, simulator):
+    found = []
+    for _, block in blocks(page, "bash"):
+        for line in block.replace("\\\n", "").splitlines():
+            named = page.read_text().partition("\n")[0] + (line if "_collect.rsl_rl" in block else block)
+            needs = "mjlab" if re.search("Go1|Mjlab-", named) else "isaaclab" if "Isaac-" in named else None
+            line = line.partition(" # ")[0].strip()
+            if needs == simulator and not any(re.match(pattern, line) for pattern in ELSEWHERE):
+                found.append(shlex.split(line))
+    return found
+
+
+def pages_for(simulator):
+    return [page for page in PAGES if commands(page, simulator)]
+
+
+def smaller(command, words, simulator):
+    words = [*words, *(word for word in SMALL.get(command, ()) if simulator or not word.startswith("env."))]
+    if command in ("train", "collect") and "iterations=0" not in words:
+        words.append(f"iterations={1 + any(word.startswith('resume=runs') for word in words)}")
+    if "algorithm=sac" in words:
+        words += ["sac.num_warmup_transitions=8", "sac.replay_buffer_capacity=999", "sac.batch_size=8"]
+    if "--multirun" in words:  # Each job starts a process.
+        words = [word.replace("seed=0,1", "seed=0") for word in words]
+    return words
+
+
+def set_the_scene(page, simulator):
+    """The files that the page gives, and those that it takes for granted."""
+    for name, text in blocks(page, None):
+        if name:
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text)
+    Path("my_train.py").write_text(MY_TRAIN)
+    np.savez("motion.npz", state=np.zeros((9, 4)))
+    words = [word for command in commands(page, simulator) for word in command]
+    if "run=runs/first" in words and "run_dir=runs/first" not in words:
+        run("train", *smaller("train", ["run_dir=runs/first"], None))
+    if "init_from=logs/model_149.pt" in words:
+        run("train", *smaller("train", ["task=Isaac-Cartpole", "run_dir=logs"], simulator))
+        run("export", "run=logs", "format=rsl_rl")
+        Path("logs/model_1.pt").rename("logs/model_149.pt")
+
+
+def in_a_process(program, words):
+    if program == "torchrun":
+        small = smaller("train", [], None) if "train" in words else []
+        return torchrun(*words[1:], *small)
+    Path("srun").write_text('#!/bin/sh\nexec "$@"\n')
+    Path("srun").chmod(0o755)
+    small = smaller("train", [], None)
+    of_make = shlex.join([*small, f"run_dir={Path.cwd()}/made"])
+    command = {
+        "python": [sys.executable, *words],
+        "sbatch": ["bash", *words, *small],
+        "make": [
+            "make",
+            "-C",
+            ROOT,
+            "-o",
+            ".venv/.base",
+            f"BIN={Path(sys.executable).parent}",
+            *words,
+            f"ARGS={of_make}",
+        ],
+    }[program]
+    path = os.pathsep.join([".", str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests")}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def run_the_commands(page, simulator, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.syspath_prepend(folder)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    set_the_scene(page, simulator)
+    for program, *words in commands(page, simulator):
+        if program == "isaac-collect":
+            run(words[0], *smaller(words[0], words[1:], simulator))
+        else:
+            done = in_a_process(program, words)
+            assert done.returncode == 0, done.stdout + done.stderr
+
+
+LEARNING = ["update", "state_dict", "load_state_dict"]
+API = {
+    "Training": {"train": [], "load_policy": [], "export": [], "evaluate": []},
+    "Envs": {"wrap": [], "launch": [], "make": [], "Task": ["reset", "step", "observe"]},
+    "Policies": {"ActorCritic": ["update_normalizer"], "unroll": []},
+    "Collecting": {
+        "Collector": ["collect", "fake_tensordict", "episodes", "capture", "state_dict", "load_state_dict"],
+        "ResetDataset": [],
+        "apply_motion_frame": [],
+        "shifted_gae": [],
+        "to_torchrl": [],
+    },
+    "Learners": {
+        "Learner": ["prepare", "loss", "unroll", "capture", *LEARNING],
+        **{"PPO": [], "Distillation": [], "SAC": LEARNING, "RND": ["reward"], "AMP": ["reward"]},
+    },
+    "Errors": {"UsageError": [], "CaptureError": [], "NonFiniteError": []},
+}
+
+
+def _signature(name, value):
+    if isinstance(value, type) and issubclass(value, Exception):
+        return name
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
+    return name + str(inspect.Signature([p for p in parameters if p.name != "self"]))
+
+
+def api_reference():
+    lines = [
+        "# The Python API",
+        "After `import isaac_collect as ic`, these are all the public names, beside `ic.__version__` and those of "
+        "[the prefix](your_script.md#our-own-settings). This page is generated from the code. The "
+        "[config reference](config.md) explains the settings of the policy and the learners.",
+    ]
+    for title, names in API.items():
+        lines.append(f"## {title}")
+        for name, members in names.items():
+            value = getattr(ic, name)
+            text = re.sub(r"^([\w, ]+): ", r"- `\1`: ", inspect.getdoc(value), flags=re.MULTILINE)
+            text = re.sub(r"^(- .*)\n(?=\w)", r"\1\n\n", text, flags=re.MULTILINE)
+            lines += [f"### ic.{name}", f"`{_signature(name, value)}`", text]
+            for member in members:
+                method = getattr(value, member)
+                lines.append(f"**`{_signature(member, method)}`** {inspect.getdoc(method) or ''}".rstrip())
+    return "\n\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    (ROOT / "knowledge_base/api.md").write_text(api_reference())
