@@ -20,7 +20,7 @@ train: .venv/.base
 	$(BIN)/isaac-collect train task=cartpole policy=lstm env.hide_velocity=true $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "not slow" --dist worksteal $(ARGS)
 
 # Compilation, kills, packaging, Gymnasium's tasks, the manual's examples and the GPU check's CPU steps
 test-slow: .venv/.dev .venv/.rsl-rl

@@ -5,7 +5,6 @@ import io
 
 import torch
 from gymnasium.spaces import Box
-from rl_games.torch_runner import Runner
 
 import isaac_collect as ic
 from isaac_collect.compat.rl_games_config import convert
@@ -42,6 +41,8 @@ class RlGamesEnv:
 
 def build_agent(config, vec_env, num_envs, device, folder):
     """Ready for `train_epoch`, which is one iteration without rl_games' logging."""
+    from rl_games.torch_runner import Runner
+
     config["params"]["torch_threads"] = 0  # or it would set them itself
     config["params"]["config"] |= {"num_actors": num_envs, "device": str(device), "train_dir": str(folder)}
     precision, tf32 = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32

@@ -64,6 +64,8 @@ def smaller(command, words, simulator):
     words = [*words, *(word for word in SMALL.get(command, ()) if simulator or not word.startswith("env."))]
     if command in ("train", "collect") and "iterations=0" not in words:
         words.append(f"iterations={1 + any(word.startswith('resume=runs') for word in words)}")
+    if "run_dir=runs/first" in words:  # It has a best checkpoint only once an episode has ended.
+        words.append("env.max_episode_length=2")
     if "algorithm=sac" in words:
         words += ["sac.num_warmup_transitions=8", "sac.replay_buffer_capacity=999", "sac.batch_size=8"]
     if "--multirun" in words:  # Each job starts a process.

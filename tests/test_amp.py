@@ -180,6 +180,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.slow
 def test_one_file_gives_motions_and_starts_and_a_resume_in_graphs_equals_one_eager_run(mode, folder):
     words = *WORDS, "resets.path=walk.npz", "resets.fields=[start]", "amp.save_replay_buffer=true"
     words += (f"device={device_of(mode)}",)

@@ -48,7 +48,7 @@ UNSAFE = {
     "number_at_one_place": lambda x: x.clone().__setitem__((0, 1), 1.0),
     "normal": lambda x: torch.normal(x, x.abs()),
     "multinomial": lambda x: torch.multinomial(x.abs() + 1, 1),
-    "distribution": lambda x: torch.distributions.Normal(x, x.abs() + 1),
+    "distribution": lambda x: torch.distributions.Normal(x, x.abs() + 1, validate_args=True),
     "inverse": lambda x: torch.linalg.inv(x.T @ x + torch.eye(2, device=x.device)),
 }
 SAFE = {
@@ -204,7 +204,7 @@ def assert_same_weights(a, b, mode):
 @pytest.mark.parametrize("kind", ["mlp", "lstm", "gru", "cnn"])
 @pytest.mark.parametrize("space", [Box(-1, 1, (2,)), Discrete(2)], ids=["gaussian", "categorical"])
 @pytest.mark.parametrize("stepped", [False, True], ids=["capturable", "stepped"])
-@pytest.mark.parametrize("with_dataset", [False, True], ids=["plain", "dataset"])
+@pytest.mark.parametrize("with_dataset", [pytest.param(False, marks=pytest.mark.slow), True], ids=["plain", "dataset"])
 def test_ten_replayed_iterations_equal_eager_ones(mode, kind, space, stepped, with_dataset):
     policies = []
     for execution in ("eager", mode):

@@ -51,6 +51,7 @@ def wait_for(process, folder, iteration):
 
 
 @pytest.mark.parametrize(("execution", "order"), [("eager", "shuffle"), ("emulated", "failures")])
+@pytest.mark.slow
 def test_five_iterations_and_five_more_equal_ten(execution, order):
     common = (*TINY, "policy=lstm", "resets.path=starts.npz", f"resets.order={order}", f"execution={execution}")
     run("train", *common, "iterations=10", "run_dir=whole")

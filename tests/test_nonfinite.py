@@ -50,7 +50,7 @@ def test_a_setting_or_a_lasting_failure_makes_it_fatal():
     with pytest.raises(ic.NonFiniteError, match="'policy' of env 2"):
         ic.Collector(env, small_policy(env), 8, nonfinite="raise").collect()
     env.tamper = lambda env: env.obs["critic"].fill_(float("nan"))
-    with pytest.raises(ic.NonFiniteError, match="last 10 windows"):
+    with pytest.raises(ic.NonFiniteError, match="last 10 rollouts"):
         train(env, small_policy(env), 10, num_steps=3)
 
 

@@ -63,6 +63,7 @@ def test_our_defaults_are_rsl_rls():
 
     theirs = inspect.signature(PPO).parameters
     ours = vars(PPOConfig())
+    ours = {name: x for name, x in ours.items() if name not in PPOConfig.OPTIONS}
     assert not ours.pop("joint_grad_norm")
     assert ours == {name: theirs[name].default for name in ours}
 

@@ -20,6 +20,7 @@ from support import (
 )
 
 import isaac_collect as ic
+from benchmarks.peer_rl_games import our_trainer
 from isaac_collect.cli.main import main
 from isaac_collect.training.run_folder import RunFolder
 
@@ -60,6 +61,18 @@ def test_each_sequence_starts_from_the_memory_that_acted(mode):
                 row = (seen[0]["action"][:, 0] == steps["action"][n, t]).all(-1)
                 torch.testing.assert_close(seen[0]["memory", "critic", "h"][row][0, 0], state[0].float())
             _, state = slow(steps["obs"][:, t], n, None if steps["is_init"][n, t] else state)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_all_options_together_give_the_same_in_graphs(mode):
+    policies = []
+    for execution in ("eager", mode):
+        config = config_like_factorys(mini_epochs=2, horizon_length=4, seq_length=2, minibatch_size=12)
+        policy, collector, ppo = our_trainer(config, ScriptedEnv.random(device=device_of(mode)), execution=execution)
+        for _ in range(2):
+            ppo.update(collector.collect())
+        policies.append(policy.state_dict())
+    torch.testing.assert_close(*policies, atol=1e-3 * (mode == "cuda_graph"), rtol=0)
 
 
 def test_mirrored_streams_are_cut_into_the_same_sequences():
@@ -118,11 +131,11 @@ def agent(tmp_path, monkeypatch):
     return write
 
 
-@pytest.mark.parametrize("mode", GRAPH_MODES[:1])
-def test_a_resume_in_graphs_equals_one_eager_run(agent, mode):
+@pytest.mark.slow
+def test_a_resume_in_graphs_equals_one_eager_run(agent):
     run("train", *TASK, agent(), "run_dir=a")
     run("train", *TASK, agent(), "iterations=2", "ppo.decay_iterations=4", "run_dir=b")
-    run("train", "resume=b", "iterations=4", f"execution={mode}")
+    run("train", "resume=b", "iterations=4", "execution=emulated")
     a, b = (RunFolder(name).load("latest", ()) for name in "ab")
     assert_same(a["policy"], b["policy"])
     assert_same(a["learners"], b["learners"])
