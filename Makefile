@@ -60,6 +60,7 @@ bench: .venv/.bench bench-sims
 bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(ISAAC) -m benchmarks.simulators cartpole cartpole-warp
 	$(ISAAC) -m benchmarks.prefix
+	$(ISAAC) -m benchmarks.rl_games speed
 	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
 
 evidence: export OMP_NUM_THREADS=1
@@ -75,7 +76,7 @@ evidence: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready
 	$(BIN)/python -m benchmarks.sac hopper --libraries ours rsl_rl ppo
 	PYTHONPATH=.venv/rsl_rl/6.1.0 $(ISAAC) -m benchmarks.sac cartpole
 	$(BIN)/python -m benchmarks.sac report
-	$(ISAAC) -m benchmarks.rl_games
+	$(ISAAC) -m benchmarks.rl_games learning
 	$(BIN)/python -m benchmarks.imitation
 	$(BIN)/python -m benchmarks.walkers values ant report animation
 

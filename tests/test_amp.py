@@ -49,7 +49,7 @@ def skrl_config():
         },
         **{name: {"class": "RandomMemory", "memory_size": size} for name, size in memories.items()},
         "agent": agent | scalers | {"experiment": {"write_interval": 0, "checkpoint_interval": 0}},
-        "trainer": {"class": "SequentialTrainer", "timesteps": 10},
+        "trainer": {"class": "SequentialTrainer", "timesteps": 10, "close_environment_at_exit": False},
     }
 
 
@@ -68,9 +68,6 @@ class WithMotions(ScriptedEnv):
     def step(self, action):
         *result, extras = super().step(action)
         return *result, extras | {"amp_obs": self.obs["critic"]}
-
-    def close(self):
-        pass
 
     def collect_reference_motions(self, count):
         return torch.tensor(np.random.normal(1, 2, (count, 5)), dtype=torch.float32)
@@ -153,7 +150,8 @@ def test_no_transition_spans_two_clips_or_two_files(tmp_path):
     header = "Take,a,b,c,d,e\n"
     (tmp_path / "a.csv").write_text(header + "".join(f"{take}{f',{i}' * 5}\n" for i, take in enumerate("xxxyyyyxx")))
     np.savez(tmp_path / "b.npz", take=np.zeros(3), pose=frames[:3] + 20)
-    reference = build(motions=[tmp_path / "a.csv", tmp_path / "b.npz"], clips="take", stride=2)[1].reference
+    with pytest.warns(UserWarning, match="clip that starts in row 7"):
+        reference = build(motions=[tmp_path / "a.csv", tmp_path / "b.npz"], clips="take", stride=2)[1].reference
     assert reference[:, [0, 5]].tolist() == [[0, 2], [3, 5], [4, 6], [20, 22]]
 
 

@@ -253,3 +253,24 @@ def test_the_optimizers_state_follows_names_and_not_order():
     other.load_state_dict(state)
     assert_same(other.state_dict()["optimizer"]["exp_avg"], state["optimizer"]["exp_avg"])
     assert state["optimizer"]["exp_avg"]["a"].min() > 0 > state["optimizer"]["exp_avg"]["b"].max()
+
+
+def test_the_natural_mistakes_in_a_recurrent_extra_loss_say_what_to_do():
+    mistakes = {
+        r"\[:, 0\]": lambda actor, m: ic.unroll({"actor": actor}, m["obs"], m["memory"], m["is_init"]),
+        "use ic.unroll": lambda actor, m: actor.step(m["obs"], None),
+        r"actor\.step": lambda actor, m: actor(m["obs"]),
+    }
+    for message, mistake in mistakes.items():
+        collector = ic.Collector(env := Walk(), policy := small_policy(env, "gru"), 3)
+        ppo = ic.PPO(policy, collector.fake_tensordict(), lambda p, m, mistake=mistake: mistake(p.actor, m))
+        with pytest.raises(ic.UsageError, match=message):
+            ppo.update(collector.collect())
+
+
+def test_losses_reach_the_console_and_fine_tuning_says_what_it_drops(tmp_path, capsys):
+    small = "num_envs=4", "num_steps_per_env=2", "iterations=1"
+    run("train", *small, "ppo.rnd_cfg.weight=1", f"run_dir={tmp_path / 'a'}")
+    assert "rnd/loss" in capsys.readouterr().out
+    run("train", *small, f"init_from={tmp_path / 'a'}", f"run_dir={tmp_path / 'b'}")
+    assert "base run had ppo.rnd_cfg" in "".join(capsys.readouterr())

@@ -1,6 +1,7 @@
 """From what the user has given to a config. From the weakest: our defaults, the task's, `init_from`'s, the user's."""
 
 import math
+import warnings
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,15 @@ def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | No
         settings |= _about_the_teacher(settings, of_the_task, given)
     elif settings["teacher"] or given.get("teacher_policy"):
         raise UsageError("Only distillation has a teacher. Add algorithm=distillation, or drop teacher=.")
+    if init_from and family == "ppo" and (run := run_of(init_from)):
+        _warn_of_dropped_parts(run.read_config().get("ppo", {}), settings["ppo"], given.get("ppo") or {})
     return _config(settings, given)
+
+
+def _warn_of_dropped_parts(before: Settings, now: Settings, typed: Settings) -> None:
+    parts = "symmetry_cfg", "rnd_cfg", "critic_cfg", "extra_loss"
+    for name in (name for name in parts if before.get(name) and not now.get(name) and name not in typed):
+        warnings.warn(f"The base run had ppo.{name}, and this one has not. To keep it, give it again.", stacklevel=1)
 
 
 def for_existing_run(
@@ -217,9 +226,12 @@ def _config(settings: Settings, given: Given) -> TrainConfig:
     config = TrainConfig.from_dict(settings)
     for other in (name for name in ALGORITHMS if given.typed.get(name) and name != family_of(config.algorithm)):
         name, section = next(iter(given.typed[other])), section_of(config.algorithm)
+        fix = f"Use {section}.{name}=."
+        if section in ALGORITHMS and name not in getattr(config, section):
+            fix = f"Drop it, since {section} has no such setting."
         raise UsageError(
             f"{config.algorithm} does not derive from ic.{ALGORITHMS[other].__name__}, so {other}.{name} has no "
-            f"effect. Use {section}.{name}=."
+            f"effect. {fix}"
         )
     return config
 

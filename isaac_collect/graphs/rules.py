@@ -19,7 +19,7 @@ _LIBRARIES = tuple(
 
 _HOST_READ = "reads a tensor on the host. Keep the value on the device, and select with torch.where"
 _DATA_SHAPE = "has a shape that depends on the data. Keep all rows, and select with torch.where"
-_MASK = "indexes with a boolean mask, which reads it on the host. Use torch.where(mask, new, old) and copy_"
+_MASK = "comes from x[mask], whose shape depends on the data. Keep all rows, and use torch.where(mask, x, other)"
 _PYTHON_DATA = "builds a tensor from Python data. Build it once, in __init__, or use torch.full"
 _ASSIGNMENT = "copies from the host. Use masked_fill_, index_fill_ or x[i, j].fill_"
 

@@ -87,8 +87,8 @@ class Gaussian(nn.Module):
                 last_layer.bias[-self.size :] = self.initial
 
     def describe(self) -> str:
-        kind = ("state-dependent " if self.std_param is None else "") + ("log " if self.log else "")
-        return f"Gaussian {list(self.shape)} with a {kind}deviation"
+        kind = "state-dependent" if self.std_param is None else "learned" if self.std_param.requires_grad else "fixed"
+        return f"Gaussian {list(self.shape)}, {kind} {'log ' * self.log}std"
 
     def shared_std(self) -> Tensor | None:
         return None if self.std_param is None else self._std(self.std_param)

@@ -98,7 +98,10 @@ class Network(nn.Module):
         for key, field in self.inputs.items():
             if not isinstance(groups.get(key), Tensor) or groups[key].shape[1:] != field.shape:
                 shape = ", ".join(map(str, ("n", *field.shape)))
-                raise UsageError(f"This network reads the group {dotted(key)!r}. Pass it as a tensor [{shape}].")
+                raise UsageError(
+                    f"This network reads the group {dotted(key)!r}. Pass it as a tensor [{shape}]. For sequences "
+                    "[B, T, ...], use ic.unroll in place of step."
+                )
         leaves = {} if memory is None else flatten(memory)
         if self.recurrent and not leaves:
             raise UsageError("This network has memory. Pass initial_memory(n) first, and then what step returns.")
@@ -168,7 +171,11 @@ class Network(nn.Module):
         """One step: observations [n, ...] -> the output [n, output_dim], the new memory, and any extra outputs."""
         raise NotImplementedError
 
-    def forward(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves]:
+    def forward(self, obs: Leaves, memory: Leaves | None = None) -> tuple[Tensor, Leaves]:
+        if memory is None:
+            raise UsageError(
+                "A network is not called as in rsl_rl. Use action, memory = policy.actor.step(obs, memory)."
+            )
         output, memory, _ = self.run(obs, memory)
         return self.in_reward_units(output), memory
 
@@ -186,6 +193,7 @@ class BuiltinNetwork(Network):
     """Three stages, which a learner can run apart: `encode`, the recurrent layers `rnn`, and `decode`."""
 
     has_user_code = False
+    stem: Any
 
     def __init__(self, reading: Reading, config: NetworkConfig, distribution: Distribution | None) -> None:
         super().__init__(reading, config.normalize_obs, distribution, config.normalizer)
@@ -200,7 +208,7 @@ class BuiltinNetwork(Network):
 
     def _add_core(self, width: int) -> int:
         config = self.config
-        self.stem: Any = None
+        self.stem = None
         if config.rnn and config.rnn_after_mlp and config.hidden_dims:
             self.stem = nn.Sequential(*hidden_layers(width, config.hidden_dims, config.activation))
             width = config.hidden_dims[-1]

@@ -14,7 +14,7 @@ from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.policy.rnn.scan import Loop
 from isaac_collect.policy.rnn.stepwise import StepwiseLoop
 from isaac_collect.policy.value_head import ValueHead
-from isaac_collect.tensors import Leaves, below, copy_into, flatten, snapshot
+from isaac_collect.tensors import Leaves, below, copy_into, dotted, flatten, snapshot
 
 
 class Unrolled(NamedTuple):
@@ -74,9 +74,17 @@ class Unroller:
 def unroll(networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tensor) -> dict[str, Unrolled]:
     """Run named networks over raw observations [B, T, ...], with gradients.
 
-    `memory[name]` is a network's memory before the first step, [B, ...]. It is cleared wherever `is_init` [B, T] is
-    set. Each result has `output`, `extras` and the last `memory`. Without memory, [B, ...] and [B] will do.
+    `memory[name]` is a network's hidden state before the first step, [B, ...]. It is cleared wherever `is_init` [B, T]
+    is set. Each result has `output`, `extras` and the last `memory`. For an MLP, [B, ...] and [B] will do.
     """
+    given = flatten(memory)
+    for name, network in networks.items():
+        for key, fresh in network.fresh_memory(1).items() if below(given, name) else ():
+            if (x := given.get((name, *key))) is None or x.shape != (len(is_init), *fresh.shape[1:]):
+                raise UsageError(
+                    f"The {name}'s memory {dotted(key)!r} must be {[len(is_init), *fresh.shape[1:]]}, for the first "
+                    'step alone. In an extra loss, pass minibatch["memory"][:, 0].'
+                )
     return Unroller(StepwiseLoop(), compile=False)(networks, obs, memory, is_init, last_memory=True)
 
 

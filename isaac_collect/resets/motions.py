@@ -1,6 +1,7 @@
 """Reference motions: rows of a file, or of the env, in the layout of the observation group that they belong to."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from isaac_collect.tensors import Key, dotted
 
 
 def from_env(env: Any, rows: int, width: int) -> Tensor:
-    task = getattr(env, "unwrapped", None)
+    task: Any = getattr(env, "unwrapped", None)
     if not hasattr(task := getattr(task, "unwrapped", task), "collect_reference_motions"):
         raise UsageError("The env has no collect_reference_motions(n). Give a file of frames, with motions=<path>.")
     state = np.random.get_state()  # Isaac Lab draws the times with numpy, and its resets do too.
@@ -36,22 +37,18 @@ def from_env(env: Any, rows: int, width: int) -> Tensor:
 def read_clips(sources: Any, fields: Any, clips: str | None) -> list[tuple[Table, Tensor]]:
     """For each source its frames, and the clip of each. A list of paths is several sources."""
     are_paths = isinstance(sources, list | tuple) and all(isinstance(x, str | os.PathLike) for x in sources)
-    found = []
-    for source in sources if are_paths and sources else [sources]:
-        table, _ = load(source, "all", None, names_in(fields, clips))
-        labels = torch.zeros(len(table), dtype=torch.int64)
-        if clips and len(table):
-            column = table.columns.get(key := find_columns(table, clips)[0], ())
-            labels = torch.as_tensor(np.unique(np.asarray(column), return_inverse=True)[1]).reshape(len(table), -1)[
-                :, 0
-            ]
-        frames = select_fields(table, fields) if len(table) else table
-        if clips and fields is None and len(table):
-            frames.numbers.pop(key, None)
-            frames.objects.pop(key, None)
-        frames.check()
-        found.append((frames, labels))
-    return found
+    return [_read(source, fields, clips) for source in (sources if are_paths and sources else [sources])]
+
+
+def _read(source: Any, fields: Any, clips: str | None) -> tuple[Table, Tensor]:
+    table, _ = load(source, "all", None, names_in(fields, clips))
+    table.check()
+    frames, labels = select_fields(table, fields), np.zeros(len(table))
+    if clips:
+        labels = np.asarray(table.columns[key := find_columns(table, clips)[0]]).reshape(len(table), -1)[:, 0]
+        for columns in (frames.numbers, frames.objects) if fields is None else ():
+            columns.pop(key, None)
+    return frames, torch.as_tensor(np.unique(labels, return_inverse=True)[1])
 
 
 def from_clips(clips: Sequence[tuple[Table, Tensor]], terms: Mapping[Key, Field], stride: int | None) -> Tensor:
@@ -59,13 +56,21 @@ def from_clips(clips: Sequence[tuple[Table, Tensor]], terms: Mapping[Key, Field]
     parts = []
     for table, labels in clips:
         frames = _as_observations(table, terms)
-        if stride:
-            run = torch.cat([labels[:1] * 0, (labels[1:] != labels[:-1]).cumsum(0)])
-            frames = torch.cat([frames[:-stride], frames[stride:]], 1)[run[:-stride] == run[stride:]]
-        if not len(frames):
-            raise UsageError(f"{table.origin} has no clip of more than {stride} frames. Give longer ones.")
-        parts.append(frames)
+        parts.append(_pairs(frames, labels, stride, table.origin) if stride else frames)
     return torch.cat(parts)
+
+
+def _pairs(frames: Tensor, labels: Tensor, stride: int, origin: str) -> Tensor:
+    _, clip, lengths = labels.unique_consecutive(return_inverse=True, return_counts=True)
+    if (is_short := lengths[clip] <= stride).all():
+        raise UsageError(f"{origin} has no clip of more than {stride} frames. Give longer ones.")
+    if is_short.any():
+        warnings.warn(
+            f"{origin}: the clip that starts in row {int(is_short.nonzero()[0])} is too short for a transition, and is "
+            "left out. Check the spelling of its name.",
+            stacklevel=2,
+        )
+    return torch.cat([frames[:-stride], frames[stride:]], 1)[clip[:-stride] == clip[stride:]]
 
 
 def _as_observations(table: Table, terms: Mapping[Key, Field]) -> Tensor:

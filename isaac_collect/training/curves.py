@@ -15,6 +15,8 @@ def save_curves(folder: RunFolder) -> None:
     scored = [line for line in lines if line["episode_return"] is not None]
     curve.plot([line["steps"] for line in scored], [line["episode_return"] for line in scored])
     curve.set(xlabel="env steps", ylabel="episode return", title="Learning curve")
+    if not scored:
+        curve.set(xticks=[], yticks=[], title="No whole episode has ended yet")
     names = sorted({name for line in lines for name in line if name.startswith("seconds/")})
     totals = [sum(line.get(name, 0.0) for line in lines) for name in names]
     split.barh([name.removeprefix("seconds/") for name in names], totals)

@@ -52,7 +52,7 @@ class Reporter:
         self._bar = tqdm(
             total=config.iterations, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
         )
-        self._reward, self._terms_shown_at = "-", time.monotonic()
+        self._reward, self._terms_shown_at = "(no episode yet)", time.monotonic()
         self._terms: dict[str, float] = {}
 
     def write(self, metrics: dict[str, Any]) -> None:
@@ -64,12 +64,13 @@ class Reporter:
             f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False
         )
         self._bar.update(metrics["iteration"] - self._bar.n)
+        self._terms |= {name: x for name, x in metrics.items() if "loss" in name and not name.startswith("env/")}
         self._terms |= {name.removeprefix("env/"): x for name, x in metrics.items() if name.startswith("env/")}
         if time.monotonic() > self._terms_shown_at + _SECONDS_BETWEEN_TABLES:
             self._show_terms()
 
     def _show_terms(self) -> None:
-        """The latest value of each of the task's reward terms and other logs."""
+        """The latest value of each loss, and of the task's reward terms and other logs."""
         if self._terms:
             width = max(map(len, self._terms))
             lines = [f"  {name:<{width}} {value:10.4g}" for name, value in self._terms.items()]
