@@ -18,7 +18,7 @@ UNCLIPPED = {"use_clipped_value_loss": False}
 # case: the task, env steps, seeds, and each contender's settings
 CASES = {
     "values": ("Hopper-v5", 400_000, 5, {"off": {}, "on": {"normalize_value": True}, "off, unclipped": UNCLIPPED}),
-    "ant": ("Ant-v5", 2_000_000, 1, dict.fromkeys(("ours", "rsl_rl"), UNCLIPPED)),
+    "ant": ("Ant-v5", 1_600_000, 1, dict.fromkeys(("ours", "rsl_rl"), UNCLIPPED)),
 }
 NUM_ENVS = 64
 

@@ -49,14 +49,19 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def rows_per_pass(device: torch.device, row_size: int, image_bytes: int = 0) -> int:
+USUAL_ACTIVATIONS = 1024  # numbers for each sample
+
+
+def rows_per_pass(
+    device: torch.device, row_size: int, image_bytes: int = 0, activations: int = USUAL_ACTIVATIONS
+) -> int:
     """How many samples go through a network at once: enough to fill the device, few enough to bound memory.
 
     `image_bytes` is the size of the batch's images. A CNN's pass takes ten times its input, so it is kept small beside.
     """
     most, fewest = (2**22, 2**18) if device.type == "cpu" else (2**28, 2**23)
     values = min(most, max(fewest, image_bytes // 256)) if image_bytes else most
-    return max(1, values // max(row_size, 1024))
+    return max(1, values // max(row_size, activations))
 
 
 def mix_seed(name: str, seed: int) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from isaac_collect.devices import rows_per_pass
+from isaac_collect.devices import USUAL_ACTIVATIONS, rows_per_pass
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import Follower
@@ -20,6 +20,14 @@ def sequence_length_for(num_steps: int, wanted: int | None) -> int:
             f"sequence_length={wanted} does not divide the rollout's {num_steps} steps. Pick one that does."
         )
     return min(wanted or num_steps, num_steps)
+
+
+def _activations(networks: Mapping[str, Network]) -> int:
+    """Narrow MLPs can take more samples in a pass, and so need fewer ops. Each unit costs about four numbers."""
+    if any(network.has_user_code or network.recurrent or network.image_keys for network in networks.values()):
+        return USUAL_ACTIVATIONS
+    layers = {x for network in networks.values() for x in network.modules() if isinstance(x, nn.Linear)}
+    return min(USUAL_ACTIVATIONS, 4 * sum(layer.out_features for layer in layers))
 
 
 class Minibatch:
@@ -124,7 +132,7 @@ class Minibatches:
             # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
             row_size = max(network.input_size for network in networks.values()) * steps_per_unit
             image_bytes = shape.numel() * max(network.image_bytes for network in networks.values())
-            self.passes = math.ceil(size / rows_per_pass(device, row_size, image_bytes))
+            self.passes = math.ceil(size / rows_per_pass(device, row_size, image_bytes, _activations(networks)))
         self.size = size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
         position = (

@@ -219,9 +219,8 @@ class BuiltinNetwork(Network):
     def _add_mlp(self, width: int) -> None:
         config = self.config
         sizes = width, config.hidden_dims if self.stem is None else (), self.output_dim
-        self.mlp: Any = ResidualMLP(*sizes) if config.residual else mlp(*sizes, config.activation)
-        if config.rnn and config.rnn_layer_norm:
-            self.mlp.insert(0, nn.LayerNorm(width))
+        layers: Any = ResidualMLP(*sizes) if config.residual else mlp(*sizes, config.activation)
+        self.mlp: Any = nn.Sequential(nn.LayerNorm(width), *layers) if config.rnn and config.rnn_layer_norm else layers
         if self.distribution is not None:
             self.distribution.initialise([x for x in self.mlp.modules() if isinstance(x, nn.Linear)][-1])
 
