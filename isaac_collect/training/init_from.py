@@ -43,6 +43,7 @@ class OurCheckpoint:
         weights = self._checkpoint["policy"] | {"version": torch.zeros((), dtype=torch.int64)}
         if not self._has_critic or policy.critic is None:
             weights = {name: x for name, x in weights.items() if not name.startswith(_CRITICS)}
+            # A new critic that shares the actor's layers must not overwrite them with its untrained ones.
             shared = {x.data_ptr(): name for name, x in policy.actor.state_dict(prefix="actor.").items()}
             own = {name: x for name, x in policy.state_dict().items() if name.startswith(_CRITICS)}
             weights |= {name: weights.get(shared.get(x.data_ptr()), x) for name, x in own.items()}

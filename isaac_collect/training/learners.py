@@ -41,11 +41,12 @@ def family_of(algorithm: str) -> str | None:
 def learner_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
     """By section. A class that derives from PPO also gets `ppo.*`, and likewise for the other algorithms."""
     own = section_of(config.algorithm)
-    sections: dict[str, Any] = {own: {}} | (
-        {"amp": config.amp} if config.uses_amp else {}
-    )  # It scales the task's reward.
+    sections: dict[str, Any] = {own: {}}
+    if config.uses_amp:  # First of the reward models, since it scales the task's reward and should not scale theirs.
+        sections["amp"] = config.amp
     sections |= {section_of(name): {} for name in config.reward_models} | config.learners
     if family := family_of(config.algorithm):
+        # Options that are off are not passed, since a subclass may have an argument of such a name.
         unset = [name for name in PPOConfig.OPTIONS if getattr(config, family).get(name) == getattr(PPOConfig, name)]
         sections[own] = {name: x for name, x in getattr(config, family).items() if name not in unset} | sections[own]
     if family == "ppo" and (rnd := sections[own].pop("rnd_cfg", None)) is not None:
@@ -80,9 +81,8 @@ def check_learners(config: TrainConfig) -> None:
 
 def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, seed: int, teacher: Any) -> dict[str, Any]:
     learners, own = {}, section_of(config.algorithm)
-    kinds: dict[str, Any] = {"rnd": RND, "amp": AMP} | {
-        section_of(name): learner_class(name) for name in (config.algorithm, *config.reward_models)
-    }
+    kinds: dict[str, Any] = {"rnd": RND, "amp": AMP}
+    kinds |= {section_of(name): learner_class(name) for name in (config.algorithm, *config.reward_models)}
     for section, given in learner_settings(config).items():
         kind = kinds[section]
         settings = {"execution": config.execution, "compile": config.compile, "seed": seed} | given

@@ -11,9 +11,13 @@ from isaac_collect.training import trust
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.init_from import open_weights
 
-ACTOR_ONLY = {"critic": False, "rsl_rl_algorithm": None} | dict.fromkeys(
-    ("share_cnn", "share_trunk", "auxiliary_value"), False
-)
+ACTOR_ONLY = {
+    "critic": False,
+    "share_cnn": False,
+    "share_trunk": False,
+    "auxiliary_value": False,
+    "rsl_rl_algorithm": None,
+}
 
 log = logging.getLogger("isaac_collect")
 

@@ -49,7 +49,8 @@ class Trainer:
             base.load_into(self.policy)
             base.load_into_env(env)
             log.info("The weights are from %s.", config.init_from)
-            if config.ppo.get("normalize_value") and not has_normalized_values(self.policy.state_dict()):
+            wants_scale = self.policy.critic is not None and config.ppo.get("normalize_value")
+            if wants_scale and not has_normalized_values(self.policy.state_dict()):
                 log.warning("These weights come without normalised values, so the critic must learn its scale anew.")
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.collector.timer.enabled = True
@@ -71,9 +72,8 @@ class Trainer:
         states = base.learner_states() if isinstance(base, OurCheckpoint) else {}
         for name, learner in self.learners.items():
             if hasattr(learner, "take_over"):
-                learner.take_over(
-                    next(iter(states.values()), {}) if learner is self.algorithm else states.get(name, {})
-                )
+                section = next(iter(states), name) if learner is self.algorithm else name  # Its class may be another.
+                learner.take_over(states.get(section, {}))
 
     def _check_values_stay_normalized(self) -> None:
         if self.config.ppo.get("normalize_value") is False and has_normalized_values(self.policy.state_dict()):
