@@ -73,7 +73,8 @@ evidence: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready
 	$(BIN)/python -m benchmarks.hard_starts
 	$(ISAAC) -m benchmarks.sim_to_real isaac
 	$(BIN)/python -m benchmarks.sim_to_real mirror rnd
-	$(BIN)/python -m benchmarks.sac hopper --libraries ours rsl_rl ppo
+	$(BIN)/python -m benchmarks.sac hopper
+	$(BIN)/python -m benchmarks.sac hopper --libraries ppo --seeds 0
 	PYTHONPATH=.venv/rsl_rl/6.1.0 $(ISAAC) -m benchmarks.sac cartpole
 	$(BIN)/python -m benchmarks.sac report
 	$(ISAAC) -m benchmarks.rl_games learning

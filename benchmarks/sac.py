@@ -33,6 +33,7 @@ CASES = {
     "hopper": ("Hopper-v5", 32, 300_000, SMALL | RATES | {"num_warmup_transitions": 5000, "gamma": 0.99}),
 }
 PPO_STEPS, PPO_ENVS = 1_000_000, 64  # as in benchmarks.learning
+PPO_RETURN = 1978  # its mean final return on Hopper there, over 15 seeds
 
 
 def update(compile, sizes):
@@ -93,31 +94,21 @@ def learn(case, library, seed):
     (RESULTS / f"sac-{case}_{library}_{seed}.json").write_text(json.dumps(curve))
 
 
+def first_reaching(curve, target):
+    reached = curve[curve[:, 2] >= target]
+    return "{:,.0f} steps, {:.0f} s".format(*reached[0]) if len(reached) else "not reached"
+
+
 def report():
     rows = []
     for case in CASES:
-        files = {library: sorted(RESULTS.glob(f"sac-{case}_{library}_*")) for library in ("ppo", "rsl_rl", "ours")}
-        runs = {library: np.array([json.loads(f.read_text()) for f in own]) for library, own in files.items() if own}
-        finals = {library: own[:, -own.shape[1] // 10 :, 2].mean(1) for library, own in runs.items()}
-        for library, own in runs.items():
-            mean = own.mean(0)
-            reached = mean[mean[:, 2] >= finals["ppo"].mean()] if "ppo" in finals else []
-            cells = [", ".join(f"{x:.4g}" for x in finals[library]), f"{mean[:, 2].mean():.4g}", f"{mean[-1, 1]:.0f}"]
-            rows.append(
-                [
-                    case,
-                    library,
-                    f"{mean[-1, 0]:,.0f}",
-                    *cells,
-                    "{:,.0f} steps, {:.0f} s".format(*reached[0]) if len(reached) else "-",
-                ]
-            )
-    print(
-        table(
-            ["Task", "", "Env steps", "Return, last tenth", "Return, whole run", "Seconds", "At PPO's final return"],
-            rows,
-        )
-    )
+        for library in ("ppo", "rsl_rl", "ours"):
+            for file in sorted(RESULTS.glob(f"sac-{case}_{library}_*")):
+                curve = np.array(json.loads(file.read_text()))
+                cells = f"{curve[-len(curve) // 10 :, 2].mean():.4g}", f"{curve[-1, 1]:.0f}"
+                reached = first_reaching(curve, PPO_RETURN) if case == "hopper" else ""
+                rows.append([case, library, file.stem.rpartition("_")[2], *cells, reached])
+    print(table(["Task", "", "Seed", "Return, last tenth", "Seconds", f"First at {PPO_RETURN}"], rows))
 
 
 if __name__ == "__main__":
