@@ -97,7 +97,12 @@ def animation():
     from PIL import Image
 
     env = gymnasium.make(
-        "Ant-v5", include_cfrc_ext_in_observation=False, render_mode="rgb_array", width=240, height=180
+        "Ant-v5",
+        include_cfrc_ext_in_observation=False,
+        render_mode="rgb_array",
+        camera_name="track",
+        width=240,
+        height=180,
     )
     policy = ic.ActorCritic(SameStep("Ant-v5", 2, 0), BOTH["hidden_dims"], normalize_obs=True)
     policy.load_state_dict(torch.load(RESULTS / "ant.pt"))
@@ -105,6 +110,7 @@ def animation():
     for step in range(80):
         obs, *_, info = env.step(policy.actor.step(torch.tensor(obs)[None].float(), None)[0][0].clamp(-1, 1).numpy())
         frames += [Image.fromarray(env.render()).quantize(32)] if step >= 30 else []
+    env.close()
     frames[0].save(FIGURES / "ant.gif", save_all=True, append_images=frames[1:], duration=50, loop=0, optimize=True)
     print(f"It went {info['x_position']:.1f} m in 4 s.")
 
