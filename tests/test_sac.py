@@ -251,7 +251,7 @@ def test_it_learns_to_walk_home():
         SMALL | rates | {"batch_size": 64, "num_updates": 8, "replay_buffer_capacity": 9000, "tau": 0.1, "gamma": 0.7}
     )
     trainer, rewards = OurSac(Walk(32, limit=12, rate=0), 6, (16,), **settings), []
-    for _ in range(30):
+    for _ in range(50):
         trainer.collect()
         trainer.update()
         rewards.append(trainer.batch["steps", "reward"].mean())

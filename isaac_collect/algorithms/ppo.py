@@ -249,9 +249,8 @@ class PPO(ValueLearner):
         self._entropy_coef.copy_(state["entropy_coef"])
         if self._critic:
             self._critic.load_state_dict(state["critic"] | {"generator": state["generator"]})
-            self._critic.learning_rate = (
-                self._critic.config.learning_rate
-            )  # No schedule of its own depends on the past.
+            # Its rate never adapts, so the configured one is right, also if the user has changed it.
+            self._critic.learning_rate = self._critic.config.learning_rate
         if self._symmetry:
             self._symmetry.load_state_dict(state.get("memory", {}))
 

@@ -375,10 +375,10 @@ def test_play_without_a_display_serves_visers_page(tmp_path, monkeypatch, capsys
     pages, stop = [], viser.ViserServer.stop
 
     def fetch_and_stop(server):
-        with closing(HTTPConnection(server.get_host(), server.get_port())) as connection:
-            connection.request("GET", "/")
-            pages.append((server.get_host(), connection.getresponse().status))
-        monkeypatch.setattr(viser.ViserServer, "stop", stop)
+        if not pages:  # Viser calls this once more at exit.
+            with closing(HTTPConnection(server.get_host(), server.get_port())) as connection:
+                connection.request("GET", "/")
+                pages.append((server.get_host(), connection.getresponse().status))
         stop(server)
 
     monkeypatch.setattr(viser.ViserServer, "stop", fetch_and_stop)
