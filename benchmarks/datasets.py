@@ -32,7 +32,7 @@ if __name__ == "__main__":
         name: statistics.median(a / b for a, b in zip(own[1:], times["none"][1:])) for name, own in times.items()
     }
     lines = [[name, f"{1e3 * statistics.median(times[name]):.0f}", f"{slowdown[name] - 1:+.0%}"] for name in times]
-    print(hardware(), table(["Order, a million rows", "Window, ms", "Against none"], lines), sep="\n\n")
+    print(hardware(), table(["Order, a million rows", "Rollout, ms", "Against none"], lines), sep="\n\n")
 
     lines = []
     with tempfile.TemporaryDirectory() as folder:

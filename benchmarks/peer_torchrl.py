@@ -66,7 +66,7 @@ class TorchRLTrainer:
                 states, features = [f"{role}_{name}" for name in ("hc" if rnn == "lstm" else "h")], f"{role}_features"
                 keys = {"in_keys": ["observation", *states], "out_keys": [features, *(("next", s) for s in states)]}
                 networks[role].append((LSTMModule if rnn == "lstm" else GRUModule)(w.obs, rnn_hidden_dim, **keys))
-                if role == "actor":  # The critic starts each window from zeros, which is cheaper than exact.
+                if role == "actor":  # The critic starts each rollout from zeros, which is cheaper than exact.
                     wrapped.append_transform(networks[role][0].make_tensordict_primer())
             networks[role].append(TensorDictModule(head, [features], out_keys))
         sampler = ProbabilisticTensorDictModule(
@@ -76,7 +76,7 @@ class TorchRLTrainer:
         self.critic = TensorDictSequential(*networks["critic"]).to(device)
         wrapped._torchrl_native_autoreset = True  # as its Isaac Lab wrapper does with native_autoreset=True
         tuned = {"track_traj_ids": False, "return_same_td": True, "compact_obs": True}
-        self.windows = iter(Collector(wrapped, self.actor, frames_per_batch=w.envs * steps, total_frames=-1, **tuned))
+        self.rollouts = iter(Collector(wrapped, self.actor, frames_per_batch=w.envs * steps, total_frames=-1, **tuned))
         self.gae = GAE(
             gamma=0.99,
             lmbda=0.95,
@@ -92,7 +92,7 @@ class TorchRLTrainer:
         self.optimizer = torch.optim.Adam(self.loss.parameters(), 1e-3, fused=device.type == "cuda")
 
     def collect(self):
-        self.collected = next(self.windows)
+        self.collected = next(self.rollouts)
         with torch.no_grad(), set_recurrent_mode(True):
             self.batch = self.gae(self.collected.copy())
 

@@ -5,9 +5,8 @@ import statistics
 import warnings
 
 import torch
-from matplotlib.figure import Figure
 
-from benchmarks.measure import DEVICE, FIGURES, hardware, peak_bytes, seconds, spread, table, use_tf32
+from benchmarks.measure import DEVICE, hardware, peak_bytes, seconds, spread, table, use_tf32
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.peer_torchrl import TorchRLTrainer
@@ -46,35 +45,16 @@ def measure(name, contenders, rounds, rate):
     for _ in range(1 + (rounds or (15 if w.envs <= 256 else 4))):
         for label, trainer in trainers.items():
             runs[label].append(iteration(trainer))
-    rows, speedups = [], {}
+    rows = []
     for label, trainer in trainers.items():
         collect, whole = zip(*runs[label][1:])
-        speedups[label] = statistics.median(theirs[1] / own for theirs, own in zip(runs["rsl_rl"][1:], whole))
+        speedup = statistics.median(theirs[1] / own for theirs, own in zip(runs["rsl_rl"][1:], whole))
         stored, peak = trainer.batch_bytes(), peak_bytes(lambda trainer=trainer: iteration(trainer))
-        cells = [spread(collect, 1e3), spread(whole, 1e3), f"{speedups[label]:.2f}", f"{warm_up[label]:.0f}"]
+        cells = [spread(collect, 1e3), spread(whole, 1e3), f"{speedup:.2f}", f"{warm_up[label]:.0f}"]
         rows.append([label, *cells, f"{stored / 2**20:.1f}", f"{peak / 2**20:.0f}"])
     print(f"**{name}**, matmul floor {1e3 * w.iteration_flops() / rate:.0f} ms\n")
     header = ["", "Collect, ms", "Iteration, ms", "Speed-up", "Warm-up, s", "Batch, MiB", "Peak above it, MiB"]
     print(table(header, rows), flush=True)
-    return speedups
-
-
-def draw(speedups):
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes = figure.subplots()
-    for position, (label, colour) in enumerate(zip(CONTENDERS, ("#777", "#bbb", "#7fb2e0", "#1f66a8"))):
-        places = [i + 0.2 * position - 0.3 for i in range(len(speedups))]
-        axes.bar_label(
-            axes.bar(places, [s[label] for s in speedups.values()], 0.2, label=label, color=colour), fmt="%.1f"
-        )
-    axes.set(
-        xticks=range(len(speedups)), xticklabels=list(speedups), ylabel="iterations per second,\nrelative to rsl_rl"
-    )
-    axes.set_title(hardware().split(";")[0], fontsize=9)
-    axes.margins(y=0.15)
-    axes.legend()
-    FIGURES.mkdir(exist_ok=True)
-    figure.savefig(FIGURES / "speed.png", dpi=110)
 
 
 if __name__ == "__main__":
@@ -89,6 +69,5 @@ if __name__ == "__main__":
     rate = 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(8))
     print(f"{hardware()}; fp32 matmul at {rate / 1e9:.0f} GFLOP/s\n")
     contenders = CONTENDERS | {label: OPTIONAL[label] for label in args.also}
-    results = {name: measure(name, contenders, args.rounds, rate) for name in args.workloads}
-    if list(results) == list(WORKLOADS):
-        draw(results)
+    for name in args.workloads:
+        measure(name, contenders, args.rounds, rate)

@@ -31,7 +31,7 @@ def largest_output(params: Tensor) -> Tensor:
 
 
 class Health:
-    _not_captured = ("_sick_windows", "_reports", "dropped_steps")
+    _not_captured = ("_sick_rollouts", "_reports", "dropped_steps")
 
     def __init__(self, env: Env, read: Iterable[Key], nonfinite: str) -> None:
         check_choice("nonfinite", nonfinite, NONFINITE)
@@ -41,7 +41,7 @@ class Health:
         self._clean = torch.ones(len(self._checked), env.num_envs, dtype=torch.bool, device=env.device)
         self._zero = torch.zeros((), device=env.device)
         self._fatal = nonfinite == "raise"
-        self._sick_windows = self._reports = 0
+        self._sick_rollouts = self._reports = 0
 
     def screen(self, obs: Leaves, into: Leaves) -> list[Tensor]:
         """Copy the observation with broken rows zeroed. Returns, for each of `keys`, which envs are finite."""
@@ -110,10 +110,10 @@ class Health:
 
     def review(self, summary: list[int], dropped_steps: int, total_steps: int, output: int) -> None:
         self.dropped_steps = dropped_steps
-        self._sick_windows = self._sick_windows + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
+        self._sick_rollouts = self._sick_rollouts + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
         if not (found := self.explain(summary, output)):
             return
-        if self._sick_windows >= _LASTING_ROLLOUTS:
+        if self._sick_rollouts >= _LASTING_ROLLOUTS:
             raise NonFiniteError(
                 f"NaN or infinity in the {found}. More than {_LASTING_SHARE:.0%} of the steps were lost in each of the "
                 f"last {_LASTING_ROLLOUTS} rollouts. Make the task reset envs that blow up, or clip that observation."
