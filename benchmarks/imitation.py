@@ -75,7 +75,7 @@ def train(seed, iterations, *words):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--iterations", type=int, default=150)
+    parser.add_argument("--iterations", type=int, default=400)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
     runs = {f"AMP, seed {seed}": train(seed, args.iterations) for seed in args.seeds}
