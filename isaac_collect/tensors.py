@@ -60,6 +60,16 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, x, 0.0).sum() / mask.sum().clamp(min=1)
 
 
+def squared_error(x: Tensor, target: Tensor) -> Tensor:
+    """`(x - target) ** 2`, as one kernel in each direction. `target` broadcasts to `x`."""
+    return torch.nn.functional.mse_loss(x, target.expand_as(x), reduction="none")
+
+
+def at_least(x: Tensor, floor: Tensor) -> Tensor:
+    """`torch.maximum` for a `floor` without a gradient, in a third of the kernels."""
+    return torch.where(floor > x, floor, x)
+
+
 def copy_into(targets: Mapping[Any, Tensor], sources: Mapping[Any, Tensor]) -> None:
     for key, target in targets.items():
         target.copy_(sources[key])

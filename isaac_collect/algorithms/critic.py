@@ -14,7 +14,7 @@ from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.schedules import linear_rate
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import copy_into
+from isaac_collect.tensors import at_least, copy_into, squared_error
 
 _FROM_PPO = [name for name in CriticConfig.__dataclass_fields__ if name != "schedule"]
 
@@ -44,10 +44,11 @@ class ValueLearner(Learner):
         value_target, old_value = minibatch.value_target, minibatch.old_value
         if normalizer is not None:
             value, value_target, old_value = (x / normalizer.std for x in (value, value_target, old_value))
-        error = (value - value_target).square()
+        error = squared_error(value, value_target)
         if not self.config.use_clipped_value_loss:
             return error
-        return torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - value_target).square())
+        clipped = value.detach().clamp(old_value - clip, old_value + clip)  # Where it differs, it has no gradient.
+        return at_least(error, squared_error(clipped, value_target))
 
     def _before_graphs(self, batch: TensorDict) -> None:
         if (config := self.config).schedule == "linear":

@@ -21,6 +21,7 @@ from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.schedules import RlGamesSchedule, RslRlSchedule, Schedule
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.network import Network
+from isaac_collect.tensors import at_least
 
 _SOFT_BOUND = 1.1
 
@@ -117,17 +118,19 @@ class PPO(ValueLearner):
         terms["entropy"] = distribution.entropy(params)
         total = terms["surrogate_loss"]
         if "value_loss" in terms:
-            total = total + config.value_loss_coef * terms["value_loss"]
+            total = total.add(terms["value_loss"], alpha=config.value_loss_coef)
         if config.bounds_loss_coef:
             excess = (distribution.mode(params).abs() - _SOFT_BOUND).relu()
             terms["bounds_loss"] = excess.square().flatten(ratio.dim()).sum(-1)
             total = total + config.bounds_loss_coef * terms["bounds_loss"]
-        loss = minibatch.mean(total - self._entropy_coef * terms["entropy"])
+        loss = minibatch.mean(total.addcmul(self._entropy_coef, terms["entropy"], value=-1))
 
         with torch.no_grad():
             ratio_error = (ratio - 1).abs()
-            terms |= self._divergences(minibatch, params) | {"clip_fraction": ratio_error > config.clip_param}
-            statistics = minibatch.means(**terms) | {"first_ratio_error": ratio_error.max()}
+            worst = {"first_ratio_error": ratio_error.max()}
+            terms |= self._divergences(minibatch, params)
+            terms["clip_fraction"] = ratio_error.gt_(config.clip_param)
+            statistics = minibatch.means(**terms) | worst
         if self._symmetry is None or copies is None:
             return loss, statistics
         mirror_loss, more = self._symmetry.loss(minibatch, params, copies)
@@ -135,10 +138,13 @@ class PPO(ValueLearner):
 
     def _errors(self, minibatch: Minibatch, action: Tensor, outputs: dict[str, Tensor]) -> tuple[Statistics, Tensor]:
         """For each sample: the clipped surrogate and the values' squared error, and the probability ratio."""
-        advantage, clip = minibatch.advantage, self.config.clip_param
+        cost = -minibatch.advantage
+        clip = self.config.clip_param
         log_prob = self.policy.actor.distribution.log_prob(outputs["actor"], action)
-        ratio = torch.where(minibatch.valid, log_prob - minibatch.old_log_prob, 0.0).exp()
-        terms = {"surrogate_loss": -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip))}
+        old_log_prob = minibatch.old_log_prob
+        ratio = (torch.where(minibatch.valid, log_prob, old_log_prob) - old_log_prob).exp()
+        clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # Where it differs, it has no gradient.
+        terms = {"surrogate_loss": at_least(cost * ratio, cost * clipped)}
         not_ours = ("actor", "critic") if self._critic else ("actor",)
         if errors := [
             self._value_error(minibatch, x.squeeze(-1)) for role, x in outputs.items() if role not in not_ours

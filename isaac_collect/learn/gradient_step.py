@@ -10,6 +10,7 @@ from isaac_collect.errors import UsageError
 from isaac_collect.graphs.compiler import compiled
 from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.learn.schedules import Schedule
+from isaac_collect.tensors import finite
 
 Statistics = dict[str, Tensor]
 Loss = Callable[[], tuple[Tensor, Statistics]]
@@ -37,12 +38,12 @@ class GradientStep:
         self.index = torch.zeros(1, dtype=torch.int64, device=device)  # of the step, within the update
         self._names: list[str] = []
         self._history = torch.zeros(steps, passes, MOST_STATISTICS, device=device)
-        self._totals = torch.zeros(2, device=device)  # of the finite gradients: their norms, and their count
+        self._norms = torch.zeros(steps, device=device)  # of the gradients
+        self._one = torch.ones((), device=device)  # Autograd would launch a kernel to make it.
         self._compute_delta = compiled(self._delta, compile)
 
     def begin(self) -> None:
         self.index.zero_()
-        self._totals.zero_()
 
     def backward(self, passes: Iterable[Loss]) -> None:
         """The gradients and the statistics of the passes add up."""
@@ -50,7 +51,9 @@ class GradientStep:
         for compute in passes:
             with torch.enable_grad(), self._precision():
                 loss, statistics = _checked(compute())
-            grads = torch.autograd.grad(loss, self.optimizer.parameters, allow_unused=True, materialize_grads=True)
+            grads = torch.autograd.grad(
+                loss, self.optimizer.parameters, self._one.view_as(loss), materialize_grads=True
+            )
             parts = [grad.reshape(-1) for grad in grads]
             if self._schedule:
                 if self._schedule.statistic not in statistics:
@@ -64,7 +67,7 @@ class GradientStep:
             self._names = list(statistics)
             rows.append(torch.stack([x.detach().reshape(()) for x in statistics.values()]).float())
         table = torch.stack(rows) if len(rows) > 1 else rows[0].unsqueeze(0)
-        self._history[..., : len(self._names)].index_copy_(0, self.index % self.steps, table.unsqueeze(0))
+        self._history[..., : len(self._names)].index_copy_(0, self.index, table.unsqueeze(0))
 
     def apply(self) -> None:
         if self._world_size > 1:
@@ -76,11 +79,11 @@ class GradientStep:
         optimizer, schedule = self.optimizer, self._schedule
         if schedule:
             schedule.before_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
-        norm, is_finite = optimizer.compute_delta(self.shared[: optimizer.size])
+        norm = optimizer.compute_delta(self.shared[: optimizer.size])
         if schedule:
             schedule.after_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
-        self._totals += torch.stack([norm.nan_to_num(0.0, 0.0, 0.0), is_finite])
-        self.index += 1
+        self._norms.index_copy_(0, self.index, norm.unsqueeze(0))
+        self.index.add_(1).remainder_(self.steps)
 
     def _precision(self) -> AbstractContextManager:
         if not self._mixed_precision:
@@ -94,8 +97,8 @@ class GradientStep:
 
     def means(self) -> Statistics:
         """Over the last update. `grad_norm` is from before clipping, and NaN if every step was skipped."""
-        norms, taken = self._totals.unbind()
-        own = {"grad_norm": norms / taken, "skipped_updates": self.steps - taken}
+        taken = (self._norms < torch.inf).sum(dtype=torch.float32)
+        own = {"grad_norm": finite(self._norms).sum() / taken, "skipped_updates": self.steps - taken}
         return dict(zip(self._names, self._history.sum(1).mean(0).unbind())) | own
 
 

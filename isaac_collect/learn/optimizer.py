@@ -48,6 +48,9 @@ class FlatOptimizer:
         # Of shape [1], since Dynamo takes a 0-d float64 tensor on a CPU for a Python number, and drops writes to it.
         self._step = torch.zeros(1, dtype=torch.float64, device=self.device)
         self.learning_rate = torch.full((1,), learning_rate, dtype=torch.float64, device=self.device)
+        self._betas = torch.tensor(_BETAS, dtype=torch.float64, device=self.device)
+        self._shares = (1 - self._betas).float()  # of a new gradient, in the two moments
+        self._zero = torch.zeros((), device=self.device)
         self.bind()
 
     def bind(self) -> None:
@@ -60,34 +63,44 @@ class FlatOptimizer:
                 "The policy's trainable parameters have changed in shape, dtype or device. Build a new PPO or learner."
             )
 
-    def compute_delta(self, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """Work out the step. Returns the norm of `grad`, and whether it is finite: if not, the step is skipped."""
-        parts = grad.split(self._group_sizes)
-        norms = torch.stack([torch.linalg.vector_norm(part) for part in parts])
-        norm = torch.linalg.vector_norm(norms)
-        is_finite = norm < torch.inf
-        if self._max_grad_norm is not None:
-            scales = (self._max_grad_norm / (norms + 1e-6)).clamp(max=1.0)
-            grad = torch.cat([part * scale for part, scale in zip(parts, scales.unbind())])
+    def compute_delta(self, grad: Tensor) -> Tensor:
+        """Work out the step. Returns the gradient's norm: if that is not finite, the step is skipped."""
+        grad, norm = self._clipped(grad)
+        is_taken = norm < torch.inf
         if self._weight_decay and self._kind != "adamw":
             grad = grad + self._decay()
-        grad, taken = grad.nan_to_num(0.0, 0.0, 0.0), is_finite.float()  # A skipped step leaves the moments alone.
-        self._step.add_(taken)
-        exp_avg, exp_avg_sq, step = self._exp_avg, self._exp_avg_sq, self._step[0].clamp(min=1)
-        if self._kind == "sgd":
-            direction = grad
-        elif self._kind == "rmsprop":
-            exp_avg_sq.lerp_(grad.square(), taken * (1 - _RMSPROP_ALPHA))
-            direction = grad / (exp_avg_sq.sqrt() + _EPSILON)
-        else:
-            exp_avg.lerp_(grad, taken * (1 - _BETAS[0]))
-            exp_avg_sq.lerp_(grad.square(), taken * (1 - _BETAS[1]))
-            denominator = (exp_avg_sq / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON
-            direction = exp_avg / denominator / (1 - _BETAS[0] ** step)
+        grad = torch.where(is_taken, grad, self._zero)
+        self._step.add_(is_taken)
+        rate = self.learning_rate[0] * is_taken
+        direction = self._direction(grad, is_taken)
         if self._kind == "adamw":
             direction = direction + self._decay()
-        self._delta.copy_(direction * (self.learning_rate[0] * taken))
-        return norm, is_finite
+        torch.mul(direction, rate, out=self._delta)
+        return norm
+
+    def _clipped(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Each group is clipped by its own norm. The norm returned is that of all, before clipping."""
+        parts = grad.split(self._group_sizes)
+        norms = torch.stack([torch.linalg.vector_norm(part) for part in parts])
+        if self._max_grad_norm is not None:
+            excess = ((norms + 1e-6) / self._max_grad_norm).clamp(min=1.0)
+            grad = torch.empty_like(grad)
+            for part, factor, clipped in zip(parts, excess.unbind(), grad.split(self._group_sizes)):
+                torch.div(part, factor, out=clipped)
+        return grad, torch.linalg.vector_norm(norms)
+
+    def _direction(self, grad: Tensor, is_taken: Tensor) -> Tensor:
+        """It moves the moments, unless the step is skipped."""
+        if self._kind == "sgd":
+            return grad
+        if self._kind == "rmsprop":
+            self._exp_avg_sq.lerp_(grad.square(), is_taken * (1 - _RMSPROP_ALPHA))
+            return grad / (self._exp_avg_sq.sqrt() + _EPSILON)
+        first_share, second_share = self._shares * is_taken
+        self._exp_avg.lerp_(grad, first_share)
+        self._exp_avg_sq.lerp_(grad.square(), second_share)
+        first_bias, second_bias = 1 - self._betas ** self._step.clamp(min=1)
+        return self._exp_avg / first_bias / ((self._exp_avg_sq / second_bias).sqrt() + _EPSILON)
 
     def _decay(self) -> Tensor:
         return self._weight_decay * torch.cat([p.reshape(-1) for p in self.parameters])

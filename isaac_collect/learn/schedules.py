@@ -24,16 +24,16 @@ class Schedule:
     def after_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
         pass
 
-    def _steered(self, rate: Tensor, value: Tensor, lowest: float, may_rise: Tensor) -> Tensor:
-        lower, higher = (rate / _FACTOR).clamp(min=lowest), (rate * _FACTOR).clamp(max=_HIGHEST_RATE)
-        too_small = (value < self.target / 2) & may_rise
-        return torch.where(value > 2 * self.target, lower, torch.where(too_small, higher, rate))
+    def _steer(self, rate: Tensor, lowest: float, too_large: Tensor, too_small: Tensor) -> None:
+        lower = (rate / _FACTOR).clamp(min=lowest)
+        higher = (rate * _FACTOR).clamp(max=_HIGHEST_RATE)
+        torch.where(too_large, lower, torch.where(too_small, higher, rate), out=rate)
 
 
 class RslRlSchedule(Schedule):
     def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
-        has_moved = (value > 0) & (index > 0)  # Before the first step, the statistic is only rounding.
-        rate.copy_(self._steered(rate, value, LOWEST_RATE, has_moved))
+        has_moved = value * index > 0  # Before the first step, the statistic is only rounding.
+        self._steer(rate, LOWEST_RATE, value > 2 * self.target, has_moved & (value < self.target / 2))
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,10 @@ class RlGamesSchedule(Schedule):
     total: Tensor
 
     def after_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
-        is_due, total = (index + 1) % self.interval == 0, self.total + value
-        rate.copy_(torch.where(is_due, self._steered(rate, total / self.interval, _LOWEST_IN_RL_GAMES, is_due), rate))
+        is_due = (index + 1) % self.interval == 0
+        total = self.total + value
+        mean = total / self.interval
+        self._steer(rate, _LOWEST_IN_RL_GAMES, is_due & (mean > 2 * self.target), is_due & (mean < self.target / 2))
         self.total.copy_(total.masked_fill(is_due, 0.0))
 
 

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from isaac_collect.tensors import masked_mean
+from isaac_collect.tensors import masked_mean, squared_error
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -67,6 +67,18 @@ class _SoftWalls(torch.autograd.Function):
         return torch.where(gradient * ctx.saved_tensors[0] >= 0, gradient, 0.0), None, None
 
 
+class _PassingClamp(torch.autograd.Function):
+    """A clamp that lets every gradient through. torch's own stops it at the bounds, from 2.14 on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
+
+
 class Gaussian(nn.Module):
     """`params` is the mean, followed by the standard deviation (or its log) if that depends on the state."""
 
@@ -97,13 +109,17 @@ class Gaussian(nn.Module):
         return self._split(params)[1]
 
     def keep_in_range(self) -> None:
-        """Beyond its bounds, the deviation would get no gradient ever again."""
+        """Otherwise the parameter would drift beyond its bounds, and take as long to come back."""
         if self.std_param is not None:
             self.std_param.clamp_(*self.bounds)
 
     def _std(self, raw: Tensor) -> Tensor:
-        is_learning = self.std_param is None and raw.requires_grad
-        raw = _SoftWalls.apply(raw, *self.bounds) if is_learning else raw.clamp(*self.bounds)
+        if not raw.requires_grad:
+            raw = raw.clamp(*self.bounds)
+        elif self.std_param is None:
+            raw = _SoftWalls.apply(raw, *self.bounds)
+        else:
+            raw = _PassingClamp.apply(raw, *self.bounds)
         return raw.exp() if self.log else raw
 
     def _split(self, params: Tensor, shared_std: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -124,8 +140,8 @@ class Gaussian(nn.Module):
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
         mean, std = self._split(params)
-        z = (action.reshape(mean.shape) - mean) / std
-        return -0.5 * z.square().sum(-1) - (std.log().sum(-1) + self.size * _HALF_LOG_TWO_PI)
+        distance = (squared_error(mean, action.reshape(mean.shape)) * std.pow(-2)).sum(-1)
+        return torch.sub(-self.size * _HALF_LOG_TWO_PI - std.log().sum(-1), distance, alpha=0.5)
 
     def entropy(self, params: Tensor) -> Tensor:
         return self._split(params)[1].log().sum(-1) + self.size * (0.5 + _HALF_LOG_TWO_PI)
@@ -133,7 +149,8 @@ class Gaussian(nn.Module):
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
         (old_mean, old_std), (mean, std) = self._split(old_params, old_shared_std), self._split(params)
         ratio = (old_std / std).square()
-        return 0.5 * (((old_mean - mean) / std).square().sum(-1) + (ratio - 1 - ratio.log()).sum(-1))
+        shift = (old_mean - mean) / std
+        return 0.5 * torch.addcmul(ratio - 1 - ratio.log(), shift, shift).sum(-1)
 
 
 class Categorical(nn.Module):
