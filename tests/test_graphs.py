@@ -244,3 +244,44 @@ def test_capture_changes_nothing(mode, stepped):
     ppo.capture()
     assert collector.executor.graphs and ppo.executor.graphs
     assert_same(before, state())
+
+
+@pytest.fixture
+def fused_on_the_cpu():
+    """As on a GPU, where TorchScript's fuser launches kernels that the dispatcher never sees."""
+    before = torch._C._jit_can_fuse_on_cpu(), torch._C._jit_get_te_must_use_llvm_cpu()
+    torch._C._jit_override_can_fuse_on_cpu(True)
+    torch._C._jit_set_te_must_use_llvm_cpu(False)
+    yield
+    torch._C._jit_override_can_fuse_on_cpu(before[0])
+    torch._C._jit_set_te_must_use_llvm_cpu(before[1])
+
+
+class Bend(nn.Module):
+    def forward(self, x, gain: float = 0.7):
+        return (x * gain + 1.0).sin() * x
+
+
+def bend(x, gain: float = 0.7):
+    return (x * gain + 1.0).sin() * x
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("code", [bend, Bend()], ids=["function", "module"])
+def test_a_task_may_call_torchscript_that_is_already_fused(mode, code, fused_on_the_cpu):
+    scripted = torch.jit.script(code)
+    for _ in range(5):
+        scripted(torch.randn(6, device=device_of(mode)))
+
+    class Bent(Walk):
+        def step(self, action):
+            reward, ends = super().step(action)
+            return scripted(reward) + scripted(reward, gain=0.2), ends
+
+    rewards = []
+    for execution in ("eager", mode):
+        env = Bent(device=device_of(mode))
+        collector = ic.Collector(env, small_policy(env), 4, execution=execution)
+        rewards.append([collector.collect()["steps", "reward"].clone() for _ in range(2)])
+    torch.testing.assert_close(*rewards)

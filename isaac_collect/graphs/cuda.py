@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from weakref import WeakSet
+from functools import cache
 
 import torch
 
@@ -22,12 +22,8 @@ class CudaCapturer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # Destroying a graph frees the cuBLAS workspace of its stream, so two live capturers should not share one.
-        # torch hands streams out in turn, from a pool.
-        taken = [other.stream for other in _capturers]
-        offered = [torch.cuda.Stream(device) for _ in range(len(taken) + 1)]
-        self.stream: torch.cuda.Stream = next((s for s in offered if s not in taken), offered[0])
-        _capturers.add(self)
+        # Of high priority, since few others use those streams, and so its cuBLAS workspace is ours to place.
+        self._stream = torch.cuda.Stream(device, priority=-1)
         self.new_pool()
 
     def new_pool(self) -> None:
@@ -37,51 +33,87 @@ class CudaCapturer:
     def capture(
         self, function: Callable[[], None], generators: Iterable[torch.Generator], undo: Callable[[], None]
     ) -> Callable[[], None]:
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        self.stream.wait_stream(main)
-        # The outer stream context also brings the process back to its own stream after a failed capture.
-        with torch.cuda.device(self._device), torch.cuda.stream(self.stream):
-            # cuBLAS and cuDNN allocate a workspace per stream on first use, which must not happen in the capture.
-            for _ in range(_WARM_UP_RUNS):
+        main = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
+        with (
+            torch.cuda.device(self._device),
+            torch.cuda.stream(self._stream),  # It also brings the process back to its own stream after a failure.
+            torch.autograd.set_multithreading_enabled(False),  # Another thread would have another cuBLAS workspace.
+        ):
+            _place_cublas_workspace(self._device)
+            for _ in range(_WARM_UP_RUNS):  # Libraries set themselves up for each stream, which a capture forbids.
                 function()
                 undo()
-            default = torch.cuda.default_generators[self._device.index]  # The capture registers this one itself.
-            for generator in generators if torch.__version__ < "2.14.0" else ():  # Newer torch finds them itself.
-                if generator.device.type == "cuda" and generator_id(generator) != generator_id(default):
-                    graph.register_generator_state(generator)
             try:
-                with (
-                    _undisturbed(),
-                    torch.cuda.graph(graph, self._pool, self.stream, capture_error_mode="thread_local"),
-                ):
-                    function()
+                graph = self._record(function, generators)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
-                raise CaptureError(
-                    f"CUDA refused the capture: {error}\nIf you hold a tensor that was computed from the policy with "
-                    "gradients on, detach or delete it. Otherwise start again with execution=eager."
-                ) from error
-        main.wait_stream(self.stream)
+                raise CaptureError(f"CUDA refused the capture: {error}\nStart again with execution=eager.") from error
+        main.wait_stream(self._stream)
         return graph.replay  # It runs on the current stream, in order with the simulator's kernels.
 
+    def _record(self, function: Callable[[], None], generators: Iterable[torch.Generator]) -> torch.cuda.CUDAGraph:
+        is_inference = torch.is_inference_mode_enabled()
+        has_grad = torch.is_grad_enabled()
+        # A first capture gives each generator tensors that all later ones write. Before torch 2.11 those would be
+        # inference tensors, if made in that mode (pytorch issue 166792).
+        with torch.inference_mode(False), _without_garbage_collection():
+            graph = torch.cuda.CUDAGraph()
+            self._register(graph, generators)
+            with (
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+                torch.inference_mode(is_inference),
+                torch.set_grad_enabled(has_grad),
+            ):
+                function()
+        return graph
 
-_capturers: WeakSet[CudaCapturer] = WeakSet()
+    def _register(self, graph: torch.cuda.CUDAGraph, generators: Iterable[torch.Generator]) -> None:
+        if torch.__version__ >= "2.14.0":  # It finds them itself.
+            return
+        default = torch.cuda.default_generators[self._device.index]  # The capture registers this one.
+        for generator in generators:
+            if generator.device.type == "cuda" and generator_id(generator) != generator_id(default):
+                graph.register_generator_state(generator)
+
+
+@cache
+def _workspace_pool(device: torch.device) -> torch.cuda.MemPool:
+    return torch.cuda.MemPool()
+
+
+def _place_cublas_workspace(device: torch.device) -> None:
+    """Graphs point to their stream's workspace, which torch frees whenever a `reduce-overhead` function records.
+
+    In a pool that lasts and serves nothing else, that memory stays theirs.
+    """
+    x = torch.ones(16, 16, device=device)
+    with torch.cuda.use_mem_pool(_workspace_pool(device)):
+        torch.mm(x, x)
+        torch.addmm(x[0], x, x)  # cuBLASLt has its own.
+
+
+def forget_autograd_nodes(parameters: Iterable[torch.Tensor]) -> None:
+    """A tensor that the user has computed from a parameter keeps that parameter's autograd node alive, and with it the
+    stream of that time. A backward pass would then wait for that stream, which breaks a capture.
+    """
+    for parameter in parameters:
+        data = parameter.data
+        other_dtype = torch.float32 if data.dtype == torch.float64 else torch.float64
+        parameter.data = data.new_empty(0, dtype=other_dtype)  # torch drops the node when the dtype changes.
+        parameter.data = data
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
+    """Freeing an old graph in mid-capture would invalidate the capture."""
     collecting = gc.isenabled()
     gc.collect()
-    gc.disable()  # Freeing an old graph in mid-capture would invalidate the capture.
-    # So would an autograd node that a user's tensor keeps tied to the default stream. Newer torch can move it.
-    override = getattr(torch.autograd.graph, "set_override_stale_capture_stream", lambda enabled: None)
-    was_overriding = getattr(torch._C, "_override_stale_capture_stream", bool)()
-    override(True)
+    gc.disable()
     try:
         yield
     finally:
-        override(was_overriding)
         if collecting:
             gc.enable()
 

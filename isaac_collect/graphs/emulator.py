@@ -32,6 +32,7 @@ class Recording(TorchDispatchMode):
         self._replayable = replayable
         self.replay, self.writes = Replay(), 0
         self.signatures: list[_Signature] = []
+        self.parameters: set[Tensor] = set()  # what a backward pass can end at
         self._created: set[int] = set()
         self._scalars: dict[int, Tensor] = {}
         self._outside: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
@@ -63,7 +64,9 @@ class Recording(TorchDispatchMode):
         pinned = self.replay.pin((args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)
         self.writes += op._schema.is_mutable
-        inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
+        given = tensors_in((args, kwargs))
+        self.parameters.update(x for x in given if x.requires_grad and x.is_leaf and storage_id(x) not in self._created)
+        inputs = {storage_id(t) for t in given}
         fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
         if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
             self.signatures.append(self._sign(op, (args, kwargs)))

@@ -9,11 +9,12 @@ import torch
 
 from isaac_collect.errors import CaptureError, UsageError, check_choice, check_flag
 from isaac_collect.graphs.compiler import uncompiled
-from isaac_collect.graphs.cuda import CudaCapturer
+from isaac_collect.graphs.cuda import CudaCapturer, forget_autograd_nodes
 from isaac_collect.graphs.emulator import Recording
 from isaac_collect.graphs.fingerprint import Fingerprint, fingerprint, first_change
 from isaac_collect.graphs.first_call import FirstCall
 from isaac_collect.graphs.journal import Journal
+from isaac_collect.graphs.torchscript import unfused
 
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
 _COMPARED_RUNS = 2
@@ -99,6 +100,7 @@ class Executor:
         self._fingerprint = None
         self.graphs.clear()
 
+    @unfused()
     def _capture(self, name: str, function: Callable[[], None], cuda: CudaCapturer | None) -> Graph:
         started = time.perf_counter()
         journal = Journal(self.device)
@@ -114,6 +116,7 @@ class Executor:
                 first_call.settle(name, recording.older_storages, recording.writes, self._made_up_data)
             if cuda:
                 recording.check_device(self.device)
+                forget_autograd_nodes(recording.parameters)
                 replay = cuda.capture(function, journal.generators, journal.undo)
                 _compare(name, function, replay, journal)
             else:

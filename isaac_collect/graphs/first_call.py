@@ -18,6 +18,7 @@ from isaac_collect.errors import CaptureError
 from isaac_collect.graphs.journal import Journal, storage_id, tensors_in, undone, written_by
 from isaac_collect.graphs.rules import caller, refusal
 from isaac_collect.graphs.saved import Saved
+from isaac_collect.graphs.torchscript import unfused
 
 _FIX = "Set it up in __init__, and change it in place"
 
@@ -111,7 +112,7 @@ class FirstCall:
 
 def zeros_like_result(function: Callable[[], TensorDict], device: torch.device) -> TensorDict:
     """Call it and undo it. State that it creates cannot be undone, so that draws a warning."""
-    with undone(device), Births() as births:
+    with unfused(), undone(device), Births() as births:
         result = function()
     result = result.apply(torch.zeros_like, filter_empty=False)
     for key in list(births.kept())[:1]:
