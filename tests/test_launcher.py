@@ -362,6 +362,26 @@ def test_a_rank_that_dies_ends_the_job():
     assert result.returncode != 0 and 0 < len(metrics(Path("a"))) < 10
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_signal_to_torchrun_alone_saves_the_run(name):
+    words = ["-m", "isaac_collect", "train", *TINY, "iterations=1000000", "save_interval=1000000", "run_dir=a"]
+    with torchrun(*words, "device=cpu", launch=subprocess.Popen) as job:
+        while job.poll() is None and not any(path.stat().st_size for path in Path().glob("a/metrics.jsonl")):
+            time.sleep(0.1)
+        job.send_signal(getattr(signal, name))
+        job.communicate(timeout=100)  # The ranks hold its pipes until they end.
+    assert RunFolder("a").load()["iteration"] == metrics(Path("a"))[-1]["iteration"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
+def test_the_ranks_states_reach_the_first_rank_alone_and_in_small_pieces():
+    result = torchrun(ROOT / "tests" / "two_ranks.py", "gather")
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_newer_format_is_refused(capsys):
     run("train", *TINY, "iterations=1", "run_dir=a")
     RunFolder("a").save(RunFolder("a").load() | {"format": 99}, 3, False)

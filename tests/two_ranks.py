@@ -5,10 +5,11 @@ import sys
 
 import numpy as np
 import torch
-from support import ScriptedEnv, Walk, small_policy, starts
+from support import ScriptedEnv, Walk, assert_same, small_policy, starts
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
+from isaac_collect.training.ranks import join_ranks
 from isaac_collect.training.trainer import Trainer
 
 
@@ -32,7 +33,21 @@ def one_update(envs):
     return policy.state_dict()
 
 
-if __name__ == "__main__" and sys.argv[1:] == ["halves"]:
+def check_gather():
+    def state(rank):
+        buffer = torch.randn(5_000_003, 2, generator=torch.Generator().manual_seed(rank))
+        return {"buffer": buffer, "column": buffer[:, 1], "flags": buffer[:, 0] > 0, "view": buffer[:3], "rank": rank}
+
+    with join_ranks("cpu") as ranks, torch.profiler.profile(record_shapes=True) as profiler:
+        states = ranks.gather(state(ranks.rank))
+    sizes = [event.input_shapes[0][0] for event in profiler.events() if event.name.startswith("gloo:")]
+    assert 2**20 < max(sizes) <= 2**24
+    assert_same(dict(enumerate(states)), {rank: state(rank) for rank in range(2) if ranks.is_main})
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["gather"]:
+    check_gather()
+elif __name__ == "__main__" and sys.argv[1:] == ["halves"]:
     torch.distributed.init_process_group("gloo")
     weights = one_update(slice(torch.distributed.get_rank(), None, 2))
     if torch.distributed.get_rank() == 1:

@@ -28,8 +28,9 @@ def evaluate_run(config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats
     with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
         env.load_wrappers(env_state(checkpoint))
         own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite, repeats=repeats)
-        records: TensorDict = torch.cat(ranks.gather(own.cpu()))
+        shards = ranks.gather(own.to_dict())
     if ranks.is_main and dataset is not None:
+        records: TensorDict = torch.cat([TensorDict(shard, [len(shard["env"])]) for shard in shards])
         records = records[records["reset_row"].argsort(stable=True)]
         out.parent.mkdir(parents=True, exist_ok=True)
         write_table(out, _results(records), label_columns(config.resets, dataset, records["reset_row"]))

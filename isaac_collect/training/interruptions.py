@@ -26,11 +26,22 @@ def stop_signals() -> Iterator[threading.Event]:
         number = getattr(signal, name, None)  # Windows has only the first two.
         if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
             previous[number] = signal.signal(number, handle)
+    finished = threading.Event()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_stop_with_parent, args=(os.getppid(), stop, finished), daemon=True).start()
     try:
         yield stop
     finally:
+        finished.set()
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _stop_with_parent(parent: int, stop: threading.Event, finished: threading.Event) -> None:
+    """torchrun does not pass USR1 or USR2 on. It dies of them, and leaves its ranks running."""
+    while not finished.wait(0.1):
+        if os.getppid() != parent:
+            stop.set()
 
 
 class _Expendable:

@@ -4,15 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from isaac_collect.devices import rank_device, world_size
 
 _TIMEOUT = timedelta(minutes=20)  # long enough for a simulator's first start
+_SMALL_BYTES = 2**16
+_PIECE_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def sum(self, values: torch.Tensor) -> torch.Tensor:
+    def sum(self, values: Tensor) -> Tensor:
         if self.world_size > 1:
             dist.all_reduce(values)
         return values
@@ -40,11 +44,40 @@ class Ranks:
         return box[0]
 
     def gather(self, state: Any) -> list[Any]:
-        """Every rank's state, on the host."""
-        states = [tree_map_only(torch.Tensor, torch.Tensor.cpu, state)] * self.world_size
-        if self.world_size > 1:
-            dist.all_gather_object(states, states[0])
-        return states
+        """On the first rank, every rank's state, on the host. The others get an empty list.
+
+        NCCL passes objects through the GPUs, which have no room for a replay buffer, so large tensors go in pieces.
+        """
+        if self.world_size == 1:
+            return [tree_map_only(Tensor, Tensor.cpu, state)]
+        states = []
+        for sender in range(self.world_size):
+            is_sender = sender == self.rank
+            box = [tree_map_only(Tensor, _outline, state) if is_sender else None]
+            dist.broadcast_object_list(box, src=sender)
+            states.append(tree_map_only(Tensor, partial(self._pass_on, sender), state if is_sender else box[0]))
+        return states if self.is_main else []
+
+    def _pass_on(self, sender: int, x: Tensor) -> Tensor:
+        """`x` is the sender's tensor, and on the other ranks its outline."""
+        if x.nbytes <= _SMALL_BYTES or sender == 0:
+            return x.cpu() if self.is_main else x
+        result = torch.empty(x.shape, dtype=x.dtype, device="cpu" if self.is_main else "meta")
+        for source, target in zip(_pieces(x), _pieces(result)):
+            piece = source.to(self.device) if sender == self.rank else torch.empty_like(source, device=self.device)
+            dist.broadcast(piece, src=sender)
+            if self.is_main:
+                target.copy_(piece)
+        return result
+
+
+def _outline(x: Tensor) -> Tensor:
+    """A small tensor travels whole. It is copied, since a view would bring all of its base along."""
+    return x.to("cpu", copy=True) if x.nbytes <= _SMALL_BYTES else torch.empty_like(x, device="meta")
+
+
+def _pieces(x: Tensor) -> tuple[Tensor, ...]:
+    return x.reshape(-1).view(torch.uint8).split(_PIECE_BYTES)
 
 
 @contextmanager
