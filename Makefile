@@ -11,10 +11,12 @@ MJLAB := .venv-mjlab/bin/python
 PYTHON312 ?= $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null \
 	|| ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -n 1 | grep . || echo 3.12)
 
+STANDIN := tests/standin/run
+
 # Packages are installed without bytecode. Unless Python may keep it, each process that a test starts compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow test-sims check format bench bench-sims evidence gpu-check wheels
+.PHONY: train test test-slow test-sims test-standin check format bench bench-sims forecast evidence gpu-check wheels
 
 train: .venv/.base
 	$(BIN)/isaac-collect train task=cartpole policy=lstm env.hide_velocity=true $(ARGS)
@@ -44,6 +46,18 @@ test-kernels: .venv-mjlab/.ready
 test-isaac-lab-2: .venv-isaaclab2/.ready
 	$(BIN)/pytest -q tests/sims/test_isaac_lab_2.py tests/sims/test_install.py $(ARGS)
 
+# The CUDA path, on the stand-in for a GPU. QUICK=1 leaves out what is marked slow.
+test-standin: test-standin-core test-standin-sims
+
+.PHONY: test-standin-core test-standin-sims
+test-standin-core: .venv/.dev
+	$(STANDIN) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m cuda $(if $(QUICK),tests/test_cuda.py) $(ARGS)
+
+test-standin-sims: export STANDIN_GPUS=2
+test-standin-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
+	$(STANDIN) $(MJLAB) -m pytest -q tests/standin tests/test_cuda.py -k "not isaac" $(if $(QUICK),-m "not slow") $(ARGS)
+	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/standin -k isaac $(if $(QUICK),-m "not slow") $(ARGS)
+
 check: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -62,6 +76,10 @@ bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(ISAAC) -m benchmarks.prefix
 	$(ISAAC) -m benchmarks.rl_games speed
 	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
+
+forecast: .venv-isaaclab/.ready .venv-mjlab/.ready
+	$(STANDIN) $(MJLAB) -m benchmarks.forecast go1 g1-tracking $(ARGS)
+	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast cartpole $(ARGS)
 
 evidence: export OMP_NUM_THREADS=1
 evidence: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready
@@ -127,7 +145,7 @@ $(UV):
 	test -x $*/bin/python || $(UV) venv -q --python "$(PYTHON312)" $*
 	$(UV) pip install -q --python $* $(SIMULATOR)
 	$(UV) pip freeze -q --exclude-editable --python $* > $*/before.txt
-	$(UV) pip install -q --python $* -e ".[export]" pytest h5py
+	$(UV) pip install -q --python $* -e ".[export]" pytest h5py hypothesis
 	$(UV) pip install -q --python $* --no-deps rl-games==1.6.5 tensorboardX
 	$(UV) pip freeze -q --python $* > $*/after.txt
 	! grep -vxFf $*/after.txt $*/before.txt

@@ -17,10 +17,12 @@ TEST_FILES = (
     *("scan", "collector", "ppo", "oracles", "graphs", "stale_graphs"),
     *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda", "sim_to_real", "sac", "rl_games", "amp"),
 )
-PARTS = ("tests", "training", "iterations", "algorithms", "sac", "kernels", "compile")
+PARTS = ("tests", "training", "iterations", "forecast", "algorithms", "sac", "kernels", "compile")
 
 
 def command(part, on_gpu):
+    if part == "forecast":
+        return ["-m", "benchmarks.forecast"]
     if part in ("algorithms", "sac"):
         return ["-m", f"benchmarks.{part}", *["update"] * (part == "sac"), *["--tiny"] * (not on_gpu)]
     if part not in ("tests", "compile"):

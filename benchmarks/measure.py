@@ -2,6 +2,7 @@
 
 import gc
 import importlib.metadata
+import os
 import platform
 import statistics
 import time
@@ -13,6 +14,7 @@ from isaac_collect.devices import resolve_device
 from isaac_collect.graphs.cuda import synchronize
 
 ON_GPU = torch.cuda.is_available()
+ON_STANDIN = "STANDIN_BUILD" in os.environ
 DEVICE = resolve_device("auto")
 FIGURES = Path(__file__).parents[1] / "knowledge_base" / "figures"
 
@@ -28,6 +30,28 @@ def seconds(work):
     work()
     synchronize(DEVICE)
     return time.perf_counter() - started
+
+
+def cost_of(work):
+    """The host's launches and waits, the kernels within graphs, and the milliseconds. A GPU does the work twice."""
+    if ON_STANDIN:
+        import standin
+
+        with standin.measured() as seen:
+            work()
+        launches = seen["launches"] + seen["graph_launches"]
+        ms = 1e3 * seen["forecast_seconds"]
+        return {"launches": launches, "waits": seen["syncs"], "in_graphs": seen["graph_kernels"], "ms": ms}
+    ms = 1e3 * seconds(work)
+    with torch.profiler.profile() as profiler:  # It slows the host, so it gets a run of its own.
+        work()
+    events = profiler.events()
+    calls = [event.name for event in events if event.name.startswith("cu") and event.device_type.name == "CPU"]
+    launches = sum(any(word in call for word in ("Launch", "Memcpy", "Memset")) for call in calls)
+    loose = launches - sum("GraphLaunch" in call for call in calls)
+    kernels = sum(event.device_type.name == "CUDA" for event in events)
+    waits = sum("StreamSynchronize" in call for call in calls)
+    return {"launches": launches, "waits": waits, "in_graphs": kernels - loose, "ms": ms}
 
 
 def interleaved(works, rounds):

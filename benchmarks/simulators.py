@@ -65,20 +65,28 @@ def count_physics_calls(sim, stub):
     return calls
 
 
+def model_groups(env):
+    return {"actor": ["actor"], "critic": ["critic"]} if "actor" in env.spec.groups else None
+
+
 def contenders(env, agent):
-    groups = {"actor": ["actor"], "critic": ["critic"]} if "actor" in env.spec.groups else None
     trainers = {
-        label: RslTrainer(env.unwrapped, **agent, obs_groups=groups, as_runner=label == "rsl_rl") for label in BASELINES
+        label: RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env), as_runner=label == "rsl_rl")
+        for label in BASELINES
     }
     for final_obs in ["early"] if env.no_final_obs else ["early", "bootstrap"]:
         trainers[f"ours, {final_obs}"] = OurTrainer(env, **agent, collector={"final_obs": final_obs})
+    return take_turns(env, trainers)
+
+
+def take_turns(env, trainers):
+    """Warms the trainers up on their one simulator, and staggers its episodes, which none of them then restarts."""
     for trainer in trainers.values():
         trainer.collect()
         trainer.update()
-    for trainer in list(trainers.values())[
-        len(BASELINES) :
-    ]:  # All take turns on one simulator, and none restarts its episodes.
-        trainer.collector._started_at = env.restarts
+    for trainer in trainers.values():
+        if isinstance(trainer, OurTrainer):
+            trainer.collector._started_at = env.restarts
     raw = env.unwrapped
     raw.episode_length_buf[:] = torch.arange(env.num_envs) * raw.max_episode_length // env.num_envs
     return trainers

@@ -5,6 +5,10 @@ Searching torch's modules for garbage, during the import and again at exit, is a
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(50_000)
 atexit.register(gc.freeze)
+
+if "STANDIN_BUILD" in os.environ:  # set by standin/run
+    import standin.patches  # noqa: F401

@@ -15,9 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import isaac_collect as ic
 
 needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+ON_STANDIN = "STANDIN_BUILD" in os.environ
 GRAPH_MODES = ["emulated", pytest.param("cuda_graph", marks=needs_cuda)]
 MODES = ["eager", *GRAPH_MODES]
 KINDS = [None, "lstm", "gru"]
+
+
+def not_on_the_standin(what):
+    return pytest.mark.skipif(ON_STANDIN, reason=f"the stand-in cannot show {what}")
 
 
 def device_of(mode):
@@ -151,11 +156,12 @@ def train(env, policy, iterations, mode="eager", num_steps=10, collector_options
     return collector, ppo, [ppo.update(collector.collect()) for _ in range(iterations)]
 
 
-def torchrun(*words):
+def torchrun(*words, launch=subprocess.run):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, words)]
     environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__), "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    limit = {"timeout": 400} if launch is subprocess.run else {}
+    return launch(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **limit)
 
 
 def assert_same(a, b):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import GRAPH_MODES, Meter, ScriptedEnv, needs_cuda, small_policy, train
+from support import GRAPH_MODES, Meter, ScriptedEnv, needs_cuda, not_on_the_standin, small_policy, train
 from torch import nn
 
 import isaac_collect as ic
@@ -82,6 +82,7 @@ def test_the_kernels_pass_state_and_gradients_from_block_to_block(kind, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
+@not_on_the_standin("races between a kernel's threads")
 @pytest.mark.parametrize("tf32", [False, True])
 @pytest.mark.parametrize(
     "sizes", [pytest.param(s, marks=needs_cuda) for s in [(24, 1024, 256, 1), (64, 1000, 64, 1), (128, 4, 1024, 2)]]

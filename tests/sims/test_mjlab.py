@@ -36,6 +36,7 @@ from support import small_policy
 from tensordict import TensorDict
 
 import isaac_collect as ic
+from benchmarks.g1_clip import write_clip
 from isaac_collect.envs.sims.deployment import describe_deployment
 from isaac_collect.tasks.simulators import MjlabStarter
 from isaac_collect.training.checkpoints import env_state
@@ -248,22 +249,7 @@ def test_terrain_levels_are_saved():
 
 @pytest.fixture
 def clip(tmp_path):
-    """G1 stands, and slowly bends its waist. The body poses come from MuJoCo's forward kinematics."""
-    import mujoco
-    from mjlab.entity import Entity
-
-    robot = Entity(load_env_cfg(TRACKING).scene.entities["robot"])
-    model = robot.spec.compile()
-    data, frames = mujoco.MjData(model), []
-    for frame in range(40):
-        data.qpos[:] = model.key_qpos[0]
-        data.qpos[7 + robot.joint_names.index("waist_yaw_joint")] = 0.01 * frame
-        mujoco.mj_forward(model, data)
-        frames.append((data.qpos[7:].copy(), data.xpos[1:].copy(), data.xquat[1:].copy()))
-    joints, positions, rotations = map(np.array, zip(*frames))
-    still = {"joint_vel": 0 * joints, "body_lin_vel_w": 0 * positions, "body_ang_vel_w": 0 * positions}
-    np.savez(tmp_path / "clip.npz", joint_pos=joints, body_pos_w=positions, body_quat_w=rotations, **still)
-    return tmp_path / "clip.npz"
+    return write_clip(tmp_path / "clip.npz")
 
 
 def test_tracking_starts_from_frames_of_the_clip(clip):

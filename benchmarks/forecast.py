@@ -1,0 +1,113 @@
+"""Launches, waits and milliseconds of an iteration on a real task, beside rsl_rl's. On the stand-in they are forecasts.
+
+python -m benchmarks.forecast [<case> ...]    by default, the cases whose simulator is installed
+"""
+
+import argparse
+import importlib.util
+import os
+import statistics
+import tempfile
+from dataclasses import dataclass
+
+import torch
+
+import isaac_collect as ic
+from benchmarks.measure import DEVICE, ON_STANDIN, cost_of, hardware, table, use_tf32
+from benchmarks.ours import OurTrainer
+from benchmarks.peer_rsl_rl import RslTrainer
+from benchmarks.simulators import CARTPOLE_AGENT, GO1, GO1_AGENT, LSTM, model_groups, take_turns
+
+
+@dataclass(frozen=True)
+class Case:
+    task: str
+    simulator: str
+    agent: dict
+    physics_ms: float  # of one call, in mjlab's nightly benchmark. We know of no such figure for Isaac-Cartpole.
+
+
+CASES = {
+    "go1": Case(GO1, "mjlab", GO1_AGENT, 1.02),
+    "g1-tracking": Case("Mjlab-Tracking-Flat-Unitree-G1", "mjlab", GO1_AGENT, 1.4),
+    "cartpole": Case("Isaac-Cartpole", "isaaclab", CARTPOLE_AGENT, 0.0),
+}
+OURS = {
+    "ours": {},
+    "ours, bf16": {"use_mixed_precision": True},
+    "ours, compiled": {"compile": True},
+    "ours, compiled bf16": {"compile": True, "use_mixed_precision": True},
+}
+HEADER = ["Collection: launches", "waits", "ms", "Update: launches", "kernels in graphs", "waits", "ms", "Speed-up"]
+
+
+def env_settings(case, folder):
+    if "Tracking" not in case.task:
+        return {}
+    from benchmarks.g1_clip import write_clip
+
+    return {"commands": {"motion": {"motion_file": write_clip(f"{folder}/clip.npz", 500)}}}
+
+
+def contenders(env, agent, variants):
+    # The stand-in has no cuDNN, and cannot judge our Triton kernels. So there, both run their LSTMs in plain torch.
+    shared = {"collector": {"final_obs": "early"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
+    trainers = {"rsl_rl": RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))}
+    trainers |= {label: OurTrainer(env, **agent, **shared, **OURS[label]) for label in variants}
+    return take_turns(env, trainers)
+
+
+def median_cost(costs):
+    return {name: statistics.median(cost[name] for cost in costs) for name in costs[0]}
+
+
+def rows_for(network, trainers, rounds):
+    runs = {label: [] for label in trainers}
+    for _ in range(1 + rounds):
+        for label, trainer in trainers.items():
+            runs[label].append((cost_of(trainer.collect), cost_of(trainer.update)))
+    medians = {label: [median_cost(costs) for costs in zip(*own[1:])] for label, own in runs.items()}
+    their_ms = sum(cost["ms"] for cost in medians["rsl_rl"])
+    for label, (collect, update) in medians.items():
+        cells = [collect["launches"], collect["waits"], collect["ms"]]
+        cells += [update["launches"], update["in_graphs"], update["waits"]]
+        speedup = their_ms / (collect["ms"] + update["ms"])
+        yield [f"{network}, {label}", *(f"{x:,.0f}" for x in cells), f"{update['ms']:.1f}", f"{speedup:.2f}"]
+
+
+def measure(case, num_envs, rounds, variants):
+    os.environ["STANDIN_PHYSICS_MS"] = str(case.physics_ms)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ic.launch(case.task, num_envs, DEVICE, env=env_settings(case, folder)) as env,
+    ):
+        env.reset()
+        if ON_STANDIN:
+            import standin
+
+            standin.set_exact(False)  # The physics stands still from here on, so time-outs are the only resets.
+        rows = [*rows_for("MLP", contenders(env, case.agent, variants), rounds)]
+        rows += rows_for("LSTM 256", contenders(env, case.agent | LSTM, ["ours"]), rounds)
+        if ON_STANDIN:
+            standin.set_exact(True)
+    print("A forecast, on the stand-in" if ON_STANDIN else "Measured", f"({hardware()})\n")
+    print(table([f"{case.task}, {num_envs:,} envs", *HEADER], rows), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--num-envs", type=int, default=4096 if torch.cuda.is_available() else 8)
+    parser.add_argument("--rounds", type=int, default=1 if ON_STANDIN else 5)
+    parser.add_argument(
+        "--variants", nargs="+", choices=list(OURS), default=list(OURS)[:2], help="of ours, with an MLP"
+    )
+    args = parser.parse_args()
+    if wrong := set(args.cases) - set(CASES):
+        parser.error(f"There is no case {wrong.pop()!r}. Choose from {', '.join(CASES)}.")
+    use_tf32()
+    for name in args.cases or CASES:
+        if args.cases or importlib.util.find_spec(CASES[name].simulator):
+            measure(CASES[name], args.num_envs, args.rounds, args.variants)
+        else:
+            print(f"{name} was not run, since {CASES[name].simulator} is not installed.")
