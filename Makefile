@@ -83,7 +83,7 @@ forecast: .venv-isaaclab/.ready .venv-mjlab/.ready
 
 evidence: export OMP_NUM_THREADS=1
 evidence: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready
-	$(ISAAC) -m benchmarks.learning isaac-mlp --libraries ours ours-early rsl_rl
+	$(ISAAC) -m benchmarks.learning isaac-mlp --libraries ours ours-early ours-bf16 rsl_rl
 	$(ISAAC) -m benchmarks.learning isaac-lstm
 	$(BIN)/python -m benchmarks.learning cartpole --libraries ours ours-off rsl_rl
 	$(BIN)/python -m benchmarks.learning recall hopper report

@@ -26,6 +26,7 @@ from isaac_collect.envs.builtin import Recall
 clock = time.process_time if DEVICE.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
 RESULTS = Path("runs/learning")
 COLOURS = {"rsl_rl": "#777", "ours": "#1f66a8", "ours-early": "#2a9d6a", "ours-off": "#e08a1e"}
+COLOURS["ours-bf16"] = "#8a4fb0"
 ISAAC = {"steps": 16, "hidden_dims": (32, 32), "entropy_coef": 0.005}  # the task's agent config
 HIDDEN = {"observations": {"policy": {"joint_vel_rel": None}}}
 TOY = {"steps": 24, "hidden_dims": (32,), "rnn": "lstm", "rnn_hidden_dim": 32}
@@ -103,8 +104,9 @@ def train(case, library, seed):
             if stagger:
                 env.stagger(torch.Generator(DEVICE).manual_seed(seed))
         else:
-            collector = {"stagger": stagger, "final_obs": library.partition("-")[2] or "bootstrap"}
-            trainer = OurTrainer(env, seed=seed, collector=collector, **settings)
+            variant = library.partition("-")[2]
+            collector = {"stagger": stagger, "final_obs": variant if variant in ("early", "off") else "bootstrap"}
+            trainer = OurTrainer(env, seed=seed, collector=collector, use_mixed_precision=variant == "bf16", **settings)
         curve, started = [], clock()
         for iteration in range(1, iterations + 1):
             before = len(returns)

@@ -15,7 +15,7 @@ def _interpret(script: Any, *args: Any, **kwargs: Any) -> Any:
     values = [script.owner, *args] if isinstance(script, torch.ScriptMethod) else list(args)
     for argument in script.schema.arguments[len(values) :]:
         values.append(kwargs.get(argument.name, argument.default_value))
-    return torch._C._jit_interpret_graph(script.inlined_graph, tuple(values))
+    return torch._C._jit_interpret_graph(script.inlined_graph, tuple(values))  # type: ignore[attr-defined]
 
 
 @contextmanager

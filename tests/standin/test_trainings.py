@@ -60,7 +60,7 @@ def test_two_ranks_on_two_devices_stay_identical(task):
 @pytest.mark.parametrize("task", TASKS)
 def test_warmup(task):
     said = python("-m", "isaac_collect", "warmup", f"task={task}", *LSTM, *SMALL)
-    assert "cuda_graph" in said and "minibatch" in said
+    assert "Every graph was captured" in said and "minibatch" in said and "emulat" not in said
 
 
 @pytest.mark.slow
