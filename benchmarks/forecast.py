@@ -51,7 +51,7 @@ def env_settings(case, folder):
 
 def contenders(env, agent, variants):
     # The stand-in has no cuDNN, and cannot judge our Triton kernels. So there, both run their LSTMs in plain torch.
-    shared = {"collector": {"final_obs": "early"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
+    shared = {"collector": {"final_obs": "auto"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
     trainers = {"rsl_rl": RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))}
     trainers |= {label: OurTrainer(env, **agent, **shared, **OURS[label]) for label in variants}
     return take_turns(env, trainers)

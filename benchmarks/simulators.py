@@ -14,6 +14,7 @@ import isaac_collect as ic
 from benchmarks.measure import DEVICE, ON_GPU, hardware, seconds, spread, table, use_tf32
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
+from isaac_collect.collect.final_obs import choose_final_obs
 
 CARTPOLE_AGENT = {"steps": 16, "hidden_dims": (32, 32)}
 GO1_AGENT = {"steps": 24, "hidden_dims": (512, 256, 128), "normalize_obs": True}
@@ -49,7 +50,7 @@ CASES = {
         if ON_GPU
         else Case(GO1, 32, {"MLP": GO1_AGENT}, 2, few_go1s(32))
     ),
-    "go1-host-bound": Case(GO1, 32, {"MLP": GO1_AGENT}, 16, few_go1s(32), stub_physics=True),
+    "go1-host-bound": Case(GO1, 100, {"MLP": GO1_AGENT}, 16, few_go1s(100), stub_physics=True),
 }
 
 
@@ -74,7 +75,8 @@ def contenders(env, agent):
         label: RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env), as_runner=label == "rsl_rl")
         for label in BASELINES
     }
-    for final_obs in ["early"] if env.no_final_obs else ["early", "bootstrap"]:
+    early = "auto" if choose_final_obs("auto", env, False) == "early" else "early"  # auto also watches the rewards.
+    for final_obs in [early] if env.no_final_obs else [early, "bootstrap"]:
         trainers[f"ours, {final_obs}"] = OurTrainer(env, **agent, collector={"final_obs": final_obs})
     return take_turns(env, trainers)
 

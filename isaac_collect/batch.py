@@ -15,7 +15,7 @@ from isaac_collect.tensors import Key, flatten, nest
 _NUMBER, _FLAG, _INDEX = Field((), torch.float32), Field((), torch.bool), Field((), torch.int64)
 _OBSERVATIONS = ("obs", "next_obs")
 _buffers = WeakIdKeyDictionary()  # an observation in a fake batch -> the collector's buffer for it
-_envs = WeakIdKeyDictionary()  # the `valid` of a fake batch -> the collector's env
+_collectors = WeakIdKeyDictionary()  # the `valid` of a fake batch -> its collector
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ def _under(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:
     return {(name, *key): field for key, field in fields.items()}
 
 
-def standing_for(fake: TensorDict, real: TensorDict, env: Any) -> TensorDict:
+def standing_for(fake: TensorDict, real: TensorDict, collector: Any) -> TensorDict:
     """Note where the real observations will be, so that a learner's graphs can read them there and need no copy."""
     leaves = flatten(fake)
     if (valid := leaves.get(("steps", "valid"))) is not None:
-        _envs[valid] = env
+        _collectors[valid] = collector
     for key, buffer in flatten(real).items():
         x = leaves.get(key)
         is_observation = key[0] == "steps" and key[1] in _OBSERVATIONS
@@ -100,7 +100,13 @@ def buffer_behind(leaf: torch.Tensor) -> torch.Tensor | None:
 
 def env_behind(fake: TensorDict) -> Any:
     """The wrapped env of a fake batch, for a learner that needs a fact about it. None for any other batch."""
-    return _envs.get(fake["steps", "valid"])
+    return getattr(_collectors.get(fake["steps", "valid"]), "env", None)
+
+
+def have_checked(fake: TensorDict, groups: Iterable[Key]) -> None:
+    """Tell the collector of groups that a learner reads, so that it treats their NaN as it does the policy's."""
+    if (collector := _collectors.get(fake["steps", "valid"])) is not None:
+        collector.health.also_check(groups)
 
 
 def check_batch(batch: Any) -> None:

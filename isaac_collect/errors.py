@@ -1,17 +1,26 @@
 """The errors that users see, and the checks that raise them."""
 
 import difflib
+import errno
 import importlib
 import math
 import numbers
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
 
 class UsageError(ValueError):
     """Bad input. The message names the cause and the fix."""
+
+
+class IdleSettingError(UsageError):
+    """A policy's setting that would have no effect. Stored runs may have one, and are built `without` it."""
+
+    def __init__(self, message: str, without: str) -> None:
+        super().__init__(message)
+        self.without = without
 
 
 class CaptureError(RuntimeError):
@@ -81,24 +90,33 @@ LESS_MEMORY = (
     "dataset off the GPU, and images take a quarter of the room as uint8."
 )
 # torch's allocators for the GPU and the CPU, cuBLAS and cuDNN, and Warp
-_NO_MEMORY = ("out of memory", "DefaultCPUAllocator", "_ALLOC_FAILED", "Failed to allocate")
+_NO_MEMORY = ("out of memory", "DefaultCPUAllocator", "_ALLOC_FAILED", "Failed to allocate", "Cannot allocate memory")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(text in str(error) for text in _NO_MEMORY)
+        isinstance(error, RuntimeError | OSError) and any(text in str(error) for text in _NO_MEMORY)
     )
 
 
 @contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_memory(advice: str = LESS_MEMORY) -> Iterator[None]:
     """Adds what would help to an out-of-memory error, which keeps its type."""
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error) and LESS_MEMORY not in getattr(error, "__notes__", ()):
-            error.add_note(LESS_MEMORY)
+        if is_out_of_memory(error) and not hasattr(error, "__notes__"):
+            error.add_note(advice)
         raise
+
+
+def reading(path: object) -> AbstractContextManager[None]:
+    return explaining_memory(f"{path} does not fit in memory. Give the job more, or use a smaller file.")
+
+
+def is_the_machines_fault(error: BaseException) -> bool:
+    """As opposed to the fault of a file that was being read. A seek beyond a cut file's start is EINVAL."""
+    return is_out_of_memory(error) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
 
 
 def require(module: str, extra: str) -> ModuleType:

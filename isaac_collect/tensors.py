@@ -66,7 +66,7 @@ def squared_error(x: Tensor, target: Tensor) -> Tensor:
 
 
 def at_least(x: Tensor, floor: Tensor) -> Tensor:
-    """`torch.maximum` for a `floor` without a gradient, in a third of the kernels."""
+    """`torch.maximum` in a third of the kernels. At a tie, all of the gradient goes to `x`."""
     return torch.where(floor > x, floor, x)
 
 

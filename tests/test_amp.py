@@ -199,8 +199,8 @@ def test_an_skrl_config_trains_on_the_envs_own_motions(folder):
     run("train", "task=test_amp:WithMotions", "num_envs=6", "device=cpu", "agent=agent.yaml", "run_dir=a")
     assert [line["action_std"] for line in metrics(folder / "a")] == pytest.approx([np.exp(-1.5)] * 2)
     other = copy.deepcopy(skrl_config())
-    other["agent"]["learning_rate_scheduler"] = "KLAdaptiveLR"
-    with pytest.raises(ic.UsageError, match=r"agent\.learning_rate_scheduler='KLAdaptiveLR'"):
+    other["agent"]["learning_rate_scheduler"] = "StepLR"
+    with pytest.raises(ic.UsageError, match=r"agent\.learning_rate_scheduler='StepLR'"):
         convert(other, {})
 
 
@@ -219,7 +219,7 @@ def test_warmup_two_ranks_and_export(folder):
     ("words", "message"),
     [
         ("amp.fields=[start,wide]", "the fields start (2), wide (3) are 5 wide, and the observation 'policy' is 2"),
-        ("amp.fields=null", "'fps' is a single value"),
+        ("amp.fields=null", "the fields start (2), wide (3) are 5 wide"),
         ("amp.motions=gone.npz", "gone.npz does not exist"),
         ("amp.motions=env amp.fields=null", "no collect_reference_motions"),
         ("amp.stride=9", "no clip of more than 9 frames"),

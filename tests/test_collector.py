@@ -142,8 +142,8 @@ def test_auto_picks_early_where_it_saves_time_and_episodes_are_long(costly, limi
     assert ic.Collector(env, small_policy(env), 2, reset_inputs, final_obs="auto").final_obs == chosen
 
 
-def test_early_warns_if_it_leaves_nothing():
-    with pytest.warns(UserWarning, match="nothing to learn"):
+def test_early_is_refused_if_it_leaves_nothing():
+    with pytest.raises(ic.UsageError, match="nothing to learn"):
         ic.Collector(Walk(limit=1), small_policy(Walk()), 2, final_obs="early")
 
 

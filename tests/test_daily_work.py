@@ -215,3 +215,33 @@ def test_failure_rates_are_saved_as_a_table():
     doomed, easy = table("a/failure_rates.csv")
     assert (doomed["kind"], float(doomed["failure_rate"]), easy["kind"]) == ("'+doomed", 1.0, "easy")
     assert float(easy["failure_rate"]) < 0.2
+
+
+class Staged(Walk):
+    """It pays 1 until its curriculum has seen 12 steps, and then -1."""
+
+    capturable = False
+
+    def __init__(self, num_envs=4, device="cpu"):
+        super().__init__(num_envs, device, rate=0.0)
+        self.steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        _, ends = super().step(action)
+        return torch.full((self.num_envs,), 1.0 if self.steps < 12 else -1.0), ends
+
+
+def test_evaluate_scores_the_stage_that_training_has_reached():
+    np.savez("rows.npz", start=np.zeros((3, 2)))
+    run("train", "task=test_daily_work:Staged", "num_envs=4", "policy.hidden_dims=[8]", "iterations=1", "run_dir=a")
+    run("evaluate", "run=a", "resets.path=rows.npz")
+    assert [float(line["episode_return"]) for line in table("a/evaluation.csv")] == [-5] * 3
+
+
+def test_evaluate_leaves_trainings_counters_alone():
+    task = Staged()
+    policy = small_policy(task)
+    ic.Collector(task, policy, 3).collect()
+    ic.evaluate(task, policy, {"start": torch.zeros(9, 2)})
+    assert task.steps == 3

@@ -268,9 +268,9 @@ def test_the_natural_mistakes_in_a_recurrent_extra_loss_say_what_to_do():
             ppo.update(collector.collect())
 
 
-def test_losses_reach_the_console_and_fine_tuning_says_what_it_drops(tmp_path, capsys):
+def test_losses_reach_the_console_and_fine_tuning_says_what_it_takes(tmp_path, capsys):
     small = "num_envs=4", "num_steps_per_env=2", "iterations=1"
     run("train", *small, "ppo.rnd_cfg.weight=1", f"run_dir={tmp_path / 'a'}")
     assert "rnd/loss" in capsys.readouterr().out
     run("train", *small, f"init_from={tmp_path / 'a'}", f"run_dir={tmp_path / 'b'}")
-    assert "base run had ppo.rnd_cfg" in "".join(capsys.readouterr())
+    assert "with the state of ppo, rnd" in capsys.readouterr().out

@@ -62,7 +62,7 @@ def test_the_first_convolution_gets_the_planes_that_are_meant(shape, options, pl
 def test_doubt_about_an_image_is_said_and_can_be_settled():
     with pytest.warns(UserWarning, match="image_channels"):
         small_policy(Shows(12, 9, 8), cnn=CNN)
-    with pytest.warns(UserWarning, match="cnn settings have no effect"):
+    with pytest.raises(ic.UsageError, match="cnn settings have no effect"):
         small_policy(Shows(35), cnn=CNN)
     assert small_policy(Shows(12, 9, 8), obs_shapes={"policy": [864]}).actor.vector_dim == 864
     with pytest.raises(ic.UsageError, match="product is 35"):

@@ -81,7 +81,7 @@ def test_cartpole_is_solved_with_nan_in_one_env_in_a_hundred():
 
 
 @pytest.mark.parametrize("where", ["observation", "reward"])
-def test_evaluate_reports_what_it_takes_as_zero(where):
+def test_evaluate_gives_an_episode_that_blew_up_no_return(where):
     task = ic.make("cartpole", 3, max_episode_length=4).unwrapped
     policy, rows = small_policy(task, "lstm"), {"state": torch.zeros(3, 4)}
     observe, step, second = task.observe, task.step, torch.arange(3) == 1
@@ -91,7 +91,8 @@ def test_evaluate_reports_what_it_takes_as_zero(where):
         task.observe = lambda: observe().masked_fill(second[:, None], torch.inf)
     with pytest.warns(UserWarning, match=f"{where}.* of env 1"):
         records = ic.evaluate(task, policy, rows)
-    assert records["episode_return"].tolist() == [4, 0 if where == "reward" else 4, 4]
+    torch.testing.assert_close(records["episode_return"], torch.tensor([4, torch.nan, 4]), equal_nan=True)
+    assert records["nonfinite"].tolist() == records["terminated"].tolist() == [False, True, False]
     with pytest.raises(ic.NonFiniteError, match="env 1"):
         ic.evaluate(task, policy, rows, nonfinite="raise")
 

@@ -28,6 +28,7 @@ VARIANTS = {
     "factory": {},
     "shared": {"central": False, "rnn": None, "schedule_type": "legacy", "normalize_advantage": False},
     "drone": {"central": False, "rnn": "gru", "before_mlp": False, "normalize_value": False, "clip_value": False},
+    "mujoco": {"central": False, "rnn": None, "bound_loss_type": "regularisation", "use_smooth_clamp": True},
 }
 TASK = "task=support:Walk", "num_envs=6", "device=cpu"
 
@@ -181,7 +182,7 @@ def test_without_value_bootstrap_a_time_out_is_a_termination(agent):
 @pytest.mark.parametrize(
     ("changes", "words", "message"),
     [
-        ({"use_smooth_clamp": True}, "", "params.config.use_smooth_clamp=True"),
+        ({"normalize_rms_advantage": True}, "", "params.config.normalize_rms_advantage=True"),
         ({"reward_shaper": {"shift_value": 1}}, "", "reward_shaper.shift_value"),
         ({"zero_rnn_on_done": False}, "", "zero_rnn_on_done=False"),
         ({"seq_length": "four"}, "", "params.config.seq_length='four'"),

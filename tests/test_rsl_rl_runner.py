@@ -286,7 +286,8 @@ def test_an_agent_file_trains_and_the_run_goes_back_to_rsl_rl(name, monkeypatch,
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a: !!python/object/apply:os.getcwd []", "Cannot read agent="),
+        ("a: !!python/module:os ''", "Cannot read agent="),
+        ("algorithm: {gamma: !!python/object/apply:os.getcwd []}", "'<object/apply:os.getcwd>'"),
         ("[1, 2]", "no algorithm section"),
         (None, "Cannot read"),
     ],

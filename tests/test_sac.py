@@ -53,14 +53,24 @@ def mirror(env, obs, actions):
     ],
 )
 def test_three_updates_equal_rsl_rls(mode, options, monkeypatch):
-    """rsl_rl gets our weights, actions, minibatches and noise."""
+    """rsl_rl gets our weights, actions, minibatches and noise, and measures entropy in our units."""
     from rsl_rl.algorithms.sac import _Batch
 
-    envs, options = [ic.wrap(ScriptedEnv.random(device=device_of(mode))) for _ in range(2)], UNUSUAL | options
+    ends = torch.rand(64, 6, generator=torch.Generator().manual_seed(0)) < 0.25
+    no_time_outs = torch.zeros_like(ends)  # At one, rsl_rl's reward scale starts a new return, and ours goes on.
+    envs = [ic.wrap(ScriptedEnv(ends, no_time_outs, device_of(mode))) for _ in range(2)]
+    options = UNUSUAL | {"reward_normalization_max_return": 2.0} | options
     torch.manual_seed(0)
     ours = OurSac(envs[0], 5, (6, 6), RANGE, execution=mode, **options)
     peer = RslSac(envs[1], 5, (6, 6), RANGE, use_cuda_graph=False, **copy.deepcopy(options))
     sac, theirs = ours.algorithm, peer.algorithm
+    sample = theirs._sample_actions
+
+    def in_unit_range(obs):
+        action, log_prob = sample(obs)
+        return action, log_prob + math.log(0.75 * 0.55)
+
+    theirs._sample_actions = in_unit_range
     pairs = [
         (ours.policy.actor, theirs.actor),
         (sac.model.critics, theirs.critics),
@@ -241,6 +251,16 @@ def test_warmup_two_ranks_play_evaluate_export_and_fine_tuning(tmp_path, monkeyp
         run(command, "run=a")
     run("train", *WORDS, "init_from=a", "iterations=0", "run_dir=b")
     assert_same(*(RunFolder(name).load("latest", ())["learners"]["sac"]["model"] for name in "ab"))
+
+
+@pytest.mark.slow
+def test_a_run_with_a_saved_buffer_goes_on_with_more_ranks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    warm_up = "sac.save_replay_buffer=true", "sac.num_warmup_transitions=60"
+    run("train", *WORDS, "device=cpu", *warm_up, "iterations=4", "run_dir=a")
+    done = torchrun(__file__.replace("test_sac", "two_ranks"), "words", "resume=a", "iterations=9")
+    assert done.returncode == 0, done.stderr
+    assert_same(*(torch.load(f"rank{rank}.pt")["shared"] for rank in (0, 1)))
 
 
 @pytest.mark.slow

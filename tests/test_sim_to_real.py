@@ -263,7 +263,7 @@ def test_a_student_is_fine_tuned_with_a_fresh_critic(teacher, tmp_path):
     tuning = "num_envs=6", "iterations=1", "ppo.learning_rate=0", "ppo.schedule=fixed"
     run("train", f"init_from={tmp_path / 'student'}", *tuning, f"run_dir={tmp_path / 'tuned'}")
     student, tuned = (ic.load_policy(tmp_path / name) for name in ("student", "tuned"))
-    assert student.critic is None and tuned.critic.recurrent and metrics(tmp_path / "tuned")[0]["value_loss"] > 0
+    assert student.critic is None and not tuned.critic.recurrent and metrics(tmp_path / "tuned")[0]["value_loss"] > 0
     assert_same(student.actor.state_dict(), tuned.actor.state_dict())
 
 

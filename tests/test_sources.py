@@ -201,7 +201,7 @@ def test_with_fields_nothing_else_in_a_source_matters(tmp_path, saved):
     for source in (odd | {"q": STATE}, twice, records, *tmp_path.iterdir()):
         check(ic.ResetDataset(source, fields={"state": "q"}), names=False)
     assert not (tmp_path / "ran").exists()
-    with pytest.raises(ic.UsageError, match="'fps' is a single value.*with fields="):
+    with pytest.raises(ic.UsageError, match="different numbers of rows.*with fields="):
         ic.ResetDataset(tmp_path / "a.h5")
 
 
@@ -278,7 +278,7 @@ def test_cells_are_read_as_they_were_meant(text, expected, saved):
         ('x,y\n"[1, 2]",1\n[3],2\n', "row 1 .* has 1 numbers"),
         ('x,y\n"[1, 2]",1\n,2\n', "row 1 .* not a list"),
         ("x,y\n1.5,2\n2,7\n4,1\n7.5,10\n", "line 5.* sum of the rows above"),
-        ('{\n"Frames":\n[\n[1, 2],\n[3, 4]\n]\n}\n', "JSON"),
+        ('{\n"Poses":\n[\n[1, 2],\n[3, 4]\n]\n}\n', "JSON"),
     ],
 )
 def test_what_could_be_misread_is_refused(text, message, saved):

@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import types
 from functools import partial
 
@@ -72,12 +73,12 @@ def test_graphs_never_go_stale(mode, change):
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 def test_a_replay_runs_no_python_and_graphs_are_captured_once(mode):
-    calls = []
-    task = Probe(lambda _: calls.append(1), device_of(mode))
+    calls = io.StringIO()  # A list that grows would be refused.
+    task = Probe(lambda _: calls.write("."), device_of(mode))
     collector, ppo, _ = train(task, small_policy(task), 1, mode, 3)
-    before, graph = len(calls), ppo.executor.graphs["minibatch"]
+    before, graph = calls.tell(), ppo.executor.graphs["minibatch"]
     ppo.update(collector.collect())
-    assert len(calls) == before and ppo.executor.graphs["minibatch"] is graph
+    assert calls.tell() == before > 0 and ppo.executor.graphs["minibatch"] is graph
 
 
 GAIN = 1.0

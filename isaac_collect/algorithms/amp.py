@@ -11,17 +11,18 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.batch import env_behind
+from isaac_collect.batch import env_behind, have_checked
 from isaac_collect.devices import mix_seed, seeded
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.settings import LearnerConfig
+from isaac_collect.learn.spikes import is_sound
 from isaac_collect.policy.layers import ACTIVATIONS, mlp
 from isaac_collect.policy.normalizer import Normalizer
 from isaac_collect.resets import motions
-from isaac_collect.tensors import finite, load_if_it_fits, masked_mean, select
+from isaac_collect.tensors import masked_mean, select
 
 _MOST_REWARD = -math.log(1e-4)
 
@@ -32,10 +33,11 @@ log = logging.getLogger("isaac_collect")
 class AMPConfig(LearnerConfig):
     """skrl's names, with the values of Isaac Lab's humanoid tasks, but for `task_reward_scale`."""
 
-    motions: Any = "env"  # or what ResetDataset reads, or a list of files: frames in time order
+    motions: Any = "env"  # or what ResetDataset reads, a folder, a glob, or a list of those: frames in time order
     fields: Any = None  # as for ResetDataset
     clips: str | None = None  # the field that tells the clips of one file apart
-    stride: int = 1  # a file's frames for each step of the env
+    stride: int | None = None  # a file's frames for each step of the env. By default its frame rate decides, or 1.
+    step_dt: float | None = None  # the seconds of a step, by default the env's
     transitions: bool | None = None  # judge pairs of observations. By default for files, and not for the env's rows.
     obs_group: str = "amp_obs"
 
@@ -60,17 +62,19 @@ class AMPConfig(LearnerConfig):
         super().__post_init__()
         for name in (name for name in self.__dataclass_fields__ if name.endswith("_scale")):
             check_number(name, getattr(self, name))
-        for name in ("stride", "num_reference_rows", "replay_buffer_capacity"):
+        for name in ("num_reference_rows", "replay_buffer_capacity"):
             check_count(name, getattr(self, name))
+        check_count("stride", 1 if self.stride is None else self.stride)
+        check_number("step_dt", 1 if self.step_dt is None else self.step_dt, above=True)
         check_count("discriminator_batch_size", self.discriminator_batch_size, least=0)
         check_widths("hidden_dims", self.hidden_dims)
         check_choice("activation", self.activation, ACTIVATIONS)
         for name in ("normalize_obs", "save_replay_buffer"):
             check_flag(name, getattr(self, name))
         check_flag("transitions", self.transitions or False)
-        if self.is_from_env and (self.fields or self.clips or self.transitions or self.stride > 1):
+        if self.is_from_env and (self.fields or self.clips or self.transitions or (self.stride or 1) > 1):
             raise UsageError("fields, clips, stride and transitions describe a file. Drop them, or add motions=<path>.")
-        if self.stride > 1 and self.transitions is False:
+        if (self.stride or 1) > 1 and self.transitions is False:
             raise UsageError("stride spaces the two frames of a transition. Drop it, or drop transitions=false.")
 
     @property
@@ -110,6 +114,7 @@ class AMP(Learner):
         if isinstance(normalizer, Normalizer):
             normalizer.update(self.reference[:, None], torch.ones_like(self.reference[:, :1], dtype=torch.bool), False)
         super().__init__(policy, fake_batch, execution, compile, seed, model=model, **settings)
+        have_checked(fake_batch, self._terms)
         # The policy's past rows, in a ring. The last row takes the writes of those that do not count.
         self._replay = torch.zeros(config.replay_buffer_capacity + 1, width, device=device)
         self._stored = torch.zeros((), dtype=torch.int64, device=device)
@@ -120,7 +125,11 @@ class AMP(Learner):
             width = sum(math.prod(field.shape) for field in self._terms.values())
             return motions.from_env(env, config.num_reference_rows, width)
         clips = motions.read_clips(config.motions, config.fields, config.clips)
-        return motions.from_clips(clips, self._terms, config.stride if self._in_pairs else None)
+        if not self._in_pairs:
+            return motions.frames_of(clips, self._terms)
+        return motions.transitions_of(
+            clips, self._terms, config.stride, config.step_dt or getattr(env, "step_dt", None)
+        )
 
     def _rows(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """What each step led to, [N, T, width], and where that is known. After an episode's end it is not."""
@@ -129,8 +138,8 @@ class AMP(Learner):
             [torch.cat([g[key].reshape(*g.shape, -1).float() for key in self._terms], -1) for g in groups], 1
         )
         rows = torch.cat([obs[:, :-1], obs[:, 1:]], -1) if self._in_pairs else obs[:, 1:]
-        is_known = steps["valid"] & ~steps["terminated"] & ~steps["truncated"] & rows.sum(-1).isfinite()
-        return finite(rows), is_known
+        is_known = steps["valid"] & ~steps["terminated"] & ~steps["truncated"] & is_sound(rows)
+        return select(is_known, rows, 0.0), is_known
 
     @torch.no_grad()
     def reward(self, batch: TensorDict) -> Tensor:
@@ -195,21 +204,17 @@ class AMP(Learner):
     def _statistics(self) -> Statistics:
         return super()._statistics() | self._logged
 
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        """For fine-tuning: another run's discriminator, if it has one of this size."""
-        if not load_if_it_fits(self.model, state.get("model", {})):
-            log.info("The weights come without a discriminator of this size, so that starts anew.")
-
     def state_dict(self) -> dict[str, Any]:
-        replay = (
-            {"rows": self._replay.clone(), "stored": self._stored.clone()} if self.config.save_replay_buffer else {}
-        )
+        replay = {}
+        if self.config.save_replay_buffer:  # on the host, since the device may have no room for a copy
+            rows = self._replay[: int(self._held())].to("cpu", copy=True)
+            replay = {"rows": rows, "stored": self._stored.clone(), "size": len(self._replay)}
         return super().state_dict() | {"memory": replay}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        if (saved := state["memory"]) and saved["rows"].shape == self._replay.shape:
-            self._replay.copy_(saved["rows"])
+        if (saved := state["memory"]) and saved.get("size", len(saved["rows"])) == len(self._replay):
+            self._replay[: len(saved["rows"])].copy_(saved["rows"])
             self._stored.copy_(saved["stored"])
         else:
             self._stored.zero_()

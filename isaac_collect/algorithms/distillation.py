@@ -12,12 +12,14 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from isaac_collect.batch import env_behind, have_checked
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.learn.gradient_step import Loss, Statistics
 from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.settings import LearnerConfig
+from isaac_collect.learn.spikes import is_sound
 from isaac_collect.policy.distributions import action_std_of
-from isaac_collect.policy.protocol import is_policy
+from isaac_collect.policy.protocol import is_policy, must_be_finite
 from isaac_collect.policy.unroll import Follower, passes_over_envs
 from isaac_collect.tensors import Key, below, copy_into, dotted, flatten, select, snapshot
 
@@ -84,6 +86,12 @@ class Distillation(Learner):
         self._weights = torch.zeros(num_envs, num_steps, device=device)
         super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **hyperparameters)
         self._teacher = Follower(teacher.actor.to(device).eval(), num_envs)
+        of_the_teacher = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
+        self._checked = list(dict.fromkeys([*must_be_finite([student]), *of_the_teacher]))
+        have_checked(fake_batch, self._checked)
+        # Under the same clip, the student does what the teacher did by giving the same output.
+        clip = getattr(teacher, "deployment", {}).get("clip_actions")
+        self._teachers_clip = None if clip == getattr(env_behind(fake_batch), "clip_actions", None) else clip
         self._memory = snapshot(student.fresh_memory(num_envs))  # the student's, between gradient steps
         # A gradient step that spans two epochs is unrolled in pieces, since memory starts again with each epoch.
         spans_epochs = student.recurrent and self._gradient.steps * self._length > num_steps
@@ -95,9 +103,13 @@ class Distillation(Learner):
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
         steps, teacher = batch["steps"], self._teacher.network
         obs, valid = {key: steps["obs"][source] for key, source in self._sources.items()}, steps["valid"]
-        for key in obs.keys() - set(teacher.takes_nan):  # The collector checks only what the student reads.
-            valid = valid & obs[key].reshape(*valid.shape, -1).sum(-1).isfinite()
-        self._labels.copy_(select(valid, teacher.distribution.mode(self._teacher(obs, steps["is_init"])), 0.0))
+        for key in self._checked:
+            valid = valid & is_sound(steps["obs"][key])
+        labels = teacher.distribution.mode(self._teacher(obs, steps["is_init"]))
+        valid = valid & is_sound(labels)
+        if self._teachers_clip is not None:
+            labels = labels.clamp(-self._teachers_clip, self._teachers_clip)
+        self._labels.copy_(select(valid, labels, 0.0))
         self._weights.copy_(valid / valid.sum(0).clamp(min=1))
         return action_std_of(self.policy.actor.distribution, steps["action_params"], valid)
 
@@ -148,6 +160,8 @@ def _teachers_groups(teacher: Any, policy: Any) -> dict[Key, Key]:
             "Distillation needs continuous actions of one shape."
         )
     sources = policy.keys_of("teacher") if "teacher" in getattr(policy, "obs_groups", ()) else list(inputs)
+    if set(sources) == set(inputs):  # The teacher knows their order.
+        sources = list(inputs)
     if [getattr(spec.obs.get(key), "shape", None) for key in sources] != [field.shape for field in inputs.values()]:
         wanted, there = ({dotted(key): list(f.shape) for key, f in own.items()} for own in (inputs, spec.obs))
         raise UsageError(f"The teacher reads {wanted}, and the env has {there}. Name its groups in obs_groups.teacher.")

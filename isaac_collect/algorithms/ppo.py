@@ -19,11 +19,10 @@ from isaac_collect.learn.gae import explained_variance, shifted_gae
 from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.schedules import RlGamesSchedule, RslRlSchedule, Schedule
+from isaac_collect.learn.spikes import is_sound, without_spikes
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.network import Network
 from isaac_collect.tensors import at_least
-
-_SOFT_BOUND = 1.1
 
 
 class PPO(ValueLearner):
@@ -87,6 +86,9 @@ class PPO(ValueLearner):
             self._symmetry.follow(steps["is_init"])
         advantage, value_target = shifted_gae(batch, config.gamma, config.lam, reward_scale=config.reward_scale)
         valid = steps["valid"] & advantage.isfinite()  # A postproc can bring NaN that the collector never saw.
+        if self._is_unguarded:
+            valid = valid & is_sound(steps["value"])
+            value_target = self._bounded(value_target)
         return {
             "valid": valid,
             "advantage": advantage,
@@ -96,6 +98,19 @@ class PPO(ValueLearner):
             "explained_variance": explained_variance(steps["value"], value_target, valid),
             **action_std_of(self.policy.actor.distribution, steps["action_params"], valid),
         }
+
+    @property
+    def _is_unguarded(self) -> bool:
+        """Whether a spike would reach a running scale or the moments. Otherwise the gradient's clip stops it."""
+        clips = [learner.config.max_grad_norm for learner in (self, self._critic) if learner]
+        return bool(self._measured) or None in clips
+
+    def _bounded(self, value_target: Tensor) -> Tensor:
+        """A spike still draws the critic its way, as far as the most extreme of the other envs' targets does."""
+        size = value_target.abs()
+        is_ordinary = is_sound(value_target).all(1, keepdim=True)
+        limit = torch.where(is_ordinary, size, 0.0).amax()
+        return torch.where(is_ordinary.any(), value_target.clamp(-limit, limit), without_spikes(value_target))
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
         unrolled = self.unroll(minibatch)
@@ -120,7 +135,8 @@ class PPO(ValueLearner):
         if "value_loss" in terms:
             total = total.add(terms["value_loss"], alpha=config.value_loss_coef)
         if config.bounds_loss_coef:
-            excess = (distribution.mode(params).abs() - _SOFT_BOUND).relu()
+            mean = getattr(distribution, "unstretched", distribution.mode)(params)
+            excess = (mean.abs() - config.soft_bound).relu()
             terms["bounds_loss"] = excess.square().flatten(ratio.dim()).sum(-1)
             total = total + config.bounds_loss_coef * terms["bounds_loss"]
         loss = minibatch.mean(total.addcmul(self._entropy_coef, terms["entropy"], value=-1))
@@ -143,7 +159,10 @@ class PPO(ValueLearner):
         log_prob = self.policy.actor.distribution.log_prob(outputs["actor"], action)
         old_log_prob = minibatch.old_log_prob
         ratio = (torch.where(minibatch.valid, log_prob, old_log_prob) - old_log_prob).exp()
-        clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # Where it differs, it has no gradient.
+        if self.config.smooth_clip:
+            clipped = 1 + clip * ((ratio - 1) / clip).tanh()
+        else:
+            clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # Where it differs, it has no gradient.
         terms = {"surrogate_loss": at_least(cost * ratio, cost * clipped)}
         not_ours = ("actor", "critic") if self._critic else ("actor",)
         if errors := [
@@ -238,7 +257,7 @@ class PPO(ValueLearner):
         self._entropy_coef.fill_(value)
 
     def take_over(self, state: Mapping[str, Any]) -> None:
-        """For fine-tuning: the moments of another run's separate critic."""
+        super().take_over(state)
         if self._critic and "critic" in state:
             self._critic.load_moments(state["critic"]["optimizer"])
 

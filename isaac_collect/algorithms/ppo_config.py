@@ -41,7 +41,9 @@ class PPOConfig(CriticConfig):
 
     normalize_advantage: bool = True
     normalize_value: bool = False
-    bounds_loss_coef: float = 0.0  # for mean actions beyond ±1.1
+    bounds_loss_coef: float = 0.0  # for mean actions beyond ±soft_bound
+    soft_bound: float = 1.1
+    smooth_clip: bool = False  # of the probability ratio
     reward_scale: float = 1.0
 
     OPTIONS = frozenset(
@@ -49,6 +51,8 @@ class PPOConfig(CriticConfig):
             "normalize_advantage",
             "normalize_value",
             "bounds_loss_coef",
+            "soft_bound",
+            "smooth_clip",
             "reward_scale",
             "decay_iterations",
             "sequence_length",
@@ -60,10 +64,10 @@ class PPOConfig(CriticConfig):
         super().__post_init__()
         for name in ("gamma", "lam"):
             check_number(name, getattr(self, name), 0.0, 1.0)
-        for name in ("value_loss_coef", "entropy_coef", "bounds_loss_coef"):
+        for name in ("value_loss_coef", "entropy_coef", "bounds_loss_coef", "soft_bound"):
             check_number(name, getattr(self, name))
         check_number("reward_scale", self.reward_scale, above=True)
-        for name in ("normalize_advantage_per_mini_batch", "normalize_advantage", "normalize_value"):
+        for name in ("normalize_advantage_per_mini_batch", "normalize_advantage", "normalize_value", "smooth_clip"):
             check_flag(name, getattr(self, name))
         if self.normalize_advantage_per_mini_batch and not self.normalize_advantage:
             raise UsageError("normalize_advantage_per_mini_batch needs normalize_advantage=true. Set both, or neither.")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.batch import env_behind
+from isaac_collect.batch import env_behind, have_checked
 from isaac_collect.devices import mix_seed, seeded
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.graphs.compiler import compiled
@@ -17,9 +17,10 @@ from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.settings import LearnerConfig
+from isaac_collect.learn.spikes import is_sound
 from isaac_collect.policy.layers import ACTIVATIONS, mlp
 from isaac_collect.policy.normalizer import Normalizer
-from isaac_collect.tensors import finite, masked_mean, mean_and_variance, moments_of
+from isaac_collect.tensors import finite, masked_mean, mean_and_variance, moments_of, select
 
 _SCHEDULES = {
     "constant": (),
@@ -117,6 +118,7 @@ class RND(Learner):
         with seeded(mix_seed("rnd networks", seed)):
             networks = _Networks(sum(shape.numel() for shape in shapes), config)
         super().__init__(policy, fake_batch, execution, compile, seed, model=networks, **settings)
+        have_checked(fake_batch, self._keys)
         self._step_dt = config.step_dt or getattr(getattr(env_behind(fake_batch), "unwrapped", None), "step_dt", 1.0)
         self._discounted_return = torch.zeros(len(fake_batch), device=self.executor.device)
         self.last_reward, self._logged = torch.zeros_like(fake_batch["steps", "reward"]), Statistics()
@@ -124,15 +126,23 @@ class RND(Learner):
             self._compute_loss = compiled(self.loss, compile)
 
     def _state(self, obs: TensorDict) -> Tensor:
-        return finite(torch.cat([obs[key].reshape(*obs.shape, -1).float() for key in self._keys], -1))
+        return torch.cat([obs[key].reshape(*obs.shape, -1).float() for key in self._keys], -1)
+
+    def _sound_states(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """The state before each step, and where it is fit to learn from."""
+        state = self._state(batch["steps", "obs"])
+        counts = batch["steps", "valid"] & is_sound(state)
+        return select(counts, state, 0.0), counts
 
     @torch.no_grad()
     def reward(self, batch: TensorDict) -> Tensor:
         """[N, T], for the observation that follows each step. Call it once for each batch, since it counts steps."""
         steps, model = batch["steps"], self.model
         last = self._state(batch["last_obs"]).unsqueeze(1)
-        state = model.normalizer(torch.cat([self._state(steps["obs"])[:, 1:], last], 1))
-        reward = finite(torch.linalg.vector_norm(model.target(state) - model.predictor(state), dim=-1))
+        raw = torch.cat([self._state(steps["obs"])[:, 1:], last], 1)
+        state = model.normalizer(raw)
+        error = torch.linalg.vector_norm(model.target(state) - model.predictor(state), dim=-1)
+        reward = select(is_sound(raw), finite(error), 0.0)  # To blow the simulator up is no discovery.
         if self.config.reward_normalization:
             reward /= self._deviation_of_returns(reward)
         times = model.steps + torch.arange(1, steps.shape[1] + 1, device=reward.device)
@@ -157,8 +167,9 @@ class RND(Learner):
         return torch.where(variance > 0, variance.sqrt(), 1.0).float()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        state = self.model.normalizer(self._state(batch["steps", "obs"]))
-        return {"state": state, "embedding": self.model.target(state)}
+        raw, counts = self._sound_states(batch)
+        state = self.model.normalizer(raw)
+        return {"valid": counts, "state": state, "embedding": self.model.target(state)}
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
         loss = minibatch.mean((self.model.predictor(minibatch.state) - minibatch.embedding).square().mean(-1))
@@ -166,8 +177,8 @@ class RND(Learner):
 
     def _after_graphs(self, batch: TensorDict) -> None:
         if isinstance(normalizer := self.model.normalizer, Normalizer):
-            counts = batch["steps", "valid"] & (normalizer.count < _SETTLED_COUNT)
-            normalizer.update(self._state(batch["steps", "obs"]), counts, self._world_size > 1)
+            state, counts = self._sound_states(batch)
+            normalizer.update(state, counts & (normalizer.count < _SETTLED_COUNT), self._world_size > 1)
 
     def _statistics(self) -> Statistics:
         return super()._statistics() | self._logged

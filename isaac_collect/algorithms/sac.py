@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.algorithms.sac_config import SACConfig, check_policy
-from isaac_collect.batch import check_batch, env_behind
+from isaac_collect.batch import check_batch, env_behind, have_checked
 from isaac_collect.devices import joined_ranks, load_generator, make_generator, mix_seed, seeded, share_rank_zeros
 from isaac_collect.errors import UsageError, check_state, explaining_memory
 from isaac_collect.graphs.compiler import compiled
@@ -26,7 +26,7 @@ from isaac_collect.learn.reward_scale import RewardScale
 from isaac_collect.learn.samples import Samples
 from isaac_collect.policy.q_network import CategoricalValue, QNetwork, ScalarValue, output_for
 from isaac_collect.policy.residual import project_weights
-from isaac_collect.tensors import finite, flatten, load_if_it_fits, snapshot
+from isaac_collect.tensors import flatten, load_if_it_fits, snapshot
 
 log = logging.getLogger("isaac_collect")
 
@@ -46,7 +46,7 @@ class _Model(nn.Module):
         for network in (*self.critics, *self.targets):
             network.normalizer = self.critics[0].normalizer
         self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(config.init_alpha))})
-        self.reward_scale = RewardScale(config.gamma, config.reward_normalization_max_return)
+        self.reward_scale = RewardScale(config.gamma, config.most_return(), config.reward_normalization)
 
 
 class SAC:
@@ -62,6 +62,7 @@ class SAC:
         "_env_steps",
         "_updates",
         "_explores_first",
+        "_has_begun",
         "_actor_loss",
         "_critic_loss",
     )
@@ -98,6 +99,7 @@ class SAC:
         distribution.hold_cdf = None if cdf is None else cdf.to(device)
 
         fields = policy.actor.inputs | model.critics[0].inputs
+        have_checked(fake_batch, fields)
         time_limit = getattr(env, "time_limit", None) if "next_obs" in fake_batch["steps"] else math.inf
         self.replay = ReplayBuffer(
             config.replay_buffer_capacity, num_envs, fields, distribution.actions, time_limit, device
@@ -105,11 +107,13 @@ class SAC:
         self._samples = Samples(config.batch_size, fields, distribution, symmetry_cfg, env)
         self._discounts = config.gamma ** torch.arange(config.num_return_steps + 1.0, device=device)
         self._running_return, self._entropy = torch.zeros(num_envs, device=device), torch.zeros((), device=device)
+        self._entropy_target = config.entropy_target(distribution.range_scale)
         self._num_updates = config.num_updates or 2 * num_steps
         self._steps = self._gradient_steps(compile)
         self._actor_loss, self._critic_loss = compiled(self.actor_loss, compile), compiled(self.critic_loss, compile)
         self._alarms = Alarms([policy.actor, model.critics[0]])
         self._env_steps, self._updates, self._explores_first = 0, 0, True
+        self._has_begun = False
         self._choose_exploration()
 
     def _gradient_steps(self, compile: bool) -> dict[str, GradientStep]:
@@ -131,14 +135,14 @@ class SAC:
         params = output_for(actor, samples.both_obs(), rows=samples.current)
         action, log_prob = actor.distribution.rsample(params, samples.noise[0])
         values = torch.stack([model.value.mean(output_for(critic, samples.obs(0), action)) for critic in model.critics])
-        loss = samples.mean(self._alpha().detach() * log_prob - values.min(0).values)
+        loss = samples.mean(self._entropy_weight().detach() * log_prob - values.min(0).values)
         mirror_loss, statistics = samples.mirror_loss(params)
         self._entropy.copy_(entropy := -samples.mean(log_prob.detach()))
         statistics |= {"entropy": entropy, "action_std": samples.mean(actor.distribution.std(params.detach()).mean(-1))}
         return loss + mirror_loss, statistics | {"actor_loss": loss + mirror_loss}
 
     def alpha_loss(self) -> tuple[Tensor, Statistics]:
-        loss = self._alpha() * (self._entropy - self.config.entropy_target(self.policy.actor.distribution.actions))
+        loss = self._alpha() * (self._entropy - self._entropy_target)
         return loss, {"alpha_loss": loss}
 
     def critic_loss(self) -> tuple[Tensor, Statistics]:
@@ -149,11 +153,19 @@ class SAC:
             obs, action = samples.both_obs(), torch.cat([samples.action, next_action])
             after = torch.stack([output_for(target, obs, action, samples.next) for target in model.targets])
             lowest = model.value.mean(after).argmin(0).view(1, -1, 1).expand(1, -1, after.shape[-1])
-            reward = samples.reward / model.reward_scale.value - samples.discount * self._alpha() * log_prob
+            reward = model.reward_scale.scaled(samples.reward, self.config.num_return_steps)
+            reward = reward - samples.discount * self._entropy_weight() * log_prob
             target = model.value.target(after.gather(0, lowest)[0], reward, samples.discount)
         outputs = torch.stack([output_for(critic, obs, action, samples.current) for critic in model.critics])
         loss = samples.mean(model.value.error(outputs, target).mean(0))
-        return loss, {"critic_loss": loss, "q_value": samples.mean(model.value.mean(outputs.detach()).mean(0))}
+        q_value = samples.mean(model.value.mean(outputs.detach()).mean(0))
+        if not self.config.reward_normalization:
+            q_value = q_value * model.reward_scale.value
+        return loss, {"critic_loss": loss, "q_value": q_value}
+
+    def _entropy_weight(self) -> Tensor:
+        """Without normalisation the scale only fits the values into the bins, and must not change the objective."""
+        return self._alpha() if self.config.reward_normalization else self._alpha() / self.model.reward_scale.value
 
     def _alpha(self) -> Tensor:
         return self.model.temperature["log_alpha"].exp()
@@ -164,7 +176,7 @@ class SAC:
         """Store the batch and, once the warm-up is over, learn. It costs at most one host read."""
         self.capture()
         self._store(batch)
-        if self.replay.steps * self.replay.num_envs < self.config.num_warmup_transitions:
+        if not self._is_warm():
             return {}
         self._steps["critics"].begin()
         for _ in range(self._num_updates):
@@ -173,9 +185,18 @@ class SAC:
             self._average_batch_norms()
         self.policy.version += 1
         actor, critics, alpha = (step.means() for step in self._steps.values())
-        return self._alarms.read(
-            actor | alpha | critics | {"alpha": self._alpha()}, self._steps["critics"].optimizer.learning_rate
-        )
+        skipped = actor["skipped_updates"] + critics["skipped_updates"] + alpha["skipped_updates"]
+        statistics = actor | alpha | critics | {"alpha": self._alpha(), "skipped_updates": skipped}
+        return self._alarms.read(statistics, self._steps["critics"].optimizer.learning_rate)
+
+    def _is_warm(self) -> bool:
+        """On every rank. After a resume on more ranks, only some of them have a buffer."""
+        if not self._has_begun:
+            self._has_begun = self.replay.steps * self.replay.num_envs >= self.config.num_warmup_transitions
+            if self._world_size > 1:
+                dist.all_reduce(everywhere := self._entropy.new_full((), self._has_begun), dist.ReduceOp.MIN)
+                self._has_begun = bool(everywhere)
+        return self._has_begun
 
     def _store(self, batch: TensorDict) -> None:
         check_batch(batch)
@@ -186,9 +207,7 @@ class SAC:
         self.policy.update_normalizer(batch, is_distributed)
         if (critic := self.model.critics[0]).normalizer is not None:
             critic.update_normalizer(critic.screened(flatten(steps["obs"])), steps["valid"], is_distributed)
-        if self.config.reward_normalization:
-            done = steps["terminated"] | steps["truncated"]
-            self.model.reward_scale.update(self._running_return, finite(steps["reward"]), done, is_distributed)
+        self.model.reward_scale.update(self._running_return, steps["reward"], steps["terminated"], is_distributed)
         self._env_steps += steps.numel()
         self._choose_exploration()
 
@@ -269,6 +288,9 @@ class SAC:
         self._choose_exploration()
         if not load_if_it_fits(self.model, state.get("model", {})):
             log.info("The weights come without critics of this size, so those start anew.")
+            return
+        for name, step in self._steps.items():
+            step.optimizer.load_moments(state["optimizers"][name])
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, but for the policy. The replay buffer only with `save_replay_buffer`."""
@@ -301,6 +323,7 @@ class SAC:
         )
         self._choose_exploration()
         self._set_rates()
+        self._has_begun = False
         if memory["running_return"].shape == self._running_return.shape:
             self._running_return.copy_(memory["running_return"])
         if not (memory["replay"] and self.replay.load_state_dict(memory["replay"])):

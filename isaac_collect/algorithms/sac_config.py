@@ -89,11 +89,20 @@ class SACConfig(Settings):
         if not isinstance(limits, list | tuple) or len(limits) != 2 or not limits[0] < limits[1]:
             raise UsageError(f"value_range={limits!r} is not valid. Set it to [lowest, highest].")
 
-    def entropy_target(self, actions: int) -> float:
+    def entropy_target(self, range_scale: torch.Tensor) -> float:
+        """For actions in [-1, 1]. `target_entropy` is in the actions' own units."""
+        actions = len(range_scale)
         if self.target_entropy is not None:
-            return self.target_entropy
+            return self.target_entropy - float(range_scale.log().sum())
         std = self.target_entropy_std
         return -actions if std is None else actions * math.log(2 * math.pi * math.e * std**2) / 2
+
+    def most_return(self) -> float:
+        """The largest size of a scaled return. Beyond its bins, a categorical critic cannot tell values apart."""
+        most = self.reward_normalization_max_return if self.reward_normalization else math.inf
+        if self.critic_loss_type != "categorical":
+            return most
+        return min(most, *(abs(end) for end in self.value_range if end))
 
     def learning_rates(self, updates: int) -> list[float]:
         """The actor's, the critics' and the temperature's, after that many updates."""

@@ -18,6 +18,7 @@ from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.policy.protocol import ROLES
 from isaac_collect.tensors import dotted, flatten
 from isaac_collect.training import trust
+from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.run_folder import RunFolder
 
 Settings = dict[str, Any]
@@ -39,16 +40,24 @@ def add_layer(base: Settings, layer: Settings) -> Settings:
                 own[name] = {key: x for key, x in own[name].items() if key not in value}
             else:
                 own.pop(name, None)
-    if "fields" in _group(layer, "resets"):  # The columns of another file have nothing to do with these.
-        _group(base, "resets").pop("fields", None)
+    for name in ("resets", "amp"):
+        if "fields" in _group(layer, name):  # The columns of another file have nothing to do with these.
+            _group(base, name).pop("fields", None)
+    _drop_other_forms(base, layer)
     if not base or not layer:
         return base or copy.deepcopy(layer)
-    try:
-        with reading_configs():
-            merged: Any = OmegaConf.to_container(OmegaConf.merge(base, layer))
-    except TypeError as error:
-        raise UsageError(f"One setting is given both as a list and as a dict. Keep to one form. ({error})") from error
+    with reading_configs():
+        merged: Any = OmegaConf.to_container(OmegaConf.merge(base, layer))
     return merged
+
+
+def _drop_other_forms(base: Settings, layer: Settings) -> None:
+    """A list replaces a mapping, and a mapping a list."""
+    for key in base.keys() & layer.keys():
+        if isinstance(base[key], dict) and isinstance(layer[key], dict):
+            _drop_other_forms(base[key], layer[key])
+        elif {type(base[key]), type(layer[key])} == {dict, list}:
+            del base[key]
 
 
 def _group(settings: Settings, name: str) -> Settings:
@@ -93,6 +102,7 @@ class Given:
     files: list[Settings] = field(default_factory=list)
     typed: Settings = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)  # `~key`: back to the default that holds without a task
+    mappings: list[str] = field(default_factory=list)  # the keys that were typed with a whole `{...}`
 
     @classmethod
     def read(cls, words: list[str], composed: Settings | None = None) -> "Given":
@@ -103,7 +113,9 @@ class Given:
             elif key == "config":
                 paths = [*paths, path] if (path := resolved({key: value_of(key, text or "")})[key]) else []
             else:
-                _put(given.typed, key, value_of(key, text or ""))
+                value = value_of(key, text or "")
+                given.mappings += [key] * isinstance(value, dict)
+                _put(given.typed, key, value)
         _expand_preset(given.typed)
         if "format" in (composed or {}):
             raise UsageError("--config-name names a run's config.yaml. Give that as config=<file> instead.")
@@ -125,11 +137,23 @@ class Given:
             owner.pop(name, None)
         return add_layer(settings, self.typed)
 
+    def without_replaced(self, of_a_run: Settings) -> Settings:
+        """A typed mapping replaces the one of an earlier run, whereas a dotted key changes one entry."""
+        settings = copy.deepcopy(of_a_run)
+        for key in self.mappings:
+            *parents, name = key.split(".")
+            reduce(_group, parents, settings).pop(name, None)
+        return settings
+
     def merged(self) -> Settings:
         return self.on_top_of(complete=False)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return resolved(self.merged(), key).get(key, default) if self._has(key) else default
+        if not self._has(key):
+            return default
+        known = TrainConfig().to_dict()  # for references, such as to a seed that nobody has set
+        referred_to = {name: known[name] for name in self.variables() if name in known and name != key}
+        return resolved(add_layer(referred_to, self.merged()), key).get(key, default)
 
     def take(self, key: str, default: Any = None) -> Any:
         """For a key of the command itself, which is no setting of the run."""

@@ -24,21 +24,25 @@ def _run_and_report(words: list[str]) -> int:
     except (UsageError, CaptureError, NonFiniteError, DependencyNotInstalled, JobFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, NonFiniteError | JobFailed) else 2
-    except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if error.filename is None and not is_full:
+    except (OSError, RuntimeError, MemoryError) as error:
+        if (message := _about_the_machine(error)) is None:
             raise
-        fix = "Free some room; what was saved is whole." if is_full else "Check the path, its permissions and the disk."
-        print(f"error: {error.filename or 'A write failed'}: {error.strerror}. {fix}", file=sys.stderr)
-        return 1
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        print(f"error: Out of memory. {LESS_MEMORY}\n{str(error).partition(chr(10))[0]}", file=sys.stderr)
+        print(f"error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+def _about_the_machine(error: Exception) -> str | None:
+    if is_out_of_memory(error):
+        advice = getattr(error, "__notes__", [LESS_MEMORY])[0]
+        return f"Out of memory. {advice}\n{str(error).partition(chr(10))[0]}"
+    if not isinstance(error, OSError):
+        return None
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error.filename or 'A write failed'}: {error.strerror}. Free some room; what was saved is whole."
+    return error.filename and f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk."
 
 
 def _run(words: list[str]) -> int:

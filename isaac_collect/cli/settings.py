@@ -1,12 +1,12 @@
 """From what the user has given to a config. From the weakest: our defaults, the task's, `init_from`'s, the user's."""
 
 import math
-import warnings
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from isaac_collect.algorithms.sac_config import POLICY as SAC_POLICY
+from isaac_collect.cli.base_run import OF_THE_TASK, about_the_teacher, inherited_from, layers_of_weights
 from isaac_collect.cli.composition import CONFIGS
 from isaac_collect.cli.layers import Given, Settings, add_layer, resolved, shipped
 from isaac_collect.cli.words import literal
@@ -14,41 +14,40 @@ from isaac_collect.compat.agent_file import convert_any, is_agent_file, read_age
 from isaac_collect.devices import rank_device
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
-from isaac_collect.learn.schedules import LOWEST_RATE
-from isaac_collect.policy.actor_critic import complete_settings, default_settings
+from isaac_collect.policy.actor_critic import complete_settings
 from isaac_collect.policy.protocol import ROLES
 from isaac_collect.tasks.registry import find_task
 from isaac_collect.training import trust
 from isaac_collect.training.config import ALGORITHMS, TrainConfig, learner_sections, section_of
-from isaac_collect.training.init_from import OurCheckpoint, checkpoint_file, open_weights, run_of
+from isaac_collect.training.init_from import checkpoint_file
 from isaac_collect.training.learners import family_of
 from isaac_collect.training.run_folder import RunFolder
 from isaac_collect.training.teacher import ACTOR_ONLY
 
 _FIXED_FOR_A_RUN = ("task", "policy", "agent", "algorithm", "init_from", "teacher", "teacher_policy", "run_dir")
-_OF_THE_TASK = ("task", "imports", "agent", "presets", "env", "sim")
 _SAC_ENVS, _SAC_STEPS, _STEPS_PER_LINE = 1024, 8, 24
 
 
 def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | None = None) -> TrainConfig:
     defaults = TrainConfig().to_dict() | ({"task": None} if env else {})
-    check_keys(given, defaults)
     init_from = given.get("init_from")
     if checkpoint is not None and not init_from:
         raise UsageError("checkpoint= picks one of a run's checkpoints. Add resume=<folder>, or init_from=<folder>.")
-    inherited = _task_of_the_base_run(init_from, given) if init_from and not env else {}
+    inherited = inherited_from(init_from, given, env is not None) if init_from else {}
     early = resolved(
-        add_layer(defaults, given.on_top_of(inherited, complete=False)), *_OF_THE_TASK, "device", "num_envs"
+        add_layer(defaults, given.on_top_of(inherited, complete=False)), *OF_THE_TASK, "device", "num_envs"
     )
+    check_keys(given, add_layer(defaults, inherited))
     check_count("num_envs", early["num_envs"])  # before a simulator takes its time to start
-    layers = [*_task_layers(early, given), inherited] if early["task"] or not env else []
+    layers = _layers_for(env, early, given) if env and not early["task"] else _task_layers(early, given)
     of_the_task: Settings = reduce(add_layer, layers, {})
-    family = family_of(given.get("algorithm", of_the_task.get("algorithm", "ppo")))
+    family = family_of(given.get("algorithm", (of_the_task | inherited).get("algorithm", "ppo")))
     if family == "sac":
         layers.append(_layer_of_sac(of_the_task, given))
+    layers.append(inherited)
     if init_from:
         init_from = checkpoint_file(init_from, checkpoint)
-        layers.append(_layer_of_weights(init_from, given.on_top_of(*layers, complete=False), given, family))
+        layers += layers_of_weights(init_from, layers, given, family, same_task=bool(inherited))
     if family in ("distillation", "sac"):
         layers.append({"policy": ACTOR_ONLY} | ({"final_obs": "off"} if family == "distillation" else {}))
     if family == "distillation" and any(layer.get("amp") for layer in layers):  # A student needs no reward.
@@ -58,18 +57,10 @@ def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | No
     if family == "sac" and settings["policy"]["critic"] is not False:
         raise UsageError("SAC has its own critics. Size them with sac.critic_hidden_dims, and drop policy.critic.")
     if family == "distillation":
-        settings |= _about_the_teacher(settings, of_the_task, given)
+        settings |= about_the_teacher(settings, of_the_task, given)
     elif settings["teacher"] or given.get("teacher_policy"):
         raise UsageError("Only distillation has a teacher. Add algorithm=distillation, or drop teacher=.")
-    if init_from and family == "ppo" and (run := run_of(init_from)):
-        _warn_of_dropped_parts(run.read_config().get("ppo", {}), settings["ppo"], given.get("ppo") or {})
     return _config(settings, given)
-
-
-def _warn_of_dropped_parts(before: Settings, now: Settings, typed: Settings) -> None:
-    parts = "symmetry_cfg", "rnd_cfg", "critic_cfg", "extra_loss"
-    for name in (name for name in parts if before.get(name) and not now.get(name) and name not in typed):
-        warnings.warn(f"The base run had ppo.{name}, and this one has not. To keep it, give it again.", stacklevel=1)
 
 
 def for_existing_run(
@@ -106,43 +97,25 @@ def _task_layers(early: Settings, given: Given) -> list[Settings]:
     own |= {key: given.get(key) for key in ("num_envs", "num_steps_per_env") if key in own}
     if not is_agent_file(agent):
         return [*layers, literal(starter.agent_defaults(agent, own))]
-    config = read_agent_file(agent)
-    trust.check_agent_config(config, Path(agent), given.get("imports") or ())
     layers.append(literal(starter.agent_defaults("none", own)))
     num_envs = reduce(add_layer, layers).get("num_envs", TrainConfig.num_envs)
-    return [*layers, literal(convert_any(config, {"num_envs": num_envs} | own))]
+    return [*layers, _layer_of_file(agent, {"num_envs": num_envs} | own, given)]
 
 
-def _task_of_the_base_run(init_from: str, given: Given) -> Settings:
-    """Fine-tuning stays on the base run's task, with its options, unless the user names another."""
-    if (run := run_of(init_from)) is None:
-        return {}
-    base = run.read_config()
-    if base["task"] is None or given.get("task", base["task"]) != base["task"]:
-        return {}
-    inherited = literal(
-        {key: base[key] for key in (*_OF_THE_TASK, "extras", "clip_actions", "finite_horizon", "amp") if key in base}
-    )
-    if base.get("teacher") and not given.get("teacher"):  # Its agent config would ask for a teacher again.
-        inherited.pop("agent", None)
-    user = {key: value for key, value in given.merged().items() if key in _OF_THE_TASK}
-    trust.check_config(add_layer(inherited, user), run.path, user)
-    return inherited
+def _layers_for(env: Env, early: Settings, given: Given) -> list[Settings]:
+    """For an env that the user has built, and whose task has no name."""
+    if early["agent"] in (None, "none"):
+        return []
+    if not is_agent_file(early["agent"]):
+        raise UsageError(f"agent={early['agent']} names a config of a task. Add task=, or give the path of a file.")
+    own = given.merged() | {"device": str(env.device), "num_envs": env.num_envs}
+    return [_layer_of_file(early["agent"], own, given)]
 
 
-def _layer_of_weights(path: str, chosen: Settings, given: Given, family: str | None) -> Settings:
-    """`chosen` is what the task and the user have set."""
-    weights = open_weights(
-        path, [*(given.get("imports") or ()), *trust.modules_of(chosen.get("policy"))], chosen.get("policy", {})
-    )
-    layer = {"policy": literal(weights.policy_settings())}
-    if family != "ppo":
-        return layer
-    # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
-    schedule = chosen.get("ppo", {}).get("schedule")
-    rate = None if schedule == "linear" else weights.learning_rate or (None if schedule == "fixed" else LOWEST_RATE)
-    ppo = {"normalize_value": True} if getattr(weights, "normalizes_value", False) else {}
-    return layer | {"ppo": ppo | ({"learning_rate": rate} if rate else {})}
+def _layer_of_file(path: str, own: Settings, given: Given) -> Settings:
+    config = read_agent_file(path)
+    trust.check_agent_config(config, Path(path), given.get("imports") or ())
+    return literal(convert_any(config, own))
 
 
 def _layer_of_sac(of_the_task: Settings, given: Given) -> Settings:
@@ -158,25 +131,6 @@ def _layer_of_sac(of_the_task: Settings, given: Given) -> Settings:
         "save_interval": math.ceil(_STEPS_PER_LINE / steps)
         * of_the_task.get("save_interval", TrainConfig.save_interval),
     }
-
-
-def _about_the_teacher(settings: Settings, of_the_task: Settings, given: Given) -> Settings:
-    """What an rsl_rl checkpoint does not reveal, such as the activation, comes from the task's agent config."""
-    if not settings["teacher"]:
-        raise UsageError("Distillation needs a teacher. Add teacher=<a run, or rsl_rl's model_<n>.pt>.")
-    if settings["policy"]["critic"] is not False:
-        raise UsageError("A student has no critic. Drop the policy.critic settings.")
-    path, user = checkpoint_file(settings["teacher"], None), {"policy": given.get("teacher_policy") or {}}
-    assumed = {"policy": of_the_task.get("teacher_policy") or of_the_task.get("policy", {})}
-    chosen = add_layer(assumed, user)["policy"]
-    weights = open_weights(path, [*settings["imports"], *trust.modules_of(chosen)], chosen, "teacher")
-    layers = [
-        {} if isinstance(weights, OurCheckpoint) else assumed,
-        {"policy": literal(weights.policy_settings())},
-        user,
-    ]
-    policy = resolved(reduce(add_layer, layers, {"policy": default_settings()}))["policy"]
-    return {"teacher": path, "teacher_policy": policy | ACTOR_ONLY}
 
 
 def check_keys(given: Given, known: Settings) -> None:

@@ -39,6 +39,12 @@ def _name(overrides: list[str]) -> str:
     return re.sub(r"[^\w.,=-]+", "_", ",".join(word.lstrip("+") for word in overrides))[:_LONGEST_NAME]
 
 
+def _referred_to(given: Given, words: list[str]) -> int:
+    """How many of their keys the folder's name refers to."""
+    text = str(given.merged().get("run_dir"))
+    return sum(bool(re.search(rf"(?<!\\)\$\{{{re.escape(split(word)[1])}\}}", text)) for word in words)
+
+
 class _SweepLoader(Loader):
     """Adds the words that every job shares, for the sake of references to them, and says where the jobs go."""
 
@@ -70,12 +76,20 @@ class _Job:
     command: str
     line: CommandLine
     has_own_folder: bool
+    naming: Given | None  # the shared settings, if their run_dir refers to a key that is swept
+
+    def _folder_named_by(self, naming: Given, varied: list[str], number: int) -> Path:
+        given = Given([*naming.files, naming.typed], Given.read(varied).typed)
+        is_unique = _referred_to(naming, varied) == len(varied)
+        return Path(given.get("run_dir"), *[str(number)] * (not is_unique)).expanduser()
 
     def __call__(self, config: DictConfig) -> float:
         """Returns the run's final return."""
         hydra = HydraConfig.get()
         runtime: Any = OmegaConf.to_container(hydra.runtime)  # not resolved again, since a path may hold a `${`
         folder, varied = Path(runtime["output_dir"]), list(hydra.overrides.task)
+        if self.naming:
+            folder = self._folder_named_by(self.naming, varied, hydra.job.num)
         choices = {split(word)[1]: word for word in varied}
         words = [choices.pop(split(word)[1]) if is_swept(word) else word for word in self.line.words]
         for key in choices.keys() & {split(word)[1] for word in words}:
@@ -103,16 +117,20 @@ def sweep(command: str, line: CommandLine, config: DictConfig, given: Given) -> 
     is_resumed = given.get("resume") not in (None, "auto") or any(
         split(w)[1] == "resume" for w in line.words if is_swept(w)
     )
-    has_own_folder, run_dir = command == "train" and not is_resumed, given.get("run_dir")
+    has_own_folder = command == "train" and not is_resumed
+    swept = [word for word in line.words if is_swept(word)]
+    swept += [f"{key.lstrip('+')}=" for key in config.hydra.sweeper.get("params") or ()]
+    naming = given if has_own_folder and _referred_to(given, swept) else None
+    run_dir = None if naming else given.get("run_dir")
     if has_own_folder and "WORLD_SIZE" in os.environ:
         raise UsageError("--multirun does not work under torchrun. Start torchrun once for each run.")
     if config.hydra.job.chdir:
         raise UsageError("hydra.job.chdir would change what relative paths mean. Set it to false.")
-    if given.get("resume") == "auto" and not run_dir and not is_set(config, "sweep.dir"):
+    if given.get("resume") == "auto" and not run_dir and not naming and not is_set(config, "sweep.dir"):
         raise UsageError("resume=auto needs a folder that is the same at every start. Add run_dir=<folder>.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = None
-        if not has_own_folder:
+        if not has_own_folder or naming:
             folder = None if is_set(config, "sweep.dir") else Path(scratch)
         elif run_dir or not is_set(config, "sweep.dir"):
             folder = Path(run_dir).expanduser() if run_dir else new_folder("multirun")
@@ -120,7 +138,7 @@ def sweep(command: str, line: CommandLine, config: DictConfig, given: Given) -> 
         words = [word for word in line.words if is_swept(word) or is_hydras_own(word)]
         try:
             with reading_configs():
-                hydra.multirun(line.config_name, _Job(command, line, has_own_folder), words, False)
+                hydra.multirun(line.config_name, _Job(command, line, has_own_folder, naming), words, False)
         except _Stopped:
             pass
         finally:

@@ -1,6 +1,8 @@
 """The command line's words: Hydra's flags, other launchers' spellings, and `key=value` in Hydra's grammar."""
 
 import argparse
+import csv
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -12,8 +14,9 @@ from hydra.errors import HydraException
 from isaac_collect.compat.agent_config import our_key
 from isaac_collect.errors import UsageError
 
-_PATH_KEYS = ("run_dir", "resume", "run", "init_from", "config", "out", "video", "states", "resets.path")
-_TEXT_KEYS = (*_PATH_KEYS, "task", "agent", "wandb.name", "wandb.group", "wandb.project", "resets.decimal")  # as typed
+_PATH_KEYS = ("run_dir", "resume", "run", "init_from", "teacher", "config", "out", "video", "states", "resets.path")
+_NAME_KEYS = ("task", "agent", "wandb.name", "wandb.group", "wandb.project", "wandb.entity", "amp.obs_group")
+_TEXT_KEYS = (*_PATH_KEYS, *_NAME_KEYS, "amp.motions", "amp.clips", "resets.weights", "resets.decimal")  # as typed
 _LIST_KEYS = ("imports", "presets", "logger", "resets.success", "extras", "reward_models")  # a,b means [a,b]
 _NOT_SWEPT = ("run_dir", "imports", "logger", "resets.success", "extras", "reward_models")
 _ISAAC_LAB_NAMES = {
@@ -91,7 +94,8 @@ def parsed(text: str | None) -> Override | None:
 
 def is_swept(word: str) -> bool:
     _, key, text = split(word)
-    override = None if key in _NOT_SWEPT else parsed(text)
+    is_a_path = key in (*_PATH_KEYS, "amp.motions") and os.path.exists(text or "")
+    override = None if key in _NOT_SWEPT or is_a_path else parsed(text)
     return override is not None and override.is_sweep_override()
 
 
@@ -105,6 +109,9 @@ def literal(value: Any) -> Any:
 
 
 def value_of(key: str, text: str) -> Any:
+    if key == "amp.motions" and re.fullmatch(r"\[.*\]", text) and not os.path.exists(text):
+        paths = next(csv.reader([text[1:-1]], skipinitialspace=True, quotechar="'" if text[1] == "'" else '"'))
+        return [value_of(key, path.strip()) for path in paths]
     if key in _TEXT_KEYS:
         if not text:
             raise UsageError(f"{key}= has no value. Give it one, or leave it out.")
@@ -114,7 +121,10 @@ def value_of(key: str, text: str) -> Any:
         return [] if text.lower() in ("null", "none", "") else text.strip("'\"").split(",")
     if not re.search("['\"]", text):  # Python's None, as Isaac Lab and wandb write it
         text = re.sub(r"(?<![^\[,:\s])None(?![^\],}\s])", "null", text)
-    if (override := parsed(text)) is None:
+    override = parsed(text)
+    if (override is None or override.is_sweep_override()) and os.path.exists(os.path.expanduser(text)):
+        return literal(text)  # a path in the task's own config, which Hydra's grammar cannot hold
+    if override is None:
         raise UsageError(f"Cannot read the value of {key}={text}. Check its brackets, or quote it: {key}=\"'...'\".")
     if override.is_sweep_override():
         raise UsageError(

@@ -1,5 +1,6 @@
 """The collector: steps an env with a policy, and returns rollouts of experience."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -9,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from isaac_collect.batch import Layout, standing_for
+from isaac_collect.collect.end_reward import EndRewardWatch
 from isaac_collect.collect.final_obs import FINAL_OBS, choose_final_obs, report_missing
 from isaac_collect.collect.health import Health
 from isaac_collect.collect.inbox import Inbox
@@ -29,14 +31,16 @@ from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, Rese
 from isaac_collect.resets.sampler import Sampler
 from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
 
+log = logging.getLogger("isaac_collect")
+
 
 class Collector:
     """Collects rollouts of `num_steps` steps from every env. The batch's buffers are reused: clone it to keep it.
 
     reset_inputs: a fixed dict, a callable `ended -> inputs`, or a ResetDataset.
     final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "early"
-        needs none, and leaves a time-out's step out of learning; "auto" picks "early" where that saves time and loses
-        little; "off" uses the value of the step before.
+        needs none, and leaves a time-out's step out of learning; "auto" picks "early" where that saves time, and
+        keeps that step once its reward proves special; "off" uses the value of the step before.
     postproc: `batch -> batch`, run on every batch.
     stagger: start each env at a random point of its time limit.
     nonfinite: "skip" leaves steps with NaN or infinity out of learning; "raise" makes them fatal.
@@ -77,6 +81,7 @@ class Collector:
         self._inputs = _reset_inputs(reset_inputs, env, num_steps)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
         needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
+        asks_for_early = final_obs == "early"
         self.final_obs = final_obs = choose_final_obs(final_obs, env, needed_by_resets)
 
         valued = {} if policy.critic is None else policy.critic.inputs
@@ -96,6 +101,9 @@ class Collector:
         )
         self._batch = self._layout.zeros()
         self._slots = FinalSlots(env, policy.critic, num_steps) if kept and valued else None
+        may_lack_final_obs = final_obs == "early" or (self._slots is not None and env.final_obs_is_optional)
+        self._watch = EndRewardWatch(env.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
+        self._has_end_reward = False
         self.health = Health(env, must_be_finite(networks_of(policy).values()), nonfinite)
         with torch.no_grad():
             self._rollout = Rollout(
@@ -109,6 +117,7 @@ class Collector:
                 self._generator,
                 env.resets_late(self._inputs is not None),
                 final_obs == "early",
+                self._watch,
                 compile,
             )
         self._started_at: int | None = None  # the env's count of restarts when our episodes began
@@ -139,6 +148,9 @@ class Collector:
             self._sampler.advance(counts.rows_drawn)
         if counts.missing_final_obs and self._rollout.inbox.final_obs:
             report_missing(self.final_obs, self.env)
+        if counts.has_end_reward and not self._has_end_reward:
+            self._has_end_reward = True
+            log.info("The reward on a time-out's step is special, so that step is now learned from, as in rsl_rl.")
         if self._slots:
             self._slots.use(counts.most_timeouts)
         if self._value_pass and not self._is_one_graph:
@@ -157,13 +169,13 @@ class Collector:
         fake = self._layout.zeros()
         if self._postproc is not None:
             fake = zeros_like_result(lambda: self._postprocess(fake.copy()), self.env.device)
-        return standing_for(fake, self._batch, self.env)
+        return standing_for(fake, self._batch, self)
 
     def outline(self) -> TensorDict:
         """A fake batch whose observations take no memory, and cannot be written."""
         if self._postproc:
             return self.fake_tensordict()
-        return standing_for(self._layout.zeros(hollow=True), self._batch, self.env)
+        return standing_for(self._layout.zeros(hollow=True), self._batch, self)
 
     def episodes(self) -> TensorDict:
         """The episodes that ended in the last rollout. It costs one host read."""
@@ -181,6 +193,7 @@ class Collector:
             "env": self.env.state_dict(),
             "sampler": self._sampler.state_dict() if self._sampler else None,
             "episodes": snapshot(flatten(self._rollout.carried())) if running else None,
+            "end_reward": snapshot(self._watch.carried()) if self._watch else None,
         }
 
     @torch.no_grad()
@@ -196,6 +209,8 @@ class Collector:
         if goes_on:
             copy_into(carried, saved)
         self._started_at = self.env.restarts if goes_on else None
+        if self._watch and (watched := state.get("end_reward")):
+            copy_into({name: x for name, x in self._watch.carried().items() if goes_on or x.dim() < 2}, watched)
 
     @property
     def _is_one_graph(self) -> bool:
@@ -290,9 +305,8 @@ class Collector:
             return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
         task = (env.unwrapped, self._inputs, env.clip_actions) if self._is_one_graph else None
-        self.executor.ensure(
-            functions, self.policy, slots and slots.capacity, env.truncation_wins, env.finite_horizon, task
-        )
+        frozen = (slots and slots.capacity, env.truncation_wins, env.finite_horizon, self.health.of_learners)
+        self.executor.ensure(functions, self.policy, frozen, task)
 
     def _capture_values(self) -> None:
         self.value_executor.ensure(lambda: [self._values], self.policy, self._slots)

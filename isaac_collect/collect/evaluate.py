@@ -26,7 +26,8 @@ def evaluate(
     """Run each row of the dataset's shard `repeats` times. Returns the episodes, with the final `obs`, in row order.
 
     An episode that is still running after `max_steps` is an error. A collector on `env` restarts its episodes after.
-    NaN or infinity counts as zero, with a warning; with nonfinite="raise" it is an error.
+    An episode with NaN or infinity is marked `nonfinite` and `terminated`, and its return is NaN. With
+    nonfinite="raise" it is an error. The env's curriculum and counters are left as they were.
     """
     check_count("repeats", repeats)
     env, dataset = wrap(env), as_dataset(dataset)
@@ -65,7 +66,7 @@ class Episodes:
             warnings.warn(f"{self.env.no_final_obs} So `obs` is the observation before the last step.", stacklevel=4)
         self.finished.clear()
         try:
-            with in_eval_mode(self.policy.actor):
+            with in_eval_mode(self.policy.actor), self.env.holding_curriculum():
                 yield from self._steps()
         finally:
             self.env.hand_back()
@@ -90,6 +91,7 @@ class Episodes:
         memory, remaining = actor.fresh_memory(n), count
         health = Health(env, must_be_finite([actor]), self.nonfinite)
         seen = snapshot({key: obs[key] for key in actor.inputs})
+        is_broken = torch.zeros_like(is_init)
         while remaining:
             groups_finite = health.screen(obs, seen)
             params, memory = actor(seen, actor.clear(memory, is_init))
@@ -99,13 +101,19 @@ class Episodes:
             done = terminated | truncated
             reward, reward_finite = health.screen_reward(step.reward)
             total, length, wanted = total + reward, length + is_transition, episode < count
-            health.note(torch.stack([*groups_finite, reward_finite]) | ~wanted)
+            if step.final_obs:
+                at_the_end = health.screen(step.final_obs, {})
+                groups_finite = [before & (after | ~done) for before, after in zip(groups_finite, at_the_end)]
+            finite = torch.stack([*groups_finite, reward_finite])
+            health.note(finite | ~wanted)
+            is_broken = is_broken | (is_transition & ~finite.all(0))
             if (ids := (done & wanted).nonzero()[:, 0]).numel():
                 record = {
                     "episode": episode,
-                    "episode_return": total.float(),
+                    "episode_return": total.float().masked_fill(is_broken, torch.nan),
                     "episode_length": length,
-                    "terminated": terminated,
+                    "terminated": terminated | is_broken,
+                    "nonfinite": is_broken,
                     "obs": nest(step.final_obs or obs),
                 } | ({"termination": terms} if (terms := env.terminations()) else {})
                 self.finished.append(TensorDict(record, [n], device)[ids].set("env", ids))
@@ -116,8 +124,9 @@ class Episodes:
                 )
             episode, started = numbered(done), started + int(done.sum())
             total, length, obs = total.masked_fill(done, 0.0), length.masked_fill(done, 0), snapshot(step.obs)
+            is_broken = is_broken & ~done
             resets_late = env.resets_late(inputs_of is not None)
             is_init, is_transition = (~is_transition, ~done) if resets_late else (done, is_transition)
             yield
         if found := health.explain(health.summary().tolist()):
-            warnings.warn(f"NaN or infinity in the {found}. It was taken as zero.", stacklevel=6)
+            warnings.warn(f"NaN or infinity in the {found}. The return of such an episode is NaN.", stacklevel=6)

@@ -14,11 +14,8 @@ def choose_final_obs(wanted: str, env: Env, needed_by_resets: bool) -> str:
         chosen = _automatic(env, needed_by_resets) if wanted == "auto" else wanted
     else:
         chosen = _without_final_obs(wanted, env.no_final_obs, needed_by_resets)
-    if chosen == "early" and env.time_limit == 1 and not env.finite_horizon:
-        warnings.warn(
-            'Every step is a time-out, so final_obs="early" leaves nothing to learn from. Use "bootstrap" or "off".',
-            stacklevel=4,
-        )
+    if wanted == "early" and env.time_limit == 1 and not env.finite_horizon:
+        raise UsageError('Every step is a time-out, so final_obs="early" leaves nothing to learn from. Use "auto".')
     return chosen
 
 
@@ -34,7 +31,7 @@ def _without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
         warnings.warn(f'{reason} So ended["obs"] is the observation before the last step.', stacklevel=5)
     if wanted == "bootstrap":
         warnings.warn(
-            f'{reason} This task leaves the step of each time-out out of learning, as with final_obs="early".',
+            f"{reason} This task leaves the step of each time-out out of learning, unless its reward is special.",
             stacklevel=5,
         )
     return "off" if wanted == "off" else "early"
@@ -47,5 +44,5 @@ def report_missing(chosen: str, env: Env) -> None:
             f'{problem} Add it, or use final_obs="early", which needs none. final_obs="off" bootstraps as rsl_rl does.'
         )
     warnings.warn(
-        f'{problem} The step of such a time-out is left out of learning, as with final_obs="early".', stacklevel=1
+        f"{problem} The step of such a time-out is left out of learning, unless its reward is special.", stacklevel=1
     )

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.base import Env
@@ -30,6 +31,10 @@ def largest_output(params: Tensor) -> Tensor:
     return params.nan_to_num(_OVERFLOW, _OVERFLOW, 0.0).abs().amax().clamp(max=_OVERFLOW).long()
 
 
+def _named(key: Key) -> str:
+    return f"observation group {dotted(key)!r}"
+
+
 class Health:
     _not_captured = ("_sick_rollouts", "_reports", "dropped_steps")
 
@@ -37,7 +42,9 @@ class Health:
         check_choice("nonfinite", nonfinite, NONFINITE)
         self.keys = [key for key in read if env.spec.obs[key].dtype.is_floating_point]
         self.dropped_steps = 0  # in the last rollout
-        self._checked = [f"observation group {dotted(key)!r}" for key in self.keys] + ["reward"]
+        self.of_learners: list[Key] = []  # groups that only a learner reads. They are checked once per rollout.
+        self._others = [key for key, x in env.spec.obs.items() if x.dtype.is_floating_point and key not in self.keys]
+        self._checked = [*map(_named, self.keys), "reward", *map(_named, self._others)]
         self._clean = torch.ones(len(self._checked), env.num_envs, dtype=torch.bool, device=env.device)
         self._zero = torch.zeros((), device=env.device)
         self._fatal = nonfinite == "raise"
@@ -59,7 +66,31 @@ class Health:
 
     def note(self, finite: Tensor) -> None:
         """Take which envs were finite [checks, N]: in each of `keys`, then in the reward."""
-        self._clean &= finite
+        self._clean[: len(finite)] &= finite
+
+    def also_check(self, keys: Iterable[Key]) -> None:
+        self.of_learners += [key for key in keys if key in self._others and key not in self.of_learners]
+
+    def screen_learners_groups(self, obs: Leaves, valid: Tensor) -> Tensor:
+        """`valid` [T, N], without the steps on which one of them is broken in `obs` [N, T, ...]."""
+        for key in self.of_learners:
+            finite = _is_finite(obs[key], 2)
+            self._clean[len(self.keys) + 1 + self._others.index(key)] &= finite.all(1)
+            valid = valid & finite.T
+        return valid
+
+    def check_added_reward(self, batch: TensorDict, source: str) -> None:
+        """For a reward that the user's code has changed since the rollout. It costs a host read."""
+        steps = batch["steps"]
+        broken = steps["valid"] & ~(steps["reward"].abs() < _LARGEST)
+        count = int(broken.sum())
+        if count and (self._fatal or count > _LASTING_SHARE * broken.numel()):
+            raise NonFiniteError(f"NaN or infinity in the reward of {count} steps, after {source}. Mend that code.")
+        if count:
+            steps["valid"].masked_fill_(broken, False)
+            steps["reward"].masked_fill_(broken, 0.0)
+            self.dropped_steps += count
+            self._report(f"reward after {source}", count)
 
     def screen_slots(self, slots: Leaves, truncated: Tensor) -> Tensor:
         """Which steps [T, N] are not time-outs with a broken final observation."""
@@ -118,6 +149,9 @@ class Health:
                 f"NaN or infinity in the {found}. More than {_LASTING_SHARE:.0%} of the steps were lost in each of the "
                 f"last {_LASTING_ROLLOUTS} rollouts. Make the task reset envs that blow up, or clip that observation."
             )
+        self._report(found, dropped_steps)
+
+    def _report(self, found: str, dropped_steps: int) -> None:
         self._reports += 1
         if self._reports <= _LOGGED_IN_FULL or self._reports % _LOG_EVERY == 0:
             log.warning("NaN or infinity in the %s. %d steps are left out of the update.", found, dropped_steps)

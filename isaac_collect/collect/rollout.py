@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isaac_collect.collect.end_reward import EndRewardWatch
 from isaac_collect.collect.episodes import EpisodeCounter
 from isaac_collect.collect.health import Health, largest_output
 from isaac_collect.collect.inbox import Inbox
@@ -37,6 +38,7 @@ class Counts(NamedTuple):
     dropped_steps: Any
     missing_final_obs: Any
     largest_output: Any
+    has_end_reward: Any
 
 
 _OWN_FLAGS, _COUNTS = len(_Flags._fields), len(Counts._fields)
@@ -55,6 +57,7 @@ class Rollout:
         generator: torch.Generator,
         resets_late: bool,
         ends_early: bool,
+        watch: EndRewardWatch | None,
         compile: bool,
     ) -> None:
         self.env, self.policy, self.batch, self.inbox = env, policy, batch, inbox
@@ -62,6 +65,7 @@ class Rollout:
         self.steps = below(batch, "steps")
         self._stored_obs, self._next_obs = below(self.steps, "obs"), below(self.steps, "next_obs")
         self._resets_late, self._ends_early = resets_late, ends_early
+        self.watch = watch
         n, self.num_steps = self.steps["reward",].shape
 
         def zeros(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
@@ -151,6 +155,9 @@ class Rollout:
         terminated, truncated = self.env.resolve_flags(inbox.terminated, inbox.truncated)
         done = terminated | truncated
         reward, reward_finite = self.health.screen_reward(inbox.reward)
+        final_obs = inbox.final_obs
+        if self.slots and self.env.final_obs_is_optional:  # Without one, the step bootstraps as in rsl_rl, if at all.
+            final_obs = {key: select(inbox.has_final_obs, x, self.obs[key]) for key, x in final_obs.items()}
         groups_finite = self.health.screen(inbox.obs, self.obs)
         flags = _Flags(terminated, truncated, self.is_init, self.is_transition, inbox.has_final_obs, self.obs_is_finite)
         self._flags.index_put_((self._t,), torch.stack([*flags, *groups_finite, reward_finite]))
@@ -158,7 +165,7 @@ class Rollout:
         for key, stored in self._next_obs.items():
             self._put(stored, select(done, inbox.final_obs[key], self.obs[key]))
         if self.slots:
-            self.slots.store(inbox.final_obs, truncated)
+            self.slots.store(final_obs, truncated)
         self.episodes.count(self._t, reward, self.is_transition, done)
 
         is_finite = reward_finite & self.obs_is_finite
@@ -182,11 +189,9 @@ class Rollout:
             valid &= self.health.screen_next_obs(self._next_obs).T
         elif self.slots:
             valid &= self.health.screen_slots(self.slots.obs, truncated)
+        valid = self.health.screen_learners_groups(self._stored_obs, valid)
         dropped = (flags.is_transition & ~valid).sum()
-        if self._ends_early:  # The step before then ends the episode, and bootstraps from this step's observation.
-            valid &= ~truncated
-        elif self.slots and self.env.final_obs_is_optional:
-            valid &= ~truncated | flags.has_final_obs
+        valid &= ~self._left_out(flags)
         for name, flag in {
             "terminated": terminated,
             "truncated": truncated,
@@ -203,14 +208,25 @@ class Rollout:
                 (started - 1) * len(started) + torch.arange(len(started), device=started.device)[:, None]
             )
             self.trajectories.copy_(started[:, -1])
+        zero = torch.zeros_like(dropped)
         counts = Counts(
             most_timeouts=truncated.sum(0).max(),
-            rows_drawn=self.sampler.cursor if self.sampler else torch.zeros_like(dropped),
+            rows_drawn=self.sampler.cursor if self.sampler else zero,
             dropped_steps=dropped,
             missing_final_obs=((done if self._next_obs else truncated) & ~flags.has_final_obs).sum(),
             largest_output=largest_output(steps["action_params",]),
+            has_end_reward=self.watch.is_seen if self.watch else zero,
         )
         self._status.copy_(torch.cat([torch.stack(list(counts)), self.health.summary()]))
+
+    def _left_out(self, flags: _Flags) -> Tensor:
+        """Time-outs without a final observation. The step before then ends the episode, with an exact bootstrap."""
+        left_out = flags.truncated if self._ends_early else flags.truncated & ~flags.has_final_obs
+        if self.watch is None:
+            return left_out if self._ends_early else torch.zeros_like(left_out)
+        done = flags.terminated | flags.truncated | ~flags.is_transition
+        self.watch.look(self.steps["reward",], done.T, left_out.T)
+        return left_out & ~self.watch.is_seen
 
     def carried(self) -> dict[str, Any]:
         """The tensors that a checkpoint must hold for the running episodes to go on."""

@@ -24,7 +24,7 @@ _OPTIONS = ("init_at_random_ep_len", "torch_compile_mode")
 # Where rsl_rl runs, logs and resumes. The launcher has keys of its own for that, and always checks for NaN.
 _BOOKKEEPING = (
     *("device", "experiment_name", "run_name", "logger", "neptune_project", "wandb_project", "wandb_tags"),
-    *("upload_model", "resume", "load_run", "load_checkpoint", "check_for_nan"),
+    *("upload_model", "resume", "load_run", "load_checkpoint", "check_for_nan", "multi_gpu"),
 )
 _RUNNERS_FILES = ("save", "load", "export")  # how the names of methods begin that cannot change the training
 
@@ -96,6 +96,33 @@ def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, 
     return renamed(agent, _RUNNER) | options | settings
 
 
+def networks_of_a_run(agent: dict[str, Any], is_teacher: bool) -> dict[str, Any]:
+    """How the networks in an rsl_rl run's checkpoints act, whichever algorithm has trained them."""
+    old = agent.get("policy") or {}
+    is_distillation = bool(agent.get("student")) or "student_hidden_dims" in old
+    name = "actor" if not is_distillation else "teacher" if is_teacher else "student"
+    policy = actor_of(agent, name) if is_distillation else policy_of(agent)
+    if is_distillation:
+        del policy["critic"]
+    if is_teacher:
+        policy.pop("init_std", None)  # It is never used, and is often zero.
+    sets = agent.get("obs_groups") or {}
+    groups = {"actor": sets.get(name) or sets.get("policy"), "critic": not is_distillation and sets.get("critic")}
+    if groups := {role: names for role, names in groups.items() if names}:
+        policy["obs_groups"] = groups
+    if agent["algorithm"].get("share_cnn_encoders") and not is_teacher:
+        policy["share_cnn"] = True
+        policy["critic"]["cnn"] = policy["actor"].get("cnn")
+    return {"policy": policy} | ({"clip_actions": agent["clip_actions"]} if "clip_actions" in agent else {})
+
+
+def _rnd(saved: dict[str, Any]) -> dict[str, Any]:
+    """A config that was saved after the runner's start has its sizes added, and its weight multiplied by step_dt."""
+    if "num_states" not in saved:
+        return saved
+    return {name: x for name, x in saved.items() if name not in ("num_states", "obs_groups")} | {"step_dt": 1.0}
+
+
 def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dict[str, Any]:
     algorithm = agent.get("algorithm", {})
     ppo = {name: value for name, value in algorithm.items() if name in PPOConfig.__dataclass_fields__}
@@ -105,9 +132,10 @@ def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dic
     if ppo.get("desired_kl", 0) is None:
         ppo["schedule"] = "fixed"
     if symmetry := algorithm.get("symmetry_cfg"):
-        ppo["symmetry_cfg"] = {name: qualified(x) if callable(x) else x for name, x in symmetry.items()}
+        given = {name: x for name, x in symmetry.items() if name not in ("env", "_env")}  # which the runner adds
+        ppo["symmetry_cfg"] = {name: qualified(x) if callable(x) else x for name, x in given.items()}
     if algorithm.get("rnd_cfg"):
-        ppo["rnd_cfg"] = algorithm["rnd_cfg"]
+        ppo["rnd_cfg"] = _rnd(algorithm["rnd_cfg"])
 
     runs_constructor = has_own_class and not is_ported
     policy = policy_of(agent, as_classes=runs_constructor)

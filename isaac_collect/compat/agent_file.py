@@ -15,7 +15,7 @@ _CONVERTERS = {"algorithm": agent_config.convert, "params": rl_games_config.conv
 
 
 class _Loader(yaml.SafeLoader):
-    """Also reads the two of Python's tags that such a file has. A function stays a name."""
+    """Also reads Python's tags that such a file has. A function or an object stays a name."""
 
     def construct_tuple(self, node: Any) -> list[Any]:
         return self.construct_sequence(node)
@@ -24,6 +24,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[\d.]+[eE][-+]?\d+$"), None)  # a typed 1e-3
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", lambda loader, name, node: name)
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/object", lambda loader, name, node: f"<object{name}>")
 
 
 def is_agent_file(agent: object) -> bool:

@@ -7,10 +7,12 @@ from isaac_collect.compat.agent_fields import Section
 from isaac_collect.errors import check_count
 
 _ACTIVATIONS = ("elu", "relu", "tanh", "sigmoid", "selu", "swish", "gelu", "softplus", "None")
+_ENDLESS = 1_000_000
 # Where and how rl_games runs, logs, plays and stops early. `num_actors` is overwritten by Isaac Lab's script.
 _BOOKKEEPING = (
     *("name", "full_experiment_name", "train_dir", "env_name", "env_config", "num_actors", "device", "device_name"),
     *("multi_gpu", "print_stats", "use_diagnostics", "games_to_track", "save_best_after", "score_to_win", "player"),
+    *("network_path", "log_path", "vecenv_type", "bptt_length", "steps_to_track"),
     *("torch_compile", "seq_len"),  # rl_games itself ignores `seq_len`.
 )
 
@@ -21,7 +23,7 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     params = top.part("params")
     params.part("algo").choice("name", "a2c_continuous")
     params.part("model").choice("name", "continuous_a2c_logstd")
-    params.ignore("player", "load_path")
+    params.ignore("player", "load_path", "torch_threads")
     config, env = params.part("config"), params.part("env")
     config.ignore(*_BOOKKEEPING)
     config.choice("ppo", True)
@@ -39,12 +41,14 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
         ppo["critic_cfg"]["use_mixed_precision"] = central.take("mixed_precision", False) and _is_gpu(user)
     else:  # rl_games then reads no privileged state.
         policy["obs_groups"]["critic"] = policy["obs_groups"]["actor"]
+    clip, stretch = _actions(config, env)
+    policy |= stretch
     settings = {
         "seed": params.count("seed", 0, least=0),
         "num_steps_per_env": horizon,
-        "iterations": config.count("max_epochs"),
+        "iterations": _iterations(config, user["num_envs"] * steps),
         "precision": "bf16" if config.take("mixed_precision", False) and _is_gpu(user) else "fp32",
-        "clip_actions": _clip_actions(config, env),
+        "clip_actions": clip,
         "finite_horizon": None if config.take("value_bootstrap", True) else True,
         "stagger": False,
         "policy": policy,
@@ -54,6 +58,12 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
         settings["save_interval"] = interval
     top.finish()
     return settings
+
+
+def _iterations(config: Section, steps_per_iteration: int) -> int:
+    """With neither limit, rl_games trains until it is stopped."""
+    limits = config.number("max_epochs", -1), config.number("max_frames", -1) / steps_per_iteration
+    return math.ceil(min((limit for limit in limits if limit > 0), default=_ENDLESS))
 
 
 def _sequence_length(config: Section, steps: int) -> int:
@@ -68,8 +78,8 @@ def _is_gpu(user: dict[str, Any]) -> bool:
 
 
 def _ppo(config: Section) -> dict[str, Any]:
-    config.choice("bound_loss_type", "bound")
-    schedule = config.choice("lr_schedule", "fixed", "adaptive", "linear", "None", "constant", "identity")
+    is_bound = config.choice("bound_loss_type", "bound", "regularisation") == "bound"
+    schedule = config.choice("lr_schedule", "fixed", "adaptive", "linear", "None", "none", "constant", "identity")
     if schedule == "adaptive":
         schedule = "rl_games_" + config.choice("schedule_type", "legacy", "standard")
     config.ignore("schedule_type")
@@ -79,6 +89,8 @@ def _ppo(config: Section) -> dict[str, Any]:
         "entropy_coef": config.number("entropy_coef"),
         "value_loss_coef": 0.5 * config.number("critic_coef"),
         "bounds_loss_coef": config.number("bounds_loss_coef", 0.0),
+        "soft_bound": 1.1 if is_bound else 0.0,
+        "smooth_clip": config.take("use_smooth_clamp", False),
         "reward_scale": config.part("reward_shaper").number("scale_value", 1.0),
         "normalize_advantage": config.take("normalize_advantage"),
         "normalize_value": config.take("normalize_value", False),
@@ -111,20 +123,21 @@ def _critics_schedule(central: Section) -> dict[str, Any]:
     return {"schedule": "linear" if central.take("lr_schedule", None) == "linear" else "fixed"}
 
 
-def _clip_actions(config: Section, env: Section) -> float | None:
-    limit = env.number("clip_actions", math.inf)
-    if config.take("clip_actions", True) and limit != 1:  # It would stretch [-1, 1] to the env's limit.
-        if math.isfinite(limit):
-            raise config.refusal("clip_actions", True)
-        return 1.0
-    return limit if math.isfinite(limit) else None
+def _actions(config: Section, env: Section) -> tuple[float | None, dict[str, Any]]:
+    """The clip, and the policy's settings. rl_games' own `clip_actions` stretches [-1, 1] to the env's space."""
+    limit = env.number("clip_actions", math.inf)  # Isaac Lab's wrapper makes that the space.
+    if not config.take("clip_actions", True) or limit == 1:
+        return limit if math.isfinite(limit) else None, {}
+    if math.isfinite(limit):
+        return limit, {"distribution": "stretched", "action_range": [-limit, limit]}
+    return 1.0, {"distribution": "stretched"}
 
 
 def _policy(network: Section, config: Section, env: Section) -> dict[str, Any]:
     space = network.part("space").part("continuous")
     for name in ("mu_activation", "sigma_activation"):
         space.choice(name, "None")
-    space.part("mu_init").choice("name", "default")
+    _check_default(space.part("mu_init"))
     sigma, is_shared = space.part("sigma_init"), space.take("fixed_sigma")
     sigma.choice("name", "const_initializer")
     log_std = sigma.number("val", 0) if is_shared else sigma.choice("val", 0)  # Otherwise it sets a layer's weights.
@@ -173,10 +186,13 @@ def _network(network: Section, config: Section) -> dict[str, Any]:
 
 
 def _check_plain(layers: Section) -> None:
-    initializer = layers.part("initializer")
-    initializer.choice("name", "default")
-    initializer.ignore("scale")  # The default takes no arguments.
+    _check_default(layers.part("initializer"))
     layers.ignore("regularizer")  # rl_games never reads it.
+
+
+def _check_default(initializer: Section) -> None:
+    initializer.choice("name", "default")
+    initializer.ignore("scale", "gain")  # The default takes no arguments.
 
 
 def _cnn(network: Section, normalizes: bool) -> dict[str, Any]:

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError
+from isaac_collect.errors import UsageError, is_the_machines_fault, reading
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.protocol import ROLES
@@ -36,13 +37,18 @@ _SEPARATE_NORMALIZERS = {  # before rsl_rl 3
     "privileged_obs_norm_state_dict": "critic",
 }
 _SETTLED_COUNT = 10**8  # for a normaliser that saved no count: one batch must not replace its statistics
-_LEAST_PLAIN_STD = 0.05  # The bias of a deviation stays near init_std, and that of its log near 0 or below.
+_SCALAR = np.float32(0).__reduce__()[0]
+_NUMPY_NUMBERS: list[Any] = [(_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+_NUMPY_NUMBERS += [np.dtype, *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64"))]
 
 
 def _load(path: str) -> dict[str, Any]:
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        with reading(path), torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
+        if is_the_machines_fault(error):
+            raise
         raise UsageError(
             f"{path} is damaged, is an export, or holds more than tensors and plain values. "
             "Use rsl_rl's model_<iteration>.pt."
@@ -53,6 +59,11 @@ def _load(path: str) -> dict[str, Any]:
 def _their_tensors(saved: dict[str, Any], path: str) -> dict[str, Tensor]:
     if "log_alpha" in saved:
         raise UsageError(f"{path} is a checkpoint of rsl_rl's SAC. init_from takes those of PPO and distillation.")
+    if {"model", "epoch"} <= saved.keys() or {"policy", "optimizer"} <= saved.keys():
+        raise UsageError(
+            f"{path} is a checkpoint of {'rl_games' if 'epoch' in saved else 'skrl'}, whose weights we do not read. "
+            "Name one of ours or rsl_rl's, or train anew from its config with agent=<file.yaml>."
+        )
     if "model_state_dict" in saved:
         separate = {
             f"{role}.obs_normalizer.{name}": x
@@ -98,10 +109,14 @@ class RslRlCheckpoint:
         self.path, self.is_student = path, any(name.startswith("student") for name in theirs)
         self._is_teacher = key == "teacher"
         if self._is_teacher and self.is_student:
-            own = {name: x for name, x in theirs.items() if not name.startswith(("student", "memory_s"))}
-            theirs = {re.sub("^memory_t", "memory_a", re.sub("^teacher", "actor", name)): x for name, x in own.items()}
+            # Before rsl_rl 3 the normalisers lie apart, and the privileged one is the teacher's.
+            own = {name: x for name, x in theirs.items() if not name.startswith(("student", "memory_s", "actor."))}
+            theirs = {re.sub("^(teacher|critic)", "actor", name): x for name, x in own.items()}
+            theirs = {re.sub("^memory_t", "memory_a", name): x for name, x in theirs.items()}
             self.is_student = False
         self.roles, self._chosen = ("actor",) if self.is_student or self._is_teacher else ROLES, chosen
+        self.has_critic = not self.is_student
+        self.normalizes_value = False
         self._as_is = tuple(role for role in self.roles if (chosen.get(role) or {}).get("model"))
         self.weights: dict[str, Tensor] = {}
         self._parameters: set[str] = set()
@@ -142,6 +157,8 @@ class RslRlCheckpoint:
         settings: dict[str, Any] = _NOT_IN_RSL_RL | {
             role: self._network_settings(role) for role in self.roles if role not in self._as_is
         }
+        if self._chosen.get("distribution") == "stretched":
+            settings |= {"distribution": None, "action_range": None}
         if "actor" in self._as_is:
             return settings
         if _STD in self.weights or _LOG_STD in self.weights:
@@ -149,7 +166,11 @@ class RslRlCheckpoint:
         if self._chosen.get("distribution") == "beta":
             return settings
         if "std_type" not in self._chosen:
-            self._check_std_is_plain()
+            raise UsageError(
+                f"{self.path} has no deviation of its own, so its actor outputs one. The file does not say whether as "
+                "a log, so set policy.std_type to scalar or log, as it was trained. For a Beta distribution, set "
+                "policy.distribution=beta."
+            )
         return settings | {"state_dependent_std": True}
 
     def _layers(self, role: str, part: str) -> list[Tensor]:
@@ -166,16 +187,6 @@ class RslRlCheckpoint:
             kind = "lstm" if gates == 4 * hidden else "gru"
             return settings | {"rnn": kind, "rnn_hidden_dim": hidden, "rnn_num_layers": len(layers)}
         return settings
-
-    def _check_std_is_plain(self) -> None:
-        biases = self._layers("actor", "bias")
-        doubt = (
-            f"{self.path} has no deviation of its own, so its actor outputs one. The file does not say whether as a "
-            "log, so set policy.std_type to scalar or log, as it was trained."
-        )
-        if not biases or not (biases[-1].chunk(2)[-1] > _LEAST_PLAIN_STD).all():
-            raise UsageError(f"{doubt} For a Beta distribution, set policy.distribution=beta.")
-        warnings.warn(f"{doubt} Its weights look like scalar, which is used.", stacklevel=2)
 
     def load_into(self, policy: ActorCritic) -> None:
         ours = policy.state_dict()

@@ -13,6 +13,7 @@ from isaac_collect.policy.beta import Beta
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.network import BuiltinNetwork
 from isaac_collect.policy.protocol import networks_of
+from isaac_collect.policy.stretched import StretchedGaussian
 from isaac_collect.policy.value_head import ValueHead
 
 _VERSION_3_PREFIXES = {  # by the first part of a newer name
@@ -61,6 +62,7 @@ def _check_is_stock(role: str, network: Any) -> None:
         "a distribution that is neither Gaussian nor Beta": not isinstance(
             network.distribution, Gaussian | Beta | None
         ),
+        "stretched actions": isinstance(network.distribution, StretchedGaussian),
         "residual blocks": getattr(getattr(network, "config", None), "residual", False),
         "one-hot observations": network.reading.one_hot,
         "both images and memory": images and network.recurrent,

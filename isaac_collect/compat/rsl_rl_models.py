@@ -170,6 +170,13 @@ def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, exa
     reading = _reading(spec, groups)
     example = {key: finite(x[:2].clone()) for key, x in example.items()}
     parts = _parts_of_version_3(model, name, spec) if is_version_3 else _parts_of(model)
+    if not is_version_3 and acts and getattr(model, "distribution", None) is None:
+        if name != "teacher" or parts is None:
+            raise UsageError(
+                f"The {name} has no distribution_cfg, and so cannot explore. Add one, such as "
+                '{"class_name": "GaussianDistribution", "init_std": 0.1}.'
+            )
+        parts.distribution = _never_sampled(spec)
     if parts and parts.are_stock() and set(parts.cnns) == {key[0] for key in reading.images}:
         shared = SharedNetwork(reading, parts)
         call = model if not is_version_3 else model.act_inference if name in ("actor", "student") else model.evaluate
@@ -187,6 +194,11 @@ def _reading(spec: EnvSpec, groups: list[str]) -> Reading:
     return read(fields, {}, "first", False)
 
 
+def _never_sampled(spec: EnvSpec) -> Gaussian:
+    """For a teacher, of which only the mean is used."""
+    return Gaussian(spec.action.shape, 1.0, False, False, (1e-6, 1e6)).requires_grad_(False)
+
+
 def _parts_of(model: Any) -> _Parts | None:
     if overrides(model, *_MODEL_METHODS) or not hasattr(model, "mlp"):
         return None
@@ -201,7 +213,7 @@ def _parts_of_version_3(policy: Any, name: str, spec: EnvSpec) -> _Parts | None:
         return None
     gaussian = None
     if name == "teacher":
-        gaussian = Gaussian(spec.action.shape, 1.0, False, False, (1e-6, 1e6)).requires_grad_(False)
+        gaussian = _never_sampled(spec)
     elif name != "critic":
         is_log = policy.noise_std_type == "log"
         parameter = getattr(policy, "log_std" if is_log else "std", None)

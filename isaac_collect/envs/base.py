@@ -1,7 +1,9 @@
 """The env protocol: what the collector and `evaluate` ask of every simulator."""
 
+import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -132,6 +134,16 @@ class Env(ABC):
     def time_limit(self) -> int | None:
         return self._clock()[1]
 
+    @property
+    def step_dt(self) -> float | None:
+        """The seconds of one step, if the env says."""
+        task = getattr(self.unwrapped, "unwrapped", self.unwrapped)
+        one = next(iter(getattr(task, "envs", ())), None)  # of a Gymnasium vector env
+        for owner in (self.unwrapped, task, getattr(one, "unwrapped", None)):
+            if isinstance(seconds := getattr(owner, "step_dt", getattr(owner, "dt", None)), numbers.Real):
+                return float(seconds)
+        return None
+
     def terminations(self) -> dict[str, Tensor]:
         """Where a task names its ways to end: which envs each of them has ended in the last step."""
         manager = getattr(self.unwrapped, "termination_manager", None)
@@ -159,12 +171,18 @@ class Env(ABC):
         """Only what outlives episodes, for an env with episodes and random streams of its own."""
         self._restore(state.get("outside", {}))
 
+    @contextmanager
+    def holding_curriculum(self) -> Iterator[None]:
+        """For episodes that are no part of training. Afterwards, all that outlives episodes is as it was."""
+        with self._outside.kept(self.device):
+            yield
+
     def load_wrappers(self, state: dict[str, Any]) -> None:
         """Only the wrappers' part, such as the statistics without which a policy would see other observations."""
         self._restore({path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)})
 
     def _restore(self, changes: dict[str, Any]) -> None:
-        self._outside.restore(changes, self.device)
+        self._outside.restore(changes, self.device, self.num_envs)
 
     def load_step_counter(self, steps: int | None) -> None:  # noqa: B027
         """From another library's checkpoint, for a curriculum."""
@@ -183,6 +201,14 @@ def release(owner: Any, adapter: Env) -> None:
         delattr(owner, WRAPPER_ATTRIBUTE)
 
 
+def _inwards(bound: np.ndarray, direction: int) -> Tensor:
+    """In float32, whose nearest number may lie outside a float64 Box."""
+    exact = torch.tensor(bound, dtype=torch.float64)
+    rounded = exact.float()
+    is_outside = direction * (rounded - exact) < 0
+    return torch.where(is_outside, rounded.nextafter(torch.tensor(direction * torch.inf)), rounded)
+
+
 class BoxClip:
     """Clips actions to the bounds of a Box, and leaves those of other spaces alone."""
 
@@ -190,7 +216,7 @@ class BoxClip:
         space = spec.action_space
         self._bounds = None
         if isinstance(space, Box):
-            self._bounds = [torch.tensor(b, dtype=torch.float32, device=spec.device) for b in (space.low, space.high)]
+            self._bounds = [_inwards(space.low, 1).to(spec.device), _inwards(space.high, -1).to(spec.device)]
 
     def __call__(self, action: Tensor) -> Tensor:
         return action if self._bounds is None else action.clamp(*self._bounds)

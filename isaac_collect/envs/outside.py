@@ -6,7 +6,8 @@ Only what has changed since the env was wrapped is saved, so a setting that the 
 import dataclasses
 import numbers
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -54,13 +55,25 @@ class OutsideState:
     def changes(self) -> dict[str, Any]:
         return {path: _stored(x) for path, x in self._values().items() if _mark(x) != self._marks.get(path)}
 
-    def restore(self, changes: dict[str, Any], device: torch.device) -> None:
+    @contextmanager
+    def kept(self, device: torch.device) -> Iterator[None]:
+        """Undoes what changes within."""
+        before = {path: (_mark(x), _stored(x)) for path, x in self._values().items()}
+        try:
+            yield
+        finally:
+            slots = self._scan()[1]
+            for path, (mark, saved) in before.items():
+                if path in slots and _mark(slots[path].value) != mark:
+                    _put(slots[path], _loaded(saved, device))
+
+    def restore(self, changes: dict[str, Any], device: torch.device, num_envs: int) -> None:
         (containers, slots), lost = self._scan(), []
         for path, saved in changes.items():
             parent, _, name = path.rpartition("/")
             if isinstance(containers.get(parent), dict):  # An attribute may be created on first use.
                 slots.setdefault(path, _Slot(containers[parent], name))
-            if path not in slots or not _put(slots[path], _loaded(saved, device)):
+            if path not in slots or not _put(slots[path], _spread(_loaded(saved, device), slots[path].value, num_envs)):
                 lost.append(path)
             self._marks.pop(path, None)
         if lost:
@@ -143,6 +156,13 @@ def _loaded(saved: Any, device: torch.device) -> Any:
         return _stored(saved)  # a copy
     values = saved["values"].to("cpu" if saved["home"] in ("numpy", "cpu") else device, copy=True)
     return values.numpy() if saved["home"] == "numpy" else values
+
+
+def _spread(saved: Any, live: Any, num_envs: int) -> Any:
+    """With another env count, each env takes the value of the saved env at the same relative place."""
+    if not (_is_array(saved) and _is_array(live)) or live.shape[:1] != (num_envs,) or not saved.ndim or not len(saved):
+        return saved
+    return saved[np.arange(num_envs) * len(saved) // num_envs]
 
 
 def _put(slot: _Slot, value: Any) -> bool:

@@ -38,7 +38,7 @@ def wrap(
     """The one wrapper of `env`. Options that are given replace those of an earlier call.
 
     truncation_wins: a step with both flags is a time-out, and not a termination.
-    apply: `apply(env, env_ids, inputs)` writes reset inputs into Isaac Lab or mjlab.
+    apply: `apply(env, env_ids, inputs)` runs after a row's scene state is written into Isaac Lab or mjlab.
     clip_actions: clamp actions to [-clip_actions, clip_actions] on their way to the env.
     device: where the tensors of a Gymnasium env or a plain VecEnv go. Other envs have a device of their own.
     extras: entries of the env's `extras` to record as observation groups, under their names.

@@ -14,6 +14,8 @@ from isaac_collect.graphs.emulator import Recording
 from isaac_collect.graphs.fingerprint import Fingerprint, fingerprint, first_change
 from isaac_collect.graphs.first_call import FirstCall
 from isaac_collect.graphs.journal import Journal
+from isaac_collect.graphs.python_state import PythonState
+from isaac_collect.graphs.rules import USE_FUSED
 from isaac_collect.graphs.torchscript import unfused
 
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
@@ -85,11 +87,11 @@ class Executor:
                     first_change(self._fingerprint, now),
                 )
         self.invalidate()
-        if cuda := self._cuda:
-            cuda.new_pool()
+        if self._cuda:
+            self._cuda.new_pool()
         for function in functions():
             name = _name_of(function)
-            self.graphs[name] = self._capture(name, function, cuda) if self.captures else Graph(function, function)
+            self.graphs[name] = self._capture(name, function, watched) if self.captures else Graph(function, function)
         self._fingerprint = fingerprint(watched) if self.captures else []
 
     def run(self, function: Callable[[], None]) -> None:
@@ -101,7 +103,8 @@ class Executor:
         self.graphs.clear()
 
     @unfused()
-    def _capture(self, name: str, function: Callable[[], None], cuda: CudaCapturer | None) -> Graph:
+    def _capture(self, name: str, function: Callable[[], None], watched: object) -> Graph:
+        cuda = self._cuda
         started = time.perf_counter()
         journal = Journal(self.device)
         try:
@@ -109,10 +112,12 @@ class Executor:
                 first_call = FirstCall(function, journal)  # Unchecked: a real capture also allows set-up there.
                 with journal:
                     second = Recording(function, replayable=False)
+                python_state = PythonState(watched)
                 with journal:
                     recording = Recording(function, replayable=cuda is None)
                 journal.undo()
                 second.check_same(recording)
+                python_state.check_unchanged_by(function)
                 first_call.settle(name, recording.older_storages, recording.writes, self._made_up_data)
             if cuda:
                 recording.check_device(self.device)
@@ -125,6 +130,10 @@ class Executor:
                     _compare(name, function, replay, journal)
                 if self._compile:
                     function()  # The emulator cannot see compiled kernels, but this shows that they build and run.
+        except AssertionError as error:
+            if "capturable=True" not in str(error):
+                raise
+            raise CaptureError(f"torch refuses an optimizer with capturable=True on a CPU. {USE_FUSED}.") from error
         finally:
             journal.undo()
         return Graph(function, replay, len(recording), time.perf_counter() - started)

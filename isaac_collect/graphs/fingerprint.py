@@ -4,10 +4,12 @@ From an object the search goes on to its attributes and its class, and from a us
 defaults and the globals that it names.
 """
 
+import itertools
 import numbers
+import random
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import cache, partial
 from logging import Logger
@@ -26,36 +28,55 @@ _MAX_ITEMS = 4096  # A longer container is data, not settings.
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tensordict", "gymnasium"}
 _PLAIN = (bool, int, float, str, bytes, type(None), numbers.Number, np.generic, Enum, range, slice)
+_LEAVES = (Tensor, np.ndarray, *_PLAIN)
 
 
 def fingerprint(watched: object) -> Fingerprint:
+    return [(name, _frozen(value)) for name, value in _reachable(watched)]
+
+
+def python_values(watched: object) -> Fingerprint:
+    """Without tensors' addresses, since code may keep its latest result for others to look at."""
+    return [(name, None if isinstance(value, Tensor) else _frozen(value)) for name, value in _reachable(watched)]
+
+
+def _frozen(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.dtype, value.shape, value.requires_grad
+    if isinstance(value, _PLAIN):
+        return value if value == value else "nan"
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.size <= _MAX_ITEMS else id(value)
+    return _identity(value)
+
+
+def _reachable(watched: object) -> Iterator[tuple[Any, Any]]:
     """Breadth first, so that each object is met by its shortest path."""
-    found: Fingerprint = []
     seen: dict[int, object] = {}
     queue: deque[tuple[Any, Any, int]] = deque([("", watched, 0)])
     while queue:
         name, value, depth = queue.popleft()
-        if isinstance(value, Tensor):
-            found.append((name, (value.data_ptr(), value.dtype, value.shape, value.requires_grad)))
-        elif isinstance(value, _PLAIN):
-            found.append((name, value if value == value else "nan"))
-        elif isinstance(value, np.ndarray):
-            found.append((name, value.tobytes() if value.size <= _MAX_ITEMS else id(value)))
-        else:
-            found.append((name, _identity(value)))
-            if id(value) not in seen and depth < _MAX_DEPTH:
-                seen[id(value)], depth = value, 1 if isinstance(value, nn.Module) else depth + 1
-                queue.extend((key if isinstance(key, str) else name, x, depth) for key, x in _children(value))
-    return found
+        yield name, value
+        if not isinstance(value, _LEAVES) and id(value) not in seen and depth < _MAX_DEPTH:
+            seen[id(value)] = value
+            depth = 1 if isinstance(value, nn.Module) else depth + 1
+            queue.extend((key if isinstance(key, str) else name, x, depth) for key, x in _children(value))
 
 
 def first_change(old: Fingerprint, new: Fingerprint) -> str:
-    return next((str(a[0]) for a, b in zip(old, new) if a != b), "a container's length")
+    changes = (str(b[0]) for a, b in itertools.zip_longest(old, new, fillvalue=old[-1]) if a != b)
+    return next(changes, "a container's length")
 
 
 def _identity(value: object) -> object:
     if isinstance(value, FunctionType):
         return value.__code__
+    if isinstance(value, itertools.count):
+        return repr(value)
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if type(value) is random.Random:
+        return value.getstate()
     return value if isinstance(value, type | BuiltinFunctionType | torch.dtype) else None
 
 

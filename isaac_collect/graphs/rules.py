@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+import traceback
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ _LIBRARIES = tuple(
     os.path.dirname(m.__file__ or "") + os.sep for m in (torch, tensordict, np, sys.modules[__package__])
 )
 
+USE_FUSED = "Build the optimizer with fused=True, and on a GPU also with capturable=True"
 _HOST_READ = "reads a tensor on the host. Keep the value on the device, and select with torch.where"
 _DATA_SHAPE = "has a shape that depends on the data. Keep all rows, and select with torch.where"
 _MASK = "comes from x[mask], whose shape depends on the data. Keep all rows, and use torch.where(mask, x, other)"
@@ -32,10 +34,19 @@ _REFUSED_OPS = {
 }
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "<frozen" in file or os.path.dirname(file) == os.path.dirname(os.__file__)
+
+
+def _is_within_an_optimizer() -> bool:
+    optimizers = os.path.dirname(torch.optim.__file__)
+    return any(frame.f_code.co_filename.startswith(optimizers) for frame, _ in traceback.walk_stack(None))
+
+
 def caller() -> str:
     """The innermost line outside torch, tensordict and this package."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and (frame.f_code.co_filename.startswith(_LIBRARIES) or "<frozen" in frame.f_code.co_filename):
+    while frame.f_back and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -75,6 +86,8 @@ class PythonRules(TorchFunctionMode):
         self.refused: CaptureError | None = None
 
     def refuse(self, name: str, reason: str) -> CaptureError:
+        if _is_within_an_optimizer():
+            reason = f"reads the optimizer's step count on the host. {USE_FUSED}"
         # Kept, since user code or tensordict may swallow the exception on its way up.
         self.refused = self.refused or refusal(caller(), f"`{name}` {reason}")
         return self.refused

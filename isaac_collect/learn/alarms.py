@@ -17,8 +17,17 @@ _SUSPECT_KL = 1.0  # a hundred times the usual target
 log = logging.getLogger("isaac_collect")
 
 
+def _is_of_a_learner(name: str, statistic: str) -> bool:
+    return name.rpartition("/")[2] == statistic and not name.startswith("env/")
+
+
+def took_no_step(stats: Mapping[str, float]) -> bool:
+    """Whether some learner has skipped every gradient step of its update."""
+    return any(math.isnan(norm) for name, norm in stats.items() if _is_of_a_learner(name, "grad_norm"))
+
+
 def signs_of_divergence(stats: Mapping[str, float]) -> str | None:
-    if skipped := stats.get("skipped_updates", 0) + stats.get("critic/skipped_updates", 0):
+    if skipped := sum(count for name, count in stats.items() if _is_of_a_learner(name, "skipped_updates")):
         return f"{skipped:.0f} gradient steps were skipped, since the loss or its gradient is not finite"
     if not stats.get("kl", 0.0) < _SUSPECT_KL:
         return f"One update moved the policy by a KL of {stats['kl']:.3g}"

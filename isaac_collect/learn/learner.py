@@ -1,5 +1,6 @@
 """Epochs of minibatch gradient descent on a batch, as graphs. An algorithm adds `prepare` and `loss`."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -26,6 +27,8 @@ from isaac_collect.policy.protocol import ROLES, networks_of, with_auxiliary
 from isaac_collect.policy.rnn.choice import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
 from isaac_collect.tensors import load_if_it_fits, snapshot
+
+log = logging.getLogger("isaac_collect")
 
 
 class Learner:
@@ -75,6 +78,7 @@ class Learner:
             raise UsageError(f"{type(self).__name__} learns from single steps. Drop its sequence_length.")
         self.policy = policy
         self.model: Any = policy if model is None else model.to(device)
+        self._trains_the_policy = not {*self.model.parameters()}.isdisjoint(policy.parameters()) or model is None
         self.executor = Executor(execution, device, compile, made_up_data=True)
         self._generator = make_generator(self._stream, seed, device)
         self._world_size = joined_ranks()
@@ -122,6 +126,11 @@ class Learner:
 
     def unroll(self, minibatch: Any) -> dict[str, Unrolled]:
         """The outputs of the policy's networks, by role. A second call on a minibatch costs nothing."""
+        if not self._networks():
+            raise UsageError(
+                f"{type(self).__name__} trains a model that is no part of the policy, so there is nothing to unroll. "
+                "Call self.model on minibatch.obs, or use ic.unroll."
+            )
         if minibatch.unrolled is None:
             is_init = minibatch.is_init if minibatch.recurrent else minibatch.ids  # Then only its shape counts.
             minibatch.unrolled = self._unroller(self._networks(), minibatch.obs, minibatch.memory, is_init)
@@ -225,11 +234,11 @@ class Learner:
 
     def _step(self) -> None:
         self._gradient.apply()
-        if self.model is self.policy:
+        if self._trains_the_policy:
             self.policy.actor.distribution.keep_in_range()
 
     def _networks(self) -> dict[str, Network]:
-        return with_auxiliary(self.policy) if self.model is self.policy else {}
+        return with_auxiliary(self.policy) if self._trains_the_policy else {}
 
     def _trained(self) -> nn.Module:
         return self.model
@@ -295,6 +304,13 @@ class Learner:
             raise UsageError(f"The saved {type(self).__name__} has another size. Keep the settings that shape it.")
         self._gradient.optimizer.load_state_dict(state["optimizer"])
         load_generator(self._generator, state["generator"])
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """For fine-tuning: what another run's learner has trained, as far as it fits. Settings and counts stay ours."""
+        if self.model is not self.policy and not load_if_it_fits(self.model, state.get("model", {})):
+            log.info("The weights come without a model of this size for %s, so that starts anew.", type(self).__name__)
+        elif self.model is not self.policy:
+            self.load_moments(state["optimizer"])
 
     def load_moments(self, optimizer_state: Mapping[str, Any]) -> bool:
         """Take over another run's optimizer, if it fits. Without its moments, the first steps are too large."""

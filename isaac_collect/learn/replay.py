@@ -13,10 +13,12 @@ from torch import Tensor
 
 from isaac_collect.envs.spec import Field
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, Leaves, finite, flatten, select
+from isaac_collect.learn.spikes import is_sound
+from isaac_collect.tensors import Key, Leaves, copy_into, finite, flatten, select
 
 # How a step ends. From _TIME_OUT on, the rest of the number counts that env's time-outs.
 _UNUSABLE, _GOES_ON, _TERMINATED, _TIME_OUT = range(4)
+_BLIND_TIME_OUT = -1  # One without a final observation bootstraps from its own, as in rsl_rl.
 _ACTION_LEVELS = 2**15 - 1
 _DRAWS = 4  # for each sample, of which the first usable one is taken
 _ASSUMED_TIME_LIMIT, _SHARE_OF_MEMORY = 32, 0.8
@@ -90,12 +92,14 @@ class ReplayBuffer:
             key: torch.cat([leaves["steps", "obs", *key].transpose(0, 1), leaves["last_obs", *key][None]])
             for key in self._obs
         }
-        is_finite = _is_finite(obs)  # The collector checks only what the policy reads.
+        is_finite = _is_sound(obs)
         ending = torch.where(terminated, _TERMINATED, torch.where(is_finite[1:] & ~truncated, _GOES_ON, _UNUSABLE))
         if all(("steps", "next_obs", *key) in leaves for key in obs):
             final = {key: leaves["steps", "next_obs", *key].transpose(0, 1) for key in obs}
-            kept = truncated & _is_finite(final)
+            kept = truncated & _is_sound(final)
             ending = torch.where(kept, _TIME_OUT + self._keep_final(final, kept), ending)
+        else:
+            ending = ending.masked_fill(truncated, _BLIND_TIME_OUT)
         ending = torch.cat([ending * (valid & is_finite[:-1]), torch.zeros_like(ending[:1])])
         before = self._ending[self._head - 1]  # If the env was started anew, that step's successor is lost.
         before.masked_fill_((before == _GOES_ON) & leaves["steps", "is_init"][:, 0], _UNUSABLE)
@@ -142,7 +146,8 @@ class ReplayBuffer:
         is_taken = (~is_reached).cumsum(1) == 0
         length = is_taken.sum(1)
         last = ending.gather(1, (length[:, None] - 1).clamp(min=0)).squeeze(1)
-        after = torch.where(last >= _TIME_OUT, self.rows + (last - _TIME_OUT) % self._slots, (row + length) % self.rows)
+        following = (row + length - (last == _BLIND_TIME_OUT).long()) % self.rows
+        after = torch.where(last >= _TIME_OUT, self.rows + (last - _TIME_OUT) % self._slots, following)
         both = torch.stack([row, after]) * self.num_envs + env
         return Transitions(
             {
@@ -155,20 +160,34 @@ class ReplayBuffer:
             length > 0,
         )
 
+    def _in_use(self, steps: int) -> dict[Any, Tensor]:
+        """Views of what that many steps have written."""
+        used = min(steps + 1, self.rows)
+        rings = {"action": self._action, "reward": self._reward, "ending": self._ending}
+        parts: dict[str, Any] = {name: x[:used] for name, x in rings.items()}
+        parts["obs"] = {key: x[:used] for key, x in self._obs.items()}
+        parts["final_obs"] = {key: x[self.rows : self.rows + min(used, self._slots)] for key, x in self._obs.items()}
+        return flatten(parts | {"time_outs": self._time_outs, "filled": self._filled})
+
     def state_dict(self) -> dict[str, Any]:
         """On the host, since the device may have no room for a copy."""
-        return {"steps": self.steps, "tensors": {key: x.to("cpu", copy=True) for key, x in self._tensors().items()}}
+        tensors = {key: x.to("cpu", copy=True) for key, x in self._in_use(self.steps).items()}
+        return {"steps": self.steps, "size": [self.rows, self._slots], "tensors": tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """False, with nothing changed, if the saved one has another size."""
-        ours, saved = self._tensors(), state["tensors"]
-        if {key: x.shape for key, x in ours.items()} != {key: x.shape for key, x in saved.items()}:
+        """False, with nothing changed, if the saved one has another size. One without `size` holds empty rows too."""
+        saved = state["tensors"]
+        ours = self._in_use(state["steps"]) if "size" in state else self._tensors()
+        has_our_shapes = {key: x.shape for key, x in ours.items()} == {key: x.shape for key, x in saved.items()}
+        if not has_our_shapes or state.get("size") not in (None, [self.rows, self._slots]):
             return False
-        for key, x in ours.items():
-            x.copy_(saved[key])
-        self._head, self.steps = state["steps"] % self.rows, state["steps"]
+        self._ending.fill_(_UNUSABLE)
+        copy_into(ours, saved)
+        self.steps = state["steps"]
+        self._head = self.steps % self.rows
         return True
 
 
-def _is_finite(obs: Leaves) -> Tensor:
-    return reduce(and_, (x.reshape(*x.shape[:2], -1).sum(-1).isfinite() for x in obs.values()))
+def _is_sound(obs: Leaves) -> Tensor:
+    """For observations [T, N, ...]."""
+    return reduce(and_, (is_sound(x.transpose(0, 1)).T for x in obs.values()))

@@ -1,7 +1,6 @@
 """The policy: an actor and a critic, and which observation groups each reads."""
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from isaac_collect.envs.action_bounds import find_action_range
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_flag, unknown
+from isaac_collect.errors import IdleSettingError, UsageError, check_choice, check_flag, unknown
 from isaac_collect.policy.building import NoiseConfig, build_network
 from isaac_collect.policy.network import BuiltinNetwork, NetworkConfig
 from isaac_collect.policy.protocol import ROLES, networks_of
@@ -33,7 +32,8 @@ class ActorCritic(nn.Module):
     obs_shapes: the shape in which to read an observation, such as {"scan": [1, 17, 11]} for an image, or flat.
     image_channels: "first" or "last". "auto" tells by the shape, and warns if that leaves doubt.
     one_hot: give each choice of a Discrete observation an input.
-    distribution: "beta" or "squashed" on `action_range`, or the user's module. By default Gaussian or categorical.
+    distribution: "beta", "squashed" or "stretched" on `action_range`, or the user's module. By default Gaussian or
+        categorical.
     residual: blocks with batch norm in place of the plain MLP, as SAC's recipe has them.
     normalizer: whose formula `normalize_obs` uses. "rl_games" and "skrl" also clamp the result to [-5, 5].
     clip_obs: clamp raw observations to [-clip_obs, clip_obs].
@@ -98,7 +98,7 @@ class ActorCritic(nn.Module):
         self.network_config, self._how_to_read = both, (obs_shapes or {}, image_channels, one_hot)
         if distribution == "squashed" and action_range is None and not isinstance(env, EnvSpec):
             action_range = find_action_range(wrap(env))
-        self.obs_groups = _resolve_groups(self.spec, obs_groups or {})
+        self.obs_groups = resolve_groups(self.spec, obs_groups or {})
         noise = NoiseConfig(init_std, std_type, state_dependent_std, std_range, distribution, learn_std, action_range)
         own = {role: x for role, x in zip(ROLES, (actor, critic)) if role == "actor" or x is not False}
         keys = {role: self.keys_of(role) for role in own}
@@ -129,10 +129,10 @@ class ActorCritic(nn.Module):
             run_constructor(rsl_rl_algorithm, self.actor, self.critic)
         builtin = [network for network in (self.actor, self.critic) if isinstance(network, BuiltinNetwork)]
         if not reading.images and any(network.config.cnn for network in builtin):
-            warnings.warn(
+            raise IdleSettingError(
                 f"The cnn settings have no effect, since none of {', '.join(map(reading.describe, fields))} is read "
-                "as an image. Give one the shape [C, H, W] in obs_shapes.",
-                stacklevel=2,
+                "as an image. Give one the shape [C, H, W] in obs_shapes, or drop them with policy.cnn=null.",
+                without="cnn",
             )
         self.deployment: dict[str, Any] = {}  # for an export's metadata, if the policy is from a run
         self.register_buffer("version", torch.zeros((), dtype=torch.int64))
@@ -170,7 +170,15 @@ def complete_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_stored(spec: EnvSpec, settings: Mapping[str, Any]) -> ActorCritic:
-    return ActorCritic(spec, **complete_settings(settings))
+    """Trained weights have done without any setting that had no effect."""
+    settings = complete_settings(settings)
+    try:
+        return ActorCritic(spec, **settings)
+    except IdleSettingError as error:
+        settings[error.without] = default_settings()[error.without]
+        for role in (role for role in ROLES if isinstance(settings[role], Mapping)):
+            settings[role] = {name: x for name, x in settings[role].items() if name != error.without}
+        return from_stored(spec, settings)
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
@@ -189,7 +197,7 @@ def _names(name: str, key: Key) -> bool:
     return any(name == dotted(key[:depth]) for depth in range(1, len(key) + 1))
 
 
-def _resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+def resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     groups = {}
     for role, names in given.items():
         check_choice("key of obs_groups", role, (*ROLES, "teacher", "rnd_state"))

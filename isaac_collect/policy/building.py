@@ -17,6 +17,9 @@ from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig
 from isaac_collect.policy.reading import Reading
 from isaac_collect.policy.rsl_rl_config import build_model
 from isaac_collect.policy.squashed import SquashedGaussian
+from isaac_collect.policy.stretched import StretchedGaussian
+
+_ON_A_RANGE = ("beta", "squashed", "stretched")
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,13 @@ class NoiseConfig:
         _check_range("std_range", self.std_range)
         if self.state_dependent_std and not self.learn_std:
             raise UsageError("A deviation that depends on the state is always learned. Drop learn_std=false.")
-        if self.action_range is not None and self.distribution not in ("beta", "squashed"):
-            raise UsageError("action_range is for distribution=beta or squashed. Add that, or use clip_actions.")
+        if self.action_range is not None and self.distribution not in _ON_A_RANGE:
+            raise UsageError(
+                "action_range is for distribution=beta, squashed or stretched. Add that, or use clip_actions."
+            )
 
     def build(self, space: Any) -> Any:
-        if self.distribution in ("beta", "squashed") and not isinstance(space, Box):
+        if self.distribution in _ON_A_RANGE and not isinstance(space, Box):
             raise UsageError(f"distribution={self.distribution} needs continuous actions. Drop it.")
         if self.distribution == "beta":
             _check_range("action_range", bounds := self.action_range or (-1.0, 1.0))
@@ -50,12 +55,13 @@ class NoiseConfig:
             own = self.changes()
             limits = own.get("std_range", (math.exp(-5), math.exp(2)))
             return SquashedGaussian(space.shape, self.action_range, own.get("init_std"), limits)
-        if self.distribution is not None:
+        if self.distribution not in (None, "stretched"):
             return _users_distribution(space, self.distribution)
         if not isinstance(space, Box):
             return Categorical(space)
         limits = max(self.std_range[0], 1e-6), self.std_range[1]
-        gaussian = Gaussian(space.shape, self.init_std, self.std_type == "log", self.state_dependent_std, limits)
+        noise = space.shape, self.init_std, self.std_type == "log", self.state_dependent_std, limits
+        gaussian = StretchedGaussian(self.action_range or (-1, 1), *noise) if self.distribution else Gaussian(*noise)
         return gaussian.requires_grad_(self.learn_std)
 
     def changes(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isaac_collect.errors import UsageError
+from isaac_collect.policy.stretched import centre_and_half_width
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -29,17 +29,9 @@ class SquashedGaussian(nn.Module):
         self.shape, self.actions, self.init_std = shape, math.prod(shape), init_std
         self.width, self.size = 2 * self.actions, 2 * self.actions + 1
         self.log_low, self.log_high = (math.log(max(x, 1e-6)) for x in std_range)
-        try:
-            low, high = (torch.tensor(x, dtype=torch.float32).flatten().expand(self.actions) for x in action_range)
-        except (TypeError, ValueError, RuntimeError):
-            low = high = torch.zeros(1)
-        if not ((low < high) & (high - low).isfinite()).all():
-            raise UsageError(
-                f"action_range={action_range!r} is not valid. Set it to [lowest, highest], each a finite number or a "
-                f"list of {self.actions}."
-            )
-        self.register_buffer("range_scale", (high - low) / 2)
-        self.register_buffer("range_offset", (high + low) / 2)
+        centre, half_width = centre_and_half_width(action_range, self.actions)
+        self.register_buffer("range_scale", half_width)
+        self.register_buffer("range_offset", centre)
         self.register_buffer("acts_at_random", torch.zeros((), dtype=torch.bool), persistent=False)
         self.register_buffer("hold_cdf", None, persistent=False)
 
@@ -97,18 +89,18 @@ class SquashedGaussian(nn.Module):
         return self.from_unit(torch.where(self.acts_at_random, uniform, (mean + log_std.exp() * normal).tanh()))
 
     def rsample(self, params: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        """An action in [-1, 1], and the log-probability of the scaled one. Both pass gradients."""
+        """An action in [-1, 1], and its log-probability there, whatever the range's units. Both pass gradients."""
         mean, log_std = self._split(params)
         unsquashed = torch.addcmul(mean, log_std.exp(), normal)
         return unsquashed.tanh(), self._log_prob(normal, log_std, unsquashed)
 
     def _log_prob(self, normal: Tensor, log_std: Tensor, unsquashed: Tensor) -> Tensor:
         terms = 2 * (unsquashed + F.softplus(-2 * unsquashed)) - log_std - 0.5 * normal.square()
-        return terms.sum(-1) - (self.range_scale.log().sum() + self.actions * (_HALF_LOG_TWO_PI + 2 * math.log(2)))
+        return terms.sum(-1) - self.actions * (_HALF_LOG_TWO_PI + 2 * math.log(2))
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
         (mean, log_std), unsquashed = self._split(params), self.to_unit(action).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
-        return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed)
+        return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed) - self.range_scale.log().sum()
 
     def entropy(self, params: Tensor) -> Tensor:
         """Before squashing, as in rsl_rl."""

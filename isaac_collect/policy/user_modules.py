@@ -3,7 +3,6 @@
 import copy
 import inspect
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.errors import UsageError, import_named
+from isaac_collect.errors import IdleSettingError, UsageError, import_named
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.network import BuiltinNetwork, Extras, Network, NetworkConfig
 from isaac_collect.policy.reading import Reading
@@ -176,8 +175,9 @@ def initialise_std(network: Network, module: nn.Module) -> None:
             if torch.allclose(raw, torch.full_like(raw, gaussian.initial)):
                 return
             layer.load_state_dict(before)
-    warnings.warn(
-        f"init_std has no effect: no Linear layer of {type(module).__name__} outputs the deviation directly. "
-        "Set its starting value in your network.",
-        stacklevel=4,
-    )
+    if gaussian.init_std != 1:
+        raise IdleSettingError(
+            f"init_std has no effect: no Linear layer of {type(module).__name__} outputs the deviation directly. "
+            "Drop it, and set the starting value in your network.",
+            without="init_std",
+        )

@@ -1,9 +1,13 @@
 """Reference motions: rows of a file, or of the env, in the layout of the observation group that they belong to."""
 
+import glob
+import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +15,14 @@ from torch import Tensor
 
 from isaac_collect.devices import forked_rng
 from isaac_collect.envs.spec import Field
-from isaac_collect.errors import UsageError
-from isaac_collect.resets.fields import find_columns, names_in, select_fields
-from isaac_collect.resets.readers.sources import load
+from isaac_collect.errors import UsageError, check_number
+from isaac_collect.resets.fields import find_columns, names_in, select_fields, tidy
+from isaac_collect.resets.readers.memory import NAME_LISTS, PERIODS, RATES
+from isaac_collect.resets.readers.sources import SUFFIXES, load
 from isaac_collect.resets.table import Table
 from isaac_collect.tensors import Key, dotted
+
+_MOST_REPEATS = 10
 
 
 def from_env(env: Any, rows: int, width: int) -> Tensor:
@@ -34,13 +41,37 @@ def from_env(env: Any, rows: int, width: int) -> Tensor:
     return motions
 
 
-def read_clips(sources: Any, fields: Any, clips: str | None) -> list[tuple[Table, Tensor]]:
-    """For each source its frames, and the clip of each. A list of paths is several sources."""
+class Clips(NamedTuple):
+    """Of one source."""
+
+    frames: Table
+    labels: Tensor  # the clip of each frame
+
+
+def read_clips(sources: Any, fields: Any, clips: str | None) -> list[Clips]:
+    """A list of paths, a folder or a glob is several sources. All get the first one's order of fields."""
     are_paths = isinstance(sources, list | tuple) and all(isinstance(x, str | os.PathLike) for x in sources)
-    return [_read(source, fields, clips) for source in (sources if are_paths and sources else [sources])]
+    listed = sources if are_paths and sources else [sources]
+    read = [_read(file, fields, clips) for source in listed for file in _files_in(source)]
+    first = next((frames for frames, _ in read if len(frames.numbers) > 1), read[0].frames)
+    return [Clips(_matched(frames, first), labels) for frames, labels in read]
 
 
-def _read(source: Any, fields: Any, clips: str | None) -> tuple[Table, Tensor]:
+def _files_in(source: Any) -> list[Any]:
+    if not isinstance(source, str | os.PathLike):
+        return [source]
+    path = Path(source).expanduser()
+    if path.is_file() or (path / "meta.json").is_file() or not (path.is_dir() or glob.has_magic(str(path))):
+        return [source]
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())  # Its own name is no pattern.
+    found = root.iterdir() if root == path else root.glob(str(path.relative_to(root)))
+    files = sorted(x for x in found if x.is_file() and x.suffix.lower() in SUFFIXES and not x.name.startswith("."))
+    if not files:
+        raise UsageError(f"{source} leads to no clip. Check the path; clips end in {', '.join(SUFFIXES)}.")
+    return files
+
+
+def _read(source: Any, fields: Any, clips: str | None) -> Clips:
     table, _ = load(source, "all", None, names_in(fields, clips))
     table.check()
     frames, labels = select_fields(table, fields), np.zeros(len(table))
@@ -48,29 +79,86 @@ def _read(source: Any, fields: Any, clips: str | None) -> tuple[Table, Tensor]:
         labels = np.asarray(table.columns[key := find_columns(table, clips)[0]]).reshape(len(table), -1)[:, 0]
         for columns in (frames.numbers, frames.objects) if fields is None else ():
             columns.pop(key, None)
-    return frames, torch.as_tensor(np.unique(labels, return_inverse=True)[1])
+    return Clips(frames, torch.as_tensor(np.unique(labels, return_inverse=True)[1]))
 
 
-def from_clips(clips: Sequence[tuple[Table, Tensor]], terms: Mapping[Key, Field], stride: int | None) -> Tensor:
-    """Frames [rows, width], or with a `stride` pairs of frames that far apart, which never span two clips."""
+def _matched(table: Table, first: Table) -> Table:
+    for name in NAME_LISTS:
+        if name in table.about and table.about[name] != first.about.get(name, table.about[name]):
+            raise UsageError(
+                f"{table.origin} has the {name} {table.about[name]}, and {first.origin} {first.about[name]}. Save "
+                "both in one order."
+            )
+    if len(table.numbers) == 1:  # One array has no order of fields, and may be named after its file.
+        return table
+    ours, theirs = ({tidy(dotted(key)): key for key in x.numbers} for x in (table, first))
+    if ours.keys() != theirs.keys():
+        raise UsageError(
+            f"{table.origin} has the fields {list(ours)}, and {first.origin} {list(theirs)}. Give both the same "
+            "names, or pick those that they share with fields=[...]."
+        )
+    return replace(table, numbers={ours[name]: table.numbers[ours[name]] for name in theirs})
+
+
+def frames_of(sources: Sequence[Clips], terms: Mapping[Key, Field]) -> Tensor:
+    """[rows, width]"""
+    return _joined([_as_observations(source.frames, terms) for source in sources], sources)
+
+
+def transitions_of(
+    sources: Sequence[Clips], terms: Mapping[Key, Field], stride: int | None, step_dt: float | None
+) -> Tensor:
+    """Pairs of frames [rows, 2 * width] that lie one of the env's steps apart, and never span two clips."""
+    rates = [None if stride else _rate_of(source.frames) for source in sources]
+    if step_dt is None and len({*rates} - {None}) > 1:
+        raise UsageError(
+            f"The clips have the frame rates {sorted(filter(None, {*rates}))}, and the env does not say how long its "
+            "step is. Give those seconds as step_dt."
+        )
     parts = []
-    for table, labels in clips:
-        frames = _as_observations(table, terms)
-        parts.append(_pairs(frames, labels, stride, table.origin) if stride else frames)
-    return torch.cat(parts)
+    for (table, labels), rate in zip(sources, rates):
+        gap = rate * step_dt if rate and step_dt else stride or 1
+        parts.append(_pairs(_as_observations(table, terms), labels, gap, table.origin))
+    return _joined(parts, sources)
 
 
-def _pairs(frames: Tensor, labels: Tensor, stride: int, origin: str) -> Tensor:
+def _rate_of(table: Table) -> float | None:
+    for name in (name for name in (*RATES, *PERIODS) if name in table.about):
+        check_number(f"{table.origin}: {name}", value := table.about[name], above=True)
+        return round(value if name in RATES else 1 / value, 3)
+    return None
+
+
+def _pairs(frames: Tensor, labels: Tensor, gap: float, origin: str) -> Tensor:
+    """The second frame lies `gap` rows later, and between two rows is interpolated."""
+    gap = round(gap) if math.isclose(gap, round(gap), rel_tol=1e-3) else gap
+    before = math.floor(gap)
+    after = math.ceil(gap)
     _, clip, lengths = labels.unique_consecutive(return_inverse=True, return_counts=True)
-    if (is_short := lengths[clip] <= stride).all():
-        raise UsageError(f"{origin} has no clip of more than {stride} frames. Give longer ones.")
+    if (is_short := lengths[clip] <= after).all():
+        raise UsageError(f"{origin} has no clip of more than {after} frames. Give longer ones.")
     if is_short.any():
         warnings.warn(
             f"{origin}: the clip that starts in row {int(is_short.nonzero()[0])} is too short for a transition, and is "
             "left out. Check the spelling of its name.",
             stacklevel=2,
         )
-    return torch.cat([frames[:-stride], frames[stride:]], 1)[clip[:-stride] == clip[stride:]]
+    count = len(frames) - after
+    later = frames[before : before + count].lerp(frames[after:], float(gap - before))
+    return torch.cat([frames[:count], later], 1)[clip[:count] == clip[after:]]
+
+
+def _joined(parts: list[Tensor], sources: Sequence[Clips]) -> Tensor:
+    """Where files have a MotionWeight, their rows are repeated until each has that share of all."""
+    if len(parts) == 1 or not any("weight" in source.frames.about for source in sources):
+        return torch.cat(parts)
+    weights = [source.frames.about.get("weight", 1.0) for source in sources]
+    for source, weight in zip(sources, weights):
+        check_number(f"{source.frames.origin}: MotionWeight", weight, high=1e9, above=max(weights) <= 0)
+    rows_per_weight = max(len(rows) / weight for rows, weight in zip(parts, weights) if weight)
+    rows_per_weight = min(rows_per_weight, _MOST_REPEATS * sum(map(len, parts)) / sum(weights))
+    counts = [round(weight * rows_per_weight) for weight in weights]
+    return torch.cat([rows[torch.arange(count) * len(rows) // max(count, 1)] for rows, count in zip(parts, counts)])
 
 
 def _as_observations(table: Table, terms: Mapping[Key, Field]) -> Tensor:

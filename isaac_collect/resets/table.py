@@ -27,6 +27,7 @@ class Table:
     objects: dict[Key, list]
     lines: Sequence[int] | None = field(default=None, repr=False)  # each row's line in a text file
     positions: list[Key] = field(default_factory=list)  # all of the source's columns, if they have an order
+    about: dict[str, Any] = field(default_factory=dict)  # what the source says of all its rows, such as their rate
 
     def __len__(self) -> int:
         return next((len(column) for column in self.columns.values()), 0)

@@ -20,7 +20,7 @@ from isaac_collect.errors import UsageError, check_choice, unknown
 from isaac_collect.tasks.starters import Launch, Starter
 from isaac_collect.tensors import dotted, flatten
 
-_DEFAULT_AGENTS = ("rsl_rl_cfg_entry_point", "rl_games_cfg_entry_point", "skrl_amp_cfg_entry_point")
+_DEFAULT_AGENTS = [f"{library}_cfg_entry_point" for library in ("rsl_rl", "rl_games", "skrl_amp", "skrl")]
 _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command line.
 
 log = logging.getLogger("isaac_collect")
@@ -80,23 +80,24 @@ class IsaacLabStarter(Starter):
         config, agent_config = self._configs(entry, play=False)
         defaults = {"num_envs": config.scene.num_envs, "stagger": True}
         if entry is None:
-            if agent is None:
-                log.info("%s has no agent config that we read, so the launcher's own defaults apply.", self.name)
+            others = [key for key, value in entries.items() if key.endswith("_cfg_entry_point") and value]
+            if agent is None and (others := [key for key in others if key != "env_cfg_entry_point"]):
+                raise UsageError(
+                    f"{self.name} has none of the agent configs that apply by default, only {', '.join(others)}. Name "
+                    "one of rsl_rl, rl_games or skrl with agent=, or use agent=none and your own policy.* and ppo.*."
+                )
             return defaults
+        converted = convert_any(agent_config, defaults | user)
         if agent or entry.startswith("rsl_rl"):
-            return defaults | convert_any(agent_config, defaults | user)
-        try:  # A command that does not ask for this config must not fail because of it.
-            if entry.startswith("rl_games"):
-                _check_leaves_the_networks(user)
-            converted = convert_any(agent_config, defaults | user)
-        except UsageError as error:
-            log.warning("The launcher's own defaults apply, and not the task's %s. %s", entry, error)
-            return defaults
+            return defaults | converted
         log.info("%s has no rsl_rl config, so its %s applies. agent=none ignores that.", self.name, entry)
+        if _needs_networks_apart(user):
+            converted["policy"]["share_trunk"] = False
         return defaults | converted | {"agent": entry}
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
+        isaac_versions.check_no_env_is_open()
         config, _ = self._configs(None, launch.play)
         config.scene.num_envs, config.seed, config.sim.device = launch.num_envs, launch.seed, str(launch.device)
         options = isaac_versions.with_display(launcher_options(self.sim, launch.device), launch.viewer, launch.video)
@@ -126,15 +127,10 @@ class IsaacLabStarter(Starter):
             ) from error
 
 
-def _check_leaves_the_networks(user: dict[str, Any]) -> None:
-    """Settings that need an actor and a critic apart, which rl_games' configs seldom have."""
-    given = {key[:2] for key in flatten(user)}
-    keys = [("policy", name) for name in ("actor", "critic", "obs_groups", "share_cnn")] + [
-        ("init_from",),
-        ("teacher",),
-    ]
-    if own := [dotted(key) for key in keys if key in given]:
-        raise UsageError(f"You have set {own[0]}. To have both, name the config with agent=.")
+def _needs_networks_apart(user: dict[str, Any]) -> bool:
+    """rl_games' and skrl's configs often have one trunk for the actor and the critic."""
+    given = {dotted(key) for key in flatten(user)}
+    return any(key.startswith(("policy.critic", "policy.obs_groups", "policy.share_cnn")) for key in given)
 
 
 def launcher_options(sim: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from tensordict import TensorDict
 
 from isaac_collect.collect.collector import Collector
@@ -18,7 +19,7 @@ from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.motion import apply_motion_frame
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, import_callable, import_named
-from isaac_collect.policy.actor_critic import ActorCritic, from_stored
+from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.tasks.registry import find_task
 from isaac_collect.tasks.starters import Launch
@@ -94,15 +95,29 @@ def fitted_to(config: TrainConfig, env: Env) -> TrainConfig:
     """With the settings that only the env can settle. The run keeps them."""
     if config.policy["distribution"] == "squashed" and config.policy["action_range"] is None:
         config = replace(config, policy=config.policy | {"action_range": find_action_range(env)})
+    if config.policy["distribution"] == "stretched" and config.policy["action_range"] is None:
+        config = _stretched_to_the_space(config, env)
     if family_of(config.algorithm) == "sac" and config.final_obs in ("auto", "bootstrap"):
-        chosen = choose_final_obs(config.final_obs, env, needed_by_resets=False)
-        config = replace(config, final_obs="all" if chosen == "bootstrap" else chosen)
+        is_sure = not env.no_final_obs and not (config.final_obs == "auto" and env.final_obs_is_optional)
+        if is_sure and choose_final_obs(config.final_obs, env, needed_by_resets=False) == "bootstrap":
+            config = replace(config, final_obs="all")
     return config
 
 
-def build_policy(config: TrainConfig, env: Env) -> ActorCritic:
+def _stretched_to_the_space(config: TrainConfig, env: Env) -> TrainConfig:
+    """As in rl_games, the clip at 1 moves with the stretch. Where there is nothing to stretch, the policy is plain."""
+    space = env.spec.action_space
+    if not isinstance(space, Box) or not space.is_bounded() or ((space.low == -1) & (space.high == 1)).all():
+        return replace(config, policy=config.policy | {"distribution": None})
+    if config.clip_actions == 1:
+        env.clip_actions = float(np.abs([space.low, space.high]).max())
+    bounds = [space.low.ravel().tolist(), space.high.ravel().tolist()]
+    return replace(config, policy=config.policy | {"action_range": bounds}, clip_actions=env.clip_actions)
+
+
+def build_policy(config: TrainConfig, env: Env, is_new: bool = True) -> ActorCritic:
     torch.manual_seed(config.seed)
-    return from_stored(env.spec, config.policy)
+    return ActorCritic(env.spec, **complete_settings(config.policy)) if is_new else from_stored(env.spec, config.policy)
 
 
 def build_collector(

@@ -1,5 +1,6 @@
 """What a checkpoint holds, and how an older one is brought up to date."""
 
+import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError
+from isaac_collect.errors import UsageError, is_the_machines_fault, reading
 from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.policy.actor_critic import ActorCritic, from_stored
 
 FORMAT = 2  # of a run folder, its config and its checkpoints
 
 Checkpoint = dict[str, Any]
+_LARGE = 64 * 2**20
 
 
 def check_format(found: Any, path: Path) -> None:
@@ -21,16 +23,33 @@ def check_format(found: Any, path: Path) -> None:
         raise UsageError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade isaac_collect.")
 
 
+def is_whole(path: Path) -> bool:
+    """torch.load does not check the checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception as error:  # Damage takes many forms.
+        if is_the_machines_fault(error):
+            raise
+        return False
+
+
 def read_checkpoint(path: Path) -> Checkpoint | None:
     """In today's format. None if the file is damaged, or is not one of ours."""
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums.
-            if archive.testzip() is not None:
-                return None
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        found = checkpoint["format"]
-    except Exception:  # Damage takes many forms.
+    with reading(path):
+        if not is_whole(path):
+            return None
+        # Mapped, a replay buffer costs nothing until it is used. Windows could not rotate such a file out.
+        is_mapped = path.stat().st_size > _LARGE and os.name != "nt"
+        try:
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
+        except Exception as error:
+            if is_the_machines_fault(error):
+                raise
+            return None
+    if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         return None
+    found = checkpoint["format"]
     check_format(found, path)
     return _from_format_1(checkpoint) if found == 1 else checkpoint
 

@@ -15,7 +15,7 @@ from isaac_collect.training import provenance
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.run_folder import RunFolder
 
-_BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", "train.log", *provenance.FILES}
+_BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", ".unsaved", "train.log", *provenance.FILES}
 
 
 def new_folder(task: str) -> Path:
@@ -48,7 +48,9 @@ def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
         raise UsageError(
             f"Cannot create the run folder {folder.path} ({error.strerror}). Pick another run_dir=."
         ) from error
-    if not resuming and not _is_unused(folder):
+    # A run that never saved has nothing to lose: its metrics are set aside, and its config goes to history/.
+    starts_again = folder.unsaved_path.exists() and not folder.has_checkpoint()
+    if not resuming and not starts_again and not _is_unused(folder):
         raise UsageError(
             f"{folder.path} is not empty. Continue its run with resume={folder.path}, or pick another run_dir=."
         )
@@ -59,7 +61,8 @@ def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
         raise UsageError(f"Another process is training in {folder.path}. Stop it, or pick another run_dir=.") from error
     try:
         if not resuming:
-            folder.write_config(config.to_dict())
+            folder.unsaved_path.touch()
+            folder.write_config(config.to_dict(), resumed_at=0 if starts_again else None)
         yield folder
     except Exception:
         if is_ours and not resuming and _is_unused(folder):

@@ -21,6 +21,9 @@ from isaac_collect.policy.actor_critic import check_settings, default_settings
 from isaac_collect.policy.rnn.choice import RNN_KERNELS
 
 ALGORITHMS: dict[str, type] = {"ppo": PPO, "distillation": Distillation, "sac": SAC}
+# What a run optimises, beside the sections of its learners
+OBJECTIVE = ["algorithm", "reward_models", "amp", "postproc", "resets", "clip_actions", "extras"]
+OBJECTIVE += ["truncation_wins", "finite_horizon"]
 _PARTS_OF_PPO: dict[str, Any] = {"symmetry_cfg": SymmetryConfig, "rnd_cfg": RNDConfig, "critic_cfg": CriticConfig}
 
 
@@ -103,11 +106,12 @@ class TrainConfig:
     amp: dict[str, Any] = _setting(dict, "amp.motions=env or a file switches adversarial motion priors on")
     teacher: str | None = _setting(None, "for distillation: a run or checkpoint, ours or rsl_rl's")
     teacher_policy: dict[str, Any] = _setting(dict, "as policy.*, for what the teacher's weights do not reveal")
+    teacher_clip_actions: float | None = _setting(None, "the clip that the teacher acted under, by default its run's")
     reward_models: list[str] = _setting(list, "[module:Class] of learners that add to the reward")
     postproc: str | None = _setting(None, "module:function, run on every batch")
     init_from: str | None = _setting(None, "a run or checkpoint, ours or rsl_rl's, to take the weights from")
 
-    final_obs: str = _setting("auto", "bootstrap, early or off. auto is early on simulators with long episodes")
+    final_obs: str = _setting("auto", "bootstrap, early or off. auto is early where that is free and loses no reward")
     truncation_wins: bool | None = _setting(None, "true: a step with both flags is a time-out")
     finite_horizon: bool | None = _setting(None, "true: a time-out is a termination")
     clip_actions: float | None = _setting(None)

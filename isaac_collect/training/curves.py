@@ -1,6 +1,6 @@
 """A picture of a run: its learning curve, and where its time went."""
 
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.training.run_folder import RunFolder, write_atomically
 
 
 def save_curves(folder: RunFolder) -> None:
@@ -21,4 +21,4 @@ def save_curves(folder: RunFolder) -> None:
     totals = [sum(line.get(name, 0.0) for line in lines) for name in names]
     split.barh([name.removeprefix("seconds/") for name in names], totals)
     split.set(xlabel="seconds", title="Where the time went")
-    figure.savefig(folder.path / "curves.png", dpi=110)
+    write_atomically(folder.path / "curves.png", lambda file: figure.savefig(file, format="png", dpi=110))

@@ -26,7 +26,7 @@ def evaluate_run(config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats
         )
     _check_out(out, Path(config.resets.path))
     with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
-        env.load_wrappers(env_state(checkpoint))
+        env.load_curriculum(env_state(checkpoint))
         own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite, repeats=repeats)
         shards = ranks.gather(own.to_dict())
     if ranks.is_main and dataset is not None:
@@ -50,6 +50,9 @@ def _check_out(out: Path, dataset: Path) -> None:
 
 
 def summary(records: TensorDict) -> str:
+    if count := int(records["nonfinite"].sum()):
+        blown_up = f"{count} of {len(records)} episodes blew up with NaN or infinity, and have no return."
+        return blown_up if count == len(records) else f"{blown_up} The other {summary(records[~records['nonfinite']])}"
     returns = records["episode_return"]
     return (
         f"{len(records)} episodes: mean return {returns.mean():.3f} (std {returns.std(correction=0):.3f}, "
@@ -66,6 +69,7 @@ def _results(records: TensorDict) -> dict[str, Any]:
         if x.dim() <= 2:
             columns |= {f"obs.{dotted(key)}.{i}": column for i, column in enumerate(x.reshape(len(x), -1).T)}
     terms = {name: fired.tolist() for name, fired in records.get("termination", {}).items()}
+    terms["nonfinite"] = records["nonfinite"].tolist()
     names = [
         " and ".join(name for name, fired in terms.items() if fired[row])
         or ("terminated" if terminated else "time_out")

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,19 +14,21 @@ from isaac_collect.errors import require
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.run_folder import RunFolder
 
+_NAMES = ("id", "project", "entity")  # that find a run on wandb again
+
 log = logging.getLogger("isaac_collect")
 
 
 class _Wandb:
     def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
-        wandb, id_file = require("wandb", "wandb"), folder.path / "wandb_id"
-        if not id_file.exists():
-            id_file.write_text(uuid.uuid4().hex[:12])
-        options = {
-            "id": id_file.read_text().strip(),
+        wandb = require("wandb", "wandb")
+        known = {name: path.read_text().strip() for name in _NAMES if (path := folder.path / f"wandb_{name}").exists()}
+        options: dict[str, Any] = {
             "resume": "allow",
             "dir": str(folder.path),
             **asdict(config.wandb),
+            "id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12],
+            **{name: text for name, text in known.items() if text},
         }
         options |= {
             "name": config.wandb.name or folder.path.name,
@@ -38,9 +41,13 @@ class _Wandb:
             log.warning(
                 "wandb is not reachable or has no login (%s). Logging offline; upload with `wandb sync`.", error
             )
+            wandb.teardown()  # Otherwise its service keeps the mode of the first try.
             self._run = wandb.init(**options | {"mode": "offline"})
+        for name in _NAMES if "WANDB_SWEEP_ID" in os.environ else ["id"]:  # A sweep's agent overrules all three.
+            text = chosen if isinstance(chosen := getattr(self._run, name), str) else options[name]
+            folder.write_text(f"wandb_{name}", text or "", resumed_at=None)
         # wandb drops a step that it has seen. So its step also counts the iterations that a resume does again.
-        self._folder, self._redone = folder, folder.dropped_iterations()
+        self._folder, self._redone = folder, folder.redone_iterations()
         self._run.define_metric("*", step_metric="iteration")
         self.attach(folder.config_path)
 

@@ -36,7 +36,8 @@ def play(
         kind = choose_viewer(viewer) if viewer and not opens_its_own else None
         # A web page takes a while to open, so it plays until it is stopped.
         count = count or (sys.maxsize if kind == "viser" else 1 if video or viewer else 32)
-        env.load_wrappers(env_state(checkpoint))
+        has_play_config = isinstance(env, IsaacLabEnv | MjlabEnv)  # It chooses its own stage.
+        (env.load_wrappers if has_play_config else env.load_curriculum)(env_state(checkpoint))
         table = None if dataset is None else for_env(dataset, env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         episodes = Episodes(env, policy_from(checkpoint, env.device), count, inputs_of, nonfinite=config.nonfinite)

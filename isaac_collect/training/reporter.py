@@ -28,8 +28,8 @@ class Reporter:
     def __init__(self, trainer: Trainer, folder: RunFolder, resuming: bool) -> None:
         self._trainer, self._folder, config = trainer, folder, trainer.config
         resumed_at = trainer.iteration if resuming else None
+        folder.rewind(trainer.iteration)
         if resuming:
-            folder.rewind(trainer.iteration)
             _log_changes(folder.read_config(), config.to_dict())
         folder.write_config(config.to_dict(), resumed_at)
         for name, text in describe_run(config, trainer.env).items():
@@ -41,7 +41,7 @@ class Reporter:
             config.num_envs,
             trainer.env.device,
             mode,
-            config.final_obs,
+            trainer.collector.final_obs,
             folder.path,
         )
         for role, network in networks_of(trainer.policy).items():

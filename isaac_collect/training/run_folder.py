@@ -1,6 +1,5 @@
 """A run on disk: config.yaml, metrics.jsonl and checkpoints/. Every write is atomic, or can be mended on resume."""
 
-import io
 import itertools
 import json
 import logging
@@ -18,7 +17,7 @@ from isaac_collect.devices import resolve_device
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.training import trust
-from isaac_collect.training.checkpoints import FORMAT, Checkpoint, check_format, policy_from, read_checkpoint
+from isaac_collect.training.checkpoints import FORMAT, Checkpoint, check_format, is_whole, policy_from, read_checkpoint
 
 log = logging.getLogger("isaac_collect")
 
@@ -31,6 +30,10 @@ def _naming(path: Path) -> Iterator[None]:
     except OSError as error:
         error.filename = str(path)
         raise
+    except RuntimeError as error:  # torch.save hides the cause behind its failure to close the file.
+        if not isinstance(cause := error.__context__, OSError):
+            raise
+        raise OSError(cause.errno, cause.strerror, str(path)) from None
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
@@ -43,6 +46,11 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _unused(folder: Path, stem: str, suffix: str) -> Path:
+    names = (stem + f"_{n}" * (n > 1) + suffix for n in itertools.count(1))
+    return next(folder / name for name in names if not (folder / name).exists())
 
 
 def _lines(path: Path) -> list[bytes]:
@@ -64,6 +72,8 @@ class RunFolder:
         self.dropped_path = self.path / "metrics_dropped.jsonl"
         self.checkpoint_dir = self.path / "checkpoints"
         self.best_path = self.checkpoint_dir / "best.pt"
+        self.unsaved_path = self.path / ".unsaved"  # exists until the first checkpoint does
+        self._redone_path = self.path / ".redone"
 
     def read_config(self) -> dict[str, Any]:
         if not self.config_path.is_file():
@@ -88,8 +98,7 @@ class RunFolder:
         path, history = self.path / name, self.path / "history"
         if resumed_at is not None and path.exists() and (old := path.read_bytes()) != text.encode():
             history.mkdir(exist_ok=True)
-            stems = (f"{path.stem}_until_{resumed_at}" + f"_{n}" * (n > 1) for n in itertools.count(1))
-            kept = next(x for stem in stems if not (x := history / f"{stem}{path.suffix}").exists())
+            kept = _unused(history, f"{path.stem}_until_{resumed_at}", path.suffix)
             write_atomically(kept, lambda file: file.write(old))
         write_atomically(path, lambda file: file.write(text.encode()))
 
@@ -104,6 +113,10 @@ class RunFolder:
 
     def rewind(self, iteration: int) -> None:
         """Set aside what came after the checkpoint that a run resumes from, since those iterations run again."""
+        if not self.metrics_path.exists() and not self.has_checkpoint():
+            return
+        if again := max([iteration, *(line["iteration"] for line in self.metrics())]) - iteration:
+            write_atomically(self._redone_path, lambda file: file.write(b"%d" % (self.redone_iterations() + again)))
         kept, dropped, garbled = list[bytes](), _lines(self.dropped_path), 0
         for line in _lines(self.metrics_path):
             metrics = _parsed(line)
@@ -116,10 +129,16 @@ class RunFolder:
         write_atomically(self.metrics_path, lambda file: file.writelines(line + b"\n" for line in kept))
         for number, path in self._numbered():
             if number > iteration:
-                path.replace(path.with_suffix(".damaged" if read_checkpoint(path) is None else ".dropped"))
+                path.replace(_unused(path.parent, path.stem, ".dropped" if is_whole(path) else ".damaged"))
 
-    def dropped_iterations(self) -> int:
-        return len(_lines(self.dropped_path))
+    def redone_iterations(self) -> int:
+        """How many iterations have run more than once. Older runs have only the lines that were set aside."""
+        return int(self._redone_path.read_bytes()) if self._redone_path.exists() else len(_lines(self.dropped_path))
+
+    def best_return(self) -> float | None:
+        """That of best.pt, which may be from later than the checkpoint that a run goes back to."""
+        best = read_checkpoint(self.best_path) if self.best_path.exists() else None
+        return None if best is None else best["progress"]["best"]
 
     def _numbered(self) -> list[tuple[int, Path]]:
         paths = (path for path in self.checkpoint_dir.glob("iteration_*.pt") if path.stem[10:].isdigit())
@@ -133,10 +152,10 @@ class RunFolder:
 
     def save(self, checkpoint: dict[str, Any], keep: int | str, is_best: bool) -> Path:
         self.checkpoint_dir.mkdir(exist_ok=True)
-        path, content = self._path_of(checkpoint["iteration"]), io.BytesIO()
-        torch.save({"format": FORMAT, **checkpoint}, content)  # Straight to a full disk, it would hide the cause.
+        path = self._path_of(checkpoint["iteration"])
         for target in [self.best_path] * is_best + [path]:
-            write_atomically(target, lambda file: file.write(content.getbuffer()))
+            write_atomically(target, lambda file: torch.save({"format": FORMAT, **checkpoint}, file))
+            self.unsaved_path.unlink(missing_ok=True)
         for _, old in self._numbered()[:-keep] if isinstance(keep, int) else ():
             if not old.with_suffix(".keep").exists():
                 old.unlink()
@@ -150,7 +169,8 @@ class RunFolder:
         if self.has_checkpoint() or which != "latest":
             return self.load(which, imports)
         config, done = self.read_config(), max((line["iteration"] for line in self.metrics()), default=0)
-        if done and (done > config["save_interval"] or done >= config["iterations"]):
+        should_have_saved = done > config["save_interval"] or done >= config["iterations"]
+        if done and should_have_saved and not self.unsaved_path.exists():
             raise UsageError(
                 f"{self.path} has trained {done} iterations, but its checkpoints are gone. Put them back in "
                 f"{self.checkpoint_dir}, or start a new run."

@@ -1,16 +1,14 @@
 """When a run saves, and which checkpoints outlast a divergence."""
 
 import logging
-import math
 import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from isaac_collect.errors import DIVERGED, DivergenceError
-from isaac_collect.learn.alarms import signs_of_divergence
+from isaac_collect.learn.alarms import signs_of_divergence, took_no_step
 from isaac_collect.training.run_folder import RunFolder
-from isaac_collect.training.tables import write_failure_rates
 from isaac_collect.training.trainer import Trainer
 
 _MOST_IDLE_ITERATIONS = 10
@@ -27,6 +25,8 @@ class Saver:
         self._trainer, self._folder, self._on_saved = trainer, folder, on_saved
         self._saved_at = self._last_healthy = trainer.iteration if resumed else None
         self._score: float | None = None
+        if resumed and (best := folder.best_return()) is not None:
+            trainer.best_return = best
         self._is_healthy, self._idle_iterations = True, 0
 
     def after_iteration(self, metrics: dict[str, Any]) -> None:
@@ -36,11 +36,7 @@ class Saver:
         if has_signs:
             self._is_healthy = False
             self.keep_last_healthy()
-        took_no_step = any(
-            metrics.get(f"{part}skipped_updates") and math.isnan(metrics.get(f"{part}grad_norm", 0.0))
-            for part in ("", "critic/")
-        )
-        self._idle_iterations = self._idle_iterations + 1 if took_no_step else 0
+        self._idle_iterations = self._idle_iterations + 1 if took_no_step(metrics) else 0
         if self._idle_iterations == _MOST_IDLE_ITERATIONS:
             raise DivergenceError(f"No gradient was finite for {_MOST_IDLE_ITERATIONS} iterations. {DIVERGED}")
         if trainer.iteration % trainer.config.save_interval == 0:
@@ -70,12 +66,6 @@ class Saver:
         if self._on_saved:
             self._on_saved(self._folder.save(state, trainer.config.keep_checkpoints, is_best))
         self._last_healthy, self._is_healthy = trainer.iteration if self._is_healthy else None, True
-
-    def write_failure_rates(self) -> None:
-        trainer = self._trainer
-        if self._on_saved and trainer.dataset is not None and trainer.dataset.order == "failures":
-            path, (_, checkpoint) = self._folder.path / "failure_rates.csv", self._folder.find(trainer.iteration)
-            write_failure_rates(path, trainer.config.resets, trainer.dataset, checkpoint)
 
     def rescue(self) -> None:
         """After an error, which other ranks would not know of."""

@@ -27,7 +27,8 @@ log = logging.getLogger("isaac_collect")
 def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> dict[str, Any]:
     """What the file says about these rows beside their start states: text, and single numbers that `fields` omits."""
     table, used = dataset.table, set(dataset.table.numbers)
-    if resets.fields is not None:
+    has_header = table.positions[:1] != [("0",)]
+    if resets.fields is not None and has_header:
         try:
             table = load(resets.path, resets.states, resets.decimal, None)[0]
             used = set(used_columns(table, list(table.columns), names_in(resets.fields, None)))

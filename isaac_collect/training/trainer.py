@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,16 +12,16 @@ from isaac_collect.devices import global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.deployment import describe_deployment
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.learner import Learner
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.training import trust
 from isaac_collect.training.assembly import build_collector, build_policy, fitted_to, rank_seed
 from isaac_collect.training.checkpoints import Checkpoint, env_state, has_normalized_values, load_weights
 from isaac_collect.training.config import TrainConfig, section_of
-from isaac_collect.training.init_from import OurCheckpoint, open_weights
+from isaac_collect.training.init_from import open_weights
 from isaac_collect.training.learners import build_learners, family_of, learner_settings
 from isaac_collect.training.ranks import Ranks
 from isaac_collect.training.returns import RecentEpisodes
+from isaac_collect.training.take_over import take_over
 from isaac_collect.training.teacher import build_teacher
 from isaac_collect.version import __version__
 
@@ -41,39 +42,33 @@ class Trainer:
         teacher: Any = None,
     ) -> None:
         self.ranks, self.env, self.dataset, config = ranks, env, dataset, fitted_to(config, env)
-        self.policy = build_policy(config, env) if policy is None else policy
+        self.policy = build_policy(config, env, is_new=fresh and not config.init_from) if policy is None else policy
         self._teacher = build_teacher(config, env, self.policy, fresh) if config.teacher else teacher
         base = None
         if fresh and config.init_from:
             base = open_weights(config.init_from, [*config.imports, *trust.modules_of(config.policy)], config.policy)
             base.load_into(self.policy)
             base.load_into_env(env)
-            log.info("The weights are from %s.", config.init_from)
-            wants_scale = self.policy.critic is not None and config.ppo.get("normalize_value")
-            if wants_scale and not has_normalized_values(self.policy.state_dict()):
-                log.warning("These weights come without normalised values, so the critic must learn its scale anew.")
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.collector.timer.enabled = True
-        self.rebuild_learners(replace(config, final_obs=self.collector.final_obs))  # The run keeps that choice.
+        if self.collector.final_obs != "early":  # The run keeps that choice. A stored "early" would watch no rewards.
+            config = replace(config, final_obs=self.collector.final_obs)
+        self.rebuild_learners(config)
         if base:
-            self._take_over(base)
-        if family_of(config.algorithm) == "sac":  # Its rollouts are too short to pay for a check each time.
+            self._check_values_stay_normalized()
+            take_over(self.learners, config, base)
+        if self._has_only_our_sac():  # Its rollouts are too short to pay for a check each time.
             self.collector.executor.checks_every = self.algorithm.executor.checks_every = config.log_interval
+        self.is_stopping = False
         self.iteration = self.steps = 0
         self.seconds = 0.0
         self.best_return: float | None = None
         self._episodes = RecentEpisodes()
 
-    def _take_over(self, base: Any) -> None:
-        """What the learners can use of the run that the weights came from."""
-        self._check_values_stay_normalized()
-        if isinstance(self.algorithm, Learner) and (moments := base.optimizer_state()):
-            self.algorithm.load_moments(moments)
-        states = base.learner_states() if isinstance(base, OurCheckpoint) else {}
-        for name, learner in self.learners.items():
-            if hasattr(learner, "take_over"):
-                section = next(iter(states), name) if learner is self.algorithm else name  # Its class may be another.
-                learner.take_over(states.get(section, {}))
+    def _has_only_our_sac(self) -> bool:
+        """Then the graphs read no Python value that the user's code could change."""
+        is_ours = type(self.env.unwrapped).__module__.startswith("isaac_collect.") or not self.env.capturable
+        return self.config.algorithm == "sac" and is_ours and not self.policy.actor.has_user_code
 
     def _check_values_stay_normalized(self) -> None:
         if self.config.ppo.get("normalize_value") is False and has_normalized_values(self.policy.state_dict()):
@@ -91,22 +86,25 @@ class Trainer:
         self.collector.timer.switch("update")
         for model in self._reward_models.values():
             batch["steps", "reward"] += model.reward(batch).detach()
+        if users_code := [name for name in (self.config.postproc, *self.config.reward_models) if name]:
+            self.collector.health.check_added_reward(batch, " and ".join(users_code))
         for name, learner in self.learners.items():
             prefix = "" if learner is self.algorithm else f"{name}/"
             stats |= {prefix + key: float(value) for key, value in (learner.update(batch) or {}).items()}
         self.collector.timer.switch(None)
         return stats
 
-    def run_iteration(self) -> dict[str, Any] | None:
-        """The metrics, if this iteration is one that logs or saves."""
+    def run_iteration(self, should_stop: Callable[[], bool] = bool) -> dict[str, Any] | None:
+        """The metrics, if this iteration is one that logs or saves. If any rank `should_stop`, it is."""
         config, started, timer = self.config, time.perf_counter(), self.collector.timer
         batch = self.collector.collect()
         stats = self.learn_from(batch)
         self._episodes.add(self.collector)
         self.iteration += 1
-        is_due = self.iteration == config.iterations or any(
-            self.iteration % interval == 0 for interval in (config.log_interval, config.save_interval)
-        )
+        self.is_stopping = self.ranks.any(should_stop())
+        intervals = (config.log_interval, config.save_interval)
+        is_last = self.is_stopping or self.iteration == config.iterations
+        is_due = is_last or any(self.iteration % interval == 0 for interval in intervals)
         outcomes = self._episodes.read(self.ranks) if is_due else {}
         terms = {f"env/{name}": value for name, value in self.env.log.means().items()} if is_due else {}
         seconds, steps = time.perf_counter() - started, batch["steps"].numel() * self.ranks.world_size

@@ -314,6 +314,21 @@ def test_a_users_apply_evaluate_and_bad_rows():
     torch.testing.assert_close(records["obs", "policy"][:, 1], 0.1 * torch.arange(11), atol=0.06, rtol=0)
 
 
+def test_a_rows_scene_state_is_written_before_the_users_function_runs():
+    def apply(sim, env_ids, inputs):
+        seen.append(sim.scene["robot"].data.joint_pos.torch[env_ids, 0] - inputs["goal"])
+
+    seen = []
+    rows = [{"robot": {"joint_position": [0.1 * i, 0.05]}, "goal": 0.1 * i} for i in range(8)]
+    with build(MANAGED) as env:
+        collector = ic.Collector(ic.wrap(env, apply=apply), small_policy(env), 1, ic.ResetDataset(rows))
+        first = collector.collect()["steps"][:, 0]
+        with pytest.raises(ic.UsageError, match="one env in a process"), ic.launch(MANAGED, 2, "cpu"):
+            pass
+    torch.testing.assert_close(first["obs", "policy"][:, 0], 0.1 * first["reset_row"], atol=1e-5, rtol=0)
+    assert torch.cat(seen).abs().max() < 1e-5
+
+
 def test_a_row_that_the_task_overwrites_is_noticed():
     def overwrite(env):
         original = env._get_observations
@@ -368,6 +383,19 @@ def test_the_curriculum_is_saved():
         env.reset()
         term = env.unwrapped.curriculum_manager._term_cfgs[0].func
         assert env.unwrapped.common_step_counter == 7 and term.calls == 3 and (term.level == 3).all()
+
+
+def test_evaluate_leaves_the_curriculum_as_it_was():
+    def configure(cfg):
+        cfg.curriculum, cfg.episode_length_s = {"level": CurriculumTermCfg(func=Level)}, 0.05
+
+    with build(MANAGED, configure) as env:
+        policy = small_policy(env)
+        ic.Collector(env, policy, 7).collect()
+        ic.evaluate(env, policy, {"joint_position": torch.zeros(40, 2)})
+        term = env.unwrapped.curriculum_manager._term_cfgs[0].func
+        assert (env.unwrapped.common_step_counter, term.calls) == (7, 3)
+        assert (term.level == 3).all()
 
 
 def test_every_registered_agent_config_converts_or_is_refused_by_name():

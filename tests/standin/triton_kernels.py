@@ -36,7 +36,9 @@ def patch_inductor(heuristics):
             elements = math.prod(sizes) if sizes else max(x.numel() for x in tensors.values())
             moved = sum(min(x.numel(), elements) * x.element_size() * (1 + ("in_out" in n)) for n, x in tensors.items())
             standin.runtime.standin_charge(stream, 0, moved, 0, 1)
-            outputs = [i for i, name in enumerate(named) if name.startswith("out_ptr") and name not in changed]
+            outputs = [
+                i for i, name in enumerate(named) if name.startswith(("out_ptr", "ws_ptr")) and name not in changed
+            ]
         _interpret_later(self.fn, grid, args, kwargs | config.kwargs, elements, outputs)
         return result
 

@@ -4,6 +4,7 @@ import argparse
 import atexit
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -96,6 +97,15 @@ def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -
     has_play_task = play and play_task in importlib.import_module("gymnasium").registry
     env_cfg = utils.load_cfg_from_registry(play_task if has_play_task else task, "env_cfg_entry_point")
     return env_cfg, agent and utils.load_cfg_from_registry(task, agent)
+
+
+def check_no_env_is_open() -> None:
+    context = getattr(sys.modules.get("isaaclab.sim.simulation_context"), "SimulationContext", None)
+    if context is not None and getattr(context, "_instance", None) is not None:
+        raise UsageError(
+            "Isaac Lab allows one env in a process, and one is open. Close it first, use it for both jobs, as "
+            "ic.evaluate can, or start another process."
+        )
 
 
 @contextmanager

@@ -45,7 +45,8 @@ class SceneState(ABC):
     @abstractmethod
     def write(self, asset: str, quantity: str, value: Tensor, env_ids: Tensor) -> None: ...
 
-    def _targets(self, inputs: TensorDict) -> list[tuple[Key, str, Tensor]]:
+    def _targets(self, inputs: TensorDict, has_other_fields: bool = False) -> list[tuple[Key, str, Tensor]]:
+        """With `has_other_fields`, those that are no scene state belong to the user's `apply`."""
         widths, targets = self.widths(), []
         for key, value in flatten(inputs).items():
             if not isinstance(value, Tensor):  # Text and other objects only describe the row.
@@ -54,6 +55,8 @@ class SceneState(ABC):
             if len(path) == 1 and (len(widths) == 1 or "robot" in widths):
                 path = ("robot" if "robot" in widths else next(iter(widths)), *path)
             if len(path) != 2 or path[1] not in widths.get(path[0], {}):
+                if has_other_fields:
+                    continue
                 known = [f"{asset}.{quantity}" for asset, has in widths.items() for quantity in has]
                 raise UsageError(f"{unknown('reset field', dotted(key), known)} {_JOIN}, {_OWN_WRITER}.")
             width = widths[path[0]][path[1]]
@@ -61,21 +64,23 @@ class SceneState(ABC):
                 raise UsageError(
                     f"The field {dotted(key)!r} has width {value[0].numel()} from row 0 on. The scene needs {width}"
                     + (f", for the joints {self.env.scene[path[0]].joint_names}." if "joint" in path[1] else ".")
+                    + " If the field is only for your apply function, give it another name." * has_other_fields
                 )
             targets.append((key, path[0], value.reshape(len(value), width).float()))
-        if not targets:
+        if not targets and not has_other_fields:
             raise UsageError(f"The reset inputs have no numeric field. Give some of {QUANTITIES}, {_OWN_WRITER}.")
         return sorted(targets, key=lambda target: QUANTITIES.index(target[0][-1]))
 
-    def check(self, example: TensorDict) -> None:
-        for asset in dict.fromkeys(asset for key, asset, _ in self._targets(example) if "joint" in key[-1]):
+    def check(self, example: TensorDict, has_other_fields: bool) -> None:
+        targets = self._targets(example, has_other_fields)
+        for asset in dict.fromkeys(asset for key, asset, _ in targets if "joint" in key[-1]):
             log.info("Reset rows give the joints of %s in this order: %s", asset, self.env.scene[asset].joint_names)
 
-    def apply(self, env: Any, env_ids: Tensor, inputs: TensorDict) -> None:
-        for key, asset, value in self._targets(inputs):
+    def write_rows(self, env_ids: Tensor, inputs: TensorDict, has_other_fields: bool) -> None:
+        for key, asset, value in self._targets(inputs, has_other_fields):
             if key[-1] == "root_pose":
                 rotation = torch.nn.functional.normalize(value[:, 3:], dim=1)
-                value = torch.cat([value[:, :3] + env.scene.env_origins[env_ids], rotation], 1)
+                value = torch.cat([value[:, :3] + self.env.scene.env_origins[env_ids], rotation], 1)
             self.write(asset, key[-1], value, env_ids)
 
     def read_all(self) -> Leaves:

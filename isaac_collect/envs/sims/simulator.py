@@ -229,7 +229,10 @@ class SimulatorEnv(Env):
             original(env_ids, **options)
             if inputs is not None:
                 ids = torch.arange(self.num_envs, device=self.device)[slice(None) if env_ids is None else env_ids]
-                (self.apply or self._scene.apply)(env, ids, inputs[ids])
+                rows = inputs[ids]
+                self._scene.write_rows(ids, rows, has_other_fields=self.apply is not None)
+                if self.apply is not None:
+                    self.apply(env, ids, rows)
                 self._after_write(ids)
 
         return replaced(env, "_reset_idx", reset_idx)
@@ -241,14 +244,13 @@ class SimulatorEnv(Env):
         if self.apply is not None:
             if example is not None and self.apply is apply_motion_frame:
                 check_frames(self.unwrapped, example)
-            return
-        if motion_command(self.unwrapped) is not None:
+        elif motion_command(self.unwrapped) is not None:
             raise UsageError(
                 "The motion command owns this task's start state, and would overwrite or contradict the rows. "
                 "Give frames of the clip, with apply=ic.apply_motion_frame (resets.apply=motion_frame)."
             )
         if example is not None:
-            self._scene.check(example)
+            self._scene.check(example, has_other_fields=self.apply is not None)
 
     def read_state(self) -> Leaves:
         return self._scene.read_all()
@@ -260,6 +262,24 @@ class SimulatorEnv(Env):
         with self._changing():
             self._load(state)
         self._loaded = state
+
+    @contextmanager
+    def holding_curriculum(self) -> Iterator[None]:
+        """The first reset sets what follows from the step counter. After it, the curriculum stands still."""
+        state = self._loaded or self.state_dict()
+        self.load_curriculum(state)
+        manager = getattr(self.unwrapped, "curriculum_manager", None)
+        pending = [manager.compute] if manager else []
+
+        def compute_once(*args: Any, **kwargs: Any) -> None:
+            if pending:
+                pending.pop()(*args, **kwargs)
+
+        try:
+            with super().holding_curriculum(), replaced(manager, "compute", compute_once) if manager else nullcontext():
+                yield
+        finally:
+            self.load_curriculum(state)
 
     def _load(self, state: dict[str, Any]) -> None:
         super().load_curriculum(state)

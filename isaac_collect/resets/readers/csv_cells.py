@@ -1,7 +1,6 @@
 """Turns a text table's cells into numbers, vectors, flags or text, and refuses to guess between two readings."""
 
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -119,10 +118,7 @@ def _decimal_mark(table: Table, numeric: dict[Key, Any], delimiter: str) -> str:
         problem = "which is ambiguous: a decimal mark, or thousands? Set decimal=',' or '.'"
         raise table.error(key, row, f"is {cell!r}, {problem}")
     if lists and len(lists) == with_commas:  # Nothing else in the file shows that its numbers have commas.
-        error = table.error(lists[0][0], 0, f"is {lists[0][1]!r}, which is ambiguous. {_EITHER}")
-        if len(lists) == 1 and "," in proof:
-            raise error
-        warnings.warn(f"{error} It is read as one number.", stacklevel=2)
+        raise table.error(lists[0][0], 0, f"is {lists[0][1]!r}, which is ambiguous. {_EITHER}")
     return next(iter(proof), ".")
 
 

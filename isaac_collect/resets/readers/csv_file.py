@@ -14,6 +14,7 @@ from isaac_collect.errors import UsageError
 from isaac_collect.resets.fields import Names, as_key, is_position, tidy, used_columns
 from isaac_collect.resets.readers.csv_cells import add_columns
 from isaac_collect.resets.readers.csv_layout import Layout, Row, filled, find_layout
+from isaac_collect.resets.readers.frames import is_json, read_frames
 from isaac_collect.resets.table import Table
 from isaac_collect.tensors import Key, dotted
 
@@ -24,7 +25,11 @@ _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sums?|summe|gesamt|mean|average
 
 
 def read_csv(path: Path, decimal: str | None, names: Names) -> Table:
-    layout = find_layout(path, _text(path), any(map(is_position, names or ())))
+    text = _text(path)
+    if is_json(text):
+        return read_frames(path, text, names)
+    layout = find_layout(path, text, any(map(is_position, names or ())))
+    del text
     if layout.header is None and names is None:
         raise UsageError(
             f"{path}: line {layout.first_line} has numbers where the column names should be. Add a header, or pick "

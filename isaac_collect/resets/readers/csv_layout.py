@@ -15,6 +15,7 @@ _DELIMITERS = "\t;|,"  # in order of preference: a comma may also be a decimal m
 _SNIFFED_ROWS = 200
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n|\r|\n|$)")
 _COMMENT = re.compile(r'\s*"?(?:#+|%+|//)(?:\s|$)')
+_FRACTION = re.compile(r"[.,]\d|\d[eE]-")
 _MARKS = ("#", "%", "//")
 _FORMULA_ERROR = re.compile(r"#N/?[AV]|#[A-Z/0]+[!?]")
 
@@ -42,8 +43,6 @@ class Layout:
 
 def find_layout(path: Path, text: str, by_number: bool) -> Layout:
     """With `by_number`, the user expects no names, so a line that is narrower than the data is a title."""
-    if re.match(r'\s*(\{\s*"|\[\s*[\[{])', text):
-        raise UsageError(f"{path} holds JSON, not a table. Load it yourself and pass its arrays, or save them as .npz.")
     if hint := re.match(r"sep=(.)[\r\n]", text):  # Excel's
         text = text[len("sep=;") :]
     heads = {d: list(islice(_rows(path, text, d), _SNIFFED_ROWS)) for d in (hint[1] if hint else _DELIMITERS + " ")}
@@ -61,6 +60,8 @@ def find_layout(path: Path, text: str, by_number: bool) -> Layout:
         width = _usual_width(data)
         data = data[next(i for i, (_, cells) in enumerate(data) if filled(cells) >= width) :]
         header = _names_in_a_comment(path, text, delimiter, data[0][0], width)
+        if header is None:
+            _refuse_doubtful_header(path, *data[0])
     else:
         line, header = head[index]
         for above, cells in head[:index]:
@@ -143,8 +144,18 @@ def _are_numeric_names(first: list[str], below: list[list[str]]) -> bool:
         return False
     if any(name.isidentifier() and is_number(cell) for name, cell in words):
         return not any(is_number(name) for name, _ in words)
-    fractions = all("." in cell for cell in below[0][-len(counted) :])
-    return counted[:2] == [0, 1] and fractions and not any(name for name, _ in words)
+    if counted[0] or any(name for name, _ in words):
+        return False
+    has_index = not first[0]
+    return has_index or (len(counted) > 1 and any(_FRACTION.search(cell) for row in below for cell in row))
+
+
+def _refuse_doubtful_header(path: Path, line: int, cells: list[str]) -> None:
+    if cells[: filled(cells)] == [str(number) for number in range(filled(cells))]:
+        raise UsageError(
+            f"{path}: line {line} counts the columns, so it could be a header or a row. If it is a header, replace it "
+            "with names. If it is a row, put a header of names above it."
+        )
 
 
 def _names_in_a_comment(path: Path, text: str, delimiter: str, first_line: int, width: int) -> list[str] | None:

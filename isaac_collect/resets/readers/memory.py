@@ -9,9 +9,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from isaac_collect.errors import UsageError
-from isaac_collect.resets.fields import Names, as_key, is_position, used_columns
+from isaac_collect.resets.fields import Names, as_key, is_position, tidy, used_columns
 from isaac_collect.resets.table import Table, columns_of_records, unnested
-from isaac_collect.tensors import Key, flatten
+from isaac_collect.tensors import Key, dotted, flatten
+
+RATES = ("fps", "frame_rate", "framerate", "frequency", "mocap_framerate")
+PERIODS = ("dt", "frame_duration", "frameduration")
+NAME_LISTS = ("dof_names", "joint_names", "body_names")
 
 
 def from_memory(source: Any, origin: str, names: Names, array_name: str | None = None) -> Table:
@@ -21,6 +25,7 @@ def from_memory(source: Any, origin: str, names: Names, array_name: str | None =
         raise UsageError(f"{origin} has batch size {list(source.batch_size)}. Flatten it to one dimension of rows.")
     if isinstance(source, Mapping | TensorDictBase):
         columns = list(flatten(source).items())
+        columns = _without_metadata(columns, table, names)
     elif isinstance(source, list | tuple):
         columns = list(columns_of_records(source, origin).items())
     else:
@@ -30,6 +35,27 @@ def from_memory(source: Any, origin: str, names: Names, array_name: str | None =
     used = set(used_columns(table, [key for key, _ in columns], names)) if columns else set()
     table.add_all({key: x() if isinstance(x, partial) else x for key, x in columns if key in used})
     return table
+
+
+def _without_metadata(columns: list[tuple[Key, Any]], table: Table, names: Names) -> list[tuple[Key, Any]]:
+    """A clip's frame rate and its joints' names go to `table.about`, unless they are asked for as fields."""
+    rest = []
+    for key, values in columns:
+        name = tidy(dotted(key))
+        if name in (*RATES, *PERIODS, *NAME_LISTS) and dotted(key) not in (names or ()):
+            value = _as_metadata(values() if isinstance(values, partial) else values, name in NAME_LISTS)
+            if value is not None:
+                table.about[name] = value
+                continue
+        rest.append((key, values))
+    return rest
+
+
+def _as_metadata(value: Any, is_list: bool) -> Any:
+    array = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+    if is_list:
+        return array.tolist() if array.ndim == 1 and array.dtype.kind in "US" else None
+    return float(array.item()) if array.size == 1 and array.dtype.kind in "iuf" else None
 
 
 def _side_by_side(source: Any, origin: str, names: Names, array_name: str | None) -> list[tuple[Key, Any]]:

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from isaac_collect.errors import UsageError, require
+from isaac_collect.errors import UsageError, is_out_of_memory, reading, require
 from isaac_collect.resets.fields import Names, as_key
 from isaac_collect.resets.readers.csv_file import read_csv
-from isaac_collect.resets.readers.memory import from_memory
+from isaac_collect.resets.readers.memory import PERIODS, RATES, from_memory
 from isaac_collect.resets.readers.recorder import is_recording, read_recording
 from isaac_collect.resets.table import Table
 
-_TEXT, _HDF5 = (".csv", ".tsv", ".txt"), (".hdf5", ".h5")
-_SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
+_TEXT, _HDF5 = (".csv", ".tsv", ".txt", ".json"), (".hdf5", ".h5")
+SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
 
 
 def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
@@ -30,14 +30,11 @@ def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[T
     suffix = path.suffix.lower()
     if not path.exists():
         raise UsageError(f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
-    if not path.is_dir() and suffix not in _SUFFIXES:
-        raise UsageError(f"{path}: cannot read this kind of file. Use one of {', '.join(_SUFFIXES)}.")
+    if not path.is_dir() and suffix not in SUFFIXES:
+        raise UsageError(f"{path}: cannot read this kind of file. Use one of {', '.join(SUFFIXES)}.")
     try:
-        if path.is_dir():
-            return from_memory(_read_memmap(path), str(path), names), None
-        if suffix in _HDF5:
-            return _read_hdf5(path, states, names)
-        return read_csv(path, decimal, names) if suffix in _TEXT else _read_binary(path, suffix, names), None
+        with reading(path):
+            return _read(path, states, decimal, names)
     except UsageError:
         raise
     except pickle.UnpicklingError as error:
@@ -46,7 +43,18 @@ def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[T
             "dicts and lists (for a TensorDict: td.to_dict()), or load it yourself and pass the result."
         ) from error
     except (OSError, ValueError, KeyError, EOFError, IndexError, RuntimeError, zipfile.BadZipFile) as error:
+        if is_out_of_memory(error):
+            raise
         raise UsageError(f"{path} cannot be read: {str(error)[:200]} Check the file, or save it again.") from error
+
+
+def _read(path: Path, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return from_memory(_read_memmap(path), str(path), names), None
+    if suffix in _HDF5:
+        return _read_hdf5(path, states, names)
+    return read_csv(path, decimal, names) if suffix in _TEXT else _read_binary(path, suffix, names), None
 
 
 def _read_binary(path: Path, suffix: str, names: Names) -> Table:
@@ -79,7 +87,8 @@ def _read_hdf5(path: Path, states: str, names: Names) -> tuple[Table, str | None
         if is_recording(file):
             return read_recording(file, path, states, names)
         file.visititems(note)
-        return from_memory(columns, str(path), names), None
+        rates = {(name,): value for name, value in file.attrs.items() if name in (*RATES, *PERIODS)}
+        return from_memory(rates | columns, str(path), names), None
 
 
 def _read_memmap(folder: Path) -> Any:

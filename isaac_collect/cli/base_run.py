@@ -1,0 +1,151 @@
+"""The settings that come with trained weights, for `init_from=` and `teacher=`."""
+
+from functools import reduce
+from pathlib import Path
+
+from isaac_collect.cli.layers import Given, Settings, add_layer, resolved
+from isaac_collect.cli.words import literal
+from isaac_collect.compat.agent_config import networks_of_a_run
+from isaac_collect.compat.agent_file import read_agent_file
+from isaac_collect.errors import UsageError
+from isaac_collect.learn.schedules import LOWEST_RATE
+from isaac_collect.policy.actor_critic import default_settings
+from isaac_collect.training import trust
+from isaac_collect.training.checkpoints import read_checkpoint
+from isaac_collect.training.config import OBJECTIVE, TrainConfig, learner_sections
+from isaac_collect.training.init_from import OurCheckpoint, checkpoint_file, open_weights, run_of
+from isaac_collect.training.learners import family_of
+from isaac_collect.training.teacher import ACTOR_ONLY
+
+OF_THE_TASK = ("task", "imports", "agent", "presets", "env", "sim")
+_OF_THE_ROLLOUT = ("num_steps_per_env", "stagger", "nonfinite")
+
+
+def inherited_from(init_from: str, given: Given, has_env: bool) -> Settings:
+    """On the base run's task: its options, and all that defines its objective. On another task, nothing."""
+    if (run := run_of(init_from)) is None:
+        return {}
+    base = TrainConfig().to_dict() | run.read_config()
+    if given.get("task", base["task"]) != base["task"] or (base["task"] is None and not has_env):
+        return {}
+    user = given.merged()
+    keys = [] if has_env else list(OF_THE_TASK)
+    is_graduating = bool(base["teacher"]) and not given.get("teacher") and "algorithm" not in user
+    if base["teacher"] and not has_env and not given.get("teacher"):  # Its agent config would ask for a teacher.
+        keys.remove("agent")
+    if given.get("agent", base["agent"]) == base["agent"]:
+        keys += [key for key in OBJECTIVE if not (is_graduating and key in ("algorithm", "amp"))]
+    if "path" in user.get("resets", {}) and "resets" in keys:  # Its settings describe the other file.
+        keys.remove("resets")
+    inherited = given.without_replaced(literal({key: base[key] for key in keys}))
+    trust.check_config(add_layer(inherited, user), run.path, user)
+    if "algorithm" in keys:
+        inherited |= given.without_replaced(literal(_of_the_learners(base, given)))
+        trust.check_config(add_layer(inherited, user), run.path, user)
+    return inherited
+
+
+def _of_the_learners(base: Settings, given: Given) -> Settings:
+    """What only makes sense under the base run's algorithm, or one of its family."""
+    algorithm = given.get("algorithm", base["algorithm"])
+    keys = learner_sections(base)
+    family = family_of(algorithm)
+    if algorithm == base["algorithm"] or (family and _may_be_of(family, base)):
+        keys += [*_OF_THE_ROLLOUT, *[family] * bool(family)]  # type: ignore[list-item]
+        keys += ["final_obs"] * (base["final_obs"] != "early")  # Older runs stored what `auto` had picked.
+        keys += ["teacher"] * (family == "distillation")
+    return {key: base[key] for key in keys if key in base}
+
+
+def _may_be_of(family: str, base: Settings) -> bool:
+    """Without importing the base run's own class, which may be gone."""
+    if ":" not in base["algorithm"]:
+        return family == base["algorithm"]
+    has_own_critics = base["policy"].get("distribution") == "squashed" and base["policy"].get("critic") is False
+    return family == ("distillation" if base["teacher"] else "sac" if has_own_critics else "ppo")
+
+
+def layers_of_weights(
+    path: str, below: list[Settings], given: Given, family: str | None, same_task: bool
+) -> list[Settings]:
+    """`below` are the weaker layers."""
+    layers = _beside(path, given, "init_from")
+    chosen = given.on_top_of(*below, *layers, complete=False)
+    policy = chosen.get("policy", {})
+    weights = open_weights(path, [*(given.get("imports") or ()), *trust.modules_of(policy)], policy)
+    settings = weights.policy_settings()
+    if isinstance(weights, OurCheckpoint):
+        if not weights.has_critic and family not in ("sac", "distillation"):  # The task describes the new critic.
+            layers.append({"policy": {"actor": None}})
+            settings = weights.actors_settings()
+        if not same_task and settings["distribution"] in ("squashed", "stretched") and given.get("task"):
+            settings["action_range"] = None
+    layers.append({"policy": literal(settings)})
+    if family != "ppo":
+        return layers
+    # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
+    schedule = chosen.get("ppo", {}).get("schedule")
+    rate = None if schedule == "linear" else weights.learning_rate or (None if schedule == "fixed" else LOWEST_RATE)
+    ppo = {"normalize_value": weights.normalizes_value} if weights.has_critic else {}
+    return [*layers, {"ppo": ppo | ({"learning_rate": rate} if rate else {})}]
+
+
+def _beside(path: str, given: Given, key: str) -> list[Settings]:
+    """What rsl_rl's weights do not reveal, such as the activation, is in its run's params/agent.yaml."""
+    file = Path(path).parent / "params" / "agent.yaml"
+    has_named_one = key == "init_from" and given.get("agent") is not None
+    if has_named_one or not file.is_file() or not Path(path).is_file() or read_checkpoint(Path(path)) is not None:
+        return []
+    config = read_agent_file(str(file))
+    if "algorithm" not in config:  # Another library's, whose checkpoint is about to be refused.
+        return []
+    own = networks_of_a_run(config, is_teacher=key == "teacher")
+    trust.check_agent_config(own, file, given.get("imports") or ())
+    return [{"policy": {"actor": None, "critic": None}}, literal(own)]
+
+
+def about_the_teacher(settings: Settings, of_the_task: Settings, given: Given) -> Settings:
+    """The teacher keeps its own networks, groups and clip. The student starts from that clip too."""
+    if not settings["teacher"]:
+        raise UsageError("Distillation needs a teacher. Add teacher=<a run, or rsl_rl's model_<n>.pt>.")
+    if settings["policy"]["critic"] is not False:
+        raise UsageError("A student has no critic. Drop the policy.critic settings.")
+    path = checkpoint_file(settings["teacher"], None)
+    user = {"policy": given.get("teacher_policy") or {}}
+    of_its_run = _beside(path, given, "teacher")
+    assumed = of_its_run or [{"policy": of_the_task.get("teacher_policy") or of_the_task.get("policy", {})}]
+    chosen = reduce(add_layer, [*assumed, user])["policy"]
+    weights = open_weights(path, [*settings["imports"], *trust.modules_of(chosen)], chosen, "teacher")
+    own = weights.policy_settings()
+    changes: Settings = {}
+    if isinstance(weights, OurCheckpoint):
+        assumed = []
+        own["obs_groups"] = {"actor": weights.order_of_terms()}
+        clip = weights.clip_actions
+        changes = _as_its_run_had_them(weights, settings, given)
+    else:
+        clip = of_its_run[-1].get("clip_actions") if of_its_run else None
+    layers = [*assumed, {"policy": literal(own)}, user]
+    policy = resolved(reduce(add_layer, layers, {"policy": default_settings()}))["policy"]
+    clip = given.get("teacher_clip_actions", clip)
+    if clip is not None and "clip_actions" not in given.merged():
+        changes["clip_actions"] = clip
+    return changes | {"teacher": path, "teacher_policy": policy | ACTOR_ONLY, "teacher_clip_actions": clip}
+
+
+def _as_its_run_had_them(teacher: OurCheckpoint, settings: Settings, given: Given) -> Settings:
+    """A group that the task offers to teachers is not for one that had it too, and learned from others."""
+    run = run_of(teacher.path)
+    extras = run.read_config().get("extras", []) if run else []
+    needed = [name for name in extras if name in teacher.actors_groups() and name not in settings["extras"]]
+    changes: Settings = {"extras": [*settings["extras"], *needed]}
+    groups = settings["policy"]["obs_groups"] or {}
+    is_typed = "teacher" in ((given.get("policy") or {}).get("obs_groups") or {})
+    is_same_task = run is not None and run.read_config()["task"] == settings["task"] and settings["task"]
+    if (
+        not is_typed
+        and (is_same_task or "teacher" not in groups)
+        and all(map(teacher.has_seen, groups.get("teacher", ["teacher"])))
+    ):
+        changes["policy"] = settings["policy"] | {"obs_groups": groups | {"teacher": teacher.order_of_terms()}}
+    return changes
