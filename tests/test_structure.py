@@ -6,7 +6,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["errors", "version", "tensors"],
     ["devices"],
-    ["envs", "graphs"],
+    ["graphs"],
+    ["envs"],
     ["policy", "resets", "batch"],
     ["collect", "learn"],
     ["algorithms"],

@@ -31,7 +31,8 @@ def _without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
         warnings.warn(f'{reason} So ended["obs"] is the observation before the last step.', stacklevel=5)
     if wanted == "bootstrap":
         warnings.warn(
-            f"{reason} This task leaves the step of each time-out out of learning, unless its reward is special.",
+            f'{reason} This task leaves the step of each time-out out of learning, as with final_obs="early", unless '
+            "its reward is special.",
             stacklevel=5,
         )
     return "off" if wanted == "off" else "early"

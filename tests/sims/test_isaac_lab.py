@@ -455,6 +455,7 @@ def test_presets_and_other_spaces(preset, tmp_path):
         "train",
         "task=IsaacContrib-Cartpole-Showcase-Direct",
         f"presets={preset}",
+        *["agent=none"] * (preset != "box_discrete"),  # Their skrl configs have networks that we cannot convert.
         "sim.headless=true",
         "sim.physics=newton_mjwarp",
         "num_envs=8",
