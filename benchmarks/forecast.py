@@ -34,11 +34,23 @@ CASES = {
 }
 OURS = {
     "ours": {},
+    "ours, step graphs": {"step_graphs": True},
     "ours, bf16": {"use_mixed_precision": True},
     "ours, compiled": {"compile": True},
+    "ours, compiled step graphs": {"compile": True, "step_graphs": True},
     "ours, compiled bf16": {"compile": True, "use_mixed_precision": True},
 }
-HEADER = ["Collection: launches", "waits", "ms", "Update: launches", "kernels in graphs", "waits", "ms", "Speed-up"]
+HEADER = [
+    "Collection: launches",
+    "kernels in graphs",
+    "waits",
+    "ms",
+    "Update: launches",
+    "kernels in graphs",
+    "waits",
+    "ms",
+    "Speed-up",
+]
 
 
 def env_settings(case, folder):
@@ -69,7 +81,7 @@ def rows_for(network, trainers, rounds):
     medians = {label: [median_cost(costs) for costs in zip(*own[1:])] for label, own in runs.items()}
     their_ms = sum(cost["ms"] for cost in medians["rsl_rl"])
     for label, (collect, update) in medians.items():
-        cells = [collect["launches"], collect["waits"], collect["ms"]]
+        cells = [collect["launches"], collect["in_graphs"], collect["waits"], collect["ms"]]
         cells += [update["launches"], update["in_graphs"], update["waits"]]
         speedup = their_ms / (collect["ms"] + update["ms"])
         yield [f"{network}, {label}", *(f"{x:,.0f}" for x in cells), f"{update['ms']:.1f}", f"{speedup:.2f}"]
@@ -100,7 +112,7 @@ if __name__ == "__main__":
     parser.add_argument("--num-envs", type=int, default=4096 if torch.cuda.is_available() else 8)
     parser.add_argument("--rounds", type=int, default=1 if ON_STANDIN else 5)
     parser.add_argument(
-        "--variants", nargs="+", choices=list(OURS), default=list(OURS)[:2], help="of ours, with an MLP"
+        "--variants", nargs="+", choices=list(OURS), default=list(OURS)[:3], help="of ours, with an MLP"
     )
     args = parser.parse_args()
     if wrong := set(args.cases) - set(CASES):

@@ -1,6 +1,10 @@
 """isaac_collect, in the form that the benchmarks drive."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import isaac_collect as ic
+from isaac_collect.envs.sims.internals import replaced
 
 
 class OurTrainer:
@@ -16,14 +20,22 @@ class OurTrainer:
         compile=False,
         seed=0,
         collector=None,
+        step_graphs=False,
         **ppo,
     ):
         self.policy = ic.ActorCritic(env, hidden_dims, rnn, rnn_hidden_dim or 1, rnn_num_layers, normalize_obs)
         self.collector = ic.Collector(env, self.policy, steps, compile=compile, seed=seed, **collector or {})
         self.ppo = ic.PPO(self.policy, self.collector.fake_tensordict(), compile=compile, seed=seed, **ppo)
+        self.own_step = nullcontext
+        if step_graphs:  # Trainers take turns on one simulator, and only this one gets its graphs.
+            simulator = env.unwrapped
+            self.graphs = ic.graph_step(env, "auto" if env.device.type == "cuda" else "emulated", compile)
+            self.own_step = partial(replaced, simulator, "step", vars(simulator).pop("step"))
+            del simulator._step_graphs
 
     def collect(self):
-        self.batch = self.collector.collect()
+        with self.own_step():
+            self.batch = self.collector.collect()
 
     def advantages(self):
         """PPO.update does this itself. It is here to time collection with advantages, as the peers do it."""

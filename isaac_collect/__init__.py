@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from isaac_collect.collect.collector import Collector
     from isaac_collect.collect.evaluate import evaluate
     from isaac_collect.envs.sims.motion import apply_motion_frame
+    from isaac_collect.envs.sims.step_graphs import graph_step
     from isaac_collect.envs.task import Task
     from isaac_collect.envs.wrap import make, wrap
     from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
@@ -45,6 +46,7 @@ __all__ = [
     "apply_motion_frame",
     "evaluate",
     "export",
+    "graph_step",
     "launch",
     "load_policy",
     "make",
@@ -65,6 +67,7 @@ _HOMES = {
     "Collector": "collect.collector",
     "evaluate": "collect.evaluate",
     "apply_motion_frame": "envs.sims.motion",
+    "graph_step": "envs.sims.step_graphs",
     "Task": "envs.task",
     "make": "envs.wrap",
     "wrap": "envs.wrap",

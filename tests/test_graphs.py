@@ -19,7 +19,7 @@ UNSAFE = {
     "if": lambda x: 1 if x.sum() > 0 else 2,
     "any": lambda x: bool((x > 0).any()),
     "tolist": lambda x: x.tolist(),
-    "numpy": lambda x: x.numpy(),
+    "numpy": lambda x: x.numpy(force=True),
     "asarray": lambda x: np.asarray(x),
     "cpu": lambda x: x.cpu(),
     "print": lambda x: print(x),
@@ -82,6 +82,8 @@ def line_of(function):
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 @pytest.mark.parametrize("name", UNSAFE)
 def test_unsafe_code_is_refused_with_its_line(mode, name):
+    if (mode, name) == ("cuda_graph", "asarray"):
+        pytest.skip("torch itself refuses it for a tensor on a GPU")
     with pytest.raises(ic.CaptureError, match=line_of(UNSAFE[name])):
         collect(Probe(UNSAFE[name], device_of(mode)), mode)
 

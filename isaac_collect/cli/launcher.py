@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from isaac_collect.cli.commands import collect, evaluate, export, play, tasks, warmup
+from isaac_collect.cli.commands import collect, evaluate, export, play, profile, tasks, warmup
 from isaac_collect.cli.commands import train as train_command
 from isaac_collect.cli.composition import Loader, hydra_state, is_set, reading_configs, users_part
 from isaac_collect.cli.layers import Given
@@ -25,6 +25,7 @@ from isaac_collect.errors import UsageError
 COMMANDS: dict[str, Any] = {
     "train": train_command,
     "warmup": warmup,
+    "profile": profile,
     "play": play,
     "evaluate": evaluate,
     "collect": collect,

@@ -1,6 +1,7 @@
 """The code that only a GPU can run."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -103,6 +104,22 @@ def forget_autograd_nodes(parameters: Iterable[torch.Tensor]) -> None:
         other_dtype = torch.float32 if data.dtype == torch.float64 else torch.float64
         parameter.data = data.new_empty(0, dtype=other_dtype)  # torch drops the node when the dtype changes.
         parameter.data = data
+
+
+@contextmanager
+def refusing_waits() -> Iterator[None]:
+    """A wait would also fail a capture, but less cleanly."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # It calls itself a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        raise CaptureError("has an op that waits for the device") from error
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from isaac_collect.training.config import TrainConfig, learner_sections
 
 KEYS = (
     *("resets", "final_obs", "truncation_wins", "nonfinite", "execution", "compile", "rnn_kernel", "precision"),
-    *("postproc", "algorithm", "ppo.extra_loss"),
+    *("step_graphs", "postproc", "algorithm", "ppo.extra_loss"),
 )
 
 

@@ -22,7 +22,7 @@ from isaac_collect.policy.protocol import networks_of
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
 from isaac_collect.rsl_rl.settings import config_with
 from isaac_collect.rsl_rl.state import SharedState
-from isaac_collect.training.assembly import open_dataset, set_up
+from isaac_collect.training.assembly import open_dataset, set_up, stepping_in_graphs
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.learners import check_learners, family_of
 from isaac_collect.training.ranks import Ranks
@@ -107,15 +107,9 @@ class Training:
         logs.open()
         iterations = range(logs.first_iteration(), logs.first_iteration() + count)
         try:
-            for iteration in iterations:
-                report = self._iterate(iterations, iteration)
-                runner.current_learning_iteration = iteration
-                saves = logs.folder is not None and iteration % runner.cfg["save_interval"] == 0
-                if saves or getattr(runner, "iteration_callbacks", None):
-                    self._state.write()
-                logs.write(report)
-                if saves:
-                    self._save()
+            with stepping_in_graphs(self._trainer.env, self._trainer.config, self._trainer.ranks):
+                for iteration in iterations:
+                    self._run_and_log(iterations, iteration)
         except BaseException:
             logs.close(has_failed=True)
             raise
@@ -125,6 +119,17 @@ class Training:
             self._save()
         logs.close(has_failed=False)
         self._clock = None if clock is None else runner.env.episode_length_buf.clone()
+
+    def _run_and_log(self, iterations: range, iteration: int) -> None:
+        runner = self._runner
+        report = self._iterate(iterations, iteration)
+        runner.current_learning_iteration = iteration
+        saves = self._logs.folder is not None and iteration % runner.cfg["save_interval"] == 0
+        if saves or getattr(runner, "iteration_callbacks", None):
+            self._state.write()
+        self._logs.write(report)
+        if saves:
+            self._save()
 
     def _save(self) -> None:
         self._runner.save(os.path.join(self._logs.folder or "", f"model_{self._runner.current_learning_iteration}.pt"))

@@ -1,5 +1,6 @@
 """From a config to the objects of a run."""
 
+import logging
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,6 +18,7 @@ from isaac_collect.devices import mix_seed
 from isaac_collect.envs.action_bounds import find_action_range
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.sims.motion import apply_motion_frame
+from isaac_collect.envs.sims.step_graphs import graph_step, graphs_of
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, import_callable, import_named
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
@@ -26,6 +28,8 @@ from isaac_collect.tasks.starters import Launch
 from isaac_collect.training.config import TrainConfig
 from isaac_collect.training.learners import family_of
 from isaac_collect.training.ranks import Ranks
+
+log = logging.getLogger("isaac_collect")
 
 
 def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
@@ -47,7 +51,23 @@ def open_task(
         torch.backends.cudnn.benchmark = True  # Shapes never change.
     with nullcontext(built) if built else _start(config, Launch(config.num_envs, ranks.device, seed, **launch)) as env:
         set_up(env, dataset, config)
-        yield env, dataset
+        with stepping_in_graphs(env, config, ranks):
+            yield env, dataset
+
+
+@contextmanager
+def stepping_in_graphs(env: Env, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
+    """Graphs that the user has put on the env are theirs to remove."""
+    if not config.step_graphs or graphs_of(env):
+        yield
+        return
+    graphs = graph_step(env, config.execution, config.compile)
+    try:
+        yield
+        if ranks.is_main and graphs.regions:
+            log.info("The simulator's step:\n%s", graphs.report())
+    finally:
+        graphs.remove()
 
 
 def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:

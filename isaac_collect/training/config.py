@@ -94,6 +94,7 @@ class TrainConfig:
     device: str = _setting("auto", "cpu, cuda or cuda:<index>")
     execution: str = _setting("auto", "eager, cuda_graph or emulated")
     compile: bool = _setting(False)
+    step_graphs: bool = _setting(False, "also replay the simulator's own step as graphs")
     rnn_kernel: str = _setting("auto", "triton or torch, for LSTM and GRU layers in the update")
     precision: str = _setting("fp32", "or bf16, for the update")
     tf32: bool = _setting(True, "on a GPU")
@@ -157,7 +158,7 @@ class TrainConfig:
             check_count("keep_checkpoints", self.keep_checkpoints)
         check_count("iterations", self.iterations, least=0 if self.init_from else 1)  # 0 only converts the checkpoint
         check_count("seed", self.seed, least=0)
-        for name in ("compile", "tf32", "stagger", "profile"):
+        for name in ("compile", "step_graphs", "tf32", "stagger", "profile"):
             check_flag(name, getattr(self, name))
         for name in ("truncation_wins", "finite_horizon"):
             check_flag(name, getattr(self, name) or False)

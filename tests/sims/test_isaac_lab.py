@@ -197,7 +197,7 @@ def test_a_warp_env_trains_staggered_and_resumes(task, tmp_path, capsys):
     run("train", f"task={task}", "sim.frontend=warp", "num_envs=256", "iterations=45", f"run_dir={tmp_path}")
     returns = [line["episode_return"] for line in metrics(tmp_path) if line["episode_return"] is not None]
     assert returns[-1] > min(returns) + 0.5 and metrics(tmp_path)[0]["episodes"] < 256
-    assert RunFolder(tmp_path).read_config()["final_obs"] == "early" and "warning" not in capsys.readouterr().err
+    assert RunFolder(tmp_path).read_config()["final_obs"] == "auto" and "warning" not in capsys.readouterr().err
     run("train", f"resume={tmp_path}", "iterations=46", "num_envs=8")
     run("play", f"run={tmp_path}", "episodes=2", "num_envs=2", "env.episode_length_s=0.2")
 
@@ -418,7 +418,7 @@ def test_a_task_trains_with_no_setting_but_the_env_count(task, tmp_path):
     run("train", f"task={task}", "num_envs=256", "iterations=45", f"run_dir={tmp_path}")
     lengths = [line["episode_return"] for line in metrics(tmp_path) if line["episode_return"] is not None]
     config = RunFolder(tmp_path).read_config()
-    assert config["final_obs"] == "early"
+    assert "final_obs=early" in (tmp_path / "train.log").read_text()
     assert config["num_steps_per_env"] == 16 and config["policy"]["actor"]["hidden_dims"] == [32, 32]
     assert lengths[-1] > min(lengths) + 0.5 and any(key.startswith("env/") for key in metrics(tmp_path)[-1])
 

@@ -96,27 +96,9 @@ def _interpret(function, grid, args, kwargs):
 
         return call
 
-    same = [
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "log2",
-        "exp2",
-        "tanh",
-        "sqrt",
-        "floor",
-        "ceil",
-        "trunc",
-        "isnan",
-        "isinf",
-        "sin",
-        "cos",
-        "tan",
-        "fmod",
-        "signbit",
-    ]
-    functions = {name: getattr(np, name) for name in same}
+    same = "exp expm1 log log1p log2 exp2 tanh sqrt floor ceil trunc isnan isinf sin cos tan fmod signbit copysign"
+    functions = {name: getattr(np, name) for name in same.split()}
+    functions |= dict(mul_rn=np.multiply, asin=np.arcsin, acos=np.arccos, atan=np.arctan, finitef=np.isfinite)
     functions |= dict(pow=np.power, atan2=np.arctan2, atanh=np.arctanh, nearbyint=np.rint, rsqrt=lambda x: x**-0.5)
     functions |= {name: np.vectorize(getattr(math, name)) for name in ("erf", "lgamma")}
     patch_tensor = interpreter._patch_lang_tensor

@@ -16,6 +16,7 @@ _WITHOUT_TRAINING = {
     "device": "auto",
     "execution": "auto",
     "compile": False,
+    "step_graphs": False,
     "algorithm": "ppo",
     "reward_models": [],
     "postproc": None,

@@ -33,13 +33,19 @@ def internal(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def warn_if_untested(package: str) -> None:
+def series_of(package: str) -> tuple[str, str]:
+    """Its version, and the first two numbers of the release that this is."""
     try:
         version = importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         version = "of unknown version"
     series = ".".join(version.split(".")[:2])
-    if _SOURCE_INSTALLS.get((package, series), series) not in _TESTED[package]:
+    return version, _SOURCE_INSTALLS.get((package, series), series)
+
+
+def warn_if_untested(package: str) -> None:
+    version, series = series_of(package)
+    if series not in _TESTED[package]:
         warnings.warn(
             f"{package} {version} is untested: isaac_collect knows the internals of {' and '.join(_TESTED[package])}. "
             "Final observations, reset inputs and saved curricula depend on them.",

@@ -1,0 +1,90 @@
+"""What rewritten code calls. Without a tracer at work in this thread, each hook changes nothing."""
+
+import threading
+from typing import Any
+
+active = threading.local()
+
+
+def _tracer() -> Any:
+    tracer = getattr(active, "tracer", None)
+    return tracer if tracer is not None and tracer.proof.is_watching else None
+
+
+def use(value: Any) -> Any:
+    tracer = _tracer()
+    return value if tracer is None else tracer.use(value)
+
+
+def callee(function: Any) -> Any:
+    tracer = _tracer()
+    return function if tracer is None else tracer.callee(function)
+
+
+def refuse(reason: str) -> None:
+    if tracer := _tracer():
+        tracer.proof.refuse(reason)
+
+
+def attributes(owner: Any) -> Any:
+    return owner if _tracer() is None else _Attributes(owner, _as_it_is)
+
+
+def used_attributes(owner: Any) -> Any:
+    return owner if _tracer() is None else _Attributes(owner, use)
+
+
+def items(owner: Any) -> Any:
+    return owner if _tracer() is None else _Items(owner, _as_it_is)
+
+
+def used_items(owner: Any) -> Any:
+    return owner if _tracer() is None else _Items(owner, use)
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+class _Attributes:
+    def __init__(self, owner: Any, on_load: Any) -> None:
+        object.__setattr__(self, "parts", (owner, on_load))
+
+    def __getattribute__(self, name: str) -> Any:
+        owner, on_load = object.__getattribute__(self, "parts")
+        tracer = _tracer()
+        return on_load(getattr(owner, name) if tracer is None else tracer.get_attribute(owner, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        owner, _ = object.__getattribute__(self, "parts")
+        tracer = _tracer()
+        (setattr if tracer is None else tracer.set_attribute)(owner, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        owner, _ = object.__getattribute__(self, "parts")
+        refuse(f"deletes the attribute `{name}`")
+        delattr(owner, name)
+
+
+class _Items:
+    def __init__(self, owner: Any, on_load: Any) -> None:
+        self._owner = owner
+        self._on_load = on_load
+
+    def __getitem__(self, key: Any) -> Any:
+        if tracer := _tracer():
+            tracer.look_up(self._owner, key)
+        return self._on_load(self._owner[key])
+
+    def __contains__(self, key: Any) -> bool:
+        if tracer := _tracer():
+            tracer.look_up(self._owner, key, needs_value=False)
+        return key in self._owner
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if tracer := _tracer():
+            tracer.note_item(self._owner, key, value)
+        self._owner[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del use(self._owner)[use(key)]

@@ -1,0 +1,47 @@
+"""What the watchers of one recording share: whether the call is still known to be safe to replay."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from isaac_collect.graphs.rules import caller
+
+
+class Place(NamedTuple):
+    term: str | None
+    line: str
+
+
+class Refusal(NamedTuple):
+    reason: str
+    place: Place
+
+
+class Proof:
+    def __init__(self) -> None:
+        self.refusal: Refusal | None = None
+        self.term: str | None = None  # the one whose config the code has looked at last
+        self._is_paused = False
+
+    @property
+    def is_watching(self) -> bool:
+        return self.refusal is None and not self._is_paused
+
+    def place(self) -> Place:
+        return self.unwatched(Place, self.term, caller())
+
+    def refuse(self, reason: str) -> None:
+        """The call goes on as plain code, since it is a real one."""
+        if self.refusal is None:
+            self.refusal = self.unwatched(Refusal, reason, self.place())
+
+    def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        was_paused = self._is_paused
+        watcher = sys.getprofile()
+        self._is_paused = True
+        sys.setprofile(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.setprofile(watcher)
+            self._is_paused = was_paused

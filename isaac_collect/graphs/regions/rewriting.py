@@ -1,0 +1,177 @@
+"""Compiles a function's source anew, so that it tells `hooks` of all that it reads, writes and calls.
+
+    a.b      becomes  hooks.attributes(a).b
+    a[i]     becomes  hooks.items(a)[i]
+    f(x)     becomes  hooks.callee(f)(x)
+    a + b    becomes  hooks.use(a) + hooks.use(b)
+
+An expression counts as used unless it is only handed on, and a statement that is not listed here is refused.
+"""
+
+import ast
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from types import CodeType
+from typing import Any
+
+_HOOKS = "<the hooks of isaac_collect>"  # a constant that stands in for them, so that no name is needed
+_STATEMENTS = (
+    *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Expr, ast.Return, ast.FunctionDef),
+    *(ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Raise, ast.Assert, ast.Pass, ast.Break, ast.Continue),
+)
+_NO_VALUE_OF_THEIR_OWN = (ast.Constant, ast.Starred, ast.Slice, ast.FormattedValue, ast.JoinedStr)
+_RETURN_TO_PYTHON = ("__getattr__", "__getitem__", "__call__")  # Other special methods return to C code.
+
+
+def _hook(name: str, *args: ast.expr) -> ast.Call:
+    call = ast.Call(ast.Attribute(ast.Constant(_HOOKS), name, ast.Load()), list(args), [])
+    return ast.copy_location(call, args[0]) if hasattr(args[0], "lineno") else call
+
+
+def _is_only_named(target: ast.expr) -> bool:
+    return not isinstance(target, ast.Tuple | ast.List)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._functions: list[str] = []
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.stmt) and self._functions and not isinstance(node, _STATEMENTS):
+            reason = ast.Constant(f"has a statement that we cannot follow ({type(node).__name__.lower()})")
+            return [ast.copy_location(ast.Expr(_hook("refuse", reason)), node), node]
+        is_value = isinstance(node, ast.expr) and not isinstance(node, _NO_VALUE_OF_THEIR_OWN)
+        if is_value and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return _hook("use", super().visit(node))
+        return super().visit(node)
+
+    def _handed_on(self, node: Any) -> Any:
+        return node and super().visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.Constant:
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        node.decorator_list = [_hook("callee", self._handed_on(x)) for x in node.decorator_list]
+        self._visit_defaults(node.args)
+        self._functions.append(node.name)
+        node.body = self.generic_visit(ast.Module(node.body, [])).body  # type: ignore[attr-defined]
+        self._functions.pop()
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.Lambda:
+        self._visit_defaults(node.args)
+        node.body = self._handed_on(node.body)
+        return node
+
+    def _visit_defaults(self, arguments: ast.arguments) -> None:
+        arguments.defaults = [self._handed_on(x) for x in arguments.defaults]
+        arguments.kw_defaults = [self._handed_on(x) for x in arguments.kw_defaults]
+
+    def visit_Attribute(self, node: ast.Attribute, hook: str = "attributes") -> ast.Attribute:
+        node.value = _hook(hook, self._handed_on(node.value))
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript, hook: str = "items") -> ast.Subscript:
+        node.value = _hook(hook, self._handed_on(node.value))
+        node.slice = self._handed_on(node.slice)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        node.func = _hook("callee", self._handed_on(node.func))
+        node.args = [self._handed_on(x) for x in node.args]
+        for keyword in node.keywords:
+            keyword.value = self._handed_on(keyword.value) if keyword.arg else self.visit(keyword.value)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        operator, *others = node.ops
+        if others or not isinstance(operator, ast.Is | ast.IsNot | ast.In | ast.NotIn):
+            return self.generic_visit(node)  # type: ignore[return-value]
+        node.left = self._handed_on(node.left)
+        right = self._handed_on(node.comparators[0])
+        node.comparators = [_hook("items", right) if isinstance(operator, ast.In | ast.NotIn) else right]
+        return node
+
+    def visit_Tuple(self, node: Any) -> Any:
+        node.elts = [self._handed_on(x) for x in node.elts]
+        return node
+
+    visit_List = visit_Tuple
+
+    def visit_Assign(self, node: ast.Assign) -> ast.Assign:
+        is_handed_on = all(map(_is_only_named, node.targets))
+        node.value = self._handed_on(node.value) if is_handed_on else self.visit(node.value)
+        node.targets = [self.visit(x) for x in node.targets]
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AnnAssign:
+        node.value = self._handed_on(node.value)
+        node.target = self.visit(node.target)
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        """Its target is used too."""
+        node.value = self.visit(node.value)
+        if isinstance(node.target, ast.Name):
+            name = ast.copy_location(ast.Name(node.target.id, ast.Load()), node)
+            return [ast.copy_location(ast.Expr(_hook("use", name)), node), node]
+        if isinstance(node.target, ast.Attribute):
+            self.visit_Attribute(node.target, "used_attributes")
+        else:
+            self.visit_Subscript(node.target, "used_items")
+        return [node]
+
+    def visit_Return(self, node: ast.Return) -> ast.Return:
+        name = self._functions[-1]
+        if name.startswith("__") and name.endswith("__") and name not in _RETURN_TO_PYTHON:
+            return self.generic_visit(node)  # type: ignore[return-value]
+        node.value = self._handed_on(node.value)
+        return node
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def _by_place(module: CodeType) -> dict[tuple[str, int], list[CodeType]]:
+    found = defaultdict(list)
+    for code in codes_in(module):
+        found[code.co_qualname, code.co_firstlineno].append(code)
+    return found
+
+
+@cache
+def _twins_in(file: str) -> dict[CodeType, CodeType]:
+    """The rewritten code of each function, by its plain code. A file that was edited since its import matches none."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse("".join(linecache.getlines(file)))
+            plain = _by_place(compile(tree, file, "exec", dont_inherit=True))
+            rewritten = _by_place(compile(_rewritten(tree), file, "exec", dont_inherit=True))
+    except SyntaxError:
+        return {}
+    places = [place for place, codes in plain.items() if len(codes) == len(rewritten[place])]
+    return {code: twin for place in places for code, twin in zip(plain[place], rewritten[place])}
+
+
+def _rewritten(module: ast.Module) -> ast.Module:
+    return ast.fix_missing_locations(_Rewriter().visit(module))
+
+
+def _calling(hooks: object, code: CodeType) -> CodeType:
+    constants = [_calling(hooks, x) if isinstance(x, CodeType) else x for x in code.co_consts]
+    return code.replace(co_consts=tuple(hooks if isinstance(x, str) and x == _HOOKS else x for x in constants))
+
+
+@cache
+def rewritten(code: CodeType, file: str, hooks: object) -> CodeType | None:
+    """None if its source is not at hand. Equal code in two files compares equal, so the cache needs the file."""
+    twin = _twins_in(file).get(code)
+    return twin and _calling(hooks, twin)

@@ -1,0 +1,97 @@
+"""The values that cannot change, and the functions whose result follows from their arguments alone."""
+
+import builtins
+import math
+import operator
+import sys
+from collections import OrderedDict
+from enum import Enum
+from types import BuiltinFunctionType, CellType, EllipsisType, FunctionType, ModuleType, NoneType, NotImplementedType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TENSORS = (Tensor, torch.nn.Parameter)
+DICTS = (dict, OrderedDict)
+TENSOR_FIELDS = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "requires_grad", "T", "mT", "data")
+TENSOR_FACTS = ("size", "dim", "ndimension", "numel", "nelement", "stride", "__len__", "__get__", "__hash__")
+TENSOR_FACTS += ("is_contiguous", "is_floating_point", "is_complex", "element_size")  # type: ignore[assignment]
+
+_SCALARS = (bool, int, float, complex, str, bytes, range, NoneType, EllipsisType, NotImplementedType)
+_OF_TORCH = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
+_CODE = (type, FunctionType, ModuleType, BuiltinFunctionType, property, CellType, torch.jit.ScriptFunction)
+_HANDLES = (torch.Generator, torch.Stream)
+_CONTEXTS = (torch.no_grad, torch.cuda.StreamContext)
+
+_BUILTINS = "abs all any bool dict divmod enumerate filter float frozenset int iter len list map max min next pow range"
+_BUILTINS += " reversed round set slice sorted str sum tuple zip"
+_OPERATORS = "add sub mul truediv floordiv mod pow neg and_ or_ invert lt le eq ne ge gt"
+_PURE = {
+    *(getattr(builtins, name) for name in _BUILTINS.split()),
+    *(getattr(operator, name) for name in _OPERATORS.split()),
+    *(x for x in vars(math).values() if callable(x)),
+    *(OrderedDict, dict.fromkeys, torch.device, torch.Size, torch.finfo, torch.iinfo),
+}
+_ABOUT_TYPES = (isinstance, issubclass, callable, type, super, torch.is_tensor)
+_TORCH_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
+_TORCH_NAMESPACES = [getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft")]
+
+
+def is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(is_constant, value))
+    if type(value) is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return type(value) in _SCALARS or isinstance(value, (Enum, np.number, np.bool_, *_OF_TORCH))
+
+
+def is_known_by_identity(value: Any) -> bool:
+    """Code, and handles of the device. Any other object may be replaced by one that holds the same."""
+    return isinstance(value, _CODE + _HANDLES) or is_warp_array(value)
+
+
+def is_warp_array(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("warp"), "array", ()))
+
+
+def is_container(value: Any) -> bool:
+    is_named_tuple = isinstance(value, tuple) and hasattr(type(value), "_fields")
+    return type(value) in (tuple, list, set, frozenset, *DICTS) or is_named_tuple
+
+
+def is_opaque_handle(value: Any) -> bool:
+    return isinstance(value, _HANDLES + _CONTEXTS) or is_warp_array(value)
+
+
+def is_about_types(function: Any) -> bool:
+    """It looks only at the types of its arguments, and those are always guarded."""
+    return any(function is known for known in _ABOUT_TYPES)
+
+
+def is_off_the_tape(function: Any) -> bool:
+    """It computes nothing. A replay runs on one stream, without gradients, and on the memory of the same Warp array."""
+    to_torch = getattr(sys.modules.get("warp"), "to_torch", torch.no_grad)
+    return any(function is known for known in (torch.cuda.stream, torch.no_grad, to_torch))
+
+
+def is_pure(function: Any) -> bool:
+    """Apart from torch ops, which the tape sees, and from changes to containers, which the tracer sees."""
+    if isinstance(function, torch.jit.ScriptFunction):
+        graph = str(function.inlined_graph)
+        return not any(f"prim::{kind}" in graph for kind in ("tolist", "Print", "PythonOp"))
+    if isinstance(function, type | BuiltinFunctionType) and function in _PURE:
+        return True
+    if isinstance(function, type):
+        return issubclass(function, BaseException)
+    if isinstance(function, FunctionType):
+        return function.__module__ in _TORCH_MODULES
+    if getattr(function, "__objclass__", None) is torch._C.TensorBase:
+        return True
+    if not isinstance(function, BuiltinFunctionType):
+        return False
+    if any(getattr(namespace, function.__name__, None) is function for namespace in _TORCH_NAMESPACES):
+        return True
+    owner = function.__self__
+    return owner is not None and (type(owner) in TENSORS or is_constant(owner) or is_container(owner))

@@ -1,0 +1,466 @@
+"""Terms with hidden state, for a real env or a toy one. `edit` changes what they read."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import random
+import types
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+GAIN = 1.0
+SETTINGS = {"gain": 1.0, "columns": [0, 0], "nested": {"gains": [1.0, 2.0]}}
+MODULE = types.ModuleType("settings")
+SHARED = types.SimpleNamespace()
+TERMS, REPLAYED = {}, set()
+
+
+def base(env):
+    return env.action_manager.action[:, 0] * 1.5 + 0.1
+
+
+def plain(term):
+    TERMS[term.__name__] = term
+    return term
+
+
+def replayed(term):
+    """It must not only stay exact, but also run as a graph."""
+    REPLAYED.add(term.__name__)
+    return plain(term)
+
+
+def edit(gain, device):
+    global GAIN, helper
+    GAIN = SETTINGS["gain"] = SETTINGS["nested"]["gains"][1] = MODULE.gain = Term.SCALE = gain
+    SETTINGS["columns"][1] = 0 if gain == 1 else -1
+    SHARED.array = np.full(2, gain)
+    SHARED.tensor = torch.tensor(gain, device=device)
+    SHARED.on_the_host = torch.tensor(gain)
+    os.environ["AWKWARD_GAIN"] = str(gain)
+    set_closed(gain)
+    default_argument.__defaults__ = (gain,)
+    function_attribute.gain = gain
+    helper = torch.sin if gain == 1 else torch.cos
+    if gain == 1:
+        vars(SHARED).pop("late", None)
+        SETTINGS.pop("late", None)
+    else:
+        SHARED.late = SETTINGS["late"] = gain
+
+
+class Term:
+    SCALE = 1.0
+
+    def __init__(self, cfg, env):
+        self.n, self.seen = 0, []
+        self.now, self.before = torch.zeros(2, env.num_envs, device=env.device).unbind()
+
+
+@plain
+class counts(Term):
+    def __call__(self, env):
+        self.n += 1
+        return base(env) * (2.0 if self.n % 3 == 0 else 1.0)
+
+
+@replayed
+class cycles(Term):
+    def __call__(self, env):
+        self.n = (self.n + 1) % 3
+        return base(env) * self.n
+
+
+@replayed
+class swaps(Term):
+    def __call__(self, env):
+        self.before, self.now = self.now, base(env) * 2
+        return self.now - self.before
+
+
+@replayed
+class swaps_buffers_in_place(Term):
+    def __call__(self, env):
+        self.before, self.now = self.now, self.before
+        self.now.copy_(base(env))
+        return self.now - 0.5 * self.before
+
+
+@replayed
+class rebinds_then_writes(Term):
+    def __call__(self, env):
+        self.before = self.now
+        self.before += 1
+        self.now = base(env)
+        return self.before * self.now
+
+
+@replayed
+class keeps_a_view(Term):
+    def __call__(self, env):
+        result = base(env) - self.before
+        self.before = torch.stack([result, base(env)], 1)[:, 1]
+        return result
+
+
+@plain
+class appends(Term):
+    def __call__(self, env):
+        self.seen.append(base(env).clone())
+        return self.seen[len(self.seen) // 2]
+
+
+@plain
+class extends_through_a_name(Term):
+    def __call__(self, env):
+        seen = self.seen
+        seen += [1]
+        return base(env) * len(seen)
+
+
+@plain
+class rotates_a_deque(Term):
+    def __call__(self, env):
+        self.seen = self.seen or collections.deque([self.now] * 3, 3)
+        self.seen.append(base(env))
+        return self.seen[0] * 2
+
+
+@replayed
+class shifts_a_list(Term):
+    def __call__(self, env):
+        self.seen = [*self.seen[-2:], base(env)]
+        return self.seen[0] * 2
+
+
+@replayed
+class class_attribute(Term):
+    def __call__(self, env):
+        return base(env) * self.SCALE
+
+
+@replayed
+class inherits(class_attribute):
+    @property
+    def offset(self):
+        return GAIN
+
+    def __call__(self, env):
+        return super().__call__(env) + self.offset
+
+
+@plain
+class counts_on_its_class(Term):
+    def __call__(self, env):
+        counts_on_its_class.calls = self.n = self.n + 1
+        return base(env) * counts_on_its_class.calls
+
+
+@plain
+class draws_from_an_iterator(Term):
+    def __call__(self, env):
+        self.seen = self.seen or itertools.cycle([1.0, 2.0, 3.0])
+        return base(env) * next(self.seen)
+
+
+@plain
+class through_its_dict(Term):
+    def __call__(self, env):
+        self.__dict__["n"] += 1
+        return base(env) * vars(self)["n"]
+
+
+class Descriptor:
+    def __get__(self, owner, kind):
+        return GAIN
+
+
+@plain
+class through_a_descriptor(Term):
+    gain = Descriptor()
+
+    def __call__(self, env):
+        return base(env) * self.gain
+
+
+@replayed
+class own_generator(Term):
+    def __init__(self, cfg, env):
+        self.generator = torch.Generator(env.device).manual_seed(3)
+
+    def __call__(self, env):
+        return base(env) + torch.rand(env.num_envs, generator=self.generator, device=env.device)
+
+
+@plain
+class reseeds(own_generator):
+    def __call__(self, env):
+        self.generator.manual_seed(5)
+        return super().__call__(env)
+
+
+@plain
+class runs_a_network(Term):
+    def __init__(self, cfg, env):
+        self.network = torch.nn.Sequential(torch.nn.Linear(1, 3), torch.nn.Tanh()).to(env.device)
+
+    def __call__(self, env):
+        return self.network(base(env)[:, None]).sum(1)
+
+
+@plain
+def threshold(env):
+    return base(env) * (2.0 if env.common_step_counter > 35 else 1.0)
+
+
+@plain
+def ramp(env):
+    return base(env) * min(env.common_step_counter / 1000, 1.0)
+
+
+@replayed
+def global_float(env):
+    return base(env) * math.sqrt(GAIN)
+
+
+@replayed
+def global_dict(env):
+    return base(env) * SETTINGS["gain"]
+
+
+@replayed
+def nested_list(env):
+    return base(env) * sum(SETTINGS["nested"]["gains"])
+
+
+@replayed
+def list_as_an_index(env):
+    return torch.stack([base(env), -base(env)], 1)[:, SETTINGS["columns"]].sum(1)
+
+
+@replayed
+def module_attribute(env):
+    return base(env) * MODULE.gain
+
+
+@replayed
+def default_argument(env, gain=1.0):
+    return base(env) * gain
+
+
+@replayed
+def function_attribute(env):
+    return base(env) * function_attribute.gain
+
+
+@replayed
+def rebound_helper(env):
+    return helper(base(env))
+
+
+@replayed
+def entry_that_appears(env):
+    return base(env) * SETTINGS.get("late", 1.0) + ("late" in SETTINGS)
+
+
+@replayed
+def attribute_that_appears(env):
+    try:
+        return base(env) * SHARED.late
+    except AttributeError:
+        return base(env) + getattr(SHARED, "late", 0.5)
+
+
+@replayed
+def rebound_tensor(env):
+    return base(env) * SHARED.tensor
+
+
+@replayed
+def callback(env):
+    return sum(map(lambda name: base(env) * SETTINGS[name], ["gain"]))
+
+
+def _closure():
+    closed = 1.0
+
+    def closure(env):
+        return base(env) * closed
+
+    def set_closed(value):
+        nonlocal closed
+        closed = value
+
+    return closure, set_closed
+
+
+closure, set_closed = _closure()
+replayed(closure)
+
+
+class Overloaded:
+    def __add__(self, x):
+        return x + GAIN
+
+
+OVERLOADED = Overloaded()
+
+
+@replayed
+def overloaded_operator(env):
+    return OVERLOADED + base(env)
+
+
+@dataclasses.dataclass
+class Cache:
+    value: torch.Tensor
+    gain: float
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: Cache
+
+
+@replayed
+class leaves_objects_behind(Term):
+    def __call__(self, env):
+        old = self.seen.second.value if self.seen else self.now
+        self.seen = Pair(base(env), Cache(base(env) + 1, GAIN))
+        return self.seen.first * old * self.seen.second.gain
+
+
+@replayed
+def writes_a_log(env):
+    env.extras["log"]["mean"] = base(env).mean()
+    return base(env)
+
+
+@replayed
+def writes_to_a_literal(env):
+    weights = torch.tensor([1.0, GAIN], device=env.device)
+    weights *= base(env).mean()
+    return base(env) * weights.sum()
+
+
+@replayed
+def fills_a_mask(env):
+    x = base(env)
+    x[x > 0] = GAIN
+    return x
+
+
+@replayed
+def draws_in_torch(env):
+    return base(env) + torch.randn_like(base(env))
+
+
+@torch.jit.script
+def scripted(x: torch.Tensor, gain: float) -> torch.Tensor:
+    return (x * gain).sin() + x.size(0)
+
+
+@replayed
+def calls_torchscript(env):
+    return scripted(base(env), GAIN)
+
+
+@plain
+def item(env):
+    return base(env) * base(env).mean().item()
+
+
+@plain
+def branches_on_data(env):
+    return base(env) * 2 if base(env)[0] > 0 else base(env)
+
+
+@plain
+def to_a_list(env):
+    return base(env) * base(env).tolist()[0]
+
+
+@plain
+def through_numpy(env):
+    return base(env) * float(np.tanh(base(env).cpu().numpy())[0])
+
+
+@plain
+def tensor_of_tensors(env):
+    return base(env) * torch.tensor([base(env)[0], base(env)[1]], device=env.device).sum()
+
+
+@plain
+def selects_by_a_mask(env):
+    return base(env) + base(env)[base(env) > 0].sum()
+
+
+@plain
+def numpy_array(env):
+    return base(env) * float(SHARED.array[0])
+
+
+@plain
+def host_tensor(env):
+    return base(env) * SHARED.on_the_host
+
+
+@plain
+def python_random(env):
+    return base(env) * random.random()
+
+
+@plain
+def numpy_random(env):
+    return base(env) * np.random.rand()
+
+
+@plain
+def environment_variable(env):
+    return base(env) * float(os.environ["AWKWARD_GAIN"])
+
+
+class Memo:
+    __getitem__ = staticmethod(functools.partial(os.getenv, default="0"))
+
+
+@plain
+def through_a_special_method_in_c(env):
+    return base(env) * float(Memo()["AWKWARD_GAIN"])
+
+
+@plain
+def through_globals(env):
+    return base(env) * globals()["GAIN"]
+
+
+@plain
+def imports_late(env):
+    from awkward_terms import GAIN as gain
+
+    return base(env) * gain
+
+
+@plain
+def counts_in_a_global(env):
+    global CALLS
+    CALLS = CALLS + 1 if env.common_step_counter > 1 else 1
+    return base(env) * CALLS
+
+
+@functools.lru_cache
+def _cached(step):
+    return step % 4
+
+
+@plain
+def through_a_cache(env):
+    return base(env) * _cached(env.common_step_counter)
+
+
+TERMS["without_source"] = eval("lambda env: base(env) * GAIN")
