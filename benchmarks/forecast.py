@@ -40,17 +40,8 @@ OURS = {
     "ours, compiled step graphs": {"compile": True, "step_graphs": True},
     "ours, compiled bf16": {"compile": True, "use_mixed_precision": True},
 }
-HEADER = [
-    "Collection: launches",
-    "kernels in graphs",
-    "waits",
-    "ms",
-    "Update: launches",
-    "kernels in graphs",
-    "waits",
-    "ms",
-    "Speed-up",
-]
+HEADER = ["Collection: launches", "kernels in graphs", "waits", "ms", "Update: launches", "kernels in graphs", "waits"]
+HEADER += ["ms", "Speed-up", "Host time over rsl_rl's, measured"]
 
 
 def env_settings(case, folder):
@@ -80,14 +71,17 @@ def rows_for(network, trainers, rounds):
             runs[label].append((cost_of(trainer.collect), cost_of(trainer.update)))
     medians = {label: [median_cost(costs) for costs in zip(*own[1:])] for label, own in runs.items()}
     their_ms = sum(cost["ms"] for cost in medians["rsl_rl"])
+    their_host_ms = sum(cost["host_ms"] for cost in medians["rsl_rl"])
     for label, (collect, update) in medians.items():
         cells = [collect["launches"], collect["in_graphs"], collect["waits"], collect["ms"]]
         cells += [update["launches"], update["in_graphs"], update["waits"]]
         speedup = their_ms / (collect["ms"] + update["ms"])
-        yield [f"{network}, {label}", *(f"{x:,.0f}" for x in cells), f"{update['ms']:.1f}", f"{speedup:.2f}"]
+        host_share = (collect["host_ms"] + update["host_ms"]) / their_host_ms
+        cells = [*(f"{x:,.0f}" for x in cells), f"{update['ms']:.1f}", f"{speedup:.2f}", f"{host_share:.2f}"]
+        yield [f"{network}, {label}", *cells]
 
 
-def measure(case, num_envs, rounds, variants):
+def measure(case, num_envs, rounds, variants, with_lstm):
     os.environ["STANDIN_PHYSICS_MS"] = str(case.physics_ms)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -99,7 +93,8 @@ def measure(case, num_envs, rounds, variants):
 
             standin.set_exact(False)  # The physics stands still from here on, so time-outs are the only resets.
         rows = [*rows_for("MLP", contenders(env, case.agent, variants), rounds)]
-        rows += rows_for("LSTM 256", contenders(env, case.agent | LSTM, ["ours"]), rounds)
+        if with_lstm:
+            rows += rows_for("LSTM 256", contenders(env, case.agent | LSTM, ["ours"]), rounds)
         if ON_STANDIN:
             standin.set_exact(True)
     print("A forecast, on the stand-in" if ON_STANDIN else "Measured", f"({hardware()})\n")
@@ -114,12 +109,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "--variants", nargs="+", choices=list(OURS), default=list(OURS)[:3], help="of ours, with an MLP"
     )
+    parser.add_argument("--no-lstm", action="store_true")
     args = parser.parse_args()
     if wrong := set(args.cases) - set(CASES):
         parser.error(f"There is no case {wrong.pop()!r}. Choose from {', '.join(CASES)}.")
     use_tf32()
     for name in args.cases or CASES:
         if args.cases or importlib.util.find_spec(CASES[name].simulator):
-            measure(CASES[name], args.num_envs, args.rounds, args.variants)
+            measure(CASES[name], args.num_envs, args.rounds, args.variants, not args.no_lstm)
         else:
             print(f"{name} was not run, since {CASES[name].simulator} is not installed.")

@@ -41,7 +41,8 @@ def cost_of(work):
             work()
         launches = seen["launches"] + seen["graph_launches"]
         ms = 1e3 * seen["forecast_seconds"]
-        return {"launches": launches, "waits": seen["syncs"], "in_graphs": seen["graph_kernels"], "ms": ms}
+        counts = {"launches": launches, "waits": seen["syncs"], "in_graphs": seen["graph_kernels"]}
+        return counts | {"ms": ms, "host_ms": 1e3 * seen["cpu_seconds"]}
     ms = 1e3 * seconds(work)
     with torch.profiler.profile() as profiler:  # It slows the host, so it gets a run of its own.
         work()
@@ -51,7 +52,7 @@ def cost_of(work):
     loose = launches - sum("GraphLaunch" in call for call in calls)
     kernels = sum(event.device_type.name == "CUDA" for event in events)
     waits = sum("StreamSynchronize" in call for call in calls)
-    return {"launches": launches, "waits": waits, "in_graphs": kernels - loose, "ms": ms}
+    return {"launches": launches, "waits": waits, "in_graphs": kernels - loose, "ms": ms, "host_ms": ms}
 
 
 def interleaved(works, rounds):

@@ -162,6 +162,16 @@ class counts_on_its_class(Term):
 
 
 @plain
+class makes_a_closure_late(Term):
+    def __call__(self, env):
+        self.n = min(self.n + 1, 3)
+        if self.n == 2:
+            settings = SETTINGS["nested"]["gains"]
+            self.gain = lambda: settings[1]
+        return base(env) * (self.gain() if self.n > 1 else 1.0)
+
+
+@plain
 class draws_from_an_iterator(Term):
     def __call__(self, env):
         self.seen = self.seen or itertools.cycle([1.0, 2.0, 3.0])

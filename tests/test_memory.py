@@ -3,7 +3,17 @@
 import pytest
 import torch
 from gymnasium.spaces import Box
-from support import GRAPH_MODES, MODES, ScriptedEnv, Walk, assert_same, device_of, small_policy, train
+from support import (
+    GRAPH_MODES,
+    MODES,
+    ScriptedEnv,
+    Walk,
+    assert_same,
+    device_of,
+    not_on_the_standin,
+    small_policy,
+    train,
+)
 
 import isaac_collect as ic
 from benchmarks.measure import peak_bytes
@@ -48,6 +58,7 @@ class ContractCamera:
 
 @pytest.mark.parametrize("mode", [pytest.param(m, marks=pytest.mark.slow) for m in MODES[:2]] + MODES[2:])
 @pytest.mark.parametrize("task", ["Camera", "Camera env.capturable=true", "ContractCamera"])
+@not_on_the_standin("the memory that cuDNN's convolutions take")
 def test_with_images_the_launchers_peak_is_at_most_one_and_a_half_batches(mode, task, tmp_path):
     envs, steps = (2048 if mode == "cuda_graph" else 96), 32
     words = f"train task=test_memory:{task} num_envs={envs} num_steps_per_env={steps} iterations=2 execution={mode}"

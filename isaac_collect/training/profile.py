@@ -12,7 +12,8 @@ from typing import Any
 from torch.utils._python_dispatch import _disable_current_modes
 
 from isaac_collect.envs.sims.internals import replaced
-from isaac_collect.envs.sims.step_graphs import StepGraphs, call_with, describe, graph_step, innermost
+from isaac_collect.envs.sims.step_graphs import StepGraphs, describe, graph_step, innermost
+from isaac_collect.envs.sims.step_hooks import call_with
 from isaac_collect.envs.sims.step_parts import Part, check_has_managers, parts_of, plain_parts_of, terms_of
 from isaac_collect.errors import UsageError
 from isaac_collect.graphs.cuda import synchronize
@@ -108,14 +109,13 @@ class _Probe:
         parts = [*plain_parts_of(self._simulator)] if self._has_parts else []
         if self._has_parts and not self._graphs:
             parts += parts_of(self._simulator)
-        wrapped = [(part, partial(self._run, part)) for part in parts]
-        return self._meter.within(OTHER, call_with, wrapped, step, *args, **kwargs)
+        return self._meter.within(OTHER, call_with, parts, self._run, step, *args, **kwargs)
 
     def _run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if part.name == "physics":  # On a GPU, each call is one graph.
             self._meter.within(part.name, self._meter.launch)
-        terms = [(term, partial(self._run, term)) for term in terms_of(self._simulator, part)]
-        return self._meter.within(self._label(part), call_with, terms, function, *args, **kwargs)
+        terms = terms_of(self._simulator, part)
+        return self._meter.within(self._label(part), call_with, terms, self._run, function, *args, **kwargs)
 
     def _run_in_graphs(self, run: Any, part: Part, /, *args: Any, **kwargs: Any) -> Any:
         assert self._graphs is not None

@@ -10,6 +10,8 @@ OTHER, COLLECTOR, UPDATE = "the rest of the step", "the collector", "the update"
 _MOST_LINES = 12
 _LEAST_GAIN = 1.05
 
+Rows = list[tuple[str, list[Cost | None]]]
+
 
 class Measured(NamedTuple):
     """Of one iteration."""
@@ -32,11 +34,11 @@ def profile_text(plain: Measured, graphs: Measured | None, notes: dict[str, str]
     """`notes` say why a part is not replayed, and `obstacle` why none is."""
     runs = [plain, graphs] if graphs else [plain]
     names = _names(plain)
-    step = [
+    step: Rows = [
         (f"  {name.partition('/')[2]}" if "/" in name else name, [run.cost(name) for run in runs]) for name in names
     ]
     step.append(("in all", [run.of_the_steps for run in runs]))
-    iteration = [(f"the simulator's {plain.steps} steps", [run.of_the_steps for run in runs])]
+    iteration: Rows = [(f"the simulator's {plain.steps} steps", [run.of_the_steps for run in runs])]
     iteration += [(name, [run.cost(name) for run in runs]) for name in (COLLECTOR, UPDATE)]
     sections = [
         _table("One step, on average", step, runs, plain.steps) if names else [],
@@ -61,7 +63,7 @@ def _names(run: Measured) -> list[str]:
     return [name for group in groups for name in (group, *by_cost({x for x in parts if x.startswith(f"{group}/")}))]
 
 
-def _table(title: str, rows: list[tuple[str, list]], runs: list[Measured], count: int) -> list[str]:
+def _table(title: str, rows: Rows, runs: list[Measured], count: int) -> list[str]:
     columns = ["launches", "waits", *["ms"] * (runs[0].seconds is not None)]
     digits = 1 if count > 1 else 0
     width = max(len(title), *(len(label) for label, _ in rows))

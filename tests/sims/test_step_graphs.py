@@ -1,4 +1,4 @@
-"""Twin runs of real tasks, with and without step graphs. They use the simulator that is installed, on its best device."""
+"""Twin runs of real tasks, with and without step graphs. They use the simulator that is installed."""
 
 import importlib.util
 import random
@@ -105,6 +105,10 @@ def test_twins_are_equal_on_every_step(task, tmp_path, monkeypatch):
         assert max(x.counts["replays"] for key, x in regions.items() if key.startswith(name)) >= 8, name
 
 
+def looks_at_another_term(env):
+    return 2 * env.reward_manager.get_term_cfg("swaps").func.now + 1
+
+
 @only_mjlab
 def test_awkward_terms_beside_history_and_delay_stay_exact(monkeypatch):
     from mjlab.envs import ManagerBasedRlEnv
@@ -117,6 +121,7 @@ def test_awkward_terms_beside_history_and_delay_stay_exact(monkeypatch):
         config = load_env_cfg(CARTPOLE)
         config.scene.num_envs, config.seed = 4, 0
         config.rewards |= {name: RewardTermCfg(func=term, weight=1.0) for name, term in awkward_terms.TERMS.items()}
+        config.rewards["looks_at_another"] = RewardTermCfg(func=looks_at_another_term, weight=1.0)
         config.observations["actor"].history_length = 3
         next(iter(config.observations["actor"].terms.values())).delay_max_lag = 2
         env = ManagerBasedRlEnv(config, device=DEVICE)

@@ -1,17 +1,15 @@
 """Makes a simulator's own step replay graphs."""
 
-from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from isaac_collect.devices import resolve_device
+from isaac_collect.envs.sims.step_hooks import ABSENT, call_with, put_back
 from isaac_collect.envs.sims.step_parts import Part, check_has_managers, parts_of, terms_of
 from isaac_collect.errors import UsageError, check_flag
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.executor import resolve_execution
 from isaac_collect.graphs.regions.region import Backend, Region
-
-_ABSENT = object()
 
 
 def graph_step(env: Any, execution: str = "auto", compile: bool = False) -> "StepGraphs":
@@ -46,30 +44,6 @@ def graphs_of(env: Any) -> "StepGraphs | None":
     return getattr(innermost(env), "_step_graphs", None)
 
 
-def call_with(wrapped: Iterable[tuple[Part, Callable[..., Any]]], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Within this call alone, each part runs through its wrapper. So nothing else ever meets one on the env."""
-    hooks = []
-    for part, wrapper in wrapped:
-        hook = partial(wrapper, getattr(part.owner, part.method))
-        hooks.append((vars(part.owner), part.method, hook, vars(part.owner).get(part.method, _ABSENT)))
-        vars(part.owner)[part.method] = hook
-    try:
-        return function(*args, **kwargs)
-    finally:
-        for attributes, name, hook, before in reversed(hooks):
-            _put_back(attributes, name, hook, before)
-
-
-def _put_back(attributes: dict[str, Any], name: str, ours: Any, before: Any) -> None:
-    """Unless the task has put something else there meanwhile."""
-    if attributes.get(name) is not ours:
-        return
-    if before is _ABSENT:
-        del attributes[name]
-    else:
-        attributes[name] = before
-
-
 class StepGraphs:
     """The handle that `graph_step` returns."""
 
@@ -77,7 +51,7 @@ class StepGraphs:
         self.regions: dict[str, Region] = {}
         self._env = env
         self._backend = backend
-        self._own_step = vars(env).get("step", _ABSENT)
+        self._own_step = vars(env).get("step", ABSENT)
         self._plain_step = env.step
         self._is_removed = False
         self._hook = env.step = self._step
@@ -85,7 +59,7 @@ class StepGraphs:
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         parts = [] if self._is_removed else parts_of(self._env)
-        return call_with([(part, partial(self.run, part)) for part in parts], self._plain_step, *args, **kwargs)
+        return call_with(parts, self.run, self._plain_step, *args, **kwargs)
 
     def run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if part.name not in self.regions:
@@ -93,8 +67,7 @@ class StepGraphs:
         region = self.regions[part.name]
         if region.refusal is None or part.manager is None:
             return region(function, *args, **kwargs)
-        terms = [(term, partial(self.run, term)) for term in terms_of(self._env, part)]
-        return call_with(terms, function, *args, **kwargs)
+        return call_with(terms_of(self._env, part), self.run, function, *args, **kwargs)
 
     def replays(self, part: Part) -> int:
         return self.regions[part.name].counts["replays"] if part.name in self.regions else 0
@@ -113,8 +86,8 @@ class StepGraphs:
         """Leave the env as it was."""
         self._is_removed = True  # for a wrapper that someone has put around our step
         self.regions = {}
-        _put_back(vars(self._env), "step", self._hook, self._own_step)
-        _put_back(vars(self._env), "_step_graphs", self, _ABSENT)
+        put_back(self._env, "step", self._hook, self._own_step)
+        put_back(self._env, "_step_graphs", self, ABSENT)
 
 
 def describe(region: Region) -> str:

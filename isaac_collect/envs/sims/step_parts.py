@@ -17,6 +17,10 @@ class Part(NamedTuple):
     method: str
     manager: str | None = None  # Its terms are parts of their own, within this one.
 
+    @property
+    def is_term(self) -> bool:
+        return self.method == "func"
+
 
 def check_has_managers(env: Any) -> None:
     classes = {(cls.__module__.partition(".")[0], cls.__name__.lower()) for cls in type(env).__mro__}

@@ -3,6 +3,7 @@
 Whatever the call made and left behind is made anew, so that nobody can tell a replay from the call.
 """
 
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -33,7 +34,8 @@ class Effects:
         if trusted.is_constant(value):
             self.constants.append(repr(value))
             return self._guards.constant(value)
-        if self._guards.is_old(value) and not getattr(value, "__closure__", None):
+        may_hold_new_things = isinstance(value, FunctionType) and (value.__closure__ or value.__defaults__)
+        if self._guards.is_old(value) and not may_hold_new_things:
             return self._guards.name_of(value)
         if id(value) not in self._made:
             self._made[id(value)] = f"m{len(self._made)}"

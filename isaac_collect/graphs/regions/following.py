@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
-from types import CodeType, FrameType, FunctionType, SimpleNamespace
+from types import CellType, CodeType, FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 from isaac_collect.graphs.regions import hooks
@@ -75,7 +75,8 @@ class Follower:
     def function(self, function: FunctionType) -> bool:
         """False if its source is not at hand."""
         code = function.__code__
-        if function in self._plain_code or code in self._followed:
+        is_made_by_the_call = code in self._followed and not self._guards.has_reached(function)
+        if function in self._plain_code or is_made_by_the_call:
             return True
         is_ours = code.co_filename.startswith(os.path.dirname(__file__))
         twin = None if is_ours else self._proof.unwatched(rewritten, code, code.co_filename, hooks)
@@ -95,6 +96,8 @@ class Follower:
         for name in _globals_named_by(code):
             guards.entry(function.__globals__, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            if cell == CellType():
+                return self._proof.refuse(f"names `{name}`, which has no value")
             guards.read(f"{guards.constant(cell)}.cell_contents", name, cell.cell_contents)
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, name):

@@ -25,12 +25,12 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     for target, source in zip(targets, sources):
         groups[target.dtype].append((target, source))
     for pairs in groups.values():
-        torch._foreach_copy_(*zip(*pairs))
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _place(x: Tensor) -> tuple[int, int, int]:
     storage = x.untyped_storage()
-    return storage.data_ptr(), storage.nbytes(), x.storage_offset()
+    return storage.data_ptr(), storage.nbytes(), int(x.storage_offset())
 
 
 class Graph:
@@ -140,6 +140,7 @@ class Graph:
         default = torch.cuda.default_generators[self._device.index] if self._device.type == "cuda" else None
         return [default or torch.default_generator, *(x for x in self._inputs if isinstance(x, torch.Generator))]
 
+    @torch.no_grad()
     def capture(self, tensors: list[Tensor]) -> None:
         inputs = [self._in_its_stand_in(x) for x in self._inputs]
         options: Any = {"fallback_random": True}  # A seed must give the same numbers as in plain code.
@@ -166,6 +167,7 @@ class Graph:
     def _copy_in(self, tensors: list[Tensor]) -> None:
         _copy(list(self._stand_ins.values()), [self._live(storage, tensors) for storage in self._stand_ins])
 
+    @torch.no_grad()
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         assert self._launch is not None
         if self._moving:

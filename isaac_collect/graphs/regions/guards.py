@@ -53,6 +53,7 @@ class Guards:
         self._variables: dict[int, str] = {}
         self._held: list[Any] = []  # so that no other object can take one of those ids
         self._checked: set[str] = set()
+        self._whole: set[int] = set()  # the containers whose content is guarded
 
     def constant(self, value: Any) -> str:
         self.namespace[name := f"c{id(value)}"] = value
@@ -61,6 +62,10 @@ class Guards:
     def is_old(self, value: Any) -> bool:
         """An object that no read has led to was made by the call itself."""
         return id(value) in self._variables or is_known_by_identity(value)
+
+    def has_reached(self, function: Any) -> bool:
+        """A function always counts as old, and this tells whether it is known to be."""
+        return f"c{id(function)}" in self.namespace
 
     def name_of(self, value: Any) -> str:
         return self._variables.get(id(value)) or self.constant(value)
@@ -76,6 +81,8 @@ class Guards:
     def read(self, source: str, what: str, value: Any) -> None:
         """The expression `source` has given `value`, and must give the like of it again."""
         if source in self._checked:
+            if not (is_constant(value) or is_method(value) or self.is_old(value)):
+                self._proof.refuse(f"reads `{what}`, which gives another object each time")
             return
         self._checked.add(source)
         if is_constant(value):
@@ -109,6 +116,8 @@ class Guards:
 
     def entry(self, table: Any, key: Any, needs_value: bool = True) -> None:
         """For a dict that is old, or is a module's namespace."""
+        if id(table) in self._whole:
+            return
         owner = self.name_of(table)
         name = repr(key) if type(key) is str else self.constant(key)
         if key not in table:
@@ -120,16 +129,18 @@ class Guards:
 
     def contents(self, container: Any, content: Any) -> None:
         """`content` is what the container held before the call."""
+        if id(container) in self._whole:
+            return
+        self._whole.add(id(container))
         owner = self.name_of(container)
         what = f"the content of a {type(container).__name__}"
         parts = {f"tuple({owner})": tuple(content)}
         if type(container) in DICTS:
             parts[f"tuple({owner}.values())"] = tuple(content.values())
         for source, elements in parts.items():
-            if source in self._checked or is_constant(elements):
-                self.read(source, what, elements)
-                continue
             self.read(source, what, elements)
+            if is_constant(elements):
+                continue
             variable = self.name_of(elements)
             self.check(f"len({variable}) == {len(elements)}", what)
             for position, element in enumerate(elements):
