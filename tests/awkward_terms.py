@@ -385,9 +385,29 @@ def item(env):
     return base(env) * base(env).mean().item()
 
 
-@plain
+@replayed
 def branches_on_data(env):
     return base(env) * 2 if base(env)[0] > 0 else base(env)
+
+
+@replayed
+def indexes_only_if_that_is_safe(env):
+    index = (base(env) > 0).long() * 99
+    if (index[0] < 2).all():
+        return base(env) + base(env)[index[:1]]
+    return base(env)
+
+
+@plain
+class branches_after_a_write(Term):
+    def __call__(self, env):
+        self.now += base(env)
+        return self.now * 2 if self.now[0] > 0 else self.now + 1
+
+
+@plain
+def branches_after_a_draw(env):
+    return base(env) * 2 if torch.rand_like(base(env))[0] > 0.5 else base(env)
 
 
 @plain

@@ -195,6 +195,7 @@ def random_term(rng):
         lambda: "self.a, self.b = self.b, self.a",
         lambda: f"self.k = (self.k + 1) % {rng.randint(1, 3)}",
         lambda: f"if {number()} > 1: {place()} = {value()}",
+        lambda: f"if {value()}[0] > 0.3: {place()} = {value()}",
         lambda: f"self.numbers[0] = {number()} % 2",
         lambda: f"self.pair = [{value()}, {value()}]",
         lambda: f"self.table = dict(t={value()})",

@@ -33,8 +33,8 @@ class Audit:
     def mismatch(self, graph: Graph, plain: Recording) -> Refusal | None:
         found, self._found = self._found, []
         live, self._live = self._live, []
-        if plain.proof.refusal:
-            return plain.proof.refusal
+        if plain.proof.refusal:  # Its tape is not whole. A signal's handler is enough for that.
+            return None
         for ours, theirs in zip_longest(self._kernels, plain.tape.kernels):
             if ours is None or theirs is None or ours.text != theirs.text:
                 return Refusal("its ops are others", (theirs or ours).place)

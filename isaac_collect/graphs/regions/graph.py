@@ -40,6 +40,7 @@ class Graph:
         tape = recording.tape
         self._module = tape.finish(recording.effects.outputs)
         self._inputs = tape.inputs
+        self._branches = tape.branches
         self._cuda = cuda
         self._device = tape.device
         self._layouts = [(x.shape, x.stride(), x.dtype) for x in recording.effects.outputs]
@@ -55,6 +56,7 @@ class Graph:
         self._stand_ins: dict[int, Tensor] = {}
         self._launch: Callable[[], None] | None = None
         self._outputs: list[Tensor] = []
+        self._probes: list[tuple[Callable[[], None], list[Tensor]]] = []  # for each branch, a graph and its flag
         self.is_compiled = compile and not self._writes_to_an_alias()
 
     @property
@@ -105,6 +107,7 @@ class Graph:
         self._moving = moving
         self._stand_ins = {storage: whole_storage(self._storages[storage]).clone() for storage in moving}
         self._launch = None
+        self._probes = []
 
     def _writes_to_an_alias(self) -> bool:
         """Inductor takes its inputs to be apart."""
@@ -121,6 +124,7 @@ class Graph:
 
     @contextmanager
     def undone(self, tensors: list[Tensor]) -> Iterator[Callable[[], None]]:
+        self._copy_in(tensors)
         written = [*self.live_storages(tensors), *self._stand_ins.values()]
         before = [x.clone() for x in written]
         states = [generator.get_state() for generator in self.generators]
@@ -142,35 +146,55 @@ class Graph:
 
     @torch.no_grad()
     def capture(self, tensors: list[Tensor]) -> None:
+        """It stops at a branch that this call takes otherwise."""
         inputs = [self._in_its_stand_in(x) for x in self._inputs]
+        self._probes = []
+        for branch in self._branches:
+            flag: list[Tensor] = []
+            self._probes.append((self._captured(branch.module, inputs[: branch.inputs], flag, tensors), flag))
+            if not self.takes_its_branches(tensors):
+                return
         options: Any = {"fallback_random": True}  # A seed must give the same numbers as in plain code.
         module = torch.compile(self._module, dynamic=False, options=options) if self.is_compiled else self._module
+        self._launch = self._captured(module, inputs, self._outputs, tensors)
 
+    def _captured(self, module: Any, inputs: list, outputs: list[Tensor], tensors: list[Tensor]) -> Callable[[], None]:
         def run() -> None:
-            self._outputs = module(*inputs)
+            outputs[:] = module(*inputs)
 
         if self._cuda is None:
-            self._launch = _disable_current_modes()(run)  # As with a CUDA graph, no mode sees its ops.
-            return
+            return _disable_current_modes()(run)  # As with a CUDA graph, no mode sees its ops.
         with self.undone(tensors) as undo, _disable_current_modes():
-            self._copy_in(tensors)
-            with refusing_waits():
-                self._module(*inputs)
+            run()  # It may compile, or set a library up.
             undo()
-            self._launch = self._cuda.capture(run, self.generators, undo)
+            with refusing_waits():
+                run()
+            undo()
+            return self._cuda.capture(run, self.generators, undo)
+
+    def takes_its_branches(self, tensors: list[Tensor]) -> bool:
+        """Each costs the wait that the plain code has there."""
+        if self._probes:
+            self._copy_in(tensors)
+        for (probe, flag), branch in zip(self._probes, self._branches):
+            probe()
+            if bool(flag[0]) != branch.outcome:
+                return False
+        return True
 
     def _in_its_stand_in(self, x: Any) -> Any:
         if not isinstance(x, Tensor) or storage_id(x) not in self._stand_ins:
             return x
         return self._stand_ins[storage_id(x)].view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
+    @torch.no_grad()
     def _copy_in(self, tensors: list[Tensor]) -> None:
         _copy(list(self._stand_ins.values()), [self._live(storage, tensors) for storage in self._stand_ins])
 
     @torch.no_grad()
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         assert self._launch is not None
-        if self._moving:
+        if self._moving and not self._probes:  # Otherwise they have been copied in for those.
             self._copy_in(tensors)
         self._launch()
         new = [torch.empty_strided(*layout[:2], dtype=layout[2], device=self._device) for layout in self._layouts]

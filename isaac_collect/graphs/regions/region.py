@@ -22,7 +22,7 @@ _MOST_RECORDINGS = 24  # in a short time. Replays earn them back.
 _REPLAYS_PER_RECORDING = 200  # about what one costs
 _MOST_REFUSALS = 2  # in a row, since the first may come from a cache that is being filled
 _FEWEST_KERNELS = 2
-_EARLY_AUDITS = (16, 512)
+_EARLY_AUDITS = (1, 16, 512)
 _AUDIT_INTERVAL = 4096
 
 
@@ -45,7 +45,7 @@ class Variant:
 
     @property
     def is_due_for_an_audit(self) -> bool:
-        return not self.graph.is_captured or self.calls in _EARLY_AUDITS or self.calls % _AUDIT_INTERVAL == 0
+        return self.calls in _EARLY_AUDITS or self.calls % _AUDIT_INTERVAL == 0
 
 
 class Region:
@@ -73,7 +73,7 @@ class Region:
             except Exception as error:  # A guard may also find an attribute or an entry gone.
                 failures.append(variant.program.failed_guard(error))
                 continue
-            if not variant.graph.fits(tensors):
+            if not self._can_run(variant, tensors):
                 continue
             variant.calls += 1
             if variant.is_due_for_an_audit:
@@ -81,10 +81,22 @@ class Region:
             self.counts["replays"] += 1
             self._recordings_left = min(self._recordings_left + 1 / _REPLAYS_PER_RECORDING, _MOST_RECORDINGS)
             return program.send(variant.graph(tensors))
-        if self._recordings_left < 1:
-            self._give_up(_keeps_changing(failures))
+        if self.refusal or self._recordings_left < 1:
+            self._give_up(self.refusal or _keeps_changing(failures))
             return function(*args, **kwargs)
         return self._add_variant(self._record(function, args, kwargs))
+
+    def _can_run(self, variant: Variant, tensors: list[Tensor]) -> bool:
+        graph = variant.graph
+        if not graph.fits(tensors) or not graph.takes_its_branches(tensors):
+            return False
+        if not graph.is_captured:
+            variant.calls = 0
+            try:
+                graph.capture(tensors)
+            except CaptureError as error:
+                self._give_up(Refusal(str(error).partition("\n")[0], Place(None, "")))
+        return graph.is_captured
 
     def _record(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Recording:
         return Recording(function, args, kwargs, self._backend.device, self._terms())
@@ -105,12 +117,6 @@ class Region:
         return recording.result
 
     def _audit(self, variant: Variant, tensors: list[Tensor], function: Any, args: tuple, kwargs: dict) -> Any:
-        if not variant.graph.is_captured:
-            try:
-                variant.graph.capture(tensors)
-            except CaptureError as error:
-                self._give_up(Refusal(str(error).partition("\n")[0], Place(None, "")))
-                return function(*args, **kwargs)
         self.counts["audits"] += 1
         variant.audit.try_replay(variant.graph, tensors)
         plain = self._record(function, args, kwargs)
@@ -121,6 +127,8 @@ class Region:
                 f"{mismatch.place.line}: {mismatch.reason}. The steps since its last check may be wrong. Go back to "
                 "an earlier checkpoint with step_graphs=false, and please report this."
             )
+        if plain.proof.refusal:
+            self.variants.remove(variant)
         return plain.result
 
     def _give_up(self, refusal: Refusal) -> None:

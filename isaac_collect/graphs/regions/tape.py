@@ -1,6 +1,7 @@
 """The torch ops of one call, as an FX graph. Tensors that are older than the call are its inputs."""
 
 import operator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +19,21 @@ from isaac_collect.graphs.rules import objection
 aten = torch.ops.aten
 _COPIES_FROM_THE_HOST = ("aten::copy_", "aten::_to_copy", "aten::index", "aten::index_put", "aten::index_put_")
 _LINALG_WITHOUT_CHECKS = ("aten::linalg_cross", "aten::linalg_vector_norm")
+_MOST_BRANCHES = 2
 _NO_KERNEL = ("aten::empty", "aten::new_empty", "aten::_unsafe_view")
 
 
 class Call(NamedTuple):
     text: str  # the op and its arguments, apart from tensors
     place: Place
+
+
+class Branch(NamedTuple):
+    """The code has read a flag from the device, as in `if x.any():`. A replay must find the same, before it starts."""
+
+    module: fx.GraphModule  # the tape up to there, which gives the flag
+    inputs: int  # how many of the tape's it takes
+    outcome: bool
 
 
 def view_key(x: Tensor) -> tuple:
@@ -51,13 +61,14 @@ class Tape(TorchDispatchMode):
         self.made: dict[int, Tensor] = {}  # each new storage, with the tensor that it was made for
         self.last_write: dict[int, int] = {}  # for each storage, a position among the kernels
         self.written: set[int] = set()
+        self.branches: list[Branch] = []
         self.uploads = 0
         self._proof = proof
         self.device = device
         self._nodes: dict[tuple, fx.Node] = {}
         self._literals: set[int] = set()  # storages that hold Python data, and are not on the tape yet
         self._held: list[Any] = []  # so that no other storage can take one of those ids
-        self._first_call = self.graph.call_function(int)  # Inputs go before it.
+        self._has_drawn = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -77,10 +88,13 @@ class Tape(TorchDispatchMode):
             return op(*args)
         if self._can_be_folded(op, given, kwargs):
             return self._as_literal(op(*args, **kwargs))
+        if op is aten._local_scalar_dense.default and self._can_branch_on(args[0]):
+            return self._branch(args[0])
         if reason := self._objection(op, args, kwargs):
             self._proof.refuse(f"calls `{op._schema.name.removeprefix('aten::')}`, which {reason.partition('. ')[0]}")
             return op(*args, **kwargs)
 
+        self._has_drawn |= torch.Tag.nondeterministic_seeded in op.tags
         node = self._add_node(op, args, kwargs)
         written = written_by(op, args, kwargs)
         keys = [view_key(x) for x in written]
@@ -94,6 +108,21 @@ class Tape(TorchDispatchMode):
             values = [x for x in leaves_in((args, kwargs)) if not isinstance(x, Tensor | torch.Generator)]
             self.kernels.append(Call(f"{op}{values}", self._proof.place()))
         return result
+
+    def _can_branch_on(self, flag: Tensor) -> bool:
+        """Only while the call has changed nothing, so that plain code can still take over."""
+        is_a_flag = flag.dtype == torch.bool and flag.device.type == self.device.type
+        has_changed_nothing = self.written <= self.made.keys() and not self._has_drawn
+        return is_a_flag and has_changed_nothing and len(self.branches) < _MOST_BRANCHES
+
+    def _branch(self, flag: Tensor) -> bool:
+        node = self.node_of(flag)
+        so_far = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        so_far.graph_copy(self.graph, copies)
+        so_far.output([copies[node]])
+        self.branches.append(Branch(fx.GraphModule(torch.nn.Module(), so_far), len(self.inputs), bool(flag)))
+        return self.branches[-1].outcome
 
     def _as_literal(self, result: Any) -> Any:
         for x in tensors_in(result):
@@ -163,7 +192,8 @@ class Tape(TorchDispatchMode):
 
     def _input(self, value: Any) -> fx.Node:
         self.inputs.append(value.detach() if isinstance(value, Tensor) else value)
-        with self.graph.inserting_before(self._first_call):
+        first_call = next((x for x in self.graph.nodes if x.op != "placeholder"), None)
+        with self.graph.inserting_before(first_call) if first_call else nullcontext():
             return self.graph.placeholder(f"input_{len(self.inputs)}")
 
     def node_of(self, x: Tensor) -> fx.Node:
@@ -195,7 +225,6 @@ class Tape(TorchDispatchMode):
 
     def finish(self, outputs: list[Tensor]) -> fx.GraphModule:
         self.graph.output([self.node_of(x) for x in outputs])
-        self.graph.erase_node(self._first_call)
         return fx.GraphModule(torch.nn.Module(), self.graph)
 
 
@@ -214,7 +243,10 @@ class TensorMethods(TorchFunctionMode):
             return func(*args, **kwargs)
         nodes = len(self._tape.graph.nodes)
         uploads = self._tape.uploads
+        branches = len(self._tape.branches)
         result = func(*args, **kwargs)
+        if type(result) is bool and len(self._tape.branches) > branches:
+            return result
         if not all(isinstance(x, _RESULTS) for x in leaves_in(result)):
             self._proof.refuse(f"calls `{name}`, which reads a tensor on the host")
         elif name.endswith("_") and not name.endswith("__") and len(self._tape.graph.nodes) == nodes:
