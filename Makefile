@@ -33,10 +33,11 @@ test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 
 .PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
-	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(patsubst %,tests/sims/test_isaac_lab_%.py,extensions rsl_rl rl_games) $(ARGS)
+	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(patsubst %,tests/sims/test_isaac_lab_%.py,extensions rsl_rl rl_games) \
+		tests/sims/test_step_graphs.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
-	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py $(ARGS)
+	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py tests/sims/test_step_graphs.py $(ARGS)
 
 # With the Triton that comes with the simulators' torch: in its interpreter, and built for four kinds of GPU
 test-kernels: .venv-mjlab/.ready
@@ -55,8 +56,10 @@ test-standin-core: .venv/.dev
 
 test-standin-sims: export STANDIN_GPUS=2
 test-standin-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
-	$(STANDIN) $(MJLAB) -m pytest -q tests/standin tests/test_cuda.py -k "not isaac" $(if $(QUICK),-m "not slow") $(ARGS)
+	$(STANDIN) $(MJLAB) -m pytest -q tests/standin $(if $(QUICK),,tests/test_cuda.py) -k "not isaac" $(if $(QUICK),-m "not slow") $(ARGS)
 	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/standin -k isaac $(if $(QUICK),-m "not slow") $(ARGS)
+	$(STANDIN) $(MJLAB) -m pytest -q tests/sims/test_step_graphs.py $(if $(QUICK),-k "Cartpole-Balance") $(ARGS)
+	$(if $(QUICK),,$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/sims/test_step_graphs.py $(ARGS))
 
 check: .venv/.dev
 	$(BIN)/ruff check .

@@ -16,13 +16,16 @@ NO_GPU = "No GPU was found, so nothing about CUDA was checked."
 TEST_FILES = (
     *("scan", "collector", "ppo", "oracles", "graphs", "stale_graphs"),
     *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda", "sim_to_real", "sac", "rl_games", "amp"),
+    *("regions", "end_reward", "bad_numbers", "python_in_graphs"),
 )
-PARTS = ("tests", "training", "iterations", "forecast", "algorithms", "sac", "kernels", "compile")
+PARTS = ("tests", "training", "iterations", "step_graphs", "forecast", "algorithms", "sac", "kernels", "compile")
 
 
 def command(part, on_gpu):
     if part == "forecast":
         return ["-m", "benchmarks.forecast"]
+    if part == "step_graphs":
+        return step_graphs_command()
     if part in ("algorithms", "sac"):
         return ["-m", f"benchmarks.{part}", *["update"] * (part == "sac"), *["--tiny"] * (not on_gpu)]
     if part not in ("tests", "compile"):
@@ -33,6 +36,12 @@ def command(part, on_gpu):
     workers = ["-n", str(min(12, os.cpu_count())), "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
     files = TEST_FILES if part == "tests" else ["compile"]
     return [*pytest, "-m", "cuda", *workers, *(f"tests/test_{name}.py" for name in files)]
+
+
+def step_graphs_command():
+    if not any(map(importlib.util.find_spec, ("mjlab", "isaaclab"))):
+        return ["-c", "print('The twin test was not run, since neither mjlab nor Isaac Lab is installed.')"]
+    return ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/sims/test_step_graphs.py"]
 
 
 def run(part, on_gpu, report):

@@ -31,6 +31,7 @@ ELSEWHERE = {
 SMALL = {
     "train": ["num_envs=8", "num_steps_per_env=4"],
     "warmup": ["num_envs=8", "num_steps_per_env=2"],
+    "profile": ["num_envs=2", "num_steps_per_env=4", "policy.hidden_dims=[8]"],
     "play": ["episodes=1", "env.episode_length_s=0.1"],
     "evaluate": ["env.episode_length_s=0.1"],
 }
@@ -66,6 +67,8 @@ def smaller(command, words, simulator):
         words.append(f"iterations={1 + any(word.startswith('resume=runs') for word in words)}")
     if "run_dir=runs/first" in words:  # It has a best checkpoint only once an episode has ended.
         words.append("env.max_episode_length=2")
+    if "step_graphs=true" in words:
+        words.append("execution=emulated")
     if "algorithm=sac" in words:
         words += ["sac.num_warmup_transitions=8", "sac.replay_buffer_capacity=999", "sac.batch_size=8"]
     if "--multirun" in words:  # Each job starts a process.

@@ -206,8 +206,14 @@ def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(tmp_pat
     assert all(len(metadata[key].split(",")) == 12 for key in ("joint_names", "joint_stiffness", "action_scale"))
 
 
+def test_the_page_on_step_graphs_runs(tmp_path, monkeypatch, capsys):
+    page, _ = pages_for("mjlab")
+    run_the_commands(page, "mjlab", tmp_path, monkeypatch)
+    assert "With step_graphs=true: A step takes" in capsys.readouterr().out
+
+
 def test_the_walkthrough_runs_and_its_mirror_function_fits_the_physics(tmp_path, monkeypatch):
-    (page,) = pages_for("mjlab")
+    _, page = pages_for("mjlab")
     run_the_commands(page, "mjlab", tmp_path, monkeypatch)
     assert metrics(tmp_path / "runs/symmetric")[0]["symmetry_loss"] > 0
     assert onnxruntime.InferenceSession(tmp_path / "runs/student/policy.onnx").get_inputs()[0].shape == [1, 45]

@@ -91,7 +91,8 @@ class Tape(TorchDispatchMode):
         if op is aten._local_scalar_dense.default and self._can_branch_on(args[0]):
             return self._branch(args[0])
         if reason := self._objection(op, args, kwargs):
-            self._proof.refuse(f"calls `{op._schema.name.removeprefix('aten::')}`, which {reason.partition('. ')[0]}")
+            name = op._schema.name.removeprefix("aten::").replace("_local_scalar_dense", "item` or `bool")
+            self._proof.refuse(f"calls `{name}`, which {reason.partition('. ')[0]}")
             return op(*args, **kwargs)
 
         self._has_drawn |= torch.Tag.nondeterministic_seeded in op.tags

@@ -230,7 +230,9 @@ class Tracer:
         if isinstance(function, MethodType):
             return partial(self.callee(function.__func__), function.__self__)
         if isinstance(function, FunctionType):
-            if not self._follower.function(function):
+            if str(function.__module__).startswith("warp."):
+                self.proof.refuse(f"calls Warp's {function.__name__}, whose work we do not record")
+            elif not self._follower.function(function):
                 self.proof.refuse(f"calls {_name(function)}, whose source is not at hand")
         elif type(function) is partial:
             inner, args, kwargs = (self.get_attribute(function, name) for name in ("func", "args", "keywords"))

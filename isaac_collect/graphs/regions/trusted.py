@@ -1,4 +1,7 @@
-"""The values that cannot change, and the functions whose result follows from their arguments alone."""
+"""The values that cannot change, and the functions whose result follows from their arguments alone.
+
+Values are told by their type, since `isinstance` would run a `__getattribute__` of theirs.
+"""
 
 import builtins
 import math
@@ -44,25 +47,25 @@ def is_constant(value: Any) -> bool:
         return all(map(is_constant, value))
     if type(value) is slice:
         return is_constant((value.start, value.stop, value.step))
-    return type(value) in _SCALARS or isinstance(value, (Enum, np.number, np.bool_, *_OF_TORCH))
+    return type(value) in _SCALARS or issubclass(type(value), (Enum, np.number, np.bool_, *_OF_TORCH))
 
 
 def is_known_by_identity(value: Any) -> bool:
     """Code, and handles of the device. Any other object may be replaced by one that holds the same."""
-    return isinstance(value, _CODE + _HANDLES) or is_warp_array(value)
+    return issubclass(type(value), _CODE + _HANDLES) or is_warp_array(value)
 
 
 def is_warp_array(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("warp"), "array", ()))
+    return issubclass(type(value), getattr(sys.modules.get("warp"), "array", ()))
 
 
 def is_container(value: Any) -> bool:
-    is_named_tuple = isinstance(value, tuple) and hasattr(type(value), "_fields")
+    is_named_tuple = issubclass(type(value), tuple) and hasattr(type(value), "_fields")
     return type(value) in (tuple, list, set, frozenset, *DICTS) or is_named_tuple
 
 
 def is_opaque_handle(value: Any) -> bool:
-    return isinstance(value, _HANDLES + _CONTEXTS) or is_warp_array(value)
+    return issubclass(type(value), _HANDLES + _CONTEXTS) or is_warp_array(value)
 
 
 def is_about_types(function: Any) -> bool:
