@@ -57,7 +57,16 @@ def contenders(env, agent, variants):
     shared = {"collector": {"final_obs": "auto"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
     trainers = {"rsl_rl": RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))}
     trainers |= {label: OurTrainer(env, **agent, **shared, **OURS[label]) for label in variants}
-    return take_turns(env, trainers)
+    take_turns(env, trainers)
+    spread_timers(env.unwrapped)
+    return trainers
+
+
+def spread_timers(simulator):
+    """As in a long run, some env is pushed and some env draws a command on every step, whoever's turn it is."""
+    commands = [simulator.command_manager.get_term(name).time_left for name in simulator.command_manager.active_terms]
+    for seconds_left in (*commands, *simulator.event_manager._interval_term_time_left):
+        seconds_left *= torch.rand_like(seconds_left)
 
 
 def median_cost(costs):
@@ -81,6 +90,14 @@ def rows_for(network, trainers, rounds):
         yield [f"{network}, {label}", *cells]
 
 
+def memory_of(graphs):
+    text = graphs.report().splitlines()[-1]
+    if cuda := graphs._backend.cuda:
+        pool = [x for x in torch.cuda.memory_snapshot() if tuple(x["segment_pool_id"]) == tuple(cuda._pool)]
+        text += f" Their pool has {sum(x['total_size'] for x in pool) / 2**20:.0f} MiB."
+    return text
+
+
 def measure(case, num_envs, rounds, variants, with_lstm):
     os.environ["STANDIN_PHYSICS_MS"] = str(case.physics_ms)
     with (
@@ -92,13 +109,16 @@ def measure(case, num_envs, rounds, variants, with_lstm):
             import standin
 
             standin.set_exact(False)  # The physics stands still from here on, so time-outs are the only resets.
-        rows = [*rows_for("MLP", contenders(env, case.agent, variants), rounds)]
+        trainers = contenders(env, case.agent, variants)
+        rows = [*rows_for("MLP", trainers, rounds)]
+        notes = [f"{label}: {memory_of(x.graphs)}" for label, x in trainers.items() if hasattr(x, "graphs")]
+        del trainers
         if with_lstm:
             rows += rows_for("LSTM 256", contenders(env, case.agent | LSTM, ["ours"]), rounds)
         if ON_STANDIN:
             standin.set_exact(True)
     print("A forecast, on the stand-in" if ON_STANDIN else "Measured", f"({hardware()})\n")
-    print(table([f"{case.task}, {num_envs:,} envs", *HEADER], rows), flush=True)
+    print(table([f"{case.task}, {num_envs:,} envs", *HEADER], rows), *notes, sep="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -178,7 +178,9 @@ def test_a_config_with_a_model_class_of_its_own_runs(task, tmp_path):
 
 def test_mjlabs_own_script_under_the_prefix_writes_its_onnx_file_and_its_run_comes_over(tmp_path):
     options = "--env.scene.num-envs 4 --agent.max-iterations 2 --agent.num-steps-per-env 4 --agent.logger tensorboard"
-    logs = prefixed(tmp_path, "train", GO1, *options.split(), "--gpu-ids", "None")
+    logs = prefixed(
+        tmp_path, "step_graphs=true", "execution=emulated", "train", GO1, *options.split(), "--gpu-ids", "None"
+    )
     words = f"agent={logs / 'params/agent.yaml'}", f"init_from={logs / 'model_1.pt'}", "iterations=0", "num_envs=4"
     run("train", f"task={GO1}", *words, f"run_dir={tmp_path / 'run'}")
     session, obs = onnxruntime.InferenceSession(next(logs.glob("*.onnx"))), torch.randn(1, 48)
