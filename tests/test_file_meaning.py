@@ -65,6 +65,13 @@ def test_a_folder_or_a_glob_is_its_clips(motions):
         reference_of(motions, step_dt=None)
 
 
+@pytest.mark.parametrize("duration", [None, "n/a", 0, float("nan")])
+def test_a_frame_duration_that_is_no_time_is_refused(duration):
+    save_clip("walk.json", 50, FrameDuration=duration)
+    with pytest.raises(ic.UsageError, match="walk.json: frame_duration"):
+        reference_of("walk.json")
+
+
 def test_clips_get_the_share_of_their_motion_weights():
     save_clip("a.txt", 50, 11, MotionWeight=3.0)
     save_clip("b.txt", 50, 101, MotionWeight=1.0)

@@ -165,3 +165,12 @@ def test_another_librarys_checkpoint_is_named_and_not_called_damaged(library, sa
     torch.save(saved, "theirs.pth")
     assert main(["train", *BASE, "init_from=theirs.pth"]) == 2
     assert f"a checkpoint of {library}" in capsys.readouterr().err
+
+
+def test_a_student_of_rsl_rl_without_a_distribution_is_refused_by_that_name():
+    from isaac_collect.rsl_rl import DistillationRunner
+
+    config = train_cfg(distil=True)
+    del config["student"]["distribution_cfg"]
+    with pytest.raises(ic.UsageError, match="student has no distribution_cfg"):
+        build(DistillationRunner, config).learn(1)

@@ -127,6 +127,7 @@ def test_a_kernel_that_gives_other_results_is_refused_at_start_up(backward, monk
             buffers[-1 if backward else -2][0, 1, 0] *= 1.05
 
     monkeypatch.setattr(fused, "_launch", faulty)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)  # Its rounding would explain so small a fault.
     env = ScriptedEnv.random(device=TRITON_DEVICE)
     with pytest.raises(ic.UsageError, match="differs from plain torch.*rnn_kernel=torch"):
         train(env, small_policy(env, "lstm"), 0, rnn_kernel="triton")

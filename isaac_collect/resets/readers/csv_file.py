@@ -26,7 +26,7 @@ _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sums?|summe|gesamt|mean|average
 
 def read_csv(path: Path, decimal: str | None, names: Names) -> Table:
     text = _text(path)
-    if is_json(text):
+    if path.suffix.lower() == ".json" or is_json(text):
         return read_frames(path, text, names)
     layout = find_layout(path, text, any(map(is_position, names or ())))
     del text

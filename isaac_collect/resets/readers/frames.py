@@ -24,5 +24,5 @@ def read_frames(path: Path, text: str, names: Names) -> Table:
         raise UsageError(f'{path} holds JSON without "Frames". Load it yourself and pass its arrays, or save as .npz.')
     rows = Table.from_columns({"frames": clip["Frames"]}, str(path))  # It names a row that is ragged, or is text.
     table = from_memory(np.asarray(rows.columns["frames",]), str(path), names, array_name="frames")
-    table.about = {ours: float(clip[theirs]) for theirs, ours in _ABOUT.items() if theirs in clip}
+    table.about = {ours: clip[theirs] for theirs, ours in _ABOUT.items() if theirs in clip}
     return table
