@@ -143,6 +143,21 @@ def draws_a_number(x, values):
     return x * next(values) + 1
 
 
+def sum_of_terms(configs, x, values):
+    return sum(config.func(x, values) for config in configs)
+
+
+def test_a_mismatch_within_a_manager_names_the_term(monkeypatch):
+    monkeypatch.setattr(trusted, "_ABOUT_TYPES", (next,))
+    configs = [SimpleNamespace(func=func) for func in (lambda x, _: x + 1, draws_a_number, lambda x, _: x - 1)]
+    names = {id(config): f"rewards/{name}" for config, name in zip(configs, ("first", "second", "third"))}
+    region = Region("rewards", region_for("emulated").backend, lambda: names)
+    values = iter([1.0, 2.0, 3.0])
+    with pytest.raises(ic.CaptureError, match="The graph of rewards/second does not match"):
+        for _ in range(3):
+            region(sum_of_terms, configs, torch.ones(2), values)
+
+
 def test_an_audit_finds_a_graph_that_computes_something_else():
     region = region_for("emulated")
     state = SimpleNamespace(a=torch.ones(3), b=torch.ones(3))

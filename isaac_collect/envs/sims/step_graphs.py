@@ -102,4 +102,6 @@ def describe(region: Region) -> str:
     text = f"a graph of {newest.kernels} ops and {len(newest.program.guards)} guards"
     if len(region.variants) > 1:
         text += f", in {len(region.variants)} variants"
+    if region.backend.compile and not newest.graph.is_compiled:
+        text += ", not compiled since it writes to memory that it also reads under another name"
     return f"{text}; {region.counts['replays']} of {region.counts['calls']} calls replayed"

@@ -108,6 +108,7 @@ class Graph:
         self._stand_ins = {storage: whole_storage(self._storages[storage]).clone() for storage in moving}
         self._launch = None
         self._probes = []
+        self._outputs = []  # They would outlive their pool, if this was its only graph.
 
     def _writes_to_an_alias(self) -> bool:
         """Inductor takes its inputs to be apart."""

@@ -23,7 +23,7 @@ def modes_of_torch() -> tuple:
         torch.is_inference_mode_enabled(),
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
-        torch.backends.cuda.matmul.allow_tf32,
+        torch.backends.cuda.matmul.fp32_precision,  # Reading allow_tf32 raises once a script has set this.
         torch._C._is_any_autocast_enabled(),
     )
 

@@ -55,7 +55,7 @@ class Region:
         self.refusal: Refusal | None = None
         self.has_little_to_gain = False
         self.counts = Counter[str]()
-        self._backend = backend
+        self.backend = backend
         self._terms = terms
         self._recordings_left: float = _MOST_RECORDINGS
         self._refusals = 0
@@ -99,7 +99,7 @@ class Region:
         return graph.is_captured
 
     def _record(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Recording:
-        return Recording(function, args, kwargs, self._backend.device, self._terms())
+        return Recording(function, args, kwargs, self.backend.device, self._terms())
 
     def _add_variant(self, recording: Recording) -> Any:
         self.counts["recordings"] += 1
@@ -111,7 +111,7 @@ class Region:
         elif len(recording.tape.kernels) < _FEWEST_KERNELS and not self.variants:
             self.has_little_to_gain = True
         else:
-            variant = Variant(recording, self._backend)
+            variant = Variant(recording, self.backend)
             if recording.proof.refusal is None:
                 self.variants = [variant, *self.variants][:_MOST_VARIANTS]
         return recording.result
