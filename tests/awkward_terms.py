@@ -8,6 +8,7 @@ import math
 import os
 import random
 import types
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -462,6 +463,18 @@ class Memo:
 @plain
 def through_a_special_method_in_c(env):
     return base(env) * float(Memo()["AWKWARD_GAIN"])
+
+
+@plain
+class through_a_weak_proxy(Term):
+    def __call__(self, env):
+        self.seen = self.seen or [weakref.proxy(self)]
+        return base(env) * self.seen[0].SCALE
+
+
+@plain
+def through_its_variables(env):
+    return base(vars()["env"]) * max([GAIN, 2.0], key=abs)
 
 
 @plain

@@ -7,6 +7,7 @@ Each object that is older than the call gets a variable, so that another object 
     if not ((x := v3.weight) is c6 or same(x, c6)): raise Changed
 """
 
+import keyword
 import operator
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -110,7 +111,7 @@ class Guards:
             self.check(f"facts({variable}) == {self.constant(self._proof.unwatched(facts, value))}", what)
 
     def attribute(self, owner: Any, name: str, value: Any) -> None:
-        is_plain = name.isidentifier()
+        is_plain = name.isidentifier() and not keyword.iskeyword(name)
         source = f"{self.name_of(owner)}.{name}" if is_plain else f"getattr({self.name_of(owner)}, {name!r})"
         self.read(source, name, value)
 

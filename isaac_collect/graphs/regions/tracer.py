@@ -1,6 +1,7 @@
 """Follows the Python of one call. Each read of something older becomes a guard, and each write is noted."""
 
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import (
@@ -8,7 +9,6 @@ from types import (
     FunctionType,
     MemberDescriptorType,
     MethodType,
-    ModuleType,
     SimpleNamespace,
 )
 from typing import Any
@@ -21,7 +21,6 @@ from isaac_collect.graphs.regions.guards import Guards, is_method
 from isaac_collect.graphs.regions.proof import Proof
 
 _MOST_ELEMENTS = 10_000
-_TAKE_CALLBACKS = (map, filter, sorted, min, max)
 
 
 def _name(value: Any) -> str:
@@ -175,8 +174,8 @@ class Tracer:
             self.guards.check(f"{name!r} not in {self.guards.name_of(owner)}.__dict__", name)
         fallback = in_classes(kind.__mro__, "__getattr__")
         if fallback is ABSENT:
-            if isinstance(owner, ModuleType) and "__getattr__" in vars(owner):
-                self.proof.refuse(f"reads `{name}`, which the module {owner.__name__} makes on demand")
+            if hasattr(owner, name):
+                self.proof.refuse(f"reads `{name}`, which a {kind.__name__} makes on demand")
             return getattr(owner, name)
         self.guards.attribute(kind, "__getattr__", fallback)
         return self.callee(fallback)(owner, name)
@@ -269,10 +268,10 @@ class Tracer:
                 raise
             return default[0]
 
-    def _vars(self, owner: Any) -> dict[str, Any]:
-        if self.guards.is_old(owner):
-            self.proof.refuse(f"reads all attributes of {_name(owner)} at once")
-        return vars(owner)
+    def _vars(self, owner: Any = ABSENT) -> dict[str, Any]:
+        if owner is ABSENT or self.guards.is_old(owner):
+            self.proof.refuse("reads all variables or attributes at once")
+        return sys._getframe(1).f_locals if owner is ABSENT else vars(owner)
 
     def _get(self, table: dict, key: Any, default: Any = None) -> Any:
         self.look_up(table, key)
@@ -280,15 +279,17 @@ class Tracer:
 
     def _call_pure(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.use([getattr(function, "__self__", None), *args, *kwargs.values()])
-        if any(function is known for known in _TAKE_CALLBACKS):
-            args = tuple(map(self._as_callback, args))
-            kwargs = {name: self._as_callback(x) for name, x in kwargs.items()}
+        if (function is map or function is filter) and args[0] is not None:
+            args = (_with_hooks(args[0]), *args[1:])
+        elif kwargs.get("key"):
+            kwargs["key"] = _with_hooks(kwargs["key"])
         elif function is iter and len(args) > 1:
             self.proof.refuse("calls iter with a sentinel")
         return function(*args, **kwargs)
 
-    def _as_callback(self, value: Any) -> Any:
-        return (lambda *args: hooks.use(hooks.callee(value)(*args))) if callable(value) else value
+
+def _with_hooks(callback: Any) -> Callable[..., Any]:
+    return lambda *args: hooks.use(hooks.callee(callback)(*args))
 
 
 def _is_an_element(owner: Any, key: Any) -> bool:
