@@ -137,7 +137,7 @@ def run_the_commands(page, simulator, folder, monkeypatch):
 LEARNING = ["update", "state_dict", "load_state_dict"]
 API = {
     "Training": {"train": [], "load_policy": [], "export": [], "evaluate": []},
-    "Envs": {"wrap": [], "launch": [], "make": [], "Task": ["reset", "step", "observe"]},
+    "Envs": {"wrap": [], "launch": [], "make": [], "graph_step": [], "Task": ["reset", "step", "observe"]},
     "Policies": {"ActorCritic": ["update_normalizer"], "unroll": []},
     "Collecting": {
         "Collector": ["collect", "fake_tensordict", "episodes", "capture", "state_dict", "load_state_dict"],

@@ -81,14 +81,21 @@ def test_the_kernels_pass_state_and_gradients_from_block_to_block(kind, monkeypa
     check_against_torch(FusedLoop(), kind, 5, 3, 7, 1, TRITON_DEVICE)
 
 
+@pytest.fixture
+def set_tf32():
+    before = torch.get_float32_matmul_precision()
+    yield lambda is_on: torch.set_float32_matmul_precision("high" if is_on else "highest")
+    torch.set_float32_matmul_precision(before)
+
+
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @not_on_the_standin("races between a kernel's threads")
 @pytest.mark.parametrize("tf32", [False, True])
 @pytest.mark.parametrize(
     "sizes", [pytest.param(s, marks=needs_cuda) for s in [(24, 1024, 256, 1), (64, 1000, 64, 1), (128, 4, 1024, 2)]]
 )
-def test_the_kernels_match_at_full_size_where_a_race_would_show(kind, tf32, sizes, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
+def test_the_kernels_match_at_full_size_where_a_race_would_show(kind, tf32, sizes, set_tf32):
+    set_tf32(tf32)
     torch.manual_seed(0)
     check_against_torch(FusedLoop(), kind, *sizes, "cuda", 5e-3 if tf32 else 2e-5)
 
@@ -118,7 +125,7 @@ def test_training_through_the_kernels_equals_training_in_plain_torch(mode, kind)
 @needs_triton
 @pytest.mark.cuda
 @pytest.mark.parametrize("backward", [False, True])
-def test_a_kernel_that_gives_other_results_is_refused_at_start_up(backward, monkeypatch):
+def test_a_kernel_that_gives_other_results_is_refused_at_start_up(backward, monkeypatch, set_tf32):
     launch = fused._launch
 
     def faulty(is_backward, buffers, *rest):
@@ -127,7 +134,7 @@ def test_a_kernel_that_gives_other_results_is_refused_at_start_up(backward, monk
             buffers[-1 if backward else -2][0, 1, 0] *= 1.05
 
     monkeypatch.setattr(fused, "_launch", faulty)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)  # Its rounding would explain so small a fault.
+    set_tf32(False)  # Its rounding would explain so small a fault.
     env = ScriptedEnv.random(device=TRITON_DEVICE)
     with pytest.raises(ic.UsageError, match="differs from plain torch.*rnn_kernel=torch"):
         train(env, small_policy(env, "lstm"), 0, rnn_kernel="triton")
