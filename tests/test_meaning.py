@@ -220,9 +220,11 @@ def test_a_factorys_env_is_seeded_and_its_wrappers_statistics_go_on(tmp_path, mo
     a, b, c = (metrics(Path(name))[0]["value_loss"] for name in "abc")
     assert a == b != c
     run("train", "resume=a", "iterations=3")
-    assert made[-1].obs_rms.count > 3 * 4 * 24
+    trained = made[-1].obs_rms.count
+    assert trained > 3 * 4 * 24
     run("play", "run=a", "num_envs=1", "episodes=1")
-    assert made[-1].obs_rms.count > 3 * 4 * 24 + 200
+    assert made[-1].num_envs == 1
+    assert made[-1].obs_rms.count == trained
 
 
 class Levels(Walk):

@@ -29,10 +29,10 @@ def with_this_folder_on_the_path(in_a_scratch_folder, monkeypatch):  # noqa: F81
 def before_iteration(monkeypatch, number, action):
     original = Trainer.run_iteration
 
-    def run_iteration(trainer, *args):
+    def run_iteration(trainer):
         if trainer.iteration + 1 == number:
             action(trainer)
-        return original(trainer, *args)
+        return original(trainer)
 
     monkeypatch.setattr(Trainer, "run_iteration", run_iteration)
 

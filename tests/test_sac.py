@@ -256,7 +256,7 @@ def test_warmup_two_ranks_play_evaluate_export_and_fine_tuning(tmp_path, monkeyp
 @pytest.mark.slow
 def test_a_run_with_a_saved_buffer_goes_on_with_more_ranks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    warm_up = "sac.save_replay_buffer=true", "sac.num_warmup_transitions=60"
+    warm_up = "sac.save_replay_buffer=true", "sac.num_warmup_transitions=36"
     run("train", *WORDS, "device=cpu", *warm_up, "iterations=4", "run_dir=a")
     done = torchrun(__file__.replace("test_sac", "two_ranks"), "words", "resume=a", "iterations=9")
     assert done.returncode == 0, done.stderr

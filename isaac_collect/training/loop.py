@@ -67,9 +67,10 @@ def _learn(trainer: Trainer, folder: RunFolder, reporter: Reporter | None, saver
     profiled = min(trainer.iteration + 2, config.iterations) if config.profile and ranks.is_main else None
     with stop_signals() as stop:
         try:
+            trainer.should_stop = stop.is_set
             while trainer.iteration < config.iterations:
                 with _profile(folder) if trainer.iteration + 1 == profiled else nullcontext():
-                    metrics = trainer.run_iteration(stop.is_set)
+                    metrics = trainer.run_iteration()
                 if metrics is None:
                     continue
                 if reporter:

@@ -77,7 +77,7 @@ def _outline(x: Tensor) -> Tensor:
 
 
 def _pieces(x: Tensor) -> tuple[Tensor, ...]:
-    return x.reshape(-1).view(torch.uint8).split(_PIECE_BYTES)
+    return x.contiguous().view(-1).view(torch.uint8).split(_PIECE_BYTES)
 
 
 @contextmanager

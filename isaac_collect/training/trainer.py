@@ -59,6 +59,7 @@ class Trainer:
             take_over(self.learners, config, base)
         if self._has_only_our_sac():  # Its rollouts are too short to pay for a check each time.
             self.collector.executor.checks_every = self.algorithm.executor.checks_every = config.log_interval
+        self.should_stop: Callable[[], bool] = lambda: False
         self.is_stopping = False
         self.iteration = self.steps = 0
         self.seconds = 0.0
@@ -94,14 +95,14 @@ class Trainer:
         self.collector.timer.switch(None)
         return stats
 
-    def run_iteration(self, should_stop: Callable[[], bool] = bool) -> dict[str, Any] | None:
+    def run_iteration(self) -> dict[str, Any] | None:
         """The metrics, if this iteration is one that logs or saves. If any rank `should_stop`, it is."""
         config, started, timer = self.config, time.perf_counter(), self.collector.timer
         batch = self.collector.collect()
         stats = self.learn_from(batch)
         self._episodes.add(self.collector)
         self.iteration += 1
-        self.is_stopping = self.ranks.any(should_stop())
+        self.is_stopping = self.ranks.any(self.should_stop())
         intervals = (config.log_interval, config.save_interval)
         is_last = self.is_stopping or self.iteration == config.iterations
         is_due = is_last or any(self.iteration % interval == 0 for interval in intervals)
