@@ -53,7 +53,7 @@ test-standin: test-standin-core test-standin-sims
 
 .PHONY: test-standin-core test-standin-sims
 test-standin-core: .venv/.dev
-	$(STANDIN) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m cuda $(if $(QUICK),tests/test_cuda.py) $(ARGS)
+	$(STANDIN) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m cuda $(if $(QUICK),tests/test_cuda.py -k "not lstm and not gru") $(ARGS)
 
 test-standin-sims: export STANDIN_GPUS=2
 test-standin-sims: .venv-isaaclab/.ready .venv-mjlab/.ready

@@ -101,7 +101,7 @@ def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -
 
 def check_no_env_is_open() -> None:
     context = getattr(sys.modules.get("isaaclab.sim.simulation_context"), "SimulationContext", None)
-    if context is not None and getattr(context, "_instance", None) is not None:
+    if context is not None and isinstance(getattr(context, "_instance", None), context):
         raise UsageError(
             "Isaac Lab allows one env in a process, and one is open. Close it first, use it for both jobs, as "
             "ic.evaluate can, or start another process."
