@@ -102,7 +102,6 @@ class Region:
         return Recording(function, args, kwargs, self.backend.device, self._terms())
 
     def _add_variant(self, recording: Recording) -> Any:
-        self.counts["recordings"] += 1
         self._recordings_left -= 1
         self._refusals = self._refusals + 1 if recording.proof.refusal else 0
         if recording.proof.refusal:
@@ -117,7 +116,6 @@ class Region:
         return recording.result
 
     def _audit(self, variant: Variant, tensors: list[Tensor], function: Any, args: tuple, kwargs: dict) -> Any:
-        self.counts["audits"] += 1
         variant.audit.try_replay(variant.graph, tensors)
         plain = self._record(function, args, kwargs)
         if mismatch := variant.audit.mismatch(variant.graph, plain):

@@ -133,7 +133,7 @@ class Tracer:
                 self.proof.refuse(f"reads `{name}` of a {kind.__name__}")
             return getattr(owner, name)
         if trusted.is_constant(owner) or (trusted.is_container(owner) and callable(declared)):
-            return self._bound(owner, name, declared)
+            return self._declared_by_a_class(declared, owner, owner, name)
         if name == "__dict__" or isinstance(in_classes(kind.__mro__, "__getattribute__"), FunctionType):
             self.proof.refuse(f"reads the attributes of a {kind.__qualname__} in a way that we cannot follow")
             return getattr(owner, name)
@@ -149,9 +149,10 @@ class Tracer:
             return self._missing(owner, name)
         return self._stored(owner, name, is_own or isinstance(declared, MemberDescriptorType))
 
-    def _bound(self, owner: Any, name: str, declared: Any) -> Any:
-        if isinstance(declared, FunctionType | property):  # of an Enum or a named tuple
-            return self._bind(declared, owner)
+    def _declared_by_a_class(self, declared: Any, instance: Any, owner: Any, name: str) -> Any:
+        """`owner` is the instance, or its `super()`."""
+        if isinstance(declared, property):
+            return self.callee(declared.fget)(instance)
         return getattr(owner, name)
 
     def _stored(self, owner: Any, name: str, is_own: bool) -> Any:
@@ -185,14 +186,8 @@ class Tracer:
         for cls in classes[classes.index(parent.__thisclass__) + 1 :]:
             self.guards.entry(vars(cls), name)
             if name in vars(cls):
-                declared = vars(cls)[name]
-                return (
-                    self._bind(declared, parent.__self__) if isinstance(declared, property) else getattr(parent, name)
-                )
+                return self._declared_by_a_class(vars(cls)[name], parent.__self__, parent, name)
         return getattr(parent, name)
-
-    def _bind(self, declared: Any, owner: Any) -> Any:
-        return self.callee(declared.fget)(owner) if isinstance(declared, property) else MethodType(declared, owner)
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         setter = in_classes(type(owner).__mro__, "__setattr__")
