@@ -24,7 +24,7 @@ def test_the_released_surface_is_a_subset_of_todays():
     ] == []
 
 
-@pytest.fixture(params=["run_format_1", "run_format_2"])
+@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("run_format_*")))
 def old_run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Path(shutil.copytree(FIXTURES / request.param, "old"))
@@ -44,7 +44,8 @@ def test_collected_data_of_format_1_opens():
 @pytest.mark.parametrize("execution", ["eager", "emulated"])
 def test_it_resumes_to_the_weights_that_its_release_reached(old_run, execution):
     """Format 1 stores Adam's moments as one vector, so this also pins the order of the parameters."""
-    run("train", f"resume={old_run}", "iterations=3", f"execution={execution}")
+    moved = [f"amp.motions={path}" for path in old_run.glob("motion.csv")]
+    run("train", f"resume={old_run}", "iterations=3", f"execution={execution}", *moved)
     assert [line["iteration"] for line in metrics(old_run)] == [1, 2, 3]
     expected = json.loads((old_run / "weights_after_iteration_3.json").read_text())
     found = ic.load_policy(old_run).state_dict()
