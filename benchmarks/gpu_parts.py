@@ -14,9 +14,8 @@ from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.workloads import WORKLOADS, DriftEnv
 from isaac_collect.cli.main import main
 from isaac_collect.graphs.executor import Executor
-from isaac_collect.policy.rnn.choice import choose_loop
-from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.policy.rnn.recurrent import Recurrent, choose_loop, unroll_together
+from isaac_collect.run.folder import RunFolder
 
 LEGGED = replace(WORKLOADS["legged-lstm"], envs=4096)
 # A workload, and its number of recurrent layers. The last has minibatches of 4 sequences, as Isaac Lab's Factory has.

@@ -7,8 +7,8 @@ import torch
 from gymnasium.spaces import Box
 
 import isaac_collect as ic
-from isaac_collect.compat.rl_games_config import convert
 from isaac_collect.envs.base import Request
+from isaac_collect.interop.rl_games import convert
 
 
 class RlGamesEnv:

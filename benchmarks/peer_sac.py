@@ -8,8 +8,8 @@ from rsl_rl.runners import OffPolicyRunner
 from tensordict import TensorDict
 
 import isaac_collect as ic
-from isaac_collect.envs.action_bounds import find_action_range
 from isaac_collect.envs.base import Request
+from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.tensors import nest
 
 

@@ -13,7 +13,7 @@ from benchmarks.learning import scored
 from benchmarks.measure import DEVICE, hardware, interleaved, spread, table, use_tf32
 from benchmarks.peer_rl_games import RlGamesEnv, build_agent, our_trainer
 from isaac_collect.envs.base import Request
-from isaac_collect.envs.sims.isaac_versions import load_configs
+from isaac_collect.sims.isaac_versions import load_configs
 
 TASK, ITERATIONS = "Isaac-Cartpole", 150
 

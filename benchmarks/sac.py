@@ -17,7 +17,7 @@ from benchmarks.measure import DEVICE, ON_GPU, hardware, interleaved, spread, ta
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_sac import OurSac, RslSac
 from benchmarks.workloads import WORKLOADS, DriftEnv
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 SIZES = {"The recipe": ((128, 128), 2048), "For a CPU": ((32,), 256)}  # the actor's blocks, and the batch
 SMALL = {"steps": 8, "hidden_dims": (32,), "batch_size": 256, "replay_buffer_capacity": 400_000}

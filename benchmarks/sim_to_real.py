@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 import isaac_collect as ic
 from benchmarks.measure import table
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 
 class Hairpin(ic.Task):

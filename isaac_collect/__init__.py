@@ -10,24 +10,24 @@ if TYPE_CHECKING:
     from isaac_collect.algorithms.rnd import RND
     from isaac_collect.algorithms.sac import SAC
     from isaac_collect.batch import to_torchrl
-    from isaac_collect.cli.launcher import train
+    from isaac_collect.cli.main import train
     from isaac_collect.collect.collector import Collector
     from isaac_collect.collect.evaluate import evaluate
-    from isaac_collect.envs.sims.motion import apply_motion_frame
-    from isaac_collect.envs.sims.step_graphs import graph_step
     from isaac_collect.envs.task import Task
     from isaac_collect.envs.wrap import make, wrap
     from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
     from isaac_collect.learn.gae import shifted_gae
     from isaac_collect.learn.learner import Learner
     from isaac_collect.policy.actor_critic import ActorCritic
-    from isaac_collect.policy.export import export
     from isaac_collect.policy.unroll import unroll
     from isaac_collect.resets.dataset import ResetDataset
-    from isaac_collect.tasks.registry import launch
-    from isaac_collect.training.run_folder import load_policy
-    from isaac_collect.version import __version__
+    from isaac_collect.run.export import export
+    from isaac_collect.run.folder import load_policy
+    from isaac_collect.run.tasks import launch
+    from isaac_collect.sims.scene_state import apply_motion_frame
+    from isaac_collect.sims.step_graphs import graph_step
 
+__version__ = "0.1.0"
 __all__ = [
     "AMP",
     "PPO",
@@ -63,11 +63,11 @@ _HOMES = {
     "RND": "algorithms.rnd",
     "SAC": "algorithms.sac",
     "to_torchrl": "batch",
-    "train": "cli.launcher",
+    "train": "cli.main",
     "Collector": "collect.collector",
     "evaluate": "collect.evaluate",
-    "apply_motion_frame": "envs.sims.motion",
-    "graph_step": "envs.sims.step_graphs",
+    "apply_motion_frame": "sims.scene_state",
+    "graph_step": "sims.step_graphs",
     "Task": "envs.task",
     "make": "envs.wrap",
     "wrap": "envs.wrap",
@@ -77,12 +77,11 @@ _HOMES = {
     "shifted_gae": "learn.gae",
     "Learner": "learn.learner",
     "ActorCritic": "policy.actor_critic",
-    "export": "policy.export",
+    "export": "run.export",
     "unroll": "policy.unroll",
     "ResetDataset": "resets.dataset",
-    "launch": "tasks.registry",
-    "load_policy": "training.run_folder",
-    "__version__": "version",
+    "launch": "run.tasks",
+    "load_policy": "run.folder",
 }
 
 

@@ -106,7 +106,7 @@ def env_behind(fake: TensorDict) -> Any:
 def have_checked(fake: TensorDict, groups: Iterable[Key]) -> None:
     """Tell the collector of groups that a learner reads, so that it treats their NaN as it does the policy's."""
     if (collector := _collectors.get(fake["steps", "valid"])) is not None:
-        collector.health.also_check(groups)
+        collector.guard.also_check(groups)
 
 
 def check_batch(batch: Any) -> None:

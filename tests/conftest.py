@@ -14,6 +14,6 @@ torch.set_num_threads(1)
 def few_interpreted_kernels(request, monkeypatch):
     """The stand-in interprets our Triton kernels, which takes a minute for a test. Two files are enough for those."""
     if "STANDIN_BUILD" in os.environ and request.path.stem not in ("test_scan", "test_cuda"):
-        from isaac_collect.policy.rnn.stepwise import StepwiseLoop
+        from isaac_collect.policy.rnn.scan import StepwiseLoop
 
         monkeypatch.setattr("isaac_collect.learn.learner.choose_loop", lambda *_: StepwiseLoop())

@@ -8,7 +8,7 @@ import rsl_rl.runners
 import torch
 from tensordict import TensorDict
 
-from isaac_collect.compat.rsl_rl_export import installed_version
+from isaac_collect.interop.rsl_rl_checkpoint import installed_version
 
 MAJOR = installed_version()[0]
 STOCK_LEARN = {

@@ -13,8 +13,8 @@ from support import GRAPH_MODES, MODES, Meter, ScriptedEnv, Walk, assert_same, d
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.compat.skrl_config import convert
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.interop.skrl import convert
+from isaac_collect.run.folder import RunFolder
 
 SMALL = {"hidden_dims": [6], "replay_buffer_capacity": 50, "num_learning_epochs": 2}
 WORDS = [

@@ -10,8 +10,8 @@ from test_launcher import in_a_scratch_folder  # noqa: F401
 
 import isaac_collect as ic
 from isaac_collect.envs.builtin import Cartpole
-from isaac_collect.learn.spikes import is_sound
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.guards import is_sound
+from isaac_collect.run.folder import RunFolder
 
 SMALL = ["num_steps_per_env=6", "policy.hidden_dims=[8]", "iterations=3"]
 SAC = ["algorithm=sac", "sac.batch_size=16", "sac.num_warmup_transitions=48", "sac.replay_buffer_capacity=999"]

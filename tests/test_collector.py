@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import KINDS, MODES, ScriptedEnv, SlowNetwork, Walk, assert_same, device_of, slow_gae, small_policy, starts
 
 import isaac_collect as ic
-from isaac_collect.envs.log import EnvLog
+from isaac_collect.envs.base import EnvLog
 
 T = 11  # more than one block of the scan
 
@@ -108,7 +108,7 @@ def test_early_gives_the_exact_advantages_of_episodes_that_are_one_step_shorter(
     expected = shorter_episodes(env, policy, batch["steps"], batch["last_obs"], 0.9, 0.8)
     torch.testing.assert_close(ic.shifted_gae(batch, 0.9, 0.8)[0].cpu(), expected, atol=1e-5, rtol=0)
     assert collector._slots is None and not collector._request.final_keys
-    assert collector.health.dropped_steps == 0 and not caplog.text  # A step that is left out is no broken one.
+    assert collector.guard.dropped_steps == 0 and not caplog.text  # A step that is left out is no broken one.
     assert len(collector.episodes()) == (env.flags[0] | env.flags[1])[: 2 * T].sum()
 
 

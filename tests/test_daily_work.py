@@ -16,7 +16,7 @@ from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 
 def files_of(folder):

@@ -7,7 +7,7 @@ from support import MODES, Meter, device_of, small_policy
 from tensordict import TensorDict
 
 import isaac_collect as ic
-from isaac_collect.collect.end_reward import EndRewardWatch
+from isaac_collect.collect.final_obs import EndRewardWatch
 
 BEST = torch.tensor([1.0, -1.0, 0.0])
 

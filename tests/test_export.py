@@ -11,7 +11,7 @@ from test_graphs import Custom
 from test_meaning import vector as vector_env
 
 import isaac_collect as ic
-from isaac_collect.policy.export import export_policy
+from isaac_collect.run.export import export_policy
 
 
 @pytest.mark.parametrize(("rnn", "names"), [(None, ""), ("gru", "h"), ("lstm", "hc")])

@@ -14,8 +14,8 @@ from test_launcher import in_a_scratch_folder  # noqa: F401
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.training.config import TrainConfig
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.folder import RunFolder
 
 SMALL = ["num_envs=8", "iterations=1"]
 BASE = ["task=cartpole", "policy.hidden_dims=[8]", "num_steps_per_env=5", *SMALL]

@@ -65,7 +65,7 @@ def test_every_autoreset_mode_gives_the_advantages_of_the_real_episodes(mode, rn
         lengths = torch.tensor([1, 2, 3, 7])[records["env"]]
         assert torch.equal(records["episode_length"], lengths)
         assert torch.equal(records["episode_return"], lengths * (lengths + 1) / 2)
-    assert collector.health.dropped_steps == 0
+    assert collector.guard.dropped_steps == 0
 
 
 @pytest.mark.parametrize("autoreset", list(AutoresetMode))

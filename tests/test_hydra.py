@@ -12,7 +12,7 @@ from sim_support import metrics, run
 from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
 
 from isaac_collect.cli.main import main
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 FILES = {
     "mine.yaml": "defaults: [train, {ppo: gentle}, _self_]\nwidth: 12\nseed: 4\npolicy: {hidden_dims: ['${width}', 3]}",

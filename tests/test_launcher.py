@@ -17,8 +17,8 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from isaac_collect.cli.main import COMMANDS, main
-from isaac_collect.training.run_folder import RunFolder
-from isaac_collect.training.trainer import Trainer
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 TINY = (

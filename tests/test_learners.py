@@ -16,8 +16,8 @@ from torch import nn
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.policy.distributions import Gaussian
-from isaac_collect.policy.unroll import Follower
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.policy.unroll import RecurrentReplayer
+from isaac_collect.run.folder import RunFolder
 
 SMALL = [word for word in TINY if not word.startswith("ppo.")]
 
@@ -183,15 +183,15 @@ def test_extra_outputs_and_memory_reach_the_loss(mode, actor):
 
 
 @pytest.mark.parametrize("rnn", KINDS)
-def test_a_follower_equals_a_slow_run_over_whole_episodes(rnn):
+def test_a_replayer_equals_a_slow_run_over_whole_episodes(rnn):
     env = ScriptedEnv.random()
     collector, other = ic.Collector(env, small_policy(env), 5), small_policy(env, rnn, seed=3, rnn_num_layers=2).actor
-    follower, slow, states = Follower(other, 6), SlowNetwork(other, "policy"), [None] * 6
+    replayer, slow, states = RecurrentReplayer(other, 6), SlowNetwork(other, "policy"), [None] * 6
     for _ in range(3):
-        steps, saved = collector.collect()["steps"], follower.state_dict()
-        follower = Follower(other, 6)
-        follower.load_state_dict(saved)
-        outputs = follower(steps["obs"], steps["is_init"])
+        steps, saved = collector.collect()["steps"], replayer.state_dict()
+        replayer = RecurrentReplayer(other, 6)
+        replayer.load_state_dict(saved)
+        outputs = replayer(steps["obs"], steps["is_init"])
         for n, t in torch.ones(6, 5).nonzero().tolist():
             expected, states[n] = slow(steps["obs"][:, t], n, None if steps["is_init"][n, t] else states[n])
             torch.testing.assert_close(outputs[n, t], expected.float())

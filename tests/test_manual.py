@@ -12,8 +12,8 @@ from surface import config_keys
 
 import isaac_collect as ic
 from isaac_collect.algorithms.amp import AMPConfig
+from isaac_collect.run.config import TrainConfig
 from isaac_collect.tensors import dotted, flatten
-from isaac_collect.training.config import TrainConfig
 
 WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "walkthrough.md"]  # That needs mjlab.
 

@@ -74,7 +74,7 @@ def test_cartpole_is_solved_with_nan_in_one_env_in_a_hundred():
     lost = 0
     for _ in range(60):
         ppo.update(collector.collect())
-        lost += collector.health.dropped_steps
+        lost += collector.guard.dropped_steps
     task.observe = observe
     records = ic.evaluate(task, policy, {"state": 0.1 * torch.rand(200, 4, generator=generator) - 0.05})
     assert records["episode_return"].mean() > 190 and lost > 60 * 48

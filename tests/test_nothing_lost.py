@@ -15,7 +15,7 @@ from test_run_safety import before_iteration, saved
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 
 @contextmanager

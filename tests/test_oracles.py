@@ -12,7 +12,7 @@ from two_ranks import one_update
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
-from isaac_collect.compat.rsl_rl_checkpoint import RslRlCheckpoint
+from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
 
 UNUSUAL = {
     "clip_param": 0.03,

@@ -11,8 +11,8 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
-from isaac_collect.algorithms.ppo import PPOConfig
-from isaac_collect.compat.agent_config import convert
+from isaac_collect.algorithms.ppo_config import PPOConfig
+from isaac_collect.interop.rsl_rl_config import convert
 
 
 def scripted(num_envs, device):

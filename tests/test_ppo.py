@@ -70,9 +70,7 @@ def slow_update(policy, batch, optimizer, epochs):
     ],
 )
 def test_an_update_matches_a_textbook_ppo(mode, rnn, space, optimizer, options, monkeypatch):
-    monkeypatch.setattr(
-        "isaac_collect.policy.rnn.stepwise.rows_per_pass", lambda *_: 1
-    )  # so that the scan has two blocks
+    monkeypatch.setattr("isaac_collect.policy.rnn.scan.rows_per_pass", lambda *_: 1)  # so that the scan has two blocks
     env = ScriptedEnv.random(action_space=space, device=device_of(mode))
     policy = small_policy(env, rnn, **options)
     collector = ic.Collector(env, policy, 11, execution=mode)

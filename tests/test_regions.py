@@ -12,8 +12,8 @@ from support import GRAPH_MODES, Meter, assert_same, device_of
 
 import isaac_collect as ic
 from isaac_collect.graphs.cuda import CudaCapturer
-from isaac_collect.graphs.regions import trusted
-from isaac_collect.graphs.regions.region import Backend, Region
+from isaac_collect.graphs.step import trusted
+from isaac_collect.graphs.step.region import Backend, Region
 
 
 def region_for(mode, compile=False):

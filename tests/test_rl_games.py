@@ -22,7 +22,7 @@ from support import (
 import isaac_collect as ic
 from benchmarks.peer_rl_games import our_trainer
 from isaac_collect.cli.main import main
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 VARIANTS = {
     "factory": {},

@@ -12,11 +12,11 @@ from test_peers import to_old_layout
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
-from isaac_collect.cli.layers import Given
 from isaac_collect.cli.main import main
+from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import for_new_run
-from isaac_collect.compat.agent_config import check_runner, convert
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.interop.rsl_rl_config import check_runner, convert
+from isaac_collect.run.folder import RunFolder
 
 WORDS = "task=test_peers:scripted", "policy.obs_groups.critic=[policy]", "num_envs=8", "init_from=m.pt", "run_dir=a"
 
@@ -102,7 +102,9 @@ def test_the_optimizer_goes_on_where_it_was(saved, theirs):
 
 def test_without_a_saved_rate_the_schedule_starts_low_and_an_override_wins(saved):
     torch.save(to_old_layout(saved), "m.pt")
-    rates = [for_new_run(Given.read([*WORDS, *own])).ppo["learning_rate"] for own in ([], ["ppo.learning_rate=0.2"])]
+    rates = [
+        for_new_run(Overrides.read([*WORDS, *own])).ppo["learning_rate"] for own in ([], ["ppo.learning_rate=0.2"])
+    ]
     assert rates == [1e-5, 0.2]
 
 
@@ -165,6 +167,6 @@ def test_files_and_cnn_settings_add_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.yaml").write_text("seed: 3\nnum_envs: 5\npolicy: {actor: {cnn: {stride: 3, activation: relu}}}")
     Path("b.yaml").write_text("seed: 4\npolicy: {cnn: {kernel_size: 2}}")
-    config = for_new_run(Given.read(["config=a.yaml", "config=b.yaml", "policy.cnn.activation=tanh"]))
+    config = for_new_run(Overrides.read(["config=a.yaml", "config=b.yaml", "policy.cnn.activation=tanh"]))
     assert (config.seed, config.num_envs) == (4, 5)
     assert config.policy["actor"]["cnn"] == {"stride": 3, "kernel_size": 2, "activation": "tanh"}

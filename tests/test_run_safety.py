@@ -17,8 +17,8 @@ from test_launcher import TINY, in_a_scratch_folder, start, wait_for  # noqa: F4
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.training.run_folder import RunFolder
-from isaac_collect.training.trainer import Trainer
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +94,7 @@ def test_a_full_disk_is_named_and_loses_no_checkpoint(file, monkeypatch, capsys)
         Path("a", file).unlink(missing_ok=True)
         Path("a", file).symlink_to("/dev/full")
 
-    monkeypatch.setattr("isaac_collect.training.reporter.save_curves", lambda folder: None)  # It would read forever.
+    monkeypatch.setattr("isaac_collect.run.reporter.save_curves", lambda folder: None)  # It would read forever.
     before_iteration(monkeypatch, 3, fill)
     assert main(["train", *TINY, "iterations=4", "save_interval=2", "run_dir=a"]) == 1
     assert os.strerror(errno.ENOSPC) in capsys.readouterr().err and ic.load_policy("a", 2).version == 2

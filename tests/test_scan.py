@@ -14,7 +14,7 @@ import isaac_collect as ic
 from isaac_collect.policy.rnn import fused, scan
 from isaac_collect.policy.rnn.fused import FusedLoop
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
-from isaac_collect.policy.rnn.stepwise import StepwiseLoop
+from isaac_collect.policy.rnn.scan import StepwiseLoop
 
 ON_GPU = torch.cuda.is_available()
 TRITON_DEVICE = "cuda" if ON_GPU else "cpu"
@@ -55,9 +55,7 @@ def check_against_torch(loop, kind, steps, envs, hidden, depth, device, toleranc
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("seed", range(4))
 def test_the_scan_and_its_gradients_match_torchs_layers(kind, form, seed, monkeypatch):
-    monkeypatch.setattr(
-        "isaac_collect.policy.rnn.stepwise.rows_per_pass", lambda *_: 1 if form == "short blocks" else 4096
-    )
+    monkeypatch.setattr("isaac_collect.policy.rnn.scan.rows_per_pass", lambda *_: 1 if form == "short blocks" else 4096)
     torch.manual_seed(seed)
     loop, device, longest = (FusedLoop(), TRITON_DEVICE, 9) if form == "triton" else (StepwiseLoop(), "cpu", 30)
     check_against_torch(loop, kind, *(int(torch.randint(1, high, ())) for high in (longest, 6, 9, 4)), device)

@@ -21,8 +21,8 @@ from support import (
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.policy.beta import Beta
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.policy.bounded import Beta
+from isaac_collect.run.folder import RunFolder
 
 SIGNS = (-1.0, 0.5)  # The second copy is no true mirror, so that mixing up the copies shows.
 

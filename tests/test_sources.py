@@ -10,7 +10,7 @@ from support import assert_same, small_policy
 from tensordict import TensorDict
 
 import isaac_collect as ic
-from isaac_collect.envs.sims.scene_state import reorder_quaternions
+from isaac_collect.resets.table import reorder_quaternions
 
 STATE = np.array([[0.5, -1.25], [2.0, 0.125], [1e-3, 4.0]])
 NAMES = ["a", "b, c", "é"]

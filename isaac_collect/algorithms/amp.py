@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from isaac_collect.batch import env_behind, have_checked
 from isaac_collect.devices import mix_seed, seeded
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
-from isaac_collect.learn.gradient_step import Statistics
+from isaac_collect.guards import is_sound
 from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.settings import LearnerConfig
-from isaac_collect.learn.spikes import is_sound
-from isaac_collect.policy.layers import ACTIVATIONS, mlp
-from isaac_collect.policy.normalizer import Normalizer
+from isaac_collect.learn.update import Statistics
+from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
 from isaac_collect.resets import motions
+from isaac_collect.settings import LearnerConfig
 from isaac_collect.tensors import masked_mean, select
 
 _MOST_REWARD = -math.log(1e-4)

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from isaac_collect.batch import env_behind, have_checked
 from isaac_collect.errors import UsageError, check_choice, check_count
-from isaac_collect.learn.gradient_step import Loss, Statistics
+from isaac_collect.guards import is_sound
 from isaac_collect.learn.learner import Learner
-from isaac_collect.learn.settings import LearnerConfig
-from isaac_collect.learn.spikes import is_sound
+from isaac_collect.learn.update import Loss, Statistics
+from isaac_collect.policy.actor_critic import is_policy, must_be_finite
 from isaac_collect.policy.distributions import action_std_of
-from isaac_collect.policy.protocol import is_policy, must_be_finite
-from isaac_collect.policy.unroll import Follower, passes_over_envs
+from isaac_collect.policy.unroll import RecurrentReplayer, passes_over_envs
+from isaac_collect.settings import LearnerConfig
 from isaac_collect.tensors import Key, below, copy_into, dotted, flatten, select, snapshot
 
 _LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
@@ -85,7 +85,7 @@ class Distillation(Learner):
         self._labels = policy.spec.action.zeros(num_envs, num_steps, device=device)
         self._weights = torch.zeros(num_envs, num_steps, device=device)
         super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **hyperparameters)
-        self._teacher = Follower(teacher.actor.to(device).eval(), num_envs)
+        self._teacher = RecurrentReplayer(teacher.actor.to(device).eval(), num_envs)
         of_the_teacher = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
         self._checked = list(dict.fromkeys([*must_be_finite([student]), *of_the_teacher]))
         have_checked(fake_batch, self._checked)

@@ -8,18 +8,16 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.algorithms.critic import SeparateCritic, ValueLearner
-from isaac_collect.algorithms.extra_loss import ExtraLoss, extra_terms
 from isaac_collect.algorithms.ppo_config import PPOConfig
-from isaac_collect.algorithms.symmetry import Copies, Symmetry
+from isaac_collect.algorithms.ppo_options import ExtraLoss, SeparateCritic, ValueLearner, extra_terms
+from isaac_collect.algorithms.symmetry import MirroredBatch, Symmetry
 from isaac_collect.errors import UsageError, check_number
-from isaac_collect.graphs.compiler import compiled
-from isaac_collect.graphs.executor import Executor
+from isaac_collect.graphs.executor import Executor, compiled
+from isaac_collect.guards import is_sound, without_spikes
 from isaac_collect.learn.gae import explained_variance, shifted_gae
-from isaac_collect.learn.gradient_step import Statistics
 from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.schedules import RlGamesSchedule, RslRlSchedule, Schedule
-from isaac_collect.learn.spikes import is_sound, without_spikes
+from isaac_collect.learn.schedules import RlGamesSchedule, RslRlSchedule
+from isaac_collect.learn.update import Schedule, Statistics
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.network import Network
 from isaac_collect.tensors import at_least
@@ -123,7 +121,7 @@ class PPO(ValueLearner):
         return loss + terms["extra_loss"], statistics | terms
 
     def _objective(
-        self, minibatch: Minibatch, outputs: dict[str, Tensor], copies: Copies | None
+        self, minibatch: Minibatch, outputs: dict[str, Tensor], copies: MirroredBatch | None
     ) -> tuple[Tensor, Statistics]:
         config, distribution, params = self.config, self.policy.actor.distribution, outputs["actor"]
         terms, ratio = self._errors(minibatch, minibatch.action, outputs)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
-from isaac_collect.learn.settings import LearnerConfig
+from isaac_collect.settings import LearnerConfig
 
 _FOLLOW_THE_KL = ("adaptive", "rl_games_legacy", "rl_games_standard")
 

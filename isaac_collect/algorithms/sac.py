@@ -13,19 +13,30 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.algorithms.sac_config import SACConfig, check_policy
+from isaac_collect.algorithms.sac_parts import (
+    CategoricalValue,
+    QNetwork,
+    ReplayBatch,
+    RewardScale,
+    ScalarValue,
+    output_for,
+)
 from isaac_collect.batch import check_batch, env_behind, have_checked
-from isaac_collect.devices import joined_ranks, load_generator, make_generator, mix_seed, seeded, share_rank_zeros
-from isaac_collect.errors import UsageError, check_state, explaining_memory
-from isaac_collect.graphs.compiler import compiled
-from isaac_collect.graphs.executor import Executor
-from isaac_collect.learn.alarms import Alarms
-from isaac_collect.learn.gradient_step import GradientStep, Statistics
-from isaac_collect.learn.optimizer import FlatOptimizer
+from isaac_collect.devices import (
+    explaining_memory,
+    joined_ranks,
+    load_generator,
+    make_generator,
+    mix_seed,
+    seeded,
+    share_rank_zeros,
+)
+from isaac_collect.errors import UsageError, check_state
+from isaac_collect.graphs.executor import Executor, compiled
+from isaac_collect.guards import DivergenceWarnings
 from isaac_collect.learn.replay import ReplayBuffer
-from isaac_collect.learn.reward_scale import RewardScale
-from isaac_collect.learn.samples import Samples
-from isaac_collect.policy.q_network import CategoricalValue, QNetwork, ScalarValue, output_for
-from isaac_collect.policy.residual import project_weights
+from isaac_collect.learn.update import FlatOptimizer, GradientStep, Statistics
+from isaac_collect.policy.layers import project_weights
 from isaac_collect.tensors import flatten, load_if_it_fits, snapshot
 
 log = logging.getLogger("isaac_collect")
@@ -40,7 +51,7 @@ class _Model(nn.Module):
         own = getattr(policy.actor, "config", policy.network_config)
         self.value: Any = CategoricalValue(config.num_bins, config.value_range) if is_categorical else ScalarValue()
         own = replace(own, hidden_dims=config.critic_hidden_dims or [2 * width for width in own.hidden_dims])
-        shapes = policy.reading_of("critic"), own, policy.actor.distribution.actions, self.value.width
+        shapes = policy.input_spec_of("critic"), own, policy.actor.distribution.actions, self.value.width
         self.critics: Any = nn.ModuleList(QNetwork(*shapes) for _ in range(config.num_critics))
         self.targets: Any = copy.deepcopy(self.critics).requires_grad_(False)
         for network in (*self.critics, *self.targets):
@@ -58,7 +69,7 @@ class SAC:
     _not_captured = (
         "executor",
         "replay",
-        "_alarms",
+        "_warnings",
         "_env_steps",
         "_updates",
         "_explores_first",
@@ -104,14 +115,14 @@ class SAC:
         self.replay = ReplayBuffer(
             config.replay_buffer_capacity, num_envs, fields, distribution.actions, time_limit, device
         )
-        self._samples = Samples(config.batch_size, fields, distribution, symmetry_cfg, env)
+        self._samples = ReplayBatch(config.batch_size, fields, distribution, symmetry_cfg, env)
         self._discounts = config.gamma ** torch.arange(config.num_return_steps + 1.0, device=device)
         self._running_return, self._entropy = torch.zeros(num_envs, device=device), torch.zeros((), device=device)
         self._entropy_target = config.entropy_target(distribution.range_scale)
         self._num_updates = config.num_updates or 2 * num_steps
         self._steps = self._gradient_steps(compile)
         self._actor_loss, self._critic_loss = compiled(self.actor_loss, compile), compiled(self.critic_loss, compile)
-        self._alarms = Alarms([policy.actor, model.critics[0]])
+        self._warnings = DivergenceWarnings([policy.actor, model.critics[0]])
         self._env_steps, self._updates, self._explores_first = 0, 0, True
         self._has_begun = False
         self._choose_exploration()
@@ -187,7 +198,7 @@ class SAC:
         actor, critics, alpha = (step.means() for step in self._steps.values())
         skipped = actor["skipped_updates"] + critics["skipped_updates"] + alpha["skipped_updates"]
         statistics = actor | alpha | critics | {"alpha": self._alpha(), "skipped_updates": skipped}
-        return self._alarms.read(statistics, self._steps["critics"].optimizer.learning_rate)
+        return self._warnings.read(statistics, self._steps["critics"].optimizer.learning_rate)
 
     def _is_warm(self) -> bool:
         """On every rank. After a resume on more ranks, only some of them have a buffer."""

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from gymnasium.spaces import Box
 
-from isaac_collect.envs.action_bounds import clipped_to
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
-from isaac_collect.learn.optimizer import OPTIMIZERS
-from isaac_collect.learn.settings import Settings
-from isaac_collect.policy.squashed import SquashedGaussian
+from isaac_collect.learn.update import OPTIMIZERS
+from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
+from isaac_collect.settings import Settings
 
 POLICY = {"hidden_dims": [128, 128], "residual": True, "distribution": "squashed", "critic": False}
 _COUNTS = (

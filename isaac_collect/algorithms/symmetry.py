@@ -1,6 +1,8 @@
-"""Symmetry for PPO: learning from mirrored copies of each sample, and a loss for acting alike on them."""
+"""Symmetry: a user's mirror function, the loss for acting alike on mirrored inputs, and PPO's use of both."""
 
+import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,15 +10,152 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.batch import env_behind
+from isaac_collect.devices import forked_rng, make_generator
+from isaac_collect.envs.base import Env
+from isaac_collect.errors import UsageError, check_flag, check_number
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
-from isaac_collect.learn.mirror import Mirror, MirrorLoss, SymmetryConfig
+from isaac_collect.objects import import_callable, qualified
+from isaac_collect.policy.actor_critic import ROLES, inputs_of
 from isaac_collect.policy.network import Network
-from isaac_collect.policy.protocol import ROLES, inputs_of
-from isaac_collect.policy.unroll import Follower, Unroller
-from isaac_collect.tensors import Leaves, below, copy_into, flatten, snapshot
+from isaac_collect.policy.unroll import RecurrentReplayer, Unroller
+from isaac_collect.settings import Settings
+from isaac_collect.tensors import Key, Leaves, below, copy_into, dotted, flatten, nest, snapshot
+
+_TRIAL_ROWS = 5
 
 
-class Copies(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class SymmetryConfig(Settings):
+    """rsl_rl's names and defaults. With neither flag, the mirror error is only logged."""
+
+    data_augmentation_func: Any
+    use_data_augmentation: bool = False
+    use_mirror_loss: bool = False
+    mirror_loss_coeff: float = 0.0
+    env: Any = None  # what the function gets. By default that of the fake batch.
+
+    def __post_init__(self) -> None:
+        check_flag("use_data_augmentation", self.use_data_augmentation)
+        check_flag("use_mirror_loss", self.use_mirror_loss)
+        check_number("mirror_loss_coeff", self.mirror_loss_coeff)
+
+
+class _AsAVecEnv:
+    """What such a function expects of rsl_rl's wrapper."""
+
+    def __init__(self, env: Env) -> None:
+        self.unwrapped, self.num_actions = env.unwrapped, torch.Size(env.spec.action.shape).numel()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("unwrapped"), name)
+
+
+def find_mirror_function(given: Any) -> Any:
+    function = import_callable("data_augmentation_func", qualified(given)) if isinstance(given, str) else given
+    try:
+        inspect.signature(function).bind(env=None, obs=None, actions=None)
+    except TypeError as error:
+        raise UsageError(f"data_augmentation_func must take the keywords env, obs and actions: {error}.") from error
+    return function
+
+
+class Mirror:
+    """Tries the function on made-up rows first. `steps` gives their shapes, and `keys` the groups that are needed."""
+
+    def __init__(self, function: Any, env: Any, steps: TensorDict, keys: list[Key]) -> None:
+        self._function, self._keys = find_mirror_function(function), keys
+        self._env = _AsAVecEnv(env) if isinstance(env, Env) else env
+        generator = make_generator("mirror", 0, steps["action"].device)
+
+        def made_up(like: Tensor) -> Tensor:
+            x = like.new_zeros(_TRIAL_ROWS, *like.shape[2:])
+            return x.normal_(generator=generator) if x.is_floating_point() else x
+
+        obs, self._actions = {key: made_up(x) for key, x in flatten(steps["obs"]).items()}, made_up(steps["action"])
+        with forked_rng(self._actions.device):
+            self.copies = self._try(obs, self._actions)
+
+    def _refusal(self, problem: str) -> UsageError:
+        return UsageError(
+            f"The mirror function {getattr(self._function, '__name__', self._function)} {problem}. It must return "
+            "(obs, actions), each with the rows that it was given and then one or more mirrored copies of them."
+        )
+
+    def _call(self, obs: Leaves | None, actions: Tensor) -> tuple[Leaves, Any]:
+        groups = None if obs is None else TensorDict(nest(obs), [len(actions)], actions.device)
+        result = self._function(env=self._env, obs=groups, actions=actions)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise self._refusal(f"returns a {type(result).__name__}")
+        return flatten(result[0]) if hasattr(result[0], "items") else {}, result[1]
+
+    def _try(self, obs: Leaves, actions: Tensor) -> int:
+        lent, lent_actions = {key: x.clone() for key, x in obs.items()}, actions.clone()
+        try:
+            all_obs, all_actions = self._call(lent, lent_actions)
+        except UsageError:
+            raise
+        except Exception as error:
+            error.add_note("This is from a trial of the mirror function on made-up rows, before training.")
+            raise
+        parts = {f"the group {dotted(key)!r}": (obs[key], lent[key], all_obs.get(key)) for key in self._keys}
+        parts["the actions"] = actions, lent_actions, all_actions
+        count = max(2, len(all_actions) // _TRIAL_ROWS) if isinstance(all_actions, Tensor) else 2
+        for what, (given, afterwards, returned) in parts.items():
+            if not isinstance(returned, Tensor) or returned.shape != (count * _TRIAL_ROWS, *given.shape[1:]):
+                found = list(returned.shape) if isinstance(returned, Tensor) else None
+                raise self._refusal(f"turns {what} of shape {list(given.shape)} into {found}")
+            if not torch.equal(given, afterwards):
+                raise self._refusal(f"changes {what} in place")
+            if not torch.allclose(returned[:_TRIAL_ROWS].float(), given.float(), atol=1e-6):
+                raise self._refusal(f"does not return the originals of {what} first")
+        return count - 1
+
+    def __call__(self, steps: TensorDict) -> tuple[Leaves, Tensor]:
+        """The mirrored observations and actions of a rollout, each [copies, N, T, ...]."""
+        rows = {key: x.flatten(0, 1) for key, x in flatten(steps["obs"]).items()}
+        obs, actions = self._call(rows, steps["action"].flatten(0, 1))
+        shape = (1 + self.copies, *steps.shape)
+        return {key: obs[key].unflatten(0, shape)[1:] for key in self._keys}, actions.unflatten(0, shape)[1:]
+
+    def as_affine_map(self) -> tuple[Tensor, Tensor] | None:
+        """A matrix [copies, A, A] and an offset that mirror flat actions as the function does, for use in a graph."""
+        trial, size = self._actions.flatten(1) if self._actions.dim() > 1 else self._actions, self._actions[0].numel()
+        if not self._actions.is_floating_point():
+            return None
+        probes = torch.cat([trial[:1] * 0, torch.eye(size, device=trial.device), 3 * trial])
+        mirrored = self._call(None, probes.view(-1, *self._actions.shape[1:]).clone())[1]
+        if not isinstance(mirrored, Tensor) or mirrored.numel() != (1 + self.copies) * probes.numel():
+            raise self._refusal("does not mirror the actions alone when obs is None")
+        offset, of_units, expected = mirrored.reshape(-1, *probes.shape)[1:].split([1, size, _TRIAL_ROWS], 1)
+        matrix = of_units - offset
+        found = (3 * trial.double() @ matrix.double()).float() + offset
+        return (matrix, offset.clone()) if torch.allclose(found, expected, atol=1e-4) else None
+
+
+class MirrorLoss:
+    """How far the actions on mirrored observations are from the mirrored actions. Unless it is used, it is logged."""
+
+    def __init__(self, config: SymmetryConfig, mirror: Mirror) -> None:
+        self._coefficient = config.mirror_loss_coeff if config.use_mirror_loss else 0.0
+        self._on_actions = mirror.as_affine_map()
+        if self._on_actions is None and (config.use_mirror_loss or not config.use_data_augmentation):
+            raise UsageError(
+                "The mirror loss needs continuous actions that the function mirrors linearly, such as by swapping "
+                "joints and signs. Set use_data_augmentation=true and use_mirror_loss=false."
+            )
+
+    def __call__(self, actions: Tensor, of_copies: Tensor, weight: Tensor) -> tuple[Tensor | float, dict[str, Tensor]]:
+        if self._on_actions is None:
+            return 0.0, {}
+        matrix, offset = self._on_actions
+        with torch.autocast(actions.device.type, enabled=False):
+            target = actions.detach().reshape(1, weight.numel(), -1) @ matrix + offset
+        found = (of_copies if self._coefficient else of_copies.detach()).reshape(target.shape)
+        error = ((found - target).square().mean((0, 2)) * weight.flatten()).sum()
+        return self._coefficient * error, {"symmetry_loss": error}
+
+
+class MirroredBatch(NamedTuple):
     """The mirrored copies of a minibatch, each [copies, B, ...]."""
 
     action: Tensor
@@ -47,12 +186,12 @@ class Symmetry:
         self._obs = {key: obs[key].new_zeros(copies, *obs[key].shape) for key in inputs_of(policy)}
         self._action = steps["action"].new_zeros(copies, *steps["action"].shape)
         recurrent = {role: n for role, n in self._networks.items() if n.recurrent and role in ROLES}
-        self._followers = {role: Follower(n, copies * len(steps)) for role, n in recurrent.items()}
+        self._replayers = {role: RecurrentReplayer(n, copies * len(steps)) for role, n in recurrent.items()}
         sequences = copies * steps.numel() // minibatches.length
         self._first_memory = snapshot(flatten({role: n.fresh_memory(sequences) for role, n in recurrent.items()}))
 
     def _carried_memory(self) -> Leaves:
-        return flatten({role: follower.memory for role, follower in self._followers.items()})
+        return flatten({role: replayer.memory for role, replayer in self._replayers.items()})
 
     def load(self, batch: TensorDict) -> None:
         """Outside the graphs, since users' functions build tensors and index with lists."""
@@ -62,11 +201,11 @@ class Symmetry:
 
     def follow(self, is_init: Tensor) -> None:
         """Before the first gradient step, so that the memory comes from the weights that acted."""
-        for role, follower in self._followers.items():
+        for role, replayer in self._replayers.items():
             obs, starts = {key: x.flatten(0, 1) for key, x in self._obs.items()}, is_init.repeat(len(self._action), 1)
-            copy_into(below(self._first_memory, role), follower.in_sequences(obs, starts, self._minibatches.length))
+            copy_into(below(self._first_memory, role), replayer.in_sequences(obs, starts, self._minibatches.length))
 
-    def copies_of(self, minibatch: Minibatch, unroller: Unroller) -> Copies:
+    def copies_of(self, minibatch: Minibatch, unroller: Unroller) -> MirroredBatch:
         copies, ids = len(self._action), minibatch.ids
 
         def take(x: Tensor) -> Tensor:
@@ -80,9 +219,11 @@ class Symmetry:
         }
         unrolled = unroller(self._networks, obs, memory, torch.cat([minibatch.is_init] * copies))
         outputs = {role: result.output.unflatten(0, (copies, -1)) for role, result in unrolled.items()}
-        return Copies(take(self._action), outputs, self._augments)
+        return MirroredBatch(take(self._action), outputs, self._augments)
 
-    def loss(self, minibatch: Minibatch, params: Tensor, copies: Copies) -> tuple[Tensor | float, dict[str, Tensor]]:
+    def loss(
+        self, minibatch: Minibatch, params: Tensor, copies: MirroredBatch
+    ) -> tuple[Tensor | float, dict[str, Tensor]]:
         mode = self._distribution.mode
         return self._mirror_loss(mode(params), mode(copies.outputs["actor"]), minibatch.weight)
 
@@ -90,5 +231,5 @@ class Symmetry:
         return snapshot(self._carried_memory())
 
     def load_state_dict(self, state: Leaves) -> None:
-        for role, follower in self._followers.items():
-            follower.load_state_dict(below(state, role))
+        for role, replayer in self._replayers.items():
+            replayer.load_state_dict(below(state, role))

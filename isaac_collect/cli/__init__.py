@@ -1,1 +1,1 @@
-"""The command line: text in, dataclasses out. Only this layer imports Hydra."""
+"""The command line. Each command has a file, whose docstring and KEYS are its help, and whose `run` does it."""

@@ -3,25 +3,22 @@
 from functools import reduce
 from pathlib import Path
 
-from isaac_collect.cli.layers import Given, Settings, add_layer, resolved
-from isaac_collect.cli.words import literal
-from isaac_collect.compat.agent_config import networks_of_a_run
-from isaac_collect.compat.agent_file import read_agent_file
+from isaac_collect.cli.hydra import literal
+from isaac_collect.cli.overrides import Overrides, Settings, add_layer, resolved
 from isaac_collect.errors import UsageError
 from isaac_collect.learn.schedules import LOWEST_RATE
 from isaac_collect.policy.actor_critic import default_settings
-from isaac_collect.training import trust
-from isaac_collect.training.checkpoints import read_checkpoint
-from isaac_collect.training.config import OBJECTIVE, TrainConfig, learner_sections
-from isaac_collect.training.init_from import OurCheckpoint, checkpoint_file, open_weights, run_of
-from isaac_collect.training.learners import family_of
-from isaac_collect.training.teacher import ACTOR_ONLY
+from isaac_collect.run import trust
+from isaac_collect.run.assembly import family_of
+from isaac_collect.run.checkpoints import read_checkpoint
+from isaac_collect.run.config import OBJECTIVE, TrainConfig, learner_sections
+from isaac_collect.run.init_from import ACTOR_ONLY, OurCheckpoint, checkpoint_file, open_weights, run_of
 
 OF_THE_TASK = ("task", "imports", "agent", "presets", "env", "sim")
 _OF_THE_ROLLOUT = ("num_steps_per_env", "stagger", "nonfinite")
 
 
-def inherited_from(init_from: str, given: Given, has_env: bool) -> Settings:
+def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
     """On the base run's task: its options, and all that defines its objective. On another task, nothing."""
     if (run := run_of(init_from)) is None:
         return {}
@@ -45,7 +42,7 @@ def inherited_from(init_from: str, given: Given, has_env: bool) -> Settings:
     return inherited
 
 
-def _of_the_learners(base: Settings, given: Given) -> Settings:
+def _of_the_learners(base: Settings, given: Overrides) -> Settings:
     """What only makes sense under the base run's algorithm, or one of its family."""
     algorithm = given.get("algorithm", base["algorithm"])
     keys = learner_sections(base)
@@ -66,7 +63,7 @@ def _may_be_of(family: str, base: Settings) -> bool:
 
 
 def layers_of_weights(
-    path: str, below: list[Settings], given: Given, family: str | None, same_task: bool
+    path: str, below: list[Settings], given: Overrides, family: str | None, same_task: bool
 ) -> list[Settings]:
     """`below` are the weaker layers."""
     layers = _beside(path, given, "init_from")
@@ -90,12 +87,15 @@ def layers_of_weights(
     return [*layers, {"ppo": ppo | ({"learning_rate": rate} if rate else {})}]
 
 
-def _beside(path: str, given: Given, key: str) -> list[Settings]:
+def _beside(path: str, given: Overrides, key: str) -> list[Settings]:
     """What rsl_rl's weights do not reveal, such as the activation, is in its run's params/agent.yaml."""
     file = Path(path).parent / "params" / "agent.yaml"
     has_named_one = key == "init_from" and given.get("agent") is not None
     if has_named_one or not file.is_file() or not Path(path).is_file() or read_checkpoint(Path(path)) is not None:
         return []
+    from isaac_collect.interop.agent_file import read_agent_file
+    from isaac_collect.interop.rsl_rl_config import networks_of_a_run
+
     config = read_agent_file(str(file))
     if "algorithm" not in config:  # Another library's, whose checkpoint is about to be refused.
         return []
@@ -104,7 +104,7 @@ def _beside(path: str, given: Given, key: str) -> list[Settings]:
     return [{"policy": {"actor": None, "critic": None}}, literal(own)]
 
 
-def about_the_teacher(settings: Settings, of_the_task: Settings, given: Given) -> Settings:
+def about_the_teacher(settings: Settings, of_the_task: Settings, given: Overrides) -> Settings:
     """The teacher keeps its own networks, groups and clip. The student starts from that clip too."""
     if not settings["teacher"]:
         raise UsageError("Distillation needs a teacher. Add teacher=<a run, or rsl_rl's model_<n>.pt>.")
@@ -133,7 +133,7 @@ def about_the_teacher(settings: Settings, of_the_task: Settings, given: Given) -
     return changes | {"teacher": path, "teacher_policy": policy | ACTOR_ONLY, "teacher_clip_actions": clip}
 
 
-def _as_its_run_had_them(teacher: OurCheckpoint, settings: Settings, given: Given) -> Settings:
+def _as_its_run_had_them(teacher: OurCheckpoint, settings: Settings, given: Overrides) -> Settings:
     """A group that the task offers to teachers is not for one that had it too, and learned from others."""
     run = run_of(teacher.path)
     extras = run.read_config().get("extras", []) if run else []

@@ -1,15 +1,45 @@
 """`isaac-collect <command> key=value ...`"""
 
 import errno
+import importlib
+import json
+import os
 import sys
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+import yaml
 from gymnasium.error import DependencyNotInstalled
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 
-from isaac_collect.cli.launcher import COMMANDS, launch
-from isaac_collect.cli.sweep import JobFailed
-from isaac_collect.envs.sims.shutdown import close_simulators
-from isaac_collect.errors import LESS_MEMORY, CaptureError, NonFiniteError, UsageError, check_choice, is_out_of_memory
-from isaac_collect.version import __version__
+from isaac_collect import __version__
+from isaac_collect.cli.hydra import (
+    Loader,
+    hydra_state,
+    is_set,
+    is_swept,
+    literal,
+    read_command_line,
+    reading_configs,
+    users_part,
+)
+from isaac_collect.cli.overrides import Overrides
+from isaac_collect.cli.sweep import JOB, JobFailed, sweep
+from isaac_collect.devices import LESS_MEMORY, is_out_of_memory
+from isaac_collect.envs.wrap import wrap
+from isaac_collect.errors import CaptureError, NonFiniteError, UsageError, check_choice
+from isaac_collect.process import close_simulators, showing_messages
+
+COMMANDS = ("train", "warmup", "profile", "play", "evaluate", "collect", "export", "tasks")
+
+
+def _module_of(command: str) -> ModuleType:
+    """Imported late, since some commands bring the simulators' adapters along."""
+    return importlib.import_module(f"isaac_collect.cli.{command}")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -50,7 +80,7 @@ def _run(words: list[str]) -> int:
         print(f"isaac-collect {__version__}")
         return 0
     if not words or words[0] in ("-h", "--help"):
-        lines = "".join(f"  {name:<10}{module.__doc__}\n" for name, module in COMMANDS.items())
+        lines = "".join(f"  {name:<10}{_module_of(name).__doc__}\n" for name in COMMANDS)
         print(
             f"usage: isaac-collect <command> key=value ...\n\n{lines}\n`isaac-collect <command> --help` lists its keys."
         )
@@ -59,8 +89,59 @@ def _run(words: list[str]) -> int:
     check_choice("command", command, COMMANDS)
     if "-h" in words or "--help" in words:
         print(
-            f"usage: isaac-collect {command} key=value ...\n\n{COMMANDS[command].__doc__}\n\n{COMMANDS[command].KEYS}"
+            f"usage: isaac-collect {command} key=value ...\n\n{_module_of(command).__doc__}\n\n{_module_of(command).KEYS}"
         )
     else:
         launch(command, words)
     return 0
+
+
+def train(*overrides: str, env: Any = None) -> Path:
+    """Do what `isaac-collect train` does with these words, and return the run's folder.
+
+    env: one that you have built, in place of starting a task. It stays open. `task=` then only gives the defaults.
+    """
+    if not all(isinstance(word, str) for word in overrides):
+        raise UsageError('ic.train takes words such as "num_envs=64", and an env of your own as env=.')
+    return launch("train", list(overrides), in_python=True, env=None if env is None else wrap(env))
+
+
+def launch(command: str, arguments: list[str], in_python: bool = False, **options: Any) -> Any:
+    line, job = read_command_line(arguments), json.loads(os.environ.pop(JOB, "null"))
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for task=module:factory
+    with hydra_state(), showing_messages():
+        with reading_configs():
+            config, words = Loader(line.config_dir).compose(replace(line, multirun=line.multirun or bool(job)))
+        is_sweep = not job and (line.multirun or config.hydra.mode == RunMode.MULTIRUN)
+        if in_python and (is_sweep or line.show):
+            raise UsageError("ic.train does one run. For --multirun and --cfg, use the command line.")
+        with open_dict(config):
+            config.hydra.job.num = config.hydra.job.id = job["num"] if job else 0
+        HydraConfig.instance().set_config(config)
+        given = Overrides.read([word for word in words if not (is_sweep and is_swept(word))], users_part(config))
+        if job and command == "train":
+            given.files.insert(0, literal({"wandb": {"name": job["name"], "group": job["group"]}}))
+        elif not job and not is_sweep:
+            _apply_hydras_own(config, given)
+        if line.show:
+            return _show(command, line.show, config, given)
+        return sweep(command, line, config, given) if is_sweep else _module_of(command).run(given, **options)
+
+
+def _apply_hydras_own(config: DictConfig, given: Overrides) -> None:
+    """One run has no launcher, so of Hydra's own settings only the folder applies."""
+    for key in ("job.chdir", "job.env_set", "callbacks"):
+        if OmegaConf.select(config.hydra, key):
+            raise UsageError(f"hydra.{key} has no effect on a single run. Drop it.")
+    if is_set(config, "run.dir"):
+        folder: Any = OmegaConf.to_container(config.hydra.run)
+        given.files.insert(0, {"run_dir": folder["dir"].replace("${hydra.", "${hydra:")})
+
+
+def _show(command: str, part: str, config: DictConfig, given: Overrides) -> None:
+    settings: dict[str, Any] = {} if part == "job" else {"hydra": OmegaConf.to_container(config.hydra)}
+    if part != "hydra":
+        configure = getattr(_module_of(command), "configure", None)
+        settings |= configure(given).to_dict() if configure else given.merged()
+    print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), end="")

@@ -7,28 +7,39 @@ from typing import Any
 
 from isaac_collect.algorithms.sac_config import POLICY as SAC_POLICY
 from isaac_collect.cli.base_run import OF_THE_TASK, about_the_teacher, inherited_from, layers_of_weights
-from isaac_collect.cli.composition import CONFIGS
-from isaac_collect.cli.layers import Given, Settings, add_layer, resolved, shipped
-from isaac_collect.cli.words import literal
-from isaac_collect.compat.agent_file import convert_any, is_agent_file, read_agent_file
+from isaac_collect.cli.hydra import CONFIGS, literal
+from isaac_collect.cli.overrides import Overrides, Settings, add_layer, resolved, shipped
 from isaac_collect.devices import rank_device
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
-from isaac_collect.policy.actor_critic import complete_settings
-from isaac_collect.policy.protocol import ROLES
-from isaac_collect.tasks.registry import find_task
-from isaac_collect.training import trust
-from isaac_collect.training.config import ALGORITHMS, TrainConfig, learner_sections, section_of
-from isaac_collect.training.init_from import checkpoint_file
-from isaac_collect.training.learners import family_of
-from isaac_collect.training.run_folder import RunFolder
-from isaac_collect.training.teacher import ACTOR_ONLY
+from isaac_collect.policy.actor_critic import ROLES, complete_settings
+from isaac_collect.run import trust
+from isaac_collect.run.assembly import family_of
+from isaac_collect.run.checkpoints import Checkpoint
+from isaac_collect.run.config import ALGORITHMS, TrainConfig, is_agent_file, learner_sections, section_of
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.init_from import ACTOR_ONLY, checkpoint_file
+from isaac_collect.run.tasks import find_task
 
 _FIXED_FOR_A_RUN = ("task", "policy", "agent", "algorithm", "init_from", "teacher", "teacher_policy", "run_dir")
 _SAC_ENVS, _SAC_STEPS, _STEPS_PER_LINE = 1024, 8, 24
+RUN_KEYS = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
+OVERRIDES = "  and keys of train that replace the run's own, such as num_envs=, device= and env.<path>=\n"
+# The run may be from another machine, and the code that only its training needed may be gone.
+_WITHOUT_TRAINING = {
+    "device": "auto",
+    "execution": "auto",
+    "compile": False,
+    "step_graphs": False,
+    "algorithm": "ppo",
+    "reward_models": [],
+    "postproc": None,
+    "ppo": {"extra_loss": None, "symmetry_cfg": None},
+    "sac": {"symmetry_cfg": None},
+}
 
 
-def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | None = None) -> TrainConfig:
+def for_new_run(given: Overrides, checkpoint: str | int | None = None, env: Env | None = None) -> TrainConfig:
     defaults = TrainConfig().to_dict() | ({"task": None} if env else {})
     init_from = given.get("init_from")
     if checkpoint is not None and not init_from:
@@ -64,7 +75,7 @@ def for_new_run(given: Given, checkpoint: str | int | None = None, env: Env | No
 
 
 def for_existing_run(
-    folder: RunFolder, given: Given, defaults: Settings | None = None, env: Env | None = None
+    folder: RunFolder, given: Overrides, defaults: Settings | None = None, env: Env | None = None
 ) -> TrainConfig:
     """The run's own config, then a command's `defaults`, then what the user has given."""
     ours, stored = TrainConfig().to_dict(), literal(folder.read_config() | {"run_dir": str(folder.path)})
@@ -88,21 +99,21 @@ def for_existing_run(
     return _config(settings, given)
 
 
-def _task_layers(early: Settings, given: Given) -> list[Settings]:
+def _task_layers(early: Settings, given: Overrides) -> list[Settings]:
     device = rank_device(early["device"])
-    starter = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
-    names = [f"task_defaults/{name}" for name in starter.shipped_defaults()]
+    loader = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
+    names = [f"task_defaults/{name}" for name in loader.shipped_defaults()]
     layers = [shipped(name) for name in names if (CONFIGS / f"{name}.yaml").is_file()]
     agent, own = early["agent"], given.merged() | {"device": str(device)}
     own |= {key: given.get(key) for key in ("num_envs", "num_steps_per_env") if key in own}
     if not is_agent_file(agent):
-        return [*layers, literal(starter.agent_defaults(agent, own))]
-    layers.append(literal(starter.agent_defaults("none", own)))
+        return [*layers, literal(loader.agent_defaults(agent, own))]
+    layers.append(literal(loader.agent_defaults("none", own)))
     num_envs = reduce(add_layer, layers).get("num_envs", TrainConfig.num_envs)
     return [*layers, _layer_of_file(agent, {"num_envs": num_envs} | own, given)]
 
 
-def _layers_for(env: Env, early: Settings, given: Given) -> list[Settings]:
+def _layers_for(env: Env, early: Settings, given: Overrides) -> list[Settings]:
     """For an env that the user has built, and whose task has no name."""
     if early["agent"] in (None, "none"):
         return []
@@ -112,13 +123,15 @@ def _layers_for(env: Env, early: Settings, given: Given) -> list[Settings]:
     return [_layer_of_file(early["agent"], own, given)]
 
 
-def _layer_of_file(path: str, own: Settings, given: Given) -> Settings:
+def _layer_of_file(path: str, own: Settings, given: Overrides) -> Settings:
+    from isaac_collect.interop.agent_file import convert_any, read_agent_file
+
     config = read_agent_file(path)
     trust.check_agent_config(config, Path(path), given.get("imports") or ())
     return literal(convert_any(config, own))
 
 
-def _layer_of_sac(of_the_task: Settings, given: Given) -> Settings:
+def _layer_of_sac(of_the_task: Settings, given: Overrides) -> Settings:
     """The recipe, in place of the networks and the rollouts that the task has for PPO."""
     policy = TrainConfig().policy | SAC_POLICY
     steps = given.get("num_steps_per_env", _SAC_STEPS)
@@ -133,7 +146,7 @@ def _layer_of_sac(of_the_task: Settings, given: Given) -> Settings:
     }
 
 
-def check_keys(given: Given, known: Settings) -> None:
+def check_keys(given: Overrides, known: Settings) -> None:
     learners = resolved(
         add_layer(known, {key: given.get(key, known[key]) for key in ("algorithm", "reward_models")}),
         "algorithm",
@@ -162,7 +175,7 @@ def check_keys(given: Given, known: Settings) -> None:
                 check_choice("key", f"{key}.{name}", (f"{key}.{n}" for n in known[key]))
 
 
-def _finished(merged: Settings, given: Given, env: Env | None) -> Settings:
+def _finished(merged: Settings, given: Overrides, env: Env | None) -> Settings:
     """Resolved, without the user's variables, and with the facts of an env that is built already."""
     if env is not None:
         for key, fact in {"num_envs": env.num_envs, "device": str(env.device)}.items():
@@ -176,7 +189,7 @@ def _finished(merged: Settings, given: Given, env: Env | None) -> Settings:
     return {key: value for key, value in settings.items() if key in keys}
 
 
-def _config(settings: Settings, given: Given) -> TrainConfig:
+def _config(settings: Settings, given: Overrides) -> TrainConfig:
     config = TrainConfig.from_dict(settings)
     for other in (name for name in ALGORITHMS if given.typed.get(name) and name != family_of(config.algorithm)):
         name, section = next(iter(given.typed[other])), section_of(config.algorithm)
@@ -195,3 +208,18 @@ def _complete_cnns(policy: dict[str, Any]) -> None:
     for own in (policy[role] for role in ROLES):
         if all(isinstance(x, dict) and isinstance(x.get("cnn"), dict) for x in (policy, own)):
             own["cnn"] = policy["cnn"] | own["cnn"]
+
+
+def open_run(given: Overrides) -> tuple[RunFolder, Checkpoint]:
+    if not given.get("run"):
+        raise UsageError("Which run? Add run=<the folder that train printed>.")
+    folder = RunFolder(given.take("run"))
+    return folder, folder.load(given.take("checkpoint", "latest"), given.get("imports") or ())
+
+
+def config_of(folder: RunFolder, given: Overrides, defaults: Settings) -> TrainConfig:
+    return for_existing_run(folder, given, _WITHOUT_TRAINING | defaults)
+
+
+def take_path(given: Overrides, key: str, default: Path) -> Path:
+    return Path(given.take(key) or default).expanduser()

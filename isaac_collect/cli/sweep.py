@@ -15,13 +15,20 @@ from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from isaac_collect.cli.composition import Loader, is_hydras_own, is_set, reading_configs
-from isaac_collect.cli.layers import Given
-from isaac_collect.cli.words import CommandLine, is_swept, literal, split
+from isaac_collect.cli.hydra import (
+    CommandLine,
+    Loader,
+    is_hydras_own,
+    is_set,
+    is_swept,
+    literal,
+    reading_configs,
+    split,
+)
+from isaac_collect.cli.overrides import Overrides
 from isaac_collect.errors import UsageError
-from isaac_collect.training.claim import new_folder
-from isaac_collect.training.interruptions import stop_signals
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.process import stop_signals
+from isaac_collect.run.folder import RunFolder, new_folder
 
 JOB = "ISAAC_COLLECT_JOB"  # the variable that tells a job its number, its name and its sweep
 _LONGEST_NAME = 100
@@ -39,7 +46,7 @@ def _name(overrides: list[str]) -> str:
     return re.sub(r"[^\w.,=-]+", "_", ",".join(word.lstrip("+") for word in overrides))[:_LONGEST_NAME]
 
 
-def _referred_to(given: Given, words: list[str]) -> int:
+def _referred_to(given: Overrides, words: list[str]) -> int:
     """How many of their keys the folder's name refers to."""
     text = str(given.merged().get("run_dir"))
     return sum(bool(re.search(rf"(?<!\\)\$\{{{re.escape(split(word)[1])}\}}", text)) for word in words)
@@ -76,10 +83,10 @@ class _Job:
     command: str
     line: CommandLine
     has_own_folder: bool
-    naming: Given | None  # the shared settings, if their run_dir refers to a key that is swept
+    naming: Overrides | None  # the shared settings, if their run_dir refers to a key that is swept
 
-    def _folder_named_by(self, naming: Given, varied: list[str], number: int) -> Path:
-        given = Given([*naming.files, naming.typed], Given.read(varied).typed)
+    def _folder_named_by(self, naming: Overrides, varied: list[str], number: int) -> Path:
+        given = Overrides([*naming.files, naming.typed], Overrides.read(varied).typed)
         is_unique = _referred_to(naming, varied) == len(varied)
         return Path(given.get("run_dir"), *[str(number)] * (not is_unique)).expanduser()
 
@@ -112,7 +119,7 @@ class _Job:
         return returns[-1] if returns else math.nan
 
 
-def sweep(command: str, line: CommandLine, config: DictConfig, given: Given) -> None:
+def sweep(command: str, line: CommandLine, config: DictConfig, given: Overrides) -> None:
     """`config` and `given` hold what the jobs share."""
     is_resumed = given.get("resume") not in (None, "auto") or any(
         split(w)[1] == "resume" for w in line.words if is_swept(w)

@@ -10,25 +10,24 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from isaac_collect.batch import Layout, standing_for
-from isaac_collect.collect.end_reward import EndRewardWatch
-from isaac_collect.collect.final_obs import FINAL_OBS, choose_final_obs, report_missing
-from isaac_collect.collect.health import Health
-from isaac_collect.collect.inbox import Inbox
-from isaac_collect.collect.rollout import Rollout
-from isaac_collect.collect.slots import FinalSlots
+from isaac_collect.collect.final_obs import FINAL_OBS, EndRewardWatch, FinalObsBuffer, choose_final_obs, report_missing
+from isaac_collect.collect.rollout import Rollout, StepBuffers
 from isaac_collect.collect.values import ValuePass
-from isaac_collect.devices import load_generator, make_generator
-from isaac_collect.envs.base import Env, Request
-from isaac_collect.envs.spec import check_obs
+from isaac_collect.devices import Timer, explaining_memory, load_generator, make_generator
+from isaac_collect.envs.base import Request, check_obs
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_count, check_state, explaining_memory
+from isaac_collect.errors import UsageError, check_choice, check_count, check_state
 from isaac_collect.graphs.executor import Executor
-from isaac_collect.graphs.first_call import zeros_like_result
-from isaac_collect.graphs.timer import Timer
-from isaac_collect.policy.protocol import Policy, check_fits, is_policy, must_be_finite, networks_of
-from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, ResetInputs, describe_ended
-from isaac_collect.resets.sampler import Sampler
+from isaac_collect.graphs.journal import zeros_like_result
+from isaac_collect.guards import NonFiniteGuard
+from isaac_collect.policy.actor_critic import Policy, check_fits, is_policy, must_be_finite, networks_of
+from isaac_collect.resets.sampler import (
+    ComputedInputs,
+    Ended,
+    Sampler,
+    as_reset_inputs,
+    describe_ended,
+)
 from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
 
 log = logging.getLogger("isaac_collect")
@@ -78,7 +77,7 @@ class Collector:
         self.timer = Timer(env.device)
         self._postproc, self._stagger, self._compile = postproc, stagger, compile
         self._generator = make_generator("collector", seed, env.device)
-        self._inputs = _reset_inputs(reset_inputs, env, num_steps)
+        self._inputs = as_reset_inputs(reset_inputs, env, num_steps)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
         needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
         asks_for_early = final_obs == "early"
@@ -100,20 +99,20 @@ class Collector:
             reset_rows=self._sampler is not None,
         )
         self._batch = self._layout.zeros()
-        self._slots = FinalSlots(env, policy.critic, num_steps) if kept and valued else None
+        self._slots = FinalObsBuffer(env, policy.critic, num_steps) if kept and valued else None
         may_lack_final_obs = final_obs == "early" or (self._slots is not None and env.final_obs_is_optional)
         self._watch = EndRewardWatch(env.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
         self._has_end_reward = False
-        self.health = Health(env, must_be_finite(networks_of(policy).values()), nonfinite)
+        self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite)
         with torch.no_grad():
             self._rollout = Rollout(
                 env,
                 policy,
                 flatten(self._batch),
-                Inbox(env, kept),
+                StepBuffers(env, kept),
                 self._slots,
                 self._sampler,
-                self.health,
+                self.guard,
                 self._generator,
                 env.resets_late(self._inputs is not None),
                 final_obs == "early",
@@ -142,11 +141,11 @@ class Collector:
         else:
             self._step_by_step()
         self.timer.switch(None)
-        counts, health = self._rollout.read_status()
+        counts, guard = self._rollout.read_status()
         self._interrupted = False
         if self._sampler:
             self._sampler.advance(counts.rows_drawn)
-        if counts.missing_final_obs and self._rollout.inbox.final_obs:
+        if counts.missing_final_obs and self._rollout.step_buffers.final_obs:
             report_missing(self.final_obs, self.env)
         if counts.has_end_reward and not self._has_end_reward:
             self._has_end_reward = True
@@ -159,7 +158,7 @@ class Collector:
             self.value_executor.run(self._values)
             self.timer.switch(None)
         self._started_at = self.env.restarts
-        self.health.review(health, counts.dropped_steps, self.env.num_envs * self.num_steps, counts.largest_output)
+        self.guard.review(guard, counts.dropped_steps, self.env.num_envs * self.num_steps, counts.largest_output)
         return self._postprocess(self._batch.copy())
 
     @explaining_memory()
@@ -265,22 +264,22 @@ class Collector:
                 switch("simulator")
                 step = self.env.step(rollout.action, self._request)
                 switch("policy")
-                rollout.inbox.check(step)
+                rollout.step_buffers.check(step)
                 if self._slots and self._slots.expect(step):
                     self._capture(mid_rollout=True)
                 with faster():
-                    rollout.inbox.load(step)
+                    rollout.step_buffers.load(step)
                     run(rollout.store_act if t < self.num_steps else rollout.store_finish)
         finally:
-            self.env.hand_back()
+            self.env.make_writable()
 
     def _whole_rollout(self) -> None:
         rollout = self._rollout
         rollout.begin_act()
         for t in range(1, self.num_steps + 1):
             step = self.env.step(rollout.action, self._request)
-            rollout.inbox.check(step)
-            rollout.inbox.load(step)
+            rollout.step_buffers.check(step)
+            rollout.step_buffers.load(step)
             rollout.store_act() if t < self.num_steps else rollout.store_finish()
         self._values()
 
@@ -301,11 +300,11 @@ class Collector:
             if self._is_one_graph:
                 return [self._whole_rollout]
             if self.executor.captures:
-                rollout.inbox.scramble(make_generator("warm-up", 0, env.device))
+                rollout.step_buffers.scramble(make_generator("warm-up", 0, env.device))
             return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
         task = (env.unwrapped, self._inputs, env.clip_actions) if self._is_one_graph else None
-        frozen = (slots and slots.capacity, env.truncation_wins, env.finite_horizon, self.health.of_learners)
+        frozen = (slots and slots.capacity, env.truncation_wins, env.finite_horizon, self.guard.of_learners)
         self.executor.ensure(functions, self.policy, frozen, task)
 
     def _capture_values(self) -> None:
@@ -318,18 +317,3 @@ class Collector:
         if not isinstance(result, TensorDictBase):
             raise UsageError(f"postproc returned {type(result).__name__}. End it with `return batch`.")
         return result
-
-
-def _reset_inputs(reset_inputs: Any, env: Env, num_steps: int) -> ResetInputs | None:
-    if reset_inputs is None:
-        return None
-    if isinstance(reset_inputs, ResetDataset):
-        return Sampler(reset_inputs, env, num_steps)
-    if isinstance(reset_inputs, Mapping | TensorDictBase):
-        return FixedInputs(reset_inputs, env)
-    if callable(reset_inputs):
-        env.check_inputs(None)
-        return ComputedInputs(reset_inputs)
-    raise UsageError(
-        f"reset_inputs cannot be a {type(reset_inputs).__name__}. Give a dict, a callable, or ic.ResetDataset(source)."
-    )

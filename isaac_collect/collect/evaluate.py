@@ -9,12 +9,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.collect.health import Health
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_count
+from isaac_collect.guards import NonFiniteGuard
+from isaac_collect.policy.actor_critic import Policy, check_fits, must_be_finite
 from isaac_collect.policy.network import in_eval_mode
-from isaac_collect.policy.protocol import Policy, check_fits, must_be_finite
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.sampler import for_env
 from isaac_collect.tensors import Leaves, nest, snapshot
@@ -69,7 +69,7 @@ class Episodes:
             with in_eval_mode(self.policy.actor), self.env.holding_curriculum():
                 yield from self._steps()
         finally:
-            self.env.hand_back()
+            self.env.make_writable()
 
     @torch.no_grad()
     def _steps(self) -> Iterator[None]:
@@ -89,23 +89,23 @@ class Episodes:
         request = Request(tuple(env.spec.obs), True, draw if inputs_of else None)
         obs = snapshot(env.reset(inputs_of(episode.clamp(max=count - 1)) if inputs_of else None))
         memory, remaining = actor.fresh_memory(n), count
-        health = Health(env, must_be_finite([actor]), self.nonfinite)
+        guard = NonFiniteGuard(env, must_be_finite([actor]), self.nonfinite)
         seen = snapshot({key: obs[key] for key in actor.inputs})
         is_broken = torch.zeros_like(is_init)
         while remaining:
-            groups_finite = health.screen(obs, seen)
+            groups_finite = guard.screen(obs, seen)
             params, memory = actor(seen, actor.clear(memory, is_init))
             step = env.step(actor.distribution.mode(params), request)
             env.log.clear()
             terminated, truncated = env.resolve_flags(step.terminated.bool(), step.truncated.bool())
             done = terminated | truncated
-            reward, reward_finite = health.screen_reward(step.reward)
+            reward, reward_finite = guard.screen_reward(step.reward)
             total, length, wanted = total + reward, length + is_transition, episode < count
             if step.final_obs:
-                at_the_end = health.screen(step.final_obs, {})
+                at_the_end = guard.screen(step.final_obs, {})
                 groups_finite = [before & (after | ~done) for before, after in zip(groups_finite, at_the_end)]
             finite = torch.stack([*groups_finite, reward_finite])
-            health.note(finite | ~wanted)
+            guard.note(finite | ~wanted)
             is_broken = is_broken | (is_transition & ~finite.all(0))
             if (ids := (done & wanted).nonzero()[:, 0]).numel():
                 record = {
@@ -128,5 +128,5 @@ class Episodes:
             resets_late = env.resets_late(inputs_of is not None)
             is_init, is_transition = (~is_transition, ~done) if resets_late else (done, is_transition)
             yield
-        if found := health.explain(health.summary().tolist()):
+        if found := guard.explain(guard.summary().tolist()):
             warnings.warn(f"NaN or infinity in the {found}. The return of such an episode is NaN.", stacklevel=6)

@@ -1,12 +1,22 @@
-"""Decides how time-outs are bootstrapped, from what was asked for and what the env can give."""
+"""Time-outs: how they are bootstrapped, and where their final observations wait for the value pass."""
 
 import warnings
 
-from isaac_collect.envs.base import Env
+import numpy as np
+import torch
+from torch import Tensor
+
+from isaac_collect.envs.base import Env, Step
 from isaac_collect.errors import UsageError
+from isaac_collect.policy.network import Network
+from isaac_collect.tensors import Leaves
 
 FINAL_OBS = ("bootstrap", "early", "auto", "all", "off")
 _LONG_EPISODE = 100  # From this time limit on, "early" leaves out at most one sample in a hundred.
+_HISTORY = 3  # rewards, which give two jumps to compare with the last one
+_MEMORY = 20_000  # time-outs, after which the evidence has faded to a third
+_DEVIATIONS = 5.0  # Chance gets that far about once in a million looks.
+_FADING = 0.99  # of the largest ordinary jump, in each rollout
 
 
 def choose_final_obs(wanted: str, env: Env, needed_by_resets: bool) -> str:
@@ -47,3 +57,137 @@ def report_missing(chosen: str, env: Env) -> None:
     warnings.warn(
         f"{problem} The step of such a time-out is left out of learning, unless its reward is special.", stacklevel=1
     )
+
+
+def _rounded_up(count: int) -> int:
+    """To a power of two, since each growth costs a capture."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class FinalObsBuffer:
+    """Slot s of an env holds the final observation of its s-th time-out in the rollout.
+
+    Each step writes every env's next free slot, and a time-out moves the env on, so no mask is needed. There is always
+    room: an env either bounds its time-outs, or reports them on the host in time to grow, or gets a slot per step.
+    For images a slot per step would double the batch, so their time-outs are read from the device if need be.
+    """
+
+    _not_captured = ("_host_count", "_env")
+
+    def __init__(self, env: Env, critic: Network, num_steps: int) -> None:
+        self._fields = {key: env.spec.obs[key] for key in critic.inputs}
+        self._env = env
+        self._num_steps, self._device = num_steps, env.device
+        self._envs = torch.arange(env.num_envs, device=env.device)
+        self.count = torch.zeros_like(self._envs)
+        self._host_count = np.zeros(env.num_envs, np.int64)
+        self.obs: Leaves = {}
+        self.capacity = 0
+        self.used = 0  # the slots that the value pass evaluates
+        expected = env.expected_timeouts(num_steps)
+        self._reads_flags = expected is None and bool(critic.image_keys)
+        self._grows = env.reports_timeouts or self._reads_flags
+        self.reserve(expected if expected is not None else 1 if self._grows else num_steps)
+        self.used = 1 if expected is None else expected
+
+    def reserve(self, timeouts: int) -> bool:
+        """Make room for this many time-outs per env. True if the buffers moved."""
+        capacity = min(timeouts + 1, self._num_steps)
+        if capacity <= self.capacity:
+            return False
+        for key, field in self._fields.items():
+            grown = field.zeros(capacity, len(self._envs), device=self._device)
+            if self.capacity:
+                grown[: self.capacity] = self.obs[key]
+            self.obs[key] = grown
+        self.capacity = capacity
+        return True
+
+    def expect(self, step: Step) -> bool:
+        """Make room for the time-outs that are about to be stored. True if the buffers moved."""
+        timeouts = step.timeouts
+        if self._reads_flags:
+            timeouts = self._env.resolve_flags(step.terminated.bool(), step.truncated.bool())[1].cpu().numpy()
+        if timeouts is None:
+            return not self._grows and self.reserve(self._bound())  # The step may have shortened the time limit.
+        self._host_count += timeouts
+        return self.reserve(_rounded_up(int(self._host_count.max())))
+
+    def use(self, timeouts: int) -> None:
+        """Have the value pass cover this many time-outs per env."""
+        if self.capacity < min(timeouts + 1, self._num_steps):
+            raise UsageError(
+                f"An env timed out {timeouts} times in one rollout, more than its time limit allows. "
+                "Keep max_episode_length in a tensor, or change it only between rollouts."
+            )
+        if timeouts > self.used:
+            self.used = min(_rounded_up(timeouts), self.capacity)
+
+    def new_rollout(self, all_at_once: bool) -> None:
+        """With `all_at_once`, the value pass is in the rollout's graph, and cannot wait for the count."""
+        self._host_count[:] = 0
+        if not self._grows or all_at_once:
+            self.reserve(self._bound())  # A curriculum may have changed the time limit.
+        if all_at_once:
+            self.used = self._bound()
+
+    def _bound(self) -> int:
+        bound = self._env.expected_timeouts(self._num_steps)
+        return self._num_steps if bound is None else bound
+
+    def store(self, final: Leaves, truncated: Tensor) -> None:
+        slot = self.count.clamp(max=self.capacity - 1)  # only a graph's warm-up gets that far
+        for key, slots in self.obs.items():
+            slots.index_put_((slot, self._envs), final[key])
+        self.count += truncated
+
+
+class EndRewardWatch:
+    """Notices a task that pays something special on the step that times out, so that this step is not left out.
+
+    It compares how the reward jumps on a time-out's step with how it jumps on the step before, without a host read.
+    A reward that knows nothing of the time limit does the same on both. `is_seen` stays true once it does not.
+    """
+
+    def __init__(self, num_envs: int, device: torch.device) -> None:
+        self.is_seen = torch.zeros((), dtype=torch.bool, device=device)
+        self._history = torch.zeros(num_envs, _HISTORY, device=device)
+        self._ended = torch.ones(num_envs, _HISTORY, dtype=torch.bool, device=device)
+        self._largest_jump = torch.zeros((), device=device)
+        self._evidence = torch.zeros(3, device=device)  # for each of the three features of a jump
+        self._variance = torch.zeros(3, device=device)  # of that sum
+
+    def look(self, reward: Tensor, done: Tensor, truncated: Tensor) -> None:
+        """Take a rollout, each [N, T]."""
+        rewards = torch.cat([self._history, reward], 1)
+        ended = torch.cat([self._ended, done], 1)
+        self._history.copy_(rewards[:, -_HISTORY:])
+        self._ended.copy_(ended[:, -_HISTORY:])
+
+        jump = rewards.diff(dim=1).masked_fill(ended[:, :-1], 0.0)  # within an episode
+        ordinary = jump.masked_fill(ended[:, 1:], 0.0)
+        self.is_seen |= self._stands_out(jump[:, 2:] * truncated, ordinary)
+        has_history = ~ended[:, :-3] & ~ended[:, 1:-2] & ~ended[:, 2:-1]
+        self.is_seen |= self._differs_often(jump, ordinary, truncated & has_history)
+        self.is_seen |= (truncated & ~has_history).sum() > truncated.numel() / 4  # Episodes are too short to tell.
+
+    def _stands_out(self, at_time_outs: Tensor, ordinary: Tensor) -> Tensor:
+        """One jump is enough, if no ordinary step has come near it."""
+        self._largest_jump.copy_(torch.maximum(_FADING * self._largest_jump, ordinary.abs().max()))
+        return at_time_outs.abs().max() > 3 * self._largest_jump
+
+    def _differs_often(self, jump: Tensor, ordinary: Tensor, judged: Tensor) -> Tensor:
+        """In direction, in size, or in being one of the rare large ones."""
+        size = jump.abs()
+        share = jump[:, 1:] / (size[:, 1:] + size[:, :-1] + 1e-30)
+        is_large = size[:, 1:] > 3 * ordinary.square().mean().sqrt()
+        difference = torch.stack([share, share.abs(), is_large]).diff(dim=2) * judged
+        count = judged.sum()
+        kept = (-count / _MEMORY).exp()
+        self._evidence.mul_(kept).add_(difference.sum((1, 2)))
+        self._variance.mul_(kept).add_(difference.square().sum((1, 2)))
+        self._variance[:2] += 0.05 * count  # so that a slight and smooth trend is no evidence
+        return (self._evidence.square() > _DEVIATIONS**2 * self._variance).any()
+
+    def carried(self) -> dict[str, Tensor]:
+        return {name.lstrip("_"): x for name, x in vars(self).items()}

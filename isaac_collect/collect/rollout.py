@@ -5,18 +5,17 @@ from operator import and_
 from typing import Any, NamedTuple
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.collect.end_reward import EndRewardWatch
-from isaac_collect.collect.episodes import EpisodeCounter
-from isaac_collect.collect.health import Health, largest_output
-from isaac_collect.collect.inbox import Inbox
-from isaac_collect.collect.slots import FinalSlots
-from isaac_collect.envs.base import Env
-from isaac_collect.graphs.compiler import compiled
-from isaac_collect.policy.protocol import Policy, networks_of
+from isaac_collect.collect.final_obs import EndRewardWatch, FinalObsBuffer
+from isaac_collect.envs.base import Env, Step, check_obs, check_per_env
+from isaac_collect.errors import UsageError
+from isaac_collect.graphs.executor import compiled
+from isaac_collect.guards import NonFiniteGuard, largest_output
+from isaac_collect.policy.actor_critic import Policy, networks_of
 from isaac_collect.resets.sampler import Sampler
-from isaac_collect.tensors import Leaves, below, copy_into, select, snapshot
+from isaac_collect.tensors import Key, Leaves, below, copy_into, copy_together, select, snapshot
 
 
 class _Flags(NamedTuple):
@@ -44,24 +43,66 @@ class Counts(NamedTuple):
 _OWN_FLAGS, _COUNTS = len(_Flags._fields), len(Counts._fields)
 
 
+class StepBuffers:
+    """The fixed buffers through which an env's results reach the graphs."""
+
+    def __init__(self, env: Env, final_keys: tuple[Key, ...]) -> None:
+        self._num_envs, self._fields = env.num_envs, env.spec.obs
+        self._final_fields = {key: env.spec.obs[key] for key in final_keys}
+        self.obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in self._fields.items()}
+        self.final_obs = {key: torch.zeros_like(self.obs[key]) for key in final_keys}
+        self.reward = torch.zeros(env.num_envs, device=env.device)
+        self.terminated = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
+        self.truncated = torch.zeros_like(self.terminated)
+        self.has_final_obs = torch.zeros_like(self.terminated)
+        self._no, self._yes = self.has_final_obs.clone(), ~self.has_final_obs
+
+    def check(self, step: Step) -> None:
+        check_obs(step.obs, self._fields, self._num_envs)
+        if len(step.obs) != len(self._fields):
+            added = [".".join(key) for key in step.obs if key not in self._fields]
+            raise UsageError(
+                f"The env's observation has gained the groups {added}. Return the same groups on every step."
+            )
+        check_per_env(self._num_envs, reward=step.reward, terminated=step.terminated, truncated=step.truncated)
+        if step.final_obs is not None:
+            check_obs(step.final_obs, self._final_fields, self._num_envs, "final observation")
+
+    def load(self, step: Step) -> None:
+        pairs = [(self.reward, step.reward), (self.terminated, step.terminated), (self.truncated, step.truncated)]
+        pairs += [(buffer, step.obs[key]) for key, buffer in self.obs.items()]
+        pairs.append((self.has_final_obs, self._no if step.final_obs is None else self._yes))
+        if step.final_obs is not None:
+            pairs += [(buffer, step.final_obs[key]) for key, buffer in self.final_obs.items()]
+        copy_together(pairs)
+
+    def scramble(self, generator: torch.Generator) -> None:
+        """Fill with made-up data, so that comparing a replay with an eager run has something to tell them apart."""
+        for buffer in (self.reward, *self.obs.values(), *self.final_obs.values()):
+            if buffer.is_floating_point():
+                buffer.normal_(generator=generator)
+        self.terminated.bernoulli_(0.25, generator=generator)
+        self.truncated.bernoulli_(0.25, generator=generator)
+
+
 class Rollout:
     def __init__(
         self,
         env: Env,
         policy: Policy,
         batch: Leaves,
-        inbox: Inbox,
-        slots: FinalSlots | None,
+        step_buffers: StepBuffers,
+        slots: FinalObsBuffer | None,
         sampler: Sampler | None,
-        health: Health,
+        guard: NonFiniteGuard,
         generator: torch.Generator,
         resets_late: bool,
         ends_early: bool,
         watch: EndRewardWatch | None,
         compile: bool,
     ) -> None:
-        self.env, self.policy, self.batch, self.inbox = env, policy, batch, inbox
-        self.slots, self.sampler, self.health, self.generator = slots, sampler, health, generator
+        self.env, self.policy, self.batch, self.step_buffers = env, policy, batch, step_buffers
+        self.slots, self.sampler, self.guard, self.generator = slots, sampler, guard, generator
         self.steps = below(batch, "steps")
         self._stored_obs, self._next_obs = below(self.steps, "obs"), below(self.steps, "next_obs")
         self._resets_late, self._ends_early = resets_late, ends_early
@@ -82,16 +123,16 @@ class Rollout:
         self.action = env.spec.action.zeros(n, device=env.device)
         self._t = zeros(1, dtype=torch.int64)
         self._noise = zeros(n, policy.actor.distribution.size, dtype=torch.float32)
-        self._flags = zeros(self.num_steps, _OWN_FLAGS + len(health.keys) + 1, n)
-        self._status = zeros(_COUNTS + health.summary_size, dtype=torch.int64)
+        self._flags = zeros(self.num_steps, _OWN_FLAGS + len(guard.keys) + 1, n)
+        self._status = zeros(_COUNTS + guard.summary_size, dtype=torch.int64)
         # The rollout's first and last step stay uncompiled: they would double the compile time to speed up one step.
         self._store_and_act = compiled(self._both, compile)
 
     def restart(self, obs: Leaves, staggered: bool) -> None:
         self.is_init.fill_(True)
         self.is_transition.fill_(True)
-        finite = torch.stack([*self.health.screen(obs, self.obs), self.is_transition])  # There is no reward yet.
-        self.health.note(finite)
+        finite = torch.stack([*self.guard.screen(obs, self.obs), self.is_transition])  # There is no reward yet.
+        self.guard.note(finite)
         self.obs_is_finite.copy_(finite.all(0))
         self.episodes.restart(staggered)
 
@@ -151,19 +192,21 @@ class Rollout:
 
     def _store(self) -> None:
         """Only what the next step needs is worked out here. The rest waits for `_finish`, which does it once."""
-        inbox = self.inbox
-        terminated, truncated = self.env.resolve_flags(inbox.terminated, inbox.truncated)
+        step_buffers = self.step_buffers
+        terminated, truncated = self.env.resolve_flags(step_buffers.terminated, step_buffers.truncated)
         done = terminated | truncated
-        reward, reward_finite = self.health.screen_reward(inbox.reward)
-        final_obs = inbox.final_obs
+        reward, reward_finite = self.guard.screen_reward(step_buffers.reward)
+        final_obs = step_buffers.final_obs
         if self.slots and self.env.final_obs_is_optional:  # Without one, the step bootstraps as in rsl_rl, if at all.
-            final_obs = {key: select(inbox.has_final_obs, x, self.obs[key]) for key, x in final_obs.items()}
-        groups_finite = self.health.screen(inbox.obs, self.obs)
-        flags = _Flags(terminated, truncated, self.is_init, self.is_transition, inbox.has_final_obs, self.obs_is_finite)
+            final_obs = {key: select(step_buffers.has_final_obs, x, self.obs[key]) for key, x in final_obs.items()}
+        groups_finite = self.guard.screen(step_buffers.obs, self.obs)
+        flags = _Flags(
+            terminated, truncated, self.is_init, self.is_transition, step_buffers.has_final_obs, self.obs_is_finite
+        )
         self._flags.index_put_((self._t,), torch.stack([*flags, *groups_finite, reward_finite]))
         self._put(self.steps["reward",], reward)
         for key, stored in self._next_obs.items():
-            self._put(stored, select(done, inbox.final_obs[key], self.obs[key]))
+            self._put(stored, select(done, step_buffers.final_obs[key], self.obs[key]))
         if self.slots:
             self.slots.store(final_obs, truncated)
         self.episodes.count(self._t, reward, self.is_transition, done)
@@ -182,14 +225,14 @@ class Rollout:
         steps, (own, finite) = self.steps, self._flags.tensor_split([_OWN_FLAGS], 1)
         flags, (next_obs_finite, reward_finite) = _Flags(*own.unbind(1)), finite.tensor_split([-1], 1)
         terminated, truncated, done = flags.terminated, flags.truncated, flags.terminated | flags.truncated
-        self.health.note(finite.all(0))
+        self.guard.note(finite.all(0))
         # A step counts only if its observation, its reward and the successor that it bootstraps from are finite.
         valid = flags.is_transition & flags.obs_is_finite & reward_finite.squeeze(1) & (next_obs_finite.all(1) | done)
         if self._next_obs:
-            valid &= self.health.screen_next_obs(self._next_obs).T
+            valid &= self.guard.screen_next_obs(self._next_obs).T
         elif self.slots:
-            valid &= self.health.screen_slots(self.slots.obs, truncated)
-        valid = self.health.screen_learners_groups(self._stored_obs, valid)
+            valid &= self.guard.screen_slots(self.slots.obs, truncated)
+        valid = self.guard.screen_learners_groups(self._stored_obs, valid)
         dropped = (flags.is_transition & ~valid).sum()
         valid &= ~self._left_out(flags)
         for name, flag in {
@@ -217,7 +260,7 @@ class Rollout:
             largest_output=largest_output(steps["action_params",]),
             has_end_reward=self.watch.is_seen if self.watch else zero,
         )
-        self._status.copy_(torch.cat([torch.stack(list(counts)), self.health.summary()]))
+        self._status.copy_(torch.cat([torch.stack(list(counts)), self.guard.summary()]))
 
     def _left_out(self, flags: _Flags) -> Tensor:
         """Time-outs without a final observation. The step before then ends the episode, with an exact bootstrap."""
@@ -239,3 +282,55 @@ class Rollout:
         }
         noise = {"noise": self._noise} if getattr(self.policy.actor.distribution, "holds_noise", False) else {}
         return {"obs": self.obs, "memory": self.memory, **flags, **counts, **noise}
+
+
+class EpisodeCounter:
+    """Returns and lengths of episodes, counted on the device."""
+
+    def __init__(self, num_envs: int, num_steps: int, device: torch.device) -> None:
+        # Return and length. float64 keeps long sums exact, and lets one buffer hold both.
+        self.running = torch.zeros(num_envs, 2, dtype=torch.float64, device=device)
+        self.staggered = torch.zeros(num_envs, dtype=torch.bool, device=device)  # still in a shortened first episode
+        self._history = torch.zeros(num_steps, num_envs, 2, dtype=torch.float64, device=device)
+        self._ended = torch.zeros(num_steps, num_envs, dtype=torch.bool, device=device)
+        self._terminated, self._cut_short = torch.zeros_like(self._ended), torch.zeros_like(self._ended)
+
+    def restart(self, staggered: bool) -> None:
+        self.running.zero_()
+        self.staggered.fill_(staggered)
+
+    def including(self, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """Return and length with one more step, which has not been counted yet."""
+        return (self.running[:, 0] + reward.nan_to_num(0.0, 0.0, 0.0)).float(), self.running[:, 1].long() + 1
+
+    def count(self, t: Tensor, reward: Tensor, is_transition: Tensor, done: Tensor) -> None:
+        self.running += torch.stack([reward, is_transition], 1)
+        self._history.index_put_((t,), self.running)
+        self.running.masked_fill_(done.unsqueeze(1), 0.0)
+
+    def finish(self, terminated: Tensor, truncated: Tensor) -> None:
+        """Take the rollout's flags, [T, N]."""
+        done = terminated | truncated
+        self._ended.copy_(done)
+        self._terminated.copy_(terminated)
+        self._cut_short.copy_(truncated & self.staggered & (done.cumsum(0) == 1))
+        self.staggered &= ~done.any(0)
+
+    def totals(self) -> Tensor:
+        whole = (self._ended > self._cut_short).unsqueeze(-1)
+        return torch.cat([whole.sum((0, 1)), torch.where(whole, self._history, 0.0).sum((0, 1))])
+
+    def records(self, steps: Leaves) -> TensorDict:
+        """The rollout's finished episodes, by time and then by env. `nonzero` is the one host read."""
+        t, env = self._ended.nonzero().unbind(1)
+        totals = self._history[t, env]
+        records = {
+            "env": env,
+            "episode_return": totals[:, 0].float(),
+            "episode_length": totals[:, 1].long(),
+            "terminated": self._terminated[t, env],
+            "cut_short": self._cut_short[t, env],
+        }
+        if ("reset_row",) in steps:
+            records["reset_row"] = steps["reset_row",][env, t]
+        return TensorDict(records, [len(env)], env.device)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isaac_collect.collect.slots import FinalSlots
+from isaac_collect.collect.final_obs import FinalObsBuffer
 from isaac_collect.devices import rows_per_pass
-from isaac_collect.graphs.compiler import compiled
-from isaac_collect.policy.protocol import Policy
+from isaac_collect.graphs.executor import compiled
+from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.tensors import Leaves, below, select
 
 BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with the rollout.
@@ -22,7 +22,7 @@ class ValuePass:
         self._step: Callable[..., Any] = compiled(self._one_step, compile)
         self._block: Callable[..., Any] = compiled(self._one_block, compile)
 
-    def __call__(self, batch: Leaves, memory: Leaves, slots: FinalSlots | None) -> None:
+    def __call__(self, batch: Leaves, memory: Leaves, slots: FinalObsBuffer | None) -> None:
         """Write `value` and `next_value`, and advance the critic's `memory` to the rollout's end."""
         critic, steps = self._policy.critic, below(batch, "steps")
         value, truncated = steps["value",], steps["truncated",]

@@ -1,28 +1,29 @@
 """The env protocol: what the collector and `evaluate` ask of every simulator."""
 
+import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import forked_rng
-from isaac_collect.envs.extras import ExtraGroups
-from isaac_collect.envs.log import EnvLog
-from isaac_collect.envs.outside import WRAPPER, OutsideState
-from isaac_collect.envs.spec import EnvSpec, describe
-from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, Leaves
+from isaac_collect.envs.attributes import WRAPPER, EnvAttributes
+from isaac_collect.envs.spec import WIDER, EnvSpec, Field
+from isaac_collect.errors import UsageError, unknown
+from isaac_collect.objects import import_named
+from isaac_collect.tensors import Key, Leaves, dotted, flatten, snapshot
 
 WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
-
 # (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset
 Draw = Callable[[Tensor, Tensor, Tensor, Leaves], TensorDict]
 
@@ -56,6 +57,8 @@ class Env(ABC):
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
     final_obs_is_optional = False  # a time-out that comes without one is left out of learning
     has_extras = False
+    has_scene = False  # reset inputs are written into its assets, and then passed to `apply`
+    apply: Callable[..., None] | None = None
     finite_horizon = False
     quaternions: str | None = None  # the simulator's order
     restarts = 0  # tells a collector that someone else has used the env
@@ -71,7 +74,7 @@ class Env(ABC):
         self.clip_actions: float | None = None
         self.log = EnvLog()
         self.extra_groups = ExtraGroups()
-        self._outside = OutsideState(dict)
+        self._attributes = EnvAttributes(dict)
 
     def reset(self, inputs: TensorDict | None = None) -> Leaves:
         """Start a new episode in every env."""
@@ -153,14 +156,25 @@ class Env(ABC):
         """The present state of each env, in the fields of a reset input."""
         raise UsageError(f"{type(self.unwrapped).__name__} has no state that could start an episode. Drop states=.")
 
-    def hand_back(self) -> None:  # noqa: B027
+    def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
+        """What code on a robot needs beside the weights. Training saves it, so that export needs no simulator."""
+        return {"clip_actions": self.clip_actions}
+
+    def action_reach(self) -> np.ndarray | None:
+        """Where actions drive joints: how large each must be to take its joint to a limit."""
+        task = getattr(self.unwrapped, "unwrapped", self.unwrapped)
+        if getattr(task, "action_manager", None) is None:
+            return None
+        return import_named("isaac_collect.sims.internals:reach_of")(task.action_manager)
+
+    def make_writable(self) -> None:  # noqa: B027
         """Called after a run of steps, before the user's code can touch the env again."""
 
     def _clock(self) -> tuple[Tensor | None, int | None]:
         return getattr(self.unwrapped, "episode_length_buf", None), getattr(self.unwrapped, "max_episode_length", None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"outside": self._outside.changes()}
+        return {"outside": self._attributes.changes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Restore what can be restored. True if the running episodes can go on."""
@@ -174,7 +188,7 @@ class Env(ABC):
     @contextmanager
     def holding_curriculum(self) -> Iterator[None]:
         """For episodes that are no part of training. Afterwards, all that outlives episodes is as it was."""
-        with self._outside.kept(self.device):
+        with self._attributes.kept(self.device):
             yield
 
     def load_wrappers(self, state: dict[str, Any]) -> None:
@@ -182,7 +196,7 @@ class Env(ABC):
         self._restore({path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)})
 
     def _restore(self, changes: dict[str, Any]) -> None:
-        self._outside.restore(changes, self.device, self.num_envs)
+        self._attributes.restore(changes, self.device, self.num_envs)
 
     def load_step_counter(self, steps: int | None) -> None:  # noqa: B027
         """From another library's checkpoint, for a curriculum."""
@@ -220,3 +234,157 @@ class BoxClip:
 
     def __call__(self, action: Tensor) -> Tensor:
         return action if self._bounds is None else action.clamp(*self._bounds)
+
+
+def as_groups(obs: Any) -> Leaves:
+    """An observation as flat groups. A bare tensor is the group `policy`; the terms of a tuple are numbered."""
+    if not hasattr(obs, "items"):
+        obs = {"policy": obs}
+    leaves = flatten(obs)
+    while tuples := [key for key, value in leaves.items() if isinstance(value, tuple)]:
+        leaves |= flatten(dict(enumerate(leaves.pop(tuples[0]))), tuples[0])
+    return leaves
+
+
+def check_obs(obs: Leaves, fields: dict[Key, Field], num_envs: int, what: str = "observation") -> None:
+    """Copies broadcast and cast, so a changed shape or dtype would otherwise pass unseen."""
+    for key, expected in fields.items():
+        value = obs.get(key)
+        if value is None:
+            raise UsageError(f"The env's {what} lacks the group {dotted(key)!r}. Return the same groups on every step.")
+        shape = (num_envs, *expected.shape)
+        if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype != expected.dtype:
+            raise UsageError(
+                f"The shape or dtype of the env's {what} group {dotted(key)!r} changed: it was "
+                f"{list(shape)} {expected.dtype}, and is now {_summary(value)}. Keep both fixed, or pad."
+            )
+
+
+def per_env(x: Any) -> Any:
+    """A reward or a flag of shape [N, 1], as [N]."""
+    return x[:, 0] if isinstance(x, torch.Tensor) and x.dim() == 2 and x.shape[1] == 1 else x
+
+
+def check_per_env(num_envs: int, **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, torch.Tensor) or value.shape != (num_envs,):
+            raise UsageError(f"The env's {name} is {_summary(value)}. Return a tensor of shape [{num_envs}].")
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{list(value.shape)} {value.dtype} on {value.device}"
+    return f"a {type(value).__name__}"
+
+
+def leaf_spaces(space: Any) -> dict[Key, Space]:
+    """The parts of an observation space, under the keys that `as_groups` gives their values."""
+
+    def tree(space: Any) -> Any:
+        if isinstance(space, Dict):
+            return {name: tree(part) for name, part in space.items()}
+        return tuple(map(tree, space)) if isinstance(space, Tuple) else space
+
+    return as_groups(tree(space))  # type: ignore[return-value]
+
+
+def _choices(space: Any, shape: torch.Size) -> tuple[range, ...]:
+    if not isinstance(space, Discrete | MultiDiscrete):
+        return ()
+    counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
+    choices = tuple(range(start, start + n) for start, n in zip(np.ravel(space.start).tolist(), counts))
+    return choices if len(choices) == math.prod(shape) else ()
+
+
+def describe(obs: Leaves, num_envs: int, device: torch.device, env: Any) -> dict[Key, Field]:
+    if not obs:
+        raise UsageError("The env's observation is empty. Return a tensor, or a dict of groups.")
+    for key, value in obs.items():
+        if not isinstance(value, torch.Tensor) or value.shape[:1] != (num_envs,) or value.device != device:
+            raise UsageError(
+                f"The observation group {dotted(key)!r} is {_summary(value)}. "
+                f"Return a tensor on {device} with one row for each of the {num_envs} envs."
+            )
+        if value.is_complex() or value.dtype in WIDER:
+            raise UsageError(f"The observation group {dotted(key)!r} is {value.dtype}. Convert it to torch.float32.")
+    spaces = leaf_spaces(getattr(env, "single_observation_space", None))
+    return {key: Field(tuple(x.shape[1:]), x.dtype, _choices(spaces.get(key), x.shape[1:])) for key, x in obs.items()}
+
+
+class EnvLog:
+    """Means of the terms in `extras["log"]`, without a host read per step.
+
+    It counts each value once. Simulators leave old values in the dict until the next reset replaces them.
+    """
+
+    def __init__(self) -> None:
+        self.always_new = False  # for an env that overwrites its values on every step, where torch cannot see it
+        self.images: Mapping[str, Tensor] = {}  # the latest, for rsl_rl's logger
+        self._last_dict: object = None
+        self._last: dict[str, tuple[Any, int]] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._numbers: defaultdict[str, list[float]] = defaultdict(list)
+        self._stacks: defaultdict[torch.device, list[tuple[list[str], Tensor]]] = defaultdict(list)
+        self._counts: defaultdict[str, int] = defaultdict(int)  # of the values that the sums above hold
+
+    def add(self, extras: Any, count: bool = True) -> None:
+        """Take a step's new values. Without `count`, only remember them as seen."""
+        self.images = extras.get("images", self.images)
+        terms = extras.get("episode") or extras.get("log")
+        if not isinstance(terms, Mapping):
+            return
+        fresh: defaultdict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+        for name, value in terms.items():
+            version = value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+            last, last_version = self._last.get(name, (None, 0))
+            self._last[name] = (value, version)
+            is_stale = terms is self._last_dict and value is last and version == last_version
+            if not count or (is_stale and not self.always_new):
+                continue
+            if isinstance(value, Tensor) and value.numel():
+                fresh[value.device][name] = value.float().sum() if value.dim() else value
+                self._counts[name] += value.numel()
+            elif isinstance(value, (float, int, numbers.Real)):  # The first two are far quicker to test for.
+                self._numbers[name].append(float(value))
+                self._counts[name] += 1
+            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                self._numbers[name].append(float(value.sum()))
+                self._counts[name] += value.size
+        self._last_dict = terms
+        for device, values in fresh.items():
+            self._stacks[device].append((list(values), torch.stack(list(values.values())).detach()))
+
+    def means(self) -> dict[str, float]:
+        """Each term's mean over all of its values since `clear`. One host read."""
+        values = defaultdict(list, {name: list(seen) for name, seen in self._numbers.items()})
+        for stacks in self._stacks.values():
+            names = [name for step_names, _ in stacks for name in step_names]
+            for name, value in zip(names, torch.cat([stack for _, stack in stacks]).tolist()):
+                values[name].append(value)
+        return {name: sum(sums) / self._counts[name] for name, sums in values.items() if self._counts[name]}
+
+
+class ExtraGroups:
+    """Entries of an env's `extras`, as observation groups. Each belongs to the observation that it came with."""
+
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        self.names = tuple(names)
+        self._previous: Leaves = {}
+        self._latest: Leaves = {}
+
+    def added_to(self, obs: Leaves, extras: Mapping[str, Any]) -> Leaves:
+        if not self.names:
+            return obs
+        for name in self.names:
+            if name not in extras:
+                raise UsageError(f"{unknown('entry of extras:', name, extras)} Both reset and step must give it.")
+            if any(key[0] == name for key in obs):
+                raise UsageError(f"{name!r} is an observation group already. Drop it from extras=.")
+        self._previous, self._latest = self._latest, snapshot({(name,): extras[name] for name in self.names})
+        return obs | self._latest
+
+    def added_to_final(self, final: Leaves | None) -> Leaves | None:
+        """Unless the env gives their final values, those from before the last step stand in."""
+        return final if final is None or not self.names else self._previous | final

@@ -12,9 +12,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import resolve_device
-from isaac_collect.envs.base import BoxClip, Env, Request, Step
-from isaac_collect.envs.outside import OutsideState, wrappers_of
-from isaac_collect.envs.spec import WIDER, EnvSpec, as_groups, describe, leaf_spaces, per_env
+from isaac_collect.envs.attributes import EnvAttributes, wrappers_of
+from isaac_collect.envs.base import BoxClip, Env, Request, Step, as_groups, describe, leaf_spaces, per_env
+from isaac_collect.envs.spec import WIDER, EnvSpec
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
 
@@ -35,7 +35,7 @@ class GymnasiumEnv(Env):
             if len(self._left_out) == len(spaces):
                 raise UsageError(f"{message} Nothing remains. Encode it as numbers, in a wrapper.")
             warnings.warn(f"{message} To use it, encode it as numbers in a wrapper.", stacklevel=2)
-        outside = OutsideState(lambda: _wrappers(env))
+        outside = EnvAttributes(lambda: _wrappers(env))
         # An unseeded reset continues the env's random stream, so a seed that the user has set still decides the run.
         first = self._groups(env.reset()[0])
         sample = next(iter(first.values()))
@@ -43,7 +43,7 @@ class GymnasiumEnv(Env):
         self.device = resolve_device(device or self._torch_device or "cpu")
         fields = describe(self._tensors(first), env.num_envs, self.device, env)
         super().__init__(env, env.num_envs, EnvSpec(fields, env.single_action_space, self.device))
-        self._clip, self._outside = BoxClip(self.spec), outside
+        self._clip, self._attributes = BoxClip(self.spec), outside
         self._action_dtype = np.dtype(env.single_action_space.dtype)
         self._rounds = isinstance(env.single_action_space, Box) and self._action_dtype.kind != "f"
         in_workers = ", or of their wrappers in the worker processes" * isinstance(env.unwrapped, AsyncVectorEnv)

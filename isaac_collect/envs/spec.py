@@ -1,16 +1,15 @@
 """The shapes of an env: all that a policy needs to know about it."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, Leaves, dotted, flatten
+from isaac_collect.tensors import Key
 
 WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}  # torch has few ops for these
 
@@ -76,78 +75,3 @@ class EnvSpec:
             for key, shape, dtype in plain["obs"]
         }
         return cls(obs, space, device)
-
-
-def as_groups(obs: Any) -> Leaves:
-    """An observation as flat groups. A bare tensor is the group `policy`; the terms of a tuple are numbered."""
-    if not hasattr(obs, "items"):
-        obs = {"policy": obs}
-    leaves = flatten(obs)
-    while tuples := [key for key, value in leaves.items() if isinstance(value, tuple)]:
-        leaves |= flatten(dict(enumerate(leaves.pop(tuples[0]))), tuples[0])
-    return leaves
-
-
-def leaf_spaces(space: Any) -> dict[Key, Space]:
-    """The parts of an observation space, under the keys that `as_groups` gives their values."""
-
-    def tree(space: Any) -> Any:
-        if isinstance(space, Dict):
-            return {name: tree(part) for name, part in space.items()}
-        return tuple(map(tree, space)) if isinstance(space, Tuple) else space
-
-    return as_groups(tree(space))  # type: ignore[return-value]
-
-
-def _choices(space: Any, shape: torch.Size) -> tuple[range, ...]:
-    if not isinstance(space, Discrete | MultiDiscrete):
-        return ()
-    counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
-    choices = tuple(range(start, start + n) for start, n in zip(np.ravel(space.start).tolist(), counts))
-    return choices if len(choices) == math.prod(shape) else ()
-
-
-def describe(obs: Leaves, num_envs: int, device: torch.device, env: Any) -> dict[Key, Field]:
-    if not obs:
-        raise UsageError("The env's observation is empty. Return a tensor, or a dict of groups.")
-    for key, value in obs.items():
-        if not isinstance(value, torch.Tensor) or value.shape[:1] != (num_envs,) or value.device != device:
-            raise UsageError(
-                f"The observation group {dotted(key)!r} is {_summary(value)}. "
-                f"Return a tensor on {device} with one row for each of the {num_envs} envs."
-            )
-        if value.is_complex() or value.dtype in WIDER:
-            raise UsageError(f"The observation group {dotted(key)!r} is {value.dtype}. Convert it to torch.float32.")
-    spaces = leaf_spaces(getattr(env, "single_observation_space", None))
-    return {key: Field(tuple(x.shape[1:]), x.dtype, _choices(spaces.get(key), x.shape[1:])) for key, x in obs.items()}
-
-
-def check_obs(obs: Leaves, fields: dict[Key, Field], num_envs: int, what: str = "observation") -> None:
-    """Copies broadcast and cast, so a changed shape or dtype would otherwise pass unseen."""
-    for key, expected in fields.items():
-        value = obs.get(key)
-        if value is None:
-            raise UsageError(f"The env's {what} lacks the group {dotted(key)!r}. Return the same groups on every step.")
-        shape = (num_envs, *expected.shape)
-        if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype != expected.dtype:
-            raise UsageError(
-                f"The shape or dtype of the env's {what} group {dotted(key)!r} changed: it was "
-                f"{list(shape)} {expected.dtype}, and is now {_summary(value)}. Keep both fixed, or pad."
-            )
-
-
-def per_env(x: Any) -> Any:
-    """A reward or a flag of shape [N, 1], as [N]."""
-    return x[:, 0] if isinstance(x, torch.Tensor) and x.dim() == 2 and x.shape[1] == 1 else x
-
-
-def check_per_env(num_envs: int, **values: Any) -> None:
-    for name, value in values.items():
-        if not isinstance(value, torch.Tensor) or value.shape != (num_envs,):
-            raise UsageError(f"The env's {name} is {_summary(value)}. Return a tensor of shape [{num_envs}].")
-
-
-def _summary(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{list(value.shape)} {value.dtype} on {value.device}"
-    return f"a {type(value).__name__}"

@@ -10,9 +10,19 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import load_generator, make_generator, mix_seed, resolve_device
-from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, BoxClip, Env, Request, Step
-from isaac_collect.envs.outside import OutsideState
-from isaac_collect.envs.spec import EnvSpec, as_groups, check_per_env, describe, per_env
+from isaac_collect.envs.attributes import EnvAttributes
+from isaac_collect.envs.base import (
+    WRAPPER_ATTRIBUTE,
+    BoxClip,
+    Env,
+    Request,
+    Step,
+    as_groups,
+    check_per_env,
+    describe,
+    per_env,
+)
+from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
 
@@ -76,7 +86,7 @@ class TaskEnv(Env):
         super().__init__(task, task.num_envs, EnvSpec(fields, task.single_action_space, task.device))
         self.capturable = task.capturable
         self._clip = BoxClip(self.spec)
-        self._outside = OutsideState(lambda: {"task": task}, skip=("state", "generator"))
+        self._attributes = EnvAttributes(lambda: {"task": task}, skip=("state", "generator"))
         self._elapsed = torch.zeros(task.num_envs, dtype=torch.int64, device=task.device)
 
     def __getattr__(self, name: str) -> Any:

@@ -6,23 +6,32 @@ from typing import Any
 
 import gymnasium
 import torch
+from tensordict import TensorDict
+from torch import Tensor
 
 from isaac_collect.devices import resolve_device
-from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env
+from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env, Request, Step, as_groups, describe, per_env
 from isaac_collect.envs.builtin import TASKS
-from isaac_collect.envs.contract import MEMBERS, ContractEnv
 from isaac_collect.envs.gym_vector import GymnasiumEnv
-from isaac_collect.envs.sims.isaac_lab import IsaacLabEnv
-from isaac_collect.envs.sims.isaac_warp import IsaacWarpEnv
-from isaac_collect.envs.sims.mjlab import MjlabEnv
-from isaac_collect.envs.sims.rehearsal import class_names
-from isaac_collect.envs.sims.simulator import SimulatorEnv
-from isaac_collect.envs.sims.wrappers import Wrappers
+from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.task import Task, TaskEnv
-from isaac_collect.envs.vec_env import AroundASimulator, VecEnvAdapter, is_vec_env
-from isaac_collect.errors import UsageError, check_choice, check_number, unknown
+from isaac_collect.errors import UsageError, check_choice, check_count, check_number, unknown
+from isaac_collect.objects import class_names, import_named
+from isaac_collect.tensors import Leaves
 
-_WARP_ENVS = {"ManagerBasedRLEnvWarp", "DirectRLEnvWarp"}
+# By a class that the simulator derives from; the first that matches applies. An adapter is imported when it is needed.
+_SIMULATORS = {
+    "ManagerBasedRLEnvWarp": "isaac_collect.sims.isaac_lab:IsaacWarpEnv",
+    "DirectRLEnvWarp": "isaac_collect.sims.isaac_lab:IsaacWarpEnv",
+    "ManagerBasedRLEnv": "isaac_collect.sims.isaac_lab:IsaacLabEnv",
+    "DirectRLEnv": "isaac_collect.sims.isaac_lab:IsaacLabEnv",
+    "ManagerBasedRlEnv": "isaac_collect.sims.mjlab:MjlabEnv",
+}
+_WRAPPERS = "isaac_collect.sims.wrappers:Wrappers"
+_VEC_ENV = "isaac_collect.interop.rsl_rl_env:VecEnvAdapter"
+_VEC_ENV_AROUND_A_SIMULATOR = "isaac_collect.interop.rsl_rl_env:AroundASimulator"
+_VEC_ENV_MEMBERS = ("num_envs", "num_actions", "device", "get_observations", "step")
+MEMBERS = ("num_envs", "device", "single_action_space", "reset", "step")
 
 
 def wrap(
@@ -57,14 +66,13 @@ def wrap(
             raise UsageError("clip_actions needs continuous actions. Set it to null.")
         wrapper.clip_actions = clip_actions
     if apply is not None:
-        if not isinstance(wrapper, SimulatorEnv):
+        if not wrapper.has_scene:
             raise UsageError("apply= is for Isaac Lab and mjlab. A Task gets its inputs in reset(mask, inputs).")
         wrapper.apply = apply
-    if (
-        extras is not None
-        and (names := (extras,) if isinstance(extras, str) else tuple(extras)) != wrapper.extra_groups.names
-    ):
-        wrapper.record_extras(names)
+    if extras is not None:
+        names = (extras,) if isinstance(extras, str) else tuple(extras)
+        if names != wrapper.extra_groups.names:
+            wrapper.record_extras(names)
     return wrapper
 
 
@@ -81,42 +89,100 @@ def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", se
 def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
     if isinstance(env, type):
         raise UsageError(f"{env.__name__} is a class. Pass an instance of it.")
+    adapter = _adapter_of_simulator(env)
+    if adapter and _is_vec_env(env):
+        around = import_named(_VEC_ENV_AROUND_A_SIMULATOR)(env)
+        env = vars(env).setdefault(f"{WRAPPER_ATTRIBUTE}_layer", around)
+    layers = import_named(_WRAPPERS)(env).layers if adapter else [env]  # from the outside in
+    known, *of_inner_layers = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
+    if known is not None and known.unwrapped is layers[-1]:
+        return known
+    wrapper = import_named(adapter)(env) if adapter else _build(env, device)
+    inner = next(filter(None, of_inner_layers), None)
+    if inner:  # Options that were given before the env got its wrapper
+        wrap(wrapper, truncation_wins=inner.truncation_wins, apply=inner.apply, clip_actions=inner.clip_actions)
+    setattr(layers[0], WRAPPER_ATTRIBUTE, wrapper)
+    return wrapper
+
+
+def _adapter_of_simulator(env: Any) -> str | None:
     core = getattr(env, "unwrapped", env)
     kinds = class_names(core)
-    joins_agents = "DirectMARLEnv" in class_names(getattr(core, "__dict__", {}).get("env"))
-    is_isaac_lab = bool(kinds & {"ManagerBasedRLEnv", "DirectRLEnv", *_WARP_ENVS}) and not joins_agents
-    is_mjlab = "ManagerBasedRlEnv" in kinds
-    if (is_isaac_lab or is_mjlab) and is_vec_env(env):
-        env = vars(env).setdefault(f"{WRAPPER_ATTRIBUTE}_layer", AroundASimulator(env))
-    layers = Wrappers(env).layers if is_isaac_lab or is_mjlab else [env]
-    known = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
-    if known[0] is not None and known[0].unwrapped is layers[-1]:
-        return known[0]
     if "DirectMARLEnv" in kinds:
         raise UsageError(
             f"{type(core).__name__} is a multi-agent env. Wrap it in Isaac Lab's multi_agent_to_single_agent."
         )
-    wrapper: Env
-    if is_isaac_lab:
-        wrapper = IsaacWarpEnv(env) if kinds & _WARP_ENVS else IsaacLabEnv(env)
-    elif is_mjlab:
-        wrapper = MjlabEnv(env)
-    elif isinstance(env, Task):
-        wrapper = TaskEnv(env)
-    elif isinstance(env, gymnasium.vector.VectorEnv):
-        wrapper = GymnasiumEnv(env, device)
-    elif is_vec_env(env):
-        wrapper = VecEnvAdapter(env, device)
-    elif missing := [name for name in MEMBERS if not hasattr(env, name)]:
+    if _joins_agents(env):
+        return None
+    return next((adapter for kind, adapter in _SIMULATORS.items() if kind in kinds), None)
+
+
+def _joins_agents(env: Any) -> bool:
+    core = getattr(env, "unwrapped", env)
+    return "DirectMARLEnv" in class_names(getattr(core, "__dict__", {}).get("env"))
+
+
+def _is_vec_env(env: Any) -> bool:
+    return not hasattr(env, "single_action_space") and all(hasattr(env, name) for name in _VEC_ENV_MEMBERS)
+
+
+def _build(env: Any, device: str | torch.device | None) -> Env:
+    if isinstance(env, Task):
+        return TaskEnv(env)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return GymnasiumEnv(env, device)
+    if _is_vec_env(env):
+        return import_named(_VEC_ENV)(env, device)
+    missing = [name for name in MEMBERS if not hasattr(env, name)]
+    if missing:
         raise UsageError(
             f"Cannot wrap a {type(env).__name__}: it has no {', '.join(missing)}. Pass an Isaac Lab or mjlab env, "
             "a Gymnasium vector env (gym.make_vec), an rsl_rl VecEnv, an ic.Task, or an object with Isaac Lab's "
             "step contract."
         )
-    else:
-        wrapper = ContractEnv(env)
-        wrapper.final_obs_is_costly = wrapper.final_obs_is_optional = joins_agents
-    for inner in [adapter for adapter in known[1:] if adapter][:1]:  # Options given before the env got its wrapper
-        wrap(wrapper, truncation_wins=inner.truncation_wins, apply=inner.apply, clip_actions=inner.clip_actions)
-    setattr(layers[0], WRAPPER_ATTRIBUTE, wrapper)
+    wrapper = ContractEnv(env)
+    wrapper.final_obs_is_costly = wrapper.final_obs_is_optional = _joins_agents(env)
     return wrapper
+
+
+class ContractEnv(Env):
+    """Any object with Isaac Lab's step contract."""
+
+    has_extras = True
+
+    def __init__(self, env: Any) -> None:
+        check_count("num_envs", env.num_envs)
+        device = resolve_device(env.device)
+        obs, _ = _unpack(env.reset(), "reset", "obs, extras")
+        spec = EnvSpec(describe(as_groups(obs), env.num_envs, device, env), env.single_action_space, device)
+        super().__init__(env, env.num_envs, spec)
+        self.not_saved = f"the state of {type(env).__name__}, such as a curriculum"
+
+    def _reset(self, inputs: TensorDict | None) -> Leaves:
+        obs, extras = self.unwrapped.reset()
+        self.log.add(extras or {}, count=False)
+        return self.extra_groups.added_to(as_groups(obs), extras or {})
+
+    def step(self, action: Tensor, request: Request) -> Step:
+        result = self.unwrapped.step(self._own_action(action))
+        obs, reward, terminated, truncated, extras = _unpack(
+            result, "step", "obs, reward, terminated, truncated, extras"
+        )
+        extras = extras or {}
+        self.log.add(extras)
+        final = extras.get("final_obs", extras.get("final_observation"))
+        return Step(
+            self.extra_groups.added_to(as_groups(obs), extras),
+            per_env(reward),
+            per_env(terminated),
+            per_env(truncated),
+            self.extra_groups.added_to_final(None if final is None else as_groups(final)),
+        )
+
+
+def _unpack(result: Any, method: str, names: str) -> tuple:
+    if not isinstance(result, tuple | list) or len(result) != len(names.split()):
+        raise UsageError(
+            f"The env's {method} must return ({names}). If it is inside an RL wrapper, pass the env itself."
+        )
+    return tuple(result)

@@ -8,7 +8,8 @@ from functools import cache
 
 import torch
 
-from isaac_collect.errors import CaptureError, is_out_of_memory
+from isaac_collect.devices import is_out_of_memory
+from isaac_collect.errors import CaptureError
 from isaac_collect.graphs.journal import generator_id
 
 _WARM_UP_RUNS = 3
@@ -133,27 +134,3 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-
-
-def mark(device: torch.device) -> torch.cuda.Event:
-    """A timestamp in the current stream. Taking it does not wait for the device."""
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
-    return event
-
-
-def seconds_between(start: torch.cuda.Event, end: torch.cuda.Event) -> float | None:
-    """None while the device has not reached `end`."""
-    return start.elapsed_time(end) / 1e3 if end.query() else None
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy to the device without waiting for it."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -2,25 +2,25 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 
 from isaac_collect.errors import CaptureError, UsageError, check_choice, check_flag
-from isaac_collect.graphs.compiler import uncompiled
 from isaac_collect.graphs.cuda import CudaCapturer, forget_autograd_nodes
 from isaac_collect.graphs.emulator import Recording
-from isaac_collect.graphs.fingerprint import Fingerprint, fingerprint, first_change
-from isaac_collect.graphs.first_call import FirstCall
-from isaac_collect.graphs.journal import Journal
-from isaac_collect.graphs.python_state import PythonState
-from isaac_collect.graphs.rules import USE_FUSED
-from isaac_collect.graphs.torchscript import unfused
+from isaac_collect.graphs.fingerprint import Fingerprint, PythonState, fingerprint, first_change
+from isaac_collect.graphs.journal import FirstCall, Journal
+from isaac_collect.graphs.rules import USE_FUSED, unfused
 
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
 _COMPARED_RUNS = 2
 _SUSPECT_RECAPTURES = 3  # in a row
+_paused = 0  # Not thread-local: on a GPU, backward passes run in autograd's own thread.
 
 
 @dataclass
@@ -154,3 +154,34 @@ def _compare(name: str, function: Callable[[], None], replay: Callable[[], None]
                 "state (a counter, a random number, a branch) or rebinds a tensor. Keep state in tensors and change "
                 "them in place, or use execution=eager."
             )
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    global _paused
+    _paused += 1
+    try:
+        yield
+    finally:
+        _paused -= 1
+
+
+def is_fused() -> bool:
+    """Whether this code is being traced for Inductor. Exporters trace too, so they run within `uncompiled`."""
+    return torch.compiler.is_compiling() and not _paused
+
+
+def compiled(function: Any, enabled: bool) -> Callable[..., Any]:
+    """Compile a function or method for fixed shapes. Under a dispatch mode, which must see every op, run it as is."""
+    if not enabled:
+        return function
+    # Dynamo stops compiling a code object after eight variants, so each user gets a copy of its own.
+    plain = getattr(function, "__func__", function)
+    copy: Any = FunctionType(plain.__code__.replace(), plain.__globals__, None, plain.__defaults__, plain.__closure__)
+    fast = torch.compile(MethodType(copy, function.__self__) if plain is not function else copy, dynamic=False)
+
+    def call(*args: Any) -> Any:
+        as_is = torch.compiler.is_compiling() or _paused or torch._C._len_torch_dispatch_stack()
+        return (function if as_is else fast)(*args)
+
+    return call

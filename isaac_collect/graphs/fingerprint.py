@@ -9,7 +9,7 @@ import numbers
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import cache, partial
 from logging import Logger
@@ -21,8 +21,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-Fingerprint = list[tuple[Any, Any]]  # a name, and what is frozen about its value
+from isaac_collect.graphs.rules import is_library, refusal
+from isaac_collect.objects import package_of
 
+Fingerprint = list[tuple[Any, Any]]  # a name, and what is frozen about its value
 _MAX_DEPTH = 12  # Modules do not count towards it.
 _MAX_ITEMS = 4096  # A longer container is data, not settings.
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
@@ -104,17 +106,13 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
     return [(0, type(value)), *((name, x) for name, x in attributes.items() if name not in skipped)]
 
 
-def _package(module_name: str | None) -> str:
-    return (module_name or "").partition(".")[0]
-
-
 @cache
 def _watched_bases(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if _package(base.__module__) not in _LIBRARIES]
+    return [base for base in cls.__mro__ if package_of(base.__module__) not in _LIBRARIES]
 
 
 def _of_class(cls: type) -> list[tuple[str, Any]]:
-    is_ours = _package(cls.__module__) == "isaac_collect"  # Only a built-in task's constants can change.
+    is_ours = package_of(cls.__module__) == "isaac_collect"  # Only a built-in task's constants can change.
     return [
         (name, x)
         for name, x in vars(cls).items()
@@ -126,7 +124,7 @@ def _of_function(function: FunctionType) -> list[tuple[Any, Any]]:
     code, scope = function.__code__, function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or ())
     found: list[tuple[Any, Any]] = [(name, cell.cell_contents) for name, cell in cells if "empty" not in repr(cell)]
-    if _package(scope.get("__name__")) in _LIBRARIES | {"isaac_collect"}:
+    if package_of(scope.get("__name__")) in _LIBRARIES | {"isaac_collect"}:
         return found
     found += [
         *enumerate(function.__defaults__ or ()),
@@ -136,7 +134,7 @@ def _of_function(function: FunctionType) -> list[tuple[Any, Any]]:
     found += [(name, scope[name]) for name in _names(code) if name in scope]
     modules: list[ModuleType] = []
     for _, value in found:  # The list grows as it is read, for `package.settings.GAIN`.
-        if isinstance(value, ModuleType) and _package(value.__name__) not in _LIBRARIES and value not in modules:
+        if isinstance(value, ModuleType) and package_of(value.__name__) not in _LIBRARIES and value not in modules:
             modules.append(value)
             found += [(name, vars(value)[name]) for name in _names(code) if name in vars(value)]
     return found
@@ -146,3 +144,48 @@ def _of_function(function: FunctionType) -> list[tuple[Any, Any]]:
 def _names(code: CodeType) -> tuple[str, ...]:
     inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
     return tuple(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _values(watched: object) -> Fingerprint:
+    _, keys, position, *_ = np.random.get_state()
+    streams: Fingerprint = [("random", random.getstate()), ("numpy.random", (np.asarray(keys).tobytes(), position))]
+    return streams + python_values(watched)
+
+
+class PythonState:
+    """Python values that a function changes as it runs. A graph runs no Python, so they would stop for good."""
+
+    def __init__(self, watched: object) -> None:
+        self._watched = watched
+        self._before = _values(watched)
+
+    def check_unchanged_by(self, function: Callable[[], None]) -> None:
+        """`function` has run once since this object was made. To find the line, it may run again."""
+        if (now := _values(self._watched)) != self._before:
+            raise refusal(
+                self._line_that_writes(function),
+                f"This changes the Python value `{first_change(self._before, now)}` on every call, and a graph would "
+                "never run it again. Keep the value in a tensor, change that in place, and select with torch.where",
+            )
+
+    def _line_that_writes(self, function: Callable[[], None]) -> str:
+        before = _values(self._watched)
+        lines: list[str] = []
+        is_found = False
+
+        def trace(frame: Any, event: str, argument: Any) -> Any:
+            nonlocal is_found
+            if is_found or is_library(frame.f_code.co_filename) or frame.f_code.co_name == "__setattr__":
+                return None
+            is_found = bool(lines) and _values(self._watched) != before
+            if not is_found:
+                lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+            return trace
+
+        debugger = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            function()
+        finally:
+            sys.settrace(debugger)
+        return lines[-1]

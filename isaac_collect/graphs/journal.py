@@ -1,14 +1,76 @@
 """Run code, then undo every write it made to tensors that existed before, and every random draw."""
 
-from collections.abc import Iterator
+import copy
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from isaac_collect.graphs.saved import Saved
+from isaac_collect.errors import CaptureError
+from isaac_collect.graphs.rules import caller, refusal, unfused
+from isaac_collect.tensors import is_zero
+
+_LARGE_BYTES, _HUGE_BYTES = 2**20, 2**28
+_BLOCK, _CHUNK_BLOCKS = 256, 4096
+_FIX = "Set it up in __init__, and change it in place"
+
+
+class Saved:
+    """One storage as it was before a warm-up, held in little memory: a batch of images can fill most of a GPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._live = live = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+        self._is_large = live.nbytes >= _LARGE_BYTES and not live.is_meta and not live.is_complex()
+        self._is_rounded = live.is_cuda and live.is_floating_point()  # Some CUDA kernels add in no fixed order.
+        self._before: Tensor | None = None  # all zeros, as buffers are at start-up
+        if not (self._is_large and is_zero(live)):
+            self._before = live.to("cpu" if live.is_cuda and live.nbytes >= _HUGE_BYTES else live.device, copy=True)
+
+    def restore(self) -> None:
+        self._live.zero_() if self._before is None else self._live.copy_(self._before)
+
+    def zeroed(self) -> "Saved":
+        twin = copy.copy(self)
+        twin.forget()
+        return twin
+
+    def forget(self) -> None:
+        """From now on, restore zeros."""
+        self._before = None
+
+    def agree(self, expected: Tensor, found: Tensor) -> bool:
+        """Compares two summaries. The storage must be restored."""
+        differs = (expected != found) & ((expected == expected) | (found == found))
+        if not differs.any():
+            return True
+        if not self._is_rounded:
+            return False
+        # Allow an error that is small beside what the runs changed.
+        error = (expected - found)[differs].double().norm()
+        return bool(error <= 1e-2 * (expected - self.summary()).nan_to_num(0.0, 0.0, 0.0).double().norm())
+
+    def summary(self) -> Tensor:
+        """The values now. For a large storage, a weighted sum of each block of them, worked out in chunks."""
+        live = self._live
+        if not self._is_large:
+            return live.clone()
+        weights = torch.arange(_BLOCK, 2 * _BLOCK, dtype=torch.float64, device=live.device)
+        whole = len(live) // _BLOCK * _BLOCK
+        blocks = live[:whole].view(-1, _BLOCK)
+        sums = weights.new_empty(len(blocks))
+        per_chunk = _CHUNK_BLOCKS if live.is_cuda else _CHUNK_BLOCKS // 16
+        for chunk, out in zip(blocks.split(per_chunk), sums.split(per_chunk)):
+            torch.sum(
+                chunk.to(torch.float64, copy=True).nan_to_num_(0.5, 2.0**200, -(2.0**200)).mul_(weights), 1, out=out
+            )
+        return torch.cat([sums, live[whole:].double()])
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -93,3 +155,105 @@ def undone(device: torch.device) -> Iterator[None]:
             yield
     finally:
         journal.undo()
+
+
+@dataclass
+class _Birth:
+    storage: StorageWeakRef
+    dtype: torch.dtype
+    where: str
+
+
+class AllocationTracker(TorchDispatchMode):
+    """Notes where each tensor is created, and which older tensors its values come from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.writes = 0
+        self._births: dict[int, _Birth] = {}
+        self._sources: dict[int, int] = {}  # a bit for each older storage
+        self._bits: dict[int, int] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = op(*args, **kwargs or {})
+        inputs, sources = {storage_id(x) for x in tensors_in((args, kwargs))}, 0
+        takes_shape_only = op._schema.name.endswith("_like") or "::new_" in op._schema.name
+        for key in () if takes_shape_only else inputs:
+            sources |= self._sources[key] if key in self._births else self._bits.setdefault(key, 1 << len(self._bits))
+        for x in tensors_in(result):
+            if storage_id(x) not in inputs or op._schema.name == "aten::lift_fresh":
+                self._births[storage_id(x)] = _Birth(StorageWeakRef(x.untyped_storage()), x.dtype, caller())
+        for x in [*tensors_in(result), *written_by(op, args, kwargs or {})]:
+            self._sources[storage_id(x)] = self._sources.get(storage_id(x), 0) | sources
+        self.writes += op._schema.is_mutable
+        return result
+
+    def kept(self) -> dict[int, Tensor]:
+        """The new storages that someone still holds."""
+        found = {}
+        for key, birth in self._births.items():
+            if (storage := torch.UntypedStorage._new_with_weak_ptr(birth.storage.cdata)) is not None:
+                found[key] = torch.empty(0, dtype=birth.dtype, device=storage.device).set_(storage)
+        return found
+
+    def where(self, key: int) -> str:
+        return self._births[key].where
+
+    def comes_from(self, key: int, older: set[int]) -> bool:
+        return any(self._sources[key] & self._bits.get(source, 0) for source in older)
+
+
+class FirstCall:
+    """State that a function creates on its first call, such as a lazy tensor or the moments of a torch optimizer.
+
+    That call is a warm-up, so such state would start the real run with the warm-up's values.
+    """
+
+    def __init__(self, function: Callable[[], None], journal: Journal) -> None:
+        self._function, self._journal, self._births = function, journal, AllocationTracker()
+        with journal, self._births:
+            function()
+        self._kept = self._births.kept()
+        self._outcome = {key: saved.summary() for key, saved in journal.saved.items()}
+        self._outcome |= {key: Saved(x).summary() for key, x in self._kept.items()}
+        journal.undo()
+
+    def settle(self, name: str, used_later: set[int], later_writes: int, made_up_data: bool) -> None:
+        """Give that state the values from which a later call does what the first call did, or refuse it."""
+        saved, births = self._journal.saved, self._births
+        lazy = [key for key in self._kept if key in used_later]
+        for key in lazy if made_up_data else ():
+            if key not in saved and births.comes_from(key, set(saved)):
+                raise refusal(births.where(key), f"This tensor would keep the warm-up's made-up values. {_FIX}")
+        if not lazy and later_writes == births.writes:
+            return
+        as_left = {key: saved[key] for key in lazy if key in saved}
+        for start in ({key: x.zeroed() for key, x in as_left.items()}, as_left):
+            saved.update(start)
+            if self._repeats_the_first_call():
+                return
+        if lazy:
+            where = births.where(next(iter(as_left), lazy[0]))
+            raise refusal(where, f"This state is created by the first call, which is only a warm-up. {_FIX}")
+        raise CaptureError(
+            f"The first call of the graph {name!r} does something that later calls do not, and it is only a warm-up. "
+            "Move that set-up from behind its Python flag into __init__, or use execution=eager."
+        )
+
+    def _repeats_the_first_call(self) -> bool:
+        journal = self._journal
+        journal.undo()
+        self._function()
+        outcome = {key: saved.summary() for key, saved in journal.saved.items() if key in self._outcome}
+        journal.undo()
+        return all(journal.saved[key].agree(self._outcome[key], x) for key, x in outcome.items())
+
+
+def zeros_like_result(function: Callable[[], TensorDict], device: torch.device) -> TensorDict:
+    """Call it and undo it. State that it creates cannot be undone, so that draws a warning."""
+    with unfused(), undone(device), AllocationTracker() as births:
+        result = function()
+    result = result.apply(torch.zeros_like, filter_empty=False)
+    for key in list(births.kept())[:1]:
+        warnings.warn(f"{births.where(key)} keeps a tensor from a call on the fake batch. {_FIX}.", stacklevel=2)
+    return result

@@ -4,6 +4,8 @@ import linecache
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,14 +19,12 @@ from isaac_collect.errors import CaptureError
 _LIBRARIES = tuple(
     os.path.dirname(m.__file__ or "") + os.sep for m in (torch, tensordict, np, sys.modules[__package__])
 )
-
 USE_FUSED = "Build the optimizer with fused=True, and on a GPU also with capturable=True"
 _HOST_READ = "reads a tensor on the host. Keep the value on the device, and select with torch.where"
 _DATA_SHAPE = "has a shape that depends on the data. Keep all rows, and select with torch.where"
 _MASK = "comes from x[mask], whose shape depends on the data. Keep all rows, and use torch.where(mask, x, other)"
 _PYTHON_DATA = "builds a tensor from Python data. Build it once, in __init__, or use torch.full"
 _ASSIGNMENT = "copies from the host. Use masked_fill_, index_fill_ or x[i, j].fill_"
-
 _HOST_METHODS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
 _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _REFUSED_OPS = {
@@ -108,3 +108,28 @@ class PythonRules(TorchFunctionMode):
             # Only the CPU kernel reads the indices to check them.
             return (args[0].unsqueeze(-1) == torch.arange(classes, device=args[0].device)).long()
         return func(*args, **kwargs)
+
+
+def _interpret(script: Any, *args: Any, **kwargs: Any) -> Any:
+    values = [script.owner, *args] if isinstance(script, torch.ScriptMethod) else list(args)
+    for argument in script.schema.arguments[len(values) :]:
+        values.append(kwargs.get(argument.name, argument.default_value))
+    return torch._C._jit_interpret_graph(script.inlined_graph, tuple(values))  # type: ignore[attr-defined]
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Runs TorchScript functions op by op.
+
+    On a GPU their fuser launches kernels past the dispatcher, where no recording sees them. Switching it off is not
+    enough, since a function that has run a few times keeps its fused plan.
+    """
+    kinds: list[Any] = [torch.jit.ScriptFunction, torch.ScriptMethod]
+    calls = [kind.__call__ for kind in kinds]
+    for kind in kinds:
+        kind.__call__ = _interpret
+    try:
+        yield
+    finally:
+        for kind, call in zip(kinds, calls):
+            kind.__call__ = call

@@ -11,21 +11,18 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import check_batch
-from isaac_collect.devices import joined_ranks, load_generator, make_generator, share_rank_zeros
-from isaac_collect.errors import UsageError, check_number, check_state, explaining_memory
+from isaac_collect.devices import explaining_memory, joined_ranks, load_generator, make_generator, share_rank_zeros
+from isaac_collect.errors import UsageError, check_number, check_state
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
-from isaac_collect.learn.alarms import Alarms
-from isaac_collect.learn.gradient_step import GradientStep, Loss, Statistics
-from isaac_collect.learn.inputs import BatchInputs
-from isaac_collect.learn.minibatches import Minibatch, Minibatches
-from isaac_collect.learn.optimizer import FlatOptimizer
-from isaac_collect.learn.schedules import Schedule
-from isaac_collect.learn.settings import LearnerConfig
+from isaac_collect.guards import DivergenceWarnings
+from isaac_collect.learn.minibatches import BatchInputs, Minibatch, Minibatches
+from isaac_collect.learn.update import FlatOptimizer, GradientStep, Loss, Schedule, Statistics
+from isaac_collect.policy.actor_critic import ROLES, networks_of, with_auxiliary
 from isaac_collect.policy.network import Network
-from isaac_collect.policy.protocol import ROLES, networks_of, with_auxiliary
-from isaac_collect.policy.rnn.choice import choose_loop
+from isaac_collect.policy.rnn.recurrent import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
+from isaac_collect.settings import LearnerConfig
 from isaac_collect.tensors import load_if_it_fits, snapshot
 
 log = logging.getLogger("isaac_collect")
@@ -53,7 +50,7 @@ class Learner:
         "_minibatches",
         "_gradient",
         "_unroller",
-        "_alarms",
+        "_warnings",
         "_prepared",
         "_compute_loss",
     )
@@ -111,7 +108,7 @@ class Learner:
             len(self.standardised) + len(self._measured), 3, 1, dtype=torch.float64, device=device
         )
         self._prepared: Statistics = {}
-        self._alarms = Alarms(list(networks_of(policy).values()) if model is None else [])
+        self._warnings = DivergenceWarnings(list(networks_of(policy).values()) if model is None else [])
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
         """Once per update. Entries [N, T, ...] become attributes of the minibatches, and single numbers are logged.
@@ -141,7 +138,7 @@ class Learner:
     def update(self, batch: TensorDict) -> dict[str, float]:
         """Learn from one batch, which is left as it is. It costs one host read."""
         self._learn(batch)
-        return self._alarms.read(self._statistics(), self._gradient.optimizer.learning_rate)
+        return self._warnings.read(self._statistics(), self._gradient.optimizer.learning_rate)
 
     def _learn(self, batch: TensorDict) -> None:
         given = self._inputs.accept(batch)

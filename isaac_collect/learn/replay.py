@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isaac_collect.envs.spec import Field
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.spikes import is_sound
+from isaac_collect.guards import is_sound
 from isaac_collect.tensors import Key, Leaves, copy_into, finite, flatten, select
 
 # How a step ends. From _TIME_OUT on, the rest of the number counts that env's time-outs.

@@ -2,38 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from isaac_collect.learn.update import Schedule
+
 LOWEST_RATE, _LOWEST_IN_RL_GAMES, _HIGHEST_RATE, _FACTOR = 1e-5, 1e-6, 1e-2, 1.5
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Steers the rate so that a statistic, which measures how far the update has come, stays near `target`.
-
-    The hooks get the statistic of a gradient step, and that step's number within the update.
-    """
-
-    statistic: str
-    target: float
-
-    def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
-        pass
-
-    def after_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
-        pass
-
-    def _steer(self, rate: Tensor, lowest: float, too_large: Tensor, too_small: Tensor) -> None:
-        lower = (rate / _FACTOR).clamp(min=lowest)
-        higher = (rate * _FACTOR).clamp(max=_HIGHEST_RATE)
-        torch.where(too_large, lower, torch.where(too_small, higher, rate), out=rate)
-
-
-class RslRlSchedule(Schedule):
-    def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
-        has_moved = value * index > 0  # Before the first step, the statistic is only rounding.
-        self._steer(rate, LOWEST_RATE, value > 2 * self.target, has_moved & (value < self.target / 2))
 
 
 @dataclass(frozen=True)
@@ -53,3 +26,9 @@ class RlGamesSchedule(Schedule):
 
 def linear_rate(first: float, progress: float) -> float:
     return _LOWEST_IN_RL_GAMES + (first - _LOWEST_IN_RL_GAMES) * max(0.0, 1 - progress)
+
+
+class RslRlSchedule(Schedule):
+    def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+        has_moved = value * index > 0  # Before the first step, the statistic is only rounding.
+        self._steer(rate, LOWEST_RATE, value > 2 * self.target, has_moved & (value < self.target / 2))

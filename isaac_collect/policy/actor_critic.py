@@ -1,24 +1,25 @@
 """The policy: an actor and a critic, and which observation groups each reads."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
+from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.envs.action_bounds import find_action_range
-from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import IdleSettingError, UsageError, check_choice, check_flag, unknown
+from isaac_collect.objects import import_named
+from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.policy.building import NoiseConfig, build_network
-from isaac_collect.policy.network import BuiltinNetwork, NetworkConfig
-from isaac_collect.policy.protocol import ROLES, networks_of
-from isaac_collect.policy.reading import Reading, read
-from isaac_collect.policy.rsl_rl_config import run_constructor
-from isaac_collect.policy.value_head import ValueHead
+from isaac_collect.policy.inputs import InputSpec, read
+from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork, ValueHead
 from isaac_collect.tensors import Key, dotted, flatten
+
+ROLES = ("actor", "critic")
 
 
 class ActorCritic(nn.Module):
@@ -103,8 +104,8 @@ class ActorCritic(nn.Module):
         own = {role: x for role, x in zip(ROLES, (actor, critic)) if role == "actor" or x is not False}
         keys = {role: self.keys_of(role) for role in own}
         fields = {key: self.spec.obs[key] for names in keys.values() for key in names}
-        reading = read(fields, *self._how_to_read)
-        self.actor = build_network("actor", reading.of(keys["actor"]), self.spec, both, actor, noise)
+        input_spec = read(fields, *self._how_to_read)
+        self.actor = build_network("actor", input_spec.of(keys["actor"]), self.spec, both, actor, noise)
         self.critic: Any = None
         for name, is_set in {
             "share_cnn": share_cnn,
@@ -123,14 +124,16 @@ class ActorCritic(nn.Module):
             self.critic = ValueHead(self.actor, "share_trunk")
         elif "critic" in own:
             lender = self.actor if share_cnn else None
-            self.critic = build_network("critic", reading.of(keys["critic"]), self.spec, both, critic, noise, lender)
+            self.critic = build_network("critic", input_spec.of(keys["critic"]), self.spec, both, critic, noise, lender)
         self.auxiliary_critic = ValueHead(self.actor, "auxiliary_value") if auxiliary_value else None
         if rsl_rl_algorithm:
-            run_constructor(rsl_rl_algorithm, self.actor, self.critic)
-        builtin = [network for network in (self.actor, self.critic) if isinstance(network, BuiltinNetwork)]
-        if not reading.images and any(network.config.cnn for network in builtin):
+            import_named("isaac_collect.interop.rsl_rl_opaque:run_constructor")(
+                rsl_rl_algorithm, self.actor, self.critic
+            )
+        builtin = [network for network in (self.actor, self.critic) if isinstance(network, StockNetwork)]
+        if not input_spec.images and any(network.config.cnn for network in builtin):
             raise IdleSettingError(
-                f"The cnn settings have no effect, since none of {', '.join(map(reading.describe, fields))} is read "
+                f"The cnn settings have no effect, since none of {', '.join(map(input_spec.describe, fields))} is read "
                 "as an image. Give one the shape [C, H, W] in obs_shapes, or drop them with policy.cnn=null.",
                 without="cnn",
             )
@@ -146,7 +149,7 @@ class ActorCritic(nn.Module):
         names = self.obs_groups.get(role, [role] if role in self.spec.groups else self.obs_groups["actor"])
         return list({key: None for name in names for key in self.spec.obs if _names(name, key)})
 
-    def reading_of(self, role: str) -> Reading:
+    def input_spec_of(self, role: str) -> InputSpec:
         """For a network that a learner builds."""
         keys = self.keys_of(role)
         return read({key: self.spec.obs[key] for key in (*self.keys_of("actor"), *keys)}, *self._how_to_read).of(keys)
@@ -216,3 +219,57 @@ def resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[st
             )
     groups.setdefault("critic", ["critic"] if "critic" in spec.groups else groups["actor"])
     return groups
+
+
+class Policy(Protocol):
+    """What the collector and the learners ask of a policy."""
+
+    spec: EnvSpec
+    actor: Network
+    critic: Any  # a Network, or None: the batch then has no values
+    version: Tensor  # how many updates it has had
+
+    def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None: ...
+
+
+def networks_of(policy: Policy) -> dict[str, Network]:
+    return {role: getattr(policy, role) for role in ROLES if getattr(policy, role) is not None}
+
+
+def with_auxiliary(policy: Policy) -> dict[str, Network]:
+    """The networks that learn. An auxiliary critic takes no part in collection."""
+    auxiliary = getattr(policy, "auxiliary_critic", None)
+    return networks_of(policy) | ({} if auxiliary is None else {"auxiliary_critic": auxiliary})
+
+
+def inputs_of(policy: Policy) -> dict[Key, Field]:
+    return {key: field for network in networks_of(policy).values() for key, field in network.inputs.items()}
+
+
+def must_be_finite(networks: Iterable[Network]) -> list[Key]:
+    """What these networks read, but for the groups in which each of their readers gives NaN a meaning."""
+    return list({key: None for network in networks for key in network.inputs if key not in network.takes_nan})
+
+
+def is_policy(candidate: object) -> bool:
+    has_members = all(hasattr(candidate, name) for name in Policy.__annotations__)
+    return has_members and isinstance(getattr(candidate, "actor", None), Network)
+
+
+def check_inputs(inputs: dict[Key, Field], spec: EnvSpec, reader: str) -> None:
+    for key, field in inputs.items():
+        if key not in spec.obs or spec.obs[key].shape != field.shape:
+            has = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
+            raise UsageError(
+                f"The {reader} reads the group {dotted(key)!r} with shape {list(field.shape)}, and the env has "
+                f"{has}. Use the env, with the options, that the {reader} was built for."
+            )
+
+
+def check_fits(policy: Policy, spec: EnvSpec) -> None:
+    check_inputs(inputs_of(policy), spec, "policy")
+    ours, theirs = policy.spec.action_space, spec.action_space
+    if policy.spec.action != spec.action or (not isinstance(ours, Box) and ours != theirs):
+        raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
+    if policy.version.device != spec.device:
+        raise UsageError(f"The policy is on {policy.version.device}. Move it to the env: policy.to('{spec.device}').")

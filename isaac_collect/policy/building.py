@@ -10,15 +10,14 @@ from torch import nn
 
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError, check_choice, check_flag, check_number
+from isaac_collect.objects import import_named
 from isaac_collect.policy import user_modules
-from isaac_collect.policy.beta import Beta
+from isaac_collect.policy.bounded import Beta, SquashedGaussian, StretchedGaussian
 from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
-from isaac_collect.policy.network import BuiltinNetwork, Network, NetworkConfig
-from isaac_collect.policy.reading import Reading
-from isaac_collect.policy.rsl_rl_config import build_model
-from isaac_collect.policy.squashed import SquashedGaussian
-from isaac_collect.policy.stretched import StretchedGaussian
+from isaac_collect.policy.inputs import InputSpec
+from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
 
+_BUILD_RSL_RL_MODEL = "isaac_collect.interop.rsl_rl_opaque:build_model"
 _ON_A_RANGE = ("beta", "squashed", "stretched")
 
 
@@ -88,7 +87,13 @@ def _users_distribution(space: Any, given: Any) -> Any:
 
 
 def build_network(
-    role: str, reading: Reading, spec: EnvSpec, both: NetworkConfig, own: Any, noise: NoiseConfig, lender: Any = None
+    role: str,
+    input_spec: InputSpec,
+    spec: EnvSpec,
+    both: NetworkConfig,
+    own: Any,
+    noise: NoiseConfig,
+    lender: Any = None,
 ) -> Network:
     """`own` overrides the settings for `both` networks. The `lender`'s CNNs are used in place of new ones."""
     if isinstance(own, Network):
@@ -113,9 +118,9 @@ def build_network(
         cnns = getattr(getattr(lender, "model", None), "cnns", None)
         if lender is not None and cnns is None:
             raise cannot_share
-        return build_model(role, reading, spec, model, config, noise.changes(), cnns)
+        return import_named(_BUILD_RSL_RL_MODEL)(role, input_spec, spec, model, config, noise.changes(), cnns)
     distribution = noise.build(spec.action_space) if role == "actor" else None
-    network: Any = _with_users_modules(role, reading, config, modules, distribution)
+    network: Any = _with_users_modules(role, input_spec, config, modules, distribution)
     if lender is not None:
         has_cnns = hasattr(lender, "cnns") and hasattr(network, "cnns")
         if not has_cnns or lender.image_keys != network.image_keys or repr(lender.cnns) != repr(network.cnns):
@@ -125,21 +130,21 @@ def build_network(
 
 
 def _with_users_modules(
-    role: str, reading: Reading, config: NetworkConfig, modules: dict[str, Any], distribution: Distribution | None
+    role: str, input_spec: InputSpec, config: NetworkConfig, modules: dict[str, Any], distribution: Distribution | None
 ) -> Network:
     if not modules.keys() & set(user_modules.PARTS):
-        return BuiltinNetwork(reading, config, distribution)
+        return StockNetwork(input_spec, config, distribution)
     network: Network
     if "network" not in modules:
-        network = user_modules.MixedNetwork(reading, config, distribution, modules, role)
+        network = user_modules.MixedNetwork(input_spec, config, distribution, modules, role)
         last_part, last = "head", network.head
     elif modules.keys() & {"encoder", "head"}:
         raise UsageError(f"{role}.network replaces the whole network. Drop it, or drop {role}.encoder and {role}.head.")
     else:
         outputs = 1 if distribution is None else distribution.width
         last_part = "network"
-        last = user_modules.instantiate(modules, role, last_part, user_modules.input_shapes(reading), outputs)
-        network = user_modules.UserNetwork(reading, last, config.normalize_obs, distribution)
+        last = user_modules.instantiate(modules, role, last_part, user_modules.input_shapes(input_spec), outputs)
+        network = user_modules.UserNetwork(input_spec, last, config.normalize_obs, distribution)
     if last is not None and isinstance(distribution, Gaussian) and distribution.std_param is None:
         is_new = last is not modules[last_part]  # An instance may be trained already.
         if is_new or distribution.init_std != 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from isaac_collect.tensors import masked_mean, squared_error
 
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(Protocol):
@@ -141,10 +141,10 @@ class Gaussian(nn.Module):
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
         mean, std = self._split(params)
         distance = (squared_error(mean, action.reshape(mean.shape)) * std.pow(-2)).sum(-1)
-        return torch.sub(-self.size * _HALF_LOG_TWO_PI - std.log().sum(-1), distance, alpha=0.5)
+        return torch.sub(-self.size * HALF_LOG_TWO_PI - std.log().sum(-1), distance, alpha=0.5)
 
     def entropy(self, params: Tensor) -> Tensor:
-        return self._split(params)[1].log().sum(-1) + self.size * (0.5 + _HALF_LOG_TWO_PI)
+        return self._split(params)[1].log().sum(-1) + self.size * (0.5 + HALF_LOG_TWO_PI)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
         (old_mean, old_std), (mean, std) = self._split(old_params, old_shared_std), self._split(params)

@@ -10,16 +10,21 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.envs.spec import as_groups
+from isaac_collect.envs.base import as_groups
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.policy.distributions import Distribution
-from isaac_collect.policy.layers import ACTIVATIONS, CNN, CNNConfig, hidden_layers, mlp
-from isaac_collect.policy.normalizer import FORMULAS, Normalizer
-from isaac_collect.policy.reading import Reading
-from isaac_collect.policy.residual import ResidualMLP
+from isaac_collect.policy.inputs import CNN, CNNConfig, InputSpec
+from isaac_collect.policy.layers import (
+    ACTIVATIONS,
+    FORMULAS,
+    Normalizer,
+    ResidualMLP,
+    ValueNormalizer,
+    hidden_layers,
+    mlp,
+)
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
-from isaac_collect.policy.value_normalizer import ValueNormalizer
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, screened, select
 
 Extras = dict[str, Tensor]  # named outputs that only a loss reads
@@ -69,14 +74,14 @@ class Network(nn.Module):
     takes_nan: Collection[Key] = ()  # images in which NaN is legal, such as depth where nothing is in range
 
     def __init__(
-        self, reading: Reading, normalize_obs: bool, distribution: Distribution | None, formula: str = "rsl_rl"
+        self, input_spec: InputSpec, normalize_obs: bool, distribution: Distribution | None, formula: str = "rsl_rl"
     ) -> None:
         super().__init__()
-        self.reading, self.inputs = reading, reading.fields
-        self.vector_keys = [key for key in self.inputs if key not in reading.images]
-        self.image_keys = list(reading.images)
-        self.vector_dim = sum(map(reading.width, self.vector_keys))
-        self.input_size = sum(map(reading.width, self.inputs))
+        self.input_spec, self.inputs = input_spec, input_spec.fields
+        self.vector_keys = [key for key in self.inputs if key not in input_spec.images]
+        self.image_keys = list(input_spec.images)
+        self.vector_dim = sum(map(input_spec.width, self.vector_keys))
+        self.input_size = sum(map(input_spec.width, self.inputs))
         self.normalizer = Normalizer(self.vector_dim, formula) if normalize_obs and self.vector_keys else None
         self.value_normalizer: ValueNormalizer | None = None
         self.distribution: Any = distribution  # None for a critic
@@ -115,7 +120,7 @@ class Network(nn.Module):
         for key in self.vector_keys:
             x, rank = obs[key], len(self.inputs[key].shape)
             x = x if rank == 1 else x.reshape(*x.shape[: x.dim() - rank], -1)
-            if key in self.reading.one_hot and not raw:
+            if key in self.input_spec.one_hot and not raw:
                 pairs = zip(x.split(1, -1), self.inputs[key].choices)
                 x = torch.cat([entry == torch.arange(c.start, c.stop, device=x.device) for entry, c in pairs], -1)
             parts.append(x.float())
@@ -147,13 +152,13 @@ class Network(nn.Module):
     def describe_input(self, place: int) -> str:
         """Which observation an entry of `vector` is."""
         for key in self.vector_keys:
-            if place < (width := self.reading.width(key)):
+            if place < (width := self.input_spec.width(key)):
                 break
             place -= width
         return f"entry {place} of the observation group {dotted(key)!r}"
 
     def describe(self) -> str:
-        stages = [", ".join(map(self.reading.describe, self.inputs))] + ["normaliser"] * bool(self.normalizer)
+        stages = [", ".join(map(self.input_spec.describe, self.inputs))] + ["normaliser"] * bool(self.normalizer)
         stages += [*self._stages(), "the value" if self.distribution is None else self.distribution.describe()]
         return f"{' -> '.join(stages)}; {sum(p.numel() for p in self.parameters()):,} parameters"
 
@@ -189,20 +194,20 @@ class Network(nn.Module):
         return torch.stack(outputs), memories
 
 
-class BuiltinNetwork(Network):
+class StockNetwork(Network):
     """Three stages, which a learner can run apart: `encode`, the recurrent layers `rnn`, and `decode`."""
 
     has_user_code = False
     stem: Any
 
-    def __init__(self, reading: Reading, config: NetworkConfig, distribution: Distribution | None) -> None:
-        super().__init__(reading, config.normalize_obs, distribution, config.normalizer)
+    def __init__(self, input_spec: InputSpec, config: NetworkConfig, distribution: Distribution | None) -> None:
+        super().__init__(input_spec, config.normalize_obs, distribution, config.normalizer)
         self.config = config
         self._add_mlp(self._add_core(self._add_cnns()))
 
     def _add_cnns(self) -> int:
         """Each stage returns the width of its output."""
-        cnns = [CNN(image, CNNConfig(**self.config.cnn or {})) for image in self.reading.images.values()]
+        cnns = [CNN(image, CNNConfig(**self.config.cnn or {})) for image in self.input_spec.images.values()]
         self.cnns = nn.ModuleList(cnns)
         return self.vector_dim + sum(cnn.output_dim for cnn in cnns)
 
@@ -292,3 +297,34 @@ def in_eval_mode(module: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes.items():
             part.training = training
+
+
+class ValueHead(StockNetwork):
+    """Alone it runs as any network does. Beside its actor, `unroll` runs their trunk once for both."""
+
+    def __init__(self, actor: Network, setting: str) -> None:
+        if type(actor) is not StockNetwork or actor.config.residual:
+            raise UsageError(f"{setting} needs an actor of our plain layers. Set {setting}=false.")
+        Network.__init__(self, actor.input_spec, False, None)
+        self._actor = (actor,)  # in a tuple, so that its last layer and its deviation do not become the critic's
+        self.config, self.recurrent = actor.config, actor.recurrent
+        self.normalizer, self.cnns, self.stem, self.rnn = actor.normalizer, actor.cnns, actor.stem, actor.rnn
+        *trunk, last = actor.mlp
+        self.mlp = nn.Sequential(*trunk, nn.Linear(last.in_features, 1))
+
+    def is_head_of(self, network: object) -> bool:
+        return network is self._actor[0]
+
+    def decode_both(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The actor's output, and this one's."""
+        x, (*trunk, last) = features.flatten(0, -2), self.mlp
+        for layer in trunk:
+            x = layer(x)
+        leading = features.shape[:-1]
+        return self._actor[0].mlp[-1](x).unflatten(0, leading), last(x).unflatten(0, leading)
+
+    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        """The actor does that."""
+
+    def describe(self) -> str:
+        return "the actor's trunk -> the value"

@@ -8,12 +8,10 @@ from torch import Tensor
 
 from isaac_collect.devices import rows_per_pass
 from isaac_collect.errors import UsageError
-from isaac_collect.graphs.compiler import compiled
-from isaac_collect.policy.network import BuiltinNetwork, Extras, Network
+from isaac_collect.graphs.executor import compiled
+from isaac_collect.policy.network import Extras, Network, StockNetwork, ValueHead
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
-from isaac_collect.policy.rnn.scan import Loop
-from isaac_collect.policy.rnn.stepwise import StepwiseLoop
-from isaac_collect.policy.value_head import ValueHead
+from isaac_collect.policy.rnn.scan import Loop, StepwiseLoop
 from isaac_collect.tensors import Leaves, below, copy_into, dotted, flatten, snapshot
 
 
@@ -31,7 +29,7 @@ def _heads(networks: Mapping[str, Network]) -> dict[str, str]:
 
 def cores_of(networks: Mapping[str, Network]) -> dict[str, Recurrent]:
     own = {name: network for name, network in networks.items() if name not in _heads(networks)}
-    return {name: n.rnn for name, n in own.items() if isinstance(n, BuiltinNetwork) and n.rnn is not None}
+    return {name: n.rnn for name, n in own.items() if isinstance(n, StockNetwork) and n.rnn is not None}
 
 
 class Unroller:
@@ -45,7 +43,7 @@ class Unroller:
         self, networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tensor, last_memory: bool = False
     ) -> dict[str, Unrolled]:
         obs, memory, cores, heads = flatten(obs), flatten(memory), cores_of(networks), _heads(networks)
-        staged = {name: network for name, network in networks.items() if isinstance(network, BuiltinNetwork)}
+        staged = {name: network for name, network in networks.items() if isinstance(network, StockNetwork)}
         if has_time := is_init.dim() == 2:  # Inside, time comes first, so that each step is contiguous.
             obs, is_init = {key: x.transpose(0, 1) for key, x in obs.items()}, is_init.T.contiguous()
         for name, network in networks.items():
@@ -88,7 +86,7 @@ def unroll(networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tens
     return Unroller(StepwiseLoop(), compile=False)(networks, obs, memory, is_init, last_memory=True)
 
 
-def _encode(networks: dict[str, BuiltinNetwork], obs: Leaves) -> tuple[dict[str, Tensor], dict[str, Extras]]:
+def _encode(networks: dict[str, StockNetwork], obs: Leaves) -> tuple[dict[str, Tensor], dict[str, Extras]]:
     encoded = {name: network.encode(obs) for name, network in networks.items()}
     return {name: x for name, (x, _) in encoded.items()}, {name: extras for name, (_, extras) in encoded.items()}
 
@@ -132,7 +130,7 @@ def passes_over_envs(network: Network, shape: Sequence[int], device: torch.devic
     return [slice(start, start + size) for start in range(0, envs, size)]
 
 
-class Follower:
+class RecurrentReplayer:
     """Runs a network that did not act over one rollout after another, and carries its memory between them."""
 
     def __init__(self, network: Network, num_envs: int) -> None:

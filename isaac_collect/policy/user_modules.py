@@ -11,10 +11,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.errors import IdleSettingError, UsageError, import_named
+from isaac_collect.errors import IdleSettingError, UsageError
+from isaac_collect.objects import import_named
 from isaac_collect.policy.distributions import Distribution
-from isaac_collect.policy.network import BuiltinNetwork, Extras, Network, NetworkConfig
-from isaac_collect.policy.reading import Reading
+from isaac_collect.policy.inputs import InputSpec
+from isaac_collect.policy.network import Extras, Network, NetworkConfig, StockNetwork
 from isaac_collect.tensors import Leaves, dotted, flatten, nest
 
 PARTS = ("network", "encoder", "head")
@@ -40,8 +41,8 @@ def instantiate(settings: Mapping[str, Any], role: str, part: str, *shapes: Any)
     return kind(*shapes, **arguments)
 
 
-def input_shapes(reading: Reading) -> dict[str, tuple[int, ...]]:
-    return {dotted(key): reading.images.get(key, field).shape for key, field in reading.fields.items()}
+def input_shapes(input_spec: InputSpec) -> dict[str, tuple[int, ...]]:
+    return {dotted(key): input_spec.images.get(key, field).shape for key, field in input_spec.fields.items()}
 
 
 def _as_the_user_sees(network: Network, obs: Leaves) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def _as_the_user_sees(network: Network, obs: Leaves) -> dict[str, Any]:
         widths = [math.prod(network.inputs[key].shape) for key in network.vector_keys]
         parts = network.normalizer(network.vector(obs)).split(widths, -1)
         obs |= {key: part.reshape(obs[key].shape) for key, part in zip(network.vector_keys, parts)}
-    return nest(obs | {key: obs[key].reshape(-1, *image.shape) for key, image in network.reading.images.items()})
+    return nest(obs | {key: obs[key].reshape(-1, *image.shape) for key, image in network.input_spec.images.items()})
 
 
 def _checked_extras(module: nn.Module, extras: Any, n: int) -> Extras:
@@ -74,9 +75,9 @@ class UserNetwork(Network):
     """A module with `step(obs, memory) -> (output, memory[, extras])` and, if it has memory, `initial_memory(n)`."""
 
     def __init__(
-        self, reading: Reading, module: nn.Module, normalize_obs: bool, distribution: Distribution | None
+        self, input_spec: InputSpec, module: nn.Module, normalize_obs: bool, distribution: Distribution | None
     ) -> None:
-        super().__init__(replace(reading, one_hot=()), normalize_obs, distribution)
+        super().__init__(replace(input_spec, one_hot=()), normalize_obs, distribution)
         if not callable(getattr(module, "step", None)):
             raise UsageError(f"{type(module).__name__} needs a method step(obs, memory) -> (output, memory).")
         self.module: Any = module
@@ -105,14 +106,14 @@ class UserNetwork(Network):
         )
 
 
-class MixedNetwork(BuiltinNetwork):
+class MixedNetwork(StockNetwork):
     """Our network, with the user's encoder in place of the CNNs, or the user's head in place of the MLP, or both."""
 
     has_user_code = True
 
     def __init__(
         self,
-        reading: Reading,
+        input_spec: InputSpec,
         config: NetworkConfig,
         distribution: Distribution | None,
         settings: Mapping[str, Any],
@@ -120,10 +121,10 @@ class MixedNetwork(BuiltinNetwork):
     ) -> None:
         has_encoder = settings.get("encoder") is not None
         Network.__init__(
-            self, replace(reading, one_hot=()) if has_encoder else reading, config.normalize_obs, distribution
+            self, replace(input_spec, one_hot=()) if has_encoder else input_spec, config.normalize_obs, distribution
         )
         self.config = config
-        self.encoder = instantiate(settings, role, "encoder", input_shapes(reading)) if has_encoder else None
+        self.encoder = instantiate(settings, role, "encoder", input_shapes(input_spec)) if has_encoder else None
         width = self._add_core(self._add_cnns() if self.encoder is None else self._encoded_width(self.encoder))
         self.head = None
         if settings.get("head") is None:

@@ -16,10 +16,9 @@ from torch import Tensor
 from isaac_collect.devices import forked_rng
 from isaac_collect.envs.spec import Field
 from isaac_collect.errors import UsageError, check_number
-from isaac_collect.resets.fields import find_columns, names_in, select_fields, tidy
-from isaac_collect.resets.readers.memory import NAME_LISTS, PERIODS, RATES
-from isaac_collect.resets.readers.sources import SUFFIXES, load
-from isaac_collect.resets.table import Table
+from isaac_collect.resets.columns import NAME_LISTS, PERIODS, RATES
+from isaac_collect.resets.sources import SUFFIXES, load
+from isaac_collect.resets.table import Table, find_columns, names_in, select_fields, tidy
 from isaac_collect.tensors import Key, dotted
 
 _MOST_REPEATS = 10

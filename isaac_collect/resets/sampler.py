@@ -1,26 +1,103 @@
-"""Hands a dataset's rows to the envs that reset, with fixed shapes and no host read.
-
-A queue on the device holds as many upcoming rows as a rollout could use. A draw only moves a cursor along it, so it
-can be captured. Between rollouts the queue is refilled, and with it the rows' data if the dataset stays on the host.
-`failures` would have to redraw the whole queue after each rollout, so on the device it draws at the reset itself.
-"""
+"""What `reset_inputs=` may be, behind one interface."""
 
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from isaac_collect.devices import upload
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.sims.scene_state import reorder_quaternions
 from isaac_collect.errors import UsageError
-from isaac_collect.graphs.cuda import upload
-from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.resets.inputs import Ended, ResetInputs
-from isaac_collect.resets.orders import Order
-from isaac_collect.resets.table import Table
-from isaac_collect.tensors import Leaves, nest
+from isaac_collect.resets.dataset import Order, ResetDataset
+from isaac_collect.resets.table import Table, reorder_quaternions
+from isaac_collect.tensors import Leaves, dotted, flatten, nest
+
+
+class Ended:
+    """The episodes that have just ended. The TensorDict that users see is built only if someone asks."""
+
+    def __init__(self, done: Tensor, details: Callable[[], dict[str, Any]]) -> None:
+        self.done = done
+        self._details = details
+
+    @classmethod
+    def nothing(cls, env: Env) -> "Ended":
+        """At the first reset every env is done, and the rest is zero."""
+
+        def zeros(dtype: torch.dtype) -> Tensor:
+            return torch.zeros(env.num_envs, dtype=dtype, device=env.device)
+
+        def details() -> dict[str, Any]:
+            obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in env.spec.obs.items()}
+            return describe_ended(zeros(torch.bool), zeros(torch.bool), obs, zeros(torch.float32), zeros(torch.int64))
+
+        return cls(~zeros(torch.bool), details)
+
+    def tensordict(self) -> TensorDict:
+        return TensorDict({"done": self.done.clone(), **self._details()}, self.done.shape, self.done.device)
+
+
+def describe_ended(terminated: Tensor, truncated: Tensor, obs: Leaves, total: Tensor, length: Tensor) -> dict[str, Any]:
+    flags = {"terminated": terminated.clone(), "truncated": truncated.clone()}
+    return flags | {"obs": nest(obs), "episode_return": total, "episode_length": length}
+
+
+class ResetInputs:
+    """Gives each env that resets its inputs."""
+
+    needs_final_obs = False
+    capturable = True
+
+    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
+        """Inputs [N], used where `ended.done`. `terminated` is None at the first reset."""
+        raise NotImplementedError
+
+
+class FixedInputs(ResetInputs):
+    def __init__(self, record: Mapping | TensorDictBase, env: Env) -> None:
+        if isinstance(record, TensorDictBase):
+            if record.batch_dims:
+                raise UsageError("A fixed reset input has no batch dimension. For many rows, use ic.ResetDataset(...).")
+            record = record.to_dict()
+        table = Table.from_records([record], "reset_inputs")
+        table.check()
+        self._inputs = table.to(env.device).rows(torch.zeros(env.num_envs, dtype=torch.int64, device=env.device))
+        self.capturable = not table.objects
+        try:
+            env.check_inputs(self._inputs)
+        except ValueError as error:
+            raise UsageError(f"{error} (A dict is one fixed input. For many rows, use ic.ResetDataset.)") from error
+
+    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
+        return self._inputs.clone()  # The env may change what it gets.
+
+
+class ComputedInputs(ResetInputs):
+    needs_final_obs = True
+
+    def __init__(self, function: Callable[[TensorDict], Any]) -> None:
+        self._function = function
+
+    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
+        inputs, n = self._function(ended.tensordict()), len(ended.done)
+        if not isinstance(inputs, Mapping | TensorDictBase):
+            raise UsageError(
+                f"The reset_inputs callable returned a {type(inputs).__name__}. Return a TensorDict [{n}]."
+            )
+        for key, value in flatten(inputs).items():
+            if isinstance(value, Tensor) and (value.shape[:1] != (n,) or value.device != ended.done.device):
+                raise UsageError(
+                    f"The reset_inputs callable returned {dotted(key)!r} with shape {list(value.shape)} on "
+                    f"{value.device}. Return one row for each of the {n} envs, on {ended.done.device}."
+                )
+        if not (isinstance(inputs, TensorDictBase) and inputs.batch_size == (n,)):
+            inputs = TensorDict(dict(inputs.items()), [n])
+        if terminated is None:
+            self.capturable = not Table.from_columns(inputs, "reset_inputs").objects
+        return inputs
 
 
 def for_env(dataset: ResetDataset, env: Env) -> Table:
@@ -36,6 +113,13 @@ def for_env(dataset: ResetDataset, env: Env) -> Table:
 
 
 class Sampler(ResetInputs):
+    """Hands a dataset's rows to the envs that reset, with fixed shapes and no host read.
+
+    A queue on the device holds as many upcoming rows as a rollout could use. A draw only moves a cursor along it, so
+    it can be captured. Between rollouts the queue is refilled, with the rows' data if the dataset stays on the host.
+    `failures` would have to redraw the whole queue after each rollout, so on the device it draws at the reset itself.
+    """
+
     _not_captured = ("_order",)
 
     def __init__(self, dataset: ResetDataset, env: Env, num_steps: int) -> None:
@@ -134,3 +218,18 @@ class Sampler(ResetInputs):
             return False
         self.row.copy_(state["row"])
         return True
+
+
+def as_reset_inputs(reset_inputs: Any, env: Env, num_steps: int) -> ResetInputs | None:
+    if reset_inputs is None:
+        return None
+    if isinstance(reset_inputs, ResetDataset):
+        return Sampler(reset_inputs, env, num_steps)
+    if isinstance(reset_inputs, Mapping | TensorDictBase):
+        return FixedInputs(reset_inputs, env)
+    if callable(reset_inputs):
+        env.check_inputs(None)
+        return ComputedInputs(reset_inputs)
+    raise UsageError(
+        f"reset_inputs cannot be a {type(reset_inputs).__name__}. Give a dict, a callable, or ic.ResetDataset(source)."
+    )

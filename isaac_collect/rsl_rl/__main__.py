@@ -20,7 +20,7 @@ from isaac_collect.rsl_rl import PREFIX
 
 def _settings() -> ModuleType:
     """It loads torch, which costs seconds, so only a command with settings pays for it."""
-    return importlib.import_module("isaac_collect.rsl_rl.settings")
+    return importlib.import_module("isaac_collect.rsl_rl.runners")
 
 
 def _command(words: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from isaac_collect.envs.sims.internals import replaced
+from isaac_collect.objects import replaced
 
 RECENT_EPISODES = 100  # as in rsl_rl
 

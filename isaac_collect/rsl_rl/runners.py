@@ -4,22 +4,31 @@ import importlib
 import json
 import os
 import sys
+from collections.abc import Sequence
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from isaac_collect.cli.messages import showing_messages
-from isaac_collect.compat.rsl_rl_export import installed_version
+from isaac_collect.cli.hydra import hydra_state
+from isaac_collect.cli.overrides import Overrides, resolved
+from isaac_collect.cli.settings import check_keys
 from isaac_collect.devices import world_size
-from isaac_collect.envs.sims.internals import replaced
-from isaac_collect.errors import UsageError, require
+from isaac_collect.errors import UsageError
+from isaac_collect.interop.rsl_rl_checkpoint import installed_version
+from isaac_collect.objects import replaced, require
+from isaac_collect.process import showing_messages
 from isaac_collect.rsl_rl import PREFIX
-from isaac_collect.rsl_rl.settings import read_settings
+from isaac_collect.run.config import TrainConfig, learner_sections
+from isaac_collect.tensors import dotted, flatten
 
 _MAJOR_VERSIONS = (3, 5, 6)
 _installed_settings: dict[str, Any] = {}
+KEYS = (
+    *("resets", "final_obs", "truncation_wins", "nonfinite", "execution", "compile", "rnn_kernel", "precision"),
+    *("step_graphs", "postproc", "algorithm", "ppo.extra_loss"),
+)
 
 
 def install(*settings: str) -> None:
@@ -110,3 +119,28 @@ def _join_on_cpu(runner: Any) -> None:
     ranks = {"global_rank": dist.get_rank(), "local_rank": int(os.environ["LOCAL_RANK"]), "world_size": world_size()}
     vars(runner).update({f"gpu_{name}": value for name, value in ranks.items()}, is_distributed=True)
     runner.cfg["multi_gpu"] = runner.multi_gpu_cfg = ranks
+
+
+def read_settings(words: Sequence[str]) -> dict[str, Any]:
+    """Plain values, in which paths hold from any folder."""
+    if isinstance(words, str) or not all(isinstance(word, str) for word in words):
+        raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
+    given, defaults = Overrides.read(list(words)), TrainConfig().to_dict()
+    with hydra_state():
+        check_keys(given, defaults)
+        settings = resolved(given.merged())
+    sections = learner_sections(defaults | settings)
+    for path in flatten(settings):
+        if dotted(path) not in KEYS and path[0] not in (*KEYS, *sections):
+            raise UsageError(
+                f"{dotted(path)} is for your script or its agent config to set. Here you can set {', '.join(KEYS)}."
+            )
+    config_with(settings)
+    return settings
+
+
+def config_with(*layers: dict[str, Any]) -> TrainConfig:
+    settings = TrainConfig().to_dict()
+    for layer in layers:  # No value is resolved again, since a path may hold a `${`.
+        settings |= {key: settings.get(key, {}) | x if isinstance(x, dict) else x for key, x in layer.items()}
+    return TrainConfig.from_dict(settings)

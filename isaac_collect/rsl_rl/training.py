@@ -10,27 +10,33 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from isaac_collect import __version__
 from isaac_collect.collect.final_obs import choose_final_obs
-from isaac_collect.compat import rsl_rl_algorithm
-from isaac_collect.compat.rsl_rl_models import SharedNetwork, network_for
+from isaac_collect.devices import Ranks
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.vec_env import VecEnvAdapter
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError
-from isaac_collect.policy.actor_critic import ActorCritic
-from isaac_collect.policy.protocol import networks_of
+from isaac_collect.interop import rsl_rl_algorithm
+from isaac_collect.interop.rsl_rl_algorithm import (
+    check_parameters,
+    optimizer_of_rnd,
+    read_optimizer,
+    read_rnd,
+    write_optimizer,
+    write_rnd,
+)
+from isaac_collect.interop.rsl_rl_env import VecEnvAdapter
+from isaac_collect.interop.rsl_rl_models import SharedNetwork, network_for
+from isaac_collect.policy.actor_critic import ActorCritic, networks_of
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
-from isaac_collect.rsl_rl.settings import config_with
-from isaac_collect.rsl_rl.state import SharedState
-from isaac_collect.training.assembly import open_dataset, set_up, stepping_in_graphs
-from isaac_collect.training.config import TrainConfig
-from isaac_collect.training.learners import check_learners, family_of
-from isaac_collect.training.ranks import Ranks
-from isaac_collect.training.trainer import Trainer
-from isaac_collect.version import __version__
+from isaac_collect.rsl_rl.runners import config_with
+from isaac_collect.run.assembly import check_learners, family_of, open_dataset, set_up, stepping_in_graphs
+from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.trainer import Trainer
 
 _LOSSES = {f"{name}_loss": name for name in ("value", "surrogate", "symmetry", "behavior")}
 _LOSSES |= {"entropy": "entropy", "rnd/loss": "rnd"}
+
 log = logging.getLogger("isaac_collect")
 
 
@@ -194,3 +200,55 @@ def _release_storage(algorithm: Any) -> None:
     """rsl_rl has made room for a rollout's observations, which nothing will fill."""
     if (stored := getattr(getattr(algorithm, "storage", None), "observations", None)) is not None:
         algorithm.storage.observations = stored.apply(lambda x: x.new_zeros(()).expand(x.shape))
+
+
+class SharedState:
+    """Keeps rsl_rl's objects and our learners in step. Parameters are shared, and the rest is copied either way."""
+
+    def __init__(self, algorithm: Any, trainer: Trainer, teacher: Any) -> None:
+        self._theirs, self._trainer, self._teachers = algorithm, trainer, [] if teacher is None else [teacher.actor]
+        self._rate = algorithm.optimizer.defaults["lr"]  # the last one that both sides agreed on
+
+    def read(self) -> None:
+        """What `load` may have changed."""
+        theirs, trainer = self._theirs, self._trainer
+        check_parameters(theirs.optimizer, trainer.policy, *self._teachers)
+        trainer.algorithm.load_moments(read_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters())))
+        trainer.algorithm.learning_rate = rate = self._their_rate()
+        self.write_rate(rate)
+        for network in (*networks_of(trainer.policy).values(), *self._teachers):
+            if isinstance(network, SharedNetwork):
+                network.read_normalizer()
+        if rnd := trainer.learners.get("rnd"):
+            optimizer = optimizer_of_rnd(theirs)
+            read_rnd(rnd.model, theirs.rnd)
+            rnd.load_moments(read_optimizer(optimizer, dict(theirs.rnd.named_parameters())))
+            rnd.learning_rate = optimizer.param_groups[0]["lr"]
+
+    def write(self) -> None:
+        theirs, trainer = self._theirs, self._trainer
+        moments = trainer.algorithm.state_dict()["optimizer"]
+        write_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters()), moments)
+        for network in networks_of(trainer.policy).values():
+            if isinstance(network, SharedNetwork):
+                network.write_normalizer()
+        if rnd := trainer.learners.get("rnd"):
+            optimizer = optimizer_of_rnd(theirs)
+            write_rnd(rnd.model, theirs.rnd)
+            write_optimizer(optimizer, dict(theirs.rnd.named_parameters()), rnd.state_dict()["optimizer"])
+
+    def read_rate(self) -> None:
+        if (rate := self._their_rate()) != self._rate:
+            self._trainer.algorithm.learning_rate = rate
+
+    def write_rate(self, rate: float) -> None:
+        self._rate = self._theirs.learning_rate = rate
+        for group in self._theirs.optimizer.param_groups:
+            group["lr"] = rate
+
+    def _their_rate(self) -> float:
+        """rsl_rl has it twice. Its adaptive schedule goes by the attribute, which older versions do not load."""
+        theirs = self._theirs
+        is_adaptive = getattr(theirs, "schedule", None) == "adaptive" and theirs.desired_kl is not None
+        is_set = is_adaptive and theirs.learning_rate != self._rate
+        return float(theirs.learning_rate if is_set else theirs.optimizer.param_groups[0]["lr"])

@@ -37,9 +37,9 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.tasks.simulators import IsaacLabStarter
-from isaac_collect.training.assembly import _not_a_success
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.assembly import _not_a_success
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.simulators import IsaacLabLoader
 
 MANAGED, DIRECT = "Isaac-Cartpole", "Isaac-Cartpole-Direct"
 
@@ -234,7 +234,7 @@ def test_the_launcher_is_told_the_ranks_gpu(visible, device, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     told = []
     monkeypatch.setattr(sim_launcher, "set_cuda_device", told.append)  # It is called only with `distributed`.
-    monkeypatch.setattr(IsaacLabStarter, "_build", lambda _, config: sys.exit(config.sim.device))
+    monkeypatch.setattr(IsaacLabLoader, "_build", lambda _, config: sys.exit(config.sim.device))
     with pytest.raises(SystemExit, match=device), ic.launch(MANAGED, 2):
         pass
     assert told == [device]
@@ -404,7 +404,7 @@ def test_every_registered_agent_config_converts_or_is_refused_by_name():
         for agent in (key for key, value in spec.kwargs.items() if key.startswith("rsl_rl") and value):
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    settings = IsaacLabStarter(name).agent_defaults(agent, {})
+                    settings = IsaacLabLoader(name).agent_defaults(agent, {})
             except ic.UsageError as error:
                 outcomes[str(error).split()[0]] += 1
                 continue

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 WHEEL = ROOT / ".venv-isaaclab2"

@@ -10,7 +10,7 @@ from support import small_policy
 from test_isaac_lab import DIRECT, MANAGED, build
 
 import isaac_collect as ic
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.folder import RunFolder
 
 
 class Pays(gym.Wrapper):

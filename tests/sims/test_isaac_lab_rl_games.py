@@ -15,9 +15,9 @@ from rl_games_support import assert_an_update_equals_rl_games
 from sim_support import build_from, metrics, run
 
 import isaac_collect as ic
-from isaac_collect.compat.agent_file import convert_any, read_agent_file
-from isaac_collect.tasks.simulators import IsaacLabStarter
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.interop.agent_file import convert_any, read_agent_file
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.simulators import IsaacLabLoader
 
 TASKS = Path(isaaclab_tasks.__file__).parent
 RECURRENT = [
@@ -85,11 +85,11 @@ def test_every_rl_games_config_converts():
 
 def test_a_task_without_an_rsl_rl_config_takes_the_other_librarys():
     user = {"device": "cpu"}
-    settings = {task: IsaacLabStarter(task).agent_defaults(None, user) for task in (*RECURRENT, *WITH_AMP)}
+    settings = {task: IsaacLabLoader(task).agent_defaults(None, user) for task in (*RECURRENT, *WITH_AMP)}
     assert len(settings) == 11 and all(settings[task]["policy"]["rnn"] == "lstm" for task in RECURRENT)
     assert all(settings[task]["amp"]["task_reward_scale"] == 0 for task in WITH_AMP)
     assert settings[WITH_AMP[0]]["agent"] == "skrl_amp_cfg_entry_point"  # so that fine-tuning keeps it
-    own = IsaacLabStarter(RECURRENT[0]).agent_defaults(None, user | {"policy": {"critic": {"hidden_dims": [8]}}})
+    own = IsaacLabLoader(RECURRENT[0]).agent_defaults(None, user | {"policy": {"critic": {"hidden_dims": [8]}}})
     assert own["ppo"] == settings[RECURRENT[0]]["ppo"]
 
 

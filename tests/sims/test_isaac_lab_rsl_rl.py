@@ -17,7 +17,7 @@ from test_isaac_lab import DIRECT, MANAGED, build
 
 import isaac_collect as ic
 import isaac_collect.rsl_rl
-from isaac_collect.tasks.simulators import IsaacLabStarter
+from isaac_collect.run.simulators import IsaacLabLoader
 
 # These robots' assets cannot be had offline. The shapes are those that the tasks' observation terms give.
 KUKA = {"policy": [170], "proprio": [465], "perception": [960], "base_image": [3, 64, 64]}, 23
@@ -84,7 +84,7 @@ def test_nan_in_kukas_depth_image_is_legal_and_a_shared_encoder_trains_under_the
         runner = isaac_collect.rsl_rl.OnPolicyRunner(env, agent_of(task) | {"num_steps_per_env": 2}, None, "cpu")
         runner.learn(1)
         trainer = runner._isaac_collect._trainer
-        assert trainer.collector.health.dropped_steps == 0 and trainer.algorithm.state_dict()["optimizer"]["step"] >= 20
+        assert trainer.collector.guard.dropped_steps == 0 and trainer.algorithm.state_dict()["optimizer"]["step"] >= 20
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_anymals_distillation_config_takes_a_teacher_from_its_ppo_config(tmp_pat
 
 
 def test_the_multi_agent_config_converts():
-    assert IsaacLabStarter("Isaac-Shadow-Handover-Direct").agent_defaults(None, {})["policy"]["actor"]["hidden_dims"]
+    assert IsaacLabLoader("Isaac-Shadow-Handover-Direct").agent_defaults(None, {})["policy"]["actor"]["hidden_dims"]
 
 
 def test_isaac_labs_wrapper_is_stepped_and_gives_final_observations_and_extras():

@@ -37,10 +37,9 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from benchmarks.g1_clip import write_clip
-from isaac_collect.envs.sims.deployment import describe_deployment
-from isaac_collect.tasks.simulators import MjlabStarter
-from isaac_collect.training.checkpoints import env_state
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.run.checkpoints import env_state
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.simulators import MjlabLoader
 
 CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
 
@@ -163,7 +162,7 @@ def test_root_state_is_relative_to_the_origin_and_in_the_simulators_quaternion_o
 
 def test_every_registered_agent_config_converts():
     for task in list_tasks():
-        build_from(MjlabStarter(task).agent_defaults(None, {}))
+        build_from(MjlabLoader(task).agent_defaults(None, {}))
     assert len(list_tasks()) == 12
 
 
@@ -328,7 +327,7 @@ def test_a_tracking_export_carries_the_motion(clip, tmp_path):
 def test_observation_names_are_those_that_the_actor_reads():
     with build(GO1) as env:
         terms = env.unwrapped.observation_manager.active_terms
-        metadata = describe_deployment(env, [("critic",), ("actor",)])["metadata"]
+        metadata = env.deployment([("critic",), ("actor",)])["metadata"]
     assert metadata["observation_names"].split(",") == terms["critic"] + terms["actor"]
     assert len(metadata["observation_terms_clip"].split(",")) == len(terms["critic"] + terms["actor"])
 

@@ -13,9 +13,9 @@ from support import ON_STANDIN, Walk, assert_same, small_policy, torchrun
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.envs.sims import internals
-from isaac_collect.graphs.regions import region
-from isaac_collect.training.run_folder import RunFolder
+from isaac_collect.graphs.step import region
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.sims import internals
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXECUTION = "auto" if DEVICE == "cuda" else "emulated"

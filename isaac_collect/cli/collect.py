@@ -1,0 +1,134 @@
+"""Write rollouts to disk as memory-mapped TensorDicts."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tqdm import trange
+
+from isaac_collect.cli.overrides import Overrides
+from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
+from isaac_collect.devices import join_ranks
+from isaac_collect.envs.base import Env
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import replaced
+from isaac_collect.run.assembly import build_collector, open_task
+from isaac_collect.run.checkpoints import env_state, policy_from
+from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.folder import write_atomically
+from isaac_collect.tensors import Leaves, dotted
+
+KEYS = f"""{RUN_KEYS}\
+  iterations=10  # rollouts
+  out=<run>/data
+  states=<file.npz>  # also write the scene's states, as a file for resets.path=
+{OVERRIDES}"""
+FORMAT = 1
+_MOST_BYTES = 2**31
+
+
+def run(given: Overrides) -> None:
+    folder, checkpoint = open_run(given)
+    out, states = take_path(given, "out", folder.path / "data"), given.take("states")
+    record(config_of(folder, given, {"iterations": 10}), checkpoint, out, states and Path(states).expanduser())
+
+
+def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: Path | None) -> None:
+    """Write `config.iterations` rollouts. Only one is ever in memory, and the manifest counts only whole ones."""
+    with join_ranks(config.device) as ranks:
+        out = out / f"rank_{ranks.rank}" if ranks.world_size > 1 else out
+        command = json.dumps([config.to_dict(), checkpoint["iteration"]]).encode()
+        unfinished = out / ".unfinished"
+        _make_room(out, unfinished, command)
+        if states:
+            check_states_path(
+                states := states.with_stem(f"{states.stem}_rank_{ranks.rank}") if ranks.world_size > 1 else states
+            )
+        with open_task(config, ranks) as (env, dataset), ExitStack() as stack:
+            env.load_curriculum(env_state(checkpoint))
+            policy = policy_from(checkpoint, env.device)
+            collector = build_collector(
+                replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True
+            )
+            if states:
+                stack.enter_context(recording_states(env, states, config.iterations * config.num_steps_per_env))
+            out.mkdir(parents=True, exist_ok=True)
+            write_atomically(unfinished, lambda file: file.write(command))
+            needed, free = collector.outline().bytes() * config.iterations, shutil.disk_usage(out).free
+            if needed > free:
+                raise UsageError(
+                    f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=."
+                )
+            for rollout in trange(config.iterations, disable=not ranks.is_main):
+                _write_rollout(collector.collect().cpu(), out / f"window_{rollout:06d}")
+                manifest = {
+                    "format": FORMAT,
+                    "windows": rollout + 1,
+                    "task": config.task,
+                    "iteration": checkpoint["iteration"],
+                }
+                write_atomically(out / "manifest.json", lambda file, m=manifest: file.write(json.dumps(m).encode()))  # type: ignore[misc]
+        ranks.any(False)  # Until all ranks have finished, the command must be able to run again on each.
+        unfinished.unlink()
+    print(f"Wrote {config.iterations} rollouts of {config.num_envs} envs and {config.num_steps_per_env} steps to {out}")
+
+
+def _make_room(out: Path, unfinished: Path, command: bytes) -> None:
+    """Only what an unfinished try of the same command has left is written anew."""
+    if unfinished.is_file() and unfinished.read_bytes() == command:
+        (out / "manifest.json").unlink(missing_ok=True)
+        for folder in (*out.glob("window_*"), *out.glob(".partial")):
+            shutil.rmtree(folder)
+    elif out.exists() and (not out.is_dir() or any(not path.name.endswith(".partial") for path in out.iterdir())):
+        raise UsageError(f"{out} is not empty. Pick another out=.")
+
+
+def _write_rollout(batch: TensorDict, folder: Path) -> None:
+    partial = folder.with_name(".partial")
+    try:
+        batch.memmap(str(partial))
+        partial.rename(folder)
+    except RuntimeError as error:  # torch ends its message with the system's error number.
+        if not (number := re.search(r"\((\d+)\)$", str(error))):
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_states_path(path: Path) -> None:
+    if path.suffix != ".npz":
+        raise UsageError(f"states={path} must end in .npz.")
+    if path.exists():
+        raise UsageError(f"{path} exists. Remove it, or pick another states=.")
+
+
+@contextmanager
+def recording_states(env: Env, path: Path, steps: int) -> Iterator[None]:
+    """Each env's state before each of its steps: by time, and then by env. Rows that are not finite are left out."""
+    example, step = env.read_state(), env.step
+    if (size := steps * sum(x.nbytes for x in example.values())) > _MOST_BYTES:
+        raise UsageError(f"The states would take {size / 2**30:.1f} GiB, and the limit is 2. Lower iterations=.")
+    seen: list[Leaves] = []
+
+    def note_and_step(*arguments: Any) -> Any:
+        seen.append({key: x.to("cpu", copy=True) for key, x in env.read_state().items()})
+        return step(*arguments)
+
+    with replaced(env, "step", note_and_step), replaced(env, "capturable", False):  # A graph would not take notes.
+        yield
+    fields = {dotted(key): torch.cat([state[key] for state in seen]) for key in example}
+    is_finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in fields.values()]).all(0)
+    arrays: Any = {name: x[is_finite].numpy() for name, x in fields.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, lambda file: np.savez(file, **arrays))
+    print(f"Wrote {int(is_finite.sum())} states to {path}")

@@ -1,0 +1,95 @@
+"""Run an episode from each row of a dataset."""
+
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from isaac_collect.cli.overrides import Overrides
+from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
+from isaac_collect.collect.evaluate import evaluate
+from isaac_collect.devices import join_ranks
+from isaac_collect.errors import UsageError, check_count
+from isaac_collect.run.assembly import open_task
+from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
+from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.tables import label_columns, write_table
+from isaac_collect.tensors import dotted, flatten
+
+KEYS = f"""{RUN_KEYS}\
+  resets.path=<file>  # by default the run's own
+  repeats=1  # episodes from each row
+  out=<run>/evaluation.csv
+{OVERRIDES}"""
+_COLUMNS = ("reset_row", "episode_return", "episode_length", "terminated")
+
+
+def run(given: Overrides) -> None:
+    folder, checkpoint = open_run(given)
+    names = chain(["evaluation.csv"], (f"evaluation_{number}.csv" for number in count(2)))
+    out = take_path(given, "out", next(folder.path / name for name in names if not (folder.path / name).exists()))
+    repeats, has_own_file = given.take("repeats", 1), "path" in given.merged().get("resets", {})
+    defaults = {"resets": {"order": "shuffle", "weights": None, "success": None}} if has_own_file else {}
+    evaluate_run(config_of(folder, given, defaults), checkpoint, out, repeats)
+
+
+def evaluate_run(config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats: int) -> None:
+    check_count("repeats", repeats)
+    if config.resets.path is None:
+        raise UsageError(
+            "evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts."
+        )
+    _check_out(out, Path(config.resets.path))
+    with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
+        env.load_curriculum(env_state(checkpoint))
+        own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite, repeats=repeats)
+        shards = ranks.gather(own.to_dict())
+    if ranks.is_main and dataset is not None:
+        records: TensorDict = torch.cat([TensorDict(shard, [len(shard["env"])]) for shard in shards])
+        records = records[records["reset_row"].argsort(stable=True)]
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_table(out, _results(records), label_columns(config.resets, dataset, records["reset_row"]))
+        print(f"{summary(records)}\nEach row's result is in {out}")
+
+
+def _check_out(out: Path, dataset: Path) -> None:
+    """Only an earlier evaluation is overwritten."""
+    if not out.exists():
+        return
+    if dataset.exists() and out.samefile(dataset):
+        raise UsageError(f"out={out} is the dataset itself. Pick another out=.")
+    header = ",".join(_COLUMNS).encode()
+    with open(out, "rb") as file:
+        if not header.startswith(file.read(len(header))):
+            raise UsageError(f"{out} exists, and is not an evaluation. Remove it, or pick another out=.")
+
+
+def summary(records: TensorDict) -> str:
+    if count := int(records["nonfinite"].sum()):
+        blown_up = f"{count} of {len(records)} episodes blew up with NaN or infinity, and have no return."
+        return blown_up if count == len(records) else f"{blown_up} The other {summary(records[~records['nonfinite']])}"
+    returns = records["episode_return"]
+    return (
+        f"{len(records)} episodes: mean return {returns.mean():.3f} (std {returns.std(correction=0):.3f}, "
+        f"min {returns.min():.3f}, max {returns.max():.3f}), "
+        f"mean length {records['episode_length'].float().mean():.1f}, "
+        f"{records['terminated'].float().mean():.1%} terminated"
+    )
+
+
+def _results(records: TensorDict) -> dict[str, Any]:
+    """Images are left out. New columns go last, so that those of a released table keep their places."""
+    columns = {name: records[name] for name in _COLUMNS}
+    for key, x in flatten(records["obs"]).items():
+        if x.dim() <= 2:
+            columns |= {f"obs.{dotted(key)}.{i}": column for i, column in enumerate(x.reshape(len(x), -1).T)}
+    terms = {name: fired.tolist() for name, fired in records.get("termination", {}).items()}
+    terms["nonfinite"] = records["nonfinite"].tolist()
+    names = [
+        " and ".join(name for name, fired in terms.items() if fired[row])
+        or ("terminated" if terminated else "time_out")
+        for row, terminated in enumerate(records["terminated"].tolist())
+    ]
+    return columns | {"repeat": records["repeat"], "termination": names}

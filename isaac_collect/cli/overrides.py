@@ -1,0 +1,218 @@
+"""What the user has given, as layers of settings: `config=` files, then what Hydra composed, then the command line."""
+
+import copy
+import re
+from dataclasses import dataclass, field
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from isaac_collect.cli.hydra import CONFIGS, literal, reading_configs, split, usual_name, value_of
+from isaac_collect.errors import UsageError, check_choice
+from isaac_collect.policy.actor_critic import ROLES
+from isaac_collect.run import trust
+from isaac_collect.run.config import TrainConfig, is_agent_file
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.tensors import dotted, flatten
+
+Settings = dict[str, Any]
+_LISTS = ("imports", "presets", "logger", "extras", "reward_models")
+
+
+def shipped(name: str) -> Settings:
+    settings: Any = OmegaConf.to_container(OmegaConf.load(CONFIGS / f"{name}.yaml"))
+    return settings
+
+
+def add_layer(base: Settings, layer: Settings) -> Settings:
+    """OmegaConf's merge. But a setting for both networks also replaces what a weaker layer set for one of them."""
+    base = copy.deepcopy(base)
+    for name, value in _group(layer, "policy").items():
+        for own in (_group(_group(base, "policy"), role) for role in ROLES):
+            if isinstance(value, dict) and isinstance(own.get(name), dict):
+                own[name] = {key: x for key, x in own[name].items() if key not in value}
+            else:
+                own.pop(name, None)
+    for name in ("resets", "amp"):
+        if "fields" in _group(layer, name):  # The columns of another file have nothing to do with these.
+            _group(base, name).pop("fields", None)
+    _drop_other_forms(base, layer)
+    if not base or not layer:
+        return base or copy.deepcopy(layer)
+    with reading_configs():
+        merged: Any = OmegaConf.to_container(OmegaConf.merge(base, layer))
+    return merged
+
+
+def _drop_other_forms(base: Settings, layer: Settings) -> None:
+    """A list replaces a mapping, and a mapping a list."""
+    for key in base.keys() & layer.keys():
+        if isinstance(base[key], dict) and isinstance(layer[key], dict):
+            _drop_other_forms(base[key], layer[key])
+        elif {type(base[key]), type(layer[key])} == {dict, list}:
+            del base[key]
+
+
+def _group(settings: Settings, name: str) -> Settings:
+    return value if isinstance(value := settings.get(name), dict) else {}
+
+
+def resolved(settings: Settings, *keys: str) -> Settings:
+    """With `${...}` worked out, and with each value in the one form that it can have. Only `keys`, if any are given."""
+    with reading_configs():
+        config = OmegaConf.create(settings)
+        values = {key: config[key] for key in keys or settings if key in settings}
+        plain: Any = {
+            k: OmegaConf.to_container(x, resolve=True) if OmegaConf.is_config(x) else x for k, x in values.items()
+        }
+    for key in plain.keys() & set(_LISTS):
+        plain[key] = plain[key] if isinstance(plain[key], list) else [plain[key]] if plain[key] else []
+    for key, written, meant in (("logger", ["both"], ["wandb", "tensorboard"]), ("keep_checkpoints", None, "all")):
+        if key in plain and plain[key] == written:
+            plain[key] = meant
+    if plain.get("final_obs") is False:  # how YAML reads a bare `off`
+        plain["final_obs"] = "off"
+    paths = [
+        (plain, "init_from"),
+        (plain, "teacher"),
+        (_group(plain, "resets"), "path"),
+        *[(plain, "agent")] * is_agent_file(plain.get("agent")),
+    ]
+    for owner, key in paths:
+        if owner.get(key):  # so that it holds from any folder
+            owner[key] = _absolute(owner[key])
+    if (motions := _group(plain, "amp").get("motions", "env")) not in ("env", None):
+        plain["amp"]["motions"] = list(map(_absolute, motions)) if isinstance(motions, list) else _absolute(motions)
+    return plain
+
+
+def _absolute(path: Any) -> str:
+    return str(Path(str(path)).expanduser().absolute())
+
+
+@dataclass
+class Overrides:
+    files: list[Settings] = field(default_factory=list)
+    typed: Settings = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)  # `~key`: back to the default that holds without a task
+    mappings: list[str] = field(default_factory=list)  # the keys that were typed with a whole `{...}`
+
+    @classmethod
+    def read(cls, words: list[str], composed: Settings | None = None) -> "Overrides":
+        given, paths = cls(), list[str]()
+        for sign, key, text in map(split, words):
+            if sign == "~":
+                given.deleted.append(key)
+            elif key == "config":
+                paths = [*paths, path] if (path := resolved({key: value_of(key, text or "")})[key]) else []
+            else:
+                value = value_of(key, text or "")
+                given.mappings += [key] * isinstance(value, dict)
+                _put(given.typed, key, value)
+        _expand_preset(given.typed)
+        if "format" in (composed or {}):
+            raise UsageError("--config-name names a run's config.yaml. Give that as config=<file> instead.")
+        given.files = [
+            _from_yaml(layer) for layer in (*(_read_file(path, given.typed) for path in paths), composed or {})
+        ]
+        for key in map(dotted, (key for key, value in flatten(given.merged()).items() if value == "???")):
+            raise UsageError(f"{key} is ??? in your config. Give it a value: {key}=<value>.")
+        return given
+
+    def on_top_of(self, *layers: Settings, complete: bool = True) -> Settings:
+        """Unless `layers` are `complete`, a deleted key may be in one that is yet to come."""
+        settings: Settings = reduce(add_layer, [*layers, *self.files], {})
+        for key in self.deleted:
+            *parents, name = key.split(".")
+            owner = reduce(_group, parents, settings)
+            if name not in owner and complete:
+                raise UsageError(f"~{key} has nothing to delete: neither the task nor your configs set it.")
+            owner.pop(name, None)
+        return add_layer(settings, self.typed)
+
+    def without_replaced(self, of_a_run: Settings) -> Settings:
+        """A typed mapping replaces the one of an earlier run, whereas a dotted key changes one entry."""
+        settings = copy.deepcopy(of_a_run)
+        for key in self.mappings:
+            *parents, name = key.split(".")
+            reduce(_group, parents, settings).pop(name, None)
+        return settings
+
+    def merged(self) -> Settings:
+        return self.on_top_of(complete=False)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if not self._has(key):
+            return default
+        known = TrainConfig().to_dict()  # for references, such as to a seed that nobody has set
+        referred_to = {name: known[name] for name in self.variables() if name in known and name != key}
+        return resolved(add_layer(referred_to, self.merged()), key).get(key, default)
+
+    def take(self, key: str, default: Any = None) -> Any:
+        """For a key of the command itself, which is no setting of the run."""
+        value = self.get(key, default)
+        for layer in (*self.files, self.typed):
+            layer.pop(key, None)
+        return value
+
+    def _has(self, key: str) -> bool:
+        return any(key in layer for layer in (*self.files, self.typed))
+
+    def variables(self) -> set[str]:
+        """Keys that the user's configs refer to, as in `${width}`."""
+        return set(re.findall(r"\$\{(\w+)[.}\[]", repr([self.files, self.typed])))
+
+
+def _put(settings: Settings, key: str, value: Any) -> None:
+    """`policy=lstm` becomes `policy.preset`, so that it can stand beside `policy.hidden_dims=`."""
+    *parents, leaf = ("policy.preset" if key == "policy" and isinstance(value, str) else key).split(".")
+    for name in parents:
+        settings = settings.setdefault(name, {})
+        if not isinstance(settings, dict):
+            raise UsageError(f"{key}= sets part of {name}, which is also set as a whole. Drop one of the two.")
+    both_dicts = isinstance(settings.get(leaf), dict) and isinstance(value, dict)
+    settings[leaf] = settings[leaf] | value if both_dicts else value
+
+
+def _expand_preset(layer: Settings) -> None:
+    if preset := _group(layer, "policy").pop("preset", None):
+        check_choice("policy", preset, sorted(path.stem for path in (CONFIGS / "policy").glob("*.yaml")))
+        layer["policy"] = shipped(f"policy/{preset}") | layer["policy"]
+
+
+def _from_yaml(settings: Settings) -> Settings:
+    """At the top, a file may spell keys as the command line does: with dots, or by Isaac Lab's names."""
+    layer: Settings = {}
+    for key, value in settings.items():
+        entries = flatten({key: value}) if key == "agent" else {(str(key),): value}
+        for path, entry in entries.items():
+            _put(layer, usual_name(dotted(path)), _with_nulls(entry))
+    _expand_preset(layer)
+    return layer
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    return list(map(_with_nulls, value)) if isinstance(value, list) else None if value == "None" else value
+
+
+def _read_file(path: str, typed: Settings) -> Settings:
+    try:
+        settings: Any = OmegaConf.to_container(OmegaConf.load(Path(path).expanduser()))
+    except (OSError, UnicodeError, YAMLError, OmegaConfBaseException) as error:
+        raise UsageError(f"Cannot read config={path}: {error}") from error
+    if not isinstance(settings, dict):
+        raise UsageError(f"config={path} must map keys to values, as `isaac-collect train --cfg job` prints them.")
+    if "defaults" in settings or "hydra" in settings:
+        raise UsageError(f"config={path} is written for Hydra. Give it as --config-dir <folder> --config-name <name>.")
+    if settings.pop("format", None) is None:
+        return settings
+    settings = literal(settings)  # A run wrote it, so it holds values and no references.
+    if (run := RunFolder(Path(path).expanduser().parent)).has_checkpoint():
+        trust.check_config(add_layer(settings, typed), run.path, typed)
+    return settings

@@ -1,0 +1,100 @@
+"""Run deterministic episodes, and print their statistics."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from isaac_collect.cli.evaluate import summary
+from isaac_collect.cli.overrides import Overrides
+from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run
+from isaac_collect.collect.evaluate import Episodes
+from isaac_collect.devices import join_ranks
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.gym_vector import GymnasiumEnv
+from isaac_collect.errors import UsageError, check_choice, check_count
+from isaac_collect.objects import require
+from isaac_collect.resets.sampler import for_env
+from isaac_collect.run.assembly import open_task
+from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
+from isaac_collect.run.config import TrainConfig
+from isaac_collect.sims import isaac_versions
+from isaac_collect.sims.isaac_lab import IsaacLabEnv
+from isaac_collect.sims.mjlab import MjlabEnv, choose_viewer, watch
+
+KEYS = f"""{RUN_KEYS}\
+  episodes=32  # 1 with a video or a window. Viser plays until Ctrl-C
+  video=<file.mp4>
+  viewer=false  # true. On mjlab also native or viser; true is Viser where there is no display
+{OVERRIDES}"""
+_VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
+
+
+def run(given: Overrides) -> None:
+    folder, checkpoint = open_run(given)
+    video, viewer, episodes = given.take("video"), given.take("viewer", False), given.take("episodes")
+    check_choice("viewer", viewer, (False, True, "native", "viser"))
+    if str(video).lower() in ("true", "false"):
+        video = folder.path / "play.mp4" if str(video).lower() == "true" else None
+    config = config_of(folder, given, {"num_envs": 1 if video or viewer else 32})
+    play(config, checkpoint, episodes, Path(video).expanduser() if video else None, viewer)
+
+
+def play(
+    config: TrainConfig, checkpoint: Checkpoint, count: int | None, video: Path | None, viewer: bool | str
+) -> None:
+    if count is not None:
+        check_count("episodes", count)
+    if video:
+        check_video(video, bool(viewer))
+    with (
+        join_ranks(config.device) as ranks,
+        open_task(config, ranks, play=True, video=bool(video), viewer=bool(viewer)) as (env, dataset),
+    ):
+        opens_its_own = viewer is True and isinstance(env, IsaacLabEnv | GymnasiumEnv)
+        if viewer and not opens_its_own and not isinstance(env, MjlabEnv):
+            raise UsageError(f"This task has no viewer of that kind. Drop viewer={str(viewer).lower()}.")
+        kind = choose_viewer(viewer) if viewer and not opens_its_own else None
+        # A web page takes a while to open, so it plays until it is stopped.
+        count = count or (sys.maxsize if kind == "viser" else 1 if video or viewer else 32)
+        has_play_config = isinstance(env, IsaacLabEnv | MjlabEnv)  # It chooses its own stage.
+        (env.load_wrappers if has_play_config else env.load_curriculum)(env_state(checkpoint))
+        table = None if dataset is None else for_env(dataset, env)
+        inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
+        episodes = Episodes(env, policy_from(checkpoint, env.device), count, inputs_of, nonfinite=config.nonfinite)
+        if kind:
+            watch(env, kind, episodes.steps)
+        else:
+            with filming(env, video) if video else nullcontext(lambda: None) as film:
+                for _ in episodes.steps():
+                    film()
+    print(summary(episodes.records()) if episodes.finished else "No episode has ended.")
+
+
+def check_video(video: Path, viewer: bool) -> None:
+    """Before a simulator takes its time to start."""
+    if viewer:
+        raise UsageError("video= and viewer=true do not go together. Drop one of the two.")
+    if video.suffix.lower() not in _VIDEO_SUFFIXES:
+        raise UsageError(f"video={video} does not name a video file. End it in one of {', '.join(_VIDEO_SUFFIXES)}.")
+    if video.exists():
+        raise UsageError(f"{video} exists. Remove it, or pick another video=.")
+    require("imageio_ffmpeg", "video")
+
+
+@contextmanager
+def filming(env: Env, video: Path) -> Iterator[Callable[[], None]]:
+    subject = (
+        env.unwrapped.envs[0] if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs") else env.unwrapped
+    )
+    if not hasattr(subject, "render"):
+        raise UsageError("This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop video=.")
+    render = partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else subject.render
+    video.parent.mkdir(parents=True, exist_ok=True)
+    fps = getattr(subject, "metadata", {}).get("render_fps") or 1 / getattr(subject, "step_dt", 1 / 30)
+    with require("imageio", "video").get_writer(video.resolve(), fps=fps, macro_block_size=2) as writer:
+        yield lambda: writer.append_data(np.asarray(render()))
+    print(f"The video is in {video}")

@@ -1,0 +1,17 @@
+"""List the tasks that can be trained here."""
+
+from isaac_collect.cli.overrides import Overrides
+from isaac_collect.errors import check_choice
+from isaac_collect.run.tasks import INSTALL, available_tasks
+
+KEYS = "  imports=[your_package]\n"
+
+
+def run(given: Overrides) -> None:
+    for key in given.merged():
+        check_choice("key", key, ("imports",))
+    for simulator, names in available_tasks(given.get("imports") or ()).items():
+        if names is None:
+            print(f"{simulator}: not installed. To install it: {INSTALL[simulator]}.")
+        else:
+            print(f"{simulator}:", *names, sep="\n  ")

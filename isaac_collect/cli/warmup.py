@@ -1,0 +1,82 @@
+"""Compile, capture and check the graphs of a training config, without stepping a simulator."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from isaac_collect.cli import train
+from isaac_collect.cli.overrides import Overrides
+from isaac_collect.devices import join_ranks, synchronize
+from isaac_collect.run.assembly import has_graphs, open_task
+from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.trainer import Trainer
+from isaac_collect.tensors import dotted, flatten
+
+KEYS = train.KEYS
+configure = train.configure
+_TIMED_RUNS = 3
+
+
+def run(given: Overrides) -> None:
+    warm_up(configure(given))
+
+
+def warm_up(config: TrainConfig) -> None:
+    with join_ranks(config.device) as ranks:
+        if config.execution in ("auto", "eager"):
+            config = replace(config, execution="cuda_graph" if ranks.device.type == "cuda" else "emulated")
+        with open_task(config, ranks) as (env, dataset):
+            trainer = Trainer(config, ranks, env, dataset)
+            trainer.collector.capture()
+            if ranks.is_main:
+                _print_batch(trainer)
+                _print_graphs(trainer)
+
+
+def _print_batch(trainer: Trainer) -> None:
+    print(f"\n{'batch key':<36}{'shape':<24}{'dtype':<10}{'bytes':>14}")
+    leaves = flatten(trainer.collector.outline())
+    for key, x in sorted(leaves.items()):
+        print(f"{dotted(key):<35} {list(x.shape)!s:<23} {str(x.dtype).removeprefix('torch.'):<10}{x.nbytes:>14,}")
+    print(f"{'the whole batch':<70}{sum(x.nbytes for x in leaves.values()):>14,}")
+
+
+@torch.no_grad()
+def _print_graphs(trainer: Trainer) -> None:
+    collector, device = trainer.collector, trainer.env.device
+    print(f"\n{'graph':<16}{'ops':>8}{'capture s':>12}{'replay ms':>12}{'eager ms':>12}")
+    of_learners = [x for learner in trainer.learners.values() if has_graphs(learner) for x in learner.executors()]
+    for executor in (collector.executor, collector.value_executor, *of_learners):
+        for name, graph in executor.graphs.items():
+            replay, eager = _milliseconds(graph.replay, device), _milliseconds(graph.function, device)
+            print(f"{name:<16}{graph.ops:>8}{graph.capture_seconds:>12.2f}{replay:>12.2f}{eager:>12.2f}")
+    if device.type == "cuda":
+        print(
+            f"\nmemory in all: {torch.cuda.max_memory_reserved(device) / 2**20:,.0f} MiB reserved by torch on {device}"
+        )
+    else:
+        import resource  # not on Windows
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        print(f"\nmemory in all: {peak:,.0f} MiB at this process's peak")
+        print("These graphs are emulated, which checks them and does not speed them up.")
+    for name, learner in trainer.learners.items():
+        if not has_graphs(learner):
+            print(f"{name} does not derive from ic.Learner, so its update is not among these graphs.")
+    print("Every graph was captured, and its replay matches eager.")
+    if trainer.config.compile:
+        print("The compile cache is filled for this config.")
+
+
+def _milliseconds(run: Callable[[], None], device: torch.device) -> float:
+    times = []
+    for _ in range(_TIMED_RUNS):
+        synchronize(device)
+        started = time.perf_counter()
+        run()
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return 1e3 * min(times)

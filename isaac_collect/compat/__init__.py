@@ -1,1 +1,0 @@
-"""Other libraries' agent configs, checkpoints and model classes."""

@@ -1,0 +1,61 @@
+"""Checks a replay against the plain code, on the same state."""
+
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from isaac_collect.graphs.journal import storage_id
+from isaac_collect.graphs.step.graph import Graph
+from isaac_collect.graphs.step.proof import Place, Refusal
+from isaac_collect.graphs.step.recording import Recording
+
+_ROUNDING = 1e-4
+_FLIPPED_SHARE = 0.01  # Fused kernels round otherwise, which can tip a comparison in a few envs.
+
+
+class Audit:
+    """It runs the graph and undoes that. The plain call comes next, and is the real one."""
+
+    def __init__(self, recording: Recording) -> None:
+        tape = recording.tape
+        self._kernels = tape.kernels
+        self._constants = recording.effects.constants
+        self._last_write = tape.last_write
+        self._outputs = [storage_id(x) for x in recording.effects.outputs]
+
+    def try_replay(self, graph: Graph, tensors: list[Tensor]) -> None:
+        self._live = graph.live_storages(tensors)
+        with graph.undone(tensors):
+            self._found = [*graph(tensors), *(x.clone() for x in self._live)]
+            self._streams = [generator.get_state() for generator in graph.generators]
+
+    def mismatch(self, graph: Graph, plain: Recording) -> Refusal | None:
+        found, self._found = self._found, []
+        live, self._live = self._live, []
+        if plain.proof.refusal:  # Its tape is not whole. A signal's handler is enough for that.
+            return None
+        for ours, theirs in zip_longest(self._kernels, plain.tape.kernels):
+            if ours is None or theirs is None or ours.text != theirs.text:
+                return Refusal("its ops are others", (theirs or ours).place)
+        nowhere = Place(None, self._kernels[-1].place.line)
+        if self._constants != plain.effects.constants or len(self._outputs) != len(plain.effects.outputs):
+            return Refusal("it leaves other Python values behind", nowhere)
+        expected = [*plain.effects.outputs, *live]
+        storages = [*self._outputs, *graph.written]
+        wrong = [storage for storage, a, b in zip(storages, found, expected) if not _agree(a, b, graph.is_compiled)]
+        if wrong:  # The first to be finished is nearest to the cause.
+            first = min(self._last_write.get(storage, 0) for storage in wrong)
+            return Refusal("its values are others", self._kernels[first].place)
+        if not all(torch.equal(a, generator.get_state()) for a, generator in zip(self._streams, graph.generators)):
+            return Refusal("it draws other random numbers", nowhere)
+        return None
+
+
+def _agree(found: Tensor, expected: Tensor, is_compiled: bool) -> bool:
+    if found.shape != expected.shape:
+        return False
+    is_rounded = is_compiled or found.is_cuda  # Some CUDA kernels add in no fixed order.
+    tolerance = _ROUNDING if is_rounded and found.is_floating_point() else 0.0
+    differing = int((~torch.isclose(found, expected, tolerance, tolerance, equal_nan=True)).sum())
+    return differing <= (_FLIPPED_SHARE * found.numel() + 1 if is_compiled and found.numel() > 1 else 0)

@@ -1,0 +1,94 @@
+"""The second half of a replay, as Python source: it does the call's writes again, and builds its result.
+
+Whatever the call made and left behind is made anew, so that nobody can tell a replay from the call.
+"""
+
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from isaac_collect.graphs.journal import storage_id
+from isaac_collect.graphs.step import trusted
+from isaac_collect.graphs.step.tape import Tape, view_key
+from isaac_collect.graphs.step.tracer import Tracer
+
+
+class Effects:
+    def __init__(self, tracer: Tracer, tape: Tape, result: Any) -> None:
+        self.lines: list[str] = []
+        self.outputs: list[Tensor] = []  # what the graph must hand out, as `new[i]`
+        self.constants: list[str] = []  # for an audit to compare
+        self._guards = tracer.guards
+        self._proof = tracer.proof
+        self._tape = tape
+        self._made: dict[int, str] = {}
+        for owner, name, value in tracer.attribute_writes.values():
+            self.lines.append(f"object.__setattr__({self._of(owner)}, {name!r}, {self._of(value)})")
+        for owner, key, value in tracer.item_writes.values():
+            self.lines.append(f"{self._of(owner)}[{self._of(key)}] = {self._of(value)}")
+        self.lines.append(f"yield {self._of(result)}")
+
+    def _of(self, value: Any) -> str:
+        """An expression for it."""
+        if trusted.is_constant(value):
+            self.constants.append(repr(value))
+            return self._guards.constant(value)
+        may_hold_new_things = isinstance(value, FunctionType) and (value.__closure__ or value.__defaults__)
+        if self._guards.is_old(value) and not may_hold_new_things:
+            return self._guards.name_of(value)
+        if id(value) not in self._made:
+            self._made[id(value)] = f"m{len(self._made)}"
+            self._make(self._made[id(value)], value)
+        return self._made[id(value)]
+
+    def _make(self, variable: str, value: Any) -> None:
+        kind = self._guards.constant(type(value))
+        if type(value) is Tensor:
+            self.lines.append(f"{variable} = {self._tensor(value)}")
+        elif type(value) in trusted.DICTS:
+            self.lines.append(f"{variable} = {kind}()")
+            for key, x in value.items():
+                self.lines.append(f"{variable}[{self._of(key)}] = {self._of(x)}")
+        elif trusted.is_container(value):
+            elements = ", ".join(map(self._of, value))
+            build = f"{kind}._make" if hasattr(value, "_fields") else kind
+            self.lines.append(f"{variable} = {build}([{elements}])")
+        elif _is_only_attributes(value):
+            self.lines.append(f"{variable} = object.__new__({kind})")
+            for name, x in vars(value).items():
+                self.lines.append(f"object.__setattr__({variable}, {name!r}, {self._of(x)})")
+        else:
+            self._proof.refuse(f"leaves a new {type(value).__qualname__} behind, which we cannot make again")
+
+    def _tensor(self, x: Tensor) -> str:
+        storage = storage_id(x)
+        if storage not in self._tape.made:
+            return self._view_of_old(x)
+        base = self._tape.made[storage]
+        if base.device.type != self._tape.device.type or base.dtype != x.dtype or base.storage_offset():
+            self._proof.refuse("leaves a tensor behind that is on the host, or is a view as another type")
+        known = [storage_id(output) for output in self.outputs]
+        if storage not in known:
+            self.outputs.append(base)
+        output = f"new[{[*known, storage].index(storage)}]"
+        return output if view_key(x) == view_key(base) else f"{output}.as_strided({_geometry(x)})"
+
+    def _view_of_old(self, x: Tensor) -> str:
+        for variable, read in self._guards.tensors.items():
+            if storage_id(read) == storage_id(x):
+                if read.dtype != x.dtype:
+                    self._proof.refuse("leaves a view as another type behind")
+                self._tape.node_of(read)  # so that the graph minds where it lies
+                return f"{variable}.as_strided({_geometry(x)})"
+        return f"{self._guards.constant(x.detach())}.detach()"
+
+
+def _geometry(x: Tensor) -> str:
+    return f"{tuple(x.shape)}, {x.stride()}, {x.storage_offset()}"
+
+
+def _is_only_attributes(value: Any) -> bool:
+    kind = type(value)
+    has_slots = any(vars(cls).get("__slots__") for cls in kind.__mro__)
+    return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not has_slots

@@ -1,0 +1,141 @@
+"""Gives functions their rewritten code for the length of one call, and guards what they reach without a hook."""
+
+import dataclasses
+import dis
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import CellType, CodeType, FrameType, FunctionType, SimpleNamespace
+from typing import Any
+
+from isaac_collect.graphs.rules import is_library
+from isaac_collect.graphs.step import hooks
+from isaac_collect.graphs.step.guards import Guards
+from isaac_collect.graphs.step.proof import Proof
+from isaac_collect.graphs.step.rewriting import codes_in, rewritten
+
+ABSENT: Any = object()
+_IMMUTABLE_TYPE = 1 << 8
+_NEVER_IMPLICIT = ("__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__class_getitem__")
+
+
+def in_classes(classes: tuple[type, ...], name: str) -> Any:
+    return next((vars(cls)[name] for cls in classes if name in vars(cls)), ABSENT)
+
+
+def is_written_in_c(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE) or "pybind" in type(cls).__name__
+
+
+def is_in_python(cls: type) -> bool:
+    """Then all the state of its objects is in their attributes."""
+    bases = [base for base in cls.__mro__[:-1] if base.__module__ != "typing" and base is not SimpleNamespace]
+    return not any(map(is_written_in_c, bases))
+
+
+@cache
+def _globals_named_by(code: CodeType) -> list[str]:
+    instructions = (x for inner in codes_in(code) for x in dis.get_instructions(inner))
+    return list(dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
+
+
+def _has_simple_fields(cls: type) -> bool:
+    factories = [x.default_factory for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else [None]
+    return all(factory in (dataclasses.MISSING, list, dict) for factory in factories)
+
+
+class RecurrentReplayer:
+    def __init__(self, proof: Proof, guards: Guards) -> None:
+        self._proof = proof
+        self._guards = guards
+        self._plain_code: dict[FunctionType, CodeType] = {}
+        self._followed: set[CodeType] = set()
+        self._without_source: set[CodeType] = set()
+        self._classes: set[type] = set()
+
+    def watching(self, call: Callable[[], Any]) -> Any:
+        profiler = sys.getprofile()
+        sys.setprofile(self._watch_frames)
+        try:
+            return call()
+        finally:
+            sys.setprofile(profiler)
+            for function, code in self._plain_code.items():
+                function.__code__ = code
+
+    def _watch_frames(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Code that runs without hooks ends the proof, in whatever way it was reached."""
+        code = frame.f_code
+        if event != "call" or code in self._followed or not self._proof.is_watching:
+            return
+        if code in self._without_source or not is_library(code.co_filename):
+            self._proof.refuse(f"runs {code.co_qualname} in a way that we cannot follow")
+
+    def function(self, function: FunctionType) -> bool:
+        """False if its source is not at hand."""
+        code = function.__code__
+        is_made_by_the_call = code in self._followed and not self._guards.has_reached(function)
+        if function in self._plain_code or is_made_by_the_call:
+            return True
+        is_ours = code.co_filename.startswith(os.path.dirname(__file__))
+        twin = None if is_ours else self._proof.unwatched(rewritten, code, code.co_filename, hooks)
+        if twin is None:
+            self._without_source.add(code)
+            return False
+        self._proof.unwatched(self._guard_surroundings, function)
+        self._followed.update(codes_in(twin))
+        self._plain_code[function] = code
+        function.__code__ = twin
+        return True
+
+    def _guard_surroundings(self, function: Any) -> None:
+        guards = self._guards
+        code = function.__code__
+        guards.check(f"{guards.constant(function)}.__code__ is {guards.constant(code)}", function.__qualname__)
+        for name in _globals_named_by(code):
+            guards.entry(function.__globals__, name)
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            if cell == CellType():
+                return self._proof.refuse(f"names `{name}`, which has no value")
+            guards.read(f"{guards.constant(cell)}.cell_contents", name, cell.cell_contents)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, name):
+                guards.attribute(function, name, defaults)
+                if guards.is_old(defaults):
+                    guards.contents(defaults, defaults)
+
+    def special_methods(self, cls: type) -> None:
+        """Python calls those without a hook."""
+        if cls not in self._classes:
+            self._classes.add(cls)
+            for name in dir(cls):
+                if name.startswith("__") and name.endswith("__") and name not in _NEVER_IMPLICIT:
+                    self._method(cls, name)
+
+    def _method(self, cls: type, name: str) -> bool:
+        declared = in_classes(cls.__mro__, name)
+        function = getattr(declared, "__func__", declared)
+        if isinstance(function, FunctionType):
+            self._guards.attribute(cls, name, getattr(cls, name))
+            return self.function(function)
+        is_of_object = getattr(function, "__objclass__", None) in (object, SimpleNamespace)
+        if callable(function) and not is_of_object and not isinstance(function, type):
+            self._proof.refuse(f"uses a {cls.__qualname__}, whose {name} we cannot follow")
+        return True
+
+    def constructor(self, cls: Any) -> None:
+        if issubclass(cls, tuple) and hasattr(cls, "_fields") and cls.__base__ is tuple:
+            return self._generated(cls.__new__)
+        is_plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
+        if not is_plain or not is_in_python(cls):
+            return self._proof.refuse(f"makes a {cls.__qualname__}, which may read or change what we cannot see")
+        self.special_methods(cls)
+        self._method(cls, "__post_init__")
+        if not self._method(cls, "__init__") and _has_simple_fields(cls):
+            self._generated(cls.__init__)
+
+    def _generated(self, constructor: Any) -> None:
+        """That of a dataclass or a named tuple has no source, and only stores its arguments."""
+        self._followed.add(constructor.__code__)
+        self._proof.unwatched(self._guard_surroundings, constructor)

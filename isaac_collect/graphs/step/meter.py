@@ -1,0 +1,90 @@
+"""Counts what the host launches and waits for, by the part of the program that it is in."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from isaac_collect.devices import synchronize
+from isaac_collect.graphs.journal import storage_id
+from isaac_collect.graphs.rules import caller, objection
+from isaac_collect.graphs.step.tape import is_composite, is_kernel
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Cost:
+    launches: float = 0
+    waits: float = 0
+    seconds: float = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.launches + other.launches, self.waits + other.waits, self.seconds + other.seconds)
+
+
+class Meter(TorchDispatchMode):
+    """It goes by torch's ops, and so tells on a CPU what a GPU would do. Times are taken outside its `with` block."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.costs = defaultdict[str, Cost](Cost)  # without what the parts within each have cost
+        self.waiting_lines = Counter[tuple[str, str]]()
+        self.is_timing = False
+        self.part = ""
+        self._device = device
+        self._since = 0.0
+        self._number: torch.Tensor | None = None  # the latest that Python has turned into a tensor
+
+    def within(self, part: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._switch(part)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._switch(outer)
+
+    def _switch(self, part: str) -> str:
+        if self.is_timing:
+            synchronize(self._device)
+            now = time.perf_counter()
+            if self.part:
+                self.costs[self.part].seconds += now - self._since
+            self._since = now
+        previous = self.part
+        self.part = part
+        return previous
+
+    def launch(self, count: int = 1) -> None:
+        """For one that is no op of torch's."""
+        if not self.is_timing:
+            self.costs[self.part].launches += count
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if is_composite(op):
+            with self:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        cause = self._cause_of_a_wait(op, args, kwargs)
+        self.launch(bool(cause) or is_kernel(op))
+        if cause:
+            self.costs[self.part].waits += 1
+            self.waiting_lines[caller(), cause] += 1
+        return op(*args, **kwargs)
+
+    def _cause_of_a_wait(self, op: Any, args: tuple, kwargs: dict) -> str | None:
+        if op is aten.lift_fresh.default:
+            self._number = args[0]
+            return "uploads a list" if args[0].dim() else None
+        if (
+            op is aten.index_put_.default
+            and self._number is not None
+            and storage_id(args[2]) == storage_id(self._number)
+        ):
+            is_a_mask = len(args[1]) == 1 and args[1][0].dtype == torch.bool
+            return None if is_a_mask else "uploads a number"
+        return "reads from the device" if objection(op, args, kwargs) or "linalg_eig" in op.name() else None

@@ -1,0 +1,71 @@
+"""One real call, watched, and the program that does its Python side again."""
+
+import gc
+import traceback
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
+
+import torch
+
+from isaac_collect.graphs.rules import unfused
+from isaac_collect.graphs.step.effects import Effects
+from isaac_collect.graphs.step.guards import Line
+from isaac_collect.graphs.step.proof import Proof
+from isaac_collect.graphs.step.tape import Tape, TensorMethods
+from isaac_collect.graphs.step.tracer import Tracer
+
+_FILE = "<a replay of isaac_collect>"
+
+
+def modes_of_torch() -> tuple:
+    """The global settings that change what an op does."""
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        torch.backends.cuda.matmul.fp32_precision,  # Reading allow_tf32 raises once a script has set this.
+        torch._C._is_any_autocast_enabled(),
+    )
+
+
+class Recording:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple, kwargs: dict, device: torch.device, terms: Mapping[int, str]
+    ) -> None:
+        self.proof = proof = Proof()
+        self.tape = Tape(proof, device)
+        tracer = Tracer(proof, terms)
+        self.guards = guards = tracer.guards
+        guards.check(f"{guards.constant(modes_of_torch)}() == {guards.constant(modes_of_torch())}", "torch's mode")
+        if torch._C._is_any_autocast_enabled():
+            proof.refuse("runs under autocast")
+        is_collecting = gc.isenabled()
+        gc.disable()  # A finalizer would look like a part of the call.
+        try:
+            with unfused(), TensorMethods(proof, self.tape), self.tape:
+                self.result = tracer.run(function, args, kwargs)
+        finally:
+            if is_collecting:
+                gc.enable()
+        self.effects = Effects(tracer, self.tape, None if proof.refusal else self.result)
+        guards.finish()
+
+
+class Program:
+    """`start` checks the guards and yields the tensors that were read. Sent the outputs, it yields the result."""
+
+    def __init__(self, recording: Recording) -> None:
+        guards = recording.guards
+        self.guards = guards.lines
+        tensors = ", ".join(guards.tensors)
+        body = [*(line.source for line in guards.lines), f"new = yield [{tensors}]", *recording.effects.lines]
+        source = "def start(function, args, kwargs):\n    " + "\n    ".join(body)
+        namespace = dict(guards.namespace)
+        exec(compile(source, _FILE, "exec"), namespace)
+        self.start: Callable[[Any, tuple, dict], Generator[Any, Any, None]] = namespace["start"]
+
+    def failed_guard(self, error: Exception) -> Line:
+        number = next(
+            line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == _FILE
+        )
+        return self.guards[number - 2]

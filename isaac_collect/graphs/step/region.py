@@ -1,0 +1,141 @@
+"""One function that is called again and again. Each call is replayed, recorded, or left as it is."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isaac_collect.errors import CaptureError
+from isaac_collect.graphs.cuda import CudaCapturer
+from isaac_collect.graphs.step import hooks
+from isaac_collect.graphs.step.audit import Audit
+from isaac_collect.graphs.step.graph import Graph
+from isaac_collect.graphs.step.guards import Line
+from isaac_collect.graphs.step.proof import Place, Refusal
+from isaac_collect.graphs.step.recording import Program, Recording
+
+_MOST_VARIANTS = 16  # such as one for each position of a ring buffer
+_MOST_RECORDINGS = 24  # in a short time. Replays earn them back.
+_REPLAYS_PER_RECORDING = 200  # about what one costs
+_MOST_REFUSALS = 2  # in a row, since the first may come from a cache that is being filled
+_FEWEST_KERNELS = 2
+_EARLY_AUDITS = (1, 16, 512)
+_AUDIT_INTERVAL = 4096
+
+
+@dataclass
+class Backend:
+    device: torch.device
+    cuda: CudaCapturer | None  # Without it, graphs are emulated.
+    compile: bool
+
+
+class Variant:
+    """One path through the function."""
+
+    def __init__(self, recording: Recording, backend: Backend) -> None:
+        self.program = Program(recording)
+        self.graph = Graph(recording, backend.cuda, backend.compile)
+        self.audit = Audit(recording)
+        self.kernels = len(recording.tape.kernels)
+        self.calls = 0
+
+    @property
+    def is_due_for_an_audit(self) -> bool:
+        return self.calls in _EARLY_AUDITS or self.calls % _AUDIT_INTERVAL == 0
+
+
+class Region:
+    def __init__(self, name: str, backend: Backend, terms: Callable[[], Mapping[int, str]] = dict) -> None:
+        self.name = name
+        self.variants: list[Variant] = []
+        self.refusal: Refusal | None = None
+        self.has_little_to_gain = False
+        self.counts = Counter[str]()
+        self.backend = backend
+        self._terms = terms
+        self._recordings_left: float = _MOST_RECORDINGS
+        self._refusals = 0
+
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.counts["calls"] += 1
+        is_first = self.counts["calls"] == 1  # It sets lazy things up.
+        if self.refusal or self.has_little_to_gain or is_first or getattr(hooks.active, "tracer", None):
+            return function(*args, **kwargs)
+        failures = []
+        for variant in self.variants:
+            program = variant.program.start(function, args, kwargs)
+            try:
+                tensors = next(program)
+            except Exception as error:  # A guard may also find an attribute or an entry gone.
+                failures.append(variant.program.failed_guard(error))
+                continue
+            if not self._can_run(variant, tensors):
+                continue
+            variant.calls += 1
+            if variant.is_due_for_an_audit:
+                return self._audit(variant, tensors, function, args, kwargs)
+            self.counts["replays"] += 1
+            self._recordings_left = min(self._recordings_left + 1 / _REPLAYS_PER_RECORDING, _MOST_RECORDINGS)
+            return program.send(variant.graph(tensors))
+        if self.refusal or self._recordings_left < 1:
+            self._give_up(self.refusal or _keeps_changing(failures))
+            return function(*args, **kwargs)
+        return self._add_variant(self._record(function, args, kwargs))
+
+    def _can_run(self, variant: Variant, tensors: list[Tensor]) -> bool:
+        graph = variant.graph
+        if not graph.fits(tensors) or not graph.takes_its_branches(tensors):
+            return False
+        if not graph.is_captured:
+            variant.calls = 0
+            try:
+                graph.capture(tensors)
+            except CaptureError as error:
+                self._give_up(Refusal(str(error).partition("\n")[0], Place(None, "")))
+        return graph.is_captured
+
+    def _record(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Recording:
+        return Recording(function, args, kwargs, self.backend.device, self._terms())
+
+    def _add_variant(self, recording: Recording) -> Any:
+        self._recordings_left -= 1
+        self._refusals = self._refusals + 1 if recording.proof.refusal else 0
+        if recording.proof.refusal:
+            if self._refusals == _MOST_REFUSALS or self._recordings_left < 1:
+                self._give_up(recording.proof.refusal)
+        elif len(recording.tape.kernels) < _FEWEST_KERNELS and not self.variants:
+            self.has_little_to_gain = True
+        else:
+            variant = Variant(recording, self.backend)
+            if recording.proof.refusal is None:
+                self.variants = [variant, *self.variants][:_MOST_VARIANTS]
+        return recording.result
+
+    def _audit(self, variant: Variant, tensors: list[Tensor], function: Any, args: tuple, kwargs: dict) -> Any:
+        variant.audit.try_replay(variant.graph, tensors)
+        plain = self._record(function, args, kwargs)
+        if mismatch := variant.audit.mismatch(variant.graph, plain):
+            self._give_up(mismatch)
+            raise CaptureError(
+                f"The graph of {mismatch.place.term or self.name} does not match its plain code at "
+                f"{mismatch.place.line}: {mismatch.reason}. The steps since its last check may be wrong. Go back to "
+                "an earlier checkpoint with step_graphs=false, and please report this."
+            )
+        if plain.proof.refusal:
+            self.variants.remove(variant)
+        return plain.result
+
+    def _give_up(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+        self.variants = []
+
+
+def _keeps_changing(failures: list[Line]) -> Refusal:
+    if not failures:
+        return Refusal("reads a tensor whose place in memory keeps changing", Place(None, ""))
+    newest = failures[0]
+    return Refusal(f"reads `{newest.what}`, which keeps changing", newest.place)

@@ -1,0 +1,299 @@
+"""Follows the Python of one call. Each read of something older becomes a guard, and each write is noted."""
+
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
+from typing import Any
+
+from torch import Tensor
+
+from isaac_collect.graphs.step import hooks, trusted
+from isaac_collect.graphs.step.following import ABSENT, RecurrentReplayer, in_classes, is_in_python, is_written_in_c
+from isaac_collect.graphs.step.guards import Guards, is_method
+from isaac_collect.graphs.step.proof import Proof
+
+_MOST_ELEMENTS = 10_000
+
+
+def _name(value: Any) -> str:
+    return getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
+
+
+class Tracer:
+    def __init__(self, proof: Proof, terms: Mapping[int, str]) -> None:
+        """`terms` gives names to the ids of objects. What follows a read of such an object belongs to that term."""
+        self.proof = proof
+        self.guards = Guards(proof)
+        self.attribute_writes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.item_writes: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
+        self._terms = terms
+        self._containers: dict[int, tuple[Any, Any]] = {}  # each old one that was touched, with a copy from before
+        self._replayer = RecurrentReplayer(proof, self.guards)
+
+    def run(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.guards.read("function", "the function", function)
+        self.guards.check(f"len(args) == {len(args)} and tuple(kwargs) == {tuple(kwargs)}", "the arguments")
+        for position, value in enumerate(args):
+            self.guards.read(f"args[{position}]", "an argument", value)
+        for name, value in kwargs.items():
+            self.guards.read(f"kwargs[{name!r}]", name, value)
+        hooks.active.tracer = self
+        try:
+            result = self._replayer.watching(lambda: self.callee(function)(*args, **kwargs))
+        finally:
+            hooks.active.tracer = None
+        self._check_containers()
+        return result
+
+    # Values
+
+    def use(self, value: Any, depth: int = 0) -> Any:
+        """Any part of `value` may now be read by code that has no hooks, such as an operator."""
+        if type(value) in trusted.TENSORS or trusted.is_constant(value) or trusted.is_opaque_handle(value):
+            pass
+        elif trusted.is_container(value):
+            self._use_container(value, depth)
+        elif type(value) is slice:
+            self.use((value.start, value.stop, value.step))
+        elif trusted.is_known_by_identity(value) or is_method(value):
+            pass
+        elif is_in_python(type(value)):
+            self._replayer.special_methods(type(value))
+        elif self.guards.is_old(value) or isinstance(value, Tensor):
+            self.proof.refuse(f"uses a {type(value).__qualname__}, whose state we cannot see")
+        return value
+
+    def _use_container(self, container: Any, depth: int) -> None:
+        if len(container) > _MOST_ELEMENTS or depth > 20:
+            return self.proof.refuse(f"uses a {type(container).__name__} that is too large to check on every step")
+        if self.guards.is_old(container):
+            self.guards.contents(container, self._before(container))
+        for element in [*container, *container.values()] if type(container) in trusted.DICTS else container:
+            self.use(element, depth + 1)
+
+    def _before(self, container: Any) -> Any:
+        if isinstance(container, tuple | frozenset):
+            return container
+        return self._containers.setdefault(id(container), (container, container.copy()))[1]
+
+    def _check_containers(self) -> None:
+        """Only assignments to entries can be done again. `append` and its like show here."""
+        expected = {key: before.copy() for key, (_, before) in self._containers.items()}
+        for container, key, value in self.item_writes.values():
+            expected[id(container)][key] = value
+        for key, (container, _) in self._containers.items():
+            now, then = ([*x, *x.values()] if isinstance(x, dict) else [*x] for x in (container, expected[key]))
+            is_changed = container != expected[key] if type(container) is set else not _identical(now, then)
+            if is_changed:
+                self.proof.refuse(f"changes a {type(container).__name__} in place, other than by assigning to an entry")
+
+    # Entries
+
+    def look_up(self, owner: Any, key: Any, needs_value: bool = True) -> None:
+        is_old = self.guards.is_old(owner)
+        if type(owner) in trusted.DICTS and trusted.is_constant(key):
+            if is_old and (id(owner), key) not in self.item_writes:
+                self.guards.entry(owner, key, needs_value)
+        elif needs_value and _is_an_element(owner, key) and id(owner) not in self._containers:
+            if is_old:
+                self.guards.read(f"{self.guards.name_of(owner)}[{key}]", "an element of a list", owner[key])
+        else:
+            self.use((owner, key))
+
+    def note_item(self, owner: Any, key: Any, value: Any) -> None:
+        is_entry = type(owner) in trusted.DICTS and trusted.is_constant(key)
+        is_element = type(owner) is list and _is_an_element(owner, key)
+        if not is_entry:
+            self.use((owner, key))
+        if not is_entry and not is_element:
+            self.use(value)
+        elif self.guards.is_old(owner):
+            self._before(owner)
+            key = key % len(owner) if is_element else key
+            self.item_writes[id(owner), key] = owner, key, value
+
+    # Attributes
+
+    def get_attribute(self, owner: Any, name: str) -> Any:
+        self.proof.term = self._terms.get(id(owner), self.proof.term)
+        kind = type(owner)
+        if kind is super:
+            return self._inherited(owner, name)
+        declared = in_classes(kind.__mro__, name)
+        if isinstance(owner, Tensor):
+            if kind not in trusted.TENSORS or not (name in trusted.TENSOR_FIELDS or callable(declared)):
+                self.proof.refuse(f"reads `{name}` of a {kind.__name__}")
+            return getattr(owner, name)
+        if trusted.is_constant(owner) or (trusted.is_container(owner) and callable(declared)):
+            return self._declared_by_a_class(declared, owner, owner, name)
+        if name == "__dict__" or isinstance(in_classes(kind.__mro__, "__getattribute__"), FunctionType):
+            self.proof.refuse(f"reads the attributes of a {kind.__qualname__} in a way that we cannot follow")
+            return getattr(owner, name)
+        if isinstance(declared, property) and isinstance(declared.fget, BuiltinFunctionType):
+            return self._stored(owner, name, is_own=False)  # a field of a C struct, which a guard can read again
+        if isinstance(declared, property):
+            self.guards.attribute(kind, name, declared)
+            return self.callee(declared.fget)(owner)
+        is_own = name in self.proof.unwatched(_own_names, owner)
+        if not is_own and isinstance(in_classes(type(declared).__mro__, "__get__"), FunctionType):
+            self.proof.refuse(f"reads `{name}` through a {type(declared).__qualname__}, which we cannot follow")
+        if declared is ABSENT and not is_own and not isinstance(owner, type):
+            return self._missing(owner, name)
+        return self._stored(owner, name, is_own or isinstance(declared, MemberDescriptorType))
+
+    def _declared_by_a_class(self, declared: Any, instance: Any, owner: Any, name: str) -> Any:
+        """`owner` is the instance, or its `super()`."""
+        if isinstance(declared, property):
+            return self.callee(declared.fget)(instance)
+        return getattr(owner, name)
+
+    def _stored(self, owner: Any, name: str, is_own: bool) -> Any:
+        kind = type(owner)
+        value = getattr(owner, name, ABSENT)
+        if value is ABSENT:
+            self.guards.check(f"not hasattr({self.guards.name_of(owner)}, {name!r})", name)
+            raise AttributeError(f"{_name(owner)} has no attribute {name!r}")
+        if self.guards.is_old(owner):
+            if (id(owner), name) not in self.attribute_writes:
+                self.guards.attribute(owner, name, value)
+        elif not is_own and not is_written_in_c(kind):
+            self.guards.attribute(kind, name, getattr(kind, name))
+        return value
+
+    def _missing(self, owner: Any, name: str) -> Any:
+        kind = type(owner)
+        self.guards.check(f"not hasattr({self.guards.constant(kind)}, {name!r})", name)
+        if self.guards.is_old(owner) and hasattr(owner, "__dict__"):
+            self.guards.check(f"{name!r} not in {self.guards.name_of(owner)}.__dict__", name)
+        fallback = in_classes(kind.__mro__, "__getattr__")
+        if fallback is ABSENT:
+            if hasattr(owner, name):
+                self.proof.refuse(f"reads `{name}`, which a {kind.__name__} makes on demand")
+            return getattr(owner, name)
+        self.guards.attribute(kind, "__getattr__", fallback)
+        return self.callee(fallback)(owner, name)
+
+    def _inherited(self, parent: Any, name: str) -> Any:
+        classes = parent.__self_class__.__mro__
+        for cls in classes[classes.index(parent.__thisclass__) + 1 :]:
+            self.guards.entry(vars(cls), name)
+            if name in vars(cls):
+                return self._declared_by_a_class(vars(cls)[name], parent.__self__, parent, name)
+        return getattr(parent, name)
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        setter = in_classes(type(owner).__mro__, "__setattr__")
+        if isinstance(setter, FunctionType):
+            self.guards.attribute(type(owner), "__setattr__", setter)
+            self.callee(setter)(owner, name, value)
+        elif setter in (object.__setattr__, SimpleNamespace.__setattr__) and is_in_python(type(owner)):
+            self._store(owner, name, value)
+        else:
+            self.proof.refuse(f"sets `{name}` of {_name(owner)}")
+            setattr(owner, name, value)
+
+    def _store(self, owner: Any, name: str, value: Any) -> None:
+        declared = in_classes(type(owner).__mro__, name)
+        if isinstance(declared, property) and declared.fset:
+            self.guards.attribute(type(owner), name, declared)
+            return self.callee(declared.fset)(owner, value)
+        object.__setattr__(owner, name, value)
+        if self.guards.is_old(owner):
+            self.attribute_writes[id(owner), name] = owner, name, value
+
+    # Calls
+
+    def callee(self, function: Any) -> Callable[..., Any]:
+        """What to call in place of `function`."""
+        if not self.proof.is_watching or trusted.is_about_types(function):
+            return function
+        if stand_in := self._stand_in_for(function):
+            return stand_in
+        if trusted.is_off_the_tape(function):
+            return partial(self.proof.unwatched, function)
+        if self.proof.unwatched(trusted.is_pure, function):
+            return partial(self._call_pure, function)
+        if isinstance(function, MethodType):
+            return partial(self.callee(function.__func__), function.__self__)
+        if isinstance(function, FunctionType):
+            if str(function.__module__).startswith("warp."):
+                self.proof.refuse(f"calls Warp's {function.__name__}, whose work we do not record")
+            elif not self._replayer.function(function):
+                self.proof.refuse(f"calls {_name(function)}, whose source is not at hand")
+        elif type(function) is partial:
+            inner, args, kwargs = (self.get_attribute(function, name) for name in ("func", "args", "keywords"))
+            return partial(self.callee(inner), *self.use(args), **self.use(kwargs))
+        elif isinstance(function, type):
+            self._replayer.constructor(function)
+        elif is_in_python(type(function)) and isinstance(type(function).__call__, FunctionType):
+            self._replayer.special_methods(type(function))
+        else:
+            self.proof.refuse(f"calls {_name(function)}, which may read or change what we cannot see")
+        return function
+
+    def _stand_in_for(self, function: Any) -> Callable[..., Any] | None:
+        """The builtins that are reads and writes by another spelling."""
+        if function is getattr:
+            return self._getattr
+        if function is hasattr:
+            return lambda owner, name: self._getattr(owner, name, ABSENT) is not ABSENT
+        if function is vars:
+            return self._vars
+        if function is setattr:
+            return self.set_attribute
+        if function is object.__setattr__:
+            return self._store
+        if is_method(function) and type(function.__self__) in trusted.DICTS and function.__name__ == "get":
+            return partial(self._get, function.__self__)
+        return None
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        try:
+            return self.get_attribute(owner, name)
+        except AttributeError:
+            if not default:
+                raise
+            return default[0]
+
+    def _vars(self, owner: Any = ABSENT) -> dict[str, Any]:
+        if owner is ABSENT or self.guards.is_old(owner):
+            self.proof.refuse("reads all variables or attributes at once")
+        return sys._getframe(1).f_locals if owner is ABSENT else vars(owner)
+
+    def _get(self, table: dict, key: Any, default: Any = None) -> Any:
+        self.look_up(table, key)
+        return table.get(key, default)
+
+    def _call_pure(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.use([getattr(function, "__self__", None), *args, *kwargs.values()])
+        if (function is map or function is filter) and args[0] is not None:
+            args = (_with_hooks(args[0]), *args[1:])
+        elif kwargs.get("key"):
+            kwargs["key"] = _with_hooks(kwargs["key"])
+        elif function is iter and len(args) > 1:
+            self.proof.refuse("calls iter with a sentinel")
+        return function(*args, **kwargs)
+
+
+def _with_hooks(callback: Any) -> Callable[..., Any]:
+    return lambda *args: hooks.use(hooks.callee(callback)(*args))
+
+
+def _is_an_element(owner: Any, key: Any) -> bool:
+    return type(owner) in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner)
+
+
+def _identical(a: list, b: list) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+def _own_names(owner: Any) -> Any:
+    return vars(owner) if type(owner).__dictoffset__ else ()

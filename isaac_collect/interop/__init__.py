@@ -1,0 +1,1 @@
+"""Other libraries' agent configs, checkpoints, models and envs."""

@@ -1,0 +1,147 @@
+"""Agent configs of rsl_rl, rl_games and skrl: reading one from YAML, and what their converters share."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from isaac_collect.errors import UsageError, check_count
+from isaac_collect.objects import import_named, qualified
+
+_MOST_BYTES = 2**20
+# by the section that marks each library's configs
+_CONVERTERS = {"algorithm": "rsl_rl_config", "params": "rl_games", "models": "skrl"}
+_MISSING = type(dataclasses.MISSING)  # Configs hold copies of MISSING, so `is` does not find it.
+
+
+class _Loader(yaml.SafeLoader):
+    """Also reads Python's tags that such a file has. A function or an object stays a name."""
+
+    def construct_tuple(self, node: Any) -> list[Any]:
+        return self.construct_sequence(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[\d.]+[eE][-+]?\d+$"), None)  # a typed 1e-3
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", lambda loader, name, node: name)
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/object", lambda loader, name, node: f"<object{name}>")
+
+
+def read_agent_file(path: str) -> dict[str, Any]:
+    try:
+        if Path(path).stat().st_size > _MOST_BYTES:
+            raise UsageError(f"agent={path} is larger than 1 MiB. Name an agent config.")
+        config = yaml.load(Path(path).read_bytes(), _Loader)
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read agent={path}: {error}") from error
+    if not isinstance(config, dict) or not any(isinstance(config.get(name), dict) for name in _CONVERTERS):
+        raise UsageError(
+            f"agent={path} has no algorithm section. Name the params/agent.yaml of an rsl_rl run, or a config of "
+            "rl_games (with `params`) or skrl (with `models`)."
+        )
+    return config
+
+
+def convert_any(config: Any, user: dict[str, Any]) -> dict[str, Any]:
+    """`user` are the user's own settings, with the run's `num_envs` and `device`."""
+    sections = config if isinstance(config, dict) else ()
+    mark = next((name for name in _CONVERTERS if name in sections), "algorithm")
+    return import_named(f"isaac_collect.interop.{_CONVERTERS[mark]}:convert")(config, user)
+
+
+def plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items() if not isinstance(item, _MISSING)}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def renamed(source: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {ours: source[theirs] for theirs, ours in names.items() if source.get(theirs) not in (None, {})}
+
+
+def unsupported(what: str) -> UsageError:
+    return UsageError(
+        f"The task's agent config needs {what}, which isaac_collect lacks. Run your own script under "
+        "`python -m isaac_collect.rsl_rl`, pick another config with agent=<name>, or use agent=none and set policy.* "
+        "and ppo.* yourself."
+    )
+
+
+def is_stock(config: dict[str, Any], *known: str) -> bool:
+    module, _, name = qualified(config.get("class_name", known[0])).rpartition(":")
+    return name in known and module.partition(".")[0] in ("", "rsl_rl")
+
+
+def check_stock(config: dict[str, Any], *known: str) -> None:
+    name = config.get("class_name", known[0])
+    if not is_stock(config, *known):
+        raise unsupported(f"the custom class {name}")
+
+
+def check_fields(part: str, config: dict[str, Any], known: Collection[str]) -> None:
+    """A field that is None, False or empty switches nothing on."""
+    for name, value in config.items():
+        if name not in (*known, "class_name") and value is not False and value not in (None, "", [], {}):
+            raise unsupported(f"the setting {part}{name}")
+
+
+class Section:
+    """A part of a YAML config. Each field must be taken, required or ignored: `finish` refuses what is left."""
+
+    def __init__(self, fields: Any, path: str = "") -> None:
+        if not isinstance(fields, dict):
+            raise UsageError(f"The agent config's {path.rstrip('.')} is {fields!r}. Make it a section with fields.")
+        self._fields, self._path, self._parts = dict(fields), path, list[Section]()
+
+    def __contains__(self, name: str) -> bool:
+        return self._fields.get(name) is not None
+
+    def take(self, name: str, default: Any = dataclasses.MISSING) -> Any:
+        if name not in self and default is dataclasses.MISSING:
+            raise UsageError(f"The agent config lacks {self._path}{name}. Add it.")
+        value = self._fields.pop(name, None)
+        return default if value is None else value
+
+    def number(self, name: str, default: Any = dataclasses.MISSING) -> float:
+        value = self.take(name, default)
+        try:
+            return float(value)  # YAML takes 1e-4 for text.
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"The agent config's {self._path}{name} is {value!r}. Make it a number.") from error
+
+    def count(self, name: str, default: Any = dataclasses.MISSING, least: int = 1) -> int:
+        check_count(f"The agent config's {self._path}{name}", value := self.take(name, default), least)
+        return value
+
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """The first of those is the default."""
+        if (value := self.take(name, allowed[0])) not in allowed:
+            raise self.refusal(name, value)
+        return value
+
+    def part(self, name: str, fields: Any = None) -> "Section":
+        self._parts.append(Section(self.take(name, {}) if fields is None else fields, f"{self._path}{name}."))
+        return self._parts[-1]
+
+    def ignore(self, *names: str) -> None:
+        for name in names:
+            self._fields.pop(name, None)
+
+    def refusal(self, name: str, value: Any) -> UsageError:
+        return UsageError(
+            f"The agent config needs the setting {self._path}{name}={value!r}, which isaac_collect lacks. Edit a copy "
+            "and give it as agent=<file.yaml>, or use agent=none and set policy.* and ppo.* yourself."
+        )
+
+    def finish(self) -> None:
+        """A field that is None, False or empty switches nothing on."""
+        for name, value in self._fields.items():
+            if value is not False and value not in (None, "", [], {}):
+                raise self.refusal(name, value)
+        for part in self._parts:
+            part.finish()

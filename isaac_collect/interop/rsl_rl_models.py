@@ -1,0 +1,239 @@
+"""Our networks on the parameters of rsl_rl's live models, so that training ours trains theirs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.interop.rsl_rl_opaque import (
+    ForeignNetwork,
+    GivenNoise,
+    ModelNetwork,
+    attributes_restored,
+    overrides,
+    stock_distribution,
+)
+from isaac_collect.policy.distributions import Gaussian
+from isaac_collect.policy.inputs import InputSpec, read
+from isaac_collect.policy.layers import ACTIVATIONS, ELU, Normalizer
+from isaac_collect.policy.network import Extras, Network, NetworkConfig, StockNetwork, in_eval_mode
+from isaac_collect.policy.rnn.recurrent import Recurrent
+from isaac_collect.tensors import Leaves, finite, nest
+
+_PLAIN_LAYERS = (nn.Linear, nn.ELU, nn.Unflatten, *ACTIVATIONS.values())
+_CNN_LAYERS = (
+    *_PLAIN_LAYERS,
+    nn.Conv2d,
+    nn.LayerNorm,
+    nn.MaxPool2d,
+    nn.AdaptiveMaxPool2d,
+    nn.AdaptiveAvgPool2d,
+    nn.Flatten,
+)
+_MODEL_METHODS = ("forward", "get_latent", "update_normalization", "reset")
+_FIXED_IN_VERSION_3 = ("get_actions_log_prob", "entropy", "action_mean", "action_std")
+_VERSION_3_METHODS = (
+    *("act", "act_inference", "evaluate", "_update_distribution", "update_distribution", "update_normalization"),
+    *(f"get_{name}_obs" for name in ("actor", "critic", "student", "teacher")),
+)
+_ROUNDING = 1e-2  # of TF32
+
+
+@dataclass
+class _Parts:
+    normalizer: Any
+    cnns: Any
+    rnn: Any
+    mlp: Any
+    distribution: Any
+
+    def are_stock(self) -> bool:
+        normalizer, rnn = self.normalizer, self.rnn
+        is_empirical = type(normalizer).__module__.startswith("rsl_rl.") and normalizer.until is None
+        return (
+            (is_empirical or type(normalizer) is nn.Identity)
+            and _has_only(self.mlp, _PLAIN_LAYERS)
+            and all(_has_only(cnn, _CNN_LAYERS) for cnn in self.cnns.values())
+            and (rnn is None or (type(rnn) in (nn.LSTM, nn.GRU) and not rnn.dropout and rnn.bias and not rnn.proj_size))
+        )
+
+
+def _has_only(module: Any, kinds: tuple[type, ...]) -> bool:
+    return (
+        isinstance(module, nn.Sequential) and not overrides(module, "forward") and all(type(x) in kinds for x in module)
+    )
+
+
+class _OverImages(nn.Module):
+    def __init__(self, cnn: nn.Module) -> None:
+        super().__init__()
+        self.cnn = cnn
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.cnn(images.flatten(0, -4)).unflatten(0, images.shape[:-3])
+
+
+class SharedNetwork(StockNetwork):
+    """Our fast network, made of a stock model's layers. Only the normaliser is a copy, and must be kept in step."""
+
+    def __init__(self, input_spec: InputSpec, parts: _Parts) -> None:
+        Network.__init__(self, input_spec, not isinstance(parts.normalizer, nn.Identity), parts.distribution)
+        self._their_normalizer = [parts.normalizer]  # in a list, so that it is no submodule
+        self.cnns = nn.ModuleList(_OverImages(parts.cnns[key[0]]) for key in self.image_keys)
+        self.stem = None
+        self.rnn, self.recurrent, kind = None, parts.rnn is not None, type(parts.rnn).__name__.lower()
+        if self.recurrent:
+            with torch.device("meta"):
+                self.rnn = Recurrent(kind, parts.rnn.input_size, parts.rnn.hidden_size, parts.rnn.num_layers)
+            for name, parameter in parts.rnn.named_parameters():
+                setattr(self.rnn, name, parameter)
+        layers = [x for x in parts.mlp if not isinstance(x, nn.Unflatten)]
+        self.mlp = nn.Sequential(*(ELU() if isinstance(x, nn.ELU) and x.alpha == 1 else x for x in layers))
+        self.config = NetworkConfig(
+            hidden_dims=[x.out_features for x in layers[:-1] if isinstance(x, nn.Linear)],
+            activation=next((name for name, k in ACTIVATIONS.items() if k in map(type, self.mlp)), "identity"),
+            rnn=kind if self.recurrent else None,
+            rnn_hidden_dim=getattr(parts.rnn, "hidden_size", 1),
+            rnn_num_layers=getattr(parts.rnn, "num_layers", 1),
+            normalize_obs=self.normalizer is not None,
+            cnn=None,
+        )
+        self.to(next(self.mlp.parameters()).device).read_normalizer()
+
+    def _stages(self) -> list[str]:
+        return ["CNN"] * bool(self.image_keys) + list(filter(None, self._builtin_stages()[1:]))
+
+    def read_normalizer(self) -> None:
+        if self.normalizer is not None:
+            read_normalizer(self.normalizer, self._their_normalizer[0])
+
+    def write_normalizer(self) -> None:
+        if self.normalizer is not None:
+            write_normalizer(self.normalizer, self._their_normalizer[0])
+
+
+@torch.no_grad()
+def read_normalizer(ours: Normalizer, theirs: nn.Module) -> None:
+    state = theirs.state_dict()
+    ours.load_state_dict({"mean": state["_mean"][0], "var": state["_var"][0], "count": state["count"]})
+
+
+@torch.inference_mode()  # If rsl_rl has trained, its buffers can be written only so.
+def write_normalizer(ours: Normalizer, theirs: nn.Module) -> None:
+    theirs.load_state_dict(ours.in_rsl_rls_form())
+
+
+class Version3Network(ForeignNetwork):
+    """One side of a user's own policy class for rsl_rl 3, which holds both networks and a Normal distribution."""
+
+    def __init__(self, input_spec: InputSpec, policy: Any, actions: int | None) -> None:
+        super().__init__(input_spec, policy)
+        if own := overrides(policy, *_FIXED_IN_VERSION_3) or ["memory"] * policy.is_recurrent:
+            raise UsageError(
+                f"{type(policy).__name__} changes rsl_rl 3's policy, and has its own {own[0]}. isaac_collect runs that "
+                "only from rsl_rl 5 on. Port it to a model of that version, or use ActorCriticRecurrent as it is."
+            )
+        if actions is not None:
+            self.distribution = Gaussian((actions,), 1.0, False, True, (1e-6, 1e6))
+            self.output_dim = self.distribution.width
+
+    @torch.compiler.disable
+    def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
+        if self.distribution is None:
+            return self.model.evaluate(self.groups(obs)), memory, {}
+        with attributes_restored(self.model), GivenNoise(None):
+            self.model.act(self.groups(obs))
+            if type(normal := self.model.distribution) is not torch.distributions.Normal:
+                raise UsageError(f"{type(self.model).__name__} must keep a Normal in self.distribution on rsl_rl 3.")
+            return torch.cat([normal.loc, normal.scale], -1), memory, {}
+
+    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        if self.distribution is not None:  # One call updates both sides.
+            super().update_normalizer(obs, valid, distributed)
+
+
+def their_model(algorithm: Any, name: str) -> Any:
+    """`name` is actor, critic, student or teacher."""
+    if hasattr(algorithm, "policy"):
+        return algorithm.policy
+    return getattr(getattr(algorithm, name), "_orig_mod", getattr(algorithm, name))
+
+
+def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, example: Leaves) -> Network:
+    """The fast network where that does just what the model does, and otherwise the model as it is."""
+    model, is_version_3, acts = their_model(algorithm, name), hasattr(algorithm, "policy"), name != "critic"
+    input_spec = _reading(spec, groups)
+    example = {key: finite(x[:2].clone()) for key, x in example.items()}
+    parts = _parts_of_version_3(model, name, spec) if is_version_3 else _parts_of(model)
+    if not is_version_3 and acts and getattr(model, "distribution", None) is None:
+        if name != "teacher" or parts is None:
+            raise UsageError(
+                f"The {name} has no distribution_cfg, and so cannot explore. Add one, such as "
+                '{"class_name": "GaussianDistribution", "init_std": 0.1}.'
+            )
+        parts.distribution = _never_sampled(spec)
+    if parts and parts.are_stock() and set(parts.cnns) == {key[0] for key in input_spec.images}:
+        shared = SharedNetwork(input_spec, parts)
+        call = model if not is_version_3 else model.act_inference if name in ("actor", "student") else model.evaluate
+        if _agree(shared, model, call, example):
+            return shared
+    if is_version_3 and name in ("student", "teacher"):
+        raise UsageError(f"{type(model).__name__} changes rsl_rl 3's {name}. isaac_collect runs that from rsl_rl 5 on.")
+    if is_version_3:  # The user's code may read any group.
+        return Version3Network(_reading(spec, spec.groups), model, spec.action.shape[0] if acts else None)
+    return ModelNetwork(input_spec, model, example)
+
+
+def _reading(spec: EnvSpec, groups: list[str]) -> InputSpec:
+    fields = {key: field for group in groups for key, field in spec.obs.items() if key[0] == group}
+    return read(fields, {}, "first", False)
+
+
+def _never_sampled(spec: EnvSpec) -> Gaussian:
+    """For a teacher, of which only the mean is used."""
+    return Gaussian(spec.action.shape, 1.0, False, False, (1e-6, 1e6)).requires_grad_(False)
+
+
+def _parts_of(model: Any) -> _Parts | None:
+    if overrides(model, *_MODEL_METHODS) or not hasattr(model, "mlp"):
+        return None
+    if model.distribution is not None and stock_distribution(model) is None:
+        return None
+    distribution, rnn = model.distribution and stock_distribution(model), getattr(model, "rnn", None)
+    return _Parts(model.obs_normalizer, getattr(model, "cnns", {}), getattr(rnn, "rnn", rnn), model.mlp, distribution)
+
+
+def _parts_of_version_3(policy: Any, name: str, spec: EnvSpec) -> _Parts | None:
+    if overrides(policy, *_VERSION_3_METHODS, *_FIXED_IN_VERSION_3) or not hasattr(policy, f"{name}_obs_normalizer"):
+        return None
+    gaussian = None
+    if name == "teacher":
+        gaussian = _never_sampled(spec)
+    elif name != "critic":
+        is_log = policy.noise_std_type == "log"
+        parameter = getattr(policy, "log_std" if is_log else "std", None)
+        gaussian = Gaussian(spec.action.shape, 1.0, is_log, parameter is None, (1e-6, 1e6))
+        gaussian.std_param = parameter
+    rnn = getattr(getattr(policy, f"memory_{name[0]}", None), "rnn", None)
+    cnns = getattr(policy, f"{name}_cnns", None) or {}
+    return _Parts(getattr(policy, f"{name}_obs_normalizer"), cnns, rnn, getattr(policy, name), gaussian)
+
+
+@torch.no_grad()
+def _agree(network: Network, model: Any, call: Any, obs: Leaves) -> bool:
+    """A fork of rsl_rl can change a model under its stock name."""
+    groups = TensorDict(nest(obs), [len(next(iter(obs.values())))])
+    memory, agrees = network.fresh_memory(len(groups)), True
+    with in_eval_mode(model):
+        model.reset()
+        for _ in range(2):
+            output, memory = network(obs, memory)
+            ours = output if network.distribution is None else network.distribution.mode(output)
+            theirs = call(groups)
+            agrees &= ours.shape == theirs.shape and torch.allclose(ours, theirs, _ROUNDING, _ROUNDING)
+        model.reset()
+    return agrees

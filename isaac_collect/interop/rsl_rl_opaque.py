@@ -1,0 +1,316 @@
+"""A model class that was written for rsl_rl 5 or 6, run as it is.
+
+Such a model keeps its memory and its distribution's state in attributes. Each call here sets them from tensors, and
+puts them back afterwards, so that from outside the model is a pure function that a graph can hold.
+"""
+
+import contextlib
+import copy
+import inspect
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import class_names_in, import_named, qualified, require
+from isaac_collect.policy.bounded import Beta
+from isaac_collect.policy.distributions import Gaussian
+from isaac_collect.policy.inputs import InputSpec
+from isaac_collect.policy.network import Extras, Network, NetworkConfig, in_eval_mode
+from isaac_collect.tensors import Leaves, nest
+
+_DISTRIBUTION_METHODS = ("get_output_log_prob", "output_entropy", "get_kl_divergence", "output_distribution_params")
+
+
+def overrides(thing: object, *names: str) -> list[str]:
+    """Those of an object's members that come from outside rsl_rl and torch."""
+    homes = {name: next((k.__module__ for k in type(thing).__mro__ if name in vars(k)), "rsl_rl") for name in names}
+    return [n for n, home in homes.items() if home.split(".")[0] not in ("rsl_rl", "torch") or n in vars(thing)]
+
+
+def stock_distribution(model: Any) -> Any:
+    """Ours in place of the model's, on the same parameter. None unless that is one of rsl_rl's own."""
+    theirs, kind = model.distribution, type(model.distribution)
+    if not kind.__module__.startswith("rsl_rl.") or overrides(model, *_DISTRIBUTION_METHODS):
+        return None
+    if kind.__name__ == "BetaDistribution":
+        return Beta((theirs.output_dim,), theirs.action_range)
+    if kind.__name__ not in ("GaussianDistribution", "HeteroscedasticGaussianDistribution"):
+        return None
+    parameter, limits = next(theirs.parameters(), None), getattr(theirs, "std_range", (1e-6, 1e6))
+    gaussian = Gaussian((theirs.output_dim,), 1.0, theirs.std_type == "log", parameter is None, limits)
+    gaussian.std_param = parameter
+    return gaussian
+
+
+@contextmanager
+def attributes_restored(module: nn.Module) -> Iterator[dict[str, Any]]:
+    before = dict(vars(module))
+    try:
+        yield vars(module)
+    finally:
+        vars(module).clear()
+        vars(module).update(before)
+
+
+class GivenNoise(TorchFunctionMode):
+    """`torch.normal` reads its deviation on the host, which a graph cannot do."""
+
+    def __init__(self, noise: Tensor | None) -> None:
+        super().__init__()
+        self._noise = noise
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is not torch.normal or len(args) != 2 or not isinstance(args[1], Tensor):
+            return func(*args, **kwargs or {})
+        mean, std = args
+        fits = self._noise is not None and self._noise.shape == std.shape
+        return mean + std * (self._noise if fits else torch.randn_like(std))
+
+
+class ModelDistribution:
+    """The user's own distribution. `params` joins the arguments of its `update` and, for the KL, its own `params`."""
+
+    def __init__(self, model: Any, arguments: list[Tensor], own: list[Tensor]) -> None:
+        self._model, self._arguments = model, len(arguments)
+        self._shapes = [x.shape[1:] for x in (*arguments, *own)]
+        self.size, self.width = model.distribution.output_dim, sum(shape.numel() for shape in self._shapes)
+
+    def _parts(self, params: Tensor) -> list[Tensor]:
+        parts = params.reshape(-1, self.width).split([shape.numel() for shape in self._shapes], 1)
+        return [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes)]
+
+    @torch.compiler.disable
+    def _ask(self, params: Tensor, question: Any) -> Tensor:
+        """`question(model)` gives one row for each sample."""
+        with attributes_restored(self._model.distribution):
+            self._model.distribution.update(*self._parts(params)[: self._arguments])
+            return question(self._model).unflatten(0, params.shape[:-1])
+
+    def mode(self, params: Tensor) -> Tensor:
+        return self._model.distribution.deterministic_output(self._parts(params)[0]).unflatten(0, params.shape[:-1])
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        noise.normal_(generator=generator)
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        def draw(model: Any) -> Tensor:
+            with GivenNoise(noise):
+                return model.distribution.sample()
+
+        return self._ask(params, draw)
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        return self._ask(params, lambda model: model.get_output_log_prob(action.reshape(-1, self.size)))
+
+    def entropy(self, params: Tensor) -> Tensor:
+        return self._ask(params, lambda model: model.output_entropy)
+
+    def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
+        old, new = (tuple(self._parts(x)[self._arguments :]) for x in (old_params, params))
+        return self._model.get_kl_divergence(old, new).unflatten(0, params.shape[:-1])
+
+    def std(self, params: Tensor) -> Tensor:
+        return self._ask(params, lambda model: model.output_std.expand(params.shape[:-1].numel(), self.size))
+
+    def shared_std(self) -> None:
+        return None
+
+    def keep_in_range(self) -> None:
+        pass
+
+    def describe(self) -> str:
+        return type(self._model.distribution).__name__
+
+
+class ForeignNetwork(Network):
+    """Holds a module that reads a TensorDict of raw groups, and normalises them itself."""
+
+    def __init__(self, input_spec: InputSpec, model: nn.Module) -> None:
+        super().__init__(InputSpec(input_spec.fields, input_spec.images), False, None)
+        self.model: Any = model
+        torch.distributions.Distribution.set_default_validate_args(False)  # as rsl_rl does: the checks read the device
+
+    def _stages(self) -> list[str]:
+        return [type(self.model).__name__ + " (with memory)" * self.recurrent]
+
+    def fresh_memory(self, n: int) -> Leaves:
+        return {}
+
+    def groups(self, obs: Leaves) -> TensorDict:
+        return TensorDict(nest({key: obs[key] for key in self.inputs}), [len(obs[next(iter(self.inputs))])])
+
+    @torch.no_grad()
+    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        buffers = [(module, dict(module.named_buffers(recurse=False))) for module in self.model.modules()]
+        self.model.update_normalization(self.groups({key: obs[key].flatten(0, 1) for key in self.inputs}))
+        for module, before in buffers:  # rsl_rl replaces a tensor that graphs read.
+            for name, old in before.items():
+                if (new := getattr(module, name)) is not old:
+                    setattr(module, name, old.copy_(new))
+
+
+class ModelNetwork(ForeignNetwork):
+    def __init__(self, input_spec: InputSpec, model: nn.Module, example: Leaves) -> None:
+        super().__init__(input_spec, model)
+        self.recurrent, self._memory_shapes = bool(self.model.is_recurrent), dict[Any, torch.Size]()
+        with torch.no_grad(), in_eval_mode(model):
+            arguments, own, memory = self._call(example, {}, wants_params=True)
+            self._memory_shapes = {key: x.shape[1:] for key, x in memory.items()}
+            if getattr(model, "distribution", None) is not None:
+                # Not registered as a submodule, since the model holds its parameters.
+                vars(self)["distribution"] = stock_distribution(model) or ModelDistribution(model, arguments, own)
+            self.output_dim = self._output(example).shape[1]
+            floats = [key for key in self.image_keys if example[key].is_floating_point()]
+            self.takes_nan = [k for k in floats if self._output(example | {k: example[k] * torch.nan}).isfinite().all()]
+
+    def _output(self, obs: Leaves) -> Tensor:
+        return self.run(obs, {})[0]
+
+    def fresh_memory(self, n: int) -> Leaves:
+        return {key: next(self.parameters()).new_zeros(n, *shape) for key, shape in self._memory_shapes.items()}
+
+    @torch.compiler.disable
+    def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
+        arguments, own, memory = self._call(obs, memory, isinstance(self.distribution, ModelDistribution))
+        parts = [x.reshape(len(x), -1).float() for x in (*arguments, *own)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0], memory, {}
+
+    def _call(self, obs: Leaves, memory: Leaves, wants_params: bool) -> tuple[list[Tensor], list[Tensor], Leaves]:
+        """The outputs, the distribution's own parameters, and the new memory."""
+        with self._remembering(memory) if self.recurrent else nullcontext(memory) as new_memory:
+            if getattr(self.model, "distribution", None) is None:
+                return [self.model(self.groups(obs))], [], new_memory
+            return *self._up_to_sampling(self.groups(obs), wants_params), new_memory
+
+    def _up_to_sampling(self, groups: TensorDict, wants_params: bool) -> tuple[list[Tensor], list[Tensor]]:
+        model, update, arguments, drawn = self.model, self.model.distribution.update, list[Any](), torch.empty(0)
+
+        def noting_update(*args: Any, **kwargs: Any) -> None:
+            arguments[:] = inspect.signature(update).bind(*args, **kwargs).args
+            update(*args, **kwargs)
+
+        with attributes_restored(model.distribution) as attributes:
+            attributes.update(update=noting_update, sample=lambda: drawn)
+            try:
+                is_plain = model(groups, stochastic_output=True) is drawn
+            except RuntimeError:
+                if not arguments:
+                    raise
+                is_plain = False
+            if not is_plain or not all(isinstance(x, Tensor) and x.shape[:1] == groups.shape for x in arguments):
+                raise UsageError(
+                    f"{type(model).__name__}.forward must give distribution.update only tensors with a row for each "
+                    "sample, and return distribution.sample() unchanged. Move any other step into the distribution."
+                )
+            own = model.output_distribution_params if wants_params else ()
+            return arguments, [x.detach().expand(len(groups), *x.shape[x.dim() > 1 :]) for x in own]
+
+    @contextmanager
+    def _remembering(self, memory: Leaves) -> Iterator[Leaves]:
+        """rsl_rl's hidden state is a tensor [layers, n, hidden], or a pair of them."""
+        states, new_memory = tuple(x.transpose(0, 1).contiguous() for x in memory.values()), dict[Any, Tensor]()
+        self.model.reset(hidden_state=states[0] if len(states) == 1 else states or None)
+        try:
+            yield new_memory
+            after = self.model.get_hidden_state()
+            after = after if isinstance(after, tuple) else (after,)
+            if len(after) > 2 or not all(isinstance(x, Tensor) and x.dim() == 3 for x in after):
+                raise UsageError(
+                    f"{type(self.model).__name__}.get_hidden_state must return one or two tensors [layers, n, hidden]."
+                )
+            new_memory |= {(name,): x.transpose(0, 1) for name, x in zip("hc", after)}
+        finally:
+            self.model.reset()
+
+
+def find_class(name: str, base: type) -> Any:
+    resolve = require("rsl_rl.utils", "rsl-rl").resolve_callable
+    try:
+        kind = import_named(name) if ":" in name else resolve(name)
+    except ValueError as error:
+        raise UsageError(f"Cannot find the class {name}. Name it as module:Class. ({error})") from error
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise UsageError(f"{name} does not derive from {base.__name__}. Name a class that does.")
+    return kind
+
+
+def _zeros(input_spec: InputSpec) -> Leaves:
+    return {key: field.zeros(2, device=torch.device("cpu")) for key, field in input_spec.fields.items()}
+
+
+def build_model(
+    role: str,
+    input_spec: InputSpec,
+    spec: EnvSpec,
+    model: Mapping[str, Any],
+    config: NetworkConfig,
+    noise: Mapping[str, Any],
+    cnns: nn.Module | None,
+) -> Network:
+    """Our own settings reach the class under rsl_rl's names. `noise` has those of the distribution that are set."""
+
+    if not isinstance(model, Mapping) or "class_name" not in model:
+        raise UsageError(f"{role}.model is rsl_rl's config of a model. Set {role}.model.class_name=module:Class.")
+    for name in class_names_in(model):
+        find_class(name, nn.Module)
+    arguments = copy.deepcopy(dict(model))
+    kind = find_class(qualified(arguments.pop("class_name")), nn.Module)
+    usual: dict[str, Any] = {
+        "hidden_dims": config.hidden_dims,
+        "activation": config.activation,
+        "obs_normalization": config.normalize_obs,
+    }
+    accepted = inspect.signature(kind).parameters
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in accepted.values())
+    arguments = {name: x for name, x in usual.items() if takes_any or name in accepted} | arguments
+    if config.rnn:
+        arguments |= {"rnn_type": config.rnn, "rnn_hidden_dim": config.rnn_hidden_dim}
+        arguments |= {"rnn_num_layers": config.rnn_num_layers}
+    if config.cnn:
+        arguments["cnn_cfg"] = (arguments.get("cnn_cfg") or {}) | config.cnn
+    if role == "actor":
+        if noise.keys() & {"distribution", "state_dependent_std"}:
+            raise UsageError("actor.model has its own distribution. Set actor.model.distribution_cfg.class_name.")
+        arguments["distribution_cfg"] = (
+            arguments.get("distribution_cfg", {"class_name": "GaussianDistribution"}) | noise
+        )
+    groups, obs = list(dict.fromkeys(key[0] for key in input_spec.fields)), _zeros(input_spec)
+    outputs = torch.Size(spec.action.shape).numel() if role == "actor" else 1
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            built = kind(
+                TensorDict(nest(obs), [2]), {role: groups}, role, outputs, **arguments, **{"cnns": cnns} if cnns else {}
+            )
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"{kind.__name__} cannot be built as the {role}, from observations of zero and {arguments}: {error} "
+            "Mend those settings, or run your own script under `python -m isaac_collect.rsl_rl`."
+        ) from error
+    return ModelNetwork(input_spec, built, obs)
+
+
+def run_constructor(algorithm: Mapping[str, Any], actor: Any, critic: Any) -> None:
+    """A PPO subclass may use its constructor to change the models, such as to share an encoder between them."""
+    if not all(hasattr(network, "model") for network in (actor, critic)):
+        raise UsageError("rsl_rl_algorithm works on rsl_rl's models. Set actor.model and critic.model, or drop it.")
+    stock, arguments = require("rsl_rl.algorithms", "rsl-rl").PPO, dict(algorithm)
+    kind = find_class(qualified(arguments.pop("class_name", "PPO")), stock)
+    obs = TensorDict(nest(_zeros(actor.input_spec) | _zeros(critic.input_spec)), [2])
+    storage = require("rsl_rl.storage", "rsl-rl").RolloutStorage(
+        "rl", 2, 1, obs, [actor.model.distribution.output_dim], "cpu"
+    )
+    theirs, plain = kind(actor.model, critic.model, storage, **arguments), stock(actor.model, critic.model, storage)
+    changed = [name for name, x in vars(plain).items() if isinstance(x, int | float | str) and vars(theirs)[name] != x]
+    if changed or repr(theirs.optimizer) != repr(plain.optimizer):
+        raise UsageError(
+            f"{kind.__name__}.__init__ sets its own {', '.join(changed) or 'optimizer'}. Move that into the agent "
+            "config, or run your own script under `python -m isaac_collect.rsl_rl`."
+        )

@@ -1,0 +1,286 @@
+"""One gradient step of any loss: backward, all-reduce, clip, skip if not finite, step. None of it reads the device."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isaac_collect.errors import UsageError
+from isaac_collect.graphs.executor import compiled
+from isaac_collect.tensors import finite
+
+Statistics = dict[str, Tensor]
+Loss = Callable[[], tuple[Tensor, Statistics]]
+MOST_STATISTICS = 64
+
+_HIGHEST_RATE = 1e-2
+_FACTOR = 1.5
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steers the rate so that a statistic, which measures how far the update has come, stays near `target`.
+
+    The hooks get the statistic of a gradient step, and that step's number within the update.
+    """
+
+    statistic: str
+    target: float
+
+    def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+        pass
+
+    def after_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+        pass
+
+    def _steer(self, rate: Tensor, lowest: float, too_large: Tensor, too_small: Tensor) -> None:
+        lower = (rate / _FACTOR).clamp(min=lowest)
+        higher = (rate * _FACTOR).clamp(max=_HIGHEST_RATE)
+        torch.where(too_large, lower, torch.where(too_small, higher, rate), out=rate)
+
+
+OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
+_BETAS, _EPSILON, _WEIGHT_DECAY, _RMSPROP_ALPHA = (0.9, 0.999), 1e-8, 0.01, 0.99  # torch.optim's defaults
+
+
+def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
+    """The actor's parameters, the critic's, and any others. One that is shared counts as the first one's."""
+    names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
+    modules = [m for m in (getattr(model, "actor", None), getattr(model, "critic", None), model) if m is not None]
+    groups = [{names.pop(id(p)): p for p in module.parameters() if id(p) in names} for module in modules]
+    return [group for group in groups if group]
+
+
+class FlatOptimizer:
+    """Gradient clipping and the optimizer, on one flat buffer and without a host read.
+
+    torch.optim takes a call per parameter or a fused CUDA kernel. These few ops are the same on every device, compile
+    into one pass, and can skip a step whose gradient is not finite.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        kind: str,
+        learning_rate: float,
+        max_grad_norm: float | None,
+        joint_norm: bool = False,
+        weight_decay: float | None = None,
+    ) -> None:
+        self._model, self._kind, self._max_grad_norm = model, kind, max_grad_norm
+        self._weight_decay = _WEIGHT_DECAY * (kind == "adamw") if weight_decay is None else weight_decay
+        if not (groups := _clipping_groups(model)):
+            raise UsageError(f"{type(model).__name__} has no parameter to train. Unfreeze some.")
+        self._shapes = {name: p.shape for group in groups for name, p in group.items()}
+        self._group_sizes = [sum(p.numel() for p in group.values()) for group in groups]
+        self.size, self.device = sum(self._group_sizes), next(iter(groups[0].values())).device
+        if joint_norm:
+            self._group_sizes = [self.size]
+        self._exp_avg, self._exp_avg_sq, self._delta = (torch.zeros(self.size, device=self.device) for _ in range(3))
+        self._deltas = list(self._by_name(self._delta).values())
+        # Of shape [1], since Dynamo takes a 0-d float64 tensor on a CPU for a Python number, and drops writes to it.
+        self._step = torch.zeros(1, dtype=torch.float64, device=self.device)
+        self.learning_rate = torch.full((1,), learning_rate, dtype=torch.float64, device=self.device)
+        self._betas = torch.tensor(_BETAS, dtype=torch.float64, device=self.device)
+        self._shares = (1 - self._betas).float()  # of a new gradient, in the two moments
+        self._zero = torch.zeros((), device=self.device)
+        self.bind()
+
+    def bind(self) -> None:
+        """Find the parameters again, since a user may have replaced some."""
+        self.parameters = [p for group in _clipping_groups(self._model) for p in group.values()]
+        if [p.shape for p in self.parameters] != list(self._shapes.values()) or any(
+            p.device != self.device or p.dtype != torch.float32 for p in self.parameters
+        ):
+            raise UsageError(
+                "The policy's trainable parameters have changed in shape, dtype or device. Build a new PPO or learner."
+            )
+
+    def compute_delta(self, grad: Tensor) -> Tensor:
+        """Work out the step. Returns the gradient's norm: if that is not finite, the step is skipped."""
+        grad, norm = self._clipped(grad)
+        is_taken = norm < torch.inf
+        if self._weight_decay and self._kind != "adamw":
+            grad = grad + self._decay()
+        grad = torch.where(is_taken, grad, self._zero)
+        self._step.add_(is_taken)
+        rate = self.learning_rate[0] * is_taken
+        direction = self._direction(grad, is_taken)
+        if self._kind == "adamw":
+            direction = direction + self._decay()
+        torch.mul(direction, rate, out=self._delta)
+        return norm
+
+    def _clipped(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Each group is clipped by its own norm. The norm returned is that of all, before clipping."""
+        parts = grad.split(self._group_sizes)
+        norms = torch.stack([torch.linalg.vector_norm(part) for part in parts])
+        if self._max_grad_norm is not None:
+            excess = ((norms + 1e-6) / self._max_grad_norm).clamp(min=1.0)
+            grad = torch.empty_like(grad)
+            for part, factor, clipped in zip(parts, excess.unbind(), grad.split(self._group_sizes)):
+                torch.div(part, factor, out=clipped)
+        return grad, torch.linalg.vector_norm(norms)
+
+    def _direction(self, grad: Tensor, is_taken: Tensor) -> Tensor:
+        """It moves the moments, unless the step is skipped."""
+        if self._kind == "sgd":
+            return grad
+        if self._kind == "rmsprop":
+            self._exp_avg_sq.lerp_(grad.square(), is_taken * (1 - _RMSPROP_ALPHA))
+            return grad / (self._exp_avg_sq.sqrt() + _EPSILON)
+        first_share, second_share = self._shares * is_taken
+        self._exp_avg.lerp_(grad, first_share)
+        self._exp_avg_sq.lerp_(grad.square(), second_share)
+        first_bias, second_bias = 1 - self._betas ** self._step.clamp(min=1)
+        return self._exp_avg / first_bias / ((self._exp_avg_sq / second_bias).sqrt() + _EPSILON)
+
+    def _decay(self) -> Tensor:
+        return self._weight_decay * torch.cat([p.reshape(-1) for p in self.parameters])
+
+    def apply_delta(self) -> None:
+        torch._foreach_sub_(list(self.parameters), self._deltas)
+
+    def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = flat.split([shape.numel() for shape in self._shapes.values()])
+        return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The moments by parameter name. They are views of the two flat vectors, which released programs read."""
+        exp_avg, exp_avg_sq = self._exp_avg.clone(), self._exp_avg_sq.clone()
+        return {
+            "kind": self._kind,
+            "exp_avg": self._by_name(exp_avg),
+            "exp_avg_sq": self._by_name(exp_avg_sq),
+            "step": self._step[0].clone(),
+            "learning_rate": self.learning_rate[0].clone(),
+            "first_moment": exp_avg,
+            "second_moment": exp_avg_sq,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not self.load_moments(state):
+            raise UsageError("The saved optimizer belongs to a policy of another size. Use the same policy settings.")
+        self.learning_rate.copy_(state["learning_rate"])
+
+    def load_moments(self, state: Mapping[str, Any]) -> bool:
+        """False, with nothing changed, unless `state` covers every parameter. Another kind's moments become zero."""
+        if "exp_avg" not in state:  # Format 1 has only the flat vectors, in the order of our parameters.
+            if state["first_moment"].shape != (self.size,):
+                return False
+            named = {
+                "exp_avg": self._by_name(state["first_moment"]),
+                "exp_avg_sq": self._by_name(state["second_moment"]),
+            }
+            state = {**state, **named}
+        if any(getattr(state["exp_avg"].get(name), "shape", None) != shape for name, shape in self._shapes.items()):
+            return False
+        is_same_kind = state.get("kind", self._kind).removesuffix("w") == self._kind.removesuffix("w")
+        for moment, flat in (("exp_avg", self._exp_avg), ("exp_avg_sq", self._exp_avg_sq)):
+            for name, part in self._by_name(flat).items():
+                part.copy_(state[moment][name]) if is_same_kind else part.zero_()
+        self._step.fill_(float(state["step"]) if is_same_kind else 0.0)
+        return True
+
+
+class GradientStep:
+    """An update is `begin`, then `steps` times `backward` and `apply`. Between those two, ranks add up `shared`."""
+
+    def __init__(
+        self,
+        optimizer: FlatOptimizer,
+        steps: int,
+        passes: int,
+        schedule: Schedule | None,
+        mixed_precision: bool,
+        world_size: int,
+        compile: bool,
+    ) -> None:
+        self.optimizer, self.steps, device = optimizer, steps, optimizer.device
+        self._schedule, self._mixed_precision, self._world_size = schedule, mixed_precision, world_size
+        # The gradient, then the schedule's statistic.
+        self.shared = torch.zeros(optimizer.size + bool(schedule), device=device)
+        self.index = torch.zeros(1, dtype=torch.int64, device=device)  # of the step, within the update
+        self._names: list[str] = []
+        self._history = torch.zeros(steps, passes, MOST_STATISTICS, device=device)
+        self._norms = torch.zeros(steps, device=device)  # of the gradients
+        self._one = torch.ones((), device=device)  # Autograd would launch a kernel to make it.
+        self._compute_delta = compiled(self._delta, compile)
+
+    def begin(self) -> None:
+        self.index.zero_()
+
+    def backward(self, passes: Iterable[Loss]) -> None:
+        """The gradients and the statistics of the passes add up."""
+        rows: list[Tensor] = []
+        for compute in passes:
+            with torch.enable_grad(), self._precision():
+                loss, statistics = _checked(compute())
+            grads = torch.autograd.grad(
+                loss, self.optimizer.parameters, self._one.view_as(loss), materialize_grads=True
+            )
+            parts = [grad.reshape(-1) for grad in grads]
+            if self._schedule:
+                if self._schedule.statistic not in statistics:
+                    raise UsageError(
+                        f"The schedule follows the statistic {self._schedule.statistic!r}. Return that from loss, or "
+                        "set schedule=fixed."
+                    )
+                parts.append(statistics[self._schedule.statistic].reshape(1))
+            self.shared.add_(torch.cat(parts)) if rows else torch.cat(parts, out=self.shared)
+            statistics = statistics or {"loss": loss}
+            self._names = list(statistics)
+            rows.append(torch.stack([x.detach().reshape(()) for x in statistics.values()]).float())
+        table = torch.stack(rows) if len(rows) > 1 else rows[0].unsqueeze(0)
+        self._history[..., : len(self._names)].index_copy_(0, self.index, table.unsqueeze(0))
+
+    def apply(self) -> None:
+        if self._world_size > 1:
+            self.shared /= self._world_size
+        self._compute_delta()
+        self.optimizer.apply_delta()
+
+    def _delta(self) -> None:
+        optimizer, schedule = self.optimizer, self._schedule
+        if schedule:
+            schedule.before_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
+        norm = optimizer.compute_delta(self.shared[: optimizer.size])
+        if schedule:
+            schedule.after_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
+        self._norms.index_copy_(0, self.index, norm.unsqueeze(0))
+        self.index.add_(1).remainder_(self.steps)
+
+    def _precision(self) -> AbstractContextManager:
+        if not self._mixed_precision:
+            return nullcontext()
+        # Cached casts of the weights would outlive a capture, and go stale with the first step.
+        return torch.autocast(self.optimizer.device.type, torch.bfloat16, cache_enabled=False)
+
+    def history(self, name: str) -> Tensor:
+        """A statistic in each step and pass of the last update, [steps, passes]."""
+        return self._history[..., self._names.index(name)]
+
+    def means(self) -> Statistics:
+        """Over the last update. `grad_norm` is from before clipping, and NaN if every step was skipped."""
+        taken = (self._norms < torch.inf).sum(dtype=torch.float32)
+        own = {"grad_norm": finite(self._norms).sum() / taken, "skipped_updates": self.steps - taken}
+        return dict(zip(self._names, self._history.sum(1).mean(0).unbind())) | own
+
+
+def _checked(result: object) -> tuple[Tensor, Statistics]:
+    loss, statistics = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+    if not isinstance(statistics, Mapping) or not all(is_scalar(x) for x in (loss, *statistics.values())):
+        raise UsageError("loss must return (loss, {name: statistic}), each a tensor with one element. Take means.")
+    if len(statistics) > MOST_STATISTICS:
+        raise UsageError(f"The loss has {len(statistics)} statistics. At most {MOST_STATISTICS} can be logged.")
+    assert loss is not None
+    if not loss.requires_grad:
+        raise UsageError("The loss does not depend on any trained parameter. Compute it from unroll(minibatch).")
+    return loss, dict(statistics)
+
+
+def is_scalar(x: object) -> bool:
+    return isinstance(x, Tensor) and x.numel() == 1

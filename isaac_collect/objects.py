@@ -1,0 +1,79 @@
+"""Python objects that are not ours: their names, their classes and their attributes."""
+
+import importlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from isaac_collect.errors import UsageError, unknown
+
+CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)  # A search for state does not enter these.
+ABSENT = object()
+
+
+def package_of(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+def class_names(value: object) -> set[str]:
+    """Recognises a simulator's classes without importing it."""
+    return {cls.__name__ for cls in type(value).__mro__}
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is ABSENT else setattr(owner, name, before)
+
+
+def qualified(name: Any) -> str:
+    """A class or function as module:name. rsl_rl also takes dots alone, and the bare names of its own classes."""
+    if callable(name) and not isinstance(name, str):
+        return f"{name.__module__}:{name.__qualname__}"
+    module, dot, attribute = str(name).rpartition(".")
+    return str(name) if ":" in name or not dot else f"{module}:{attribute}"
+
+
+def class_names_in(config: Any) -> Iterator[str]:
+    for key, value in config.items() if isinstance(config, Mapping) else ():
+        yield from [qualified(value)] if key == "class_name" else class_names_in(value)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f'This needs {module} ({error}). Install it with `pip install ".[{extra}]"` in the isaac_collect checkout.'
+        ) from error
+
+
+def import_callable(key: str, name: object) -> Any:
+    found = import_named(name) if isinstance(name, str) and ":" in name else None
+    if not callable(found):
+        raise UsageError(f"{key}={name} is no function or class. Name one as module:name.")
+    return found
+
+
+def import_named(name: str) -> Any:
+    """Import `module` or `module:attribute`."""
+    module_name, _, attribute = name.partition(":")
+    if module_name.endswith(".py"):
+        raise UsageError(f"{name} names a file. Name the module, without .py, and run from the folder that holds it.")
+    try:
+        found = importlib.import_module(module_name)
+    except (ModuleNotFoundError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"Cannot import {module_name!r} ({error}). Install it, or run from the folder that holds it."
+        ) from error
+    for part in filter(None, attribute.split(".")):
+        if not hasattr(found, part):
+            raise unknown(f"name in {module_name}:", part, (n for n in dir(found) if not n.startswith("_")))
+        found = getattr(found, part)
+    return found

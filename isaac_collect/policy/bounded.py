@@ -1,0 +1,270 @@
+"""Distributions on a range of actions, and how that range follows from the env."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from isaac_collect.envs.base import Env
+from isaac_collect.errors import UsageError, check_number
+from isaac_collect.policy.distributions import HALF_LOG_TWO_PI, Gaussian
+
+_WIDEST_CLIP = 10
+_TRIES = 6  # Each succeeds at least 95 times in 100, so all fail about once in 1e8.
+_MARGIN = 1e-6
+
+
+def clipped_to(env: Env) -> tuple[np.ndarray, np.ndarray]:
+    """Flat, and infinite where nothing clips."""
+    space: Any = env.spec.action_space
+    limit = np.inf if env.clip_actions is None else env.clip_actions
+    return space.low.ravel().clip(min=-limit), space.high.ravel().clip(max=limit)
+
+
+def find_action_range(env: Env) -> list[list[float]]:
+    if not isinstance(env.spec.action_space, Box):
+        raise UsageError("This needs continuous actions, for SAC or a squashed Gaussian. Use PPO for this task.")
+    low, high = clipped_to(env)
+    space: Any = env.spec.action_space
+    reach = env.action_reach()
+    # A wide clip only guards the simulator. rsl_rl's wrappers write it into the space of a task that has joints.
+    is_declared = np.isfinite(space.high - space.low).ravel() & (reach is None)
+    is_guard = ~is_declared & (np.maximum(-low, high) > _WIDEST_CLIP)
+    if reach is not None and (is_guard.any() or not space.is_bounded()):
+        low = np.maximum(low, -reach)
+        high = np.minimum(high, reach)
+        is_guard &= ~np.isfinite(reach)
+    if is_guard.any():
+        raise UsageError(
+            f"The task's actions have no bounds within ±{_WIDEST_CLIP}, and none follow from its "
+            "joints' limits. Give them with "
+            "policy.action_range=[lowest,highest], each a number or a list with one for each action."
+        )
+    return [low.tolist(), high.tolist()]
+
+
+def _log_beta(a: Tensor, b: Tensor) -> Tensor:
+    return a.lgamma() + b.lgamma() - (a + b).lgamma()
+
+
+def _gamma(shape: Tensor, noise: Tensor) -> Tensor:
+    """Marsaglia and Tsang's rejection sampling for shapes of 1 and more, with a fixed number of tries for graphs."""
+    x, for_the_test = noise.unflatten(-1, (2, _TRIES, -1)).unbind(-3)
+    d = shape.unsqueeze(-2) - 1 / 3
+    v = (1 + x / (9 * d).sqrt()).pow(3).clamp(min=1e-30)
+    log_uniform = (0.5 * torch.erfc(for_the_test / math.sqrt(2))).log()
+    accepted = log_uniform < x.square() / 2 + d * (1 - v + v.log())
+    return (d * v).gather(-2, accepted.float().argmax(-2, keepdim=True)).squeeze(-2)
+
+
+class Beta(nn.Module):
+    """Its actions never leave their range. `params` is alpha and then beta, each before `softplus + 1`."""
+
+    def __init__(self, shape: tuple[int, ...], action_range: Sequence[float]) -> None:
+        super().__init__()
+        self.shape, self.width = shape, 2 * math.prod(shape)
+        self.size = 2 * _TRIES * self.width
+        self.low, self.scale = float(action_range[0]), float(action_range[1] - action_range[0])
+        check_number("the width of action_range", self.scale, 0.0, 1e30, above=True)
+
+    def initialise(self, last_layer: nn.Linear) -> None:
+        with torch.no_grad():
+            last_layer.weight[self.width // 2 :] = 0.0
+            last_layer.bias[self.width // 2 :] = 0.0
+
+    def describe(self) -> str:
+        return f"Beta {list(self.shape)} on [{self.low:g}, {self.low + self.scale:g}]"
+
+    def keep_in_range(self) -> None:
+        pass
+
+    def shared_std(self) -> None:
+        return None
+
+    def _split(self, params: Tensor) -> tuple[Tensor, ...]:
+        return (nn.functional.softplus(params) + 1).chunk(2, -1)
+
+    def _action(self, a: Tensor, b: Tensor) -> Tensor:
+        return (self.low + self.scale * a / (a + b)).reshape(a.shape[:-1] + self.shape)
+
+    def mode(self, params: Tensor) -> Tensor:
+        """The mean, as in rsl_rl."""
+        return self._action(*self._split(params))
+
+    def std(self, params: Tensor) -> Tensor:
+        a, b = self._split(params)
+        return self.scale * (a * b / (a + b + 1)).sqrt() / (a + b)
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        noise.normal_(generator=generator)
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        return self._action(*_gamma(nn.functional.softplus(params) + 1, noise).chunk(2, -1))
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        a, b = self._split(params)
+        x = ((action.flatten(-len(self.shape)) - self.low) / self.scale).clamp(_MARGIN, 1 - _MARGIN)
+        return ((a - 1) * x.log() + (b - 1) * (-x).log1p() - _log_beta(a, b) - math.log(self.scale)).sum(-1)
+
+    def entropy(self, params: Tensor) -> Tensor:
+        """On [0, 1], as in rsl_rl. The range would only add a constant."""
+        a, b = self._split(params)
+        return (_log_beta(a, b) - (a - 1) * a.digamma() - (b - 1) * b.digamma() + (a + b - 2) * (a + b).digamma()).sum(
+            -1
+        )
+
+    def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
+        (a0, b0), (a, b) = self._split(old_params), self._split(params)
+        shift = (a0 - a) * a0.digamma() + (b0 - b) * b0.digamma() + (a + b - a0 - b0) * (a0 + b0).digamma()
+        return (_log_beta(a, b) - _log_beta(a0, b0) + shift).sum(-1)
+
+
+def centre_and_half_width(action_range: Any, actions: int) -> tuple[Tensor, Tensor]:
+    try:
+        low, high = (torch.tensor(x, dtype=torch.float32).flatten().expand(actions) for x in action_range)
+    except (TypeError, ValueError, RuntimeError):
+        low = high = torch.zeros(1)
+    if not ((low < high) & (high - low).isfinite()).all():
+        raise UsageError(
+            f"action_range={action_range!r} is not valid. Set it to [lowest, highest], each a finite number or a "
+            f"list of {actions}."
+        )
+    return (high + low) / 2, (high - low) / 2
+
+
+class StretchedGaussian(Gaussian):
+    """rl_games' actions: a Gaussian in units in which the action range is [-1, 1].
+
+    The deviation, the entropy and the log-probability are in those units. Only the action is stretched.
+    """
+
+    range_offset: Tensor
+    range_scale: Tensor
+
+    def __init__(self, action_range: Any, shape: tuple[int, ...], *noise: Any) -> None:
+        super().__init__(shape, *noise)
+        centre, half_width = centre_and_half_width(action_range, math.prod(shape))
+        self.register_buffer("range_offset", centre.reshape(shape))
+        self.register_buffer("range_scale", half_width.reshape(shape))
+
+    def describe(self) -> str:
+        return f"{super().describe()}, stretched to the action range"
+
+    def unstretched(self, params: Tensor) -> Tensor:
+        return super().mode(params)
+
+    def mode(self, params: Tensor) -> Tensor:
+        return self.range_offset + self.range_scale * super().mode(params)
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        return self.range_offset + self.range_scale * super().sample(params, noise)
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        return super().log_prob(params, (action - self.range_offset) / self.range_scale)
+
+
+class SquashedGaussian(nn.Module):
+    """A Gaussian that tanh squashes into the range.
+
+    `params` is the mean, then the raw log deviation. `noise` is normal, then uniform, then how long it is held.
+    """
+
+    range_offset: Tensor
+    range_scale: Tensor
+    acts_at_random: Tensor
+    hold_cdf: Tensor | None  # of the number of steps for which an env keeps its noise
+    holds_noise = True  # so checkpoints keep it
+
+    def __init__(
+        self, shape: tuple[int, ...], action_range: Any, init_std: float | None, std_range: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.shape, self.actions, self.init_std = shape, math.prod(shape), init_std
+        self.width, self.size = 2 * self.actions, 2 * self.actions + 1
+        self.log_low, self.log_high = (math.log(max(x, 1e-6)) for x in std_range)
+        centre, half_width = centre_and_half_width(action_range, self.actions)
+        self.register_buffer("range_scale", half_width)
+        self.register_buffer("range_offset", centre)
+        self.register_buffer("acts_at_random", torch.zeros((), dtype=torch.bool), persistent=False)
+        self.register_buffer("hold_cdf", None, persistent=False)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return self.range_offset - self.range_scale, self.range_offset + self.range_scale
+
+    def initialise(self, last_layer: nn.Linear) -> None:
+        if self.init_std is not None:
+            place = 2 * (math.log(self.init_std) - self.log_low) / (self.log_high - self.log_low) - 1
+            with torch.no_grad():
+                last_layer.weight[self.actions :] = 0.0
+                last_layer.bias[self.actions :] = math.atanh(min(max(place, -0.99), 0.99))
+
+    def describe(self) -> str:
+        low, high = (", ".join(f"{x:.3g}" for x in (b[:1] if b.std(correction=0) == 0 else b)) for b in self.bounds())
+        return f"squashed Gaussian {list(self.shape)} from [{low}] to [{high}]"
+
+    def keep_in_range(self) -> None:
+        pass
+
+    def shared_std(self) -> None:
+        return None
+
+    def _split(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        mean, raw = params.chunk(2, -1)
+        half = (self.log_high - self.log_low) / 2
+        return mean, raw.tanh() * half + (self.log_low + half)
+
+    def std(self, params: Tensor) -> Tensor:
+        return self._split(params)[1].exp()
+
+    def from_unit(self, unit: Tensor) -> Tensor:
+        return torch.addcmul(self.range_offset, self.range_scale, unit).reshape(unit.shape[:-1] + self.shape)
+
+    def to_unit(self, action: Tensor) -> Tensor:
+        """Flat, and in [-1, 1]."""
+        return (action.flatten(-len(self.shape)) - self.range_offset) / self.range_scale
+
+    def mode(self, params: Tensor) -> Tensor:
+        return self.from_unit(params[..., : self.actions].tanh())
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        normal, uniform, steps_left = noise.split([self.actions, self.actions, 1], 1)
+        fresh = torch.empty_like(normal).normal_(generator=generator)
+        uniform.copy_(torch.empty_like(fresh).uniform_(-1, 1, generator=generator))
+        if self.hold_cdf is None:
+            normal.copy_(fresh)
+            return
+        more_steps = (torch.empty_like(steps_left).uniform_(generator=generator) > self.hold_cdf).sum(1, keepdim=True)
+        normal.copy_(torch.where(steps_left < 1, fresh, normal))
+        steps_left.copy_(torch.where(steps_left < 1, more_steps, steps_left - 1))
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        (mean, log_std), (normal, uniform, _) = self._split(params), noise.split([self.actions, self.actions, 1], -1)
+        return self.from_unit(torch.where(self.acts_at_random, uniform, (mean + log_std.exp() * normal).tanh()))
+
+    def rsample(self, params: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
+        """An action in [-1, 1], and its log-probability there, whatever the range's units. Both pass gradients."""
+        mean, log_std = self._split(params)
+        unsquashed = torch.addcmul(mean, log_std.exp(), normal)
+        return unsquashed.tanh(), self._log_prob(normal, log_std, unsquashed)
+
+    def _log_prob(self, normal: Tensor, log_std: Tensor, unsquashed: Tensor) -> Tensor:
+        terms = 2 * (unsquashed + F.softplus(-2 * unsquashed)) - log_std - 0.5 * normal.square()
+        return terms.sum(-1) - self.actions * (HALF_LOG_TWO_PI + 2 * math.log(2))
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        (mean, log_std), unsquashed = self._split(params), self.to_unit(action).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+        return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed) - self.range_scale.log().sum()
+
+    def entropy(self, params: Tensor) -> Tensor:
+        """Before squashing, as in rsl_rl."""
+        return self._split(params)[1].sum(-1) + self.actions * (0.5 + HALF_LOG_TWO_PI)
+
+    def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
+        (old_mean, old_log_std), (mean, log_std) = self._split(old_params), self._split(params)
+        shift, log_ratio = (old_mean - mean) / log_std.exp(), 2 * (old_log_std - log_std)
+        return 0.5 * (shift.square() + log_ratio.exp() - 1 - log_ratio).sum(-1)

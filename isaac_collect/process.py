@@ -1,0 +1,170 @@
+"""The process that a run lives in: its messages, the signals that stop it, and its end."""
+
+import atexit
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_closers: list[Callable[[int], object]] = []
+_status = 0
+
+log = logging.getLogger("isaac_collect")
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout)
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    handler, level, propagates, others = _AboveTheBar(), log.level, log.propagate, warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], filename: str, *rest: object) -> None:
+        if Path(filename).is_relative_to(Path(__file__).parent):
+            log.warning("%s", message)
+        else:
+            others(message, category, filename, *rest)  # type: ignore[arg-type]
+
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # Simulators add handlers to the root logger.
+    warnings.showwarning = show  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate, warnings.showwarning = propagates, others
+
+
+@contextmanager
+def stop_signals() -> Iterator[threading.Event]:
+    """Each of them ends the run after this iteration. A second Ctrl-C ends it at once."""
+    stop = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if stop.is_set() and number == signal.SIGINT and sys.stdin.isatty():
+            raise KeyboardInterrupt
+        stop.set()
+
+    previous = {}
+    for name in _STOPPING if threading.current_thread() is threading.main_thread() else ():
+        number = getattr(signal, name, None)  # Windows has only the first two.
+        if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
+            previous[number] = signal.signal(number, handle)
+    finished = threading.Event()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_stop_with_parent, args=(os.getppid(), stop, finished), daemon=True).start()
+    try:
+        yield stop
+    finally:
+        finished.set()
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _stop_with_parent(parent: int, stop: threading.Event, finished: threading.Event) -> None:
+    """torchrun does not pass USR1 or USR2 on. It dies of them, and leaves its ranks running."""
+    while not finished.wait(0.1):
+        if os.getppid() != parent:
+            stop.set()
+
+
+class _Expendable:
+    """A stream that falls silent once it cannot be written."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._or_silence():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._or_silence():
+            self._stream.flush()
+
+    @contextmanager
+    def _or_silence(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def expendable_output() -> Iterator[None]:
+    """Training goes on when its pipe or terminal closes. train.log still gets the messages."""
+    out: Any = _Expendable(sys.stdout)
+    err: Any = _Expendable(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
+
+
+def close_last(close: Callable[[int], object]) -> None:
+    """Have `close(exit status)` called at the end. Kit must have started, so that our exit hook runs before its own.
+
+    Closing Isaac Sim's Kit ends the process at once, with the status that it is given. Whatever has not been printed or
+    written by then is lost, errors included. So a launcher stays open until the command, or the program, has ended.
+    """
+    _closers.append(close)
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+
+
+@contextmanager
+def noting_failure() -> Iterator[None]:
+    """Python does not tell an exit hook the exit status, so it is taken from what leaves this block."""
+    global _status
+    try:
+        _status = 0
+        yield
+    except SystemExit as exit:
+        _status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        raise
+    except BaseException as error:
+        _status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        raise
+
+
+def close_simulators(status: int) -> None:
+    """Under Kit this does not return."""
+    global _status
+    _status = status
+    while _closers:
+        flush_output()
+        _closers.pop()(status)
+
+
+def exit_status() -> int:
+    return _status or int(getattr(sys, "last_value", None) is not None)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):  # a closed pipe or file
+            stream.flush()
+
+
+def _at_exit() -> None:
+    close_simulators(exit_status())

@@ -1,0 +1,102 @@
+"""Python objects and JSON clips as a Table."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from isaac_collect.errors import UsageError
+from isaac_collect.resets.table import (
+    Names,
+    Table,
+    as_key,
+    columns_of_records,
+    is_position,
+    tidy,
+    unnested,
+    used_columns,
+)
+from isaac_collect.tensors import Key, dotted, flatten
+
+RATES = ("fps", "frame_rate", "framerate", "frequency", "mocap_framerate")
+PERIODS = ("dt", "frame_duration", "frameduration")
+NAME_LISTS = ("dof_names", "joint_names", "body_names")
+_ABOUT = {"FrameDuration": "frame_duration", "MotionWeight": "weight"}
+
+
+def from_memory(source: Any, origin: str, names: Names, array_name: str | None = None) -> Table:
+    """A column that is a `partial` is called only if it is used. A bare array is the field `array_name`."""
+    table = Table(origin, {}, {})
+    if isinstance(source, TensorDictBase) and source.batch_dims > 1:
+        raise UsageError(f"{origin} has batch size {list(source.batch_size)}. Flatten it to one dimension of rows.")
+    if isinstance(source, Mapping | TensorDictBase):
+        columns = list(flatten(source).items())
+        columns = _without_metadata(columns, table, names)
+    elif isinstance(source, list | tuple):
+        columns = list(columns_of_records(source, origin).items())
+    else:
+        columns = _side_by_side(source, origin, names, array_name)
+        table.positions = [key for key, _ in columns]
+    columns = [pair for key, values in columns for pair in unnested(key, values).items()]
+    used = set(used_columns(table, [key for key, _ in columns], names)) if columns else set()
+    table.add_all({key: x() if isinstance(x, partial) else x for key, x in columns if key in used})
+    return table
+
+
+def _without_metadata(columns: list[tuple[Key, Any]], table: Table, names: Names) -> list[tuple[Key, Any]]:
+    """A clip's frame rate and its joints' names go to `table.about`, unless they are asked for as fields."""
+    rest = []
+    for key, values in columns:
+        name = tidy(dotted(key))
+        if name in (*RATES, *PERIODS, *NAME_LISTS) and dotted(key) not in (names or ()):
+            value = _as_metadata(values() if isinstance(values, partial) else values, name in NAME_LISTS)
+            if value is not None:
+                table.about[name] = value
+                continue
+        rest.append((key, values))
+    return rest
+
+
+def _as_metadata(value: Any, is_list: bool) -> Any:
+    array = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+    if is_list:
+        return array.tolist() if array.ndim == 1 and array.dtype.kind in "US" else None
+    return float(array.item()) if array.size == 1 and array.dtype.kind in "iuf" else None
+
+
+def _side_by_side(source: Any, origin: str, names: Names, array_name: str | None) -> list[tuple[Key, Any]]:
+    """The sources whose columns can be picked by number."""
+    if hasattr(source, "columns") and hasattr(source, "iloc"):
+        return [(as_key(name), column.to_numpy()) for name, column in source.items()]
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        return [(as_key(name), source[name]) for name in source.dtype.names]
+    if isinstance(source, np.ndarray | Tensor) and source.ndim:
+        if any(map(is_position, names or ())):
+            return [((str(i),), column) for i, column in enumerate(source.reshape(len(source), -1).T)]
+        if array_name:
+            return [((array_name,), source)]
+    raise UsageError(
+        f"{origin} has no named fields. Give a dict of arrays, a list of dicts, a TensorDict or a DataFrame, or pick "
+        "an array's columns by number, as in fields={'state': [0, 1]}."
+    )
+
+
+def is_json(text: str) -> bool:
+    return bool(re.match(r'\s*(\{\s*"|\[\s*[\[{])', text))
+
+
+def read_frames(path: Path, text: str, names: Names) -> Table:
+    """A clip as legged_gym's forks save it: JSON, with one list of numbers for each frame under "Frames"."""
+    clip = json.loads(text)
+    if not isinstance(clip, dict) or "Frames" not in clip:
+        raise UsageError(f'{path} holds JSON without "Frames". Load it yourself and pass its arrays, or save as .npz.')
+    rows = Table.from_columns({"frames": clip["Frames"]}, str(path))  # It names a row that is ragged, or is text.
+    table = from_memory(np.asarray(rows.columns["frames",]), str(path), names, array_name="frames")
+    table.about = {ours: clip[theirs] for theirs, ours in _ABOUT.items() if theirs in clip}
+    return table

@@ -1,0 +1,161 @@
+"""Picks the reader for a source, and reads the files that hold named arrays."""
+
+import json
+import os
+import pickle
+import zipfile
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from isaac_collect.devices import is_out_of_memory, reading
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import require
+from isaac_collect.resets.columns import PERIODS, RATES, from_memory
+from isaac_collect.resets.csv_file import read_csv
+from isaac_collect.resets.table import Names, Table, as_key, used_columns
+from isaac_collect.tensors import Key, dotted, flatten
+
+_TEXT, _HDF5 = (".csv", ".tsv", ".txt", ".json"), (".hdf5", ".h5")
+SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
+_NEWEST_FORMAT = 1
+
+
+def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
+    """The table, and the order of its quaternions if the source states it."""
+    if not isinstance(source, str | os.PathLike):
+        return from_memory(source, f"The {type(source).__name__}", names), None
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
+    if not path.is_dir() and suffix not in SUFFIXES:
+        raise UsageError(f"{path}: cannot read this kind of file. Use one of {', '.join(SUFFIXES)}.")
+    try:
+        with reading(path):
+            return _read(path, states, decimal, names)
+    except UsageError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise UsageError(
+            f"{path} is damaged, or holds objects that would run code when loaded. Save tensors, numbers and text in "
+            "dicts and lists (for a TensorDict: td.to_dict()), or load it yourself and pass the result."
+        ) from error
+    except (OSError, ValueError, KeyError, EOFError, IndexError, RuntimeError, zipfile.BadZipFile) as error:
+        if is_out_of_memory(error):
+            raise
+        raise UsageError(f"{path} cannot be read: {str(error)[:200]} Check the file, or save it again.") from error
+
+
+def _read(path: Path, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return from_memory(_read_memmap(path), str(path), names), None
+    if suffix in _HDF5:
+        return _read_hdf5(path, states, names)
+    return read_csv(path, decimal, names) if suffix in _TEXT else _read_binary(path, suffix, names), None
+
+
+def _read_binary(path: Path, suffix: str, names: Names) -> Table:
+    source: Any
+    if suffix == ".parquet":
+        require("pyarrow", "data")
+        source = require("pandas", "data").read_parquet(path)
+    elif suffix in (".npz", ".npy"):
+        source = np.load(path, allow_pickle=False)
+    else:
+        source = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(source, np.lib.npyio.NpzFile):
+        return from_memory(source, str(path), names, array_name=path.stem)
+    with source:
+        return from_memory({as_key(name): partial(source.get, name) for name in source.files}, str(path), names)
+
+
+def _read_hdf5(path: Path, states: str, names: Names) -> tuple[Table, str | None]:
+    h5py, columns = require("h5py", "data"), {}
+
+    def note(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset):
+            for member in node.dtype.names or ():
+                columns[*as_key(name), member] = partial(node.__getitem__, member)
+            if not node.dtype.names:
+                values = node.asstr() if h5py.check_string_dtype(node.dtype) else node
+                columns[as_key(name)] = partial(values.__getitem__, ())
+
+    with h5py.File(path, "r") as file:
+        if is_recording(file):
+            return read_recording(file, path, states, names)
+        file.visititems(note)
+        rates = {(name,): value for name, value in file.attrs.items() if name in (*RATES, *PERIODS)}
+        return from_memory(rates | columns, str(path), names), None
+
+
+def _read_memmap(folder: Path) -> Any:
+    """The layout of `TensorDict.memmap`. tensordict's own loader would unpickle non-tensor entries."""
+    if not (folder / "meta.json").is_file():
+        raise UsageError(f"{folder} is a folder, but not a memory-mapped TensorDict. Name a file in it.")
+    meta = json.loads((folder / "meta.json").read_text())
+    if "NonTensor" in meta.get("_type", ""):
+        return partial(_plain_objects, meta)
+    columns = {}
+    for name, entry in meta.items():
+        if not isinstance(entry, dict):
+            continue
+        if Path(name).name != name or name == "..":
+            raise ValueError(f"the key {name!r} is not a plain name.")
+        is_tensor = "dtype" in entry
+        columns[name] = partial(_mapped, folder / f"{name}.memmap", entry) if is_tensor else _read_memmap(folder / name)
+    return columns
+
+
+def _plain_objects(meta: dict[str, Any]) -> list:
+    if not isinstance(meta.get("data"), list) and not (isinstance(meta.get("data"), str) and "batch_size" in meta):
+        raise pickle.UnpicklingError
+    return meta["data"] if isinstance(meta["data"], list) else [meta["data"]] * meta["batch_size"][0]
+
+
+def _mapped(path: Path, entry: dict[str, Any]) -> torch.Tensor:
+    dtype, shape = getattr(torch, entry["dtype"].removeprefix("torch.")), torch.Size(entry["shape"])
+    return torch.from_file(str(path), shared=False, size=shape.numel(), dtype=dtype).view(shape)
+
+
+def _demos(file: Any) -> list[str]:
+    group = file.get("data")
+    names = [name for name in group if name.removeprefix("demo_").isdigit()] if isinstance(group, Mapping) else []
+    return sorted(names, key=lambda name: int(name.removeprefix("demo_")))
+
+
+def is_recording(file: Any) -> bool:
+    return any(isinstance(file["data"][demo], Mapping) for demo in _demos(file))
+
+
+def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Table, str]:
+    """A file of Isaac Lab's recorder.
+
+    One row per episode, or with states="all" one per recorded state. Fields are <kind>.<asset>.<quantity>.
+    """
+    version = int(file.attrs.get("format_version", 0))
+    if version > _NEWEST_FORMAT:
+        raise UsageError(f"{path} has recorder format {version}, newer than {_NEWEST_FORMAT}. Upgrade isaac_collect.")
+    table, columns = Table(str(path), {}, {}), defaultdict[Key, list[np.ndarray]](list)
+    for demo in _demos(file):
+        for part in ("initial_state", "states") if states == "all" else ("initial_state",):
+            if part not in file["data"][demo]:
+                raise UsageError(f"{path}: {demo} has no {part!r}. Record with ActionStateRecorderManagerCfg.")
+            arrays: dict[Key, Any] = flatten(file["data"][demo][part])
+            used = used_columns(table, list(arrays), names)
+            for key in columns.keys() ^ used if columns else ():
+                raise UsageError(
+                    f"{path}: {demo} and earlier ones differ in {dotted(key)!r}. Record one scene per file."
+                )
+            for key in used:
+                if columns[key] and arrays[key].shape[1:] != columns[key][0].shape[1:]:
+                    raise UsageError(f"{path}: {dotted(key)!r} changes width in {demo}. Record one scene per file.")
+                columns[key].append(arrays[key][()] if part == "states" else arrays[key][:1])
+    table.add_all({key: np.concatenate(parts) for key, parts in columns.items()})
+    return table, "xyzw" if version >= 1 else "wxyz"

@@ -1,0 +1,1 @@
+"""A run: its config, its task, the trainer, and what it writes."""

@@ -1,0 +1,118 @@
+"""What a checkpoint holds, and how an older one is brought up to date."""
+
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isaac_collect.devices import is_the_machines_fault, reading
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.learn.update import FlatOptimizer
+from isaac_collect.policy.actor_critic import ActorCritic, from_stored
+
+FORMAT = 2  # of a run folder, its config and its checkpoints
+Checkpoint = dict[str, Any]
+_LARGE = 64 * 2**20
+
+
+def check_format(found: Any, path: Path) -> None:
+    if not isinstance(found, int) or found > FORMAT:
+        raise UsageError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade isaac_collect.")
+
+
+def is_whole(path: Path) -> bool:
+    """torch.load does not check the checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception as error:  # Damage takes many forms.
+        if is_the_machines_fault(error):
+            raise
+        return False
+
+
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    """In today's format. None if the file is damaged, or is not one of ours."""
+    with reading(path):
+        if not is_whole(path):
+            return None
+        # Mapped, a replay buffer costs nothing until it is used. Windows could not rotate such a file out.
+        is_mapped = path.stat().st_size > _LARGE and os.name != "nt"
+        try:
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
+        except Exception as error:
+            if is_the_machines_fault(error):
+                raise
+            return None
+    if not isinstance(checkpoint, dict) or "format" not in checkpoint:
+        return None
+    found = checkpoint["format"]
+    check_format(found, path)
+    return _from_format_1(checkpoint) if found == 1 else checkpoint
+
+
+def _from_format_1(old: Checkpoint) -> Checkpoint:
+    """It had only PPO. Its optimizer's moments get their names when they are loaded, from the policy's order."""
+    checkpoint = dict(old)
+    ppo, settings = checkpoint.pop("ppo"), checkpoint.pop("ppo_settings")
+    ranks = [
+        {"collector": own["collector"], "rng": own["rng"], "learners": {"ppo": {"generator": own["shuffle"]}}}
+        for own in old["ranks"]
+    ]
+    return checkpoint | {
+        "format": 2,
+        "learners": {"ppo": ppo | {"optimizer": ppo["optimizer"] | {"kind": settings["optimizer"]}}},
+        "learner_settings": {"ppo": settings},
+        "ranks": ranks,
+    }
+
+
+def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint["ranks"][0]["collector"]["env"]
+
+
+def has_normalized_values(policy_state: dict[str, Any]) -> bool:
+    return "critic.value_normalizer.mean" in policy_state
+
+
+def optimizer_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """That of the run's algorithm. Empty if that is a user's, with an optimizer of its own."""
+    state = next(iter(checkpoint["learners"].values())).get("optimizer")
+    return state if isinstance(state, dict) and "kind" in state else {}
+
+
+def named_optimizer_state(checkpoint: Checkpoint, policy: ActorCritic) -> dict[str, Any]:
+    """With an entry for each of the policy's parameters, whatever the checkpoint's format."""
+    state = optimizer_state(checkpoint)
+    optimizer = FlatOptimizer(policy, state.get("kind", "adam"), float(state.get("learning_rate", 1e-3)), None)
+    if state:
+        optimizer.load_moments(state)
+    return optimizer.state_dict()
+
+
+def policy_from(checkpoint: Checkpoint, device: torch.device) -> ActorCritic:
+    with torch.random.fork_rng(devices=[]):
+        policy = from_stored(EnvSpec.from_plain(checkpoint["spec"], device), checkpoint["policy_settings"])
+    load_weights(policy, checkpoint)
+    policy.deployment = checkpoint["deployment"]
+    return policy.eval()
+
+
+def load_weights(policy: ActorCritic, checkpoint: Checkpoint, fix: str = "Drop the env.* change") -> None:
+    before, now = checkpoint["spec"], policy.spec.to_plain()
+    try:
+        policy.load_state_dict(checkpoint["policy"])
+    except RuntimeError as error:
+        for part in ("obs", "action"):
+            if before[part] != now[part]:
+                raise UsageError(
+                    f"The run's policy does not fit this env: its {part} was {before[part]}, and is now "
+                    f"{now[part]}. {fix}, or start a new run."
+                ) from error
+        raise UsageError(
+            "The run's weights do not fit the policy's network as it is set or written now. "
+            f"Restore the network's code and its policy.* settings, or start a new run.\n{error}"
+        ) from error

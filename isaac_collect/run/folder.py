@@ -1,0 +1,284 @@
+"""A run on disk: config.yaml, metrics.jsonl and checkpoints/. Every write is atomic, or can be mended on resume."""
+
+import itertools
+import json
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+
+from isaac_collect.devices import resolve_device
+from isaac_collect.errors import UsageError
+from isaac_collect.policy.actor_critic import ActorCritic
+from isaac_collect.run import provenance, trust
+from isaac_collect.run.checkpoints import FORMAT, Checkpoint, check_format, is_whole, policy_from, read_checkpoint
+from isaac_collect.run.config import TrainConfig
+
+_BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", ".unsaved", "train.log", *provenance.FILES}
+
+log = logging.getLogger("isaac_collect")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A full disk shows in a write, which does not know its file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    except RuntimeError as error:  # torch.save hides the cause behind its failure to close the file.
+        if not isinstance(cause := error.__context__, OSError):
+            raise
+        raise OSError(cause.errno, cause.strerror, str(path)) from None
+
+
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with _naming(path), open(partial, "wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _unused(folder: Path, stem: str, suffix: str) -> Path:
+    names = (stem + f"_{n}" * (n > 1) + suffix for n in itertools.count(1))
+    return next(folder / name for name in names if not (folder / name).exists())
+
+
+def _lines(path: Path) -> list[bytes]:
+    return [line for line in path.read_bytes().splitlines() if line] if path.exists() else []
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        metrics = json.loads(line)
+    except ValueError:
+        return None
+    return metrics if isinstance(metrics, dict) and isinstance(metrics.get("iteration"), int) else None
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.config_path, self.metrics_path = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.dropped_path = self.path / "metrics_dropped.jsonl"
+        self.checkpoint_dir = self.path / "checkpoints"
+        self.best_path = self.checkpoint_dir / "best.pt"
+        self.unsaved_path = self.path / ".unsaved"  # exists until the first checkpoint does
+        self._redone_path = self.path / ".redone"
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config_path.is_file():
+            raise UsageError(
+                f"{self.path} is not a run folder: it has no config.yaml. Name the folder that train printed."
+            )
+        try:
+            config = yaml.safe_load(self.config_path.read_bytes())
+        except yaml.YAMLError as error:
+            raise UsageError(f"{self.config_path} is not valid YAML. Mend it: {error}") from error
+        if not isinstance(config, dict) or "format" not in config:
+            raise UsageError(f"{self.config_path} was not written by isaac-collect train. Name one of its run folders.")
+        check_format(config.pop("format"), self.config_path)
+        return config
+
+    def write_config(self, config: dict[str, Any], resumed_at: int | None = None) -> None:
+        text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
+        self.write_text(self.config_path.name, text, resumed_at)
+
+    def write_text(self, name: str, text: str, resumed_at: int | None) -> None:
+        """On a resume, an earlier text that differs is kept in history/."""
+        path, history = self.path / name, self.path / "history"
+        if resumed_at is not None and path.exists() and (old := path.read_bytes()) != text.encode():
+            history.mkdir(exist_ok=True)
+            kept = _unused(history, f"{path.stem}_until_{resumed_at}", path.suffix)
+            write_atomically(kept, lambda file: file.write(old))
+        write_atomically(path, lambda file: file.write(text.encode()))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Every sound line. A kill or a full disk can garble one."""
+        return [metrics for line in _lines(self.metrics_path) if (metrics := _parsed(line))]
+
+    def append_metrics(self, metrics: dict[str, Any]) -> None:
+        strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
+        with _naming(self.metrics_path), open(self.metrics_path, "a") as file:
+            file.write(json.dumps(strict) + "\n")
+
+    def rewind(self, iteration: int) -> None:
+        """Set aside what came after the checkpoint that a run resumes from, since those iterations run again."""
+        if not self.metrics_path.exists() and not self.has_checkpoint():
+            return
+        if again := max([iteration, *(line["iteration"] for line in self.metrics())]) - iteration:
+            write_atomically(self._redone_path, lambda file: file.write(b"%d" % (self.redone_iterations() + again)))
+        kept, dropped, garbled = list[bytes](), _lines(self.dropped_path), 0
+        for line in _lines(self.metrics_path):
+            metrics = _parsed(line)
+            garbled += metrics is None
+            (kept if metrics and metrics["iteration"] <= iteration else dropped).append(line)
+        if garbled:
+            log.warning("%d garbled lines of %s are moved to %s.", garbled, self.metrics_path, self.dropped_path.name)
+        if dropped:
+            write_atomically(self.dropped_path, lambda file: file.writelines(line + b"\n" for line in dropped))
+        write_atomically(self.metrics_path, lambda file: file.writelines(line + b"\n" for line in kept))
+        for number, path in self._numbered():
+            if number > iteration:
+                path.replace(_unused(path.parent, path.stem, ".dropped" if is_whole(path) else ".damaged"))
+
+    def redone_iterations(self) -> int:
+        """How many iterations have run more than once. Older runs have only the lines that were set aside."""
+        return int(self._redone_path.read_bytes()) if self._redone_path.exists() else len(_lines(self.dropped_path))
+
+    def best_return(self) -> float | None:
+        """That of best.pt, which may be from later than the checkpoint that a run goes back to."""
+        best = read_checkpoint(self.best_path) if self.best_path.exists() else None
+        return None if best is None else best["progress"]["best"]
+
+    def _numbered(self) -> list[tuple[int, Path]]:
+        paths = (path for path in self.checkpoint_dir.glob("iteration_*.pt") if path.stem[10:].isdigit())
+        return sorted((int(path.stem[10:]), path) for path in paths)
+
+    def has_checkpoint(self) -> bool:
+        return bool(self._numbered()) or self.best_path.exists()
+
+    def _path_of(self, iteration: int) -> Path:
+        return self.checkpoint_dir / f"iteration_{iteration:06d}.pt"
+
+    def save(self, checkpoint: dict[str, Any], keep: int | str, is_best: bool) -> Path:
+        self.checkpoint_dir.mkdir(exist_ok=True)
+        path = self._path_of(checkpoint["iteration"])
+        for target in [self.best_path] * is_best + [path]:
+            write_atomically(target, lambda file: torch.save({"format": FORMAT, **checkpoint}, file))
+            self.unsaved_path.unlink(missing_ok=True)
+        for _, old in self._numbered()[:-keep] if isinstance(keep, int) else ():
+            if not old.with_suffix(".keep").exists():
+                old.unlink()
+        return path
+
+    def pin(self, iteration: int) -> None:
+        self._path_of(iteration).with_suffix(".keep").touch()
+
+    def load_to_resume(self, which: str | int, imports: Sequence[str]) -> dict[str, Any] | None:
+        """None for a run that ended before its first checkpoint."""
+        if self.has_checkpoint() or which != "latest":
+            return self.load(which, imports)
+        config, done = self.read_config(), max((line["iteration"] for line in self.metrics()), default=0)
+        should_have_saved = done > config["save_interval"] or done >= config["iterations"]
+        if done and should_have_saved and not self.unsaved_path.exists():
+            raise UsageError(
+                f"{self.path} has trained {done} iterations, but its checkpoints are gone. Put them back in "
+                f"{self.checkpoint_dir}, or start a new run."
+            )
+        log.warning("%s has no checkpoint yet, so it starts again.", self.path)
+        return None
+
+    def load(self, which: str | int = "latest", imports: Sequence[str] = ()) -> dict[str, Any]:
+        """`imports` are trusted."""
+        _, checkpoint = self.find(which)
+        if trust.modules_of(checkpoint["policy_settings"]):
+            trust.check_networks(checkpoint, self.read_config(), self.path, list(imports))
+        return checkpoint
+
+    def find(self, which: str | int) -> tuple[Path, Checkpoint]:
+        """`which` is "latest" (the newest that is not damaged), "best", or an iteration."""
+        numbered = dict(self._numbered())
+        best = [self.best_path] if self.best_path.exists() else []
+        if which == "latest":
+            candidates = [*reversed(numbered.values()), *best]
+        else:
+            candidates = best if which == "best" else [path for n, path in numbered.items() if n == which]
+        if not candidates:
+            self.read_config()
+            has = f"Choose from latest, {'best, ' * len(best)}{list(numbered)}." if numbered else "Train it first."
+            raise UsageError(f"{self.path} has no checkpoint {which!r}. {has}")
+        for path in candidates:
+            if (checkpoint := read_checkpoint(path)) is None:
+                log.warning("The checkpoint %s is damaged, and is skipped.", path)
+                continue
+            return path, checkpoint
+        raise UsageError(
+            f"Every checkpoint in {self.checkpoint_dir} that could serve is damaged. Restore one from a backup."
+        )
+
+
+def load_policy(
+    run_dir: str | os.PathLike, checkpoint: str | int = "latest", device: str | torch.device = "cpu"
+) -> ActorCritic:
+    """Rebuild a run's policy, in eval mode and without its simulator.
+
+    `checkpoint` is "latest", "best" or an iteration.
+    """
+    return policy_from(RunFolder(run_dir).load(checkpoint), resolve_device(device))
+
+
+def new_folder(task: str) -> Path:
+    parent, stamp = Path("runs", re.sub(r"[^\w-]", "_", task)), datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in count():
+        path = parent / (f"{stamp}_{attempt}" if attempt else stamp)
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return path
+
+
+def _is_unused(folder: RunFolder) -> bool:
+    names = {path.name for path in folder.path.iterdir()}
+    if "config.yaml" not in names:
+        return names <= _BEFORE_TRAINING - {*provenance.FILES}
+    return names <= _BEFORE_TRAINING and folder.config_path.read_bytes().startswith(b"format:")
+
+
+@contextmanager
+def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
+    """Takes a run folder for one process, without ever overwriting an old run.
+
+    A new run that fails before its first iteration leaves no folder behind.
+    """
+    is_ours = config.run_dir is None or not RunFolder(config.run_dir).path.exists()
+    folder = RunFolder(config.run_dir or new_folder(config.task or "own_env"))
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot create the run folder {folder.path} ({error.strerror}). Pick another run_dir=."
+        ) from error
+    # A run that never saved has nothing to lose: its metrics are set aside, and its config goes to history/.
+    starts_again = folder.unsaved_path.exists() and not folder.has_checkpoint()
+    if not resuming and not starts_again and not _is_unused(folder):
+        raise UsageError(
+            f"{folder.path} is not empty. Continue its run with resume={folder.path}, or pick another run_dir=."
+        )
+    lock = FileLock(folder.path / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise UsageError(f"Another process is training in {folder.path}. Stop it, or pick another run_dir=.") from error
+    try:
+        if not resuming:
+            folder.unsaved_path.touch()
+            folder.write_config(config.to_dict(), resumed_at=0 if starts_again else None)
+        yield folder
+    except Exception:
+        if is_ours and not resuming and _is_unused(folder):
+            shutil.rmtree(folder.path, ignore_errors=True)
+            if config.run_dir is None and not any(folder.path.parent.iterdir()):
+                folder.path.parent.rmdir()
+        raise
+    finally:
+        lock.release()

@@ -1,0 +1,207 @@
+"""What a new run takes from trained weights, ours or rsl_rl's: `init_from=` and `teacher=`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from isaac_collect.algorithms.sac import SAC
+from isaac_collect.devices import seeded
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.learn.learner import Learner
+from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored, resolve_groups
+from isaac_collect.policy.network import NetworkConfig
+from isaac_collect.run import trust
+from isaac_collect.run.checkpoints import (
+    Checkpoint,
+    env_state,
+    has_normalized_values,
+    load_weights,
+    optimizer_state,
+    read_checkpoint,
+)
+from isaac_collect.run.config import OBJECTIVE, TrainConfig, section_of
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.tensors import dotted, flatten
+
+if TYPE_CHECKING:
+    from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
+
+
+_CRITICS = ("critic.", "auxiliary_critic.")
+_RANGE = ("distribution.range_scale", "distribution.range_offset")
+# The entries of our own learners' states. `take_over` picks from those, and the rest are a subclass's.
+_OURS = {"optimizer", "optimizers", "generator", "memory", "model", "entropy_coef", "updates", "progress"}
+_OURS |= {"critic", "teacher"}
+ACTOR_ONLY = {
+    "critic": False,
+    "share_cnn": False,
+    "share_trunk": False,
+    "auxiliary_value": False,
+    "rsl_rl_algorithm": None,
+}
+
+log = logging.getLogger("isaac_collect")
+
+
+class OurCheckpoint:
+    """With the members of `RslRlCheckpoint`. A policy that had no critic gets a new one."""
+
+    def __init__(self, path: str, checkpoint: Checkpoint) -> None:
+        self.path, self._checkpoint = path, checkpoint
+        self.clip_actions = checkpoint["deployment"].get("clip_actions")
+        self.has_critic = checkpoint["policy_settings"].get("critic") is not False
+        self._optimizer = optimizer_state(checkpoint) if self.has_critic else {}
+        self.normalizes_value = has_normalized_values(checkpoint["policy"])
+        has_decayed = next(iter(checkpoint["learner_settings"].values())).get("schedule") == "linear"
+        self.learning_rate = float(self._optimizer["learning_rate"]) if self._optimizer and not has_decayed else None
+
+    def policy_settings(self) -> dict[str, Any]:
+        settings = complete_settings(self._checkpoint["policy_settings"])
+        return settings if self.has_critic else settings | {"critic": None}
+
+    def actors_settings(self) -> dict[str, Any]:
+        """Without any that would reach a critic."""
+        settings = complete_settings(self._checkpoint["policy_settings"])
+        for_both = {name: settings.pop(name) for name in NetworkConfig.__dataclass_fields__}
+        del settings["critic"]
+        return settings | {"actor": for_both | (settings["actor"] or {}), "obs_groups": {"actor": self.actors_groups()}}
+
+    def actors_groups(self) -> list[str]:
+        """In the order in which it reads them."""
+        spec = EnvSpec.from_plain(self._checkpoint["spec"], torch.device("cpu"))
+        return resolve_groups(spec, self._checkpoint["policy_settings"].get("obs_groups") or {})["actor"]
+
+    def order_of_terms(self) -> list[str]:
+        """`actors_groups`, with a group of several terms spelt out, since another env may list them otherwise."""
+        names = [dotted(key) for key, _, _ in self._checkpoint["spec"]["obs"]]
+        return [name for group in self.actors_groups() for name in names if f"{name}.".startswith(f"{group}.")]
+
+    def has_seen(self, group: str) -> bool:
+        return any(key[0] == group for key, _, _ in self._checkpoint["spec"]["obs"])
+
+    def load_into(self, policy: ActorCritic) -> None:
+        weights = self._checkpoint["policy"] | {"version": torch.zeros((), dtype=torch.int64)}
+        if not self.has_critic or policy.critic is None:
+            weights = {name: x for name, x in weights.items() if not name.startswith(_CRITICS)}
+            # A new critic that shares the actor's layers must not overwrite them with its untrained ones.
+            shared = {x.data_ptr(): name for name, x in policy.actor.state_dict(prefix="actor.").items()}
+            own = {name: x for name, x in policy.state_dict().items() if name.startswith(_CRITICS)}
+            weights |= {name: weights.get(shared.get(x.data_ptr()), x) for name, x in own.items()}
+        # The settings say what the action range is, and they may be new.
+        weights |= {name: x for name, x in policy.state_dict().items() if name.endswith(_RANGE) and name in weights}
+        load_weights(policy, self._checkpoint | {"policy": weights}, "Use a task with the same shapes")
+
+    def load_into_env(self, env: Env) -> None:
+        env.load_wrappers(env_state(self._checkpoint))
+
+    def learner_states(self) -> dict[str, Any]:
+        """By section, with the algorithm's first."""
+        return self._checkpoint["learners"]
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return self._optimizer
+
+
+def run_of(path: str) -> RunFolder | None:
+    """The run that `path` is, or is a checkpoint of."""
+    given = Path(path)
+    folder = RunFolder(given if given.is_dir() else given.parent.parent)
+    return folder if given.is_dir() or (given.parent == folder.checkpoint_dir and folder.config_path.exists()) else None
+
+
+def checkpoint_file(path: str, which: str | int | None) -> str:
+    if Path(path).is_dir():
+        return str(RunFolder(path).find("latest" if which is None else which)[0])
+    if which is not None:
+        raise UsageError(f"init_from={path} is one checkpoint already. Drop checkpoint=, or name the run's folder.")
+    return path
+
+
+def open_weights(
+    path: str, trusted: Sequence[str], chosen: Mapping[str, Any], key: str = "init_from"
+) -> "OurCheckpoint | RslRlCheckpoint":
+    """`trusted` are the modules that the user has named, and `chosen` the policy's settings so far."""
+    if not Path(path).is_file():
+        raise UsageError(f"{key}={path} does not exist. Name a run, its checkpoint, or rsl_rl's model_<n>.pt.")
+    if (checkpoint := read_checkpoint(Path(path))) is None:
+        from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
+
+        return RslRlCheckpoint(path, chosen, key)
+    run = run_of(path)
+    config = run.read_config() if run else {"policy": checkpoint["policy_settings"]}
+    trust.check_networks(checkpoint, config, run.path if run else Path(path).parent, list(trusted))
+    return OurCheckpoint(path, checkpoint)
+
+
+def take_over(learners: dict[str, Any], config: TrainConfig, base: Any) -> None:
+    algorithm = learners[section_of(config.algorithm)]
+    if isinstance(algorithm, Learner) and (moments := base.optimizer_state()):
+        algorithm.load_moments(moments)
+    states = base.learner_states() if isinstance(base, OurCheckpoint) else {}
+    for name, learner in learners.items():
+        if hasattr(learner, "take_over"):
+            section = next(iter(states), name) if learner is algorithm else name  # Its class may be another.
+            learner.take_over(states.get(section, {}))
+        if name in states:
+            _load_the_users_part(name, learner, states[name])
+    trained = ", ".join(name for name in learners if name in states)
+    log.info("The weights are from %s%s.", config.init_from, f", with the state of {trained}" * bool(trained))
+    if kept := _settings_in_common(config):
+        log.info("As in that run: %s", " ".join(kept))
+
+
+def _load_the_users_part(name: str, learner: Any, saved: dict[str, Any]) -> None:
+    ours = _OURS if isinstance(learner, Learner | SAC) else ()
+    if theirs := {key: value for key, value in saved.items() if key not in ours}:
+        try:
+            learner.load_state_dict(dict(learner.state_dict()) | theirs)
+        except (RuntimeError, KeyError) as error:
+            raise UsageError(
+                f"The base run's {name} does not fit this one. Keep the settings that shape it, or give its class "
+                f"another name to start it anew.\n{error}"
+            ) from error
+
+
+def _settings_in_common(config: TrainConfig) -> list[str]:
+    """Of those that define the objective, and are not our defaults."""
+    run = run_of(str(config.init_from))
+    before = flatten(run.read_config()) if run else {}
+    defaults = flatten(TrainConfig().to_dict())
+    sections = (*OBJECTIVE, section_of(config.algorithm), *config.learners)
+    now = {key: value for key, value in flatten(config.to_dict()).items() if key[0] in sections}
+    return [f"{dotted(key)}={x}" for key, x in now.items() if x != defaults.get(key) and x == before.get(key)]
+
+
+def build_teacher(config: TrainConfig, env: Env, student: ActorCritic, fresh: bool) -> ActorCritic:
+    """Unless the run is `fresh`, its own checkpoint has the weights, and the teacher's file may be gone."""
+    settings = config.teacher_policy
+    trained_on = (settings.get("obs_groups") or {}).get("actor")
+    groups: Any = student.obs_groups.get("teacher") or ["teacher"] * ("teacher" in env.spec.groups)
+    if not groups or _terms(env, groups) == _terms(env, trained_on or []):  # The teacher knows their order.
+        groups = trained_on
+    with seeded(0):
+        teacher = from_stored(env.spec, settings | {"obs_groups": {"actor": groups} if groups else None})
+    teacher.deployment = {"clip_actions": config.teacher_clip_actions}
+    if fresh:
+        weights = open_weights(str(config.teacher), [*config.imports, *trust.modules_of(settings)], settings, "teacher")
+        try:
+            weights.load_into(teacher)
+        except UsageError as error:
+            reads = ", ".join(map(teacher.actor.input_spec.describe, teacher.actor.inputs))
+            raise UsageError(
+                f"The teacher {config.teacher} does not fit this task's actions and its groups {reads}. Name the "
+                f"groups that it was trained on in policy.obs_groups.teacher, from {env.spec.groups}.\n{error}"
+            ) from error
+        weights.load_into_env(env)
+    log.info("Teacher: %s", teacher.actor.describe())
+    return teacher
+
+
+def _terms(env: Env, groups: list[str]) -> set[str]:
+    names = map(dotted, env.spec.obs)
+    return {name for name in names if any(f"{name}.".startswith(f"{group}.") for group in groups)}

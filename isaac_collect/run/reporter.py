@@ -1,0 +1,251 @@
+"""The callbacks that report on a run: metrics.jsonl, the console, curves.png, wandb and TensorBoard."""
+
+import glob
+import logging
+import os
+import shlex
+import sys
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from isaac_collect.errors import DivergenceError
+from isaac_collect.objects import require
+from isaac_collect.policy.actor_critic import complete_settings, networks_of
+from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.folder import RunFolder, write_atomically
+from isaac_collect.run.provenance import describe_run
+from isaac_collect.run.trainer import Trainer
+from isaac_collect.tensors import dotted, flatten
+
+_SECONDS_BETWEEN_TABLES = 10
+_NAMES = ("id", "project", "entity")  # that find a run on wandb again
+_RSL_RL_NAMES = {
+    "episode_return": ["Train/mean_reward"],
+    "episode_length": ["Train/mean_episode_length"],
+    "value_loss": ["Loss/value", "Loss/value_function"],  # the second until rsl_rl 3
+    "surrogate_loss": ["Loss/surrogate"],
+    "entropy": ["Loss/entropy"],
+    "symmetry_loss": ["Loss/symmetry"],
+    "behavior_loss": ["Loss/behavior"],
+    "critic_loss": ["Loss/critic"],
+    "actor_loss": ["Loss/actor"],
+    "alpha": ["Model/alpha"],
+    "rnd/loss": ["Loss/rnd"],
+    "rnd/weight": ["Rnd/weight"],
+    "learning_rate": ["Loss/learning_rate"],
+    "action_std": ["Policy/mean_std", "Policy/mean_noise_std"],  # the second until rsl_rl 4
+    "steps_per_second": ["Perf/total_fps"],
+    "seconds/update": ["Perf/learning_time"],
+}
+
+log = logging.getLogger("isaac_collect")
+
+
+class Reporter:
+    def __init__(self, trainer: Trainer, folder: RunFolder, resuming: bool) -> None:
+        self._trainer, self._folder, config = trainer, folder, trainer.config
+        resumed_at = trainer.iteration if resuming else None
+        folder.rewind(trainer.iteration)
+        if resuming:
+            _log_changes(folder.read_config(), config.to_dict())
+        folder.write_config(config.to_dict(), resumed_at)
+        for name, text in describe_run(config, trainer.env).items():
+            folder.write_text(name, text, resumed_at)
+        mode = trainer.collector.executor.mode
+        log.info(
+            "Training %s: %d envs on %s (%s, final_obs=%s), in %s",
+            config.task or type(trainer.env.unwrapped).__name__,
+            config.num_envs,
+            trainer.env.device,
+            mode,
+            trainer.collector.final_obs,
+            folder.path,
+        )
+        for role, network in networks_of(trainer.policy).items():
+            log.info("%s: %s", role.capitalize(), network.describe())
+        self.loggers = Loggers(config, folder, trainer.iteration)
+        layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
+        interval = 0.1 if sys.stderr.isatty() else 5.0
+        self._bar = tqdm(
+            total=config.iterations, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
+        )
+        self._reward, self._terms_shown_at = "(no episode yet)", time.monotonic()
+        self._terms: dict[str, float] = {}
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        self._folder.append_metrics(metrics)
+        self.loggers.write(metrics)
+        if metrics["episode_return"] is not None:
+            self._reward = f"{metrics['episode_return']:.2f}"
+        self._bar.set_description_str(
+            f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False
+        )
+        self._bar.update(metrics["iteration"] - self._bar.n)
+        self._terms |= {name: x for name, x in metrics.items() if "loss" in name and not name.startswith("env/")}
+        self._terms |= {name.removeprefix("env/"): x for name, x in metrics.items() if name.startswith("env/")}
+        if time.monotonic() > self._terms_shown_at + _SECONDS_BETWEEN_TABLES:
+            self._show_terms()
+
+    def _show_terms(self) -> None:
+        """The latest value of each loss, and of the task's reward terms and other logs."""
+        if self._terms:
+            width = max(map(len, self._terms))
+            lines = [f"  {name:<{width}} {value:10.4g}" for name, value in self._terms.items()]
+            tqdm.write("\n".join([f"Iteration {self._trainer.iteration}, reward {self._reward}", *lines]))
+        self._terms, self._terms_shown_at = {}, time.monotonic()
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, error_type: type | None, *details: object) -> None:
+        self._bar.close()
+        self._show_terms()
+        self.loggers.close(exit_code=int(error_type is not None))
+        try:
+            save_curves(self._folder)
+        except Exception as error:
+            log.warning("The learning curve could not be drawn (%s).", error)
+        done, wanted, path = self._trainer.iteration, self._trainer.config.iterations, self._folder.path
+        if done >= wanted and error_type is None:
+            log.info("Finished %d iterations. The run is in %s", done, path)
+        elif self._folder.has_checkpoint() and error_type is not DivergenceError:
+            log.info("Stopped at iteration %d. Go on with: isaac-collect train %s", done, shlex.quote(f"resume={path}"))
+
+
+def _log_changes(stored: dict[str, Any], now: dict[str, Any]) -> None:
+    defaults = flatten(TrainConfig().to_dict() | {"policy": complete_settings(stored["policy"])})
+    before, after = flatten(stored), flatten(now)
+    for key in before | after:
+        old, new = before.get(key, defaults.get(key)), after.get(key)
+        if old != new and key != ("run_dir",):
+            log.info("This resume changes %s from %r to %r. The old config is kept in history/.", dotted(key), old, new)
+
+
+def save_curves(folder: RunFolder) -> None:
+    from matplotlib.figure import Figure  # slow to import, and needed once
+
+    lines = folder.metrics()
+    if not lines:
+        return
+    figure = Figure(figsize=(10, 3.6))
+    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.91, wspace=0.25)
+    curve, split = figure.subplots(1, 2, width_ratios=[2, 1])
+    scored = [line for line in lines if line["episode_return"] is not None]
+    curve.plot([line["steps"] for line in scored], [line["episode_return"] for line in scored])
+    curve.set(xlabel="env steps", ylabel="episode return", title="Learning curve")
+    if not scored:
+        curve.set(xticks=[], yticks=[], title="No whole episode has ended yet")
+    names = sorted({name for line in lines for name in line if name.startswith("seconds/")})
+    totals = [sum(line.get(name, 0.0) for line in lines) for name in names]
+    split.barh([name.removeprefix("seconds/") for name in names], totals)
+    split.set(xlabel="seconds", title="Where the time went")
+    write_atomically(folder.path / "curves.png", lambda file: figure.savefig(file, format="png", dpi=110))
+
+
+class _Wandb:
+    def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
+        wandb = require("wandb", "wandb")
+        known = {name: path.read_text().strip() for name in _NAMES if (path := folder.path / f"wandb_{name}").exists()}
+        options: dict[str, Any] = {
+            "resume": "allow",
+            "dir": str(folder.path),
+            **asdict(config.wandb),
+            "id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12],
+            **{name: text for name, text in known.items() if text},
+        }
+        options |= {
+            "name": config.wandb.name or folder.path.name,
+            "config": config.to_dict(),
+            "allow_val_change": True,
+        }
+        try:
+            self._run = wandb.init(**options)
+        except wandb.errors.Error as error:
+            log.warning(
+                "wandb is not reachable or has no login (%s). Logging offline; upload with `wandb sync`.", error
+            )
+            wandb.teardown()  # Otherwise its service keeps the mode of the first try.
+            self._run = wandb.init(**options | {"mode": "offline"})
+        for name in _NAMES if "WANDB_SWEEP_ID" in os.environ else ["id"]:  # A sweep's agent overrules all three.
+            text = chosen if isinstance(chosen := getattr(self._run, name), str) else options[name]
+            folder.write_text(f"wandb_{name}", text or "", resumed_at=None)
+        # wandb drops a step that it has seen. So its step also counts the iterations that a resume does again.
+        self._folder, self._redone = folder, folder.redone_iterations()
+        self._run.define_metric("*", step_metric="iteration")
+        self.attach(folder.config_path)
+
+    def write(self, iteration: int, values: dict[str, float]) -> None:
+        self._run.log(values | under_rsl_rls_names(values), step=iteration + self._redone)
+
+    def attach(self, path: Path) -> None:
+        # wandb keeps a config.yaml of its own, so ours goes below the run folder's name.
+        self._run.save(
+            glob.escape(str(path.resolve())), base_path=str(self._folder.path.resolve().parent), policy="now"
+        )
+
+    def close(self, exit_code: int) -> None:
+        self._run.finish(exit_code=exit_code)
+
+
+class _TensorBoard:
+    def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
+        writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
+        self._writer = writer(str(folder.path / "tensorboard"), purge_step=iteration + 1 if iteration else None)
+
+    def write(self, iteration: int, values: dict[str, float]) -> None:
+        for name, value in (values | under_rsl_rls_names(values)).items():
+            self._writer.add_scalar(name, value, iteration)
+
+    def attach(self, path: Path) -> None:
+        self._writer.flush()
+
+    def close(self, exit_code: int) -> None:
+        self._writer.close()
+
+
+_KINDS = {"wandb": _Wandb, "tensorboard": _TensorBoard}
+
+
+def check_installed(config: TrainConfig) -> None:
+    for name in config.logger:
+        require(name, name)
+
+
+class Loggers:
+    def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
+        self._open: dict[str, Any] = dict.fromkeys(config.logger)
+        self._each(lambda name: self._open.update({name: _KINDS[name](config, folder, iteration)}))
+
+    def _each(self, action: Callable[[str], None]) -> None:
+        for name in list(self._open):
+            try:
+                action(name)
+            except Exception as error:
+                del self._open[name]
+                log.warning("The %s logger failed (%s). Training goes on; metrics.jsonl has everything.", name, error)
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        values = {name: value for name, value in metrics.items() if value is not None}
+        self._each(lambda name: self._open[name].write(metrics["iteration"], values))
+
+    def attach(self, path: Path) -> None:
+        self._each(lambda name: self._open[name].attach(path))
+
+    def close(self, exit_code: int) -> None:
+        self._each(lambda name: self._open[name].close(exit_code))
+
+
+def under_rsl_rls_names(metrics: Mapping[str, float]) -> dict[str, float]:
+    """So that charts of both libraries overlay."""
+    renamed = {theirs: metrics[ours] for ours, names in _RSL_RL_NAMES.items() if ours in metrics for theirs in names}
+    for name, value in metrics.items():
+        if (term := name.removeprefix("env/")) != name:
+            renamed[term if "/" in term else f"Episode/{term}"] = value
+    collecting = [x for name, x in metrics.items() if name.startswith("seconds/") and name != "seconds/update"]
+    return renamed | {"Perf/collection_time": sum(collecting)}

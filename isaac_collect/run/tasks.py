@@ -1,0 +1,233 @@
+"""Where a task's name leads: a built-in task, a factory, a Gymnasium env or a simulator."""
+
+import importlib
+import importlib.util
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import torch
+
+from isaac_collect.devices import rank_device, resolve_device
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.builtin import TASKS
+from isaac_collect.envs.task import TaskEnv
+from isaac_collect.envs.wrap import make, wrap
+from isaac_collect.errors import UsageError, check_count, unknown
+from isaac_collect.objects import import_named
+
+_LOADERS = {
+    "Isaac Lab": "isaac_collect.run.simulators:IsaacLabLoader",
+    "mjlab": "isaac_collect.run.simulators:MjlabLoader",
+    "Gymnasium": "isaac_collect.run.tasks:GymnasiumLoader",
+}
+INSTALL = {
+    "Isaac Lab": "with Python 3.12, `pip install isaaclab==3.0.0`, then `pip install . torch==2.11.0` in our checkout",
+    "mjlab": "`pip install mjlab torch==2.11.0`, then `pip install . torch==2.11.0` in our checkout",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    num_envs: int
+    device: torch.device
+    seed: int
+    play: bool = False
+    video: bool = False
+    viewer: bool = False
+
+
+@dataclass
+class TaskLoader(ABC):
+    name: str
+    env: dict[str, Any] = field(default_factory=dict)
+    presets: list[str] = field(default_factory=list)
+    sim: dict[str, Any] = field(default_factory=dict)
+    has_launcher = False  # which `presets` and `sim` are for
+
+    def shipped_defaults(self) -> list[str]:
+        """The files in configs/task_defaults that apply, if they exist."""
+        return []
+
+    def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
+        if agent not in (None, "none"):
+            raise UsageError(f"{self.name} has no agent configs to pick from. Drop agent=.")
+        return {}
+
+    @abstractmethod
+    @contextmanager
+    def open(self, launch: Launch) -> Iterator[Env]: ...
+
+
+class BuiltinLoader(TaskLoader):
+    def shipped_defaults(self) -> list[str]:
+        return [self.name]
+
+    @contextmanager
+    def open(self, launch: Launch) -> Iterator[Env]:
+        for name in self.env.keys() & {"num_envs", "device", "seed"}:
+            raise UsageError(f"env.{name} is a setting of the run. Use {name}=.")
+        yield make(self.name, launch.num_envs, launch.device, launch.seed, **self.env)
+
+
+@dataclass
+class FactoryLoader(TaskLoader):
+    factory: Callable[..., Any] = field(kw_only=True)
+
+    @contextmanager
+    def open(self, launch: Launch) -> Iterator[Env]:
+        arguments = {"num_envs": launch.num_envs, "device": str(launch.device), **self.env}
+        signature = inspect.signature(self.factory)
+        if "seed" in signature.parameters:
+            arguments.setdefault("seed", launch.seed)
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise UsageError(
+                f"{self.name} is called with num_envs, device and the env.* settings, but {error}."
+            ) from error
+        made = self.factory(**arguments)
+        # Each run's and each rank's seed must reach the env, also where its factory takes none.
+        if "seed" not in signature.parameters and isinstance(made, gymnasium.vector.VectorEnv):
+            _seed_vector_env(made, launch.seed)
+        env = wrap(made, device=launch.device)
+        if "seed" not in signature.parameters and isinstance(env, TaskEnv):
+            env.reseed(launch.seed)
+        try:
+            yield env
+        finally:
+            if hasattr(made, "close"):
+                made.close()
+
+
+class GymnasiumLoader(TaskLoader):
+    def shipped_defaults(self) -> list[str]:
+        return ["gymnasium", self.name]
+
+    @contextmanager
+    def open(self, launch: Launch) -> Iterator[Env]:
+        rendering: Any = (
+            {"render_mode": "rgb_array" if launch.video else "human"} if launch.video or launch.viewer else {}
+        )
+        try:
+            made = gymnasium.make_vec(
+                self.name,
+                launch.num_envs,
+                vectorization_mode="sync",
+                vector_kwargs={"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP},
+                **self.env | rendering,
+            )
+        except (gymnasium.error.Error, TypeError, ImportError) as error:
+            raise UsageError(
+                f"Gymnasium cannot build {self.name}: {str(error).split(' was raised from')[0]}"
+            ) from error
+        with closing(made):
+            _seed_vector_env(made, launch.seed)
+            yield wrap(made, device=launch.device)
+
+
+def _seed_vector_env(env: gymnasium.vector.VectorEnv, seed: int) -> None:
+    env.reset(seed=seed * env.num_envs)  # Env i gets seed + i, so runs must not overlap.
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _gym_ids(isaac_lab: bool) -> list[str]:
+    return [name for name, spec in gymnasium.registry.items() if ("env_cfg_entry_point" in spec.kwargs) == isaac_lab]
+
+
+def available_tasks(
+    imports: Sequence[str] = (), sim: dict[str, Any] | None = None, device: torch.device | None = None
+) -> dict[str, list[str] | None]:
+    """Task names by simulator; None for a simulator that is not installed."""
+    has_isaac_lab, has_mjlab = _installed("isaaclab"), _installed("mjlab")
+    if has_isaac_lab:
+        from isaac_collect.run.simulators import register_isaac_lab_tasks
+
+        register_isaac_lab_tasks(sim or {}, device or rank_device("auto"))
+    if has_mjlab:
+        importlib.import_module("mjlab.tasks")
+    for name in imports:
+        import_named(name)
+    return {
+        "built-in": list(TASKS),
+        "Isaac Lab": sorted(_gym_ids(isaac_lab=True)) if has_isaac_lab else None,
+        "mjlab": importlib.import_module("mjlab.tasks.registry").list_tasks() if has_mjlab else None,
+        "Gymnasium": sorted(_gym_ids(isaac_lab=False)),
+    }
+
+
+def find_task(
+    name: str,
+    imports: Sequence[str],
+    env: dict[str, Any],
+    presets: list[str],
+    sim: dict[str, Any],
+    device: torch.device,
+) -> TaskLoader:
+    loader = _find(name, imports, env, presets, sim, device)
+    if (presets or sim not in ({}, {"headless": True})) and not loader.has_launcher:
+        raise UsageError(f"presets= and sim.* are for Isaac Lab tasks. Set the options of {name} with env.<name>=.")
+    return loader
+
+
+def _find(
+    name: str,
+    imports: Sequence[str],
+    env: dict[str, Any],
+    presets: list[str],
+    sim: dict[str, Any],
+    device: torch.device,
+) -> TaskLoader:
+    module, colon, attribute = name.partition(":")
+    is_factory = bool(colon) and attribute.replace(".", "_").isidentifier()
+    if name in TASKS or is_factory:  # For the other tasks, the simulators are imported first.
+        for package in imports:
+            import_named(package)
+    if name in TASKS:
+        return BuiltinLoader(name, env)
+    if name in _gym_ids(isaac_lab=False) and not imports:
+        return GymnasiumLoader(name, env)
+    if is_factory:
+        factory = import_named(name)
+        if not callable(factory):
+            raise UsageError(f"task={name} is not callable. Name a function or class that takes num_envs and device.")
+        return FactoryLoader(name, env, factory=factory)
+    if colon:  # Gymnasium's form: the package that registers the id, then the id
+        imports, name = [*imports, module], attribute
+    tasks = available_tasks(imports, sim, device)
+    for simulator, loader in _LOADERS.items():
+        if name in (tasks[simulator] or ()):
+            return import_named(loader)(name, env, presets, sim)
+    for simulator, prefix in (("Isaac Lab", "isaac"), ("mjlab", "mjlab")):
+        if name.lower().startswith(prefix) and tasks[simulator] is None:
+            raise UsageError(
+                f"The task {name} needs {simulator}, which is not installed. To install it: {INSTALL[simulator]}."
+            )
+    error = unknown("task", name, (task for names in tasks.values() for task in names or ()))
+    raise UsageError(f"{error} `isaac-collect tasks` lists them. For a task of your own, add imports=[your_package].")
+
+
+@contextmanager
+def launch(
+    task: str,
+    num_envs: int,
+    device: str | torch.device = "auto",
+    seed: int = 0,
+    *,
+    env: dict[str, Any] | None = None,
+    presets: Sequence[str] = (),
+    sim: dict[str, Any] | None = None,
+) -> Iterator[Env]:
+    """Start any task that `task=` takes on the command line, and close its env afterwards."""
+    check_count("num_envs", num_envs)
+    device = rank_device(device) if device == "auto" else resolve_device(device)
+    loader = find_task(task, (), env or {}, list(presets), sim or {}, device)
+    with loader.open(Launch(num_envs, device, seed)) as opened:
+        yield opened

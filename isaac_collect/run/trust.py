@@ -1,0 +1,188 @@
+"""A run may come from a stranger. It may name your code and installed packages, but it may not bring code along.
+
+Nor may it call a function that was not written to be a task, with arguments of its choosing.
+"""
+
+import functools
+import importlib.util
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import class_names_in, import_named, qualified
+from isaac_collect.policy.actor_critic import ROLES
+from isaac_collect.policy.user_modules import PARTS
+
+_NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
+_IS_CODE = re.compile(
+    r"^\W*lambda\b|--exec\b|--ext-folder\b"
+)  # Isaac Lab evaluates the first, and Kit runs the others.
+
+log = logging.getLogger("isaac_collect")
+
+
+def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, Any]) -> None:
+    """`typed` is what the user gave along with the run. It is trusted, and so are the modules in its `imports`."""
+    trusted, task = set(_texts(typed)), str(config.get("task"))
+    options = {key: config.get(key) for key in ("env", "sim")}
+    for text in set(_texts(options)) - trusted:
+        if _IS_CODE.search(text):
+            raise _refusal(folder, text, "is code")
+        if _NAMES_CODE.fullmatch(text):
+            _check_module(text, folder, trusted)
+            if "." in text.partition(":")[2] and _locations(text.partition(":")[0]):
+                raise _refusal(folder, text, "reaches through one module into another")
+    callables = _callables(config)
+    names = [name for name in (*_texts(config.get("imports")), *callables) if name not in trusted]
+    _check_modules([*names, *_all_networks(config)], folder, trusted)
+    for name in names:
+        if name in callables and name.partition(":")[2].replace(".", "_").isidentifier():
+            _check_callable(name, folder, is_factory=name == task)
+
+
+def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], folder: Path, imports: list[str]) -> None:
+    networks, listed = _networks(checkpoint["policy_settings"]), _networks(config.get("policy"))
+    for role, name in networks.items():
+        if name != listed.get(role):
+            raise UsageError(
+                f"A checkpoint in {folder} names {name!r} for its {role}, and config.yaml does not. Nothing was "
+                "imported. Use a checkpoint of this run."
+            )
+    _check_modules(list(networks.values()), folder, imports)
+    for name in networks.values():
+        _check_callable(name, folder, is_factory=False)
+
+
+def check_agent_config(agent: Mapping[str, Any], path: Path, imports: Collection[str]) -> None:
+    names = [name for name in (*class_names_in(agent), *_mirror_functions(agent)) if ":" in name]
+    _check_modules(names, path.parent.parent if path.parent.name == "params" else path, imports)
+
+
+def modules_of(policy_settings: Any) -> list[str]:
+    return [name.partition(":")[0] for name in _networks(policy_settings).values()]
+
+
+def named_code(config: Mapping[str, Any]) -> list[str]:
+    """Every module, function and class that a config names."""
+    return [*_texts(config.get("imports")), *_callables(config), *_all_networks(config)]
+
+
+def _all_networks(config: Mapping[str, Any]) -> list[str]:
+    return [name for key in ("policy", "teacher_policy") for name in _networks(config.get(key)).values()]
+
+
+def _mirror_functions(config: Any) -> Iterator[str]:
+    for key, value in config.items() if isinstance(config, Mapping) else ():
+        yield from map(qualified, _texts(value)) if key == "data_augmentation_func" else _mirror_functions(value)
+
+
+def _callables(config: Mapping[str, Any]) -> list[str]:
+    named = [config.get(key) for key in ("task", "algorithm", "reward_models", "postproc")]
+    # Any learner's section can hold an extra loss.
+    named += [
+        group.get(key) for group in config.values() if isinstance(group, Mapping) for key in ("apply", "extra_loss")
+    ]
+    return [name for name in (*_texts(named), *_mirror_functions(config)) if ":" in name]
+
+
+def keep_off_the_path(folder: Path) -> None:
+    """For a command that is run from inside a run folder, whose files could stand in for any optional package."""
+    sys.path[:] = [entry for entry in sys.path if not _is_inside(Path(entry), folder)]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _networks(policy: Any) -> dict[str, str]:
+    own = {role: policy.get(role) for role in ROLES} if isinstance(policy, Mapping) else {}
+    named = {f"{role} {part}": x.get(part) for role, x in own.items() if isinstance(x, Mapping) for part in PARTS}
+    named["distribution"] = policy.get("distribution") if own else None
+    named |= {f"model's class {n}": name for n, name in enumerate(sorted(class_names_in(policy)), 1)}
+    return {role: str(name) for role, name in named.items() if ":" in str(name)}
+
+
+def _refusal(folder: Path, name: str, why: str) -> UsageError:
+    return UsageError(
+        f"The run {folder} names {name!r}, which {why}. It is refused, since a run must not choose what code runs. "
+        "If you trust it, give that setting yourself on the command line, or for a module imports=[<module>]."
+    )
+
+
+def _check_modules(names: list[str], folder: Path, trusted: Collection[str]) -> None:
+    for name in names:
+        _check_module(name, folder, trusted)
+    modules = [
+        module for module in dict.fromkeys(name.partition(":")[0] for name in names) if module not in sys.modules
+    ]
+    for module in modules:
+        for location in _locations(module)[-1:]:
+            log.info("The run imports %s, from %s.", module, location)
+
+
+def _check_module(name: str, folder: Path, trusted: Collection[str]) -> None:
+    module = name.partition(":")[0]
+    if _is_standard(module) and name not in sys.modules:  # To import a module again runs nothing.
+        raise _refusal(folder, name, "is part of Python's standard library")
+    if module in trusted or module in sys.modules:
+        return
+    if module.endswith(".__main__"):
+        raise _refusal(folder, name, "is a program")
+    if any(_is_inside(location, folder) for location in _locations(module)):
+        raise _refusal(folder, name, "is a file inside the run folder")
+
+
+def _check_callable(name: str, folder: Path, is_factory: bool) -> None:
+    found = import_named(name)
+    home = getattr(found.func if isinstance(found, functools.partial) else found, "__module__", None) or "builtins"
+    if _is_standard(home):
+        raise _refusal(folder, name, "leads into Python's standard library")
+    if is_factory and (is_installed(home) or home.startswith("isaac_collect")) and not _takes_num_envs(found):
+        raise _refusal(folder, name, "is a library's function without a num_envs argument")
+
+
+def _takes_num_envs(factory: Any) -> bool:
+    try:
+        return "num_envs" in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
+
+
+def is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return any(place.resolve().is_relative_to(folder.resolve()) for place in (path, *path.absolute().parents))
+
+
+def _locations(module: str) -> list[Path]:
+    """The files and folders that importing it would run or enter, found without running any."""
+    top, *rest = module.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return []
+    found: list[str] = []
+    for part in (*rest, None):
+        if spec is None:
+            break
+        folders = list(spec.submodule_search_locations or ())
+        found += [*folders, *[str(spec.origin)] * spec.has_location]
+        spec = PathFinder.find_spec(part, folders) if part else None
+    return list(map(Path, found))

@@ -1,0 +1,1 @@
+"""The adapters of Isaac Lab and mjlab. Only these files know the simulators' internals."""

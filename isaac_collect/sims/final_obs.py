@@ -1,0 +1,134 @@
+"""Computes an observation and leaves no trace of it: history, delays, filters and random streams stay as they were."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isaac_collect.devices import forked_rng
+from isaac_collect.objects import CODE, class_names
+
+# Parts of the simulator itself. Observation code only reads them, and they are far too large to copy.
+_SHARED = frozenset(
+    {"ManagerBasedEnv", "DirectRLEnv", "InteractiveScene", "SimulationContext", "AssetBase", "SensorBase"}
+    | {"ManagerBasedRlEnv", "Scene", "Simulation", "Entity", "Sensor"}
+    | {"ManagerBase", "CommandTerm", "ActionTerm", "TerrainImporter", "Env", "Space", "Logger"}
+)
+_OPAQUE = (*CODE, str, bytes)
+_MAX_DEPTH = 6
+
+
+def _is_shared(value: Any) -> bool:
+    is_config = dataclasses.is_dataclass(value) and type(value).__name__.endswith("Cfg")
+    is_frozen_weight = isinstance(value, nn.Parameter) and not value.requires_grad
+    return is_config or is_frozen_weight or isinstance(value, _OPAQUE) or not _SHARED.isdisjoint(class_names(value))
+
+
+class Snapshot:
+    """The contents of every tensor, array, generator, container and plain object that `roots` lead to."""
+
+    def __init__(self, roots: Iterable[Any], weights: bool = False) -> None:
+        self._saved: dict[int, tuple[Any, Any]] = {}
+        self._weights = weights  # Weights are large, so only the start-up probe looks at them.
+        self._versions: dict[int, int] = {}
+        for root in roots:
+            self._save(root, 0)
+
+    def _save(self, value: Any, depth: int) -> None:
+        if value is None or isinstance(value, int | float) or id(value) in self._saved or depth > _MAX_DEPTH:
+            return
+        if _is_shared(value) or (isinstance(value, nn.Parameter) and not self._weights):
+            return
+        children: Iterable[Any] = ()
+        if isinstance(value, Tensor):
+            self._saved[id(value)] = (value, value.detach().clone())
+            self._versions[id(value)] = 0 if value.is_inference() else value._version
+        elif isinstance(value, torch.Generator):
+            self._saved[id(value)] = (value, value.get_state())
+        elif isinstance(value, np.ndarray | dict | list | deque):
+            self._saved[id(value)] = (value, copy.copy(value))
+            children = () if isinstance(value, np.ndarray) else value.values() if isinstance(value, dict) else value
+        elif isinstance(value, tuple):
+            children = value
+        elif isinstance(getattr(value, "__dict__", None), dict):
+            self._save(vars(value), depth - isinstance(value, nn.Module))
+        for child in children:
+            self._save(child, depth + (not isinstance(child, nn.Module)))
+
+    def changed(self) -> bool:
+        for key, (live, saved) in self._saved.items():
+            if isinstance(live, Tensor):
+                written = not live.is_inference() and live._version != self._versions[key]
+                same = not written and live.shape == saved.shape and bool(((live == saved) | (live != live)).all())
+            elif isinstance(live, torch.Generator):
+                same = torch.equal(live.get_state(), saved)
+            elif isinstance(live, np.ndarray):
+                same = live.tobytes() == saved.tobytes()
+            else:
+                now, before = (live.values(), saved.values()) if isinstance(live, dict) else (live, saved)
+                same = len(now) == len(before) and all(a is b for a, b in zip(now, before))
+            if not same:
+                return True
+        return False
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for key, (live, saved) in self._saved.items():
+            if isinstance(live, Tensor):
+                if live.is_inference() or live._version != self._versions[key] or 0 not in live.stride():
+                    live.copy_(saved)
+            elif isinstance(live, torch.Generator):
+                live.set_state(saved)
+            elif isinstance(live, np.ndarray):
+                if live.flags.writeable:
+                    live[...] = saved
+            else:
+                live.clear()
+                live.update(saved) if isinstance(live, dict) else live.extend(saved)
+
+
+class SideEffectGuard:
+    """Undoes what observation code does to its own objects, and to the attributes of the env."""
+
+    def __init__(self, env: Any, device: torch.device) -> None:
+        self._env, self._device = env, device
+        self._written: list[str] = []  # tensors on the env that the code changes in place
+
+    @contextmanager
+    def __call__(self, stateful: Iterable[Any]) -> Iterator[None]:
+        attributes = dict(vars(self._env))
+        snapshot = Snapshot([*stateful, *(attributes.get(name) for name in self._written)])
+        try:
+            with forked_rng(self._device):
+                yield
+        finally:
+            snapshot.restore()
+            for name in vars(self._env).keys() - attributes.keys():
+                del vars(self._env)[name]
+            vars(self._env).update(attributes)
+
+    def probe(self, compute: Callable[[], dict], stateful: list[Any]) -> str | None:
+        """Run `compute` at start-up to learn what it changes. Returns what cannot be undone, if anything."""
+        known = {id(value) for value in stateful}
+        owned = {name: value for name, value in vars(self._env).items() if id(value) not in known and name != "extras"}
+        snapshots = {name: Snapshot([value], weights=True) for name, value in owned.items()}
+        with self(stateful):
+            first = compute()
+        changed = [name for name, snapshot in snapshots.items() if snapshot.changed()]
+        for name in changed:
+            snapshots[name].restore()
+        self._written = [name for name in changed if isinstance(owned[name], Tensor | torch.Generator)]
+        # An object may also act on a schedule, or keep state where no snapshot reaches. It is not safe to call twice.
+        if lasting := [name for name in changed if name not in self._written]:
+            return f"changes self.{lasting[0]}"
+        with self(stateful):
+            second = compute()
+        if any(not torch.equal(x.nan_to_num(), second[key].nan_to_num()) for key, x in first.items()):
+            return "gives another result on each call"
+        return None

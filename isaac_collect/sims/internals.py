@@ -1,0 +1,69 @@
+"""Reads a simulator's private names. One that is missing is an error, since a default would give wrong results."""
+
+import importlib.metadata
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import class_names
+
+_TESTED = {"isaaclab": ("3.0", "2.3"), "mjlab": ("1.6",)}
+_SOURCE_INSTALLS = {("isaaclab", "0.54"): "2.3"}  # what 2.3.2 calls itself there
+_NO_LIMIT = 1e5  # Simulators write a huge number for a joint that has none.
+
+
+def internal(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        tested = "; ".join(f"{package} {' or '.join(versions)}" for package, versions in _TESTED.items())
+        raise UsageError(
+            f"{type(owner).__name__} has no {name}, which isaac_collect needs. This version of the simulator may have "
+            f"renamed it. Use one that has been tested ({tested}), or upgrade isaac_collect."
+        )
+    return getattr(owner, name)
+
+
+def series_of(package: str) -> tuple[str, str]:
+    """Its version, and the first two numbers of the release that this is."""
+    try:
+        version = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        version = "of unknown version"
+    series = ".".join(version.split(".")[:2])
+    return version, _SOURCE_INSTALLS.get((package, series), series)
+
+
+def warn_if_untested(package: str) -> None:
+    version, series = series_of(package)
+    if series not in _TESTED[package]:
+        warnings.warn(
+            f"{package} {version} is untested: isaac_collect knows the internals of {' and '.join(_TESTED[package])}. "
+            "Final observations, reset inputs and saved curricula depend on them.",
+            stacklevel=2,
+        )
+
+
+def reach_of(manager: Any) -> np.ndarray:
+    """How large each action of a manager-based task must be to take its joint to a limit.
+
+    Infinite for a term that sets neither joint positions nor efforts.
+    """
+    return torch.cat([_of_term(manager.get_term(name)).cpu() for name in manager.active_terms]).numpy()
+
+
+def _of_term(term: Any) -> torch.Tensor:
+    kinds, is_mjlab = class_names(term), hasattr(term, "target_ids")
+    if "JointPositionAction" in kinds:
+        limits = "soft_joint_pos_limits"
+    elif "JointEffortAction" in kinds and not is_mjlab:
+        limits = "joint_effort_limits"
+    else:
+        return torch.full((term.action_dim,), torch.inf)
+    robot, joints = (term._entity, term.target_ids) if is_mjlab else (term._asset, term._joint_ids)
+    limit = getattr(robot.data, limits)
+    limit = getattr(limit, "torch", limit)[:, joints]
+    ends = limit.movedim(-1, 0) if limit.dim() == 3 else torch.stack([-limit, limit])
+    distance = (ends - term._offset).abs().amax(0)
+    return (torch.where(distance < _NO_LIMIT, distance, torch.inf) / abs(term._scale)).amax(0)

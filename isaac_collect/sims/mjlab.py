@@ -1,0 +1,184 @@
+"""mjlab: its adapter, its metadata for a robot, and its viewers."""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from isaac_collect.envs.base import Env
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import replaced
+from isaac_collect.sims.internals import internal, warn_if_untested
+from isaac_collect.sims.scene_state import SceneState, count_late_failures, motion_command
+from isaac_collect.sims.simulator import SimulatorEnv
+from isaac_collect.tensors import Key
+
+# quantity -> where it is read, and what writes it
+_ACCESS = {
+    "root_pose": ("root_link_pose_w", "write_root_link_pose_to_sim"),
+    "root_velocity": ("root_com_vel_w", "write_root_com_velocity_to_sim"),
+    "joint_position": ("joint_pos", "write_joint_position_to_sim"),
+    "joint_velocity": ("joint_vel", "write_joint_velocity_to_sim"),
+}
+MOTION_OUTPUTS = ("joint_pos", "joint_vel", "body_pos_w", "body_quat_w", "body_lin_vel_w", "body_ang_vel_w")
+
+
+class _Scene(SceneState):
+    def widths(self) -> dict[str, dict[str, int]]:
+        widths = {}
+        for name, entity in self.env.scene.entities.items():
+            root = {} if entity.is_fixed_base else {"root_pose": 7, "root_velocity": 6}
+            joints = dict.fromkeys(("joint_position", "joint_velocity") if entity.num_joints else (), entity.num_joints)
+            if root or joints:
+                widths[name] = root | joints
+        return widths
+
+    def read(self, asset: str, quantity: str) -> Tensor:
+        return getattr(self.env.scene[asset].data, _ACCESS[quantity][0])
+
+    def write(self, asset: str, quantity: str, value: Tensor, env_ids: Tensor) -> None:
+        getattr(self.env.scene[asset], _ACCESS[quantity][1])(value, env_ids=env_ids)
+
+
+class MjlabEnv(SimulatorEnv):
+    quaternions = "wxyz"
+
+    def __init__(self, env: Any) -> None:
+        warn_if_untested("mjlab")
+        super().__init__(env, _Scene(env.unwrapped))
+
+    def _action_space(self) -> Box:
+        space = self.unwrapped.single_action_space  # of mjlab's own class
+        return Box(space.low, space.high, space.shape)
+
+    def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
+        """With mjlab's ONNX metadata, in its own spelling, and a tracking task's reference motion."""
+        return super().deployment(actor_keys) | _of_mjlab(self, actor_keys)
+
+    def _stateful_tables(self) -> tuple[str, ...]:
+        return "_group_obs_term_history_buffer", "_group_obs_term_delay_buffer", "_group_obs_class_instances"
+
+    def _step_simulator(self, action: Tensor) -> tuple:
+        with replaced(self.unwrapped.cfg, "auto_reset", True):
+            return self._outer.step(action)
+
+    def _before_final_obs(self, env_ids: Tensor, hooks: ExitStack) -> None:
+        """mjlab refreshes kinematics, commands and sensors only after its resets, so that is done here once before."""
+        env, commands = self.unwrapped, self.unwrapped.command_manager
+        env.sim.forward()
+        with ExitStack() as unmeasured:  # The step's own update, below, counts the commands' metrics.
+            for name in commands.active_terms:
+                internal(term := commands.get_term(name), "_update_metrics")
+                unmeasured.enter_context(replaced(term, "_update_metrics", lambda: None))
+            commands.compute(dt=env.step_dt)
+        env.sim.sense()
+        # The other envs' commands have now advanced. What is left for the step is what a reset of these envs does.
+        compute = commands.compute
+        hooks.enter_context(replaced(commands, "compute", lambda dt: compute(dt=0.0, env_ids=env_ids)))
+        hooks.callback(count_late_failures, env)
+
+
+def _of_mjlab(env: Env, read: list[Key]) -> dict[str, Any]:
+    exporter = importlib.import_module("mjlab.rl.exporter_utils")
+    try:
+        metadata = _metadata(exporter, env.unwrapped, read)
+    except (KeyError, AssertionError):  # mjlab defines it only for a `robot` with a `joint_pos` action.
+        return {}
+    deployment: dict[str, Any] = {"describes_the_actor": True}
+    if (command := motion_command(env.unwrapped)) is not None:
+        metadata |= {"anchor_body_name": command.cfg.anchor_body_name, "body_names": list(command.cfg.body_names)}
+        deployment["motion"] = {name: getattr(command.motion, name).cpu() for name in MOTION_OUTPUTS}
+    texts = {key: exporter.list_to_csv_str(v) if isinstance(v, list) else str(v) for key, v in metadata.items()}
+    return deployment | {"metadata": texts}
+
+
+def _metadata(exporter: Any, env: Any, read: list[Key]) -> dict[str, Any]:
+    """mjlab describes the group called `actor`, so it is shown each group that is really read under that name."""
+    manager = env.observation_manager
+
+    def described(group: str, terms: list[str]) -> dict[str, Any]:
+        view = SimpleNamespace(
+            active_terms={"actor": list(terms)}, get_term_cfg=lambda _, term: manager.get_term_cfg(group, term)
+        )
+        return exporter.get_base_metadata(SimpleNamespace(**vars(env) | {"observation_manager": view}), "local")
+
+    metadata = described("", [])
+    for group, *term in read:
+        for name, values in described(group, term or manager.active_terms[group]).items():
+            if name.startswith("observation_"):
+                metadata[name] += values
+    return metadata
+
+
+def choose_viewer(wanted: bool | str) -> str:
+    has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if wanted == "native" and not has_display:
+        raise UsageError("viewer=native needs a display, and there is none. Use viewer=viser, or video=<file.mp4>.")
+    return wanted if isinstance(wanted, str) else "native" if has_display else "viser"
+
+
+class _Playback:
+    """The env that a viewer sees. Our own loop acts and steps, so the viewer's policy has nothing to do."""
+
+    def __init__(self, env: Env, start: Callable[[], Iterator[None]]) -> None:
+        self.unwrapped = env.unwrapped
+        self.num_envs = env.num_envs
+        self.device = env.device
+        self.cfg = env.unwrapped.cfg
+        self._env, self._start = env, start
+        self.is_over = False
+        self.error: Exception | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._steps = self._start()
+        self.step(None)
+
+    def get_observations(self) -> None:
+        pass
+
+    def step(self, actions: None) -> None:
+        try:
+            next(self._steps)
+        except StopIteration:
+            self.is_over = True
+        except Exception as error:  # A viewer would only print it, and pause.
+            self.is_over, self.error = True, self.error or error
+        self._env.make_writable()  # The viewer writes to the simulator, as when the user pushes the robot.
+
+
+def watch(env: Env, kind: str, start: Callable[[], Iterator[None]]) -> None:
+    """Returns when the steps that `start()` gives have ended, or the user has closed the viewer."""
+    viewers, playback = importlib.import_module("mjlab.viewer"), _Playback(env, start)
+    with ExitStack() as stack:
+        if kind == "viser":
+            # Whoever reaches the page can steer the simulator, so only this machine does.
+            server = importlib.import_module("viser").ViserServer(host="127.0.0.1", label="isaac-collect")
+            stack.callback(server.stop)
+            viewer: Any = viewers.ViserPlayViewer(playback, lambda obs: None, viser_server=server)
+        else:
+            viewer = viewers.NativeMujocoViewer(playback, lambda obs: None)
+            stack.enter_context(_joining_new_threads())
+        is_open = viewer.is_running
+        viewer.is_running = lambda: is_open() and not playback.is_over
+        viewer.run()
+    if playback.error:
+        raise playback.error
+
+
+@contextmanager
+def _joining_new_threads() -> Iterator[None]:
+    """Python can hang at exit while the viewer's thread is still closing its window."""
+    before = set(threading.enumerate())
+    try:
+        yield
+    finally:
+        for thread in set(threading.enumerate()) - before:
+            thread.join(timeout=10)

@@ -1,0 +1,139 @@
+"""Start states in a simulator: a scene's assets, or a frame of a tracked motion."""
+
+import logging
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.errors import UsageError, unknown
+from isaac_collect.objects import class_names
+from isaac_collect.tensors import Key, Leaves, dotted, flatten
+
+QUANTITIES = ("root_pose", "root_velocity", "joint_position", "joint_velocity")  # in the order they are written
+_KINDS = ("articulation", "rigid_object")
+_JOIN = "Pick or join columns with fields, as in resets.fields={joint_position:[a,b]}"
+_OWN_WRITER = "or write rows yourself with apply"
+
+log = logging.getLogger("isaac_collect")
+
+
+class SceneState(ABC):
+    """A field is `[<kind>.]<asset>.<quantity>`; the asset can be left out if it is the only one, or is `robot`."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    @abstractmethod
+    def widths(self) -> dict[str, dict[str, int]]:
+        """For each asset, the quantities that it has."""
+
+    @abstractmethod
+    def read(self, asset: str, quantity: str) -> Tensor: ...
+
+    @abstractmethod
+    def write(self, asset: str, quantity: str, value: Tensor, env_ids: Tensor) -> None: ...
+
+    def _targets(self, inputs: TensorDict, has_other_fields: bool = False) -> list[tuple[Key, str, Tensor]]:
+        """With `has_other_fields`, those that are no scene state belong to the user's `apply`."""
+        widths, targets = self.widths(), []
+        for key, value in flatten(inputs).items():
+            if not isinstance(value, Tensor):  # Text and other objects only describe the row.
+                continue
+            path = key[1:] if len(key) == 3 and key[0] in _KINDS else key
+            if len(path) == 1 and (len(widths) == 1 or "robot" in widths):
+                path = ("robot" if "robot" in widths else next(iter(widths)), *path)
+            if len(path) != 2 or path[1] not in widths.get(path[0], {}):
+                if has_other_fields:
+                    continue
+                known = [f"{asset}.{quantity}" for asset, has in widths.items() for quantity in has]
+                raise UsageError(f"{unknown('reset field', dotted(key), known)} {_JOIN}, {_OWN_WRITER}.")
+            width = widths[path[0]][path[1]]
+            if value[0].numel() != width:
+                raise UsageError(
+                    f"The field {dotted(key)!r} has width {value[0].numel()} from row 0 on. The scene needs {width}"
+                    + (f", for the joints {self.env.scene[path[0]].joint_names}." if "joint" in path[1] else ".")
+                    + " If the field is only for your apply function, give it another name." * has_other_fields
+                )
+            targets.append((key, path[0], value.reshape(len(value), width).float()))
+        if not targets and not has_other_fields:
+            raise UsageError(f"The reset inputs have no numeric field. Give some of {QUANTITIES}, {_OWN_WRITER}.")
+        return sorted(targets, key=lambda target: QUANTITIES.index(target[0][-1]))
+
+    def check(self, example: TensorDict, has_other_fields: bool) -> None:
+        targets = self._targets(example, has_other_fields)
+        for asset in dict.fromkeys(asset for key, asset, _ in targets if "joint" in key[-1]):
+            log.info("Reset rows give the joints of %s in this order: %s", asset, self.env.scene[asset].joint_names)
+
+    def write_rows(self, env_ids: Tensor, inputs: TensorDict, has_other_fields: bool) -> None:
+        for key, asset, value in self._targets(inputs, has_other_fields):
+            if key[-1] == "root_pose":
+                rotation = torch.nn.functional.normalize(value[:, 3:], dim=1)
+                value = torch.cat([value[:, :3] + self.env.scene.env_origins[env_ids], rotation], 1)
+            self.write(asset, key[-1], value, env_ids)
+
+    def read_all(self) -> Leaves:
+        state = {
+            (asset, name): self.read(asset, name) for asset, has in self.widths().items() for name in has if has[name]
+        }
+        origins = torch.nn.functional.pad(self.env.scene.env_origins, (0, 4))
+        return {key: x - origins if key[-1] == "root_pose" else x for key, x in state.items()}
+
+    def check_held(self, inputs: TensorDict) -> None:
+        """After a reset of all envs, raise if the task has put something else in the rows' place."""
+        for key, asset, value in self._targets(inputs):
+            held = self.read(asset, key[-1])
+            if key[-1] == "root_pose":
+                same_sign = (held[:, 3:] * value[:, 3:]).sum(1, keepdim=True).sign()
+                held = torch.cat([held[:, :3] - self.env.scene.env_origins, held[:, 3:] * same_sign], 1)
+            if not torch.allclose(held, value, rtol=1e-2, atol=1e-2):
+                raise UsageError(
+                    f"The task overwrote the reset field {dotted(key)!r} before the first observation (by up to "
+                    f"{float((held - value).abs().max()):.3g}). Give the row to the term that owns it, with apply=."
+                )
+
+
+def command_terms(env: Any) -> dict[str, Any]:
+    manager = getattr(env, "command_manager", None)  # A direct env has none.
+    return {name: manager.get_term(name) for name in manager.active_terms} if manager else {}
+
+
+def is_mjlabs_motion(term: Any) -> bool:
+    """Projects on Isaac Lab have a MotionCommand of their own."""
+    return any(cls.__name__ == "MotionCommand" and cls.__module__.startswith("mjlab.") for cls in type(term).__mro__)
+
+
+def motion_command(env: Any) -> Any:
+    return next((term for term in command_terms(env).values() if "MotionCommand" in class_names(term)), None)
+
+
+def count_late_failures(env: Any) -> None:
+    """Add the failures of a reset that came after the step's command update to mjlab's adaptive sampler.
+
+    That update averages them in, and the next reset would overwrite those that it has missed.
+    """
+    command = motion_command(env)
+    if is_mjlabs_motion(command) and command.cfg.sampling_mode == "adaptive":
+        command.bin_failed_count += command.cfg.adaptive_alpha * command._current_bin_failed
+        command._current_bin_failed.zero_()
+
+
+def apply_motion_frame(env: Any, env_ids: Tensor, inputs: TensorDict) -> None:
+    """An `apply` for mjlab's tracking tasks: start the robot and the command at the clip's frame `inputs["frame"]`."""
+    motion_command(env).reset_to_frame(env_ids, inputs["frame"].reshape(-1).long())
+
+
+def check_frames(env: Any, rows: TensorDict) -> None:
+    command = motion_command(env)
+    if not hasattr(command, "reset_to_frame"):
+        raise UsageError("apply_motion_frame needs a task with mjlab's MotionCommand. Drop apply=, or write your own.")
+    frames = rows.get("frame", None)
+    if not isinstance(frames, Tensor) or frames.is_floating_point() or frames[0].numel() != 1:
+        raise UsageError("apply_motion_frame needs the field 'frame', with one whole number in each row.")
+    # The command looks one frame ahead, and past the clip's end it would pick a start state of its own.
+    last = command.motion.time_step_total - 2
+    if (bad := ((frames < 0) | (frames > last)).reshape(-1).nonzero()).numel():
+        row = int(bad[0])
+        raise UsageError(f"The field 'frame' in row {row} is {int(frames[row])}. Use frames from 0 to {last}.")

@@ -1,0 +1,287 @@
+"""What the Isaac Lab and mjlab adapters share. Hooks are on the env only for the length of a call."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import gymnasium
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.devices import forked_rng, resolve_device
+from isaac_collect.envs.attributes import EnvAttributes, wrappers_of
+from isaac_collect.envs.base import Env, Request, Step, as_groups, describe, per_env, release
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import replaced
+from isaac_collect.sims.curriculum import configs_of, load_curriculum, not_saved, save_curriculum, step_counter_state
+from isaac_collect.sims.final_obs import SideEffectGuard
+from isaac_collect.sims.internals import internal
+from isaac_collect.sims.scene_state import SceneState, apply_motion_frame, check_frames, motion_command
+from isaac_collect.sims.wrappers import Wrappers, make_tensors_writable
+from isaac_collect.tensors import Key, Leaves, snapshot
+
+# A simulator has an adapter for each of its wrappers, and they share the count.
+_RESTARTS = WeakKeyDictionary[Any, int]()
+
+
+class SimulatorEnv(Env):
+    """Takes final observations just before the env's own `_reset_idx`, and writes reset inputs just after it."""
+
+    reports_timeouts = final_obs_is_costly = has_extras = True
+
+    has_scene = True
+
+    def __init__(self, env: Any, scene: SceneState) -> None:
+        self.unwrapped, self._outer = env.unwrapped, env
+        self._wrappers = Wrappers(env)
+        outside = EnvAttributes(lambda: wrappers_of(env) | configs_of(env.unwrapped), numbers_only=("env",))
+        device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
+        self._scene = scene
+        save_curriculum(self.unwrapped)  # A name that it misses should show now, and not at the first checkpoint.
+        make_tensors_writable(self._outer)  # Another library may have stepped it.
+        self._loaded: dict[str, Any] | None = None
+        self._last_edited: Leaves | None = None  # kept only under a wrapper that edits observations
+        self._rehearsal = SideEffectGuard(self.unwrapped, device)
+        self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
+        self.finite_horizon = bool(getattr(self.unwrapped.cfg, "is_finite_horizon", False))
+        first = self._first_observation(device)
+        if self._wrappers.of_the_user:
+            first = self._observation_of_a_reset(device)
+        fields = describe(first, num_envs, device, env if self._wrappers.of_the_user else self.unwrapped)
+        super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self._action_space(), device))
+        self._attributes, self.not_saved = outside, not_saved(self.unwrapped)
+
+    @property
+    def restarts(self) -> int:  # type: ignore[override]
+        return _RESTARTS.get(self.unwrapped, 0)
+
+    @restarts.setter
+    def restarts(self, count: int) -> None:
+        _RESTARTS[self.unwrapped] = count
+
+    def _observation_of_a_reset(self, device: torch.device) -> Leaves:
+        """It also shows whether a wrapper edits observations, which a final observation would bypass."""
+        with forked_rng(device), self._wrappers.watching("reset"):
+            obs = snapshot(as_groups(self._outer.reset()[0]))
+        if self._wrappers.edited(obs):
+            self.no_final_obs = f"{self._wrappers.names} edits observations, and a final observation would bypass it."
+            self._last_edited = obs
+        return obs
+
+    def _action_space(self) -> gymnasium.Space:
+        return self._wrappers.action_space
+
+    def _first_observation(self, device: torch.device) -> Leaves:
+        """Learn the shapes, and whether observations can be computed without side effects."""
+        groups = list(self.unwrapped.observation_manager.active_terms)
+        self._probe(lambda: self._compute(groups), self._stateful(groups))
+        with self._rehearsal(self._stateful(groups)):
+            return self._compute(groups)
+
+    def _probe(self, compute: Callable[[], Leaves], stateful: list[Any]) -> None:
+        if problem := self._rehearsal.probe(compute, stateful):
+            self.no_final_obs = (
+                f"The observation code of {type(self.unwrapped).__name__} {problem}, which cannot be undone."
+            )
+
+    def _compute(self, groups: Iterable[str]) -> Leaves:
+        manager = self.unwrapped.observation_manager
+        return snapshot(as_groups({group: manager.compute_group(group, update_history=True) for group in groups}))
+
+    def _stateful(self, groups: Iterable[str]) -> list[Any]:
+        """The objects that computing these groups advances. For most tasks there are none."""
+        manager, found = self.unwrapped.observation_manager, []
+        for group in groups:
+            for table in self._stateful_tables():
+                found += internal(manager, table).get(group, {}).values()
+            for term in internal(manager, "_group_obs_term_cfgs")[group]:
+                modifiers = getattr(term, "modifiers", None) or ()
+                found += [term.func, getattr(term.noise, "func", None), *(modifier.func for modifier in modifiers)]
+        return [x for x in found if x is not None and not isinstance(x, FunctionType)]
+
+    @abstractmethod
+    def _stateful_tables(self) -> tuple[str, ...]:
+        """The observation manager's attributes that map a group and a term to an object with state."""
+
+    def _final_obs(self, keys: Iterable[Key]) -> Leaves:
+        groups = list(dict.fromkeys(key[0] for key in keys if key[0] not in self.extra_groups.names))
+        with self._rehearsal(self._stateful(groups)):
+            return self._compute(groups)
+
+    def _reset(self, inputs: TensorDict | None) -> Leaves:
+        writing = nullcontext() if inputs is None else self._writing(lambda _: inputs)
+        with self._changing(), writing, self._keeping_loaded_curriculum():
+            obs, extras = self._outer.reset()
+        self.log.add(extras, count=False)
+        if inputs is not None and self.apply is None:
+            self._scene.check_held(inputs)
+        first = snapshot(as_groups(obs))  # as ordinary tensors
+        self._last_edited = self._last_edited and first
+        return self.extra_groups.added_to(first, extras)
+
+    @torch.inference_mode()
+    def step(self, action: Tensor, request: Request) -> Step:
+        action = self._own_action(action)
+        if not self._needs_hook(request.final_keys, request.draw is not None):
+            return self._as_step(self._step_simulator(action), None, None)
+
+        env, final, timeouts, resets = self.unwrapped, None, None, 0
+
+        def before_reset(env_ids: Any) -> TensorDict | None:
+            nonlocal final, timeouts, resets
+            resets += 1
+            if resets > 1:  # A second call is a reset that someone asked for in the viewer.
+                return None
+            if request.final_keys:
+                # The env has just waited for the device to find its resets, so this read costs next to nothing.
+                timeouts = self.resolve_flags(env.reset_terminated, env.reset_time_outs)[1].cpu().numpy()
+                if self.no_final_obs:
+                    final = self._last_edited or snapshot(as_groups(env.obs_buf))
+                elif request.on_termination or timeouts.any():
+                    self._before_final_obs(env_ids, hooks)
+                    final = self._final_obs(request.final_keys)
+            if request.draw is None:
+                return None
+            with torch.inference_mode(False), torch.no_grad():  # The user's callables may keep what they compute.
+                return request.draw(per_env(env.reward_buf), env.reset_terminated, env.reset_time_outs, final or {})
+
+        with self._writing(before_reset), ExitStack() as hooks, self._wrappers.watching("step"):
+            result = self._step_simulator(action)
+        step = self._as_step(result, final, timeouts)
+        if request.draw and not resets:
+            self._check_nothing_ended(step.terminated, step.truncated)
+        if final is not None and not self.no_final_obs and self._wrappers.edited(as_groups(result[0])):
+            raise UsageError(
+                f"{self._wrappers.names} edits the observations of a step, and a final observation would bypass it. "
+                'Use final_obs="early", which needs none.'
+            )
+        return step
+
+    def _as_step(self, result: tuple, final: Leaves | None, timeouts: Any) -> Step:
+        obs, reward, terminated, truncated, extras = result
+        self.log.add(extras)
+        groups = as_groups(obs)
+        self._last_edited = self._last_edited and snapshot(groups)
+        groups = self.extra_groups.added_to(groups, extras)
+        return Step(groups, per_env(reward), terminated, truncated, self.extra_groups.added_to_final(final), timeouts)
+
+    def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
+        return bool(final_keys) or draws
+
+    def _step_simulator(self, action: Tensor) -> tuple:
+        return self._outer.step(action)
+
+    def _before_final_obs(self, env_ids: Tensor, hooks: ExitStack) -> None:
+        """Bring the simulator up to date for an observation. `hooks` lasts until the step ends."""
+
+    def _check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
+        """After a step without a call of `_reset_idx`, for envs that have another way to reset."""
+
+    def make_writable(self) -> None:
+        make_tensors_writable(self._outer)
+        self.log.add(self.unwrapped.extras, count=False)  # Its values may be new objects now, but they are not new.
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """What a step has created can be written only under `inference_mode`."""
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            self.make_writable()
+
+    def stagger(self, generator: torch.Generator) -> None:
+        with self._changing():
+            super().stagger(generator)
+
+    def _keeping_loaded_curriculum(self) -> Any:
+        """The first reset after a load runs the curriculum, which sets what follows from the step counter. It would
+        also grade episodes that never ran, so the loaded state is put back straight after.
+        """
+        state, self._loaded = self._loaded, None
+        manager = getattr(self.unwrapped, "curriculum_manager", None)
+        if state is None or manager is None:
+            return nullcontext()
+        compute = manager.compute
+
+        def compute_and_reload(*args: Any, **kwargs: Any) -> None:
+            compute(*args, **kwargs)
+            self._load(state)
+
+        return replaced(manager, "compute", compute_and_reload)
+
+    def _writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
+        """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
+        env, original = self.unwrapped, internal(self.unwrapped, "_reset_idx")
+
+        def reset_idx(env_ids: Any = None, **options: Any) -> None:
+            inputs = before_reset(env_ids)
+            original(env_ids, **options)
+            if inputs is not None:
+                ids = torch.arange(self.num_envs, device=self.device)[slice(None) if env_ids is None else env_ids]
+                rows = inputs[ids]
+                self._scene.write_rows(ids, rows, has_other_fields=self.apply is not None)
+                if self.apply is not None:
+                    self.apply(env, ids, rows)
+                self._after_write(ids)
+
+        return replaced(env, "_reset_idx", reset_idx)
+
+    def _after_write(self, env_ids: Tensor) -> None:
+        pass
+
+    def check_inputs(self, example: TensorDict | None) -> None:
+        if self.apply is not None:
+            if example is not None and self.apply is apply_motion_frame:
+                check_frames(self.unwrapped, example)
+        elif motion_command(self.unwrapped) is not None:
+            raise UsageError(
+                "The motion command owns this task's start state, and would overwrite or contradict the rows. "
+                "Give frames of the clip, with apply=ic.apply_motion_frame (resets.apply=motion_frame)."
+            )
+        if example is not None:
+            self._scene.check(example, has_other_fields=self.apply is not None)
+
+    def read_state(self) -> Leaves:
+        return self._scene.read_all()
+
+    def state_dict(self) -> dict[str, Any]:
+        return save_curriculum(self.unwrapped) | super().state_dict()
+
+    def load_curriculum(self, state: dict[str, Any]) -> None:
+        with self._changing():
+            self._load(state)
+        self._loaded = state
+
+    @contextmanager
+    def holding_curriculum(self) -> Iterator[None]:
+        """The first reset sets what follows from the step counter. After it, the curriculum stands still."""
+        state = self._loaded or self.state_dict()
+        self.load_curriculum(state)
+        manager = getattr(self.unwrapped, "curriculum_manager", None)
+        pending = [manager.compute] if manager else []
+
+        def compute_once(*args: Any, **kwargs: Any) -> None:
+            if pending:
+                pending.pop()(*args, **kwargs)
+
+        try:
+            with super().holding_curriculum(), replaced(manager, "compute", compute_once) if manager else nullcontext():
+                yield
+        finally:
+            self.load_curriculum(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        super().load_curriculum(state)
+        load_curriculum(self.unwrapped, state)
+
+    def load_step_counter(self, steps: int | None) -> None:
+        load_curriculum(self.unwrapped, step_counter_state(self.unwrapped, steps))
+
+    def close(self) -> None:
+        release(self._wrappers.owner, self)

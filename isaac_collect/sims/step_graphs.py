@@ -1,0 +1,239 @@
+"""Makes a simulator's own step replay graphs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from isaac_collect.devices import resolve_device
+from isaac_collect.errors import UsageError, check_flag
+from isaac_collect.graphs.cuda import CudaCapturer
+from isaac_collect.graphs.executor import resolve_execution
+from isaac_collect.graphs.step.region import Backend, Region
+from isaac_collect.objects import ABSENT
+from isaac_collect.sims.internals import internal, series_of
+
+_TESTED = {"isaaclab": "3.0", "mjlab": "1.6"}
+
+
+class Part(NamedTuple):
+    """The step calls `getattr(owner, method)`."""
+
+    name: str
+    owner: Any
+    method: str
+    manager: str | None = None  # Its terms are parts of their own, within this one.
+
+    @property
+    def is_term(self) -> bool:
+        return self.method == "func"
+
+
+def check_has_managers(env: Any) -> None:
+    classes = {(cls.__module__.partition(".")[0], cls.__name__.lower()) for cls in type(env).__mro__}
+    if any("warp" in name for _, name in classes):
+        raise UsageError(f"{type(env).__name__} is a Warp env, which has graphs of its own. Drop step_graphs.")
+    package = next((package for package in _TESTED if (package, "managerbasedrlenv") in classes), None)
+    if package is None:
+        raise UsageError(
+            f"Step graphs need a manager-based env of Isaac Lab or mjlab, and {type(env).__name__} is none. Drop "
+            "step_graphs."
+        )
+    version, series = series_of(package)
+    if series != _TESTED[package]:
+        raise UsageError(
+            f"Step graphs have been tested with {package} {_TESTED[package]}, and this is {version}. Install that "
+            "version, or drop step_graphs."
+        )
+
+
+def parts_of(env: Any) -> Iterator[Part]:
+    """Those that do the same on every step. Resets and events pick envs, and so stay plain code."""
+    yield Part("actions/process", env.action_manager, "process_action")
+    yield Part("actions/apply", env.action_manager, "apply_action")
+    yield Part("scene/write", env.scene, "write_data_to_sim")
+    yield Part("scene/update", env.scene, "update")
+    yield Part("terminations", env.termination_manager, "compute", "termination_manager")
+    yield Part("rewards", env.reward_manager, "compute", "reward_manager")
+    if hasattr(getattr(env, "metrics_manager", None), "_term_cfgs"):
+        yield Part("metrics/substep", env.metrics_manager, "compute_substep")
+        yield Part("metrics", env.metrics_manager, "compute", "metrics_manager")
+    for name in env.command_manager.active_terms:
+        term = env.command_manager.get_term(name)
+        yield Part(f"commands/{name}/metrics", term, "_update_metrics")
+        yield Part(f"commands/{name}/update", term, "_update_command")
+        if hasattr(term, "update_relative_body_poses"):
+            yield Part(f"commands/{name}/poses", term, "update_relative_body_poses")
+    if sensors := getattr(env.sim, "_sensor_context", None):
+        yield Part("sensors/prepare", sensors, "prepare")
+        yield Part("sensors/finalize", sensors, "finalize")
+    yield Part("observations", env.observation_manager, "compute", "observation_manager")
+
+
+def plain_parts_of(env: Any) -> Iterator[Part]:
+    """The rest of a step, for the profiler."""
+    for method in ("step", "forward", "sense"):
+        if hasattr(env.sim, method):
+            yield Part("physics", env.sim, method)
+    yield Part("resets", env, "_reset_idx")
+    yield Part("events", env.event_manager, "apply")
+    yield Part("commands", env.command_manager, "compute")
+
+
+def terms_of(env: Any, part: Part) -> list[Part]:
+    if part.manager is None:
+        return []
+    manager = getattr(env, part.manager)
+    if part.manager != "observation_manager":
+        terms = zip(internal(manager, "_term_names"), internal(manager, "_term_cfgs"))
+        return [Part(f"{part.name}/{name}", config, "func") for name, config in terms]
+    configs = internal(manager, "_group_obs_term_cfgs")
+    return [
+        Part(f"{part.name}/{group}/{name}", config, "func")
+        for group, names in internal(manager, "_group_obs_term_names").items()
+        for name, config in zip(names, configs[group])
+    ]
+
+
+def graph_step(env: Any, execution: str = "auto", compile: bool = False) -> "StepGraphs":
+    """Make the `step` of a manager-based env of Isaac Lab or mjlab replay graphs, in place and for any trainer.
+
+    A term that cannot be proved safe to replay runs as it is. The handle has `report()` and `remove()`.
+    execution: on a CPU it must be "emulated", which is a check and gains no time.
+    compile: fuse the recorded ops with `torch.compile`, which rounds a little differently.
+    """
+    check_flag("compile", compile)
+    env = innermost(env)
+    check_has_managers(env)
+    if graphs_of(env):
+        raise UsageError("This env has step graphs already. Call remove() on their handle first.")
+    device = resolve_device(env.device)
+    mode = resolve_execution(execution, device)
+    if mode == "eager":
+        raise UsageError(
+            f"Step graphs need a GPU and execution=auto, and this is execution={execution} on {device}. To check them "
+            "on a CPU, use execution=emulated."
+        )
+    return StepGraphs(env, Backend(device, CudaCapturer(device) if mode == "cuda_graph" else None, compile))
+
+
+def innermost(env: Any) -> Any:
+    """Our adapter may be around an rsl_rl wrapper, and that around the env."""
+    inner = getattr(env, "unwrapped", env)
+    return env if inner is env else innermost(inner)
+
+
+def graphs_of(env: Any) -> "StepGraphs | None":
+    return getattr(innermost(env), "_step_graphs", None)
+
+
+class StepGraphs:
+    """The handle that `graph_step` returns."""
+
+    def __init__(self, env: Any, backend: Backend) -> None:
+        self.regions: dict[str, Region] = {}
+        self._env = env
+        self._backend = backend
+        self._own_step = vars(env).get("step", ABSENT)
+        self._plain_step = env.step
+        self._is_removed = False
+        self._hook = env.step = self._step
+        vars(env)["_step_graphs"] = self
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        parts = [] if self._is_removed else parts_of(self._env)
+        return call_with(parts, self.run, self._plain_step, *args, **kwargs)
+
+    def run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if part.name not in self.regions:
+            self.regions[part.name] = Region(part.name, self._backend, partial(self._names_of_terms, part))
+        region = self.regions[part.name]
+        if region.refusal is None or part.manager is None:
+            return region(function, *args, **kwargs)
+        return call_with(terms_of(self._env, part), self.run, function, *args, **kwargs)
+
+    def replays(self, part: Part) -> int:
+        return self.regions[part.name].counts["replays"] if part.name in self.regions else 0
+
+    def _names_of_terms(self, part: Part) -> dict[int, str]:
+        return {id(term.owner): term.name for term in terms_of(self._env, part)}
+
+    def report(self) -> str:
+        """What is replayed, and why the rest is not."""
+        width = max(map(len, self.regions), default=0)
+        lines = [f"{name:<{width}}  {describe(region)}" for name, region in sorted(self.regions.items())]
+        kept = sum(variant.graph.nbytes for region in self.regions.values() for variant in region.variants)
+        return "\n".join([*lines, f"The graphs keep {kept / 2**20:.1f} MiB of inputs and outputs."])
+
+    def remove(self) -> None:
+        """Leave the env as it was."""
+        self._is_removed = True  # for a wrapper that someone has put around our step
+        self.regions = {}
+        put_back(self._env, "step", self._hook, self._own_step)
+        put_back(self._env, "_step_graphs", self, ABSENT)
+
+
+def describe(region: Region) -> str:
+    if region.refusal:
+        reason, (term, line) = region.refusal
+        return f"runs as it is: {term or 'it'} {reason}" + f" ({line})" * bool(line)
+    if region.has_little_to_gain:
+        return "runs as it is: it has fewer than two ops"
+    if not region.variants:
+        return "not recorded yet"
+    newest = region.variants[0]
+    text = f"a graph of {newest.kernels} ops and {len(newest.program.guards)} guards"
+    if len(region.variants) > 1:
+        text += f", in {len(region.variants)} variants"
+    if region.backend.compile and not newest.graph.is_compiled:
+        text += ", not compiled since it writes to memory that it also reads under another name"
+    return f"{text}; {region.counts['replays']} of {region.counts['calls']} calls replayed"
+
+
+def call_with(parts: Iterable[Part], run: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Within `function(...)`, a call of a part becomes `run(part, its own function, ...)`.
+
+    The hooks last for that one call, so nothing else ever meets one on the env.
+    """
+    hooks = _Hooks(list(parts), run)
+    hooks.put_on()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        hooks.take_off()
+
+
+def put_back(owner: Any, name: str, ours: Any, before: Any) -> None:
+    """Unless the task has put something else there meanwhile."""
+    attributes = vars(owner)
+    if attributes.get(name) is not ours:
+        return
+    if before is ABSENT:
+        del attributes[name]
+    else:
+        attributes[name] = before
+
+
+class _Hooks:
+    def __init__(self, parts: list[Part], run: Callable[..., Any]) -> None:
+        self._parts = parts
+        self._run = run
+        self._placed: list[tuple[Any, str, Any, Any]] = []
+
+    def put_on(self) -> None:
+        for part in self._parts:
+            attributes = vars(part.owner)
+            hook = partial(self._run_term if part.is_term else self._run, part, getattr(part.owner, part.method))
+            self._placed.append((part.owner, part.method, hook, attributes.get(part.method, ABSENT)))
+            attributes[part.method] = hook
+
+    def take_off(self) -> None:
+        while self._placed:
+            put_back(*self._placed.pop())
+
+    def _run_term(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A term may look at another one, which it finds in that one's config."""
+        self.take_off()
+        try:
+            return self._run(*args, **kwargs)
+        finally:
+            self.put_on()

@@ -1,1 +1,0 @@
-"""A name becomes an env: the registry, and how each simulator is started and shown."""

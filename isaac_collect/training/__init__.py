@@ -1,1 +1,0 @@
-"""The training loop, and all around it: tasks by name, checkpoints, loggers and ranks."""
