@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from isaac_collect.envs.task import Task
     from isaac_collect.envs.wrap import make, wrap
     from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
+    from isaac_collect.learn.algorithm import Needs
     from isaac_collect.learn.gae import shifted_gae
     from isaac_collect.learn.learner import Learner
     from isaac_collect.policy.actor_critic import ActorCritic
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from isaac_collect.run.export import export
     from isaac_collect.run.folder import load_policy
     from isaac_collect.run.tasks import launch
+    from isaac_collect.run.trainer import Callback
+    from isaac_collect.settings import setting
     from isaac_collect.sims.scene_state import apply_motion_frame
     from isaac_collect.sims.step_graphs import graph_step
 
@@ -34,10 +37,12 @@ __all__ = [
     "RND",
     "SAC",
     "ActorCritic",
+    "Callback",
     "CaptureError",
     "Collector",
     "Distillation",
     "Learner",
+    "Needs",
     "NonFiniteError",
     "ResetDataset",
     "Task",
@@ -50,6 +55,7 @@ __all__ = [
     "launch",
     "load_policy",
     "make",
+    "setting",
     "shifted_gae",
     "to_torchrl",
     "train",
@@ -57,6 +63,9 @@ __all__ = [
     "wrap",
 ]
 _HOMES = {
+    "Callback": "run.trainer",
+    "Needs": "learn.algorithm",
+    "setting": "settings",
     "AMP": "algorithms.amp",
     "Distillation": "algorithms.distillation",
     "PPO": "algorithms.ppo",

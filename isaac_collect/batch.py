@@ -1,21 +1,20 @@
 """The batch layout: the one description from which the collector's buffers and the fake batch both come."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch.utils.weak import WeakIdKeyDictionary
 
+from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, flatten, nest
+from isaac_collect.tensors import Key, Leaves, flatten, nest
 
 _NUMBER, _FLAG, _INDEX = Field((), torch.float32), Field((), torch.bool), Field((), torch.int64)
 _OBSERVATIONS = ("obs", "next_obs")
-_buffers = WeakIdKeyDictionary()  # an observation in a fake batch -> the collector's buffer for it
-_collectors = WeakIdKeyDictionary()  # the `valid` of a fake batch -> its collector
 
 
 @dataclass(frozen=True)
@@ -81,32 +80,27 @@ def _under(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:
     return {(name, *key): field for key, field in fields.items()}
 
 
-def standing_for(fake: TensorDict, real: TensorDict, collector: Any) -> TensorDict:
-    """Note where the real observations will be, so that a learner's graphs can read them there and need no copy."""
-    leaves = flatten(fake)
-    if (valid := leaves.get(("steps", "valid"))) is not None:
-        _collectors[valid] = collector
-    for key, buffer in flatten(real).items():
-        x = leaves.get(key)
-        is_observation = key[0] == "steps" and key[1] in _OBSERVATIONS
-        if is_observation and isinstance(x, torch.Tensor) and (x.shape, x.dtype) == (buffer.shape, buffer.dtype):
-            _buffers[x] = buffer
+@dataclass(frozen=True)
+class Source:
+    """What a learner must know beyond the shapes. A collector's fake batch carries it."""
+
+    env: Env | None = None
+    observations: Leaves = dataclasses.field(default_factory=dict)  # the real batch's, for graphs to read in place
+    guard: Callable[[Iterable[Key]], None] = lambda keys: None  # has NaN in these groups treated as in the policy's
+
+    def __reduce__(self) -> tuple:
+        """A copy of a fake batch does not bring a simulator along."""
+        return Source, ()
+
+
+def standing_for(fake: TensorDict, real: TensorDict, env: Env, guard: Callable[[Iterable[Key]], None]) -> TensorDict:
+    observations = {key: x for key, x in flatten(real).items() if key[0] == "steps" and key[1] in _OBSERVATIONS}
+    vars(fake)["_source"] = Source(env, observations, guard)
     return fake
 
 
-def buffer_behind(leaf: torch.Tensor) -> torch.Tensor | None:
-    return _buffers.get(leaf)
-
-
-def env_behind(fake: TensorDict) -> Any:
-    """The wrapped env of a fake batch, for a learner that needs a fact about it. None for any other batch."""
-    return getattr(_collectors.get(fake["steps", "valid"]), "env", None)
-
-
-def have_checked(fake: TensorDict, groups: Iterable[Key]) -> None:
-    """Tell the collector of groups that a learner reads, so that it treats their NaN as it does the policy's."""
-    if (collector := _collectors.get(fake["steps", "valid"])) is not None:
-        collector.guard.also_check(groups)
+def source_of(fake: TensorDict) -> Source:
+    return vars(fake).get("_source", Source())
 
 
 def check_batch(batch: Any) -> None:

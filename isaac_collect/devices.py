@@ -145,7 +145,7 @@ def joined_ranks() -> int:
 
 
 LESS_MEMORY = (
-    "The batch grows with num_envs and num_steps_per_env, so lower one of them. A higher ppo.num_mini_batches or "
+    "The batch grows with num_envs and num_steps_per_env, so lower one of them. A higher num_mini_batches or "
     "precision=bf16 shrinks the update, final_obs=early keeps no final observations, resets.storage=host keeps a "
     "dataset off the GPU, and images take a quarter of the room as uint8."
 )
@@ -264,10 +264,11 @@ class Timer:
     """Sums time by name: the clock's on a CPU, the stream's on a GPU. The names also label profiler ranges."""
 
     def __init__(self, device: torch.device) -> None:
-        self.enabled = False  # Nobody drains the timer of a collector that is used on its own.
+        self.enabled = False  # Nobody reads the timer of a collector that is used on its own.
         self._device, self._on_gpu = device, device.type == "cuda"
         self._marks: deque[tuple[str | None, Any]] = deque()  # what began, and when
         self._range: Any = None
+        self._seconds = defaultdict[str, float](float)
 
     def switch(self, name: str | None) -> None:
         """End the running section, and begin `name`."""
@@ -278,18 +279,21 @@ class Timer:
         if self.enabled:
             self._marks.append((name, mark(self._device) if self._on_gpu else time.perf_counter()))
 
-    def drain(self) -> dict[str, float]:
-        """Seconds since the last call. Work that the device has not finished counts towards the next one."""
-        seconds: defaultdict[str, float] = defaultdict(float)
+    def seconds(self) -> dict[str, float]:
+        """Since `clear`. Work that the device has not finished yet counts later."""
         while len(self._marks) > 1:
-            (name, start), (_, end) = self._marks[0], self._marks[1]
+            name, start = self._marks[0]
+            _, end = self._marks[1]
             elapsed = seconds_between(start, end) if self._on_gpu else end - start
             if elapsed is None:
                 break
             self._marks.popleft()
             if name:
-                seconds[name] += elapsed
-        return dict(seconds)
+                self._seconds[name] += elapsed
+        return dict(self._seconds)
+
+    def clear(self) -> None:
+        self._seconds.clear()
 
 
 def mark(device: torch.device) -> torch.cuda.Event:

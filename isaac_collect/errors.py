@@ -31,7 +31,7 @@ class DivergenceError(NonFiniteError):
     """The policy is at fault, and not the simulator."""
 
 
-DIVERGED = "Training may have diverged. Lower ppo.learning_rate, or scale the reward and the observations."
+DIVERGED = "Training may have diverged. Lower the learning rate, or scale the reward and the observations."
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> UsageError:

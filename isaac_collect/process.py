@@ -50,20 +50,21 @@ def showing_messages() -> Iterator[None]:
 
 
 @contextmanager
-def stop_signals() -> Iterator[threading.Event]:
-    """Each of them ends the run after this iteration. A second Ctrl-C ends it at once."""
+def stop_signals(pass_on: bool = False) -> Iterator[threading.Event]:
+    """Each of them sets the event, so that a run can end after its iteration. A second Ctrl-C ends it at once.
+
+    With `pass_on`, only those are held back that would have killed the process, and they kill it afterwards.
+    """
     stop = threading.Event()
+    received: list[int] = []
 
     def handle(number: int, frame: object) -> None:
         if stop.is_set() and number == signal.SIGINT and sys.stdin.isatty():
             raise KeyboardInterrupt
+        received.append(number)
         stop.set()
 
-    previous = {}
-    for name in _STOPPING if threading.current_thread() is threading.main_thread() else ():
-        number = getattr(signal, name, None)  # Windows has only the first two.
-        if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
-            previous[number] = signal.signal(number, handle)
+    previous = {number: signal.signal(number, handle) for number in _signals_to_handle(only_fatal=pass_on)}
     finished = threading.Event()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_stop_with_parent, args=(os.getppid(), stop, finished), daemon=True).start()
@@ -73,6 +74,20 @@ def stop_signals() -> Iterator[threading.Event]:
         finished.set()
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if pass_on and received:
+        flush_output()
+        signal.raise_signal(received[0])
+
+
+def _signals_to_handle(only_fatal: bool) -> list[int]:
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    numbers = {name: getattr(signal, name) for name in _STOPPING if hasattr(signal, name)}  # Windows has only two.
+    if only_fatal:
+        return [number for number in numbers.values() if signal.getsignal(number) == signal.SIG_DFL]
+    if "SIGHUP" in numbers and signal.getsignal(numbers["SIGHUP"]) == signal.SIG_IGN:  # as under nohup
+        del numbers["SIGHUP"]
+    return list(numbers.values())
 
 
 def _stop_with_parent(parent: int, stop: threading.Event, finished: threading.Event) -> None:

@@ -1,48 +1,179 @@
-"""The bases of the dataclasses that hold an algorithm's settings."""
+"""A setting is a dataclass field that also says what it is.
 
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any, Self
+That one line drives parsing, sweeps, absolute paths, checks, trust, `--help` and the config reference.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from enum import Enum, auto
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, get_args
 
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
-from isaac_collect.learn.update import OPTIMIZERS
+
+Check = Callable[[str, Any], None]  # It gets the setting's name and its value, and raises a UsageError.
+
+
+class _Required:
+    def __repr__(self) -> str:
+        return "<required>"
+
+
+REQUIRED = _Required()  # in place of a default
+
+
+class Kind(Enum):
+    """How the command line's text is read."""
+
+    VALUE = auto()  # in Hydra's grammar
+    TEXT = auto()  # as typed
+    PATH = auto()  # as typed, and then made absolute
+    PATHS = auto()  # one path, or [a,b]
+    LIST = auto()  # a,b means [a,b]
+
+
+class Scope(Enum):
+    """What a setting belongs to. That decides whether `init_from=` brings it along."""
+
+    TASK = auto()
+    OBJECTIVE = auto()
+    ROLLOUT = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    @classmethod
-    def from_settings(cls, settings: Any) -> Self:
-        what = f"{cls.__name__.removesuffix('Config')} setting"
-        if not isinstance(settings, Mapping):
-            raise UsageError(f"{settings!r} is not a group of {what}s. Give each one by its name.")
-        for name in settings:
-            check_choice(what, name, (f.name for f in fields(cls)))
-        for f in fields(cls):
-            if f.default is MISSING and f.default_factory is MISSING and settings.get(f.name) is None:
-                raise UsageError(f"The {what} {f.name} has no default. Give it a value.")
-        return cls(**settings)
+class Setting:
+    meaning: str = ""
+    kind: Kind = Kind.VALUE
+    check: Check | None = None
+    section: type | None = None  # the dataclass of the settings that this one holds
+    scope: Scope | None = None
+    is_path: Callable[[Any], bool] = bool  # for a setting whose value may also be a keyword
+    code: bool = False  # it names module:attribute, which a run from a stranger may not choose freely
+    fixed: bool = False  # a resume cannot change it
+    training_only: bool = False  # play, evaluate and collect use the default, and not the run's own value
+    prefix: bool = False  # it can be given to the prefix
+    swept: bool | None = None  # whether a,b means two runs. By default it does, but for a list.
+    merged: bool = True  # a mapping adds to that of a weaker layer, and does not replace it
+    default: Any = REQUIRED
+
+    @property
+    def can_be_swept(self) -> bool:
+        return self.kind is not Kind.LIST if self.swept is None else self.swept
+
+    def in_stored_form(self, value: Any) -> Any:
+        """Lists as lists, and paths that hold from any folder."""
+        if self.kind is Kind.LIST and not isinstance(value, list):
+            return [value] if value else copy.copy(self.default)
+        if self.kind not in (Kind.PATH, Kind.PATHS) or not value or not self.is_path(value):
+            return value
+        return list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
+
+
+def _absolute(path: Any) -> str:
+    return str(Path(str(path)).expanduser().absolute())
+
+
+def setting(default: Any = REQUIRED, meaning: str = "", **about: Any) -> Any:
+    """A field of a `Config` dataclass, with the sentence that `--help` shows for it.
+
+    default: the value, or a function that makes it.
+    check: `check(name, value)` raises an error for a value that is not valid.
+    """
+    metadata = {Setting: Setting(meaning=meaning, **about)}
+    if default is REQUIRED:
+        return field(metadata=metadata)
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def count(least: int = 1) -> Check:
+    return partial(check_count, least=least)
+
+
+def number(low: float = 0.0, high: float = math.inf, *, above: bool = False) -> Check:
+    return partial(check_number, low=low, high=high, above=above)
+
+
+def one_of(choices: Iterable[object]) -> Check:
+    return partial(check_choice, choices=list(choices))
+
+
+POSITIVE = number(above=True)
+FRACTION = number(0.0, 1.0)
+
+
+def settings_in(config_class: Any, prefix: str = "") -> dict[str, Setting]:
+    """By dotted key, with those of its sections. A plain field is a setting that says nothing about itself."""
+    found = {}
+    for own in fields(config_class):
+        about = replace(own.metadata.get(Setting, Setting()), default=_default_of(own))
+        found[prefix + own.name] = about
+        if about.section:
+            found |= settings_in(about.section, f"{prefix}{own.name}.")
+    return found
+
+
+def _default_of(own: Field) -> Any:
+    """As YAML can hold it."""
+    value = own.default if own.default_factory is MISSING else own.default_factory()
+    if value is MISSING:
+        return REQUIRED
+    return list(value) if isinstance(value, tuple) else value
+
+
+def defaults_of(config_class: Any) -> dict[str, Any]:
+    defaults = {own.name: _default_of(own) for own in fields(config_class)}
+    return {name: value for name, value in defaults.items() if value is not REQUIRED}
+
+
+def plain_names(config_class: Any) -> list[str]:
+    """Those of the settings that are neither code nor a section."""
+    described = settings_in(config_class)
+    names = [own.name for own in fields(config_class)]
+    return [name for name in names if not described[name].code and not described[name].section]
+
+
+def build(config_class: Any, settings: Any) -> Any:
+    """The dataclass with these settings, once they have passed their checks."""
+    what = f"{config_class.__name__.removesuffix('Config')} setting".lstrip()
+    if not isinstance(settings, Mapping):
+        raise UsageError(f"{settings!r} is not a group of {what}s. Give each one by its name.")
+    for name in settings:
+        check_choice(what, name, (own.name for own in fields(config_class)))
+    for own in fields(config_class):
+        if _default_of(own) is REQUIRED and settings.get(own.name) is None:
+            raise UsageError(f"The {what} {own.name} has no default. Give it a value.")
+    config = config_class(**settings)
+    if not isinstance(config, Config):
+        _check_each(config)
+    return config
+
+
+def _check_each(config: Any) -> None:
+    for own in fields(config):
+        value = getattr(config, own.name)
+        about = own.metadata.get(Setting, Setting())
+        if value is None and type(None) in get_args(own.type):
+            continue
+        if own.type in (bool, bool | None):
+            check_flag(own.name, value)
+        if about.check:
+            about.check(own.name, value)
+        if about.section and not isinstance(value, about.section):
+            build(about.section, value)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerConfig(Settings):
-    num_learning_epochs: int = 5
-    num_mini_batches: int = 4
-    learning_rate: float = 1e-3
-    max_grad_norm: float | None = 1.0
-    joint_grad_norm: bool = False  # clip the gradient as a whole, and not the actor's and the critic's apart
-    optimizer: str = "adam"
-    use_mixed_precision: bool = False  # bf16 matmuls in the update
-    sequence_length: int | None = None  # steps through which a recurrent gradient flows. None is the whole rollout.
-
-    OPTIONS = frozenset({"sequence_length"})  # A user's subclass may have attributes or arguments of these names.
+class Config:
+    """Checks each setting as it is built. A subclass adds the checks that take several settings."""
 
     def __post_init__(self) -> None:
-        check_count("num_learning_epochs", self.num_learning_epochs)
-        check_count("num_mini_batches", self.num_mini_batches)
-        check_count("sequence_length", 1 if self.sequence_length is None else self.sequence_length)
-        check_number("learning_rate", self.learning_rate)
-        if self.max_grad_norm is not None:
-            check_number("max_grad_norm", self.max_grad_norm, above=True)
-        check_choice("optimizer", self.optimizer, OPTIMIZERS)
-        check_flag("joint_grad_norm", self.joint_grad_norm)
-        check_flag("use_mixed_precision", self.use_mixed_precision)
+        _check_each(self)
+
+    @classmethod
+    def from_settings(cls, settings: Any) -> Self:
+        return build(cls, settings)

@@ -135,8 +135,9 @@ def run_the_commands(page, simulator, folder, monkeypatch):
 
 
 LEARNING = ["update", "state_dict", "load_state_dict"]
+HOOKS = ["before_iteration", "after_iteration", "on_log", "on_divergence", "wants_save", "on_save", "on_end"]
 API = {
-    "Training": {"train": [], "load_policy": [], "export": [], "evaluate": []},
+    "Training": {"train": [], "Callback": HOOKS, "load_policy": [], "export": [], "evaluate": []},
     "Envs": {"wrap": [], "launch": [], "make": [], "graph_step": [], "Task": ["reset", "step", "observe"]},
     "Policies": {"ActorCritic": ["update_normalizer"], "unroll": []},
     "Collecting": {
@@ -148,6 +149,7 @@ API = {
     },
     "Learners": {
         "Learner": ["prepare", "loss", "unroll", "capture", *LEARNING],
+        **{"Needs": [], "setting": []},
         **{"PPO": [], "Distillation": [], "SAC": LEARNING, "RND": ["reward"], "AMP": ["reward"]},
     },
     "Errors": {"UsageError": [], "CaptureError": [], "NonFiniteError": []},

@@ -134,7 +134,7 @@ def assert_an_update_equals_rl_games(config, num_envs, folder, mode="eager", dev
     steps["action"] = agent.experience_buffer.tensor_dict["actions"].transpose(0, 1).contiguous()
     before = [ours.clone() for ours, _ in pairs_of(policy, agent)]
     steps["log_prob"] = policy.actor.distribution.log_prob(steps["action_params"], steps["action"]).detach()
-    for learner in filter(None, (ppo, ppo._critic)):  # rl_games does not shuffle.
+    for learner in (ppo, *ppo._driven_learners()):  # rl_games does not shuffle.
         ids = learner._minibatches.ids
         learner._minibatches.shuffle = lambda _, ids=ids: ids.copy_(torch.arange(ids.numel()).view_as(ids))
     stats = ppo.update(batch)

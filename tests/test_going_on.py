@@ -75,7 +75,7 @@ def test_on_another_task_that_tasks_config_rules():
     run("train", *BASE, "ppo.gamma=0.83", "ppo.rnd_cfg.weight=0.3", "run_dir=a")
     run("train", "init_from=a", "task=isaac_collect.envs.builtin:Cartpole", *SMALL, "run_dir=b")
     ppo = config_of("b")["ppo"]
-    assert ppo["gamma"] == TrainConfig().ppo["gamma"]
+    assert ppo["gamma"] == TrainConfig().learners["ppo"]["gamma"]
     assert not ppo.get("rnd_cfg")
 
 

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
-from isaac_collect.algorithms.ppo_config import PPOConfig
+from isaac_collect.algorithms.ppo import PPOConfig
 from isaac_collect.interop.rsl_rl_config import convert
 
 
@@ -62,9 +62,11 @@ def test_our_defaults_are_rsl_rls():
     from rsl_rl.algorithms import PPO
 
     theirs = inspect.signature(PPO).parameters
-    ours = vars(PPOConfig())
-    ours = {name: x for name, x in ours.items() if name not in PPOConfig.OPTIONS}
-    assert not ours.pop("joint_grad_norm")
+    ours = dict(vars(PPOConfig()))
+    for name in ("joint_grad_norm", "normalize_value", "bounds_loss_coef", "smooth_clip", "sequence_length"):
+        assert not ours.pop(name)
+    assert [ours.pop(name) for name in ("decay_iterations", "extra_loss", "critic_cfg")] == [None] * 3
+    assert [ours.pop(name) for name in ("normalize_advantage", "reward_scale", "soft_bound")] == [True, 1.0, 1.1]
     assert ours == {name: theirs[name].default for name in ours}
 
 

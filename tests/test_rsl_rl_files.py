@@ -95,9 +95,9 @@ def test_the_optimizer_goes_on_where_it_was(saved, theirs):
     policy, state = imported(saved), RunFolder("a").load()["learners"]["ppo"]["optimizer"]
     assert (state["learning_rate"], state["step"]) == (3.7e-5, 20)
     moments = {x.detach().numpy().tobytes(): own for x, own in theirs.optimizer.state.items()}
-    for ours, name in (("first_moment", "exp_avg"), ("second_moment", "exp_avg_sq")):
-        expected = [moments[x.detach().numpy().tobytes()][name].flatten() for x in policy.parameters()]
-        assert torch.equal(state[ours], torch.cat(expected))
+    for moment in ("exp_avg", "exp_avg_sq"):
+        for name, x in policy.named_parameters():
+            assert torch.equal(state[moment][name], moments[x.detach().numpy().tobytes()][moment])
 
 
 def test_without_a_saved_rate_the_schedule_starts_low_and_an_override_wins(saved):

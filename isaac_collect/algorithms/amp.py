@@ -11,16 +11,19 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.batch import env_behind, have_checked
+from isaac_collect.batch import source_of
 from isaac_collect.devices import mix_seed, seeded
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError, check_widths
 from isaac_collect.guards import is_sound
-from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.algorithm import Settings, config_class_of
+from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
 from isaac_collect.resets import motions
-from isaac_collect.settings import LearnerConfig
+from isaac_collect.settings import POSITIVE, Kind, count, number, one_of, plain_names, setting
 from isaac_collect.tensors import masked_mean, select
 
 _MOST_REWARD = -math.log(1e-4)
@@ -32,45 +35,51 @@ log = logging.getLogger("isaac_collect")
 class AMPConfig(LearnerConfig):
     """skrl's names, with the values of Isaac Lab's humanoid tasks, but for `task_reward_scale`."""
 
-    motions: Any = "env"  # or what ResetDataset reads, a folder, a glob, or a list of those: frames in time order
-    fields: Any = None  # as for ResetDataset
-    clips: str | None = None  # the field that tells the clips of one file apart
-    stride: int | None = None  # a file's frames for each step of the env. By default its frame rate decides, or 1.
-    step_dt: float | None = None  # the seconds of a step, by default the env's
-    transitions: bool | None = None  # judge pairs of observations. By default for files, and not for the env's rows.
-    obs_group: str = "amp_obs"
-
-    hidden_dims: Sequence[int] = (1024, 512)
-    activation: str = "relu"
-    normalize_obs: bool = True
-    task_reward_scale: float = 1.0
-    style_reward_scale: float = 2.0
-    num_learning_epochs: int = 6
-    num_mini_batches: int = 2
-    learning_rate: float = 5e-5
-    max_grad_norm: float | None = None
-    discriminator_batch_size: int = 4096  # the most rows of a minibatch that are used. 0 is all.
-    discriminator_logit_regularization_scale: float = 0.05
-    discriminator_gradient_penalty_scale: float = 5.0
-    discriminator_weight_decay_scale: float = 1e-4
-    num_reference_rows: int = 200_000  # drawn from the env
-    replay_buffer_capacity: int = 1_000_000
-    save_replay_buffer: bool = False
+    motions: Any = setting(
+        "env",
+        "A file, a folder, a glob, a list of those, or `env`. No pair of frames spans two files.",
+        kind=Kind.PATHS,
+        is_path=lambda motions: motions != "env",
+    )
+    fields: Any = setting(None, "The fields to use, as for start states. By default all.", merged=False)
+    clips: str | None = setting(None, "The field that tells several clips in one file apart.", kind=Kind.TEXT)
+    stride: int | None = setting(
+        None, "How many of the file's frames pass in one step of the env. It overrules the file's rate.", check=count()
+    )
+    step_dt: float | None = setting(
+        None, "The seconds of one step, for an env that has neither `step_dt` nor `dt`.", check=POSITIVE
+    )
+    transitions: bool | None = setting(
+        None, "By default a file's frames are paired. Set it to false if each row already holds several frames."
+    )
+    obs_group: str = setting("amp_obs", "The observation group that the discriminator reads.", kind=Kind.TEXT)
+    hidden_dims: Sequence[int] = setting((1024, 512), "The discriminator's layers.", check=check_widths)
+    activation: str = setting("relu", "One of rsl_rl's names.", check=one_of(ACTIVATIONS))
+    normalize_obs: bool = setting(True, "Normalises the discriminator's input.")
+    task_reward_scale: float = setting(1.0, "The weight of the task's own reward.", check=number())
+    style_reward_scale: float = setting(2.0, "The weight of the style reward.", check=number())
+    num_learning_epochs: int = setting(6, "The passes over each batch.", check=count())
+    num_mini_batches: int = setting(2, "The gradient steps in each pass.", check=count())
+    learning_rate: float = setting(5e-5, "The discriminator's.", check=number())
+    max_grad_norm: float | None = setting(None, "The gradient is clipped to this.", check=POSITIVE)
+    joint_grad_norm: bool = False
+    sequence_length: int | None = None
+    discriminator_batch_size: int = setting(
+        4096, "The most rows of a minibatch that are used. With 0, all are.", check=count(least=0)
+    )
+    discriminator_logit_regularization_scale: float = setting(0.05, "A penalty on the last layer.", check=number())
+    discriminator_gradient_penalty_scale: float = setting(
+        5.0, "Keeps the discriminator smooth around the reference rows.", check=number()
+    )
+    discriminator_weight_decay_scale: float = setting(1e-4, "A penalty on all weights.", check=number())
+    num_reference_rows: int = setting(200_000, "How many rows are drawn from the env.", check=count())
+    replay_buffer_capacity: int = setting(
+        1_000_000, "How many of the policy's past rows the discriminator also learns from.", check=count()
+    )
+    save_replay_buffer: bool = setting(False, "Checkpoints hold those. Otherwise a resume is not the same to the bit.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in (name for name in self.__dataclass_fields__ if name.endswith("_scale")):
-            check_number(name, getattr(self, name))
-        for name in ("num_reference_rows", "replay_buffer_capacity"):
-            check_count(name, getattr(self, name))
-        check_count("stride", 1 if self.stride is None else self.stride)
-        check_number("step_dt", 1 if self.step_dt is None else self.step_dt, above=True)
-        check_count("discriminator_batch_size", self.discriminator_batch_size, least=0)
-        check_widths("hidden_dims", self.hidden_dims)
-        check_choice("activation", self.activation, ACTIVATIONS)
-        for name in ("normalize_obs", "save_replay_buffer"):
-            check_flag(name, getattr(self, name))
-        check_flag("transitions", self.transitions or False)
         if self.is_from_env and (self.fields or self.clips or self.transitions or (self.stride or 1) > 1):
             raise UsageError("fields, clips, stride and transitions describe a file. Drop them, or add motions=<path>.")
         if (self.stride or 1) > 1 and self.transitions is False:
@@ -81,11 +90,13 @@ class AMPConfig(LearnerConfig):
         return isinstance(self.motions, str) and self.motions == "env"
 
 
-class AMP(Learner):
+class AMP(Learner, stock=True):
     """Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`."""
 
-    _config_class, _stream = AMPConfig, "amp"
-    _not_captured = (*Learner._not_captured, "config", "_logged")  # noqa: SLF001
+    Config = AMPConfig
+    switched_off = {"motions": None}  # In a run, any other setting switches it on.
+    _stream = "amp"
+    _not_captured = (*Learner._not_captured, "config")  # noqa: SLF001
 
     def __init__(
         self,
@@ -96,7 +107,7 @@ class AMP(Learner):
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        config, device = AMPConfig.from_settings(settings), policy.version.device
+        config, device = config_class_of(type(self)).from_settings(settings), policy.version.device
         self._terms = {key: field for key, field in policy.spec.obs.items() if key[0] == config.obs_group}
         if not self._terms:
             raise UsageError(
@@ -104,7 +115,8 @@ class AMP(Learner):
                 f"another in obs_group, or record it from the env's extras with extras=[{config.obs_group}]."
             )
         self._in_pairs = not config.is_from_env and config.transitions is not False
-        self.reference = self._read_reference(config, env_behind(fake_batch)).to(device)
+        source = source_of(fake_batch)
+        self.reference = self._read_reference(config, source.env, policy.spec).to(device)
         width = self.reference.shape[1]
         with seeded(mix_seed("discriminator", seed)):
             discriminator = mlp(width, config.hidden_dims, 1, config.activation)
@@ -113,22 +125,20 @@ class AMP(Learner):
         if isinstance(normalizer, Normalizer):
             normalizer.update(self.reference[:, None], torch.ones_like(self.reference[:, :1], dtype=torch.bool), False)
         super().__init__(policy, fake_batch, execution, compile, seed, model=model, **settings)
-        have_checked(fake_batch, self._terms)
+        source.guard(self._terms)
         # The policy's past rows, in a ring. The last row takes the writes of those that do not count.
         self._replay = torch.zeros(config.replay_buffer_capacity + 1, width, device=device)
         self._stored = torch.zeros((), dtype=torch.int64, device=device)
-        self._logged = Statistics()
 
-    def _read_reference(self, config: AMPConfig, env: Any) -> Tensor:
+    def _read_reference(self, config: AMPConfig, env: Env | None, spec: EnvSpec) -> Tensor:
         if config.is_from_env:
             width = sum(math.prod(field.shape) for field in self._terms.values())
             return motions.from_env(env, config.num_reference_rows, width)
         clips = motions.read_clips(config.motions, config.fields, config.clips)
         if not self._in_pairs:
             return motions.frames_of(clips, self._terms)
-        return motions.transitions_of(
-            clips, self._terms, config.stride, config.step_dt or getattr(env, "step_dt", None)
-        )
+        step_dt = config.step_dt or (env or spec).step_dt
+        return motions.transitions_of(clips, self._terms, config.stride, step_dt)
 
     def _rows(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """What each step led to, [N, T, width], and where that is known. After an episode's end it is not."""
@@ -146,7 +156,7 @@ class AMP(Learner):
         (rows, is_known), config = self._rows(batch), self.config
         logits = self.model.discriminator(self.model.normalizer(rows)).squeeze(-1)
         style = select(is_known, F.softplus(logits).clamp(max=_MOST_REWARD), 0.0)  # -log(1 - sigmoid)
-        self._logged = {"style_reward": masked_mean(style, is_known)}
+        self._logged |= {"style_reward": masked_mean(style, is_known)}
         style = torch.where(is_known, style, style.sum(1, keepdim=True) / is_known.sum(1, keepdim=True).clamp(min=1))
         return config.style_reward_scale * style + (config.task_reward_scale - 1) * batch["steps", "reward"]
 
@@ -189,7 +199,7 @@ class AMP(Learner):
     def _draw(self, pool: Tensor, size: Tensor | int, count: int) -> Tensor:
         return pool[torch.randint(2**62, (count,), generator=self._generator, device=pool.device) % size]
 
-    def _after_graphs(self, batch: TensorDict) -> None:
+    def _after_update(self, batch: TensorDict) -> None:
         (rows, is_known), capacity = self._rows(batch), len(self._replay) - 1
         if isinstance(normalizer := self.model.normalizer, Normalizer):
             reference = self._draw(self.reference, len(self.reference), is_known.numel()).view_as(rows)
@@ -200,8 +210,11 @@ class AMP(Learner):
         self._replay.index_copy_(0, places, select(is_kept, rows.flatten(0, 1), 0.0))
         self._stored += count[-1]
 
-    def _statistics(self) -> Statistics:
-        return super()._statistics() | self._logged
+    @classmethod
+    def check_run(cls, settings: Settings, run: Settings) -> None:
+        config = AMPConfig.from_settings({name: x for name, x in settings.items() if name in plain_names(AMPConfig)})
+        if not config.is_from_env:
+            motions.read_clips(config.motions, config.fields, config.clips)
 
     def state_dict(self) -> dict[str, Any]:
         replay = {}

@@ -12,15 +12,16 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.batch import env_behind, have_checked
-from isaac_collect.errors import UsageError, check_choice, check_count
+from isaac_collect.batch import source_of
+from isaac_collect.errors import UsageError
 from isaac_collect.guards import is_sound
-from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.algorithm import Needs, config_class_of
+from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.update import Loss, Statistics
 from isaac_collect.policy.actor_critic import is_policy, must_be_finite
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.unroll import RecurrentReplayer, passes_over_envs
-from isaac_collect.settings import LearnerConfig
+from isaac_collect.settings import POSITIVE, count, one_of, setting
 from isaac_collect.tensors import Key, below, copy_into, dotted, flatten, select, snapshot
 
 _LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
@@ -31,16 +32,19 @@ _USUAL_LENGTH = 15
 class DistillationConfig(LearnerConfig):
     """rsl_rl's names and defaults, but for `gradient_length`."""
 
-    num_learning_epochs: int = 1
+    num_learning_epochs: int = setting(1, "The passes over each batch.", check=count())
     num_mini_batches: int = 1
-    max_grad_norm: float | None = None
-    gradient_length: int | None = None  # steps per gradient step. None is the rollout's largest divisor up to 15.
-    loss_type: str = "mse"
+    sequence_length: int | None = None
+    max_grad_norm: float | None = setting(None, "The gradient is clipped to this.", check=POSITIVE)
+    gradient_length: int | None = setting(
+        None,
+        "How many steps, in time order, make one gradient step. By default the rollout's largest divisor up to 15.",
+        check=count(),
+    )
+    loss_type: str = setting("mse", "Or `huber`. The mean loss is logged as `behavior_loss`.", check=one_of(_LOSSES))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("loss_type", self.loss_type, _LOSSES)
-        check_count("gradient_length", 1 if self.gradient_length is None else self.gradient_length)
         if self.num_mini_batches != 1 or self.sequence_length:
             raise UsageError("Distillation goes through all envs in time order. Set gradient_length, not minibatches.")
 
@@ -58,13 +62,15 @@ class DistillationConfig(LearnerConfig):
         return length
 
 
-class Distillation(Learner):
+class Distillation(Learner, stock=True):
     """Trains `policy.actor` on the deterministic actions of `teacher`, a policy such as `load_policy` returns.
 
     The teacher reads the groups in `policy.obs_groups["teacher"]`, or else those that it was trained on.
     """
 
-    _config_class, _stream = DistillationConfig, "distillation"
+    Config = DistillationConfig
+    needs = Needs(critic=False, rewards=False, teacher=True)
+    _stream = "distillation"
 
     def __init__(
         self,
@@ -80,7 +86,7 @@ class Distillation(Learner):
     ) -> None:
         self._sources = _teachers_groups(teacher, policy)
         (num_envs, num_steps), student, device = fake_batch["steps"].shape, policy.actor, policy.version.device
-        self._length = DistillationConfig.from_settings(hyperparameters).length_for(num_steps)
+        self._length = config_class_of(type(self)).from_settings(hyperparameters).length_for(num_steps)
         self._env_groups = passes_over_envs(student, (num_envs, self._length), device)
         self._labels = policy.spec.action.zeros(num_envs, num_steps, device=device)
         self._weights = torch.zeros(num_envs, num_steps, device=device)
@@ -88,16 +94,17 @@ class Distillation(Learner):
         self._teacher = RecurrentReplayer(teacher.actor.to(device).eval(), num_envs)
         of_the_teacher = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
         self._checked = list(dict.fromkeys([*must_be_finite([student]), *of_the_teacher]))
-        have_checked(fake_batch, self._checked)
+        source = source_of(fake_batch)
+        source.guard(self._checked)
         # Under the same clip, the student does what the teacher did by giving the same output.
         clip = getattr(teacher, "deployment", {}).get("clip_actions")
-        self._teachers_clip = None if clip == getattr(env_behind(fake_batch), "clip_actions", None) else clip
+        self._teachers_clip = None if clip == getattr(source.env, "clip_actions", None) else clip
         self._memory = snapshot(student.fresh_memory(num_envs))  # the student's, between gradient steps
         # A gradient step that spans two epochs is unrolled in pieces, since memory starts again with each epoch.
-        spans_epochs = student.recurrent and self._gradient.steps * self._length > num_steps
+        spans_epochs = student.recurrent and self._update.steps * self._length > num_steps
         piece = math.gcd(self._length, num_steps) if spans_epochs else self._length
         self._pieces = torch.arange(self._length, device=device).view(-1, piece)
-        if type(self) is Distillation and self.executor.captures:
+        if self.is_stock and self.executor.captures:
             self.capture()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
@@ -123,7 +130,7 @@ class Distillation(Learner):
         """The sum, over this gradient step's times, of the mean error over envs."""
         student, batch, losses = self.policy.actor, self._inputs.leaves, []
         memory = carried = {key: x[envs] for key, x in self._memory.items()}
-        for times in (self._gradient.index * self._length + self._pieces) % self._weights.shape[1]:
+        for times in (self._update.index * self._length + self._pieces) % self._weights.shape[1]:
             first = below(batch, "memory", "actor")
             memory = {key: torch.where(times[0] == 0, first[key][envs], x) for key, x in memory.items()}
             obs = {key: batch["steps", "obs", *key][envs].index_select(1, times) for key in student.inputs}

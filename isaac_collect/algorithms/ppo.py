@@ -1,6 +1,7 @@
-"""Proximal policy optimisation."""
+"""Proximal policy optimisation. Its options beyond rsl_rl's plain update are in `ppo_options.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,33 +9,138 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.algorithms.ppo_config import PPOConfig
-from isaac_collect.algorithms.ppo_options import ExtraLoss, SeparateCritic, ValueLearner, extra_terms
-from isaac_collect.algorithms.symmetry import MirroredBatch, Symmetry
+from isaac_collect.algorithms.rnd import RND, RNDConfig
+from isaac_collect.algorithms.symmetry import SymmetryConfig, check_mirror_function
 from isaac_collect.errors import UsageError, check_number
-from isaac_collect.graphs.executor import Executor, compiled
-from isaac_collect.guards import is_sound, without_spikes
-from isaac_collect.learn.gae import explained_variance, shifted_gae
+from isaac_collect.graphs.executor import compiled
+from isaac_collect.learn.algorithm import Settings, config_class_of
+from isaac_collect.learn.gae import explained_variance, gae
+from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.schedules import RlGamesSchedule, RslRlSchedule
 from isaac_collect.learn.update import Schedule, Statistics
+from isaac_collect.policy.actor_critic import with_auxiliary
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import at_least
+from isaac_collect.settings import FRACTION, POSITIVE, count, number, one_of, setting
+from isaac_collect.tensors import at_least, squared_error
+
+ExtraLoss = Callable[[Any, TensorDict], Tensor | Mapping[str, Tensor]]
+
+_FOLLOW_THE_KL = ("adaptive", "rl_games_legacy", "rl_games_standard")
+_LOWEST_RATE = 1e-5
+_NORMALIZED_VALUES = "critic.value_normalizer.mean"  # in the weights of a critic that has learned them
 
 
-class PPO(ValueLearner):
+@dataclass(frozen=True, kw_only=True)
+class CriticConfig(LearnerConfig):
+    """What a critic with an optimizer of its own can set for itself."""
+
+    clip_param: float = setting(0.2, "The clip of the probability ratio, and of the value.", check=POSITIVE)
+    use_clipped_value_loss: bool = setting(True, "Limits how far a value moves in one update.")
+    schedule: str = setting("fixed", "Or `linear`.", check=one_of(["fixed", "linear"]))
+    decay_iterations: int | None = setting(
+        None,
+        "The iterations over which `linear` falls to 1e-6, by default the run's. It overwrites a rate that you set.",
+        check=count(),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(CriticConfig):
+    """rsl_rl's names and defaults, and then options from rl_games, which are off."""
+
+    gamma: float = setting(0.99, "The discount.", check=FRACTION)
+    lam: float = setting(0.95, "GAE's lambda.", check=FRACTION)
+    value_loss_coef: float = setting(1.0, "The weight of the value loss.", check=number())
+    entropy_coef: float = setting(0.01, "The weight of the entropy bonus.", check=number())
+    schedule: str = setting(
+        "adaptive",
+        "Or `fixed` or `linear`. `rl_games_legacy` adapts after each minibatch, and `rl_games_standard` each epoch.",
+        check=one_of([*_FOLLOW_THE_KL, "fixed", "linear"]),
+    )
+    desired_kl: float | None = setting(0.01, "The KL that an adaptive schedule steers towards.")
+    normalize_advantage_per_mini_batch: bool = setting(False, "Normalises advantages within each minibatch.")
+    normalize_advantage: bool = setting(True, "With false, advantages keep the reward's scale.")
+    normalize_value: bool = setting(
+        False, "The critic learns in standard deviations of the returns. The batch stays in the reward's units."
+    )
+    bounds_loss_coef: float = setting(0.0, "The weight of a penalty on mean actions beyond a bound.", check=number())
+    soft_bound: float = setting(1.1, "That bound. With 0, the penalty is the squared mean action.", check=number())
+    smooth_clip: bool = setting(False, "Clips the ratio with a smooth curve, as rl_games' `use_smooth_clamp` does.")
+    reward_scale: float = setting(1.0, "Multiplies the reward for learning, and not in the metrics.", check=POSITIVE)
+    extra_loss: Any = setting(
+        None, "A loss of your own, as `module:function`.", code=True, training_only=True, prefix=True
+    )
+    symmetry_cfg: Mapping[str, Any] | None = setting(
+        None, "Learns from mirrored samples.", section=SymmetryConfig, training_only=True
+    )
+    rnd_cfg: Mapping[str, Any] | None = setting(None, "Adds a reward for new states.", section=RNDConfig)
+    critic_cfg: Mapping[str, Any] | None = setting(
+        None,
+        "Gives the critic an optimizer of its own. What you leave out is as for PPO, but the schedule is `fixed`.",
+        section=CriticConfig,
+    )
+
+    _not_captured = ("symmetry_cfg",)  # It may hold an env.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.normalize_advantage_per_mini_batch and not self.normalize_advantage:
+            raise UsageError("normalize_advantage_per_mini_batch needs normalize_advantage=true. Set both, or neither.")
+        if self.schedule in _FOLLOW_THE_KL:
+            if self.desired_kl is None:
+                raise UsageError(
+                    f"schedule={self.schedule!r} needs a target. Set desired_kl (0.01 is usual) or schedule='fixed'."
+                )
+            check_number("desired_kl", self.desired_kl, above=True)
+
+
+def probability_ratio(log_prob: Tensor, minibatch: Minibatch) -> Tensor:
+    """Of the action now, to that when it was taken. It is 1 on steps that do not count."""
+    old_log_prob = minibatch.old_log_prob
+    return (torch.where(minibatch.valid, log_prob, old_log_prob) - old_log_prob).exp()
+
+
+def surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """max(-advantage * ratio, -advantage * clamp(ratio, 1 - clip, 1 + clip)), for each sample."""
+    cost = -advantage
+    clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # Where it differs from the ratio, it has no gradient.
+    return at_least(cost * ratio, cost * clipped)
+
+
+def value_loss(output: Tensor, minibatch: Minibatch, critic: Network, config: CriticConfig) -> Tensor:
+    """The squared error for each sample. A value gains nothing from moving further than the clip."""
+    value = critic.in_learned_units(output.squeeze(-1))
+    target = critic.in_learned_units(minibatch.value_target)
+    error = squared_error(value, target)
+    if not config.use_clipped_value_loss:
+        return error
+    old_value = critic.in_learned_units(minibatch.old_value)
+    clipped = value.detach().clamp(old_value - config.clip_param, old_value + config.clip_param)
+    return at_least(error, squared_error(clipped, target))
+
+
+class AdaptiveSchedule(Schedule):
+    """rsl_rl's: before each step, the rate falls if the KL is twice its target, and rises if it is half of it."""
+
+    def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+        has_moved = value * index > 0  # Before the first step, the statistic is only rounding.
+        self._steer(rate, _LOWEST_RATE, value > 2 * self.target, has_moved & (value < self.target / 2))
+
+
+class PPO(Learner, stock=True):
     """Learns from batches like `fake_batch`. The hyperparameters have rsl_rl's names and defaults.
 
     extra_loss: `(policy, minibatch) -> scalar`, or a dict of named terms, added to each minibatch's loss in the graph.
     symmetry_cfg: rsl_rl's settings for learning from mirrored samples.
     critic_cfg: gives the critic an optimizer of its own, with these settings.
+
     For more than that, derive from this class and override `prepare` or `loss`.
     """
 
-    standardised = ("advantage",)
-    _config_class, _stream = PPOConfig, "ppo"
-    _not_captured = (*ValueLearner._not_captured, "_critic", "_of_critic")  # noqa: SLF001
+    Config = PPOConfig
+    standardised: tuple[str, ...] = ("advantage",)
+    _stream = "ppo"
 
     def __init__(
         self,
@@ -50,43 +156,36 @@ class PPO(ValueLearner):
         critic_cfg: Mapping[str, Any] | None = None,
         **hyperparameters: Any,
     ) -> None:
-        if hyperparameters.pop("rnd_cfg", None):
-            raise UsageError("RND is a learner of its own. Build ic.RND(policy, fake_batch, **rnd_cfg) beside PPO.")
-        config = PPOConfig.from_settings(hyperparameters)
+        from isaac_collect.algorithms import ppo_options  # It builds on this file.
+
+        settings: Settings = dict(hyperparameters)
+        settings.update(extra_loss=extra_loss, symmetry_cfg=symmetry_cfg, critic_cfg=critic_cfg)
+        self.config = config = config_class_of(type(self)).from_settings(settings)
         _check_fits(policy, config)
-        if config.normalize_value:
-            policy.critic.normalize_value()
-        if policy.critic.value_normalizer is not None:  # A critic that has learned in that scale must go on in it.
-            self._measured = ("old_value", "value_target")
-        if auxiliary := getattr(policy, "auxiliary_critic", None):
-            auxiliary.value_normalizer = policy.critic.value_normalizer
         if not config.normalize_advantage:
-            self.standardised = tuple(name for name in self.standardised if name != "advantage")  # type: ignore[assignment]
-        options: Any = {"execution": execution, "compile": compile, "seed": seed, "rnn_kernel": rnn_kernel}
-        self._extra_loss, self._of_critic = extra_loss, Statistics()
-        self._critic = None if critic_cfg is None else SeparateCritic(policy, fake_batch, config, critic_cfg, **options)
-        super().__init__(policy, fake_batch, **options, **hyperparameters)
-        if self._critic:
-            self._critic.shuffle_with(self._generator)
-        self._symmetry = None
-        if symmetry_cfg is not None:
-            self._symmetry = Symmetry(symmetry_cfg, policy, self._networks(), fake_batch, self._minibatches)
+            self.standardised = tuple(name for name in self.standardised if name != "advantage")
+        self._standardises_each_minibatch = config.normalize_advantage_per_mini_batch
+        self._critic_roles = [role for role in with_auxiliary(policy) if role != "actor"]
+        if critic_cfg is not None:
+            self._critic_roles.remove("critic")
+            self._left_out = ("critic",) if self._loss_is_ours() else ()  # The user's loss may read it.
+        super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **settings)
+
         self._entropy_coef = torch.full((), float(config.entropy_coef), device=self.executor.device)
+        self._surrogate_loss = ppo_options.smooth_surrogate_loss if config.smooth_clip else surrogate_loss
+        self._extra_terms = ppo_options.extra_terms
+        self._set_extensions(ppo_options.extensions_for(self, fake_batch, rnn_kernel))
         self._compiled_objective = compiled(self._objective, compile)
         if self._loss_is_ours() and not any(n.recurrent or n.has_user_code for n in self._networks().values()):
             self._compute_loss = compiled(self.loss, compile)  # With no scan in between, it is all one program.
-        if type(self) is PPO and self.executor.captures:  # A subclass has yet to finish its own constructor.
+        if self.is_stock and self.executor.captures:  # A subclass has yet to finish its own constructor.
             self.capture()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        steps, config = batch["steps"], self.config
-        if self._symmetry:
-            self._symmetry.follow(steps["is_init"])
-        advantage, value_target = shifted_gae(batch, config.gamma, config.lam, reward_scale=config.reward_scale)
+        config = self.config
+        steps = batch["steps"]
+        advantage, value_target = gae(steps, config.gamma, config.lam, config.reward_scale)
         valid = steps["valid"] & advantage.isfinite()  # A postproc can bring NaN that the collector never saw.
-        if self._is_unguarded:
-            valid = valid & is_sound(steps["value"])
-            value_target = self._bounded(value_target)
         return {
             "valid": valid,
             "advantage": advantage,
@@ -97,153 +196,69 @@ class PPO(ValueLearner):
             **action_std_of(self.policy.actor.distribution, steps["action_params"], valid),
         }
 
-    @property
-    def _is_unguarded(self) -> bool:
-        """Whether a spike would reach a running scale or the moments. Otherwise the gradient's clip stops it."""
-        clips = [learner.config.max_grad_norm for learner in (self, self._critic) if learner]
-        return bool(self._measured) or None in clips
-
-    def _bounded(self, value_target: Tensor) -> Tensor:
-        """A spike still draws the critic its way, as far as the most extreme of the other envs' targets does."""
-        size = value_target.abs()
-        is_ordinary = is_sound(value_target).all(1, keepdim=True)
-        limit = torch.where(is_ordinary, size, 0.0).amax()
-        return torch.where(is_ordinary.any(), value_target.clamp(-limit, limit), without_spikes(value_target))
-
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
         unrolled = self.unroll(minibatch)
         outputs = {role: result.output for role, result in unrolled.items()}
-        copies = self._symmetry.copies_of(minibatch, self._unroller) if self._symmetry else None
-        loss, statistics = self._compiled_objective(minibatch, outputs, copies)
-        if self._extra_loss is None:
+        for extension in self._extensions:
+            outputs |= extension.outputs(minibatch)
+        loss, statistics = self._compiled_objective(minibatch, outputs)
+        if self.config.extra_loss is None:
             return loss, statistics
-        terms = extra_terms(self._extra_loss, self.policy, minibatch, unrolled)
+        terms = self._extra_terms(self.config.extra_loss, self.policy, minibatch, unrolled)
         return loss + terms["extra_loss"], statistics | terms
 
-    def _objective(
-        self, minibatch: Minibatch, outputs: dict[str, Tensor], copies: MirroredBatch | None
-    ) -> tuple[Tensor, Statistics]:
-        config, distribution, params = self.config, self.policy.actor.distribution, outputs["actor"]
-        terms, ratio = self._errors(minibatch, minibatch.action, outputs)
-        if copies is not None and copies.are_samples:  # A mirrored sample counts as much as its original.
-            mirrored, _ = self._errors(minibatch, copies.action, copies.outputs)
-            terms = {name: torch.cat([x[None], mirrored[name]]).mean(0) for name, x in terms.items()}
+    def _objective(self, minibatch: Minibatch, outputs: dict[str, Any]) -> tuple[Tensor, Statistics]:
+        """mean(surrogate_loss + value_loss_coef * value_loss - entropy_coef * entropy)"""
+        config = self.config
+        distribution = self.policy.actor.distribution
+        params = outputs["actor"]
+
+        ratio = probability_ratio(distribution.log_prob(params, minibatch.action), minibatch)
+        terms = {"surrogate_loss": self._surrogate_loss(ratio, minibatch.advantage, config.clip_param)}
+        terms |= self._value_terms(minibatch, outputs)
         terms["entropy"] = distribution.entropy(params)
+        for extension in self._extensions:
+            terms = extension.revise_terms(minibatch, outputs, terms)
+
         total = terms["surrogate_loss"]
         if "value_loss" in terms:
             total = total.add(terms["value_loss"], alpha=config.value_loss_coef)
-        if config.bounds_loss_coef:
-            mean = getattr(distribution, "unstretched", distribution.mode)(params)
-            excess = (mean.abs() - config.soft_bound).relu()
-            terms["bounds_loss"] = excess.square().flatten(ratio.dim()).sum(-1)
-            total = total + config.bounds_loss_coef * terms["bounds_loss"]
         loss = minibatch.mean(total.addcmul(self._entropy_coef, terms["entropy"], value=-1))
 
         with torch.no_grad():
             ratio_error = (ratio - 1).abs()
             worst = {"first_ratio_error": ratio_error.max()}
-            terms |= self._divergences(minibatch, params)
+            terms["kl"] = distribution.kl(minibatch.action_params, minibatch.action_std, params)
             terms["clip_fraction"] = ratio_error.gt_(config.clip_param)
             statistics = minibatch.means(**terms) | worst
-        if self._symmetry is None or copies is None:
-            return loss, statistics
-        mirror_loss, more = self._symmetry.loss(minibatch, params, copies)
-        return loss + mirror_loss, statistics | more
+        for extension in self._extensions:
+            loss, more = extension.add_loss(minibatch, outputs, loss)
+            statistics |= more
+        return loss, statistics
 
-    def _errors(self, minibatch: Minibatch, action: Tensor, outputs: dict[str, Tensor]) -> tuple[Statistics, Tensor]:
-        """For each sample: the clipped surrogate and the values' squared error, and the probability ratio."""
-        cost = -minibatch.advantage
-        clip = self.config.clip_param
-        log_prob = self.policy.actor.distribution.log_prob(outputs["actor"], action)
-        old_log_prob = minibatch.old_log_prob
-        ratio = (torch.where(minibatch.valid, log_prob, old_log_prob) - old_log_prob).exp()
-        if self.config.smooth_clip:
-            clipped = 1 + clip * ((ratio - 1) / clip).tanh()
-        else:
-            clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # Where it differs, it has no gradient.
-        terms = {"surrogate_loss": at_least(cost * ratio, cost * clipped)}
-        not_ours = ("actor", "critic") if self._critic else ("actor",)
-        if errors := [
-            self._value_error(minibatch, x.squeeze(-1)) for role, x in outputs.items() if role not in not_ours
-        ]:
-            terms["value_loss"] = sum(errors[1:], errors[0])
-        return terms, ratio
-
-    def _divergences(self, minibatch: Minibatch, params: Tensor) -> Statistics:
-        """From the policy that acted. rl_games' schedules follow that from the epoch before instead."""
-        distribution = self.policy.actor.distribution
-        divergences = {"kl": distribution.kl(minibatch.action_params, minibatch.action_std, params)}
-        if self._compares_epochs:
-            std = distribution.shared_std()
-            last_std = None if std is None else minibatch.last_std
-            divergences["epoch_kl"] = distribution.kl(minibatch.last_params, last_std, params)
-            minibatch.put("last_params", params)
-            if std is not None:
-                minibatch.put("last_std", std.expand_as(last_std))
-        return divergences
-
-    @property
-    def _compares_epochs(self) -> bool:
-        return self.config.schedule.startswith("rl_games")
-
-    def _schedule(self) -> Schedule | None:
-        config = self.config
-        if self._compares_epochs:
-            interval = config.num_mini_batches if config.schedule == "rl_games_standard" else 1
-            return RlGamesSchedule(
-                "epoch_kl", config.desired_kl, interval, torch.zeros((), device=self.executor.device)
-            )
-        return RslRlSchedule("kl", config.desired_kl) if config.schedule == "adaptive" else None
-
-    def _networks(self) -> dict[str, Network]:
-        is_needed = not (self._critic and self._loss_is_ours())  # The user's loss may read a separate critic.
-        return {role: network for role, network in super()._networks().items() if role != "critic" or is_needed}
-
-    def _trained(self) -> nn.Module:
-        return _without_critic(self.policy) if self._critic else self.policy
-
-    def _load(self, prepared: Mapping[str, Tensor]) -> None:
-        if self._critic:
-            self._critic.take_targets(prepared)
-        if self._compares_epochs:
-            batch = self._inputs.leaves
-            prepared = {**prepared, "last_params": (params := batch["steps", "action_params"])}
-            if (std := batch.get(("action_std",))) is not None:
-                prepared["last_std"] = std.unsqueeze(1).expand(*params.shape[:2], -1)
-        super()._load(prepared)
-
-    def _take_in(self, *moments: Tensor) -> None:
-        self.policy.critic.value_normalizer.update(*moments)
-
-    def _before_graphs(self, batch: TensorDict) -> None:
-        super()._before_graphs(batch)
-        if self._symmetry:
-            self._symmetry.load(batch)
-
-    def _after_graphs(self, batch: TensorDict) -> None:
-        if self._critic:
-            self._of_critic = self._critic.learn(batch)
-        super()._after_graphs(batch)
-
-    def _loss_is_ours(self) -> bool:
-        return self._extra_loss is None and (type(self).loss, type(self).prepare) == (PPO.loss, PPO.prepare)
-
-    def _standardises_each_minibatch(self) -> bool:
-        return self.config.normalize_advantage_per_mini_batch
+    def _value_terms(self, minibatch: Minibatch, outputs: dict[str, Any]) -> Statistics:
+        """The critic's loss, unless it learns apart, and that of an auxiliary one."""
+        losses = [value_loss(outputs[role], minibatch, self.policy.critic, self.config) for role in self._critic_roles]
+        return {"value_loss": sum(losses[1:], losses[0])} if losses else {}
 
     def _statistics(self) -> Statistics:
         statistics = super()._statistics()
         if "first_ratio_error" in statistics:  # Before the first step, acting and learning must agree.
-            statistics["first_ratio_error"] = self._gradient.history("first_ratio_error")[0].max()
-        return statistics | self._of_critic
+            statistics["first_ratio_error"] = self._update.history("first_ratio_error")[0].max()
+        return statistics
 
-    def capture(self) -> None:
-        super().capture()
-        if self._critic:
-            self._critic.capture()
+    def _schedule(self) -> Schedule | None:
+        from isaac_collect.algorithms.ppo_options import rl_games_schedule
 
-    def executors(self) -> list[Executor]:
-        return [self.executor, *(self._critic.executors() if self._critic else ())]
+        if self.config.schedule == "adaptive":
+            return AdaptiveSchedule("kl", self.config.desired_kl)
+        return rl_games_schedule(self.config, self.executor.device)
+
+    def _trained(self) -> nn.Module:
+        return self.policy if self.config.critic_cfg is None else _without_critic(self.policy)
+
+    def _loss_is_ours(self) -> bool:
+        return self.config.extra_loss is None and (type(self).loss, type(self).prepare) == (PPO.loss, PPO.prepare)
 
     @property
     def entropy_coef(self) -> float:
@@ -254,28 +269,46 @@ class PPO(ValueLearner):
         check_number("entropy_coef", value)
         self._entropy_coef.fill_(value)
 
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        super().take_over(state)
-        if self._critic and "critic" in state:
-            self._critic.load_moments(state["critic"]["optimizer"])
-
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict() | {"entropy_coef": self._entropy_coef.clone()}
-        if self._critic:
-            state["critic"] = {key: x for key, x in self._critic.state_dict().items() if key != "generator"}
-        return state | {"memory": self._symmetry.state_dict()} if self._symmetry else state
+        return super().state_dict() | {"entropy_coef": self._entropy_coef.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if ("critic" in state) != bool(self._critic):
+        if ("critic" in state) != (self.config.critic_cfg is not None):
             raise UsageError("critic_cfg cannot be added or dropped within a run. Start a new one, with init_from=.")
         super().load_state_dict(state)
         self._entropy_coef.copy_(state["entropy_coef"])
-        if self._critic:
-            self._critic.load_state_dict(state["critic"] | {"generator": state["generator"]})
-            # Its rate never adapts, so the configured one is right, also if the user has changed it.
-            self._critic.learning_rate = self._critic.config.learning_rate
-        if self._symmetry:
-            self._symmetry.load_state_dict(state.get("memory", {}))
+
+    def check_weights(self, weights: Mapping[str, Tensor], resuming: bool) -> None:
+        if _NORMALIZED_VALUES in weights and not self.config.normalize_value:
+            raise UsageError("This critic has learned normalised values. Keep ppo.normalize_value=true.")
+        if resuming and self.config.normalize_value and _NORMALIZED_VALUES not in weights:
+            raise UsageError(
+                "ppo.normalize_value cannot be switched on within a run. Start a new one, with init_from=."
+            )
+
+    @classmethod
+    def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
+        """A rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update."""
+        defaults = {"normalize_value": weights.normalizes_value} if weights.has_critic else {}
+        schedule = chosen.get("schedule")
+        if schedule == "linear" or (schedule == "fixed" and not weights.learning_rate):
+            return defaults
+        return defaults | {"learning_rate": weights.learning_rate or _LOWEST_RATE}
+
+    @classmethod
+    def learners_for_run(cls, settings: Settings, run: Settings) -> tuple[Settings, dict[str, tuple[type, Settings]]]:
+        settings = dict(settings)
+        if "linear" in (settings["schedule"], (settings["critic_cfg"] or {}).get("schedule")):
+            settings["decay_iterations"] = settings["decay_iterations"] or max(run["iterations"], 1)
+        rnd = settings.pop("rnd_cfg")
+        if rnd is None:
+            return settings, {}
+        shared = {name: settings[name] for name in ("num_learning_epochs", "num_mini_batches")}
+        return settings, {"rnd": (RND, shared | rnd)}
+
+    @classmethod
+    def check_run(cls, settings: Settings, run: Settings) -> None:
+        check_mirror_function(settings.get("symmetry_cfg"))
 
 
 def _without_critic(policy: nn.Module) -> nn.Module:
@@ -286,6 +319,8 @@ def _without_critic(policy: nn.Module) -> nn.Module:
 
 
 def _check_fits(policy: Any, config: PPOConfig) -> None:
+    if config.rnd_cfg:
+        raise UsageError("RND is a learner of its own. Build ic.RND(policy, fake_batch, **rnd_cfg) beside PPO.")
     if policy.critic is None:
         raise UsageError("PPO needs a critic. Build the policy without critic=False.")
     if config.bounds_loss_coef and not isinstance(policy.spec.action_space, Box):

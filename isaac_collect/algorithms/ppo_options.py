@@ -1,118 +1,267 @@
-"""PPO's options beyond rsl_rl's plain update."""
+"""PPO's options beyond rsl_rl's plain update. Each is an `Extension`, and PPO has only those that are switched on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.algorithms.ppo_config import CriticConfig, PPOConfig
+from isaac_collect.algorithms.ppo import PPO, CriticConfig, ExtraLoss, PPOConfig, probability_ratio, value_loss
+from isaac_collect.algorithms.symmetry import MirroredBatch, Symmetry
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.learner import Learner
-from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.schedules import linear_rate
-from isaac_collect.learn.update import Statistics, is_scalar
-from isaac_collect.policy.network import Network
+from isaac_collect.guards import is_sound, without_spikes
+from isaac_collect.learn.learner import Entries, Extension, Learner
+from isaac_collect.learn.minibatches import Minibatch, Minibatches
+from isaac_collect.learn.update import Schedule, Statistics, is_scalar
+from isaac_collect.policy.actor_critic import Policy
+from isaac_collect.policy.layers import ValueNormalizer
 from isaac_collect.policy.unroll import Unrolled
-from isaac_collect.tensors import at_least, copy_into, flatten, nest, squared_error
+from isaac_collect.settings import plain_names
+from isaac_collect.tensors import at_least, copy_into, flatten, nest
 
-_FROM_PPO = [name for name in CriticConfig.__dataclass_fields__ if name != "schedule"]
-ExtraLoss = Callable[[Any, TensorDict], Tensor | Mapping[str, Tensor]]
+_LOWEST_RATE = 1e-6  # rl_games'
 
 
-class ValueLearner(Learner):
-    """What PPO and its separate critic have in common."""
+def extensions_for(ppo: PPO, fake_batch: TensorDict, rnn_kernel: str) -> list[Extension]:
+    config = ppo.config
+    policy = ppo.policy
+    if config.normalize_value:
+        policy.critic.normalize_value()
+    normalizer = policy.critic.value_normalizer  # A critic that has learned in that scale must go on in it.
+    if getattr(policy, "auxiliary_critic", None):
+        policy.auxiliary_critic.value_normalizer = normalizer
+    critic = None if config.critic_cfg is None else SeparateCritic(ppo, fake_batch, rnn_kernel)
+    clips = [learner.config.max_grad_norm for learner in (ppo, critic) if learner]
 
-    _config_class: type[CriticConfig] = CriticConfig
-    _not_captured = (*Learner._not_captured, "_updates")  # noqa: SLF001
+    extensions: list[Extension] = []
+    if normalizer is not None or None in clips:  # Otherwise the gradient's clip stops a spike.
+        extensions.append(SpikeGuard())
+    if normalizer is not None:
+        extensions.append(NormalizedValues(normalizer))
+    if config.schedule == "linear":
+        extensions.append(LinearDecay(ppo))
+    if config.schedule.startswith("rl_games"):
+        extensions.append(EpochKL(policy))
+    if config.bounds_loss_coef:
+        extensions.append(BoundsLoss(policy, config))
+    if config.symmetry_cfg is not None:
+        losses = partial(_losses_of_mirrored, ppo)
+        extensions.append(
+            Symmetry(config.symmetry_cfg, policy, ppo._networks(), fake_batch, ppo._minibatches, ppo._unroller, losses)
+        )
+    if critic:
+        extensions.append(CriticApart(critic))
+    return extensions
 
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self._updates = 0  # under the linear schedule
-        if self.config.schedule == "linear" and self.config.decay_iterations is None:
+
+def _losses_of_mirrored(ppo: PPO, minibatch: Minibatch, mirrored: MirroredBatch) -> Statistics:
+    log_prob = ppo.policy.actor.distribution.log_prob(mirrored.outputs["actor"], mirrored.action)
+    surrogate = ppo._surrogate_loss(probability_ratio(log_prob, minibatch), minibatch.advantage, ppo.config.clip_param)
+    return {"surrogate_loss": surrogate} | ppo._value_terms(minibatch, mirrored.outputs)
+
+
+def smooth_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    cost = -advantage
+    clipped = 1 + clip * ((ratio - 1) / clip).tanh()
+    return at_least(cost * ratio, cost * clipped)
+
+
+class SpikeGuard(Extension):
+    """Keeps one huge value from a running scale, and from the moments of an optimizer without a clip."""
+
+    def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
+        entries["valid"] = entries["valid"] & is_sound(batch["steps", "value"])
+        if "value_target" in entries:
+            entries["value_target"] = self._bounded(entries["value_target"])
+        return entries
+
+    def _bounded(self, value_target: Tensor) -> Tensor:
+        """A spike still draws the critic its way, as far as the most extreme of the other envs' targets does."""
+        is_ordinary = is_sound(value_target).all(1, keepdim=True)
+        limit = torch.where(is_ordinary, value_target.abs(), 0.0).amax()
+        return torch.where(is_ordinary.any(), value_target.clamp(-limit, limit), without_spikes(value_target))
+
+
+class RestatedValues(Extension):
+    """Puts the old values and the targets into the running scale of the critic's values."""
+
+    def __init__(self, normalizer: ValueNormalizer) -> None:
+        self._normalizer = normalizer
+
+    def rescale(self, minibatches: Minibatches) -> None:
+        columns = [minibatches.column("old_value"), minibatches.column("value_target")]
+        for column, restated in zip(columns, self._normalizer.restated(*columns)):
+            column.copy_(restated)
+
+
+class NormalizedValues(RestatedValues):
+    """It also moves that scale."""
+
+    measured = ("old_value", "value_target")
+
+    def take_in(self, moments: Tensor) -> None:
+        self._normalizer.update(*moments)
+
+
+class LinearDecay(Extension):
+    _not_captured = ("_updates",)
+
+    def __init__(self, learner: Learner) -> None:
+        if learner.config.decay_iterations is None:
             raise UsageError("schedule='linear' needs a length. Set decay_iterations to the number of updates.")
+        self._learner = learner
+        self._updates = 0
 
-    def _scale_entries(self) -> None:
-        if (normalizer := self.policy.critic.value_normalizer) is not None:
-            columns = [self._minibatches.column(name) for name in ("old_value", "value_target")]
-            for column, restated in zip(columns, normalizer.restated(*columns)):
-                column.copy_(restated)
-        super()._scale_entries()
-
-    def _value_error(self, minibatch: Minibatch, value: Tensor) -> Tensor:
-        """Squared. With normalised values, it and its clip are in standard deviations."""
-        normalizer, clip = self.policy.critic.value_normalizer, self.config.clip_param
-        value_target, old_value = minibatch.value_target, minibatch.old_value
-        if normalizer is not None:
-            value, value_target, old_value = (x / normalizer.std for x in (value, value_target, old_value))
-        error = squared_error(value, value_target)
-        if not self.config.use_clipped_value_loss:
-            return error
-        clipped = value.detach().clamp(old_value - clip, old_value + clip)  # Where it differs, it has no gradient.
-        return at_least(error, squared_error(clipped, value_target))
-
-    def _before_graphs(self, batch: TensorDict) -> None:
-        if (config := self.config).schedule == "linear":
-            self.learning_rate = linear_rate(config.learning_rate, self._updates / config.decay_iterations)
-            self._updates += 1
+    def before_update(self, batch: TensorDict) -> None:
+        config = self._learner.config
+        remaining = max(0.0, 1 - self._updates / config.decay_iterations)
+        self._learner.learning_rate = _LOWEST_RATE + (config.learning_rate - _LOWEST_RATE) * remaining
+        self._updates += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"updates": self._updates}
+        return {"updates": self._updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
         self._updates = state.get("updates", 0)
 
 
-class SeparateCritic(ValueLearner):
-    """PPO drives it. What `settings` leave out is as in PPO's, but for the schedule."""
+@dataclass(frozen=True)
+class RlGamesSchedule(Schedule):
+    """Adapts after every `interval` steps, to their mean."""
 
-    def __init__(
-        self, policy: Any, fake_batch: TensorDict, ppo: PPOConfig, settings: Mapping[str, Any], **options: Any
-    ) -> None:
+    interval: int
+    total: Tensor
+
+    def after_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+        is_due = (index + 1) % self.interval == 0
+        total = self.total + value
+        mean = total / self.interval
+        self._steer(rate, _LOWEST_RATE, is_due & (mean > 2 * self.target), is_due & (mean < self.target / 2))
+        self.total.copy_(total.masked_fill(is_due, 0.0))
+
+
+def rl_games_schedule(config: PPOConfig, device: torch.device) -> Schedule | None:
+    interval = {"rl_games_legacy": 1, "rl_games_standard": config.num_mini_batches}.get(config.schedule)
+    if interval is None or config.desired_kl is None:
+        return None
+    return RlGamesSchedule("epoch_kl", config.desired_kl, interval, torch.zeros((), device=device))
+
+
+class EpochKL(Extension):
+    """What rl_games' schedules follow: the KL from the policy of the epoch before, and not from the one that acted."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
+        params = batch["steps", "action_params"]
+        entries["last_params"] = params
+        if "action_std" in batch:
+            entries["last_std"] = batch["action_std"].unsqueeze(1).expand(*params.shape[:2], -1)
+        return entries
+
+    def revise_terms(self, minibatch: Minibatch, outputs: dict[str, Any], terms: Statistics) -> Statistics:
+        distribution = self._policy.actor.distribution
+        with torch.no_grad():
+            std = distribution.shared_std()
+            last_std = None if std is None else minibatch.last_std
+            kl = distribution.kl(minibatch.last_params, last_std, outputs["actor"])
+            minibatch.put("last_params", outputs["actor"])
+            if std is not None:
+                minibatch.put("last_std", std.expand_as(last_std))
+        return terms | {"epoch_kl": kl}
+
+
+class BoundsLoss(Extension):
+    def __init__(self, policy: Policy, config: PPOConfig) -> None:
+        self._policy = policy
+        self._config = config
+
+    def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
+        distribution = self._policy.actor.distribution
+        mean = getattr(distribution, "unstretched", distribution.mode)(outputs["actor"])
+        excess = (mean.abs() - self._config.soft_bound).relu()
+        penalty = minibatch.mean(excess.square().flatten(minibatch.weight.dim()).sum(-1))
+        return loss.add(penalty, alpha=self._config.bounds_loss_coef), {"bounds_loss": penalty}
+
+
+class SeparateCritic(Learner, stock=True):
+    """Learns PPO's value targets with an optimizer of its own."""
+
+    Config = CriticConfig
+    _left_out = ("actor", "auxiliary_critic")
+    advances_policy = False
+
+    def __init__(self, ppo: PPO, fake_batch: TensorDict, rnn_kernel: str) -> None:
+        policy = ppo.policy
         if {*policy.actor.parameters()} & {*policy.critic.parameters()}:
             raise UsageError("A critic that shares layers with the actor cannot learn apart. Drop critic_cfg.")
-        CriticConfig.from_settings(settings)  # before they are mixed with PPO's, so that an error names them
-        self._targets = {name: torch.ones_like(fake_batch["steps", "value"]) for name in ("old_value", "value_target")}
-        self._targets["valid"] = torch.ones_like(fake_batch["steps", "valid"])
-        super().__init__(
-            policy, fake_batch, **options, **{name: getattr(ppo, name) for name in _FROM_PPO} | dict(settings)
-        )
-
-    def take_targets(self, prepared: Mapping[str, Tensor]) -> None:
-        if missing := self._targets.keys() - prepared.keys():
-            raise UsageError(f"With critic_cfg, prepare must return {', '.join(sorted(missing))}, as PPO's does.")
-        copy_into(self._targets, prepared)
+        like = fake_batch["steps"]
+        self.targets = {name: torch.ones_like(like["value"]) for name in ("old_value", "value_target")}
+        self.targets["valid"] = torch.ones_like(like["valid"])
+        of_ppo = {name: getattr(ppo.config, name) for name in plain_names(CriticConfig) if name != "schedule"}
+        settings = of_ppo | dict(ppo.config.critic_cfg)
+        super().__init__(policy, fake_batch, ppo.executor.mode, ppo.executor.compile, rnn_kernel=rnn_kernel, **settings)
+        self._generator = ppo._generator  # so that a checkpoint holds one stream for each rank
+        extensions: list[Extension] = [LinearDecay(self)] if self.config.schedule == "linear" else []
+        if policy.critic.value_normalizer is not None:
+            extensions.append(RestatedValues(policy.critic.value_normalizer))
+        self._set_extensions(extensions)
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        return self._targets
+        return self.targets
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
-        loss = minibatch.mean(self._value_error(minibatch, self.unroll(minibatch)["critic"].output.squeeze(-1)))
+        output = self.unroll(minibatch)["critic"].output
+        loss = minibatch.mean(value_loss(output, minibatch, self.policy.critic, self.config))
         return loss, {"value_loss": loss}
-
-    def shuffle_with(self, generator: torch.Generator) -> None:
-        """So that a checkpoint holds one stream for each rank."""
-        self._generator = generator
-
-    def learn(self, batch: TensorDict) -> Statistics:
-        """`update`, with the statistics left on the device for PPO's one read."""
-        self._learn(batch)
-        own = self._statistics() | {"learning_rate": self._gradient.optimizer.learning_rate[0].float()}
-        return {f"critic/{name}": x for name, x in own.items()}
-
-    def _networks(self) -> dict[str, Network]:
-        return {"critic": self.policy.critic}
 
     def _trained(self) -> nn.Module:
         return self.policy.critic
 
-    def _after_graphs(self, batch: TensorDict) -> None:
-        """PPO counts the update, and moves the normalisers."""
-
     def _loss_is_ours(self) -> bool:
         return True
+
+
+class CriticApart(Extension):
+    """Drives a `SeparateCritic`, whose statistics stay on the device for PPO's one read."""
+
+    _not_captured = ("_critic",)
+
+    def __init__(self, critic: SeparateCritic) -> None:
+        self._critic = critic
+
+    def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
+        missing = self._critic.targets.keys() - entries.keys()
+        if missing:
+            raise UsageError(f"With critic_cfg, prepare must return {', '.join(sorted(missing))}, as PPO's does.")
+        copy_into(self._critic.targets, entries)
+        return entries
+
+    def after_update(self, batch: TensorDict) -> None:
+        self._critic._learn(batch)
+
+    def statistics(self) -> Statistics:
+        own = self._critic._statistics() | {"learning_rate": self._critic._update.optimizer.learning_rate[0].float()}
+        return {f"critic/{name}": x for name, x in own.items()}
+
+    def learners(self) -> list[Learner]:
+        return [self._critic]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"critic": {key: x for key, x in self._critic.state_dict().items() if key != "generator"}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._critic.load_state_dict(state["critic"] | {"generator": state["generator"]})
+        # Its rate never adapts, so the configured one is right, also if the user has changed it.
+        self._critic.learning_rate = self._critic.config.learning_rate
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        if "critic" in state:
+            self._critic.load_moments(state["critic"]["optimizer"])
 
 
 def extra_terms(function: ExtraLoss, policy: Any, minibatch: Minibatch, unrolled: dict[str, Unrolled]) -> Statistics:

@@ -9,16 +9,17 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.batch import env_behind, have_checked
+from isaac_collect.batch import source_of
 from isaac_collect.devices import mix_seed, seeded
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
+from isaac_collect.errors import UsageError, check_choice, check_number, check_widths
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.guards import is_sound
-from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.algorithm import config_class_of
+from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
-from isaac_collect.settings import LearnerConfig
+from isaac_collect.settings import POSITIVE, count, number, one_of, setting
 from isaac_collect.tensors import finite, masked_mean, mean_and_variance, moments_of, select
 
 _SCHEDULES = {
@@ -29,39 +30,43 @@ _SCHEDULES = {
 _GAMMA, _SETTLED_COUNT = 0.99, 10**8  # rsl_rl's. Past that many samples the statistics stay as they are.
 
 
+def _check_widths(name: str, widths: Any) -> None:
+    is_list = isinstance(widths, list | tuple)
+    check_widths(name, [1 if width == -1 else width for width in widths] if is_list else widths)
+
+
+def _check_schedule(name: str, schedule: Mapping[str, Any]) -> None:
+    if not schedule:
+        return
+    check_choice(f"{name}.mode", schedule.get("mode"), _SCHEDULES)
+    for key in schedule:
+        check_choice(f"key of {name}", key, ("mode", *_SCHEDULES["linear"]))
+    for key in _SCHEDULES[schedule["mode"]]:
+        check_number(f"{name}.{key}", schedule.get(key))
+    if schedule["mode"] == "linear":
+        check_number(f"{name}.final_step", schedule["final_step"], schedule["initial_step"], above=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RNDConfig(LearnerConfig):
     """rsl_rl's names, and Isaac Lab's defaults."""
 
-    max_grad_norm: float | None = None
-    weight: float = 0.0
-    weight_schedule: Mapping[str, Any] | None = None
-    state_normalization: bool = False
-    reward_normalization: bool = False
-    num_outputs: int = 1
-    predictor_hidden_dims: Sequence[int] = (-1,)  # -1 is the width of the state
-    target_hidden_dims: Sequence[int] = (-1,)
-    activation: str = "elu"
-    step_dt: float | None = None  # multiplies the weight. By default the env's, or 1 if it has none.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("weight", self.weight)
-        check_count("num_outputs", self.num_outputs)
-        check_choice("activation", self.activation, ACTIVATIONS)
-        for name in ("state_normalization", "reward_normalization"):
-            check_flag(name, getattr(self, name))
-        for name in ("predictor_hidden_dims", "target_hidden_dims"):
-            widths = getattr(self, name)
-            check_widths(name, [1 if x == -1 else x for x in widths] if isinstance(widths, list | tuple) else widths)
-        schedule = self.weight_schedule or {"mode": "constant"}
-        check_choice("weight_schedule.mode", schedule.get("mode"), _SCHEDULES)
-        for name in schedule:
-            check_choice("key of weight_schedule", name, ("mode", *_SCHEDULES["linear"]))
-        for name in _SCHEDULES[schedule["mode"]]:
-            check_number(f"weight_schedule.{name}", schedule.get(name))
-        if schedule["mode"] == "linear":
-            check_number("weight_schedule.final_step", schedule["final_step"], schedule["initial_step"], above=True)
+    max_grad_norm: float | None = setting(None, "The gradient is clipped to this.", check=POSITIVE)
+    joint_grad_norm: bool = False
+    sequence_length: int | None = None
+    weight: float = setting(0.0, "The weight of the added reward. It is multiplied by `step_dt`.", check=number())
+    weight_schedule: Mapping[str, Any] | None = setting(
+        None,
+        "`{mode:step,final_step:…,final_value:…}`, or `mode:linear` with an `initial_step` too, in one env's steps.",
+        check=_check_schedule,
+    )
+    state_normalization: bool = setting(False, "Normalises the networks' input.")
+    reward_normalization: bool = setting(False, "Divides the reward by the deviation of its discounted sum.")
+    num_outputs: int = setting(1, "Of both networks.", check=count())
+    predictor_hidden_dims: Sequence[int] = setting((-1,), "-1 is the width of the state.", check=_check_widths)
+    target_hidden_dims: Sequence[int] = setting((-1,), "The same for the fixed network.", check=_check_widths)
+    activation: str = setting("elu", "One of rsl_rl's names.", check=one_of(ACTIVATIONS))
+    step_dt: float | None = setting(None, "By default the env's, or 1 if it has none.")
 
     def weight_at(self, step: Tensor) -> Tensor:
         """`step` counts the steps of one env, from 1."""
@@ -90,14 +95,15 @@ class _Networks(nn.Module):
         self.register_buffer("return_moments", torch.zeros(3, dtype=torch.float64))
 
 
-class RND(Learner):
+class RND(Learner, stock=True):
     """Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`.
 
     It reads the groups in `policy.obs_groups["rnd_state"]`, or else the group of that name, or else the actor's.
     """
 
-    _config_class, _stream = RNDConfig, "rnd"
-    _not_captured = (*Learner._not_captured, "last_reward", "_logged")  # noqa: SLF001
+    Config = RNDConfig
+    _stream = "rnd"
+    _not_captured = (*Learner._not_captured, "last_reward")  # noqa: SLF001
 
     def __init__(
         self,
@@ -108,7 +114,7 @@ class RND(Learner):
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        config, self._keys = RNDConfig.from_settings(settings), policy.keys_of("rnd_state")
+        config, self._keys = config_class_of(type(self)).from_settings(settings), policy.keys_of("rnd_state")
         if self._keys == policy.keys_of("actor"):
             self._keys = [key for key in self._keys if key not in policy.actor.image_keys]
         shapes = [torch.Size(policy.spec.obs[key].shape) for key in self._keys]
@@ -117,11 +123,12 @@ class RND(Learner):
         with seeded(mix_seed("rnd networks", seed)):
             networks = _Networks(sum(shape.numel() for shape in shapes), config)
         super().__init__(policy, fake_batch, execution, compile, seed, model=networks, **settings)
-        have_checked(fake_batch, self._keys)
-        self._step_dt = config.step_dt or getattr(getattr(env_behind(fake_batch), "unwrapped", None), "step_dt", 1.0)
+        source = source_of(fake_batch)
+        source.guard(self._keys)
+        self._step_dt = config.step_dt or (source.env or policy).spec.step_dt or 1.0
         self._discounted_return = torch.zeros(len(fake_batch), device=self.executor.device)
-        self.last_reward, self._logged = torch.zeros_like(fake_batch["steps", "reward"]), Statistics()
-        if type(self) is RND:
+        self.last_reward = torch.zeros_like(fake_batch["steps", "reward"])
+        if self.is_stock:
             self._compute_loss = compiled(self.loss, compile)
 
     def _state(self, obs: TensorDict) -> Tensor:
@@ -148,7 +155,7 @@ class RND(Learner):
         model.steps += steps.shape[1]
         weight = self.config.weight_at(times) * self._step_dt
         self.last_reward = reward * weight
-        self._logged = {"weight": weight[-1], "reward": masked_mean(self.last_reward, steps["valid"])}
+        self._logged |= {"weight": weight[-1], "reward": masked_mean(self.last_reward, steps["valid"])}
         return self.last_reward
 
     def _deviation_of_returns(self, reward: Tensor) -> Tensor:
@@ -174,13 +181,10 @@ class RND(Learner):
         loss = minibatch.mean((self.model.predictor(minibatch.state) - minibatch.embedding).square().mean(-1))
         return loss, {"loss": loss}
 
-    def _after_graphs(self, batch: TensorDict) -> None:
+    def _after_update(self, batch: TensorDict) -> None:
         if isinstance(normalizer := self.model.normalizer, Normalizer):
             state, counts = self._sound_states(batch)
             normalizer.update(state, counts & (normalizer.count < _SETTLED_COUNT), self._world_size > 1)
-
-    def _statistics(self) -> Statistics:
-        return super()._statistics() | self._logged
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"memory": self._discounted_return.clone()}

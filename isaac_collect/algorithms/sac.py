@@ -1,10 +1,12 @@
-"""Soft actor-critic, with FlashSAC's recipe. Each update's sampling and its two gradient steps are graphs."""
+"""Soft actor-critic, with FlashSAC's recipe. Each update's sampling and its gradient steps are graphs."""
 
 import copy
 import logging
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +14,10 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.algorithms.sac_config import SACConfig, check_policy
-from isaac_collect.algorithms.sac_parts import (
-    CategoricalValue,
-    QNetwork,
-    ReplayBatch,
-    RewardScale,
-    ScalarValue,
-    output_for,
-)
-from isaac_collect.batch import check_batch, env_behind, have_checked
+from isaac_collect.algorithms.sac_config import SACConfig, check_policy, recipe
+from isaac_collect.algorithms.sac_parts import CategoricalValue, ReplayBatch, RewardScale, ScalarValue, output_for
+from isaac_collect.algorithms.symmetry import check_mirror_function
+from isaac_collect.batch import check_batch, source_of
 from isaac_collect.devices import (
     explaining_memory,
     joined_ranks,
@@ -34,9 +30,11 @@ from isaac_collect.devices import (
 from isaac_collect.errors import UsageError, check_state
 from isaac_collect.graphs.executor import Executor, compiled
 from isaac_collect.guards import DivergenceWarnings
+from isaac_collect.learn.algorithm import Algorithm, Needs, Settings, config_class_of
 from isaac_collect.learn.replay import ReplayBuffer
-from isaac_collect.learn.update import FlatOptimizer, GradientStep, Statistics
+from isaac_collect.learn.update import FlatOptimizer, Statistics, Update
 from isaac_collect.policy.layers import project_weights
+from isaac_collect.policy.network import StockNetwork
 from isaac_collect.tensors import flatten, load_if_it_fits, snapshot
 
 log = logging.getLogger("isaac_collect")
@@ -51,8 +49,11 @@ class _Model(nn.Module):
         own = getattr(policy.actor, "config", policy.network_config)
         self.value: Any = CategoricalValue(config.num_bins, config.value_range) if is_categorical else ScalarValue()
         own = replace(own, hidden_dims=config.critic_hidden_dims or [2 * width for width in own.hidden_dims])
-        shapes = policy.input_spec_of("critic"), own, policy.actor.distribution.actions, self.value.width
-        self.critics: Any = nn.ModuleList(QNetwork(*shapes) for _ in range(config.num_critics))
+        inputs = policy.input_spec_of("critic")
+        self.critics: Any = nn.ModuleList(
+            StockNetwork(inputs, own, None, side_input=policy.actor.distribution.actions, output_dim=self.value.width)
+            for _ in range(config.num_critics)
+        )
         self.targets: Any = copy.deepcopy(self.critics).requires_grad_(False)
         for network in (*self.critics, *self.targets):
             network.normalizer = self.critics[0].normalizer
@@ -60,22 +61,23 @@ class _Model(nn.Module):
         self.reward_scale = RewardScale(config.gamma, config.most_return(), config.reward_normalization)
 
 
-class SAC:
+class SAC(Algorithm, stock=True):
     """Learns from batches like `fake_batch`, through a replay buffer. The settings have rsl_rl 6.1's names.
 
     Collect with final_obs="early" or "all". The critics read the groups in `policy.obs_groups["critic"]`.
     """
 
+    Config = SACConfig
+    needs = Needs(critic=False, next_obs=True)
     _not_captured = (
         "executor",
+        "_parts",
         "replay",
         "_warnings",
         "_env_steps",
         "_updates",
         "_explores_first",
         "_has_begun",
-        "_actor_loss",
-        "_critic_loss",
     )
 
     @explaining_memory()
@@ -88,11 +90,16 @@ class SAC:
         seed: int = 0,
         *,
         symmetry_cfg: Mapping[str, Any] | None = None,
+        rnn_kernel: str = "auto",  # which every algorithm is offered
         **settings: Any,
     ) -> None:
         check_batch(fake_batch)
-        check_policy(policy, env := env_behind(fake_batch))
-        self.policy, self.config = policy, (config := SACConfig.from_settings(settings))
+        source = source_of(fake_batch)
+        env = source.env
+        check_policy(policy, env)
+        config: SACConfig = config_class_of(type(self)).from_settings(settings | {"symmetry_cfg": symmetry_cfg})
+        self.policy = policy
+        self.config = config
         num_envs, num_steps = fake_batch["steps"].shape
         device = policy.version.device
         distribution = policy.actor.distribution
@@ -110,7 +117,7 @@ class SAC:
         distribution.hold_cdf = None if cdf is None else cdf.to(device)
 
         fields = policy.actor.inputs | model.critics[0].inputs
-        have_checked(fake_batch, fields)
+        source.guard(fields)
         time_limit = getattr(env, "time_limit", None) if "next_obs" in fake_batch["steps"] else math.inf
         self.replay = ReplayBuffer(
             config.replay_buffer_capacity, num_envs, fields, distribution.actions, time_limit, device
@@ -120,26 +127,42 @@ class SAC:
         self._running_return, self._entropy = torch.zeros(num_envs, device=device), torch.zeros((), device=device)
         self._entropy_target = config.entropy_target(distribution.range_scale)
         self._num_updates = config.num_updates or 2 * num_steps
-        self._steps = self._gradient_steps(compile)
-        self._actor_loss, self._critic_loss = compiled(self.actor_loss, compile), compiled(self.critic_loss, compile)
+        self._parts = self._build_updates()
         self._warnings = DivergenceWarnings([policy.actor, model.critics[0]])
         self._env_steps, self._updates, self._explores_first = 0, 0, True
         self._has_begun = False
         self._choose_exploration()
 
-    def _gradient_steps(self, compile: bool) -> dict[str, GradientStep]:
-        config, steps = self.config, {}
-        parts = {"actor": self.policy, "critics": self.model.critics, "alpha": self.model.temperature}
-        for (name, module), rate in zip(parts.items(), config.learning_rates(0)):
-            if name == "alpha":
-                optimizer = FlatOptimizer(module, "adam", rate, None)
-            else:
-                optimizer = FlatOptimizer(
-                    module, config.optimizer, rate, config.max_grad_norm, False, config.weight_decay
-                )
-            count = math.ceil(self._num_updates / (1 if name == "critics" else config.actor_update_interval))
-            steps[name] = GradientStep(optimizer, count, 1, None, config.use_mixed_precision, self._world_size, compile)
-        return steps
+    def _build_updates(self) -> dict[str, Update]:
+        config = self.config
+        actor_rate, critic_rate, alpha_rate = config.learning_rates(0)
+        actor_steps = math.ceil(self._num_updates / config.actor_update_interval)
+        actor_loss = compiled(self.actor_loss, self.executor.compile)
+        critic_loss = compiled(self.critic_loss, self.executor.compile)
+        update = partial(Update, mixed_precision=config.use_mixed_precision)
+
+        def optimizer(model: nn.Module, rate: float) -> FlatOptimizer:
+            return FlatOptimizer(model, config.optimizer, rate, config.max_grad_norm, weight_decay=config.weight_decay)
+
+        actor = update(
+            "actor",
+            self.executor,
+            optimizer(self.policy, actor_rate),
+            lambda: [actor_loss],
+            steps=actor_steps,
+            after_step=partial(project_weights, self.policy),
+        )
+        critics = update(
+            "critics",
+            self.executor,
+            optimizer(self.model.critics, critic_rate),
+            lambda: [critic_loss],
+            steps=self._num_updates,
+            after_step=self._move_targets,
+        )
+        of_alpha = FlatOptimizer(self.model.temperature, "adam", alpha_rate, None)
+        alpha = update("alpha", self.executor, of_alpha, lambda: [self.alpha_loss], steps=actor_steps)
+        return {"actor": actor, "critics": critics, "alpha": alpha}
 
     def actor_loss(self) -> tuple[Tensor, Statistics]:
         model, samples, actor = self.model, self._samples, self.policy.actor
@@ -189,16 +212,16 @@ class SAC:
         self._store(batch)
         if not self._is_warm():
             return {}
-        self._steps["critics"].begin()
+        self._parts["critics"].begin()
         for _ in range(self._num_updates):
             self._update_once()
         if self._world_size > 1:
             self._average_batch_norms()
         self.policy.version += 1
-        actor, critics, alpha = (step.means() for step in self._steps.values())
+        actor, critics, alpha = (part.means() for part in self._parts.values())
         skipped = actor["skipped_updates"] + critics["skipped_updates"] + alpha["skipped_updates"]
         statistics = actor | alpha | critics | {"alpha": self._alpha(), "skipped_updates": skipped}
-        return self._warnings.read(statistics, self._steps["critics"].optimizer.learning_rate)
+        return self._warnings.read(statistics, self._parts["critics"].optimizer.learning_rate)
 
     def _is_warm(self) -> bool:
         """On every rank. After a resume on more ranks, only some of them have a buffer."""
@@ -232,40 +255,22 @@ class SAC:
         self.executor.run(self._sample)
         self._samples.mirror()
         if self._updates % self.config.actor_update_interval == 0:
-            self._descend(self._actor_backward, self._actor_step, "actor", "alpha")
-        self._descend(self._critic_backward, self._critic_step, "critics")
+            self._parts["actor"].step()
+            self._parts["alpha"].step()
+        self._parts["critics"].step()
         self._updates += 1
 
     def _set_rates(self) -> None:
-        for step, rate in zip(self._steps.values(), self.config.learning_rates(self._updates)):
-            step.optimizer.learning_rate.fill_(rate)
-
-    def _descend(self, backward: Callable[[], None], step: Callable[[], None], *names: str) -> None:
-        self.executor.run(backward)
-        for name in names if self._world_size > 1 else ():  # A graph cannot hold an all-reduce.
-            dist.all_reduce(self._steps[name].shared)
-        self.executor.run(step)
+        for part, rate in zip(self._parts.values(), self.config.learning_rates(self._updates)):
+            part.optimizer.learning_rate.fill_(rate)
 
     def _sample(self) -> None:
         self._samples.load(
             self.replay.sample(self.config.batch_size, self._discounts, self._generator), self._generator
         )
 
-    def _actor_backward(self) -> None:
-        self._steps["actor"].backward([self._actor_loss])
-        self._steps["alpha"].backward([self.alpha_loss])
-
-    def _actor_step(self) -> None:
-        self._steps["actor"].apply()
-        self._steps["alpha"].apply()
-        project_weights(self.policy)
-
-    def _critic_backward(self) -> None:
-        self._steps["critics"].backward([self._critic_loss])
-
-    def _critic_step(self) -> None:
+    def _move_targets(self) -> None:
         critics = self.model.critics
-        self._steps["critics"].apply()
         project_weights(critics)
         torch._foreach_lerp_(list(self.model.targets.parameters()), list(critics.parameters()), self.config.tau)
 
@@ -284,14 +289,29 @@ class SAC:
 
         def functions() -> list[Callable[[], None]]:
             self._samples.make_up()
-            for step in self._steps.values():
-                step.optimizer.bind()
-            return [self._sample, self._actor_backward, self._actor_step, self._critic_backward, self._critic_step]
+            in_order = [self._parts[name] for name in ("actor", "alpha", "critics")]
+            return [self._sample, *(graph for part in in_order for graph in part.graphs())]
 
         self.executor.ensure(functions, self)
 
     def executors(self) -> list[Executor]:
         return [self.executor]
+
+    @classmethod
+    def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
+        return recipe(below, chosen) | super().defaults_for_task(below, chosen)
+
+    @classmethod
+    def check_run(cls, settings: Settings, run: Settings) -> None:
+        check_mirror_function(settings.get("symmetry_cfg"))
+        steps = run["iterations"] * run["num_steps_per_env"] * run["num_envs"]
+        warm_up = settings.get("num_warmup_transitions", SACConfig.num_warmup_transitions)
+        if 0 < steps < warm_up:
+            warnings.warn(
+                f"The run ends after {steps:,} steps, and SAC learns only after {warm_up:,}. Raise iterations, or "
+                "lower sac.num_warmup_transitions.",
+                stacklevel=1,
+            )
 
     def take_over(self, state: Mapping[str, Any]) -> None:
         """For a policy that is trained already, with the `state_dict` of its own SAC if there is one."""
@@ -300,15 +320,15 @@ class SAC:
         if not load_if_it_fits(self.model, state.get("model", {})):
             log.info("The weights come without critics of this size, so those start anew.")
             return
-        for name, step in self._steps.items():
-            step.optimizer.load_moments(state["optimizers"][name])
+        for name, part in self._parts.items():
+            part.optimizer.load_moments(state["optimizers"][name])
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, but for the policy. The replay buffer only with `save_replay_buffer`."""
         replay = self.replay.state_dict() if self.config.save_replay_buffer else None
         return {
             "model": snapshot(self.model.state_dict()),
-            "optimizers": {name: step.optimizer.state_dict() for name, step in self._steps.items()},
+            "optimizers": {name: part.optimizer.state_dict() for name, part in self._parts.items()},
             "progress": {
                 "env_steps": self._env_steps,
                 "updates": self._updates,
@@ -325,8 +345,8 @@ class SAC:
             self.model.load_state_dict(state["model"])
         except RuntimeError as error:
             raise UsageError("The saved critics have another size. Keep the sac.* settings that shape them.") from error
-        for name, step in self._steps.items():
-            step.optimizer.load_state_dict(state["optimizers"][name])
+        for name, part in self._parts.items():
+            part.optimizer.load_state_dict(state["optimizers"][name])
         load_generator(self._generator, state["generator"])
         progress, memory = state["progress"], state["memory"]
         self._env_steps, self._updates, self._explores_first = (

@@ -1,92 +1,99 @@
 """SAC's settings, and which policies it can train."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from gymnasium.spaces import Box
 
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
+from isaac_collect.algorithms.symmetry import SymmetryConfig
+from isaac_collect.errors import UsageError, check_count
+from isaac_collect.learn.algorithm import Settings
 from isaac_collect.learn.update import OPTIMIZERS
+from isaac_collect.policy.actor_critic import run_settings
 from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
-from isaac_collect.settings import Settings
+from isaac_collect.settings import FRACTION, POSITIVE, Config, count, number, one_of, setting
 
 POLICY = {"hidden_dims": [128, 128], "residual": True, "distribution": "squashed", "critic": False}
-_COUNTS = (
-    "batch_size",
-    "num_return_steps",
-    "actor_update_interval",
-    "replay_buffer_capacity",
-    "max_noise_repeat_steps",
-)
 _RATES = ("actor_learning_rate", "critic_learning_rate", "alpha_learning_rate")
+
+_MOST_ENVS = 1024
+_STEPS_PER_ROLLOUT = 8
+_STEPS_PER_LINE = 24  # of the metrics
+
+
+def _check_limits(name: str, limits: Any) -> None:
+    if not isinstance(limits, list | tuple) or len(limits) != 2 or not limits[0] < limits[1]:
+        raise UsageError(f"{name}={limits!r} is not valid. Set it to [lowest, highest].")
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(Settings):
+class SACConfig(Config):
     """rsl_rl 6.1's names and defaults, which are FlashSAC's recipe."""
 
-    num_updates: int | None = None  # for each rollout. None is two for each of its steps.
-    batch_size: int = 2048
-    num_return_steps: int = 3
-    gamma: float = 0.98
-    tau: float = 0.01
-    actor_update_interval: int = 2
-    num_warmup_transitions: int = 100_000
-    replay_buffer_capacity: int = 10_000_000
-    save_replay_buffer: bool = False
-    actor_learning_rate: float = 3e-4
-    critic_learning_rate: float = 3e-4
-    alpha_learning_rate: float = 3e-4
-    learning_rate_schedule: str = "constant"
-    final_learning_rate_ratio: float = 0.5
-    num_schedule_updates: int | None = None
-    max_grad_norm: float | None = None
-    optimizer: str = "adam"
-    weight_decay: float = 0.0
-    init_alpha: float = 0.01
-    target_entropy: float | None = None
-    target_entropy_std: float | None = 0.15
-    num_critics: int = 2
-    critic_hidden_dims: Sequence[int] | None = None  # None is twice the actor's widths.
-    critic_loss_type: str = "categorical"
-    num_bins: int = 101
-    value_range: Sequence[float] = (-5.0, 5.0)
-    reward_normalization: bool = True
-    reward_normalization_max_return: float = 5.0
-    exploration_type: str = "held"
-    noise_repeat_exponent: float = 2.0
-    max_noise_repeat_steps: int = 16
-    use_mixed_precision: bool = False
+    num_updates: int | None = setting(None, "For each rollout. By default two for each of its steps.", check=count())
+    batch_size: int = setting(2048, "The transitions in one update.", check=count())
+    num_return_steps: int = setting(3, "The length of n-step returns.", check=count())
+    gamma: float = setting(0.98, "The discount.", check=FRACTION)
+    tau: float = setting(0.01, "How fast the target critics follow.", check=FRACTION)
+    actor_update_interval: int = setting(2, "The actor learns in one of this many updates.", check=count())
+    num_warmup_transitions: int = setting(100_000, "Each rank's random steps before it learns.", check=count(least=0))
+    replay_buffer_capacity: int = setting(10_000_000, "The steps that each rank keeps.", check=count())
+    save_replay_buffer: bool = setting(False, "Checkpoints hold them.")
+    actor_learning_rate: float = setting(3e-4, "The actor's rate.", check=number())
+    critic_learning_rate: float = setting(3e-4, "The critics' rate.", check=number())
+    alpha_learning_rate: float = setting(3e-4, "The temperature's rate.", check=number())
+    learning_rate_schedule: str = setting("constant", "Or `cosine`.", check=one_of(["constant", "cosine"]))
+    final_learning_rate_ratio: float = setting(0.5, "With `cosine`, the rates fall to this share.", check=FRACTION)
+    num_schedule_updates: int | None = setting(None, "The updates over which they fall.", check=count())
+    max_grad_norm: float | None = setting(None, "Each network's gradient is clipped to this.", check=POSITIVE)
+    optimizer: str = setting("adam", "Or `adamw`, `sgd` or `rmsprop`.", check=one_of(OPTIMIZERS))
+    weight_decay: float = setting(0.0, "Of the actor and the critics.", check=number())
+    init_alpha: float = setting(0.01, "The temperature at the start, for bounds of ±1.", check=POSITIVE)
+    target_entropy: float | None = setting(
+        None, "The entropy that it steers towards, in the actions' units.", check=number(-math.inf)
+    )
+    target_entropy_std: float | None = setting(
+        0.15, "Otherwise the target is the entropy at this deviation, for bounds of ±1.", check=POSITIVE
+    )
+    num_critics: int = setting(2, "The lowest of their values counts.", check=count(least=2))
+    critic_hidden_dims: Sequence[int] | None = setting(None, "By default twice the actor's widths.")
+    critic_loss_type: str = setting(
+        "categorical",
+        "A critic predicts a distribution over bins, or with `mse` one number.",
+        check=one_of(["categorical", "mse"]),
+    )
+    num_bins: int = setting(101, "The number of bins.", check=count(least=2))
+    value_range: Sequence[float] = setting((-5.0, 5.0), "The first and the last one.", check=_check_limits)
+    reward_normalization: bool = setting(
+        True, "With false, rewards are only fitted into the bins, in a way that leaves the objective as it is."
+    )
+    reward_normalization_max_return: float = setting(
+        5.0, "Rewards are scaled so that returns stay within this, and within the bins.", check=POSITIVE
+    )
+    exploration_type: str = setting(
+        "held",
+        "Noise is held for a random number of steps. `gaussian` draws it anew on each step.",
+        check=one_of(["held", "gaussian"]),
+    )
+    noise_repeat_exponent: float = setting(2.0, "The larger, the rarer a long hold.", check=number())
+    max_noise_repeat_steps: int = setting(16, "The longest hold.", check=count())
+    use_mixed_precision: bool = setting(False, "The update's matmuls use bf16.")
+    symmetry_cfg: Mapping[str, Any] | None = setting(
+        None,
+        "As for PPO. The function runs once for each update, and gets only the groups that a network reads.",
+        section=SymmetryConfig,
+        training_only=True,
+    )
+
+    _not_captured = ("symmetry_cfg",)  # It may hold an env.
 
     def __post_init__(self) -> None:
-        given = {name: x for name, x in vars(self).items() if x is not None or getattr(SACConfig, name) is not None}
-        for name in given.keys() & {*_COUNTS, "num_updates", "num_schedule_updates"}:
-            check_count(name, given[name])
-        for name, least in {"num_warmup_transitions": 0, "num_critics": 2, "num_bins": 2}.items():
-            check_count(name, given[name], least)
-        for name in ("gamma", "tau", "final_learning_rate_ratio"):
-            check_number(name, given[name], 0.0, 1.0)
-        for name in (*_RATES, "weight_decay", "noise_repeat_exponent"):
-            check_number(name, given[name])
-        for name in ("max_grad_norm", "init_alpha", "target_entropy_std", "reward_normalization_max_return"):
-            check_number(
-                name, 1 if name == "target_entropy_std" and given[name] is None else given.get(name, 1), above=True
-            )
-        check_number("target_entropy", given.get("target_entropy", 0), -math.inf)
-        for name in ("save_replay_buffer", "reward_normalization", "use_mixed_precision"):
-            check_flag(name, given[name])
-        check_choice("optimizer", self.optimizer, OPTIMIZERS)
-        check_choice("critic_loss_type", self.critic_loss_type, ("categorical", "mse"))
-        check_choice("exploration_type", self.exploration_type, ("held", "gaussian"))
-        check_choice("learning_rate_schedule", self.learning_rate_schedule, ("constant", "cosine"))
+        super().__post_init__()
         if self.learning_rate_schedule == "cosine" and self.num_schedule_updates is None:
             raise UsageError("The cosine schedule needs its length. Set num_schedule_updates.")
-        limits = self.value_range
-        if not isinstance(limits, list | tuple) or len(limits) != 2 or not limits[0] < limits[1]:
-            raise UsageError(f"value_range={limits!r} is not valid. Set it to [lowest, highest].")
 
     def entropy_target(self, range_scale: torch.Tensor) -> float:
         """For actions in [-1, 1]. `target_entropy` is in the actions' own units."""
@@ -107,9 +114,8 @@ class SACConfig(Settings):
         """The actor's, the critics' and the temperature's, after that many updates."""
         factor, final = 1.0, self.final_learning_rate_ratio
         if self.learning_rate_schedule == "cosine":
-            factor = (
-                final + (1 - final) * (1 + math.cos(math.pi * min(updates / (self.num_schedule_updates or 1), 1))) / 2
-            )
+            progress = min(updates / (self.num_schedule_updates or 1), 1)
+            factor = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
         return [factor * getattr(self, name) for name in _RATES]
 
     def hold_cdf(self) -> torch.Tensor | None:
@@ -132,3 +138,18 @@ def check_policy(policy: Any, env: Any) -> None:
                 "action_range reaches beyond what the env clips actions to, so the critics would learn about actions "
                 "that never ran. Narrow it, or leave it out."
             )
+
+
+def recipe(below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
+    """A run's defaults, in place of the networks and the rollouts that the task has for PPO."""
+    steps = chosen("num_steps_per_env", _STEPS_PER_ROLLOUT)
+    check_count("num_steps_per_env", steps)
+    log_interval = math.ceil(_STEPS_PER_LINE / steps)
+    of_the_task = ("obs_groups", "obs_shapes", "image_channels")
+    return {
+        "policy": {name: x for name, x in (run_settings() | POLICY).items() if name not in of_the_task},
+        "num_envs": min(below["num_envs"], _MOST_ENVS),
+        "num_steps_per_env": _STEPS_PER_ROLLOUT,
+        "log_interval": log_interval,
+        "save_interval": log_interval * below["save_interval"],
+    }

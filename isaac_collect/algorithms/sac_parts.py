@@ -14,9 +14,8 @@ from isaac_collect.envs.spec import Field
 from isaac_collect.guards import is_sound
 from isaac_collect.learn.replay import Transitions
 from isaac_collect.policy.bounded import SquashedGaussian
-from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.layers import ResidualMLP
-from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
+from isaac_collect.policy.network import Network, StockNetwork
 from isaac_collect.tensors import Key, Leaves, mean_and_variance, moments_of, nest
 
 
@@ -29,13 +28,6 @@ def output_for(network: Network, obs: Leaves, action: Tensor | None = None, rows
     x = network.encode(obs)[0]
     x = x if action is None else torch.cat([x, action], -1)
     return (network.mlp(x) if rows is None else network.mlp(x, rows)).float()
-
-
-class QNetwork(StockNetwork):
-    def __init__(self, input_spec: InputSpec, config: NetworkConfig, actions: int, outputs: int) -> None:
-        Network.__init__(self, input_spec, config.normalize_obs, None, config.normalizer)
-        self.config, self.output_dim = config, outputs
-        self._add_mlp(self._add_core(self._add_cnns()) + actions)
 
 
 class CategoricalValue(nn.Module):

@@ -1,7 +1,7 @@
 """Symmetry: a user's mirror function, the loss for acting alike on mirrored inputs, and PPO's use of both."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,35 +9,32 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.batch import env_behind
+from isaac_collect.batch import source_of
 from isaac_collect.devices import forked_rng, make_generator
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError, check_flag, check_number
+from isaac_collect.errors import UsageError
+from isaac_collect.learn.learner import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
+from isaac_collect.learn.update import Statistics
 from isaac_collect.objects import import_callable, qualified
 from isaac_collect.policy.actor_critic import ROLES, inputs_of
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import RecurrentReplayer, Unroller
-from isaac_collect.settings import Settings
+from isaac_collect.settings import Config, number, setting
 from isaac_collect.tensors import Key, Leaves, below, copy_into, dotted, flatten, nest, snapshot
 
 _TRIAL_ROWS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class SymmetryConfig(Settings):
+class SymmetryConfig(Config):
     """rsl_rl's names and defaults. With neither flag, the mirror error is only logged."""
 
-    data_augmentation_func: Any
-    use_data_augmentation: bool = False
-    use_mirror_loss: bool = False
-    mirror_loss_coeff: float = 0.0
+    data_augmentation_func: Any = setting(meaning="Your mirror function, as `module:function`.", code=True)
+    use_data_augmentation: bool = setting(False, "Learns from the mirrored copies of each sample too.")
+    use_mirror_loss: bool = setting(False, "Adds the mirror error to the loss.")
+    mirror_loss_coeff: float = setting(0.0, "Its weight.", check=number())
     env: Any = None  # what the function gets. By default that of the fake batch.
-
-    def __post_init__(self) -> None:
-        check_flag("use_data_augmentation", self.use_data_augmentation)
-        check_flag("use_mirror_loss", self.use_mirror_loss)
-        check_number("mirror_loss_coeff", self.mirror_loss_coeff)
 
 
 class _AsAVecEnv:
@@ -59,8 +56,16 @@ def find_mirror_function(given: Any) -> Any:
     return function
 
 
+def check_mirror_function(symmetry_cfg: Mapping[str, Any] | None) -> None:
+    if symmetry_cfg:
+        find_mirror_function(symmetry_cfg["data_augmentation_func"])
+
+
 class Mirror:
-    """Tries the function on made-up rows first. `steps` gives their shapes, and `keys` the groups that are needed."""
+    """A function with rsl_rl's contract: `func(env=, obs=, actions=)` returns the originals, and then copies.
+
+    It is tried on made-up rows first. `steps` gives their shapes, and `keys` the groups that are needed.
+    """
 
     def __init__(self, function: Any, env: Any, steps: TensorDict, keys: list[Key]) -> None:
         self._function, self._keys = find_mirror_function(function), keys
@@ -160,13 +165,12 @@ class MirroredBatch(NamedTuple):
 
     action: Tensor
     outputs: dict[str, Tensor]  # by role
-    are_samples: bool  # with data augmentation. Otherwise they serve only the mirror loss.
 
 
-class Symmetry:
+class Symmetry(Extension):
     """Each mirrored copy is a stream of its own. Its memory is neither the original's nor zero, so it is carried."""
 
-    _not_captured = ("_mirror", "_minibatches")
+    _not_captured = ("_mirror", "_minibatches", "_unroller")
 
     def __init__(
         self,
@@ -175,9 +179,13 @@ class Symmetry:
         networks: dict[str, Network],
         fake_batch: TensorDict,
         minibatches: Minibatches,
+        unroller: Unroller,
+        losses_of: Callable[[Minibatch, MirroredBatch], Statistics],
     ) -> None:
+        self._unroller = unroller
+        self._losses_of = losses_of
         config, steps = SymmetryConfig.from_settings(settings), fake_batch["steps"]
-        env = env_behind(fake_batch) if config.env is None else config.env
+        env = source_of(fake_batch).env if config.env is None else config.env
         self._mirror = mirror = Mirror(config.data_augmentation_func, env, steps, list(inputs_of(policy)))
         self._augments, self._distribution = config.use_data_augmentation, policy.actor.distribution
         self._mirror_loss = MirrorLoss(config, mirror)
@@ -193,19 +201,21 @@ class Symmetry:
     def _carried_memory(self) -> Leaves:
         return flatten({role: replayer.memory for role, replayer in self._replayers.items()})
 
-    def load(self, batch: TensorDict) -> None:
+    def before_update(self, batch: TensorDict) -> None:
         """Outside the graphs, since users' functions build tensors and index with lists."""
         obs, action = self._mirror(batch["steps"])
         copy_into(self._obs, self._networks["actor"].screened(obs))
         self._action.copy_(action)
 
-    def follow(self, is_init: Tensor) -> None:
+    def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
         """Before the first gradient step, so that the memory comes from the weights that acted."""
+        is_init = batch["steps", "is_init"]
         for role, replayer in self._replayers.items():
             obs, starts = {key: x.flatten(0, 1) for key, x in self._obs.items()}, is_init.repeat(len(self._action), 1)
             copy_into(below(self._first_memory, role), replayer.in_sequences(obs, starts, self._minibatches.length))
+        return entries
 
-    def copies_of(self, minibatch: Minibatch, unroller: Unroller) -> MirroredBatch:
+    def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
         copies, ids = len(self._action), minibatch.ids
 
         def take(x: Tensor) -> Tensor:
@@ -217,19 +227,26 @@ class Symmetry:
             key: x.unflatten(0, (copies, -1)).index_select(1, ids).flatten(0, 1)
             for key, x in self._first_memory.items()
         }
-        unrolled = unroller(self._networks, obs, memory, torch.cat([minibatch.is_init] * copies))
+        unrolled = self._unroller(self._networks, obs, memory, torch.cat([minibatch.is_init] * copies))
         outputs = {role: result.output.unflatten(0, (copies, -1)) for role, result in unrolled.items()}
-        return MirroredBatch(take(self._action), outputs, self._augments)
+        return {"mirrored": MirroredBatch(take(self._action), outputs)}
 
-    def loss(
-        self, minibatch: Minibatch, params: Tensor, copies: MirroredBatch
-    ) -> tuple[Tensor | float, dict[str, Tensor]]:
-        mode = self._distribution.mode
-        return self._mirror_loss(mode(params), mode(copies.outputs["actor"]), minibatch.weight)
+    def revise_terms(self, minibatch: Minibatch, outputs: dict[str, Any], terms: Statistics) -> Statistics:
+        """With data augmentation, a mirrored sample counts as much as its original."""
+        if not self._augments:
+            return terms
+        mirrored = self._losses_of(minibatch, outputs["mirrored"])
+        return terms | {name: torch.cat([terms[name][None], x]).mean(0) for name, x in mirrored.items()}
 
-    def state_dict(self) -> Leaves:
-        return snapshot(self._carried_memory())
+    def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
+        actions = self._distribution.mode(outputs["actor"])
+        of_copies = self._distribution.mode(outputs["mirrored"].outputs["actor"])
+        mirror_loss, statistics = self._mirror_loss(actions, of_copies, minibatch.weight)
+        return loss + mirror_loss, statistics
 
-    def load_state_dict(self, state: Leaves) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return {"memory": snapshot(self._carried_memory())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for role, replayer in self._replayers.items():
-            replayer.load_state_dict(below(state, role))
+            replayer.load_state_dict(below(state.get("memory", {}), role))

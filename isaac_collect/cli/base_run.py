@@ -3,19 +3,17 @@
 from functools import reduce
 from pathlib import Path
 
+from isaac_collect.algorithms import ALGORITHMS, REWARD_MODELS
 from isaac_collect.cli.hydra import literal
-from isaac_collect.cli.overrides import Overrides, Settings, add_layer, resolved
+from isaac_collect.cli.overrides import Overrides, add_layer, resolved
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.schedules import LOWEST_RATE
+from isaac_collect.learn.algorithm import Settings, as_algorithm, needs_of
 from isaac_collect.policy.actor_critic import default_settings
 from isaac_collect.run import trust
-from isaac_collect.run.assembly import family_of
 from isaac_collect.run.checkpoints import read_checkpoint
-from isaac_collect.run.config import OBJECTIVE, TrainConfig, learner_sections
+from isaac_collect.run.config import TrainConfig, family_of, keys_of, learner_class, users_learners
 from isaac_collect.run.init_from import ACTOR_ONLY, OurCheckpoint, checkpoint_file, open_weights, run_of
-
-OF_THE_TASK = ("task", "imports", "agent", "presets", "env", "sim")
-_OF_THE_ROLLOUT = ("num_steps_per_env", "stagger", "nonfinite")
+from isaac_collect.settings import Scope
 
 
 def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
@@ -26,12 +24,13 @@ def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
     if given.get("task", base["task"]) != base["task"] or (base["task"] is None and not has_env):
         return {}
     user = given.merged()
-    keys = [] if has_env else list(OF_THE_TASK)
+    keys = [] if has_env else keys_of(Scope.TASK)
     is_graduating = bool(base["teacher"]) and not given.get("teacher") and "algorithm" not in user
     if base["teacher"] and not has_env and not given.get("teacher"):  # Its agent config would ask for a teacher.
         keys.remove("agent")
     if given.get("agent", base["agent"]) == base["agent"]:
-        keys += [key for key in OBJECTIVE if not (is_graduating and key in ("algorithm", "amp"))]
+        of_the_student = ("algorithm", *REWARD_MODELS) if is_graduating else ()
+        keys += [key for key in keys_of(Scope.OBJECTIVE) if key not in of_the_student]
     if "path" in user.get("resets", {}) and "resets" in keys:  # Its settings describe the other file.
         keys.remove("resets")
     inherited = given.without_replaced(literal({key: base[key] for key in keys}))
@@ -45,12 +44,16 @@ def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
 def _of_the_learners(base: Settings, given: Overrides) -> Settings:
     """What only makes sense under the base run's algorithm, or one of its family."""
     algorithm = given.get("algorithm", base["algorithm"])
-    keys = learner_sections(base)
     family = family_of(algorithm)
+    keys = list(users_learners(base))
     if algorithm == base["algorithm"] or (family and _may_be_of(family, base)):
-        keys += [*_OF_THE_ROLLOUT, *[family] * bool(family)]  # type: ignore[list-item]
-        keys += ["final_obs"] * (base["final_obs"] != "early")  # Older runs stored what `auto` had picked.
-        keys += ["teacher"] * (family == "distillation")
+        keys += keys_of(Scope.ROLLOUT)
+        if family:
+            keys.append(family)
+        if base["final_obs"] != "early":  # Older runs stored what `auto` had picked.
+            keys.append("final_obs")
+        if needs_of(learner_class(algorithm)).teacher:
+            keys.append("teacher")
     return {key: base[key] for key in keys if key in base}
 
 
@@ -58,33 +61,32 @@ def _may_be_of(family: str, base: Settings) -> bool:
     """Without importing the base run's own class, which may be gone."""
     if ":" not in base["algorithm"]:
         return family == base["algorithm"]
-    has_own_critics = base["policy"].get("distribution") == "squashed" and base["policy"].get("critic") is False
-    return family == ("distillation" if base["teacher"] else "sac" if has_own_critics else "ppo")
+    needs = ALGORITHMS[family].needs
+    has_critic = base["policy"].get("critic") is not False
+    return (needs.teacher, needs.critic) == (bool(base["teacher"]), has_critic)
 
 
 def layers_of_weights(
-    path: str, below: list[Settings], given: Overrides, family: str | None, same_task: bool
+    path: str, below: list[Settings], given: Overrides, algorithm: str, same_task: bool
 ) -> list[Settings]:
     """`below` are the weaker layers."""
+    kind = as_algorithm(learner_class(algorithm))
     layers = _beside(path, given, "init_from")
     chosen = given.on_top_of(*below, *layers, complete=False)
     policy = chosen.get("policy", {})
     weights = open_weights(path, [*(given.get("imports") or ()), *trust.modules_of(policy)], policy)
     settings = weights.policy_settings()
     if isinstance(weights, OurCheckpoint):
-        if not weights.has_critic and family not in ("sac", "distillation"):  # The task describes the new critic.
+        if not weights.has_critic and kind.needs.critic:  # The task describes the new critic.
             layers.append({"policy": {"actor": None}})
             settings = weights.actors_settings()
         if not same_task and settings["distribution"] in ("squashed", "stretched") and given.get("task"):
             settings["action_range"] = None
     layers.append({"policy": literal(settings)})
-    if family != "ppo":
-        return layers
-    # A first rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
-    schedule = chosen.get("ppo", {}).get("schedule")
-    rate = None if schedule == "linear" else weights.learning_rate or (None if schedule == "fixed" else LOWEST_RATE)
-    ppo = {"normalize_value": weights.normalizes_value} if weights.has_critic else {}
-    return [*layers, {"ppo": ppo | ({"learning_rate": rate} if rate else {})}]
+    family = family_of(algorithm)
+    if family:
+        layers.append({family: kind.defaults_for_weights(weights, chosen.get(family, {}))})
+    return layers
 
 
 def _beside(path: str, given: Overrides, key: str) -> list[Settings]:
@@ -107,9 +109,7 @@ def _beside(path: str, given: Overrides, key: str) -> list[Settings]:
 def about_the_teacher(settings: Settings, of_the_task: Settings, given: Overrides) -> Settings:
     """The teacher keeps its own networks, groups and clip. The student starts from that clip too."""
     if not settings["teacher"]:
-        raise UsageError("Distillation needs a teacher. Add teacher=<a run, or rsl_rl's model_<n>.pt>.")
-    if settings["policy"]["critic"] is not False:
-        raise UsageError("A student has no critic. Drop the policy.critic settings.")
+        raise UsageError(f"{settings['algorithm']} needs a teacher. Add teacher=<a run, or rsl_rl's model_<n>.pt>.")
     path = checkpoint_file(settings["teacher"], None)
     user = {"policy": given.get("teacher_policy") or {}}
     of_its_run = _beside(path, given, "teacher")

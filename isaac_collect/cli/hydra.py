@@ -25,13 +25,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from isaac_collect.errors import UsageError
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config import SETTINGS, keys_where
+from isaac_collect.settings import Kind, Setting
 
-_PATH_KEYS = ("run_dir", "resume", "run", "init_from", "teacher", "config", "out", "video", "states", "resets.path")
-_NAME_KEYS = ("task", "agent", "wandb.name", "wandb.group", "wandb.project", "wandb.entity", "amp.obs_group")
-_TEXT_KEYS = (*_PATH_KEYS, *_NAME_KEYS, "amp.motions", "amp.clips", "resets.weights", "resets.decimal")  # as typed
-_LIST_KEYS = ("imports", "presets", "logger", "resets.success", "extras", "reward_models")  # a,b means [a,b]
-_NOT_SWEPT = ("run_dir", "imports", "logger", "resets.success", "extras", "reward_models")
+# Keys of a command itself, which are no settings of a run
+_OF_COMMANDS = dict.fromkeys(("resume", "run", "config", "out", "video", "states"), Setting(kind=Kind.PATH))
 _ISAAC_LAB_NAMES = {
     "max_iterations": "iterations",
     "run_name": "wandb.name",
@@ -39,7 +37,7 @@ _ISAAC_LAB_NAMES = {
     "log_project_name": "wandb.project",
     **{name: f"sim.{name}" for name in ("headless", "enable_cameras", "frontend", "physics", "renderer", "visualizer")},
 }
-_SWITCHES = ("headless", "enable_cameras", "video", "viewer", "compile", "profile")
+_SWITCHES = ("headless", "enable_cameras", "video", "viewer", *keys_where(lambda about: about.default is False))
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or checkout
 _HYDRAS_FOLDERS = {
@@ -116,10 +114,17 @@ def parsed(text: str | None) -> Override | None:
         return None
 
 
+def _about(key: str) -> Setting:
+    return _OF_COMMANDS.get(key) or SETTINGS.get(key) or Setting()
+
+
 def is_swept(word: str) -> bool:
     _, key, text = split(word)
-    is_a_path = key in (*_PATH_KEYS, "amp.motions") and os.path.exists(text or "")
-    override = None if key in _NOT_SWEPT or is_a_path else parsed(text)
+    about = _about(key)
+    is_a_path = about.kind in (Kind.PATH, Kind.PATHS) and os.path.exists(text or "")
+    if is_a_path or not about.can_be_swept:
+        return False
+    override = parsed(text)
     return override is not None and override.is_sweep_override()
 
 
@@ -133,15 +138,16 @@ def literal(value: Any) -> Any:
 
 
 def value_of(key: str, text: str) -> Any:
-    if key == "amp.motions" and re.fullmatch(r"\[.*\]", text) and not os.path.exists(text):
+    kind = _about(key).kind
+    if kind is Kind.PATHS and re.fullmatch(r"\[.*\]", text) and not os.path.exists(text):
         paths = next(csv.reader([text[1:-1]], skipinitialspace=True, quotechar="'" if text[1] == "'" else '"'))
         return [value_of(key, path.strip()) for path in paths]
-    if key in _TEXT_KEYS:
+    if kind in (Kind.TEXT, Kind.PATH, Kind.PATHS):
         if not text:
             raise UsageError(f"{key}= has no value. Give it one, or leave it out.")
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return literal(text[1:-1] if quoted else None if text in ("null", "None") else text)
-    if key in _LIST_KEYS and not text.startswith(("[", "${")):
+    if kind is Kind.LIST and not text.startswith(("[", "${")):
         return [] if text.lower() in ("null", "none", "") else text.strip("'\"").split(",")
     if not re.search("['\"]", text):  # Python's None, as Isaac Lab and wandb write it
         text = re.sub(r"(?<![^\[,:\s])None(?![^\],}\s])", "null", text)
@@ -190,7 +196,7 @@ class Loader(ConfigLoaderImpl):
         if "." in key or not (name or search_path or self.repository.group_exists(group)):
             return False
         options = self.get_group_options(group, config_name=name, overrides=search_path)
-        if not options or sign == "~" or key not in TrainConfig.__dataclass_fields__:
+        if not options or sign == "~" or key not in SETTINGS:
             return bool(options)
         return set(str(text).split(",")) <= set(options)  # Otherwise it is a value, such as a task's name.
 

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -75,35 +76,37 @@ def _about_the_machine(error: Exception) -> str | None:
     return error.filename and f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk."
 
 
-def _run(words: list[str]) -> int:
-    if "--version" in words:
+def _run(args: list[str]) -> int:
+    if "--version" in args:
         print(f"isaac-collect {__version__}")
         return 0
-    if not words or words[0] in ("-h", "--help"):
+    if not args or args[0] in ("-h", "--help"):
         lines = "".join(f"  {name:<10}{_module_of(name).__doc__}\n" for name in COMMANDS)
-        print(
-            f"usage: isaac-collect <command> key=value ...\n\n{lines}\n`isaac-collect <command> --help` lists its keys."
-        )
-        return 0 if words else 2
-    command, *words = words
+        print(f"usage: isaac-collect <command> key=value ...\n\n{lines}")
+        print("`isaac-collect <command> --help` lists its keys.")
+        return 0 if args else 2
+    command, *args = args
     check_choice("command", command, COMMANDS)
-    if "-h" in words or "--help" in words:
-        print(
-            f"usage: isaac-collect {command} key=value ...\n\n{_module_of(command).__doc__}\n\n{_module_of(command).KEYS}"
-        )
+    if "-h" in args or "--help" in args:
+        module = _module_of(command)
+        print(f"usage: isaac-collect {command} key=value ...\n\n{module.__doc__}\n\n{module.KEYS}")
     else:
-        launch(command, words)
+        launch(command, args)
     return 0
 
 
-def train(*overrides: str, env: Any = None) -> Path:
+def train(*overrides: str, env: Any = None, callbacks: Sequence[Any] = ()) -> Path:
     """Do what `isaac-collect train` does with these words, and return the run's folder.
 
     env: one that you have built, in place of starting a task. It stays open. `task=` then only gives the defaults.
+    callbacks: each `f(trainer, metrics)` runs after every iteration, and can end the run by returning True.
     """
     if not all(isinstance(word, str) for word in overrides):
         raise UsageError('ic.train takes words such as "num_envs=64", and an env of your own as env=.')
-    return launch("train", list(overrides), in_python=True, env=None if env is None else wrap(env))
+    if not isinstance(callbacks, list | tuple):
+        raise UsageError("callbacks is a list. Write callbacks=[your_function].")
+    wrapped = None if env is None else wrap(env)
+    return launch("train", list(overrides), in_python=True, env=wrapped, callbacks=callbacks)
 
 
 def launch(command: str, arguments: list[str], in_python: bool = False, **options: Any) -> Any:

@@ -13,14 +13,13 @@ from yaml import YAMLError
 
 from isaac_collect.cli.hydra import CONFIGS, literal, reading_configs, split, usual_name, value_of
 from isaac_collect.errors import UsageError, check_choice
+from isaac_collect.learn.algorithm import Settings
 from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.run import trust
-from isaac_collect.run.config import TrainConfig, is_agent_file
+from isaac_collect.run.checkpoints import migrated_config
+from isaac_collect.run.config import SETTINGS, TrainConfig, keys_where
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.tensors import dotted, flatten
-
-Settings = dict[str, Any]
-_LISTS = ("imports", "presets", "logger", "extras", "reward_models")
 
 
 def shipped(name: str) -> Settings:
@@ -37,9 +36,10 @@ def add_layer(base: Settings, layer: Settings) -> Settings:
                 own[name] = {key: x for key, x in own[name].items() if key not in value}
             else:
                 own.pop(name, None)
-    for name in ("resets", "amp"):
-        if "fields" in _group(layer, name):  # The columns of another file have nothing to do with these.
-            _group(base, name).pop("fields", None)
+    for key in keys_where(lambda about: not about.merged):
+        owner, name = _place_of(key, layer)
+        if name in owner:
+            _place_of(key, base)[0].pop(name, None)
     _drop_other_forms(base, layer)
     if not base or not layer:
         return base or copy.deepcopy(layer)
@@ -61,6 +61,12 @@ def _group(settings: Settings, name: str) -> Settings:
     return value if isinstance(value := settings.get(name), dict) else {}
 
 
+def _place_of(key: str, settings: Settings) -> tuple[Settings, str]:
+    """The group that a dotted key lies in, and its name there."""
+    *parents, name = key.split(".")
+    return reduce(_group, parents, settings), name
+
+
 def resolved(settings: Settings, *keys: str) -> Settings:
     """With `${...}` worked out, and with each value in the one form that it can have. Only `keys`, if any are given."""
     with reading_configs():
@@ -69,29 +75,13 @@ def resolved(settings: Settings, *keys: str) -> Settings:
         plain: Any = {
             k: OmegaConf.to_container(x, resolve=True) if OmegaConf.is_config(x) else x for k, x in values.items()
         }
-    for key in plain.keys() & set(_LISTS):
-        plain[key] = plain[key] if isinstance(plain[key], list) else [plain[key]] if plain[key] else []
-    for key, written, meant in (("logger", ["both"], ["wandb", "tensorboard"]), ("keep_checkpoints", None, "all")):
-        if key in plain and plain[key] == written:
-            plain[key] = meant
+    for key, about in SETTINGS.items():
+        owner, name = _place_of(key, plain)
+        if name in owner:
+            owner[name] = about.in_stored_form(owner[name])
     if plain.get("final_obs") is False:  # how YAML reads a bare `off`
         plain["final_obs"] = "off"
-    paths = [
-        (plain, "init_from"),
-        (plain, "teacher"),
-        (_group(plain, "resets"), "path"),
-        *[(plain, "agent")] * is_agent_file(plain.get("agent")),
-    ]
-    for owner, key in paths:
-        if owner.get(key):  # so that it holds from any folder
-            owner[key] = _absolute(owner[key])
-    if (motions := _group(plain, "amp").get("motions", "env")) not in ("env", None):
-        plain["amp"]["motions"] = list(map(_absolute, motions)) if isinstance(motions, list) else _absolute(motions)
     return plain
-
-
-def _absolute(path: Any) -> str:
-    return str(Path(str(path)).expanduser().absolute())
 
 
 @dataclass
@@ -127,8 +117,7 @@ class Overrides:
         """Unless `layers` are `complete`, a deleted key may be in one that is yet to come."""
         settings: Settings = reduce(add_layer, [*layers, *self.files], {})
         for key in self.deleted:
-            *parents, name = key.split(".")
-            owner = reduce(_group, parents, settings)
+            owner, name = _place_of(key, settings)
             if name not in owner and complete:
                 raise UsageError(f"~{key} has nothing to delete: neither the task nor your configs set it.")
             owner.pop(name, None)
@@ -138,8 +127,8 @@ class Overrides:
         """A typed mapping replaces the one of an earlier run, whereas a dotted key changes one entry."""
         settings = copy.deepcopy(of_a_run)
         for key in self.mappings:
-            *parents, name = key.split(".")
-            reduce(_group, parents, settings).pop(name, None)
+            owner, name = _place_of(key, settings)
+            owner.pop(name, None)
         return settings
 
     def merged(self) -> Settings:
@@ -212,7 +201,7 @@ def _read_file(path: str, typed: Settings) -> Settings:
         raise UsageError(f"config={path} is written for Hydra. Give it as --config-dir <folder> --config-name <name>.")
     if settings.pop("format", None) is None:
         return settings
-    settings = literal(settings)  # A run wrote it, so it holds values and no references.
+    settings = literal(migrated_config(settings))  # A run wrote it, so it holds values and no references.
     if (run := RunFolder(Path(path).expanduser().parent)).has_checkpoint():
         trust.check_config(add_layer(settings, typed), run.path, typed)
     return settings

@@ -19,7 +19,7 @@ from isaac_collect.devices import join_ranks, synchronize
 from isaac_collect.errors import UsageError
 from isaac_collect.graphs.step.meter import Cost, Meter
 from isaac_collect.objects import replaced
-from isaac_collect.run.assembly import has_graphs, open_task
+from isaac_collect.run.assembly import executors_of, open_task
 from isaac_collect.run.config import TrainConfig
 from isaac_collect.run.trainer import Trainer
 from isaac_collect.sims.step_graphs import (
@@ -118,7 +118,7 @@ class _Probe:
         trainer = self._trainer
         with self._hooks(), self._counting_graphs(COLLECTOR, [trainer.collector.executor]):
             batch = self._meter.within(COLLECTOR, trainer.collector.collect)
-        executors = [x for learner in trainer.learners.values() if has_graphs(learner) for x in learner.executors()]
+        executors = [x for learner in trainer.learners.values() for x in executors_of(learner)]
         with self._counting_graphs(UPDATE, executors):
             self._meter.within(UPDATE, trainer.learn_from, batch)
 

@@ -1,76 +1,79 @@
 """From what the user has given to a config. From the weakest: our defaults, the task's, `init_from`'s, the user's."""
 
-import math
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from isaac_collect.algorithms.sac_config import POLICY as SAC_POLICY
-from isaac_collect.cli.base_run import OF_THE_TASK, about_the_teacher, inherited_from, layers_of_weights
+from isaac_collect.algorithms import ALGORITHMS, REWARD_MODELS
+from isaac_collect.cli.base_run import about_the_teacher, inherited_from, layers_of_weights
 from isaac_collect.cli.hydra import CONFIGS, literal
-from isaac_collect.cli.overrides import Overrides, Settings, add_layer, resolved, shipped
+from isaac_collect.cli.overrides import Overrides, add_layer, resolved, shipped
 from isaac_collect.devices import rank_device
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_choice, check_count, unknown
+from isaac_collect.learn.algorithm import Needs, Settings, as_algorithm, declared_defaults, needs_of
 from isaac_collect.policy.actor_critic import ROLES, complete_settings
 from isaac_collect.run import trust
-from isaac_collect.run.assembly import family_of
 from isaac_collect.run.checkpoints import Checkpoint
-from isaac_collect.run.config import ALGORITHMS, TrainConfig, is_agent_file, learner_sections, section_of
+from isaac_collect.run.config import (
+    SETTINGS,
+    TrainConfig,
+    family_of,
+    is_agent_file,
+    keys_of,
+    keys_where,
+    learner_class,
+    section_of,
+    users_learners,
+)
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.init_from import ACTOR_ONLY, checkpoint_file
 from isaac_collect.run.tasks import find_task
+from isaac_collect.settings import Scope
+from isaac_collect.tensors import nest
 
-_FIXED_FOR_A_RUN = ("task", "policy", "agent", "algorithm", "init_from", "teacher", "teacher_policy", "run_dir")
-_SAC_ENVS, _SAC_STEPS, _STEPS_PER_LINE = 1024, 8, 24
+_LEARNERS = ("algorithm", "reward_models", "extra_learners")
+
 RUN_KEYS = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
 OVERRIDES = "  and keys of train that replace the run's own, such as num_envs=, device= and env.<path>=\n"
-# The run may be from another machine, and the code that only its training needed may be gone.
-_WITHOUT_TRAINING = {
-    "device": "auto",
-    "execution": "auto",
-    "compile": False,
-    "step_graphs": False,
-    "algorithm": "ppo",
-    "reward_models": [],
-    "postproc": None,
-    "ppo": {"extra_loss": None, "symmetry_cfg": None},
-    "sac": {"symmetry_cfg": None},
-}
 
 
 def for_new_run(given: Overrides, checkpoint: str | int | None = None, env: Env | None = None) -> TrainConfig:
-    defaults = TrainConfig().to_dict() | ({"task": None} if env else {})
+    defaults = TrainConfig().to_dict()
+    if env:
+        defaults["task"] = None
     init_from = given.get("init_from")
     if checkpoint is not None and not init_from:
         raise UsageError("checkpoint= picks one of a run's checkpoints. Add resume=<folder>, or init_from=<folder>.")
     inherited = inherited_from(init_from, given, env is not None) if init_from else {}
-    early = resolved(
-        add_layer(defaults, given.on_top_of(inherited, complete=False)), *OF_THE_TASK, "device", "num_envs"
-    )
+    so_far = add_layer(defaults, given.on_top_of(inherited, complete=False))
+    early = resolved(so_far, *keys_of(Scope.TASK), "device", "num_envs")
     check_keys(given, add_layer(defaults, inherited))
     check_count("num_envs", early["num_envs"])  # before a simulator takes its time to start
+
     layers = _layers_for(env, early, given) if env and not early["task"] else _task_layers(early, given)
     of_the_task: Settings = reduce(add_layer, layers, {})
-    family = family_of(given.get("algorithm", (of_the_task | inherited).get("algorithm", "ppo")))
-    if family == "sac":
-        layers.append(_layer_of_sac(of_the_task, given))
+    below = defaults | of_the_task | inherited
+    chosen = {key: given.get(key, below[key]) for key in _LEARNERS}
+    algorithm = chosen["algorithm"]
+    others = [*chosen["reward_models"], *chosen["extra_learners"]]
+    layers += [_layer_of_learner(name, defaults | of_the_task, given) for name in (*others, algorithm)]
     layers.append(inherited)
     if init_from:
         init_from = checkpoint_file(init_from, checkpoint)
-        layers += layers_of_weights(init_from, layers, given, family, same_task=bool(inherited))
-    if family in ("distillation", "sac"):
-        layers.append({"policy": ACTOR_ONLY} | ({"final_obs": "off"} if family == "distillation" else {}))
-    if family == "distillation" and any(layer.get("amp") for layer in layers):  # A student needs no reward.
-        layers.append({"amp": {"motions": None}})
+        layers += layers_of_weights(init_from, layers, given, algorithm, same_task=bool(inherited))
+    needs = needs_of(learner_class(algorithm))
+    layers.append(_layer_of_needs(needs, layers))
+
     settings = _finished(add_layer(defaults, given.on_top_of(*layers)), given, env) | {"init_from": init_from}
     _complete_cnns(settings["policy"])
-    if family == "sac" and settings["policy"]["critic"] is not False:
-        raise UsageError("SAC has its own critics. Size them with sac.critic_hidden_dims, and drop policy.critic.")
-    if family == "distillation":
+    if not needs.critic and settings["policy"]["critic"] is not False:
+        raise UsageError(f"{algorithm} does not use the policy's critic. Drop the policy.critic settings.")
+    if any(needs_of(learner_class(name)).teacher for name in (algorithm, *others)):
         settings |= about_the_teacher(settings, of_the_task, given)
     elif settings["teacher"] or given.get("teacher_policy"):
-        raise UsageError("Only distillation has a teacher. Add algorithm=distillation, or drop teacher=.")
+        with_one = " or ".join(name for name, kind in ALGORITHMS.items() if kind.needs.teacher)
+        raise UsageError(f"{algorithm} has no teacher. Add algorithm={with_one}, or drop teacher=.")
     return _config(settings, given)
 
 
@@ -89,8 +92,9 @@ def for_existing_run(
         _complete_cnns(settings["policy"])
     if RunFolder(settings["run_dir"] or "").path == folder.path:
         settings["run_dir"] = before["run_dir"]
-    for key in _FIXED_FOR_A_RUN:
-        if settings[key] != before[key] and (defaults is None or key not in ("task", "algorithm")):
+    for key in keys_where(lambda about: about.fixed):
+        is_free = defaults is not None and (key == "task" or SETTINGS[key].training_only)
+        if settings[key] != before[key] and not is_free:
             raise UsageError(f"{key} is fixed once a run has begun. Drop it, or start a new run with init_from=.")
     user = given.merged()
     trust.check_config(settings, folder.path, user)
@@ -131,28 +135,32 @@ def _layer_of_file(path: str, own: Settings, given: Overrides) -> Settings:
     return literal(convert_any(config, own))
 
 
-def _layer_of_sac(of_the_task: Settings, given: Overrides) -> Settings:
-    """The recipe, in place of the networks and the rollouts that the task has for PPO."""
-    policy = TrainConfig().policy | SAC_POLICY
-    steps = given.get("num_steps_per_env", _SAC_STEPS)
-    check_count("num_steps_per_env", steps)
-    return {
-        "policy": {name: x for name, x in policy.items() if name not in ("obs_groups", "obs_shapes", "image_channels")},
-        "num_envs": min(of_the_task.get("num_envs", _SAC_ENVS), _SAC_ENVS),
-        "num_steps_per_env": _SAC_STEPS,
-        "log_interval": math.ceil(_STEPS_PER_LINE / steps),
-        "save_interval": math.ceil(_STEPS_PER_LINE / steps)
-        * of_the_task.get("save_interval", TrainConfig.save_interval),
-    }
+def _layer_of_learner(name: str, below: Settings, given: Overrides) -> Settings:
+    """The defaults that its class has for a run."""
+    kind = as_algorithm(learner_class(name))
+    layer = literal(kind.defaults_for_task(below, given.get))
+    for key in layer:
+        check_choice(f"key in the defaults of {name}:", key, [*below, section_of(name)])
+    _, changed = declared_defaults(kind)
+    family = family_of(name)
+    return add_layer({family: changed}, layer) if family and changed else layer
+
+
+def _layer_of_needs(needs: Needs, below: list[Settings]) -> Settings:
+    layer: Settings = {}
+    if not needs.critic:
+        layer["policy"] = ACTOR_ONLY
+    if not needs.rewards:
+        layer["final_obs"] = "off"
+        for name, model in REWARD_MODELS.items():
+            if any(weaker.get(name) for weaker in below):
+                layer[name] = model.switched_off
+    return layer
 
 
 def check_keys(given: Overrides, known: Settings) -> None:
-    learners = resolved(
-        add_layer(known, {key: given.get(key, known[key]) for key in ("algorithm", "reward_models")}),
-        "algorithm",
-        "reward_models",
-    )
-    sections = learner_sections(learners)
+    chosen = {key: given.get(key, known[key]) for key in _LEARNERS}
+    sections = users_learners(resolved(add_layer(known, chosen), *_LEARNERS))
     known = known | {name: {} for name in sections}
     paths = [
         *known,
@@ -185,7 +193,7 @@ def _finished(merged: Settings, given: Overrides, env: Env | None) -> Settings:
         for key in given.merged().keys() & {"env", "sim", "presets"}:
             raise UsageError(f"{key} cannot change an env that is built already. Drop it, or drop env=.")
     settings = resolved(merged)
-    keys = {*TrainConfig.__dataclass_fields__, *learner_sections(settings)}
+    keys = {*SETTINGS, *users_learners(settings)}
     return {key: value for key, value in settings.items() if key in keys}
 
 
@@ -194,7 +202,7 @@ def _config(settings: Settings, given: Overrides) -> TrainConfig:
     for other in (name for name in ALGORITHMS if given.typed.get(name) and name != family_of(config.algorithm)):
         name, section = next(iter(given.typed[other])), section_of(config.algorithm)
         fix = f"Use {section}.{name}=."
-        if section in ALGORITHMS and name not in getattr(config, section):
+        if section in ALGORITHMS and name not in config.learners[section]:
             fix = f"Drop it, since {section} has no such setting."
         raise UsageError(
             f"{config.algorithm} does not derive from ic.{ALGORITHMS[other].__name__}, so {other}.{name} has no "
@@ -218,7 +226,10 @@ def open_run(given: Overrides) -> tuple[RunFolder, Checkpoint]:
 
 
 def config_of(folder: RunFolder, given: Overrides, defaults: Settings) -> TrainConfig:
-    return for_existing_run(folder, given, _WITHOUT_TRAINING | defaults)
+    """The run may be from another machine, and the code that only its training needed may be gone."""
+    keys = keys_where(lambda about: about.training_only)
+    without_training = nest({tuple(key.split(".")): SETTINGS[key].default for key in keys})
+    return for_existing_run(folder, given, without_training | defaults)
 
 
 def take_path(given: Overrides, key: str, default: Path) -> Path:

@@ -1,9 +1,10 @@
 """Train a policy, or resume a run."""
 
+import inspect
 import logging
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,16 @@ from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import for_existing_run, for_new_run
 from isaac_collect.devices import Ranks, join_ranks
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import DIVERGED, DivergenceError, UsageError
-from isaac_collect.guards import signs_of_divergence, took_no_step
-from isaac_collect.process import expendable_output, stop_signals
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import import_named
+from isaac_collect.process import expendable_output
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import check_learners, open_dataset, open_task
 from isaac_collect.run.config import TrainConfig, help_lines
 from isaac_collect.run.folder import RunFolder, claim
-from isaac_collect.run.reporter import Reporter, check_installed, save_curves
+from isaac_collect.run.reporter import Loggers, Reporter, check_installed, save_curves
 from isaac_collect.run.tables import write_failure_rates
-from isaac_collect.run.trainer import Trainer
+from isaac_collect.run.trainer import AfterEachIteration, Callback, Metrics, Trainer
 
 KEYS = """\
   resume=<folder>  # continue that run. auto continues run_dir if it holds a run, and otherwise starts it
@@ -34,7 +35,6 @@ KEYS = """\
   --multirun  # one run for each of seed=0,1,2
 The defaults, which a task's own replace:
 """ + "\n".join(help_lines())
-_MOST_IDLE_ITERATIONS = 10
 
 log = logging.getLogger("isaac_collect")
 
@@ -43,66 +43,6 @@ log = logging.getLogger("isaac_collect")
 class Resume:
     checkpoint: str | int
     typed: dict[str, Any]  # the settings on the command line
-
-
-class Saver:
-    """Every rank must make the same calls. Only the one that is given `on_saved` writes."""
-
-    def __init__(
-        self, trainer: Trainer, folder: RunFolder, on_saved: Callable[[Path], None] | None, resumed: bool
-    ) -> None:
-        self._trainer, self._folder, self._on_saved = trainer, folder, on_saved
-        self._saved_at = self._last_healthy = trainer.iteration if resumed else None
-        self._score: float | None = None
-        if resumed and (best := folder.best_return()) is not None:
-            trainer.best_return = best
-        self._is_healthy, self._idle_iterations = True, 0
-
-    def after_iteration(self, metrics: dict[str, Any]) -> None:
-        trainer, has_signs = self._trainer, signs_of_divergence(metrics) is not None
-        # The return was earned before the update, so it says nothing for weights that the update has wrecked.
-        self._score = None if has_signs else metrics["episode_return"]
-        if has_signs:
-            self._is_healthy = False
-            self.keep_last_healthy()
-        self._idle_iterations = self._idle_iterations + 1 if took_no_step(metrics) else 0
-        if self._idle_iterations == _MOST_IDLE_ITERATIONS:
-            raise DivergenceError(f"No gradient was finite for {_MOST_IDLE_ITERATIONS} iterations. {DIVERGED}")
-        if trainer.iteration % trainer.config.save_interval == 0:
-            self.save()
-
-    def keep_last_healthy(self) -> None:
-        if self._last_healthy is not None and self._on_saved:
-            self._folder.pin(self._last_healthy)
-            log.warning(
-                "The checkpoint of iteration %d is from before that, and is kept. To go back to it: "
-                "isaac-collect train %s checkpoint=%d",
-                *(self._last_healthy, shlex.quote(f"resume={self._folder.path}"), self._last_healthy),
-            )
-        self._last_healthy = None
-
-    def save(self) -> None:
-        trainer = self._trainer
-        if self._saved_at == trainer.iteration:
-            return
-        if not all(parameter.isfinite().all() for parameter in trainer.policy.parameters()):
-            raise DivergenceError(f"The policy's weights are not finite, so they were not saved. {DIVERGED}")
-        self._saved_at, score = trainer.iteration, self._score
-        is_best = score is not None and (trainer.best_return is None or score > trainer.best_return)
-        if is_best:
-            trainer.best_return = score
-        state = trainer.state_dict()
-        if self._on_saved:
-            self._on_saved(self._folder.save(state, trainer.config.keep_checkpoints, is_best))
-        self._last_healthy, self._is_healthy = trainer.iteration if self._is_healthy else None, True
-
-    def rescue(self) -> None:
-        """After an error, which other ranks would not know of."""
-        if self._trainer.ranks.world_size == 1 and self._trainer.iteration:
-            try:
-                self.save()
-            except Exception as error:
-                log.warning("The iterations since the last checkpoint could not be saved (%s).", error)
 
 
 def training_config(given: Overrides, env: Env | None = None) -> tuple[TrainConfig, Resume | None]:
@@ -126,13 +66,17 @@ def configure(given: Overrides) -> TrainConfig:
     return training_config(given)[0]
 
 
-def run(given: Overrides, env: Env | None = None) -> Path:
-    return train(*training_config(given, env), env)
+def run(given: Overrides, env: Env | None = None, callbacks: Sequence[Any] = ()) -> Path:
+    config, resume = training_config(given, env)
+    return train(config, resume, env, callbacks)
 
 
-def train(config: TrainConfig, resume: Resume | None = None, env: Env | None = None) -> Path:
+def train(
+    config: TrainConfig, resume: Resume | None = None, env: Env | None = None, callbacks: Sequence[Any] = ()
+) -> Path:
     check_installed(config)
     check_learners(config)
+    of_the_user = [_as_callback(callback) for callback in (*config.callbacks, *callbacks)]
     # The other ranks leave before the first one closes its loggers, since an upload can outlast their patience.
     with expendable_output(), ExitStack() as stack, join_ranks(config.device) as ranks:
         path = stack.enter_context(claim(config, bool(resume))).path if ranks.is_main else None
@@ -151,37 +95,24 @@ def train(config: TrainConfig, resume: Resume | None = None, env: Env | None = N
             trainer.load_state_dict(checkpoint, resume.typed)
         is_resumed = checkpoint is not None
         del checkpoint  # It may hold a replay buffer.
-        reporter = stack.enter_context(Reporter(trainer, folder, bool(resume))) if ranks.is_main else None
-        saver = Saver(trainer, folder, reporter.loggers.attach if reporter else None, is_resumed)
-        _learn(trainer, folder, reporter, saver)
+        ours = _our_callbacks(trainer, folder, stack, bool(resume), is_resumed)
+        trainer.run(config.iterations - trainer.iteration, [*ours, *of_the_user])
+        if ranks.is_main:
+            _write_failure_rates(config, folder, dataset)
     return folder.path
 
 
-def _learn(trainer: Trainer, folder: RunFolder, reporter: Reporter | None, saver: Saver) -> None:
-    config, ranks = trainer.config, trainer.ranks
-    profiled = min(trainer.iteration + 2, config.iterations) if config.profile and ranks.is_main else None
-    with stop_signals() as stop:
-        try:
-            trainer.should_stop = stop.is_set
-            while trainer.iteration < config.iterations:
-                with _profile(folder) if trainer.iteration + 1 == profiled else nullcontext():
-                    metrics = trainer.run_iteration()
-                if metrics is None:
-                    continue
-                if reporter:
-                    reporter.write(metrics)
-                saver.after_iteration(metrics)
-                if trainer.is_stopping:
-                    break
-            saver.save()
-            if ranks.is_main:
-                _write_failure_rates(config, folder, trainer.dataset)
-        except DivergenceError:
-            saver.keep_last_healthy()
-            raise
-        except Exception:
-            saver.rescue()
-            raise
+def _our_callbacks(
+    trainer: Trainer, folder: RunFolder, stack: ExitStack, resuming: bool, has_checkpoint: bool
+) -> list[Callback]:
+    if not trainer.ranks.is_main:
+        return [Saver(trainer, folder, None, has_checkpoint)]
+    reporter = stack.enter_context(Reporter(trainer, folder, resuming))
+    loggers = stack.enter_context(Loggers(trainer.config, folder, trainer.iteration))
+    callbacks = [reporter, loggers, Saver(trainer, folder, loggers.attach, has_checkpoint)]
+    if trainer.config.profile:
+        callbacks.append(Profiler(trainer, folder))
+    return callbacks
 
 
 def _write_failure_rates(config: TrainConfig, folder: RunFolder, dataset: ResetDataset | None) -> None:
@@ -222,8 +153,93 @@ def _log_file(folder: RunFolder) -> Iterator[None]:
             handler.close()
 
 
-@contextmanager
-def _profile(folder: RunFolder) -> Iterator[None]:
-    with torch.profiler.profile() as profiler:
-        yield
-    profiler.export_chrome_trace(str(folder.path / "trace.json"))
+class Saver(Callback):
+    """Writes checkpoints, and keeps one that outlasts a divergence. Only a rank that is given `on_saved` writes."""
+
+    reads_metrics = False
+
+    def __init__(
+        self, trainer: Trainer, folder: RunFolder, on_saved: Callable[[Path], None] | None, resumed: bool
+    ) -> None:
+        self._folder = folder
+        self._on_saved = on_saved
+        self._saved_at = trainer.iteration if resumed else None
+        self._last_healthy = self._saved_at
+        self._is_healthy = True
+        self._score: float | None = None
+        best = folder.best_return() if resumed else None
+        if best is not None:
+            trainer.best_return = best
+
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._score = metrics["episode_return"]
+
+    def on_divergence(self, trainer: Trainer) -> None:
+        self._score = None  # It was earned before the update, so it says nothing for weights that are wrecked.
+        self._is_healthy = False
+        if self._last_healthy is not None and self._on_saved:
+            self._folder.pin(self._last_healthy)
+            log.warning(
+                "The checkpoint of iteration %d is from before that, and is kept. To go back to it: "
+                "isaac-collect train %s checkpoint=%d",
+                *(self._last_healthy, shlex.quote(f"resume={self._folder.path}"), self._last_healthy),
+            )
+        self._last_healthy = None
+
+    def wants_save(self, trainer: Trainer) -> bool:
+        return trainer.iteration % trainer.config.save_interval == 0
+
+    def on_save(self, trainer: Trainer) -> None:
+        if self._saved_at == trainer.iteration:
+            return
+        self._saved_at = trainer.iteration
+        is_best = self._score is not None and (trainer.best_return is None or self._score > trainer.best_return)
+        if is_best:
+            trainer.best_return = self._score
+        state = trainer.state_dict()
+        if self._on_saved:
+            self._on_saved(self._folder.save(state, trainer.config.keep_checkpoints, is_best))
+        self._last_healthy = trainer.iteration if self._is_healthy else None
+        self._is_healthy = True
+
+
+class Profiler(Callback):
+    """Traces the second iteration, since the first one captures the graphs."""
+
+    reads_metrics = False
+
+    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
+        self._iteration = min(trainer.iteration + 2, trainer.config.iterations)
+        self._path = folder.path / "trace.json"
+        self._running: Any = None
+
+    def before_iteration(self, trainer: Trainer) -> None:
+        if trainer.iteration + 1 == self._iteration:
+            self._running = torch.profiler.profile()
+            self._running.start()
+
+    def after_iteration(self, trainer: Trainer, metrics: Metrics) -> None:
+        self.on_end(trainer, None)
+
+    def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
+        if self._running is not None:
+            self._running.stop()
+            self._running.export_chrome_trace(str(self._path))
+            self._running = None
+
+
+def _as_callback(named: Any) -> Callback:
+    """From a function, a `Callback` or its class, or the name of one of those."""
+    found = import_named(named) if isinstance(named, str) and ":" in named else named
+    if isinstance(found, type) and issubclass(found, Callback):
+        return found()
+    if isinstance(found, Callback):
+        return found
+    try:
+        inspect.signature(found).bind("trainer", "metrics")
+    except TypeError as error:
+        raise UsageError(
+            f"The callback {named!r} cannot be called with (trainer, metrics): {error}. Name such a function as "
+            "module:function."
+        ) from error
+    return AfterEachIteration(found)

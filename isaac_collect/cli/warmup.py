@@ -10,7 +10,7 @@ import torch
 from isaac_collect.cli import train
 from isaac_collect.cli.overrides import Overrides
 from isaac_collect.devices import join_ranks, synchronize
-from isaac_collect.run.assembly import has_graphs, open_task
+from isaac_collect.run.assembly import executors_of, open_task
 from isaac_collect.run.config import TrainConfig
 from isaac_collect.run.trainer import Trainer
 from isaac_collect.tensors import dotted, flatten
@@ -48,7 +48,7 @@ def _print_batch(trainer: Trainer) -> None:
 def _print_graphs(trainer: Trainer) -> None:
     collector, device = trainer.collector, trainer.env.device
     print(f"\n{'graph':<16}{'ops':>8}{'capture s':>12}{'replay ms':>12}{'eager ms':>12}")
-    of_learners = [x for learner in trainer.learners.values() if has_graphs(learner) for x in learner.executors()]
+    of_learners = [x for learner in trainer.learners.values() for x in executors_of(learner)]
     for executor in (collector.executor, collector.value_executor, *of_learners):
         for name, graph in executor.graphs.items():
             replay, eager = _milliseconds(graph.replay, device), _milliseconds(graph.function, device)
@@ -64,7 +64,7 @@ def _print_graphs(trainer: Trainer) -> None:
         print(f"\nmemory in all: {peak:,.0f} MiB at this process's peak")
         print("These graphs are emulated, which checks them and does not speed them up.")
     for name, learner in trainer.learners.items():
-        if not has_graphs(learner):
+        if not executors_of(learner):
             print(f"{name} does not derive from ic.Learner, so its update is not among these graphs.")
     print("Every graph was captured, and its replay matches eager.")
     if trainer.config.compile:

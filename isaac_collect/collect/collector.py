@@ -168,13 +168,13 @@ class Collector:
         fake = self._layout.zeros()
         if self._postproc is not None:
             fake = zeros_like_result(lambda: self._postprocess(fake.copy()), self.env.device)
-        return standing_for(fake, self._batch, self)
+        return standing_for(fake, self._batch, self.env, self.guard.also_check)
 
     def outline(self) -> TensorDict:
         """A fake batch whose observations take no memory, and cannot be written."""
         if self._postproc:
             return self.fake_tensordict()
-        return standing_for(self._layout.zeros(hollow=True), self._batch, self)
+        return standing_for(self._layout.zeros(hollow=True), self._batch, self.env, self.guard.also_check)
 
     def episodes(self) -> TensorDict:
         """The episodes that ended in the last rollout. It costs one host read."""

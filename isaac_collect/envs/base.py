@@ -67,7 +67,8 @@ class Env(ABC):
     def __init__(self, unwrapped: Any, num_envs: int, spec: EnvSpec) -> None:
         self.unwrapped = unwrapped
         self.num_envs = num_envs
-        self.spec = spec
+        step_dt = getattr(unwrapped, "step_dt", None)
+        self.spec = replace(spec, step_dt=float(step_dt)) if isinstance(step_dt, numbers.Real) else spec
         self.device = spec.device
         self.single_action_space = spec.action_space
         self.truncation_wins = False

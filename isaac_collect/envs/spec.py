@@ -29,6 +29,7 @@ class EnvSpec:
     obs: dict[Key, Field]
     action_space: Space
     device: torch.device
+    step_dt: float | None = field(default=None, compare=False)  # if the env has an attribute of that name
 
     def __post_init__(self) -> None:
         if isinstance(self.action_space, MultiBinary):
@@ -59,7 +60,7 @@ class EnvSpec:
             action = {"kind": "multi_discrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
         obs = [[list(key), list(f.shape), str(f.dtype).removeprefix("torch.")] for key, f in self.obs.items()]
         choices = {key: [[c.start, c.stop] for c in f.choices] for key, f in self.obs.items() if f.choices}
-        return {"obs": obs, "action": action, "choices": choices}
+        return {"obs": obs, "action": action, "choices": choices, "step_dt": self.step_dt}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "EnvSpec":
@@ -74,4 +75,4 @@ class EnvSpec:
             tuple(key): Field(tuple(shape), getattr(torch, dtype), choices.get(tuple(key), ()))
             for key, shape, dtype in plain["obs"]
         }
-        return cls(obs, space, device)
+        return cls(obs, space, device, plain.get("step_dt"))

@@ -61,7 +61,7 @@ class Executor:
         self.mode = resolve_execution(execution, device)
         self.device = device
         self.graphs: dict[str, Graph] = {}
-        self._compile, self._made_up_data, self._recaptures = compile, made_up_data, 0
+        self.compile, self._made_up_data, self._recaptures = compile, made_up_data, 0
         self._cuda = CudaCapturer(device) if self.mode == "cuda_graph" else None
         self._fingerprint: Fingerprint | None = None
         self.checks_every, self._calls = 1, 0  # of `ensure`
@@ -128,7 +128,7 @@ class Executor:
                 replay = recording.replay
                 with uncompiled():
                     _compare(name, function, replay, journal)
-                if self._compile:
+                if self.compile:
                     function()  # The emulator cannot see compiled kernels, but this shows that they build and run.
         except AssertionError as error:
             if "capturable=True" not in str(error):

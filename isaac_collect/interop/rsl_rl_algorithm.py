@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from isaac_collect.algorithms.distillation import DistillationConfig
-from isaac_collect.algorithms.ppo_config import PPOConfig
+from isaac_collect.algorithms.ppo import PPOConfig
 from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.errors import UsageError
 from isaac_collect.interop.rsl_rl_models import read_normalizer, write_normalizer
 from isaac_collect.interop.rsl_rl_opaque import overrides
 from isaac_collect.policy.layers import ACTIVATIONS
+from isaac_collect.settings import plain_names
 
 OPTIMIZERS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in ("Adam", "AdamW", "SGD", "RMSprop")}
 _CONFIGS: dict[str, Any] = {"PPO": PPOConfig, "Distillation": DistillationConfig}
@@ -44,7 +45,7 @@ def check_class(kind: type, is_ported: bool = False) -> str:
         return stock.__name__
     if own := [name for name in _TRAINING if getattr(kind, name, None) is not getattr(stock, name, None)]:
         raise UsageError(f"{kind.__name__} has its own {' and '.join(own)}, which would not run. {_HOW_TO_PORT}")
-    known = (*_CONFIGS[stock.__name__].__dataclass_fields__, *_OTHER_ARGUMENTS)
+    known = (*plain_names(_CONFIGS[stock.__name__]), *_OTHER_ARGUMENTS)
     if added := [name for name in inspect.signature(stock).parameters if name not in known]:
         raise UsageError(
             f"The installed rsl_rl's {stock.__name__} takes {', '.join(added)}, so it is a fork or a newer version, "
@@ -57,7 +58,7 @@ def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
     """Read from the object, so that they include what a script has changed. The learning rate is left out."""
     if patched := [name for name in _TRAINING if name in vars(algorithm) and name != "act"]:
         raise UsageError(f"The algorithm's {patched[0]} has been replaced, and would not run. {_HOW_TO_PORT}")
-    names = [name for name in _CONFIGS[stock].__dataclass_fields__ if name != "learning_rate"]
+    names = [name for name in plain_names(_CONFIGS[stock]) if name != "learning_rate"]
     settings = {name: getattr(algorithm, name) for name in names if hasattr(algorithm, name)}
     settings["optimizer"] = kind_of(algorithm.optimizer)
     if stock == "Distillation":

@@ -17,7 +17,6 @@ from isaac_collect.interop.rsl_rl_algorithm import OPTIMIZERS, write_optimizer
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of
 from isaac_collect.policy.bounded import Beta, StretchedGaussian
 from isaac_collect.policy.distributions import Gaussian
-from isaac_collect.policy.network import StockNetwork, ValueHead
 
 # their name -> ours, in this order
 _RENAMES = [
@@ -282,10 +281,10 @@ def _check_is_stock(role: str, network: Any) -> None:
     images = network.input_spec.images
     ours = network.config.beyond_rsl_rl() if hasattr(network, "config") else []
     obstacles = {
-        "the actor's trunk": isinstance(network, ValueHead),
+        "the actor's trunk": getattr(network, "trunk_owner", None) is not None,
         "normalised values": network.value_normalizer is not None,
         f"the setting {', '.join(ours)}": ours,
-        "modules of your own": type(network) is not StockNetwork,
+        "modules of your own": network.has_user_code,
         "a distribution that is neither Gaussian nor Beta": not isinstance(
             network.distribution, Gaussian | Beta | None
         ),

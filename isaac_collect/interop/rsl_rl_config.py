@@ -4,13 +4,14 @@ import warnings
 from typing import Any
 
 from isaac_collect.algorithms.distillation import DistillationConfig
-from isaac_collect.algorithms.ppo_config import PPOConfig
+from isaac_collect.algorithms.ppo import PPOConfig
 from isaac_collect.errors import UsageError, unknown
 from isaac_collect.interop.agent_file import check_fields, check_stock, is_stock, plain, renamed, unsupported
 from isaac_collect.interop.rsl_rl_algorithm import check_class
 from isaac_collect.interop.rsl_rl_opaque import find_class
 from isaac_collect.objects import qualified
 from isaac_collect.policy.actor_critic import ROLES
+from isaac_collect.settings import plain_names
 
 _RUNNER = {
     "num_steps_per_env": "num_steps_per_env",
@@ -131,7 +132,7 @@ def _rnd(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dict[str, Any]:
     algorithm = agent.get("algorithm", {})
-    ppo = {name: value for name, value in algorithm.items() if name in PPOConfig.__dataclass_fields__}
+    ppo = {name: value for name, value in algorithm.items() if name in plain_names(PPOConfig)}
     known = (*ppo, "share_cnn_encoders", "grad_reduce_bucket_mb", "symmetry_cfg", "rnd_cfg")
     if not has_own_class:
         check_fields("algorithm.", algorithm, known)
@@ -155,7 +156,7 @@ def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dic
 
 def _for_distillation(agent: dict[str, Any]) -> dict[str, Any]:
     algorithm, teacher = agent["algorithm"], actor_of(agent, "teacher")
-    own = {name: value for name, value in algorithm.items() if name in DistillationConfig.__dataclass_fields__}
+    own = {name: value for name, value in algorithm.items() if name in plain_names(DistillationConfig)}
     check_fields("algorithm.", algorithm, (*own, "grad_reduce_bucket_mb"))
     teacher.pop("init_std", None)  # It is never used, and is often zero.
     return {

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
 from isaac_collect.interop.rsl_rl_opaque import (
-    ForeignNetwork,
     GivenNoise,
     ModelNetwork,
     attributes_restored,
@@ -20,8 +19,9 @@ from isaac_collect.interop.rsl_rl_opaque import (
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.inputs import InputSpec, read
 from isaac_collect.policy.layers import ACTIVATIONS, ELU, Normalizer
-from isaac_collect.policy.network import Extras, Network, NetworkConfig, StockNetwork, in_eval_mode
+from isaac_collect.policy.network import Layers, Network, NetworkConfig, StockNetwork, in_eval_mode
 from isaac_collect.policy.rnn.recurrent import Recurrent
+from isaac_collect.policy.user_modules import Extras
 from isaac_collect.tensors import Leaves, finite, nest
 
 _PLAIN_LAYERS = (nn.Linear, nn.ELU, nn.Unflatten, *ACTIVATIONS.values())
@@ -77,43 +77,34 @@ class _OverImages(nn.Module):
         return self.cnn(images.flatten(0, -4)).unflatten(0, images.shape[:-3])
 
 
-class SharedNetwork(StockNetwork):
+def _on_their_layers(input_spec: InputSpec, parts: _Parts) -> StockNetwork:
     """Our fast network, made of a stock model's layers. Only the normaliser is a copy, and must be kept in step."""
+    layers = [layer for layer in parts.mlp if not isinstance(layer, nn.Unflatten)]
+    mlp = nn.Sequential(*(ELU() if isinstance(x, nn.ELU) and x.alpha == 1 else x for x in layers))
+    config = NetworkConfig(
+        hidden_dims=[layer.out_features for layer in layers[:-1] if isinstance(layer, nn.Linear)],
+        activation=next((name for name, kind in ACTIVATIONS.items() if kind in map(type, mlp)), "identity"),
+        rnn=None if parts.rnn is None else type(parts.rnn).__name__.lower(),
+        rnn_hidden_dim=getattr(parts.rnn, "hidden_size", 1),
+        rnn_num_layers=getattr(parts.rnn, "num_layers", 1),
+        normalize_obs=not isinstance(parts.normalizer, nn.Identity),
+        cnn=None,
+    )
+    cnns = nn.ModuleList(_OverImages(parts.cnns[key[0]]) for key in input_spec.images)
+    rnn = None if parts.rnn is None else _on_their_rnn(parts.rnn)
+    network = StockNetwork(input_spec, config, parts.distribution, layers=Layers(cnns, None, rnn, mlp))
+    network.to(next(mlp.parameters()).device)
+    if network.normalizer is not None:
+        read_normalizer(network.normalizer, parts.normalizer)
+    return network
 
-    def __init__(self, input_spec: InputSpec, parts: _Parts) -> None:
-        Network.__init__(self, input_spec, not isinstance(parts.normalizer, nn.Identity), parts.distribution)
-        self._their_normalizer = [parts.normalizer]  # in a list, so that it is no submodule
-        self.cnns = nn.ModuleList(_OverImages(parts.cnns[key[0]]) for key in self.image_keys)
-        self.stem = None
-        self.rnn, self.recurrent, kind = None, parts.rnn is not None, type(parts.rnn).__name__.lower()
-        if self.recurrent:
-            with torch.device("meta"):
-                self.rnn = Recurrent(kind, parts.rnn.input_size, parts.rnn.hidden_size, parts.rnn.num_layers)
-            for name, parameter in parts.rnn.named_parameters():
-                setattr(self.rnn, name, parameter)
-        layers = [x for x in parts.mlp if not isinstance(x, nn.Unflatten)]
-        self.mlp = nn.Sequential(*(ELU() if isinstance(x, nn.ELU) and x.alpha == 1 else x for x in layers))
-        self.config = NetworkConfig(
-            hidden_dims=[x.out_features for x in layers[:-1] if isinstance(x, nn.Linear)],
-            activation=next((name for name, k in ACTIVATIONS.items() if k in map(type, self.mlp)), "identity"),
-            rnn=kind if self.recurrent else None,
-            rnn_hidden_dim=getattr(parts.rnn, "hidden_size", 1),
-            rnn_num_layers=getattr(parts.rnn, "num_layers", 1),
-            normalize_obs=self.normalizer is not None,
-            cnn=None,
-        )
-        self.to(next(self.mlp.parameters()).device).read_normalizer()
 
-    def _stages(self) -> list[str]:
-        return ["CNN"] * bool(self.image_keys) + list(filter(None, self._builtin_stages()[1:]))
-
-    def read_normalizer(self) -> None:
-        if self.normalizer is not None:
-            read_normalizer(self.normalizer, self._their_normalizer[0])
-
-    def write_normalizer(self) -> None:
-        if self.normalizer is not None:
-            write_normalizer(self.normalizer, self._their_normalizer[0])
+def _on_their_rnn(theirs: nn.RNNBase) -> Recurrent:
+    with torch.device("meta"):
+        rnn = Recurrent(type(theirs).__name__.lower(), theirs.input_size, theirs.hidden_size, theirs.num_layers)
+    for name, parameter in theirs.named_parameters():
+        setattr(rnn, name, parameter)
+    return rnn
 
 
 @torch.no_grad()
@@ -127,19 +118,21 @@ def write_normalizer(ours: Normalizer, theirs: nn.Module) -> None:
     theirs.load_state_dict(ours.in_rsl_rls_form())
 
 
-class Version3Network(ForeignNetwork):
+class Version3Network(ModelNetwork):
     """One side of a user's own policy class for rsl_rl 3, which holds both networks and a Normal distribution."""
 
     def __init__(self, input_spec: InputSpec, policy: Any, actions: int | None) -> None:
-        super().__init__(input_spec, policy)
+        super().__init__(input_spec, policy, {})
+        if actions is not None:
+            self.distribution = Gaussian((actions,), 1.0, False, True, (1e-6, 1e6))
+            self.output_dim = self.distribution.width
+
+    def _find_out_about(self, policy: Any, example: Leaves) -> None:
         if own := overrides(policy, *_FIXED_IN_VERSION_3) or ["memory"] * policy.is_recurrent:
             raise UsageError(
                 f"{type(policy).__name__} changes rsl_rl 3's policy, and has its own {own[0]}. isaac_collect runs that "
                 "only from rsl_rl 5 on. Port it to a model of that version, or use ActorCriticRecurrent as it is."
             )
-        if actions is not None:
-            self.distribution = Gaussian((actions,), 1.0, False, True, (1e-6, 1e6))
-            self.output_dim = self.distribution.width
 
     @torch.compiler.disable
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
@@ -163,6 +156,11 @@ def their_model(algorithm: Any, name: str) -> Any:
     return getattr(getattr(algorithm, name), "_orig_mod", getattr(algorithm, name))
 
 
+def their_normalizer(algorithm: Any, name: str) -> nn.Module:
+    model = their_model(algorithm, name)
+    return getattr(model, f"{name}_obs_normalizer" if hasattr(algorithm, "policy") else "obs_normalizer")
+
+
 def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, example: Leaves) -> Network:
     """The fast network where that does just what the model does, and otherwise the model as it is."""
     model, is_version_3, acts = their_model(algorithm, name), hasattr(algorithm, "policy"), name != "critic"
@@ -177,7 +175,7 @@ def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, exa
             )
         parts.distribution = _never_sampled(spec)
     if parts and parts.are_stock() and set(parts.cnns) == {key[0] for key in input_spec.images}:
-        shared = SharedNetwork(input_spec, parts)
+        shared = _on_their_layers(input_spec, parts)
         call = model if not is_version_3 else model.act_inference if name in ("actor", "student") else model.evaluate
         if _agree(shared, model, call, example):
             return shared

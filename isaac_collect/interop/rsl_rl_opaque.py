@@ -23,7 +23,8 @@ from isaac_collect.objects import class_names_in, import_named, qualified, requi
 from isaac_collect.policy.bounded import Beta
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.inputs import InputSpec
-from isaac_collect.policy.network import Extras, Network, NetworkConfig, in_eval_mode
+from isaac_collect.policy.network import Network, NetworkConfig, OpaqueNetwork, in_eval_mode
+from isaac_collect.policy.user_modules import Extras
 from isaac_collect.tensors import Leaves, nest
 
 _DISTRIBUTION_METHODS = ("get_output_log_prob", "output_entropy", "get_kl_divergence", "output_distribution_params")
@@ -130,37 +131,21 @@ class ModelDistribution:
         return type(self._model.distribution).__name__
 
 
-class ForeignNetwork(Network):
+class ModelNetwork(OpaqueNetwork):
     """Holds a module that reads a TensorDict of raw groups, and normalises them itself."""
 
-    def __init__(self, input_spec: InputSpec, model: nn.Module) -> None:
-        super().__init__(InputSpec(input_spec.fields, input_spec.images), False, None)
-        self.model: Any = model
-        torch.distributions.Distribution.set_default_validate_args(False)  # as rsl_rl does: the checks read the device
+    model: Any
+    _attribute = "model"
+    _memory_shapes: Mapping[Any, torch.Size] = {}
 
-    def _stages(self) -> list[str]:
-        return [type(self.model).__name__ + " (with memory)" * self.recurrent]
-
-    def fresh_memory(self, n: int) -> Leaves:
-        return {}
-
-    def groups(self, obs: Leaves) -> TensorDict:
-        return TensorDict(nest({key: obs[key] for key in self.inputs}), [len(obs[next(iter(self.inputs))])])
-
-    @torch.no_grad()
-    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
-        buffers = [(module, dict(module.named_buffers(recurse=False))) for module in self.model.modules()]
-        self.model.update_normalization(self.groups({key: obs[key].flatten(0, 1) for key in self.inputs}))
-        for module, before in buffers:  # rsl_rl replaces a tensor that graphs read.
-            for name, old in before.items():
-                if (new := getattr(module, name)) is not old:
-                    setattr(module, name, old.copy_(new))
-
-
-class ModelNetwork(ForeignNetwork):
     def __init__(self, input_spec: InputSpec, model: nn.Module, example: Leaves) -> None:
-        super().__init__(input_spec, model)
-        self.recurrent, self._memory_shapes = bool(self.model.is_recurrent), dict[Any, torch.Size]()
+        super().__init__(input_spec, model, False, None)
+        torch.distributions.Distribution.set_default_validate_args(False)  # as rsl_rl does: the checks read the device
+        self._find_out_about(model, example)
+
+    def _find_out_about(self, model: Any, example: Leaves) -> None:
+        """Its memory, its distribution, and whether it gives NaN in an image a meaning."""
+        self.recurrent = bool(model.is_recurrent)
         with torch.no_grad(), in_eval_mode(model):
             arguments, own, memory = self._call(example, {}, wants_params=True)
             self._memory_shapes = {key: x.shape[1:] for key, x in memory.items()}
@@ -176,6 +161,18 @@ class ModelNetwork(ForeignNetwork):
 
     def fresh_memory(self, n: int) -> Leaves:
         return {key: next(self.parameters()).new_zeros(n, *shape) for key, shape in self._memory_shapes.items()}
+
+    def groups(self, obs: Leaves) -> TensorDict:
+        return TensorDict(nest({key: obs[key] for key in self.inputs}), [len(obs[next(iter(self.inputs))])])
+
+    @torch.no_grad()
+    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        buffers = [(module, dict(module.named_buffers(recurse=False))) for module in self.model.modules()]
+        self.model.update_normalization(self.groups({key: obs[key].flatten(0, 1) for key in self.inputs}))
+        for module, before in buffers:  # rsl_rl replaces a tensor that graphs read.
+            for name, old in before.items():
+                if (new := getattr(module, name)) is not old:
+                    setattr(module, name, old.copy_(new))
 
     @torch.compiler.disable
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:

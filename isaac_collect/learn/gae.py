@@ -19,9 +19,12 @@ def shifted_gae(batch: TensorDict, gamma: float, lam: float, *, reward_scale: fl
     check_batch(batch)
     check_number("gamma", gamma, 0.0, 1.0)
     check_number("lam", lam, 0.0, 1.0)
-    steps = batch["steps"]
-    if "value" not in steps:
+    if "value" not in batch["steps"]:
         raise UsageError("The batch has no values, since its policy has no critic. Build one without critic=False.")
+    return gae(batch["steps"], gamma, lam, reward_scale)
+
+
+def gae(steps: TensorDict, gamma: float, lam: float, reward_scale: float) -> tuple[Tensor, Tensor]:
     value, valid, terminated = steps["value"], steps["valid"], steps["terminated"]
     reward = steps["reward"] if reward_scale == 1 else reward_scale * steps["reward"]
     delta = reward + gamma * steps["next_value"].masked_fill(terminated, 0.0) - value

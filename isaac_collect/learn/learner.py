@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -16,19 +16,95 @@ from isaac_collect.errors import UsageError, check_number, check_state
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
 from isaac_collect.guards import DivergenceWarnings
+from isaac_collect.learn.algorithm import Algorithm, config_class_of, stock_config_of
 from isaac_collect.learn.minibatches import BatchInputs, Minibatch, Minibatches
-from isaac_collect.learn.update import FlatOptimizer, GradientStep, Loss, Schedule, Statistics
+from isaac_collect.learn.update import (
+    OPTIMIZERS,
+    AcrossRanks,
+    FlatOptimizer,
+    Graphable,
+    Loss,
+    Schedule,
+    Statistics,
+    Update,
+)
 from isaac_collect.policy.actor_critic import ROLES, networks_of, with_auxiliary
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.rnn.recurrent import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
-from isaac_collect.settings import LearnerConfig
+from isaac_collect.settings import POSITIVE, Config, count, number, one_of, setting
 from isaac_collect.tensors import load_if_it_fits, snapshot
+
+Entries = dict[str, Tensor]  # what `prepare` returns
 
 log = logging.getLogger("isaac_collect")
 
 
-class Learner:
+@dataclass(frozen=True, kw_only=True)
+class LearnerConfig(Config):
+    num_learning_epochs: int = setting(5, "The passes over each batch.", check=count())
+    num_mini_batches: int = setting(4, "The gradient steps in each pass.", check=count())
+    learning_rate: float = setting(1e-3, "The rate at the start.", check=number())
+    max_grad_norm: float | None = setting(1.0, "Each network's gradient is clipped to this.", check=POSITIVE)
+    joint_grad_norm: bool = setting(False, "Clips the gradient of all networks as a whole, as rsl_rl 3 does.")
+    optimizer: str = setting("adam", "Or `adamw`, `sgd` or `rmsprop`.", check=one_of(OPTIMIZERS))
+    use_mixed_precision: bool = setting(False, "The update's matmuls use bf16.")
+    sequence_length: int | None = setting(
+        None, "Recurrent minibatches hold sequences of this length, in place of whole rollouts.", check=count()
+    )
+
+
+class Extension:
+    """An option of a learner, kept off its plain path. The hooks are called in this order."""
+
+    measured: tuple[str, ...] = ()  # entries whose count, sum and sum of squares over all ranks reach `take_in`
+
+    def before_update(self, batch: TensorDict) -> None:
+        """Outside the graphs."""
+
+    def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
+        return entries
+
+    def take_in(self, moments: Tensor) -> None:
+        pass
+
+    def rescale(self, minibatches: Minibatches) -> None:
+        pass
+
+    def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
+        """More outputs of networks, for the next two hooks."""
+        return {}
+
+    def revise_terms(self, minibatch: Minibatch, outputs: dict[str, Any], terms: Statistics) -> Statistics:
+        """The loss's terms, with one number for each sample."""
+        return terms
+
+    def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
+        """The whole loss, and more statistics."""
+        return loss, {}
+
+    def after_update(self, batch: TensorDict) -> None:
+        """Outside the graphs."""
+
+    def statistics(self) -> Statistics:
+        return {}
+
+    def learners(self) -> list["Learner"]:
+        """Those that it drives."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Entries for the learner's own."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
+class Learner(Algorithm, stock=True):
     """Trains `policy` on batches like `fake_batch`. Derive from it, and write `loss` and, if needed, `prepare`.
 
     Both run inside graphs, which are captured by `capture` or the first `update`.
@@ -36,22 +112,25 @@ class Learner:
     model: a module to train in place of the policy, such as a reward model. `state_dict` then holds its weights.
     rnn_kernel: "triton" or "torch", for the LSTM and GRU layers. "auto" is Triton on a GPU.
     settings: the fields of `LearnerConfig`, such as num_learning_epochs, num_mini_batches and learning_rate.
+
     Once torch.distributed is initialised, all ranks start from rank 0's weights and stay in step.
     """
 
+    Config = LearnerConfig
     standardised: tuple[str, ...] = ()  # entries of `prepare` that get mean 0 and deviation 1, over all ranks
-
-    _measured: tuple[str, ...] = ()  # further entries whose moments, over all ranks, reach `_take_in`
-    _config_class: type[LearnerConfig] = LearnerConfig
+    advances_policy = True  # `update` counts the policy's version and moves its normalisers. One learner of a run does.
     _stream = "learner"  # names the random stream that shuffles
+    _left_out: tuple[str, ...] = ()  # roles whose networks the loss does not run
+    _standardises_each_minibatch = False
     _not_captured: tuple[str, ...] = (
         "executor",
         "_inputs",
         "_minibatches",
-        "_gradient",
+        "_preparation",
+        "_update",
         "_unroller",
         "_warnings",
-        "_prepared",
+        "_logged",
         "_compute_loss",
     )
 
@@ -69,46 +148,58 @@ class Learner:
         **settings: Any,
     ) -> None:
         check_batch(fake_batch)
-        self.config: Any = self._config_class.from_settings(settings)
-        config, device = self.config, policy.version.device
+        config = config_class_of(type(self)).from_settings(settings)
+        device = policy.version.device
         if model is not None and config.sequence_length:
             raise UsageError(f"{type(self).__name__} learns from single steps. Drop its sequence_length.")
+        self.config: Any = config
         self.policy = policy
         self.model: Any = policy if model is None else model.to(device)
-        self._trains_the_policy = not {*self.model.parameters()}.isdisjoint(policy.parameters()) or model is None
         self.executor = Executor(execution, device, compile, made_up_data=True)
+        self._trains_the_policy = model is None or not {*model.parameters()}.isdisjoint(policy.parameters())
         self._generator = make_generator(self._stream, seed, device)
         self._world_size = joined_ranks()
         share_rank_zeros(self.model)
-        for module in self.model.modules():  # `load_policy` gives eval mode, in which cuDNN's RNNs have no backward.
-            if isinstance(module, nn.RNNBase) and not module.dropout:
-                module.train()
+        _allow_backward_through_rnns(self.model)
 
         networks = {role: network for role, network in self._networks().items() if role in ROLES}
-        is_known, shape = self._loss_is_ours(), fake_batch["steps"].shape
-        self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, keep_all=not is_known)
-        self._minibatches = minibatches = Minibatches(
-            networks, shape, device, config.num_mini_batches, config.sequence_length, not is_known
+        is_users = not self._loss_is_ours()
+        self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, keep_all=is_users)
+        self._minibatches = Minibatches(
+            networks, fake_batch["steps"].shape, device, config.num_mini_batches, config.sequence_length, is_users
         )
         dtype = torch.bfloat16 if config.use_mixed_precision else torch.float32
-        loop = choose_loop(rnn_kernel, list(cores_of(networks).values()), minibatches.size, dtype)
+        loop = choose_loop(rnn_kernel, list(cores_of(networks).values()), self._minibatches.size, dtype)
         self._unroller = Unroller(loop, compile)
-        self._gradient = GradientStep(
-            FlatOptimizer(
-                self._trained(), config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
-            ),
-            *self._steps_and_passes(),
-            self._schedule(),
-            config.use_mixed_precision,
-            self._world_size,
-            compile,
-        )
         self._compute_loss: Callable[[Minibatch], tuple[Tensor, Statistics]] = self.loss
-        self._moments = torch.zeros(
-            len(self.standardised) + len(self._measured), 3, 1, dtype=torch.float64, device=device
-        )
-        self._prepared: Statistics = {}
+        self._update = self._build_update()
+        self._logged: Statistics = {}  # beside the statistics of the loss
         self._warnings = DivergenceWarnings(list(networks_of(policy).values()) if model is None else [])
+        self._set_extensions([])
+
+    def _build_update(self) -> Update:
+        config = self.config
+        steps, passes = self._steps_and_passes()
+        optimizer = FlatOptimizer(
+            self._trained(), config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
+        )
+        return Update(
+            "minibatch",
+            self.executor,
+            optimizer,
+            self._passes,
+            steps=steps,
+            passes=passes,
+            schedule=self._schedule(),
+            mixed_precision=config.use_mixed_precision,
+            after_step=self._keep_in_range,
+        )
+
+    def _set_extensions(self, extensions: list[Extension]) -> None:
+        self._extensions = extensions
+        self._measured = [*self.standardised, *(name for extension in extensions for name in extension.measured)]
+        self._moments = torch.zeros(len(self._measured), 3, 1, dtype=torch.float64, device=self.executor.device)
+        self._preparation = AcrossRanks("prepare", self.executor, self._load_entries, self._moments, self._standardise)
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
         """Once per update. Entries [N, T, ...] become attributes of the minibatches, and single numbers are logged.
@@ -138,30 +229,89 @@ class Learner:
     def update(self, batch: TensorDict) -> dict[str, float]:
         """Learn from one batch, which is left as it is. It costs one host read."""
         self._learn(batch)
-        return self._warnings.read(self._statistics(), self._gradient.optimizer.learning_rate)
+        return self._warnings.read(self._statistics(), self._update.optimizer.learning_rate)
 
     def _learn(self, batch: TensorDict) -> None:
-        given = self._inputs.accept(batch)
+        leaves = self._inputs.accept(batch)
         self.capture()
-        self._inputs.load(given)
-        self._before_graphs(batch)
+        self._inputs.load(leaves)
+        for extension in self._extensions:
+            extension.before_update(batch)
         if not self.executor.captures:
-            self._gradient.optimizer.bind()
+            self._update.optimizer.bind()
+
         self._minibatches.shuffle(self._generator)
-        run = self.executor.run
-        if self._world_size == 1:
-            run(self._prepare)
-            for _ in range(self._gradient.steps):
-                run(self._minibatch)
-        else:  # A graph cannot hold an all-reduce, so each is cut in two.
-            run(self._load_entries)
-            dist.all_reduce(self._moments)
-            run(self._standardise)
-            for _ in range(self._gradient.steps):
-                run(self._backward)
-                dist.all_reduce(self._gradient.shared)
-                run(self._step)
-        self._after_graphs(batch)
+        self._preparation.run()  # _load_entries, then _standardise
+        for _ in range(self._update.steps):
+            self._update.step()  # on the losses of _passes
+
+        for extension in self._extensions:
+            extension.after_update(batch)
+        self._after_update(batch)
+
+    def _load_entries(self) -> None:
+        self._load(self._entries())
+
+    def _entries(self) -> Entries:
+        batch = self._inputs.batch()
+        prepared = self.prepare(batch)
+        if not isinstance(prepared, Mapping):
+            raise UsageError(f"{type(self).__name__}.prepare must return a dict of tensors.")
+        entries = {"valid": batch["steps", "valid"], **prepared}
+        for extension in self._extensions:
+            entries = extension.prepare(batch, entries)
+        return entries
+
+    def _load(self, entries: Entries) -> None:
+        """Single numbers go to the log, and the rest into the minibatches."""
+        single_numbers = [name for name, x in entries.items() if isinstance(x, Tensor) and x.dim() == 0]
+        for name in single_numbers:
+            if name not in self._logged:
+                self._logged[name] = torch.zeros((), device=self.executor.device)
+            self._logged[name].copy_(entries.pop(name))
+        valid = entries.pop("valid")
+        self._minibatches.load(entries, valid, self._inputs.leaves)
+        for name, moments in zip(self._measured, self._moments):
+            moments.copy_(self._minibatches.moments(name).sum(1, keepdim=True))
+        self._update.begin()
+
+    def _standardise(self) -> None:
+        first = len(self.standardised)
+        for extension in self._extensions:
+            extension.take_in(self._moments[first : first + len(extension.measured), :, 0])
+            first += len(extension.measured)
+        self._rescale()
+
+    def _rescale(self) -> None:
+        minibatches = self._minibatches
+        for extension in self._extensions:
+            extension.rescale(minibatches)
+        for name, of_the_batch in zip(self.standardised, self._moments):
+            moments = minibatches.moments(name) if self._standardises_each_minibatch else of_the_batch
+            minibatches.standardise(name, moments)
+        minibatches.scale_weights()
+
+    def _passes(self) -> Iterable[Loss]:
+        """The pieces of the next minibatch. Each is let go after its pass, and its activations with it."""
+        pieces = self._minibatches.passes_of(self._inputs.leaves, self._update.index)
+        while pieces:
+            yield partial(self._compute_loss, pieces.pop(0))
+
+    def _keep_in_range(self) -> None:
+        if self._trains_the_policy:
+            self.policy.actor.distribution.keep_in_range()
+
+    def _after_update(self, batch: TensorDict) -> None:
+        if self.model is self.policy and self.advances_policy:
+            self.policy.version += 1
+            options = {"distributed": True} if self._world_size > 1 else {}
+            self.policy.update_normalizer(batch, **options)
+
+    def _statistics(self) -> Statistics:
+        statistics = self._update.means() | self._logged
+        for extension in self._extensions:
+            statistics |= extension.statistics()
+        return statistics
 
     @explaining_memory()
     @torch.no_grad()
@@ -169,95 +319,40 @@ class Learner:
         """Capture the graphs on made-up data, unless they are current. It changes nothing."""
         lent: list[Tensor] = []
 
-        def functions() -> list[Callable[[], None]]:
-            self._gradient.optimizer.bind()
+        def graphs() -> list[Graphable]:
+            of_a_minibatch = self._update.graphs()
             if self.executor.captures:
                 lent.extend(self._inputs.make_up(self.policy.actor.distribution))
                 with undone(self.executor.device):  # `prepare` may keep running statistics.
-                    entries = self.prepare(self._inputs.batch())
+                    entries = self._entries()
                 self._load(entries)
-                self._scale_entries()
-            if self._world_size == 1:
-                return [self._prepare, self._minibatch]
-            return [self._load_entries, self._standardise, self._backward, self._step]
+                self._rescale()
+            return [*self._preparation.graphs, *of_a_minibatch]
 
         try:
-            self.executor.ensure(functions, self, self._inputs.leaves)
+            self.executor.ensure(graphs, self, self._inputs.leaves)
         finally:
             for buffer in lent:
                 buffer.zero_()
+        for learner in self._driven_learners():
+            learner.capture()
 
     def executors(self) -> list[Executor]:
-        return [self.executor]
+        return [self.executor, *(learner.executor for learner in self._driven_learners())]
 
-    def _prepare(self) -> None:
-        self._load_entries()
-        self._standardise()
-
-    def _load_entries(self) -> None:
-        self._load(self.prepare(self._inputs.batch()))
-
-    def _load(self, prepared: Mapping[str, Tensor]) -> None:
-        if not isinstance(prepared, Mapping):
-            raise UsageError(f"{type(self).__name__}.prepare must return a dict of tensors.")
-        entries = dict(prepared)
-        for name in [name for name, x in entries.items() if isinstance(x, Tensor) and x.dim() == 0]:
-            if name not in self._prepared:
-                self._prepared[name] = torch.zeros((), device=self.executor.device)
-            self._prepared[name].copy_(entries.pop(name))
-        batch = self._inputs.leaves
-        self._minibatches.load(entries, entries.pop("valid", batch["steps", "valid"]), batch)
-        for name, moments in zip((*self.standardised, *self._measured), self._moments):
-            moments.copy_(self._minibatches.moments(name).sum(1, keepdim=True))
-        self._gradient.begin()
-
-    def _standardise(self) -> None:
-        if self._measured:
-            self._take_in(*self._moments[len(self.standardised) :, :, 0])
-        self._scale_entries()
-
-    def _scale_entries(self) -> None:
-        minibatches = self._minibatches
-        for name, moments in zip(self.standardised, self._moments):
-            minibatches.standardise(name, minibatches.moments(name) if self._standardises_each_minibatch() else moments)
-        minibatches.scale_weights()
-
-    def _minibatch(self) -> None:
-        self._backward()
-        self._step()
-
-    def _backward(self) -> None:
-        self._gradient.backward(self._passes())
-
-    def _step(self) -> None:
-        self._gradient.apply()
-        if self._trains_the_policy:
-            self.policy.actor.distribution.keep_in_range()
+    def _driven_learners(self) -> list["Learner"]:
+        return [learner for extension in self._extensions for learner in extension.learners()]
 
     def _networks(self) -> dict[str, Network]:
-        return with_auxiliary(self.policy) if self._trains_the_policy else {}
+        networks = with_auxiliary(self.policy) if self._trains_the_policy else {}
+        return {role: network for role, network in networks.items() if role not in self._left_out}
 
     def _trained(self) -> nn.Module:
         return self.model
 
-    def _take_in(self, *moments: Tensor) -> None:
-        """For each of `_measured`: its count, its sum and its sum of squares."""
-
-    def _before_graphs(self, batch: TensorDict) -> None:
-        """For work on the batch that a graph cannot hold."""
-
-    def _after_graphs(self, batch: TensorDict) -> None:
-        if self.model is self.policy:
-            self.policy.version += 1
-            self.policy.update_normalizer(batch, **{"distributed": True} if self._world_size > 1 else {})
-
     def _steps_and_passes(self) -> tuple[int, int]:
         """The gradient steps of an update, and the passes whose gradients add up to one of them."""
         return self.config.num_learning_epochs * self._minibatches.count, self._minibatches.passes
-
-    def _passes(self) -> Iterable[Loss]:
-        passes = self._minibatches.passes_of(self._inputs.leaves, self._gradient.index)
-        return (partial(self._compute_loss, passes.pop(0)) for _ in range(len(passes)))
 
     def _loss_is_ours(self) -> bool:
         """Ours reads only what the networks read, and can be split into passes. Another loss may not."""
@@ -266,49 +361,59 @@ class Learner:
     def _schedule(self) -> Schedule | None:
         return None
 
-    def _standardises_each_minibatch(self) -> bool:
-        return False
-
-    def _statistics(self) -> Statistics:
-        return self._gradient.means() | self._prepared
-
     @property
     def learning_rate(self) -> float:
-        return float(self._gradient.optimizer.learning_rate)
+        return float(self._update.optimizer.learning_rate)
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
         check_number("learning_rate", value)
-        self._gradient.optimizer.learning_rate.fill_(value)
+        self._update.optimizer.learning_rate.fill_(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        settings = self._config_class.__dataclass_fields__
-        is_the_users = name in self._config_class.OPTIONS and not type(self).__module__.startswith("isaac_collect.")
-        if name in settings and not hasattr(type(self), name) and not is_the_users:
+        settings = stock_config_of(type(self)).__dataclass_fields__
+        if name in settings and not hasattr(type(self), name):
             free = " and ".join(setting for setting in settings if hasattr(type(self), setting))
             raise UsageError(f"{name} is fixed when {type(self).__name__} is built. Only {free} can be changed.")
         super().__setattr__(name, value)
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, but for the policy."""
-        state = {"optimizer": self._gradient.optimizer.state_dict(), "generator": self._generator.get_state()}
-        return state if self.model is self.policy else state | {"model": snapshot(self.model.state_dict())}
+        state = {"optimizer": self._update.optimizer.state_dict(), "generator": self._generator.get_state()}
+        if self.model is not self.policy:
+            state["model"] = snapshot(self.model.state_dict())
+        for extension in self._extensions:
+            state |= extension.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """It writes in place, so the graphs need no new capture."""
         check_state(type(self).__name__, state, "optimizer")
         if self.model is not self.policy and not load_if_it_fits(self.model, state["model"]):
             raise UsageError(f"The saved {type(self).__name__} has another size. Keep the settings that shape it.")
-        self._gradient.optimizer.load_state_dict(state["optimizer"])
+        self._update.optimizer.load_state_dict(state["optimizer"])
         load_generator(self._generator, state["generator"])
+        for extension in self._extensions:
+            extension.load_state_dict(state)
 
     def take_over(self, state: Mapping[str, Any]) -> None:
         """For fine-tuning: what another run's learner has trained, as far as it fits. Settings and counts stay ours."""
-        if self.model is not self.policy and not load_if_it_fits(self.model, state.get("model", {})):
-            log.info("The weights come without a model of this size for %s, so that starts anew.", type(self).__name__)
-        elif self.model is not self.policy:
+        for extension in self._extensions:
+            extension.take_over(state)
+        if self.model is self.policy:
+            return
+        if load_if_it_fits(self.model, state.get("model", {})):
             self.load_moments(state["optimizer"])
+        else:
+            log.info("The weights come without a model of this size for %s, so that starts anew.", type(self).__name__)
 
     def load_moments(self, optimizer_state: Mapping[str, Any]) -> bool:
         """Take over another run's optimizer, if it fits. Without its moments, the first steps are too large."""
-        return self._gradient.optimizer.load_moments(optimizer_state)
+        return self._update.optimizer.load_moments(optimizer_state)
+
+
+def _allow_backward_through_rnns(model: nn.Module) -> None:
+    """`load_policy` gives eval mode, in which cuDNN's RNNs have no backward pass."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase) and not module.dropout:
+            module.train()

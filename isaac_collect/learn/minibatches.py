@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.batch import buffer_behind, check_batch
+from isaac_collect.batch import check_batch, source_of
 from isaac_collect.devices import USUAL_ACTIVATIONS, make_generator, rows_per_pass
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.distributions import Distribution
@@ -256,9 +256,19 @@ class BatchInputs:
         self._device = device
         self._shapes = {key: (x.shape, x.dtype, device) for key, x in fake.items()}
         self._fixed = fixed
-        buffers = {key: buffer_behind(x) for key, x in fake.items() if fixed}
-        self._borrowed = {key for key, buffer in buffers.items() if buffer is not None}
-        self.leaves: Leaves = {key: fake[key].detach().clone() if x is None else x for key, x in buffers.items()}
+        self._borrowed: set[Key] = set()
+        self.leaves: Leaves = {}
+        if fixed:
+            self._allocate(fake, source_of(fake_batch).observations)
+
+    def _allocate(self, fake: Leaves, of_the_collector: Leaves) -> None:
+        for key, x in fake.items():
+            buffer = of_the_collector.get(key)
+            if buffer is not None and (buffer.shape, buffer.dtype) == (x.shape, x.dtype):
+                self.leaves[key] = buffer
+                self._borrowed.add(key)
+            else:
+                self.leaves[key] = x.detach().clone()
 
     def accept(self, batch: TensorDict) -> Leaves:
         """Check the batch. If its observations lie elsewhere, as a clone's do, take buffers of our own from now on."""

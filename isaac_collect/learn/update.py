@@ -1,4 +1,4 @@
-"""One gradient step of any loss: backward, all-reduce, clip, skip if not finite, step. None of it reads the device."""
+"""An update: a loss, an optimizer and their graph. None of it reads the device."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from isaac_collect.devices import joined_ranks
 from isaac_collect.errors import UsageError
-from isaac_collect.graphs.executor import compiled
+from isaac_collect.graphs.executor import Executor, compiled
 from isaac_collect.tensors import finite
 
 Statistics = dict[str, Tensor]
 Loss = Callable[[], tuple[Tensor, Statistics]]
+Graphable = Callable[[], None]  # It takes no arguments and changes buffers in place, so that a graph can hold it.
 MOST_STATISTICS = 64
 
 _HIGHEST_RATE = 1e-2
@@ -149,16 +152,12 @@ class FlatOptimizer:
         return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts)}
 
     def state_dict(self) -> dict[str, Any]:
-        """The moments by parameter name. They are views of the two flat vectors, which released programs read."""
-        exp_avg, exp_avg_sq = self._exp_avg.clone(), self._exp_avg_sq.clone()
         return {
             "kind": self._kind,
-            "exp_avg": self._by_name(exp_avg),
-            "exp_avg_sq": self._by_name(exp_avg_sq),
+            "exp_avg": self._by_name(self._exp_avg.clone()),
+            "exp_avg_sq": self._by_name(self._exp_avg_sq.clone()),
             "step": self._step[0].clone(),
             "learning_rate": self.learning_rate[0].clone(),
-            "first_moment": exp_avg,
-            "second_moment": exp_avg_sq,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -186,70 +185,124 @@ class FlatOptimizer:
         return True
 
 
-class GradientStep:
-    """An update is `begin`, then `steps` times `backward` and `apply`. Between those two, ranks add up `shared`."""
+class AcrossRanks:
+    """One graph, with a sum of `shared` over all ranks in its middle. A graph cannot hold that sum, so it cuts it."""
+
+    def __init__(self, name: str, executor: Executor, before: Graphable, shared: Tensor, after: Graphable) -> None:
+        self._executor = executor
+        self._shared = shared
+        if joined_ranks() == 1:
+            self.graphs = [_in_sequence(name, before, after)]
+        else:
+            self.graphs = [_in_sequence(f"{name}_1", before), _in_sequence(f"{name}_2", after)]
+
+    def run(self) -> None:
+        self._executor.run(self.graphs[0])
+        if len(self.graphs) > 1:
+            dist.all_reduce(self._shared)
+            self._executor.run(self.graphs[1])
+
+
+def _in_sequence(name: str, *steps: Graphable) -> Graphable:
+    def run() -> None:
+        for step in steps:
+            step()
+
+    run.__name__ = name
+    return run
+
+
+class Update:
+    """Each `step` is a backward pass, the all-reduce, the clip, and the optimizer's step unless that is not finite.
+
+    losses: gives the passes of the next step. Their gradients and their statistics add up.
+    steps, passes: how many steps there are between two reads of the statistics, and how many passes each has.
+    after_step: runs within the graph, such as to keep the weights in range.
+    """
 
     def __init__(
         self,
+        name: str,
+        executor: Executor,
         optimizer: FlatOptimizer,
+        losses: Callable[[], Iterable[Loss]],
+        *,
         steps: int,
-        passes: int,
-        schedule: Schedule | None,
-        mixed_precision: bool,
-        world_size: int,
-        compile: bool,
+        passes: int = 1,
+        schedule: Schedule | None = None,
+        mixed_precision: bool = False,
+        after_step: Graphable = lambda: None,
     ) -> None:
-        self.optimizer, self.steps, device = optimizer, steps, optimizer.device
-        self._schedule, self._mixed_precision, self._world_size = schedule, mixed_precision, world_size
-        # The gradient, then the schedule's statistic.
-        self.shared = torch.zeros(optimizer.size + bool(schedule), device=device)
-        self.index = torch.zeros(1, dtype=torch.int64, device=device)  # of the step, within the update
+        device = optimizer.device
+        self.optimizer = optimizer
+        self.steps = steps
+        self.index = torch.zeros(1, dtype=torch.int64, device=device)  # of the next step
+        self._losses = losses
+        self._schedule = schedule
+        self._mixed_precision = mixed_precision
+        self._after_step = after_step
+        self._world_size = joined_ranks()
+        self._gradient = torch.zeros(optimizer.size + bool(schedule), device=device)  # then the schedule's statistic
         self._names: list[str] = []
         self._history = torch.zeros(steps, passes, MOST_STATISTICS, device=device)
         self._norms = torch.zeros(steps, device=device)  # of the gradients
         self._one = torch.ones((), device=device)  # Autograd would launch a kernel to make it.
-        self._compute_delta = compiled(self._delta, compile)
+        self._compute_delta = compiled(self._delta, executor.compile)
+        self._graph = AcrossRanks(name, executor, self._backward, self._gradient, self._apply)
+
+    def graphs(self) -> list[Graphable]:
+        """For the executor to capture."""
+        self.optimizer.bind()
+        return self._graph.graphs
 
     def begin(self) -> None:
         self.index.zero_()
 
-    def backward(self, passes: Iterable[Loss]) -> None:
-        """The gradients and the statistics of the passes add up."""
+    def step(self) -> None:
+        self._graph.run()
+
+    def _backward(self) -> None:
         rows: list[Tensor] = []
-        for compute in passes:
+        for compute in self._losses():
             with torch.enable_grad(), self._precision():
                 loss, statistics = _checked(compute())
-            grads = torch.autograd.grad(
-                loss, self.optimizer.parameters, self._one.view_as(loss), materialize_grads=True
-            )
-            parts = [grad.reshape(-1) for grad in grads]
-            if self._schedule:
-                if self._schedule.statistic not in statistics:
-                    raise UsageError(
-                        f"The schedule follows the statistic {self._schedule.statistic!r}. Return that from loss, or "
-                        "set schedule=fixed."
-                    )
-                parts.append(statistics[self._schedule.statistic].reshape(1))
-            self.shared.add_(torch.cat(parts)) if rows else torch.cat(parts, out=self.shared)
+            parts = self._gradient_of(loss, statistics)
+            if rows:
+                self._gradient.add_(torch.cat(parts))
+            else:
+                torch.cat(parts, out=self._gradient)
             statistics = statistics or {"loss": loss}
             self._names = list(statistics)
             rows.append(torch.stack([x.detach().reshape(()) for x in statistics.values()]).float())
         table = torch.stack(rows) if len(rows) > 1 else rows[0].unsqueeze(0)
         self._history[..., : len(self._names)].index_copy_(0, self.index, table.unsqueeze(0))
 
-    def apply(self) -> None:
+    def _gradient_of(self, loss: Tensor, statistics: Statistics) -> list[Tensor]:
+        grads = torch.autograd.grad(loss, self.optimizer.parameters, self._one.view_as(loss), materialize_grads=True)
+        parts = [grad.reshape(-1) for grad in grads]
+        if self._schedule is None:
+            return parts
+        name = self._schedule.statistic
+        if name not in statistics:
+            raise UsageError(
+                f"The schedule follows the statistic {name!r}. Return that from loss, or set schedule=fixed."
+            )
+        return [*parts, statistics[name].reshape(1)]
+
+    def _apply(self) -> None:
         if self._world_size > 1:
-            self.shared /= self._world_size
+            self._gradient /= self._world_size
         self._compute_delta()
         self.optimizer.apply_delta()
+        self._after_step()
 
     def _delta(self) -> None:
-        optimizer, schedule = self.optimizer, self._schedule
-        if schedule:
-            schedule.before_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
-        norm = optimizer.compute_delta(self.shared[: optimizer.size])
-        if schedule:
-            schedule.after_step(optimizer.learning_rate, self.shared[optimizer.size], self.index[0])
+        optimizer = self.optimizer
+        if self._schedule:
+            self._schedule.before_step(optimizer.learning_rate, self._gradient[optimizer.size], self.index[0])
+        norm = optimizer.compute_delta(self._gradient[: optimizer.size])
+        if self._schedule:
+            self._schedule.after_step(optimizer.learning_rate, self._gradient[optimizer.size], self.index[0])
         self._norms.index_copy_(0, self.index, norm.unsqueeze(0))
         self.index.add_(1).remainder_(self.steps)
 

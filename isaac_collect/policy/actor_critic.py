@@ -16,7 +16,7 @@ from isaac_collect.objects import import_named
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.policy.building import NoiseConfig, build_network
 from isaac_collect.policy.inputs import InputSpec, read
-from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork, ValueHead
+from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
 from isaac_collect.tensors import Key, dotted, flatten
 
 ROLES = ("actor", "critic")
@@ -121,11 +121,11 @@ class ActorCritic(nn.Module):
                     "With share_trunk the critic has the actor's layers and inputs. Drop the critic's own settings, "
                     "obs_groups.critic and auxiliary_value, or set share_trunk=false."
                 )
-            self.critic = ValueHead(self.actor, "share_trunk")
+            self.critic = StockNetwork.on_the_trunk_of(self.actor, "share_trunk")
         elif "critic" in own:
             lender = self.actor if share_cnn else None
             self.critic = build_network("critic", input_spec.of(keys["critic"]), self.spec, both, critic, noise, lender)
-        self.auxiliary_critic = ValueHead(self.actor, "auxiliary_value") if auxiliary_value else None
+        self.auxiliary_critic = StockNetwork.on_the_trunk_of(self.actor, "auxiliary_value") if auxiliary_value else None
         if rsl_rl_algorithm:
             import_named("isaac_collect.interop.rsl_rl_opaque:run_constructor")(
                 rsl_rl_algorithm, self.actor, self.critic
@@ -165,6 +165,11 @@ def default_settings() -> dict[str, Any]:
     """ActorCritic's arguments. Runs store them all, so that a later change of a default cannot change an old run."""
     parameters = list(inspect.signature(ActorCritic).parameters.values())[1:]
     return {p.name: list(p.default) if isinstance(p.default, tuple) else p.default for p in parameters}
+
+
+def run_settings() -> dict[str, Any]:
+    """The defaults of a new run."""
+    return default_settings() | {"one_hot": True}
 
 
 def complete_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

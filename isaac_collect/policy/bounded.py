@@ -28,7 +28,7 @@ def clipped_to(env: Env) -> tuple[np.ndarray, np.ndarray]:
 
 def find_action_range(env: Env) -> list[list[float]]:
     if not isinstance(env.spec.action_space, Box):
-        raise UsageError("This needs continuous actions, for SAC or a squashed Gaussian. Use PPO for this task.")
+        raise UsageError("A squashed Gaussian needs continuous actions. Use an algorithm that takes discrete ones.")
     low, high = clipped_to(env)
     space: Any = env.spec.action_space
     reach = env.action_reach()

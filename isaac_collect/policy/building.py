@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from gymnasium.spaces import Box
@@ -15,7 +16,7 @@ from isaac_collect.policy import user_modules
 from isaac_collect.policy.bounded import Beta, SquashedGaussian, StretchedGaussian
 from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
 from isaac_collect.policy.inputs import InputSpec
-from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
+from isaac_collect.policy.network import Network, NetworkConfig, OpaqueNetwork, StockNetwork
 
 _BUILD_RSL_RL_MODEL = "isaac_collect.interop.rsl_rl_opaque:build_model"
 _ON_A_RANGE = ("beta", "squashed", "stretched")
@@ -100,8 +101,8 @@ def build_network(
         return own
     settings: dict[str, Any] = {"network": own} if isinstance(own, nn.Module | type) else dict(own or {})
     for name in settings:
-        check_choice(f"{role} setting", name, (*asdict(both), *user_modules.SETTINGS, "model"))
-    modules = {name: x for name in user_modules.SETTINGS if (x := settings.pop(name, None)) is not None}
+        check_choice(f"{role} setting", name, (*asdict(both), *user_modules.PART_SETTINGS, "model"))
+    modules = {name: x for name in user_modules.PART_SETTINGS if (x := settings.pop(name, None)) is not None}
     for part in user_modules.PARTS:
         if modules.get(f"{part}_args") and part not in modules:
             raise UsageError(f"{role}.{part}_args has no class to go to. Add {role}.{part}=module:Class.")
@@ -122,7 +123,7 @@ def build_network(
     distribution = noise.build(spec.action_space) if role == "actor" else None
     network: Any = _with_users_modules(role, input_spec, config, modules, distribution)
     if lender is not None:
-        has_cnns = hasattr(lender, "cnns") and hasattr(network, "cnns")
+        has_cnns = all(isinstance(x, StockNetwork) and x.encoder is None for x in (lender, network))
         if not has_cnns or lender.image_keys != network.image_keys or repr(lender.cnns) != repr(network.cnns):
             raise cannot_share
         network.cnns = lender.cnns
@@ -136,7 +137,7 @@ def _with_users_modules(
         return StockNetwork(input_spec, config, distribution)
     network: Network
     if "network" not in modules:
-        network = user_modules.MixedNetwork(input_spec, config, distribution, modules, role)
+        network = _with_encoder_or_head(role, input_spec, config, modules, distribution)
         last_part, last = "head", network.head
     elif modules.keys() & {"encoder", "head"}:
         raise UsageError(f"{role}.network replaces the whole network. Drop it, or drop {role}.encoder and {role}.head.")
@@ -144,9 +145,22 @@ def _with_users_modules(
         outputs = 1 if distribution is None else distribution.width
         last_part = "network"
         last = user_modules.instantiate(modules, role, last_part, user_modules.input_shapes(input_spec), outputs)
-        network = user_modules.UserNetwork(input_spec, last, config.normalize_obs, distribution)
+        if not callable(getattr(last, "step", None)):
+            raise UsageError(f"{type(last).__name__} needs a method step(obs, memory) -> (output, memory).")
+        network = OpaqueNetwork(input_spec, last, config.normalize_obs, distribution)
     if last is not None and isinstance(distribution, Gaussian) and distribution.std_param is None:
         is_new = last is not modules[last_part]  # An instance may be trained already.
         if is_new or distribution.init_std != 1:
             user_modules.initialise_std(network, last)
     return network
+
+
+def _with_encoder_or_head(
+    role: str, input_spec: InputSpec, config: NetworkConfig, modules: dict[str, Any], distribution: Distribution | None
+) -> StockNetwork:
+    encoder = None
+    if "encoder" in modules:
+        encoder = user_modules.instantiate(modules, role, "encoder", user_modules.input_shapes(input_spec))
+        input_spec = replace(input_spec, one_hot=())
+    head = partial(user_modules.instantiate, modules, role, "head") if "head" in modules else None
+    return StockNetwork(input_spec, config, distribution, encoder=encoder, head=head)

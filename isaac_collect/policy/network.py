@@ -1,10 +1,10 @@
-"""One network, actor or critic: normaliser and CNNs, then an optional RNN, then an MLP."""
+"""One network, actor or critic: our own layers, or a module that is run as it is."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.base import as_groups
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
+from isaac_collect.policy import user_modules
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.inputs import CNN, CNNConfig, InputSpec
 from isaac_collect.policy.layers import (
@@ -25,9 +26,8 @@ from isaac_collect.policy.layers import (
 )
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
+from isaac_collect.policy.user_modules import Extras
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, screened, select
-
-Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +145,10 @@ class Network(nn.Module):
     def in_reward_units(self, output: Tensor, clamp: bool = True) -> Tensor:
         return output if self.value_normalizer is None else self.value_normalizer(output, clamp)
 
+    def in_learned_units(self, value: Tensor) -> Tensor:
+        """For differences between values: in standard deviations, if this critic normalises its values."""
+        return value if self.value_normalizer is None else value / self.value_normalizer.std
+
     def screened(self, obs: Leaves) -> Leaves:
         """With zeros in place of NaN and infinity, but where this network gives them a meaning."""
         return screened(obs, self.takes_nan)
@@ -194,65 +198,141 @@ class Network(nn.Module):
         return torch.stack(outputs), memories
 
 
+class Layers(NamedTuple):
+    """Ready-made, for a network that shares them with another one."""
+
+    cnns: nn.ModuleList
+    stem: nn.Module | None
+    rnn: Recurrent | None
+    mlp: nn.Module
+
+
 class StockNetwork(Network):
-    """Three stages, which a learner can run apart: `encode`, the recurrent layers `rnn`, and `decode`."""
+    """Three stages, which a learner can run apart: `encode`, the recurrent layers `rnn`, and `decode`.
 
-    has_user_code = False
+    encoder: the user's module, in place of the CNNs.
+    head: builds the user's module from its two widths, in place of the MLP.
+    side_input: the width of what the caller joins to the features before the MLP, such as an action.
+    """
+
+    cnns: Any
     stem: Any
+    rnn: Recurrent | None
+    mlp: Any
 
-    def __init__(self, input_spec: InputSpec, config: NetworkConfig, distribution: Distribution | None) -> None:
+    def __init__(
+        self,
+        input_spec: InputSpec,
+        config: NetworkConfig,
+        distribution: Distribution | None,
+        *,
+        encoder: nn.Module | None = None,
+        head: Callable[[int, int], nn.Module] | None = None,
+        layers: Layers | None = None,
+        side_input: int = 0,
+        output_dim: int | None = None,
+    ) -> None:
         super().__init__(input_spec, config.normalize_obs, distribution, config.normalizer)
         self.config = config
-        self._add_mlp(self._add_core(self._add_cnns()))
+        self.output_dim = output_dim or self.output_dim
+        self.has_user_code = encoder is not None or head is not None
+        self.encoder = encoder
+        self.head: nn.Module | None = None
+        self._trunk_owner: tuple[StockNetwork, ...] = ()  # in a tuple, so that it is no submodule
+        if layers is not None:
+            self.cnns, self.stem, self.rnn, self.mlp = layers
+        else:
+            width = self._add_core(self._add_cnns()) + side_input
+            if head is None:
+                self._add_mlp(width)
+            else:
+                self.head = head(width, self.output_dim)
+        self.recurrent = self.rnn is not None
+
+    @classmethod
+    def on_the_trunk_of(cls, actor: Network, setting: str) -> "StockNetwork":
+        """A critic that shares all of the actor but its last layer. Beside its actor, `unroll` runs that once."""
+        if not isinstance(actor, StockNetwork) or actor.has_user_code or actor.config.residual:
+            raise UsageError(f"{setting} needs an actor of our plain layers. Set {setting}=false.")
+        *trunk, last = actor.mlp
+        layers = Layers(actor.cnns, actor.stem, actor.rnn, nn.Sequential(*trunk, nn.Linear(last.in_features, 1)))
+        critic = cls(actor.input_spec, actor.config, None, layers=layers)
+        critic.normalizer = actor.normalizer
+        critic._trunk_owner = (actor,)
+        return critic
+
+    @property
+    def trunk_owner(self) -> "StockNetwork | None":
+        return self._trunk_owner[0] if self._trunk_owner else None
 
     def _add_cnns(self) -> int:
         """Each stage returns the width of its output."""
-        cnns = [CNN(image, CNNConfig(**self.config.cnn or {})) for image in self.input_spec.images.values()]
-        self.cnns = nn.ModuleList(cnns)
-        return self.vector_dim + sum(cnn.output_dim for cnn in cnns)
+        if self.encoder is not None:
+            self.cnns = nn.ModuleList()
+            return user_modules.encoded_width(self, self.encoder)
+        config = CNNConfig(**self.config.cnn or {})
+        self.cnns = nn.ModuleList(CNN(image, config) for image in self.input_spec.images.values())
+        return self.vector_dim + sum(cnn.output_dim for cnn in self.cnns)
 
     def _add_core(self, width: int) -> int:
         config = self.config
         self.stem = None
-        if config.rnn and config.rnn_after_mlp and config.hidden_dims:
+        self.rnn = None
+        if not config.rnn:
+            return width
+        if config.rnn_after_mlp and config.hidden_dims:
             self.stem = nn.Sequential(*hidden_layers(width, config.hidden_dims, config.activation))
             width = config.hidden_dims[-1]
-        self.rnn = Recurrent(config.rnn, width, config.rnn_hidden_dim, config.rnn_num_layers) if config.rnn else None
-        self.recurrent = self.rnn is not None
-        return config.rnn_hidden_dim if config.rnn else width
+        self.rnn = Recurrent(config.rnn, width, config.rnn_hidden_dim, config.rnn_num_layers)
+        return config.rnn_hidden_dim
 
     def _add_mlp(self, width: int) -> None:
         config = self.config
-        sizes = width, config.hidden_dims if self.stem is None else (), self.output_dim
-        layers: Any = ResidualMLP(*sizes) if config.residual else mlp(*sizes, config.activation)
-        self.mlp: Any = nn.Sequential(nn.LayerNorm(width), *layers) if config.rnn and config.rnn_layer_norm else layers
+        hidden_dims = config.hidden_dims if self.stem is None else ()
+        if config.residual:
+            self.mlp = ResidualMLP(width, hidden_dims, self.output_dim)
+        else:
+            self.mlp = mlp(width, hidden_dims, self.output_dim, config.activation)
+        if config.rnn and config.rnn_layer_norm:
+            self.mlp = nn.Sequential(nn.LayerNorm(width), *self.mlp)
         if self.distribution is not None:
-            self.distribution.initialise([x for x in self.mlp.modules() if isinstance(x, nn.Linear)][-1])
+            linear_layers = [layer for layer in self.mlp.modules() if isinstance(layer, nn.Linear)]
+            self.distribution.initialise(linear_layers[-1])
 
-    def _builtin_stages(self) -> tuple[str, str, str]:
-        """Empty for a stage that is absent."""
-        config, cnn = self.config, CNNConfig(**self.config.cnn or {})
-        cnn_text = f"CNN {list(cnn.output_channels)} (kernel {cnn.kernel_size}, stride {cnn.stride}, {cnn.activation})"
-        rnn_text = f"{config.rnn.upper()} {[config.rnn_hidden_dim] * config.rnn_num_layers}" if config.rnn else ""
-        rnn_text += " -> LayerNorm" * bool(config.rnn and config.rnn_layer_norm)
-        kind = "residual blocks" if config.residual else config.activation
-        return cnn_text if self.image_keys else "", rnn_text, f"MLP {list(config.hidden_dims)} ({kind})"
+    def describe(self) -> str:
+        return "the actor's trunk -> the value" if self._trunk_owner else super().describe()
 
     def _stages(self) -> list[str]:
-        cnn, rnn, last = self._builtin_stages()
-        return list(filter(None, (cnn, rnn, last) if self.stem is None else (cnn, last, rnn)))
+        config = self.config
+        first = [self._describe_encoder()] if self.encoder is not None or self.image_keys else []
+        core = [f"{config.rnn.upper()} {[config.rnn_hidden_dim] * config.rnn_num_layers}"] if config.rnn else []
+        if config.rnn and config.rnn_layer_norm:
+            core.append("LayerNorm")
+        kind = "residual blocks" if config.residual else config.activation
+        last = f"MLP {list(config.hidden_dims)} ({kind})" if self.head is None else type(self.head).__name__
+        return [*first, *core, last] if self.stem is None else [*first, last, *core]
+
+    def _describe_encoder(self) -> str:
+        if self.encoder is not None:
+            return type(self.encoder).__name__
+        if not isinstance(self.cnns[0], CNN):
+            return "CNN"
+        cnn = CNNConfig(**self.config.cnn or {})
+        return f"CNN {list(cnn.output_channels)} (kernel {cnn.kernel_size}, stride {cnn.stride}, {cnn.activation})"
+
+    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
+        if self._trunk_owner:  # It does that.
+            return
+        obs = self._clipped(obs)
+        super().update_normalizer(obs, valid, distributed)
+        for key, cnn in zip(self.image_keys, self.cnns):
+            if isinstance(cnn, CNN):
+                cnn.update_batch_norm(obs[key].flatten(0, 1), distributed)
 
     def _clipped(self, obs: Leaves) -> Leaves:
         if (limit := self.config.clip_obs) is None:
             return obs
         return {key: obs[key].clamp(-limit, limit) if obs[key].is_floating_point() else obs[key] for key in self.inputs}
-
-    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
-        obs = self._clipped(obs)
-        super().update_normalizer(obs, valid, distributed)
-        for key, cnn in zip(self.image_keys, getattr(self, "cnns", ())):
-            if isinstance(cnn, CNN):
-                cnn.update_batch_norm(obs[key].flatten(0, 1), distributed)
 
     def fresh_memory(self, n: int) -> Leaves:
         return {} if self.rnn is None else self.rnn.fresh_memory(n)
@@ -262,6 +342,8 @@ class StockNetwork(Network):
         return {key: value.masked_fill(is_init.view(-1, 1, 1), 0.0) for key, value in memory.items()}
 
     def encode(self, obs: Leaves) -> tuple[Tensor, Extras]:
+        if self.encoder is not None:
+            return user_modules.encode(self, self.encoder, obs)
         obs = self._clipped(obs)
         parts = [cnn(obs[key]) for key, cnn in zip(self.image_keys, self.cnns)]
         if self.vector_keys:
@@ -271,9 +353,20 @@ class StockNetwork(Network):
         return features if self.stem is None else self.stem(features), {}
 
     def decode(self, features: Tensor) -> tuple[Tensor, Extras]:
+        if self.head is not None:
+            return user_modules.decode(self.head, features, self.output_dim)
         if features.dim() == 2:
             return self.mlp(features), {}
         return self.mlp(features.flatten(0, -2)).unflatten(0, features.shape[:-1]), {}
+
+    def decode_with_owner(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The output of the trunk's owner, and this one's."""
+        *trunk, last = self.mlp
+        x = features.flatten(0, -2)
+        for layer in trunk:
+            x = layer(x)
+        leading = features.shape[:-1]
+        return self._trunk_owner[0].mlp[-1](x).unflatten(0, leading), last(x).unflatten(0, leading)
 
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
         x, extras = self.encode(obs)
@@ -288,6 +381,33 @@ class StockNetwork(Network):
         return self.in_reward_units(self.decode(x)[0]), memories
 
 
+class OpaqueNetwork(Network):
+    """A module with `step(obs, memory) -> (output, memory[, extras])` and, if it has memory, `initial_memory(n)`.
+
+    A subclass runs a module with another interface.
+    """
+
+    _attribute = "module"  # under which state dicts have its weights
+
+    def __init__(
+        self, input_spec: InputSpec, module: nn.Module, normalize_obs: bool, distribution: Distribution | None
+    ) -> None:
+        super().__init__(replace(input_spec, one_hot=()), normalize_obs, distribution)
+        self.add_module(self._attribute, module)
+        self.recurrent = bool(self.fresh_memory(1))
+
+    def _stages(self) -> list[str]:
+        name = type(getattr(self, self._attribute)).__name__
+        return [f"{name} (with memory)" if self.recurrent else name]
+
+    def fresh_memory(self, n: int) -> Leaves:
+        module: Any = self.module
+        return flatten(module.initial_memory(n)) if hasattr(module, "initial_memory") else {}
+
+    def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
+        return user_modules.step(self, self.module, obs, memory)
+
+
 @contextmanager
 def in_eval_mode(module: nn.Module) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
@@ -297,34 +417,3 @@ def in_eval_mode(module: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes.items():
             part.training = training
-
-
-class ValueHead(StockNetwork):
-    """Alone it runs as any network does. Beside its actor, `unroll` runs their trunk once for both."""
-
-    def __init__(self, actor: Network, setting: str) -> None:
-        if type(actor) is not StockNetwork or actor.config.residual:
-            raise UsageError(f"{setting} needs an actor of our plain layers. Set {setting}=false.")
-        Network.__init__(self, actor.input_spec, False, None)
-        self._actor = (actor,)  # in a tuple, so that its last layer and its deviation do not become the critic's
-        self.config, self.recurrent = actor.config, actor.recurrent
-        self.normalizer, self.cnns, self.stem, self.rnn = actor.normalizer, actor.cnns, actor.stem, actor.rnn
-        *trunk, last = actor.mlp
-        self.mlp = nn.Sequential(*trunk, nn.Linear(last.in_features, 1))
-
-    def is_head_of(self, network: object) -> bool:
-        return network is self._actor[0]
-
-    def decode_both(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The actor's output, and this one's."""
-        x, (*trunk, last) = features.flatten(0, -2), self.mlp
-        for layer in trunk:
-            x = layer(x)
-        leading = features.shape[:-1]
-        return self._actor[0].mlp[-1](x).unflatten(0, leading), last(x).unflatten(0, leading)
-
-    def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
-        """The actor does that."""
-
-    def describe(self) -> str:
-        return "the actor's trunk -> the value"

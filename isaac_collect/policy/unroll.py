@@ -9,9 +9,10 @@ from torch import Tensor
 from isaac_collect.devices import rows_per_pass
 from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import compiled
-from isaac_collect.policy.network import Extras, Network, StockNetwork, ValueHead
+from isaac_collect.policy.network import Network, StockNetwork
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.policy.rnn.scan import Loop, StepwiseLoop
+from isaac_collect.policy.user_modules import Extras
 from isaac_collect.tensors import Leaves, below, copy_into, dotted, flatten, snapshot
 
 
@@ -23,8 +24,12 @@ class Unrolled(NamedTuple):
 
 def _heads(networks: Mapping[str, Network]) -> dict[str, str]:
     """For each network whose trunk another one runs, the name of that one."""
-    heads = {name: n for name, n in networks.items() if isinstance(n, ValueHead)}
-    return {name: other for name, head in heads.items() for other, n in networks.items() if head.is_head_of(n)}
+    heads = {}
+    for name, network in networks.items():
+        for other_name, other in networks.items():
+            if isinstance(network, StockNetwork) and network.trunk_owner is other:
+                heads[name] = other_name
+    return heads
 
 
 def cores_of(networks: Mapping[str, Network]) -> dict[str, Recurrent]:
@@ -96,7 +101,7 @@ def _decode(
 ) -> dict[str, tuple[Tensor, Extras]]:
     decoded: dict[str, tuple[Tensor, Extras]] = {}
     for head, actor in heads.items():
-        params, value = networks[head].decode_both(features[actor])
+        params, value = networks[head].decode_with_owner(features[actor])
         decoded[actor], decoded[head] = (params, {}), (value, {})
     decoded |= {name: network.decode(features[name]) for name, network in networks.items() if name not in decoded}
     return {name: (networks[name].in_reward_units(x.float(), False), extras) for name, (x, extras) in decoded.items()}

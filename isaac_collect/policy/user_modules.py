@@ -4,8 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDict
@@ -13,13 +12,16 @@ from torch import Tensor, nn
 
 from isaac_collect.errors import IdleSettingError, UsageError
 from isaac_collect.objects import import_named
-from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.inputs import InputSpec
-from isaac_collect.policy.network import Extras, Network, NetworkConfig, StockNetwork
 from isaac_collect.tensors import Leaves, dotted, flatten, nest
 
+if TYPE_CHECKING:
+    from isaac_collect.policy.network import Network
+
 PARTS = ("network", "encoder", "head")
-SETTINGS = (*PARTS, *(f"{part}_args" for part in PARTS))
+PART_SETTINGS = (*PARTS, *(f"{part}_args" for part in PARTS))
+
+Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
 
 def instantiate(settings: Mapping[str, Any], role: str, part: str, *shapes: Any) -> nn.Module:
@@ -45,7 +47,7 @@ def input_shapes(input_spec: InputSpec) -> dict[str, tuple[int, ...]]:
     return {dotted(key): input_spec.images.get(key, field).shape for key, field in input_spec.fields.items()}
 
 
-def _as_the_user_sees(network: Network, obs: Leaves) -> dict[str, Any]:
+def _as_the_user_sees(network: "Network", obs: Leaves) -> dict[str, Any]:
     """Groups [n, ...] by name, normalised, and with images in their stated shape."""
     obs = {key: obs[key] for key in network.inputs}
     if network.normalizer is not None:
@@ -71,99 +73,45 @@ def _with_leading(module: nn.Module, result: Any, leading: torch.Size) -> tuple[
     return x.unflatten(0, leading), {name: extra.unflatten(0, leading) for name, extra in extras.items()}
 
 
-class UserNetwork(Network):
-    """A module with `step(obs, memory) -> (output, memory[, extras])` and, if it has memory, `initial_memory(n)`."""
-
-    def __init__(
-        self, input_spec: InputSpec, module: nn.Module, normalize_obs: bool, distribution: Distribution | None
-    ) -> None:
-        super().__init__(replace(input_spec, one_hot=()), normalize_obs, distribution)
-        if not callable(getattr(module, "step", None)):
-            raise UsageError(f"{type(module).__name__} needs a method step(obs, memory) -> (output, memory).")
-        self.module: Any = module
-        self.recurrent = bool(self.fresh_memory(1))
-
-    def _stages(self) -> list[str]:
-        return [type(self.module).__name__ + " (with memory)" * self.recurrent]
-
-    def fresh_memory(self, n: int) -> Leaves:
-        return flatten(self.module.initial_memory(n)) if hasattr(self.module, "initial_memory") else {}
-
-    def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
-        n, name = len(obs[next(iter(self.inputs))]), type(self.module).__name__
-        result = self.module.step(_as_the_user_sees(self, obs), TensorDict(nest(memory), [n]))
-        if not isinstance(result, tuple) or len(result) not in (2, 3):
-            raise UsageError(f"{name}.step must return (output, memory), also if it has no memory.")
-        output, new_memory = result[0], {} if result[1] is None else flatten(result[1])
-        if output.shape[:1] != (n,) or output.numel() != n * self.output_dim:
-            raise UsageError(f"{name}.step returned shape {list(output.shape)}. Return [{n}, {self.output_dim}].")
-        if {key: x.shape for key, x in new_memory.items()} != {key: x.shape for key, x in memory.items()}:
-            raise UsageError(f"{name}.step must return memory with the keys and shapes of initial_memory(n).")
-        return (
-            output.reshape(n, self.output_dim),
-            new_memory,
-            _checked_extras(self.module, result[2] if result[2:] else {}, n),
-        )
+def step(network: "Network", module: Any, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
+    n = len(obs[next(iter(network.inputs))])
+    name = type(module).__name__
+    result = module.step(_as_the_user_sees(network, obs), TensorDict(nest(memory), [n]))
+    if not isinstance(result, tuple) or len(result) not in (2, 3):
+        raise UsageError(f"{name}.step must return (output, memory), also if it has no memory.")
+    output, returned_memory, *extras = result
+    new_memory = {} if returned_memory is None else flatten(returned_memory)
+    if output.shape[:1] != (n,) or output.numel() != n * network.output_dim:
+        raise UsageError(f"{name}.step returned shape {list(output.shape)}. Return [{n}, {network.output_dim}].")
+    if {key: x.shape for key, x in new_memory.items()} != {key: x.shape for key, x in memory.items()}:
+        raise UsageError(f"{name}.step must return memory with the keys and shapes of initial_memory(n).")
+    return output.reshape(n, network.output_dim), new_memory, _checked_extras(module, extras[0] if extras else {}, n)
 
 
-class MixedNetwork(StockNetwork):
-    """Our network, with the user's encoder in place of the CNNs, or the user's head in place of the MLP, or both."""
-
-    has_user_code = True
-
-    def __init__(
-        self,
-        input_spec: InputSpec,
-        config: NetworkConfig,
-        distribution: Distribution | None,
-        settings: Mapping[str, Any],
-        role: str,
-    ) -> None:
-        has_encoder = settings.get("encoder") is not None
-        Network.__init__(
-            self, replace(input_spec, one_hot=()) if has_encoder else input_spec, config.normalize_obs, distribution
-        )
-        self.config = config
-        self.encoder = instantiate(settings, role, "encoder", input_shapes(input_spec)) if has_encoder else None
-        width = self._add_core(self._add_cnns() if self.encoder is None else self._encoded_width(self.encoder))
-        self.head = None
-        if settings.get("head") is None:
-            self._add_mlp(width)
-        else:
-            self.head = instantiate(settings, role, "head", width, self.output_dim)
-
-    @torch.no_grad()
-    def _encoded_width(self, encoder: nn.Module) -> int:
-        device = next(encoder.parameters(), torch.empty(0)).device
-        trial = copy.deepcopy(self).to(device).eval()
-        return trial.encode({key: field.zeros(2, device=device) for key, field in self.inputs.items()})[0].shape[-1]
-
-    def _stages(self) -> list[str]:
-        cnn, rnn, last = self._builtin_stages()
-        first = cnn if self.encoder is None else type(self.encoder).__name__
-        return list(filter(None, (first, rnn, last if self.head is None else type(self.head).__name__)))
-
-    def encode(self, obs: Leaves) -> tuple[Tensor, Extras]:
-        if self.encoder is None:
-            return super().encode(obs)
-        key, field = next(iter(self.inputs.items()))
-        leading = obs[key].shape[: obs[key].dim() - len(field.shape)]
-        rows = {key: obs[key].flatten(0, len(leading) - 1) for key in self.inputs}
-        return _with_leading(self.encoder, self.encoder(_as_the_user_sees(self, rows)), leading)
-
-    def decode(self, features: Tensor) -> tuple[Tensor, Extras]:
-        if self.head is None:
-            return super().decode(features)
-        output, extras = _with_leading(self.head, self.head(features.flatten(0, -2)), features.shape[:-1])
-        if output.shape[-1] != self.output_dim:
-            raise UsageError(
-                f"{type(self.head).__name__} returned {output.shape[-1]} outputs. Return {self.output_dim}."
-            )
-        return output, extras
+def encode(network: "Network", encoder: nn.Module, obs: Leaves) -> tuple[Tensor, Extras]:
+    key, field = next(iter(network.inputs.items()))
+    leading = obs[key].shape[: obs[key].dim() - len(field.shape)]
+    rows = {key: obs[key].flatten(0, len(leading) - 1) for key in network.inputs}
+    return _with_leading(encoder, encoder(_as_the_user_sees(network, rows)), leading)
 
 
 @torch.no_grad()
-def initialise_std(network: Network, module: nn.Module) -> None:
+def encoded_width(network: "Network", encoder: nn.Module) -> int:
+    device = next(encoder.parameters(), torch.empty(0)).device
+    trial: Any = copy.deepcopy(network).to(device).eval()
+    features, _ = trial.encode({key: field.zeros(2, device=device) for key, field in network.inputs.items()})
+    return features.shape[-1]
+
+
+def decode(head: nn.Module, features: Tensor, output_dim: int) -> tuple[Tensor, Extras]:
+    output, extras = _with_leading(head, head(features.flatten(0, -2)), features.shape[:-1])
+    if output.shape[-1] != output_dim:
+        raise UsageError(f"{type(head).__name__} returned {output.shape[-1]} outputs. Return {output_dim}.")
+    return output, extras
+
+
+@torch.no_grad()
+def initialise_std(network: "Network", module: nn.Module) -> None:
     """Make a state-dependent deviation start at `init_std`, by finding the layer of `module` that outputs it."""
     gaussian, device = network.distribution, next(module.parameters(), torch.empty(0)).device
     obs = {key: field.zeros(2, device=device) + 1 for key, field in network.inputs.items()}

@@ -34,7 +34,7 @@ def from_env(env: Any, rows: int, width: int) -> Tensor:
     np.random.set_state(state)
     if motions.shape != (rows, width) or not motions.isfinite().all():
         raise UsageError(
-            f"collect_reference_motions({rows}) must return finite numbers [{rows}, {width}], like the AMP "
+            f"collect_reference_motions({rows}) must return finite numbers [{rows}, {width}], like the "
             f"observation. It returned {list(motions.shape)}."
         )
     return motions

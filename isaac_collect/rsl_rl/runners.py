@@ -20,15 +20,12 @@ from isaac_collect.interop.rsl_rl_checkpoint import installed_version
 from isaac_collect.objects import replaced, require
 from isaac_collect.process import showing_messages
 from isaac_collect.rsl_rl import PREFIX
-from isaac_collect.run.config import TrainConfig, learner_sections
+from isaac_collect.run.config import TrainConfig, keys_where, users_learners
 from isaac_collect.tensors import dotted, flatten
 
 _MAJOR_VERSIONS = (3, 5, 6)
 _installed_settings: dict[str, Any] = {}
-KEYS = (
-    *("resets", "final_obs", "truncation_wins", "nonfinite", "execution", "compile", "rnn_kernel", "precision"),
-    *("step_graphs", "postproc", "algorithm", "ppo.extra_loss"),
-)
+KEYS = keys_where(lambda about: about.prefix)
 
 
 def install(*settings: str) -> None:
@@ -129,7 +126,7 @@ def read_settings(words: Sequence[str]) -> dict[str, Any]:
     with hydra_state():
         check_keys(given, defaults)
         settings = resolved(given.merged())
-    sections = learner_sections(defaults | settings)
+    sections = users_learners(defaults | settings)
     for path in flatten(settings):
         if dotted(path) not in KEYS and path[0] not in (*KEYS, *sections):
             raise UsageError(

@@ -1,8 +1,7 @@
-"""The loop in a runner's `learn`. Our networks share rsl_rl's parameters, so its models are always current."""
+"""A runner's `learn`, as a callback of our trainer. Our networks share the parameters of rsl_rl's models."""
 
 import logging
 import os
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -26,13 +25,14 @@ from isaac_collect.interop.rsl_rl_algorithm import (
     write_rnd,
 )
 from isaac_collect.interop.rsl_rl_env import VecEnvAdapter
-from isaac_collect.interop.rsl_rl_models import SharedNetwork, network_for
+from isaac_collect.interop.rsl_rl_models import network_for, read_normalizer, their_normalizer, write_normalizer
 from isaac_collect.policy.actor_critic import ActorCritic, networks_of
+from isaac_collect.policy.network import StockNetwork
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
 from isaac_collect.rsl_rl.runners import config_with
-from isaac_collect.run.assembly import check_learners, family_of, open_dataset, set_up, stepping_in_graphs
-from isaac_collect.run.config import TrainConfig
-from isaac_collect.run.trainer import Trainer
+from isaac_collect.run.assembly import check_learners, open_dataset, set_up, stepping_in_graphs
+from isaac_collect.run.config import TrainConfig, family_of
+from isaac_collect.run.trainer import Callback, Metrics, Trainer
 
 _LOSSES = {f"{name}_loss": name for name in ("value", "surrogate", "symmetry", "behavior")}
 _LOSSES |= {"entropy": "entropy", "rnd/loss": "rnd"}
@@ -40,8 +40,10 @@ _LOSSES |= {"entropy": "entropy", "rnd/loss": "rnd"}
 log = logging.getLogger("isaac_collect")
 
 
-class Training:
+class Training(Callback):
     """Lives as long as its runner, so that another call of `learn` goes on with the same episodes and graphs."""
+
+    reads_metrics = False
 
     def __init__(self, runner: Any, settings: dict[str, Any]) -> None:
         self._runner, self._logs, algorithm = runner, logs_of(runner), runner.alg
@@ -68,6 +70,11 @@ class Training:
         models = {"actor": "actor", "critic": "critic"} if family == "ppo" else {"actor": "student"}
         self._trainer = Trainer(config, ranks, env, dataset, policy=self._policy(env, plain, **models), teacher=teacher)
         self._trainer.collector.timer.enabled = False
+        self._trainer.log_interval = None
+        self._trainer.passes_signals_on = True
+        self._iterations = range(0)  # of the running call of `learn`, in rsl_rl's numbering
+        self._iteration = 0
+        self._is_written = False  # whether rsl_rl's objects have our latest state
         self._state = SharedState(algorithm, self._trainer, teacher)
         self._clock: Tensor | None = None  # the env's episode lengths when `learn` last returned
         self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)
@@ -90,7 +97,7 @@ class Training:
     def _describe(self) -> str:
         trainer, collector = self._trainer, self._trainer.collector
         networks = (
-            f"{role} {'mapped to our network' if isinstance(network, SharedNetwork) else 'as it is'}"
+            f"{role} {'mapped to our network' if isinstance(network, StockNetwork) else 'as it is'}"
             for role, network in networks_of(trainer.policy).items()
         )
         return (
@@ -111,54 +118,59 @@ class Training:
         if stagger or self._clock is None or clock is None or not torch.equal(clock, self._clock):
             self._trainer.collector.restart(stagger)
         logs.open()
-        iterations = range(logs.first_iteration(), logs.first_iteration() + count)
-        try:
-            with stepping_in_graphs(self._trainer.env, self._trainer.config, self._trainer.ranks):
-                for iteration in iterations:
-                    self._run_and_log(iterations, iteration)
-        except BaseException:
-            logs.close(has_failed=True)
-            raise
-        finally:  # A script may catch Ctrl-C, and save.
-            self._state.write()
-        if logs.folder is not None and runner.current_learning_iteration is not None:
-            self._save()
-        logs.close(has_failed=False)
+        self._iterations = range(logs.first_iteration(), logs.first_iteration() + count)
+        self._iteration = self._iterations.start - 1
+        self._is_written = False
+        with stepping_in_graphs(self._trainer.env, self._trainer.config, self._trainer.ranks):
+            self._trainer.run(count, [self])
         self._clock = None if clock is None else runner.env.episode_length_buf.clone()
 
-    def _run_and_log(self, iterations: range, iteration: int) -> None:
-        runner = self._runner
-        report = self._iterate(iterations, iteration)
-        runner.current_learning_iteration = iteration
-        saves = self._logs.folder is not None and iteration % runner.cfg["save_interval"] == 0
-        if saves or getattr(runner, "iteration_callbacks", None):
-            self._state.write()
-        self._logs.write(report)
-        if saves:
-            self._save()
-
-    def _save(self) -> None:
-        self._runner.save(os.path.join(self._logs.folder or "", f"model_{self._runner.current_learning_iteration}.pt"))
-
-    def _iterate(self, iterations: range, iteration: int) -> Report:
-        trainer, started = self._trainer, time.perf_counter()
+    def before_iteration(self, trainer: Trainer) -> None:
         self._follow_the_script()
-        batch = trainer.collector.collect()
-        collected = time.perf_counter()
-        stats = trainer.learn_from(batch)
-        self._state.write_rate(stats["learning_rate"])
+        self._is_written = False
+
+    def after_iteration(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._iteration += 1
+        self._runner.current_learning_iteration = self._iteration
+        self._state.write_rate(metrics["learning_rate"])
+        report = self._report(metrics)
+        if getattr(self._runner, "iteration_callbacks", None):
+            self._write_state()
+        self._logs.write(report)
+
+    def wants_save(self, trainer: Trainer) -> bool:
+        return self._logs.folder is not None and self._iteration % self._runner.cfg["save_interval"] == 0
+
+    def on_save(self, trainer: Trainer) -> None:
+        iteration = self._runner.current_learning_iteration
+        if self._logs.folder is not None and iteration is not None:
+            self._write_state()
+            self._runner.save(os.path.join(self._logs.folder, f"model_{iteration}.pt"))
+
+    def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
+        self._write_state()  # A script may catch Ctrl-C, and save.
+        self._logs.close(has_failed=error is not None)
+
+    def _write_state(self) -> None:
+        if not self._is_written:
+            self._state.write()
+        self._is_written = True
+
+    def _report(self, stats: Metrics) -> Report:
+        latest = self._trainer.latest
+        assert latest is not None
         losses = {theirs: stats[ours] for ours, theirs in _LOSSES.items() if ours in stats}
         return Report(
-            iterations,
-            iteration,
-            collected - started,
-            time.perf_counter() - collected,
+            self._iterations,
+            self._iteration,
+            latest.collect_seconds,
+            latest.learn_seconds,
             losses | {name: x for name, x in stats.items() if name.startswith("extra_loss")},
             stats["learning_rate"],
             stats["action_std"],
-            self._episodes(batch["steps"]),
-            trainer.env.log.means(),
-            trainer.env.log.images,
+            self._episodes(latest.batch["steps"]),
+            self._trainer.env.log.means(),
+            self._trainer.env.log.images,
             stats.get("rnd/weight"),
         )
 
@@ -183,7 +195,8 @@ class Training:
             trainer.algorithm.entropy_coef = settings["entropy_coef"]
         elif changed:
             self._state.write()
-            trainer.rebuild_learners(replace(trainer.config, **{family: getattr(trainer.config, family) | settings}))
+            sections = trainer.config.learners
+            trainer.rebuild_learners(replace(trainer.config, learners=sections | {family: sections[family] | settings}))
             self._state.read()
         self._settings = settings
         self._state.read_rate()
@@ -207,6 +220,10 @@ class SharedState:
 
     def __init__(self, algorithm: Any, trainer: Trainer, teacher: Any) -> None:
         self._theirs, self._trainer, self._teachers = algorithm, trainer, [] if teacher is None else [teacher.actor]
+        networks = networks_of(trainer.policy)
+        if teacher is not None:
+            networks = {"student": trainer.policy.actor, "teacher": teacher.actor}
+        self._normalizers = {name: n.normalizer for name, n in networks.items() if n.normalizer is not None}
         self._rate = algorithm.optimizer.defaults["lr"]  # the last one that both sides agreed on
 
     def read(self) -> None:
@@ -216,9 +233,8 @@ class SharedState:
         trainer.algorithm.load_moments(read_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters())))
         trainer.algorithm.learning_rate = rate = self._their_rate()
         self.write_rate(rate)
-        for network in (*networks_of(trainer.policy).values(), *self._teachers):
-            if isinstance(network, SharedNetwork):
-                network.read_normalizer()
+        for name, ours in self._normalizers.items():
+            read_normalizer(ours, their_normalizer(theirs, name))
         if rnd := trainer.learners.get("rnd"):
             optimizer = optimizer_of_rnd(theirs)
             read_rnd(rnd.model, theirs.rnd)
@@ -229,9 +245,9 @@ class SharedState:
         theirs, trainer = self._theirs, self._trainer
         moments = trainer.algorithm.state_dict()["optimizer"]
         write_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters()), moments)
-        for network in networks_of(trainer.policy).values():
-            if isinstance(network, SharedNetwork):
-                network.write_normalizer()
+        for name, ours in self._normalizers.items():
+            if name != "teacher":
+                write_normalizer(ours, their_normalizer(theirs, name))
         if rnd := trainer.learners.get("rnd"):
             optimizer = optimizer_of_rnd(theirs)
             write_rnd(rnd.model, theirs.rnd)

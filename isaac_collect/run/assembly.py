@@ -4,37 +4,34 @@ import inspect
 import io
 import logging
 import random
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
 from tensordict import TensorDict
 
-from isaac_collect.algorithms.amp import AMP, AMPConfig
-from isaac_collect.algorithms.ppo_config import PPOConfig
-from isaac_collect.algorithms.rnd import RND
-from isaac_collect.algorithms.symmetry import SymmetryConfig, find_mirror_function
+from isaac_collect.algorithms import ALGORITHMS, REWARD_MODELS
+from isaac_collect.batch import source_of
 from isaac_collect.collect.collector import Collector
 from isaac_collect.collect.final_obs import choose_final_obs
 from isaac_collect.devices import Ranks, mix_seed
 from isaac_collect.envs.base import Env
+from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice
+from isaac_collect.graphs.executor import Executor
+from isaac_collect.learn.algorithm import Settings, as_algorithm, needs_of
+from isaac_collect.learn.learner import Learner
 from isaac_collect.objects import import_callable, import_named, qualified
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.resets.motions import read_clips
-from isaac_collect.run.config import ALGORITHMS, TrainConfig, section_of
+from isaac_collect.run.config import TrainConfig, family_of, learner_class, section_of, settings_of_learner
 from isaac_collect.run.tasks import Launch, find_task
-
-_METHODS = ("update", "state_dict", "load_state_dict")
-_SHARED_WITH_RND = ("num_learning_epochs", "num_mini_batches")
 
 log = logging.getLogger("isaac_collect")
 
@@ -105,11 +102,10 @@ def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
 
 
 def open_dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
-    options = asdict(config.resets)
-    path, _, _ = options.pop("path"), options.pop("success"), options.pop("apply")
-    return (
-        None if path is None else ResetDataset(path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
-    )
+    if config.resets.path is None:
+        return None
+    options = {name: x for name, x in vars(config.resets).items() if name not in ("path", "success", "apply")}
+    return ResetDataset(config.resets.path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
 
 
 def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
@@ -131,11 +127,19 @@ def fitted_to(config: TrainConfig, env: Env) -> TrainConfig:
         config = replace(config, policy=config.policy | {"action_range": find_action_range(env)})
     if config.policy["distribution"] == "stretched" and config.policy["action_range"] is None:
         config = _stretched_to_the_space(config, env)
-    if family_of(config.algorithm) == "sac" and config.final_obs in ("auto", "bootstrap"):
-        is_sure = not env.no_final_obs and not (config.final_obs == "auto" and env.final_obs_is_optional)
-        if is_sure and choose_final_obs(config.final_obs, env, needed_by_resets=False) == "bootstrap":
-            config = replace(config, final_obs="all")
+    if any(needs_of(planned.kind).next_obs for planned in plan_learners(config).values()):
+        config = _with_next_obs(config, env)
     return config
+
+
+def _with_next_obs(config: TrainConfig, env: Env) -> TrainConfig:
+    """Where the final observations would be computed anyway."""
+    if config.final_obs not in ("auto", "bootstrap") or env.no_final_obs:
+        return config
+    if config.final_obs == "auto" and env.final_obs_is_optional:
+        return config
+    is_computed = choose_final_obs(config.final_obs, env, needed_by_resets=False) == "bootstrap"
+    return replace(config, final_obs="all") if is_computed else config
 
 
 def _stretched_to_the_space(config: TrainConfig, env: Env) -> TrainConfig:
@@ -179,91 +183,107 @@ def build_collector(
     )
 
 
-def learner_class(name: str, *more_methods: str) -> Any:
-    kind = ALGORITHMS.get(name) or import_callable("algorithm", name)
-    if missing := [method for method in (*_METHODS, *more_methods) if not hasattr(kind, method)]:
-        raise UsageError(f"{name} is no learner: it lacks {', '.join(missing)}. Add that, or derive from ic.Learner.")
-    return kind
+class PlannedLearner(NamedTuple):
+    kind: Any
+    settings: Settings
 
 
-def has_graphs(learner: Any) -> bool:
-    return hasattr(learner, "capture") and hasattr(learner, "executors")
+def plan_learners(config: TrainConfig) -> dict[str, PlannedLearner]:
+    """By section, with the algorithm first. A class that derives from one of ours also gets that one's settings."""
+    section = section_of(config.algorithm)
+    kind = learner_class(config.algorithm)
+    family = family_of(config.algorithm)
+    settings = config.learners[family] if family else {}
+    if section not in ALGORITHMS:
+        settings = settings | config.learners[section]
+    settings, companions = as_algorithm(kind).learners_for_run(settings, config.to_dict())
+    planned = {section: PlannedLearner(kind, settings)}
+    for name, model in REWARD_MODELS.items():
+        chosen = config.learners[name]
+        if chosen and chosen | model.switched_off != chosen:
+            planned[name] = PlannedLearner(model, chosen)
+    for name in config.reward_models:
+        planned[section_of(name)] = PlannedLearner(learner_class(name, "reward"), config.learners[section_of(name)])
+    for name in config.extra_learners:
+        planned[section_of(name)] = PlannedLearner(learner_class(name), config.learners[section_of(name)])
+    return planned | {name: PlannedLearner(*companion) for name, companion in companions.items()}
 
 
-def family_of(algorithm: str) -> str | None:
-    """The built-in algorithm that it is, or derives from."""
-    kind = learner_class(algorithm)
-    return next((name for name, base in ALGORITHMS.items() if isinstance(kind, type) and issubclass(kind, base)), None)
+def learner_settings(config: TrainConfig) -> dict[str, Settings]:
+    return {section: planned.settings for section, planned in plan_learners(config).items()}
 
 
-def learner_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
-    """By section. A class that derives from PPO also gets `ppo.*`, and likewise for the other algorithms."""
-    own = section_of(config.algorithm)
-    sections: dict[str, Any] = {own: {}}
-    if config.uses_amp:  # First of the reward models, since it scales the task's reward and should not scale theirs.
-        sections["amp"] = config.amp
-    sections |= {section_of(name): {} for name in config.reward_models} | config.learners
-    if family := family_of(config.algorithm):
-        # Options that are off are not passed, since a subclass may have an argument of such a name.
-        unset = [name for name in PPOConfig.OPTIONS if getattr(config, family).get(name) == getattr(PPOConfig, name)]
-        sections[own] = {name: x for name, x in getattr(config, family).items() if name not in unset} | sections[own]
-    if family == "ppo" and (rnd := sections[own].pop("rnd_cfg", None)) is not None:
-        sections["rnd"] = {name: sections[own][name] for name in _SHARED_WITH_RND} | rnd
-    if family == "ppo" and "linear" in (x.get("schedule") for x in (config.ppo, config.ppo.get("critic_cfg") or {})):
-        sections[own]["decay_iterations"] = sections[own].get("decay_iterations") or max(config.iterations, 1)
-    return sections
+def executors_of(learner: Any) -> list[Executor]:
+    return learner.executors() if hasattr(learner, "executors") else []
 
 
 def check_learners(config: TrainConfig) -> None:
     """Before a simulator takes its time to start."""
-    learner_class(config.algorithm)
-    for name in config.reward_models:
-        learner_class(name, "reward")
-    for key, function in {"ppo.extra_loss": config.ppo.get("extra_loss"), "postproc": config.postproc}.items():
-        if function is not None:
-            import_callable(key, function)
-    if (family := family_of(config.algorithm)) and (symmetry := getattr(config, family).get("symmetry_cfg")):
-        find_mirror_function(SymmetryConfig.from_settings(symmetry).data_augmentation_func)
-    if config.uses_amp and not (amp := AMPConfig.from_settings(config.amp)).is_from_env:
-        read_clips(amp.motions, amp.fields, amp.clips)
-    if family == "sac" and config.iterations:
-        steps = config.iterations * config.num_steps_per_env * config.num_envs
-        warm_up = config.sac["num_warmup_transitions"]
-        if steps < warm_up:
-            warnings.warn(
-                f"The run ends after {steps:,} steps, and SAC learns only after {warm_up:,}. Raise iterations, or "
-                "lower sac.num_warmup_transitions.",
-                stacklevel=1,
-            )
+    if config.postproc is not None:
+        import_callable("postproc", config.postproc)
+    for section, planned in plan_learners(config).items():
+        _with_code_imported(section, planned)
+        as_algorithm(planned.kind).check_run(planned.settings, config.to_dict())
+
+
+def _with_code_imported(section: str, planned: PlannedLearner) -> Settings:
+    """A setting that names a function becomes that function. One that names none is left to the class."""
+    settings = dict(planned.settings)
+    for name, about in settings_of_learner(planned.kind).items():
+        named = settings.pop(name, None) if about.code else None
+        if named is not None:
+            settings[name] = import_callable(f"{section}.{name}", named)
+    return settings
 
 
 def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, seed: int, teacher: Any) -> dict[str, Any]:
-    learners, own = {}, section_of(config.algorithm)
-    kinds: dict[str, Any] = {"rnd": RND, "amp": AMP}
-    kinds |= {section_of(name): learner_class(name) for name in (config.algorithm, *config.reward_models)}
-    for section, given in learner_settings(config).items():
-        kind = kinds[section]
-        settings = {"execution": config.execution, "compile": config.compile, "seed": seed} | given
-        if extra_loss := settings.pop("extra_loss", None):
-            settings["extra_loss"] = import_callable("ppo.extra_loss", extra_loss)
-        if section == own:
-            settings |= {"use_mixed_precision": True} if config.precision == "bf16" else {}
-            if config.rnn_kernel != "auto" and family_of(config.algorithm) != "sac":
-                settings["rnn_kernel"] = config.rnn_kernel
-            settings |= {} if teacher is None else {"teacher": teacher}
-        try:
-            inspect.signature(kind).bind(policy, fake_batch, **settings)
-        except TypeError as error:
-            raise UsageError(
-                f"{qualified(kind)} is called with the policy, the fake batch and {', '.join(settings)}, but: {error}. "
-                f"Mend its arguments, or the {section}.* settings."
-            ) from error
-        learners[section] = learner = kind(policy, fake_batch, **settings)
-        if has_graphs(learner):
+    learners = {}
+    for section, planned in plan_learners(config).items():
+        needs = needs_of(planned.kind)
+        settings = {"execution": config.execution, "compile": config.compile, "seed": seed}
+        settings |= _with_code_imported(section, planned)
+        if section == section_of(config.algorithm):
+            settings |= _for_speed(config)
+        if needs.teacher:
+            settings["teacher"] = teacher
+        _guard_groups(section, needs.groups, policy.spec, fake_batch)
+        learners[section] = _build_learner(section, planned.kind, policy, fake_batch, settings)
+    for name in config.extra_learners:
+        if isinstance(learners[section_of(name)], Learner):
+            learners[section_of(name)].advances_policy = False
+    for learner in learners.values():
+        if hasattr(learner, "capture"):
             learner.capture()
-        if not kind.__module__.startswith("isaac_collect."):
-            _check_state_loads(qualified(kind), learner.state_dict())
+        if not getattr(learner, "is_stock", False):
+            _check_state_loads(qualified(type(learner)), learner.state_dict())
     return learners
+
+
+def _for_speed(config: TrainConfig) -> Settings:
+    """Only what is set, so that a class of the user's need not take the rest."""
+    settings: Settings = {}
+    if config.precision == "bf16":
+        settings["use_mixed_precision"] = True
+    if config.rnn_kernel != "auto":
+        settings["rnn_kernel"] = config.rnn_kernel
+    return settings
+
+
+def _guard_groups(section: str, groups: Sequence[str], spec: EnvSpec, fake_batch: TensorDict) -> None:
+    for group in groups:
+        check_choice(f"observation group that {section} needs:", group, spec.groups)
+    source_of(fake_batch).guard(key for key in spec.obs if key[0] in groups)
+
+
+def _build_learner(section: str, kind: Any, policy: Any, fake_batch: TensorDict, settings: Settings) -> Any:
+    try:
+        inspect.signature(kind).bind(policy, fake_batch, **settings)
+    except TypeError as error:
+        raise UsageError(
+            f"{qualified(kind)} is called with the policy, the fake batch and {', '.join(settings)}, but: {error}. "
+            f"Mend its arguments, or the {section}.* settings."
+        ) from error
+    return kind(policy, fake_batch, **settings)
 
 
 def _check_state_loads(name: str, state: Any) -> None:

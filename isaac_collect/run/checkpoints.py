@@ -12,6 +12,7 @@ from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
 from isaac_collect.learn.update import FlatOptimizer
 from isaac_collect.policy.actor_critic import ActorCritic, from_stored
+from isaac_collect.run.config import snake_case
 
 FORMAT = 2  # of a run folder, its config and its checkpoints
 Checkpoint = dict[str, Any]
@@ -68,6 +69,37 @@ def _from_format_1(old: Checkpoint) -> Checkpoint:
         "learner_settings": {"ppo": settings},
         "ranks": ranks,
     }
+
+
+def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's settings, in today's spelling."""
+    config = dict(config)
+    if config.get("logger") == "both":
+        config["logger"] = ["wandb", "tensorboard"]
+    if config.get("keep_checkpoints", "all") is None:
+        config["keep_checkpoints"] = "all"
+    if _has_own_amp(config) and "my_amp" not in config:
+        config |= {"my_amp": config.get("amp", {}), "amp": {}}
+    return config
+
+
+def _has_own_amp(config: dict[str, Any]) -> bool:
+    """A user's class of that name had the section and the state that are now only ours."""
+    names = [config.get("algorithm"), *(config.get("reward_models") or ())]
+    return any(snake_case(str(name)) == "amp" for name in names)
+
+
+def with_learners_renamed(checkpoint: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+    if not _has_own_amp(config) or "my_amp" in checkpoint["learners"]:
+        return checkpoint
+
+    def renamed(by_section: dict[str, Any]) -> dict[str, Any]:
+        return {"my_amp" if section == "amp" else section: x for section, x in by_section.items()}
+
+    ranks = [own | {"learners": renamed(own["learners"])} for own in checkpoint["ranks"]]
+    return (
+        checkpoint | {name: renamed(checkpoint[name]) for name in ("learners", "learner_settings")} | {"ranks": ranks}
+    )
 
 
 def env_state(checkpoint: Checkpoint) -> dict[str, Any]:

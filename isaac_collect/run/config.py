@@ -1,53 +1,72 @@
-"""A run's settings, with their defaults and their meaning."""
+"""A run's settings. To add one, add its line here, or to the `Config` of its algorithm."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
-from isaac_collect.algorithms.amp import AMPConfig
-from isaac_collect.algorithms.distillation import Distillation, DistillationConfig
-from isaac_collect.algorithms.ppo import PPO
-from isaac_collect.algorithms.ppo_config import CriticConfig, PPOConfig
-from isaac_collect.algorithms.rnd import RNDConfig
-from isaac_collect.algorithms.sac import SAC
-from isaac_collect.algorithms.sac_config import SACConfig
-from isaac_collect.algorithms.symmetry import SymmetryConfig
+from isaac_collect.algorithms import ALGORITHMS, COMPANIONS, DEFAULT_ALGORITHM, REWARD_MODELS
 from isaac_collect.collect.final_obs import FINAL_OBS
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
+from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.guards import NONFINITE
-from isaac_collect.policy.actor_critic import check_settings, default_settings
+from isaac_collect.learn.algorithm import METHODS, Settings, as_algorithm, declared_defaults, stock_config_of
+from isaac_collect.objects import import_callable
+from isaac_collect.policy.actor_critic import check_settings, run_settings
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
+from isaac_collect.settings import (
+    REQUIRED,
+    Config,
+    Kind,
+    Scope,
+    Setting,
+    build,
+    count,
+    defaults_of,
+    one_of,
+    setting,
+    settings_in,
+)
 
-ALGORITHMS: dict[str, type] = {"ppo": PPO, "distillation": Distillation, "sac": SAC}
-# What a run optimises, beside the sections of its learners
-OBJECTIVE = ["algorithm", "reward_models", "amp", "postproc", "resets", "clip_actions", "extras"]
-OBJECTIVE += ["truncation_wins", "finite_horizon"]
-_PARTS_OF_PPO: dict[str, Any] = {"symmetry_cfg": SymmetryConfig, "rnd_cfg": RNDConfig, "critic_cfg": CriticConfig}
+
+def is_agent_file(agent: object) -> bool:
+    return str(agent).lower().endswith((".yaml", ".yml"))
 
 
-def _setting(default: Any, meaning: str = "") -> Any:
-    """A default that is callable makes the value."""
-    value = {"default_factory": default} if callable(default) else {"default": default}
-    return field(**value, metadata={"meaning": meaning})
+def _check_loggers(name: str, loggers: list[str]) -> None:
+    for logger in loggers:
+        check_choice(name, logger, ("wandb", "tensorboard"))
+
+
+def _check_kept(name: str, kept: Any) -> None:
+    if kept != "all" and (type(kept) is not int or kept < 1):
+        raise UsageError(f"{name}={kept!r} is not valid. Set it to a whole number of at least 1, or to all.")
+
+
+def _check_policy(name: str, policy: Settings) -> None:
+    check_settings(policy)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResetsConfig:
-    path: str | None = _setting(None, "a file of start states")
-    order: str = _setting("shuffle", "sequential, uniform, weighted or failures")
-    fields: Any = _setting(None, "[names], or {name: [columns]}")
-    weights: str | None = _setting(None, "the field that holds them")
-    floor: float = _setting(0.1, "with order=failures, the share of draws that is spread evenly")
-    success: list[str] | None = _setting(None, 'termination terms that mean success; by default one called "success"')
-    apply: str | None = _setting(None, "motion_frame, or module:function")
-    states: str = _setting("initial", "or all, for recorder files")
-    quaternions: str | None = _setting(None, "xyzw or wxyz; by default the simulator's own")
-    decimal: str | None = _setting(None, '"." or ","')
-    storage: str = _setting("auto", "device or host")
+class ResetsConfig(Config):
+    path: str | None = setting(None, "A file of start states.", kind=Kind.PATH)
+    order: str = setting("shuffle", "Or `sequential`, `uniform`, `weighted` or `failures`.")
+    fields: Any = setting(None, "The fields to use, as `[names]` or as `{name:[columns]}`.", merged=False)
+    weights: str | None = setting(None, "For `weighted`, the field that holds the weights.", kind=Kind.TEXT)
+    floor: float = setting(0.1, "For `failures`, the share of draws that is spread evenly over all rows.")
+    success: list[str] | None = setting(
+        None, "For `failures`, the termination terms that mean success. By default `success`.", kind=Kind.LIST
+    )
+    apply: str | None = setting(
+        None, "A `module:function` that writes the rest of a row into the simulator, or `motion_frame`.", code=True
+    )
+    states: str = setting("initial", "With `all`, every state of a recorder file is a row.")
+    quaternions: str | None = setting(None, "The order in the file, `xyzw` or `wxyz`. By default the simulator's.")
+    decimal: str | None = setting(None, "The decimal mark of a CSV file, `.` or `,`.", kind=Kind.TEXT)
+    storage: str = setting("auto", "Whether the rows stay on the `device` or on the `host`.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.path is None and (self.fields or self.weights or self.apply or self.success or self.order != "shuffle"):
             raise UsageError("The resets settings need a dataset. Add resets.path=<file>.")
         if self.success and self.order != "failures":
@@ -55,161 +74,300 @@ class ResetsConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WandbConfig:
-    project: str = _setting("isaac-collect")
-    entity: str | None = _setting(None)
-    name: str | None = _setting(None, "by default the run folder's, or a sweep job's overrides")
-    group: str | None = _setting(None, "by default the sweep's folder")
-    mode: str | None = _setting(None, "online, offline or disabled")
+class WandbConfig(Config):
+    project: str = setting("isaac-collect", "The project.", kind=Kind.TEXT)
+    entity: str | None = setting(None, "The user or the team.", kind=Kind.TEXT)
+    name: str | None = setting(None, "By default the run folder's name, or a sweep job's overrides.", kind=Kind.TEXT)
+    group: str | None = setting(None, "By default the sweep's folder.", kind=Kind.TEXT)
+    mode: str | None = setting(None, "`online`, `offline` or `disabled`.")
 
 
-def _policy_defaults() -> dict[str, Any]:
-    return default_settings() | {"one_hot": True}
-
-
-def _ppo_defaults() -> dict[str, Any]:
-    return asdict(PPOConfig()) | dict.fromkeys(("extra_loss", *_PARTS_OF_PPO))
-
-
-def _sac_defaults() -> dict[str, Any]:
-    return asdict(SACConfig()) | {"value_range": list(SACConfig.value_range), "symmetry_cfg": None}
+def _stock_sections() -> dict[str, Settings]:
+    """A reward model's is empty until it is switched on."""
+    return {name: defaults_of(kind.Config) for name, kind in ALGORITHMS.items()} | {name: {} for name in REWARD_MODELS}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
-    task: str | None = _setting("cartpole", "built-in, an Isaac Lab, mjlab or Gymnasium id, or module:factory")
-    imports: list[str] = _setting(list, "packages to import first, which register your own tasks")
-    agent: str | None = _setting(
-        None, "another registered config, or a YAML file of rsl_rl, rl_games or skrl. none ignores the task's"
+class TrainConfig(Config):
+    task: str | None = setting(
+        "cartpole",
+        "A built-in task, an id of Isaac Lab, mjlab or Gymnasium, or your own function as `module:name`.",
+        kind=Kind.TEXT,
+        scope=Scope.TASK,
+        code=True,
+        fixed=True,
     )
-    presets: list[str] = _setting(list, "Isaac Lab's presets")
-    env: dict[str, Any] = _setting(dict, "env.<path>=value reaches the task's config or options")
-    sim: dict[str, Any] = _setting(dict, "sim.<name>=value reaches Isaac Lab's launcher")
-    extras: list[str] = _setting(list, "entries of the env's extras to record as observation groups")
-
-    num_envs: int = _setting(1024, "on each rank")
-    num_steps_per_env: int = _setting(24)
-    iterations: int = _setting(150, "in all, also when resuming")
-    seed: int = _setting(0)
-    device: str = _setting("auto", "cpu, cuda or cuda:<index>")
-    execution: str = _setting("auto", "eager, cuda_graph or emulated")
-    compile: bool = _setting(False)
-    step_graphs: bool = _setting(False, "also replay the simulator's own step as graphs")
-    rnn_kernel: str = _setting("auto", "triton or torch, for LSTM and GRU layers in the update")
-    precision: str = _setting("fp32", "or bf16, for the update")
-    tf32: bool = _setting(True, "on a GPU")
-
-    policy: dict[str, Any] = _setting(_policy_defaults, "policy=mlp|lstm|gru, and the arguments of ic.ActorCritic")
-    algorithm: str = _setting("ppo", "sac, distillation, or module:Class with my_class.<name>=")
-    ppo: dict[str, Any] = _setting(_ppo_defaults, "rsl_rl's names, and extra_loss=module:function")
-    sac: dict[str, Any] = _setting(_sac_defaults, "rsl_rl 6.1's names")
-    distillation: dict[str, Any] = _setting(lambda: asdict(DistillationConfig()), "rsl_rl's names")
-    amp: dict[str, Any] = _setting(dict, "amp.motions=env or a file switches adversarial motion priors on")
-    teacher: str | None = _setting(None, "for distillation: a run or checkpoint, ours or rsl_rl's")
-    teacher_policy: dict[str, Any] = _setting(dict, "as policy.*, for what the teacher's weights do not reveal")
-    teacher_clip_actions: float | None = _setting(None, "the clip that the teacher acted under, by default its run's")
-    reward_models: list[str] = _setting(list, "[module:Class] of learners that add to the reward")
-    postproc: str | None = _setting(None, "module:function, run on every batch")
-    init_from: str | None = _setting(None, "a run or checkpoint, ours or rsl_rl's, to take the weights from")
-
-    final_obs: str = _setting("auto", "bootstrap, early or off. auto is early where that is free and loses no reward")
-    truncation_wins: bool | None = _setting(None, "true: a step with both flags is a time-out")
-    finite_horizon: bool | None = _setting(None, "true: a time-out is a termination")
-    clip_actions: float | None = _setting(None)
-    stagger: bool = _setting(False, "start each env at a random point of its time limit")
-    nonfinite: str = _setting("skip", "or raise")
-    resets: ResetsConfig = _setting(ResetsConfig)
-
-    run_dir: str | None = _setting(None, "by default runs/<task>/<date and time>")
-    save_interval: int = _setting(50)
-    log_interval: int = _setting(1, "iterations for each line of metrics")
-    keep_checkpoints: int | str = _setting(3, "beside the best one, or all")
-    logger: list[str] = _setting(list, "wandb, tensorboard, or [wandb,tensorboard]")
-    wandb: WandbConfig = _setting(WandbConfig)
-    profile: bool = _setting(False, "write a profiler trace of one iteration")
-
-    learners: dict[str, dict[str, Any]] = field(default_factory=dict)  # the settings of the user's classes
-
-    @classmethod
-    def from_dict(cls, settings: dict[str, Any]) -> "TrainConfig":
-        """In a dict, the settings of each of the user's learners stand at the top, under its name."""
-        own = dict(settings)
-        learners = {name: own.pop(name, None) or {} for name in learner_sections(settings)}
-        groups: dict[str, Any] = {
-            "resets": ResetsConfig(**own["resets"]),
-            "wandb": WandbConfig(**own["wandb"]),
-            "learners": learners,
-        }
-        return cls(**own | groups)
-
-    @property
-    def uses_amp(self) -> bool:
-        return bool(self.amp) and self.amp.get("motions", "env") is not None
-
-    def to_dict(self) -> dict[str, Any]:
-        settings = asdict(self)
-        learners = settings.pop("learners")
-        return settings | learners
+    imports: list[str] = setting(
+        list, "Modules to import first, which register your own tasks.", kind=Kind.LIST, scope=Scope.TASK
+    )
+    agent: str | None = setting(
+        None,
+        "Another of the task's agent configs, or a YAML file of rsl_rl, rl_games or skrl. `none` ignores the task's.",
+        kind=Kind.PATH,
+        is_path=is_agent_file,
+        scope=Scope.TASK,
+        fixed=True,
+    )
+    presets: list[str] = setting(list, "Isaac Lab's presets.", kind=Kind.LIST, swept=True, scope=Scope.TASK)
+    env: Settings = setting(dict, "A field of the task's config, or an option of a built-in task.", scope=Scope.TASK)
+    sim: Settings = setting(dict, "An option of Isaac Lab's launcher.", scope=Scope.TASK)
+    extras: list[str] = setting(
+        list, "Entries of the env's `extras` to record as observation groups.", kind=Kind.LIST, scope=Scope.OBJECTIVE
+    )
+    num_envs: int = setting(1024, "The number of envs on each rank.", check=count())
+    num_steps_per_env: int = setting(24, "The length of a rollout.", check=count(), scope=Scope.ROLLOUT)
+    iterations: int = setting(150, "The total number, also when you resume.")
+    seed: int = setting(0, "It seeds the env, the networks and the sampling.", check=count(least=0))
+    device: str = setting("auto", "`cpu`, `cuda` or `cuda:<index>`.", training_only=True)
+    execution: str = setting(
+        "auto",
+        "`cuda_graph` on a GPU, and `eager` on a CPU. `emulated` checks graphs on a CPU.",
+        check=one_of(EXECUTIONS),
+        training_only=True,
+        prefix=True,
+    )
+    compile: bool = setting(False, "Adds `torch.compile`.", training_only=True, prefix=True)
+    step_graphs: bool = setting(
+        False, "Also replays the simulator's own step as graphs.", training_only=True, prefix=True
+    )
+    rnn_kernel: str = setting(
+        "auto", "`triton` or `torch`, for LSTM and GRU layers in the update.", check=one_of(RNN_KERNELS), prefix=True
+    )
+    precision: str = setting(
+        "fp32",
+        "With `bf16`, the update's matmuls use bf16. Acting stays in fp32.",
+        check=one_of(["fp32", "bf16"]),
+        prefix=True,
+    )
+    tf32: bool = setting(True, "Allows TF32 on a GPU. `cudnn.benchmark` is always on there.")
+    policy: Settings = setting(
+        run_settings,
+        "The arguments of `ic.ActorCritic`. `policy=mlp`, `policy=lstm` and `policy=gru` are short forms.",
+        check=_check_policy,
+        fixed=True,
+    )
+    algorithm: str = setting(
+        DEFAULT_ALGORITHM,
+        f"One of {', '.join(f'`{name}`' for name in ALGORITHMS)}, or a learner of your own as `module:Class`.",
+        scope=Scope.OBJECTIVE,
+        code=True,
+        fixed=True,
+        training_only=True,
+        prefix=True,
+    )
+    learners: dict[str, Settings] = field(default_factory=_stock_sections)  # In a dict, each stands at the top.
+    teacher: str | None = setting(
+        None, "A run or a checkpoint to learn from, ours or rsl_rl's.", kind=Kind.PATH, fixed=True
+    )
+    teacher_policy: Settings = setting(
+        dict, "As `policy`, for what the teacher's weights do not reveal.", check=_check_policy, fixed=True
+    )
+    teacher_clip_actions: float | None = setting(None, "The clip that the teacher acted under, by default its run's.")
+    reward_models: list[str] = setting(
+        list,
+        "Learners of your own that add to the reward, as `module:Class`.",
+        kind=Kind.LIST,
+        scope=Scope.OBJECTIVE,
+        code=True,
+        training_only=True,
+    )
+    extra_learners: list[str] = setting(
+        list,
+        "More learners beside the algorithm, each with its own optimizer, as `module:Class`.",
+        kind=Kind.LIST,
+        scope=Scope.OBJECTIVE,
+        code=True,
+        training_only=True,
+    )
+    postproc: str | None = setting(
+        None,
+        "A `module:function` that is run on every batch.",
+        scope=Scope.OBJECTIVE,
+        code=True,
+        training_only=True,
+        prefix=True,
+    )
+    callbacks: list[str] = setting(
+        list,
+        "Each `module:function` is called with the trainer and the metrics after every iteration.",
+        kind=Kind.LIST,
+        code=True,
+        training_only=True,
+    )
+    init_from: str | None = setting(
+        None, "A run or a checkpoint, ours or rsl_rl's, to take the weights from.", kind=Kind.PATH, fixed=True
+    )
+    final_obs: str = setting(
+        "auto",
+        "How time-outs are bootstrapped: `bootstrap`, `early`, `all` or `off`.",
+        check=one_of(FINAL_OBS),
+        prefix=True,
+    )
+    truncation_wins: bool | None = setting(
+        None, "With true, a step that both terminates and times out is a time-out.", scope=Scope.OBJECTIVE, prefix=True
+    )
+    finite_horizon: bool | None = setting(
+        None, "With true, every time-out is a termination. By default the task's config decides.", scope=Scope.OBJECTIVE
+    )
+    clip_actions: float | None = setting(
+        None, "Actions are clamped to plus or minus this on their way to the env.", scope=Scope.OBJECTIVE
+    )
+    stagger: bool = setting(False, "Each env starts at a random point of its time limit.", scope=Scope.ROLLOUT)
+    nonfinite: str = setting(
+        "skip",
+        "Steps with NaN are left out. With `raise` they end the run.",
+        check=one_of(NONFINITE),
+        scope=Scope.ROLLOUT,
+        prefix=True,
+    )
+    resets: ResetsConfig = setting(ResetsConfig, section=ResetsConfig, scope=Scope.OBJECTIVE, prefix=True)
+    run_dir: str | None = setting(
+        None, "The run's folder. By default it is `runs/<task>/<time>`.", kind=Kind.TEXT, swept=False, fixed=True
+    )
+    save_interval: int = setting(50, "The number of iterations between checkpoints.", check=count())
+    log_interval: int = setting(1, "The iterations for each line of metrics. One that saves also logs.", check=count())
+    keep_checkpoints: int | str = setting(3, "How many are kept beside the best one, or `all`.", check=_check_kept)
+    logger: list[str] = setting(
+        list, "`wandb`, `tensorboard` or `[wandb,tensorboard]`.", kind=Kind.LIST, check=_check_loggers
+    )
+    wandb: WandbConfig = setting(WandbConfig, section=WandbConfig)
+    profile: bool = setting(False, "Writes a profiler trace of one iteration to `trace.json`.")
 
     def __post_init__(self) -> None:
-        for name in ("num_envs", "num_steps_per_env", "save_interval", "log_interval"):
-            check_count(name, getattr(self, name))
-        if self.keep_checkpoints != "all":
-            check_count("keep_checkpoints", self.keep_checkpoints)
+        super().__post_init__()
         check_count("iterations", self.iterations, least=0 if self.init_from else 1)  # 0 only converts the checkpoint
-        check_count("seed", self.seed, least=0)
-        for name in ("compile", "step_graphs", "tf32", "stagger", "profile"):
-            check_flag(name, getattr(self, name))
-        for name in ("truncation_wins", "finite_horizon"):
-            check_flag(name, getattr(self, name) or False)
-        check_choice("execution", self.execution, EXECUTIONS)
-        check_choice("rnn_kernel", self.rnn_kernel, RNN_KERNELS)
-        check_choice("precision", self.precision, ("fp32", "bf16"))
-        check_choice("final_obs", self.final_obs, FINAL_OBS)
-        check_choice("nonfinite", self.nonfinite, NONFINITE)
-        for name in self.logger:
-            check_choice("logger", name, ("wandb", "tensorboard"))
-        check_settings(self.policy)
-        for name in self.ppo:
-            check_choice("PPO setting", name, _ppo_defaults())
-        PPOConfig.from_settings({name: x for name, x in self.ppo.items() if name in PPOConfig.__dataclass_fields__})
-        for name, kind in _PARTS_OF_PPO.items():
-            if self.ppo.get(name) is not None:
-                kind.from_settings(self.ppo[name])
-        AMPConfig.from_settings(self.amp)
-        DistillationConfig.from_settings(self.distillation)
-        SACConfig.from_settings({name: x for name, x in self.sac.items() if name != "symmetry_cfg"})
-        check_settings(self.teacher_policy)
+        for name, kind in _STOCK_LEARNERS.items():
+            build(kind.Config, self.learners[name])
+
+    @classmethod
+    def from_dict(cls, settings: Settings) -> "TrainConfig":
+        """It imports the user's learners, so a run's settings must have passed `trust` first."""
+        own = dict(settings)
+        learners = {name: own.pop(name) for name in _STOCK_LEARNERS}
+        for section, name in users_learners(settings).items():
+            is_of_a_family = name == settings["algorithm"] and family_of(name) is not None
+            learners[section] = _completed(section, learner_class(name), own.pop(section, None) or {}, is_of_a_family)
+        own |= {"resets": ResetsConfig(**own["resets"]), "wandb": WandbConfig(**own["wandb"]), "learners": learners}
+        return cls(**own)
+
+    def to_dict(self) -> Settings:
+        settings: Settings = {}
+        for name, value in vars(self).items():
+            if name == "learners":
+                settings |= {section: value[section] for section in _STOCK_LEARNERS}
+            else:
+                settings[name] = vars(value) if isinstance(value, Config) else value
+        return _copied(settings | self.learners)
 
 
-def section_of(learner: str) -> str:
-    """Under which name a learner's settings and state go: `my_module:MyClass` -> `my_class`."""
+_STOCK_LEARNERS: dict[str, Any] = {**ALGORITHMS, **REWARD_MODELS}
+
+
+def _copied(value: Any) -> Any:
+    """Only the containers. Under the prefix, a setting may hold an env."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list) else value
+
+
+def _describe_all() -> dict[str, Setting]:
+    described = {}
+    for key, about in settings_in(TrainConfig).items():
+        if key != "learners":
+            described[key] = about
+            continue
+        for name, kind in _STOCK_LEARNERS.items():
+            described[name] = Setting(section=kind.Config, scope=Scope.OBJECTIVE if name in REWARD_MODELS else None)
+            described |= settings_in(kind.Config, f"{name}.")
+    return described
+
+
+SETTINGS = _describe_all()  # by dotted key
+
+
+def keys_where(applies: Callable[[Setting], object]) -> list[str]:
+    return [key for key, about in SETTINGS.items() if applies(about)]
+
+
+def keys_of(scope: Scope) -> list[str]:
+    return keys_where(lambda about: about.scope is scope)
+
+
+def learner_class(name: str, *more_methods: str) -> Any:
+    kind = ALGORITHMS.get(name) or import_callable("algorithm", name)
+    missing = [method for method in (*METHODS, *more_methods) if not hasattr(kind, method)]
+    if missing:
+        raise UsageError(f"{name} is no learner: it lacks {', '.join(missing)}. Add that, or derive from ic.Learner.")
+    return kind
+
+
+def family_of(algorithm: str) -> str | None:
+    """The built-in algorithm that it is, or derives from."""
+    kind = as_algorithm(learner_class(algorithm))
+    return next((name for name, base in ALGORITHMS.items() if issubclass(kind, base)), None)
+
+
+def snake_case(learner: str) -> str:
     name = re.split(r"[:.]", learner)[-1]
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def learner_sections(settings: dict[str, Any]) -> list[str]:
-    """Those of the user's own classes. A class that is called PPO shares `ppo`."""
-    algorithm, reward_models = str(settings["algorithm"]), list(map(str, settings["reward_models"]))
+def section_of(learner: str) -> str:
+    """Where a learner's settings and state go: `my_module:MyClass` -> `my_class`. A name of ours gets `my_`."""
+    name = snake_case(learner)
+    is_taken = name in (*TrainConfig.__dataclass_fields__, *REWARD_MODELS, *COMPANIONS)
+    return f"my_{name}" if is_taken else name
+
+
+def users_learners(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The user's own classes, by section. An algorithm that has the name of one of ours shares that section."""
+    algorithm = str(settings["algorithm"])
     if ":" not in algorithm:
         check_choice("algorithm", algorithm, (*ALGORITHMS, "module:Class"))
-    sections = [section_of(algorithm)] * (section_of(algorithm) not in ALGORITHMS) + [*map(section_of, reward_models)]
-    for name in sections:
-        if name in {*TrainConfig.__dataclass_fields__, "rnd"} - {"amp"} or sections.count(name) > 1:
-            raise UsageError(f"A learner's settings would go under {name!r}, which is taken. Rename its class.")
-    return sections
+    found = {} if section_of(algorithm) in ALGORITHMS else {section_of(algorithm): algorithm}
+    for name in map(str, [*settings["reward_models"], *settings["extra_learners"]]):
+        section = section_of(name)
+        if section in found or section in ALGORITHMS:
+            raise UsageError(f"A learner's settings would go under {section!r}, which is taken. Rename its class.")
+        found[section] = name
+    return found
 
 
-def help_lines(config: Any = None, prefix: str = "") -> Iterator[str]:
-    config = config or TrainConfig()
-    for setting in fields(config):
-        value, meaning = getattr(config, setting.name), setting.metadata.get("meaning")
-        if is_dataclass(value):
-            yield from help_lines(value, f"{setting.name}.")
-        elif meaning is not None:
-            shown = ".<name>=" if isinstance(value, dict) else "=null" if value is None else f"={value}".lower()
-            yield f"  {prefix}{setting.name}{shown}" + (f"  # {meaning}" if meaning else "")
+def settings_of_learner(kind: Any) -> dict[str, Setting]:
+    """Those of its own `Config`, and of ours below that."""
+    described = as_algorithm(kind)
+    own = settings_in(described.Config) if is_dataclass(described.Config) else {}
+    return settings_in(stock_config_of(described)) | own
 
 
-def is_agent_file(agent: object) -> bool:
-    return str(agent).lower().endswith((".yaml", ".yml"))
+def _completed(section: str, kind: Any, chosen: Settings, is_of_a_family: bool) -> Settings:
+    """With the defaults of the class's own `Config`, so that a later change of one cannot change the run."""
+    described = as_algorithm(kind)
+    known = settings_of_learner(kind)
+    added, changed = declared_defaults(described)
+    settings = added | ({} if is_of_a_family else changed) | chosen
+    settings |= {name: known[name].in_stored_form(value) for name, value in settings.items() if name in known}
+    if is_dataclass(described.Config) and described.Config is not stock_config_of(described):
+        for name in settings:
+            check_choice("key", f"{section}.{name}", (f"{section}.{key}" for key in known))
+        declared = [own.name for own in fields(described.Config)]
+        build(described.Config, {name: value for name, value in settings.items() if name in declared})
+    return settings
+
+
+def shown(value: Any) -> str:
+    """As it would be typed."""
+    if isinstance(value, list):
+        return f"[{','.join(map(shown, value))}]"
+    return "null" if value is None else str(value).lower()
+
+
+def help_lines() -> list[str]:
+    lines = []
+    for key, about in SETTINGS.items():
+        if about.meaning:
+            is_group = about.section or isinstance(about.default, dict)
+            value = "" if about.default is REQUIRED else shown(about.default)
+            typed = f"{key}.<name>=" if is_group else f"{key}={value}"
+            lines.append(f"  {typed}  # {about.meaning.replace('`', '')}")
+    return lines

@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import math
 import os
 import re
 import shutil
@@ -22,7 +21,16 @@ from isaac_collect.devices import resolve_device
 from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.run import provenance, trust
-from isaac_collect.run.checkpoints import FORMAT, Checkpoint, check_format, is_whole, policy_from, read_checkpoint
+from isaac_collect.run.checkpoints import (
+    FORMAT,
+    Checkpoint,
+    check_format,
+    is_whole,
+    migrated_config,
+    policy_from,
+    read_checkpoint,
+    with_learners_renamed,
+)
 from isaac_collect.run.config import TrainConfig
 
 _BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", ".unsaved", "train.log", *provenance.FILES}
@@ -95,7 +103,7 @@ class RunFolder:
         if not isinstance(config, dict) or "format" not in config:
             raise UsageError(f"{self.config_path} was not written by isaac-collect train. Name one of its run folders.")
         check_format(config.pop("format"), self.config_path)
-        return config
+        return migrated_config(config)
 
     def write_config(self, config: dict[str, Any], resumed_at: int | None = None) -> None:
         text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
@@ -113,11 +121,6 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         """Every sound line. A kill or a full disk can garble one."""
         return [metrics for line in _lines(self.metrics_path) if (metrics := _parsed(line))]
-
-    def append_metrics(self, metrics: dict[str, Any]) -> None:
-        strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
-        with _naming(self.metrics_path), open(self.metrics_path, "a") as file:
-            file.write(json.dumps(strict) + "\n")
 
     def rewind(self, iteration: int) -> None:
         """Set aside what came after the checkpoint that a run resumes from, since those iterations run again."""
@@ -161,13 +164,17 @@ class RunFolder:
     def save(self, checkpoint: dict[str, Any], keep: int | str, is_best: bool) -> Path:
         self.checkpoint_dir.mkdir(exist_ok=True)
         path = self._path_of(checkpoint["iteration"])
-        for target in [self.best_path] * is_best + [path]:
-            write_atomically(target, lambda file: torch.save({"format": FORMAT, **checkpoint}, file))
-            self.unsaved_path.unlink(missing_ok=True)
+        if is_best:
+            self._write_checkpoint(checkpoint, self.best_path)
+        self._write_checkpoint(checkpoint, path)
         for _, old in self._numbered()[:-keep] if isinstance(keep, int) else ():
             if not old.with_suffix(".keep").exists():
                 old.unlink()
         return path
+
+    def _write_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
+        write_atomically(path, lambda file: torch.save({"format": FORMAT, **checkpoint}, file))
+        self.unsaved_path.unlink(missing_ok=True)
 
     def pin(self, iteration: int) -> None:
         self._path_of(iteration).with_suffix(".keep").touch()
@@ -175,7 +182,7 @@ class RunFolder:
     def load_to_resume(self, which: str | int, imports: Sequence[str]) -> dict[str, Any] | None:
         """None for a run that ended before its first checkpoint."""
         if self.has_checkpoint() or which != "latest":
-            return self.load(which, imports)
+            return with_learners_renamed(self.load(which, imports), self.read_config())
         config, done = self.read_config(), max((line["iteration"] for line in self.metrics()), default=0)
         should_have_saved = done > config["save_interval"] or done >= config["iterations"]
         if done and should_have_saved and not self.unsaved_path.exists():

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from isaac_collect.algorithms.sac import SAC
 from isaac_collect.devices import seeded
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
+from isaac_collect.learn.algorithm import OWN_STATE, Algorithm
 from isaac_collect.learn.learner import Learner
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored, resolve_groups
 from isaac_collect.policy.network import NetworkConfig
 from isaac_collect.run import trust
+from isaac_collect.run.assembly import learner_settings
 from isaac_collect.run.checkpoints import (
     Checkpoint,
     env_state,
@@ -23,9 +24,11 @@ from isaac_collect.run.checkpoints import (
     load_weights,
     optimizer_state,
     read_checkpoint,
+    with_learners_renamed,
 )
-from isaac_collect.run.config import OBJECTIVE, TrainConfig, section_of
+from isaac_collect.run.config import TrainConfig, keys_of, section_of
 from isaac_collect.run.folder import RunFolder
+from isaac_collect.settings import Scope
 from isaac_collect.tensors import dotted, flatten
 
 if TYPE_CHECKING:
@@ -34,9 +37,6 @@ if TYPE_CHECKING:
 
 _CRITICS = ("critic.", "auxiliary_critic.")
 _RANGE = ("distribution.range_scale", "distribution.range_offset")
-# The entries of our own learners' states. `take_over` picks from those, and the rest are a subclass's.
-_OURS = {"optimizer", "optimizers", "generator", "memory", "model", "entropy_coef", "updates", "progress"}
-_OURS |= {"critic", "teacher"}
 ACTOR_ONLY = {
     "critic": False,
     "share_cnn": False,
@@ -135,7 +135,14 @@ def open_weights(
     run = run_of(path)
     config = run.read_config() if run else {"policy": checkpoint["policy_settings"]}
     trust.check_networks(checkpoint, config, run.path if run else Path(path).parent, list(trusted))
-    return OurCheckpoint(path, checkpoint)
+    return OurCheckpoint(path, with_learners_renamed(checkpoint, config))
+
+
+def load_base_run(config: TrainConfig, policy: ActorCritic, env: Env) -> "OurCheckpoint | RslRlCheckpoint":
+    base = open_weights(str(config.init_from), [*config.imports, *trust.modules_of(config.policy)], config.policy)
+    base.load_into(policy)
+    base.load_into_env(env)
+    return base
 
 
 def take_over(learners: dict[str, Any], config: TrainConfig, base: Any) -> None:
@@ -156,7 +163,7 @@ def take_over(learners: dict[str, Any], config: TrainConfig, base: Any) -> None:
 
 
 def _load_the_users_part(name: str, learner: Any, saved: dict[str, Any]) -> None:
-    ours = _OURS if isinstance(learner, Learner | SAC) else ()
+    ours = OWN_STATE if isinstance(learner, Algorithm) else ()
     if theirs := {key: value for key, value in saved.items() if key not in ours}:
         try:
             learner.load_state_dict(dict(learner.state_dict()) | theirs)
@@ -172,7 +179,7 @@ def _settings_in_common(config: TrainConfig) -> list[str]:
     run = run_of(str(config.init_from))
     before = flatten(run.read_config()) if run else {}
     defaults = flatten(TrainConfig().to_dict())
-    sections = (*OBJECTIVE, section_of(config.algorithm), *config.learners)
+    sections = (*keys_of(Scope.OBJECTIVE), *learner_settings(config))
     now = {key: value for key, value in flatten(config.to_dict()).items() if key[0] in sections}
     return [f"{dotted(key)}={x}" for key, x in now.items() if x != defaults.get(key) and x == before.get(key)]
 

@@ -1,7 +1,9 @@
 """The callbacks that report on a run: metrics.jsonl, the console, curves.png, wandb and TensorBoard."""
 
 import glob
+import json
 import logging
+import math
 import os
 import shlex
 import sys
@@ -20,7 +22,7 @@ from isaac_collect.policy.actor_critic import complete_settings, networks_of
 from isaac_collect.run.config import TrainConfig
 from isaac_collect.run.folder import RunFolder, write_atomically
 from isaac_collect.run.provenance import describe_run
-from isaac_collect.run.trainer import Trainer
+from isaac_collect.run.trainer import Callback, Metrics, Trainer
 from isaac_collect.tensors import dotted, flatten
 
 _SECONDS_BETWEEN_TABLES = 10
@@ -47,7 +49,11 @@ _RSL_RL_NAMES = {
 log = logging.getLogger("isaac_collect")
 
 
-class Reporter:
+class Reporter(Callback):
+    """On the first rank: the run folder's texts, metrics.jsonl, the progress bar and curves.png."""
+
+    reads_metrics = False
+
     def __init__(self, trainer: Trainer, folder: RunFolder, resuming: bool) -> None:
         self._trainer, self._folder, config = trainer, folder, trainer.config
         resumed_at = trainer.iteration if resuming else None
@@ -69,7 +75,6 @@ class Reporter:
         )
         for role, network in networks_of(trainer.policy).items():
             log.info("%s: %s", role.capitalize(), network.describe())
-        self.loggers = Loggers(config, folder, trainer.iteration)
         layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
         interval = 0.1 if sys.stderr.isatty() else 5.0
         self._bar = tqdm(
@@ -78,9 +83,8 @@ class Reporter:
         self._reward, self._terms_shown_at = "(no episode yet)", time.monotonic()
         self._terms: dict[str, float] = {}
 
-    def write(self, metrics: dict[str, Any]) -> None:
-        self._folder.append_metrics(metrics)
-        self.loggers.write(metrics)
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._append_to_file(metrics)
         if metrics["episode_return"] is not None:
             self._reward = f"{metrics['episode_return']:.2f}"
         self._bar.set_description_str(
@@ -91,6 +95,19 @@ class Reporter:
         self._terms |= {name.removeprefix("env/"): x for name, x in metrics.items() if name.startswith("env/")}
         if time.monotonic() > self._terms_shown_at + _SECONDS_BETWEEN_TABLES:
             self._show_terms()
+
+    def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
+        self._bar.close()
+        self._show_terms()
+
+    def _append_to_file(self, metrics: Metrics) -> None:
+        strict = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
+        try:
+            with open(self._folder.metrics_path, "a") as file:
+                file.write(json.dumps(strict) + "\n")
+        except OSError as error:  # A full disk shows in a write, which does not know its file.
+            error.filename = str(self._folder.metrics_path)
+            raise
 
     def _show_terms(self) -> None:
         """The latest value of each loss, and of the task's reward terms and other logs."""
@@ -105,8 +122,6 @@ class Reporter:
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
         self._bar.close()
-        self._show_terms()
-        self.loggers.close(exit_code=int(error_type is not None))
         try:
             save_curves(self._folder)
         except Exception as error:
@@ -217,7 +232,11 @@ def check_installed(config: TrainConfig) -> None:
         require(name, name)
 
 
-class Loggers:
+class Loggers(Callback):
+    """wandb and TensorBoard. One that fails is dropped with a warning, and the run goes on."""
+
+    reads_metrics = False
+
     def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
         self._open: dict[str, Any] = dict.fromkeys(config.logger)
         self._each(lambda name: self._open.update({name: _KINDS[name](config, folder, iteration)}))
@@ -230,14 +249,18 @@ class Loggers:
                 del self._open[name]
                 log.warning("The %s logger failed (%s). Training goes on; metrics.jsonl has everything.", name, error)
 
-    def write(self, metrics: dict[str, Any]) -> None:
+    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
         values = {name: value for name, value in metrics.items() if value is not None}
         self._each(lambda name: self._open[name].write(metrics["iteration"], values))
 
     def attach(self, path: Path) -> None:
         self._each(lambda name: self._open[name].attach(path))
 
-    def close(self, exit_code: int) -> None:
+    def __enter__(self) -> "Loggers":
+        return self
+
+    def __exit__(self, error_type: type | None, *details: object) -> None:
+        exit_code = int(error_type is not None)
         self._each(lambda name: self._open[name].close(exit_code))
 
 

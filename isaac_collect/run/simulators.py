@@ -87,7 +87,7 @@ class IsaacLabLoader(TaskLoader):
             if agent is None and (others := [key for key in others if key != "env_cfg_entry_point"]):
                 raise UsageError(
                     f"{self.name} has none of the agent configs that apply by default, only {', '.join(others)}. Name "
-                    "one of rsl_rl, rl_games or skrl with agent=, or use agent=none and your own policy.* and ppo.*."
+                    "one of rsl_rl, rl_games or skrl with agent=, or use agent=none and settings of your own."
                 )
             return defaults
         converted = convert_any(agent_config, defaults | user)

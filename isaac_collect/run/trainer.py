@@ -1,42 +1,103 @@
-"""One iteration of training, and all the state that the next one depends on."""
+"""The training loop, its callbacks, and all the state that the next iteration depends on."""
 
 import logging
+import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from isaac_collect import __version__
 from isaac_collect.collect.collector import Collector
 from isaac_collect.devices import Ranks, global_streams, load_global_streams
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError
+from isaac_collect.envs.builtin import TASKS
+from isaac_collect.errors import DIVERGED, DivergenceError, UsageError
+from isaac_collect.guards import signs_of_divergence, took_no_step
+from isaac_collect.learn.algorithm import Algorithm, needs_of
+from isaac_collect.objects import qualified
+from isaac_collect.process import stop_signals
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.run import trust
 from isaac_collect.run.assembly import (
     build_collector,
     build_learners,
     build_policy,
-    family_of,
+    executors_of,
     fitted_to,
     learner_settings,
     rank_seed,
 )
-from isaac_collect.run.checkpoints import Checkpoint, env_state, has_normalized_values, load_weights
-from isaac_collect.run.config import TrainConfig, section_of
-from isaac_collect.run.init_from import build_teacher, open_weights, take_over
+from isaac_collect.run.checkpoints import Checkpoint, env_state, load_weights
+from isaac_collect.run.config import TrainConfig, family_of, section_of
+from isaac_collect.run.init_from import build_teacher, load_base_run, take_over
 
 _OF_EACH_RANK = ("generator", "memory")  # the entries of a learner's state in which ranks differ
+
+_MOST_IDLE_ITERATIONS = 10
+
 _RECENT_EPISODES = 100
 
 log = logging.getLogger("isaac_collect")
 
 
+Metrics = dict[str, Any]
+
+
+class Iteration(NamedTuple):
+    batch: TensorDict
+    collect_seconds: float
+    learn_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.collect_seconds + self.learn_seconds
+
+
+class Callback:
+    """Derive from it, and override what you need. Every rank calls every hook."""
+
+    reads_metrics = True  # Otherwise `after_iteration` gets only the learners' statistics, which cost no further read.
+
+    def before_iteration(self, trainer: "Trainer") -> None:
+        pass
+
+    def after_iteration(self, trainer: "Trainer", metrics: Metrics) -> None:
+        """To end the run after this iteration, call `trainer.stop()`."""
+
+    def on_log(self, trainer: "Trainer", metrics: Metrics) -> None:
+        """When a line of metrics is due."""
+
+    def on_divergence(self, trainer: "Trainer") -> None:
+        """The last update shows signs of it."""
+
+    def wants_save(self, trainer: "Trainer") -> bool:
+        return False
+
+    def on_save(self, trainer: "Trainer") -> None:
+        """When a callback wants a save, at the end, and after an error that has left the weights sound."""
+
+    def on_end(self, trainer: "Trainer", error: BaseException | None) -> None:
+        pass
+
+
+class AfterEachIteration(Callback):
+    """A function of the user's. It ends the run by returning True."""
+
+    def __init__(self, function: Callable[["Trainer", Metrics], object]) -> None:
+        self._function = function
+
+    def after_iteration(self, trainer: "Trainer", metrics: Metrics) -> None:
+        if self._function(trainer, dict(metrics)) is True:
+            trainer.stop()
+
+
 class Trainer:
+    """A run's env, policy, collector and learners. Unless it is `fresh`, `load_state_dict` brings its weights."""
+
     def __init__(
         self,
         config: TrainConfig,
@@ -47,86 +108,177 @@ class Trainer:
         policy: Any = None,
         teacher: Any = None,
     ) -> None:
-        self.ranks, self.env, self.dataset, config = ranks, env, dataset, fitted_to(config, env)
+        config = fitted_to(config, env)
+        self.ranks = ranks
+        self.env = env
+        self.dataset = dataset
         self.policy = build_policy(config, env, is_new=fresh and not config.init_from) if policy is None else policy
         self._teacher = build_teacher(config, env, self.policy, fresh) if config.teacher else teacher
-        base = None
-        if fresh and config.init_from:
-            base = open_weights(config.init_from, [*config.imports, *trust.modules_of(config.policy)], config.policy)
-            base.load_into(self.policy)
-            base.load_into_env(env)
+        base = load_base_run(config, self.policy, env) if fresh and config.init_from else None
+        loaded = self.policy.state_dict()  # before a learner adds to it
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.collector.timer.enabled = True
         if self.collector.final_obs != "early":  # The run keeps that choice. A stored "early" would watch no rewards.
             config = replace(config, final_obs=self.collector.final_obs)
         self.rebuild_learners(config)
         if base:
-            self._check_values_stay_normalized()
+            self._check_weights(loaded, resuming=False)
             take_over(self.learners, config, base)
-        if self._has_only_our_sac():  # Its rollouts are too short to pay for a check each time.
-            self.collector.executor.checks_every = self.algorithm.executor.checks_every = config.log_interval
-        self.should_stop: Callable[[], bool] = lambda: False
-        self.is_stopping = False
-        self.iteration = self.steps = 0
+
+        self.iteration = 0
+        self.steps = 0
         self.seconds = 0.0
         self.best_return: float | None = None
-        self._episodes = RecentEpisodes()
-
-    def _has_only_our_sac(self) -> bool:
-        """Then the graphs read no Python value that the user's code could change."""
-        is_ours = type(self.env.unwrapped).__module__.startswith("isaac_collect.") or not self.env.capturable
-        return self.config.algorithm == "sac" and is_ours and not self.policy.actor.has_user_code
-
-    def _check_values_stay_normalized(self) -> None:
-        if self.config.ppo.get("normalize_value") is False and has_normalized_values(self.policy.state_dict()):
-            raise UsageError("This critic has learned normalised values. Keep ppo.normalize_value=true.")
+        self.log_interval: int | None = config.log_interval  # None where someone else keeps the log
+        self.passes_signals_on = False  # within a script that would otherwise go on as if training had finished
+        self.latest: Iteration | None = None
+        self._episodes = RecentEpisodes(env.device)
+        self._idle_iterations = 0
+        self._should_stop = False
 
     def rebuild_learners(self, config: TrainConfig) -> None:
         self.config = config
         seed = rank_seed(config, self.ranks)
         self.learners = build_learners(config, self.policy, self.collector.outline(), seed, self._teacher)
         self.algorithm = self.learners[section_of(config.algorithm)]
-        self._reward_models = {name: model for name, model in self.learners.items() if hasattr(model, "reward")}
+        self._reward_models = [model for model in self.learners.values() if hasattr(model, "reward")]
+        of_the_user = [qualified(type(x)) for x in self._reward_models if not getattr(x, "is_stock", False)]
+        self._changers_of_the_reward = list(filter(None, [config.postproc, *of_the_user]))
+
+    def run(self, iterations: int, callbacks: Sequence[Callback] = ()) -> None:
+        """That many more iterations, or fewer if a signal or a callback ends them. It can be called again."""
+        first = self.iteration
+        self._should_stop = False
+        self._choose_how_often_graphs_are_checked(callbacks)
+        with stop_signals(self.passes_signals_on) as signalled:
+            try:
+                for remaining in reversed(range(iterations)):
+                    if self._iterate(callbacks, signalled, is_last=not remaining):
+                        break
+                self._save(callbacks)
+            except BaseException as error:
+                self._after_failure(callbacks, error, has_learned=self.iteration > first)
+                raise
+            for callback in callbacks:
+                callback.on_end(self, None)
+
+    def stop(self) -> None:
+        """End `run` after this iteration, on every rank, with a line of metrics and a checkpoint."""
+        self._should_stop = True
+
+    def _iterate(self, callbacks: Sequence[Callback], signalled: threading.Event, is_last: bool) -> bool:
+        """One iteration, with all that follows it. True if the run is to stop."""
+        for callback in callbacks:
+            callback.before_iteration(self)
+        stats = self.run_iteration()
+
+        metrics = self._metrics(stats) if any(callback.reads_metrics for callback in callbacks) else None
+        for callback in callbacks:
+            callback.after_iteration(self, metrics or stats)
+        is_stopping = self.ranks.any(self._should_stop or signalled.is_set())
+        saves = any(callback.wants_save(self) for callback in callbacks)
+
+        if self.log_interval and (is_last or is_stopping or saves or self.iteration % self.log_interval == 0):
+            self._log(callbacks, metrics or self._metrics(stats))
+        self._guard(callbacks, stats)
+        if saves:
+            self._save(callbacks)
+        return is_stopping
+
+    def run_iteration(self) -> dict[str, float]:
+        """Collect a batch, and learn from it. Returns the learners' statistics."""
+        self.latest = None
+        started = time.perf_counter()
+        batch = self.collector.collect()
+        collected = time.perf_counter()
+        stats = self.learn_from(batch)
+        if self.log_interval:
+            self._episodes.add(self.collector)
+        self.latest = Iteration(batch, collected - started, time.perf_counter() - collected)
+        self.iteration += 1
+        self.steps += batch["steps"].numel() * self.ranks.world_size
+        self.seconds += self.latest.seconds
+        return stats
 
     def learn_from(self, batch: TensorDict) -> dict[str, float]:
-        stats = dict[str, float]()
         self.collector.timer.switch("update")
-        for model in self._reward_models.values():
+        for model in self._reward_models:
             batch["steps", "reward"] += model.reward(batch).detach()
-        if users_code := [name for name in (self.config.postproc, *self.config.reward_models) if name]:
-            self.collector.guard.check_added_reward(batch, " and ".join(users_code))
+        if self._changers_of_the_reward:
+            self.collector.guard.check_added_reward(batch, " and ".join(self._changers_of_the_reward))
+        stats: dict[str, float] = {}
         for name, learner in self.learners.items():
             prefix = "" if learner is self.algorithm else f"{name}/"
-            stats |= {prefix + key: float(value) for key, value in (learner.update(batch) or {}).items()}
+            own = learner.update(batch) or {}
+            stats |= {prefix + key: float(value) for key, value in own.items()}
         self.collector.timer.switch(None)
         return stats
 
-    def run_iteration(self) -> dict[str, Any] | None:
-        """The metrics, if this iteration is one that logs or saves. If any rank `should_stop`, it is."""
-        config, started, timer = self.config, time.perf_counter(), self.collector.timer
-        batch = self.collector.collect()
-        stats = self.learn_from(batch)
-        self._episodes.add(self.collector)
-        self.iteration += 1
-        self.is_stopping = self.ranks.any(self.should_stop())
-        intervals = (config.log_interval, config.save_interval)
-        is_last = self.is_stopping or self.iteration == config.iterations
-        is_due = is_last or any(self.iteration % interval == 0 for interval in intervals)
-        outcomes = self._episodes.read(self.ranks) if is_due else {}
-        terms = {f"env/{name}": value for name, value in self.env.log.means().items()} if is_due else {}
-        seconds, steps = time.perf_counter() - started, batch["steps"].numel() * self.ranks.world_size
-        self.steps, self.seconds = self.steps + steps, self.seconds + seconds
-        if not is_due:
-            return None
+    def _metrics(self, stats: dict[str, float]) -> Metrics:
+        """The line that would be logged now. Its counts and times cover the iterations since the last one."""
+        assert self.latest is not None
         progress = {
             "iteration": self.iteration,
             "steps": self.steps,
-            "steps_per_second": steps / seconds,
+            "steps_per_second": self.latest.batch["steps"].numel() * self.ranks.world_size / self.latest.seconds,
             "seconds": self.seconds,
         }
-        if taken := stats.keys() & (progress | outcomes).keys():
+        outcomes = self._episodes.read(self.ranks)
+        taken = stats.keys() & (progress | outcomes).keys()
+        if taken:
             raise UsageError(f"The learner logs {taken.pop()!r}, which is one of the run's own metrics. Rename it.")
-        return progress | outcomes | stats | {f"seconds/{name}": s for name, s in timer.drain().items()} | terms
+        terms = {f"env/{name}": value for name, value in self.env.log.means().items()}
+        times = {f"seconds/{name}": seconds for name, seconds in self.collector.timer.seconds().items()}
+        return progress | outcomes | stats | times | terms
+
+    def _log(self, callbacks: Sequence[Callback], metrics: Metrics) -> None:
+        self._episodes.mark_as_logged()
+        self.collector.timer.clear()
+        for callback in callbacks:
+            callback.on_log(self, metrics)
+
+    def _guard(self, callbacks: Sequence[Callback], stats: dict[str, float]) -> None:
+        if signs_of_divergence(stats):
+            for callback in callbacks:
+                callback.on_divergence(self)
+        self._idle_iterations = self._idle_iterations + 1 if took_no_step(stats) else 0
+        if self._idle_iterations >= _MOST_IDLE_ITERATIONS:
+            raise DivergenceError(f"No gradient was finite for {_MOST_IDLE_ITERATIONS} iterations. {DIVERGED}")
+
+    def _save(self, callbacks: Sequence[Callback]) -> None:
+        if not torch.stack([parameter.isfinite().all() for parameter in self.policy.parameters()]).all():
+            raise DivergenceError(f"The policy's weights are not finite, so they were not saved. {DIVERGED}")
+        for callback in callbacks:
+            callback.on_save(self)
+
+    def _after_failure(self, callbacks: Sequence[Callback], error: BaseException, has_learned: bool) -> None:
+        is_alone = self.ranks.world_size == 1  # Other ranks would not know of the error, and a save needs them all.
+        if isinstance(error, DivergenceError):
+            for callback in callbacks:
+                callback.on_divergence(self)
+        elif isinstance(error, Exception) and is_alone and has_learned:
+            try:
+                self._save(callbacks)
+            except Exception as failure:
+                log.warning("The iterations since the last checkpoint could not be saved (%s).", failure)
+        for callback in callbacks:
+            callback.on_end(self, error)
+
+    def _choose_how_often_graphs_are_checked(self, callbacks: Sequence[Callback]) -> None:
+        """Off-policy rollouts are too short to pay for a check each time, and only the user's code needs one."""
+        has_user_code = (
+            not all(getattr(learner, "is_stock", False) for learner in self.learners.values())
+            or any(callback.reads_metrics for callback in callbacks)
+            or self.policy.actor.has_user_code
+            or (self.env.capturable and type(self.env.unwrapped) not in TASKS.values())
+        )
+        is_rare = needs_of(self.algorithm).next_obs and not has_user_code
+        for executor in (self.collector.executor, *executors_of(self.algorithm)):
+            executor.checks_every = self.config.log_interval if is_rare else 1
+
+    def _check_weights(self, weights: Mapping[str, Tensor], resuming: bool) -> None:
+        if isinstance(self.algorithm, Algorithm):
+            self.algorithm.check_weights(weights, resuming)
 
     def state_dict(self) -> Checkpoint:
         """Every rank must call it."""
@@ -156,15 +308,11 @@ class Trainer:
 
     def load_state_dict(self, state: Checkpoint, typed: dict[str, Any]) -> None:
         """`typed` are the settings that the user has given for this resume."""
-        if has_normalized_values(self.policy.state_dict()) > has_normalized_values(state["policy"]):
-            raise UsageError(
-                "ppo.normalize_value cannot be switched on within a run. Start a new one, with init_from=."
-            )
+        self._check_weights(state["policy"], resuming=True)
         load_weights(self.policy, state)
-        self._check_values_stay_normalized()
         progress, saved_ranks = state["progress"], state["ranks"]
         self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]
-        self.best_return, self._episodes = progress["best"], RecentEpisodes(progress["recent"])
+        self.best_return, self._episodes = progress["best"], RecentEpisodes(self.env.device, progress["recent"])
         own = saved_ranks[self.ranks.rank] if self.ranks.rank < len(saved_ranks) else None
         if own:
             self.collector.load_state_dict(own["collector"])
@@ -207,32 +355,39 @@ class _Sums(NamedTuple):
 
 
 class RecentEpisodes:
-    """Means over the latest rollouts that together hold at least 100 episodes."""
+    """The mean return and length that a run logs: over the latest rollouts that together hold 100 episodes."""
 
-    def __init__(self, state: Iterable[Sequence[float]] = ()) -> None:
-        self._rollouts = deque(_Sums(*sums) for sums in state)
-        self._unread, self._dropped = list[torch.Tensor](), 0
+    def __init__(self, device: torch.device, state: Iterable[Sequence[float]] = ()) -> None:
+        self._logged = [_Sums(*sums) for sums in state]
+        self._read = self._logged
+        self._new = torch.zeros(3, dtype=torch.float64, device=device)
+        self._dropped_steps = 0
 
     def state(self) -> list[list[float]]:
-        return list(map(list, self._rollouts))
+        return list(map(list, self._logged))
 
     def add(self, collector: Collector) -> None:
         """Without a host read."""
-        self._unread.append(collector.episode_totals())
-        self._dropped += collector.guard.dropped_steps
+        self._new += collector.episode_totals()
+        self._dropped_steps += collector.guard.dropped_steps
 
     def read(self, ranks: Ranks) -> dict[str, Any]:
-        sums, rollouts = torch.stack(self._unread).sum(0), self._rollouts
-        *values, dropped = ranks.sum(torch.cat([sums, sums.new_full((1,), self._dropped)])).tolist()
-        self._unread, self._dropped = [], 0
-        if (latest := _Sums(*values)).episodes:
-            rollouts.append(latest)
-        while rollouts and sum(r.episodes for r in rollouts) - rollouts[0].episodes >= _RECENT_EPISODES:
-            rollouts.popleft()
-        total = _Sums(*map(sum, zip(*rollouts))) if rollouts else None
+        *sums, dropped_steps = ranks.sum(torch.cat([self._new, self._new.new_full((1,), self._dropped_steps)])).tolist()
+        new = _Sums(*sums)
+        recent = [*self._logged, new] if new.episodes else list(self._logged)
+        while sum(sums.episodes for sums in recent[1:]) >= _RECENT_EPISODES:
+            recent.pop(0)
+        self._read = recent
+        total = _Sums(*map(sum, zip(*recent))) if recent else None
         return {
             "episode_return": total and total.returns / total.episodes,
             "episode_length": total and total.lengths / total.episodes,
-            "episodes": int(latest.episodes),
-            "nonfinite_steps": int(dropped),
+            "episodes": int(new.episodes),
+            "nonfinite_steps": int(dropped_steps),
         }
+
+    def mark_as_logged(self) -> None:
+        """What was last read no longer counts as new."""
+        self._logged = self._read
+        self._new.zero_()
+        self._dropped_steps = 0

@@ -18,6 +18,9 @@ from isaac_collect.errors import UsageError
 from isaac_collect.objects import class_names_in, import_named, qualified
 from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.policy.user_modules import PARTS
+from isaac_collect.run.config import SETTINGS, learner_class, section_of, settings_of_learner
+from isaac_collect.settings import Setting
+from isaac_collect.tensors import dotted, flatten
 
 _NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
 _IS_CODE = re.compile(
@@ -38,12 +41,29 @@ def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, An
             _check_module(text, folder, trusted)
             if "." in text.partition(":")[2] and _locations(text.partition(":")[0]):
                 raise _refusal(folder, text, "reaches through one module into another")
-    callables = _callables(config)
-    names = [name for name in (*_texts(config.get("imports")), *callables) if name not in trusted]
-    _check_modules([*names, *_all_networks(config)], folder, trusted)
+    imports = [name for name in _texts(config.get("imports")) if name not in trusted]
+    _check_modules([*imports, *_all_networks(config)], folder, trusted)
+    _check_callables(_callables(config, SETTINGS), task, folder, trusted)
+    _check_callables(_callables(config, _settings_of_users_learners(config)), task, folder, trusted)
+
+
+def _check_callables(names: list[str], task: str, folder: Path, trusted: Collection[str]) -> None:
+    names = [name for name in names if name not in trusted]
+    _check_modules(names, folder, trusted)
     for name in names:
-        if name in callables and name.partition(":")[2].replace(".", "_").isidentifier():
+        if name.partition(":")[2].replace(".", "_").isidentifier():
             _check_callable(name, folder, is_factory=name == task)
+
+
+def _settings_of_users_learners(config: Mapping[str, Any]) -> dict[str, Setting]:
+    """It imports their classes, so those must have been checked."""
+    classes = _texts([config.get(key) for key in ("algorithm", "reward_models", "extra_learners")])
+    return {
+        f"{section_of(name)}.{key}": about
+        for name in classes
+        if section_of(name) in config
+        for key, about in settings_of_learner(learner_class(name)).items()
+    }
 
 
 def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], folder: Path, imports: list[str]) -> None:
@@ -70,7 +90,7 @@ def modules_of(policy_settings: Any) -> list[str]:
 
 def named_code(config: Mapping[str, Any]) -> list[str]:
     """Every module, function and class that a config names."""
-    return [*_texts(config.get("imports")), *_callables(config), *_all_networks(config)]
+    return [*_texts(config.get("imports")), *_callables(config, SETTINGS), *_all_networks(config)]
 
 
 def _all_networks(config: Mapping[str, Any]) -> list[str]:
@@ -82,12 +102,8 @@ def _mirror_functions(config: Any) -> Iterator[str]:
         yield from map(qualified, _texts(value)) if key == "data_augmentation_func" else _mirror_functions(value)
 
 
-def _callables(config: Mapping[str, Any]) -> list[str]:
-    named = [config.get(key) for key in ("task", "algorithm", "reward_models", "postproc")]
-    # Any learner's section can hold an extra loss.
-    named += [
-        group.get(key) for group in config.values() if isinstance(group, Mapping) for key in ("apply", "extra_loss")
-    ]
+def _callables(config: Mapping[str, Any], settings: Mapping[str, Setting]) -> list[str]:
+    named = [value for key, value in flatten(config).items() if settings.get(dotted(key), Setting()).code]
     return [name for name in (*_texts(named), *_mirror_functions(config)) if ":" in name]
 
 

@@ -1,0 +1,123 @@
+"""What a run asks of a learner. A class that does not derive from `Algorithm` gets the same defaults."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any, ClassVar
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.graphs.executor import Executor
+from isaac_collect.settings import Config, defaults_of
+
+Settings = dict[str, Any]  # as config.yaml holds them
+
+METHODS = ("update", "state_dict", "load_state_dict")  # all that a learner must have
+# The entries of our own learners' states. `take_over` picks from those, and the rest are a subclass's.
+OWN_STATE = {"optimizer", "optimizers", "generator", "memory", "model", "entropy_coef", "updates", "progress"}
+OWN_STATE |= {"critic", "teacher"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a run must give a learner. Set it as the class member `needs`.
+
+    critic: the policy has a critic, and the batch has values.
+    rewards: it learns from the reward, so time-outs matter, and so do reward models.
+    next_obs: the batch has `next_obs`, unless final_obs is "early" or "off". See the manual on time-outs.
+    teacher: the run's `teacher=` is passed to its constructor, as a policy.
+    groups: the observation groups that it reads beside the policy's. Steps with NaN in them are left out.
+    """
+
+    critic: bool = True
+    rewards: bool = True
+    next_obs: bool = False
+    teacher: bool = False
+    groups: tuple[str, ...] = ()
+
+
+class Algorithm:
+    """A run builds it as `Class(policy, fake_batch, execution=, compile=, seed=, **its settings)`."""
+
+    Config: ClassVar[Any] = Config  # the dataclass of its settings
+    defaults: ClassVar[Any] = {}  # settings of the run, above the task's and below the user's
+    needs: ClassVar[Needs] = Needs()
+    is_stock: ClassVar[bool] = False  # one of our own classes, and not a subclass of one
+
+    def __init_subclass__(cls, stock: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.is_stock = stock
+
+    def update(self, batch: TensorDict) -> dict[str, float]:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+    def capture(self) -> None:
+        """Capture the graphs ahead of the first update."""
+
+    def executors(self) -> list[Executor]:
+        return []
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """For `init_from=`: what the other run's learner has trained, as far as it fits."""
+
+    def check_weights(self, weights: Mapping[str, Tensor], resuming: bool) -> None:
+        """Raise if the run cannot go on from a policy with these weights."""
+
+    @classmethod
+    def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
+        """`defaults`, for a class that works them out. `chosen(key, default)` is what the user has set."""
+        return cls.defaults if isinstance(cls.defaults, dict) else {}
+
+    @classmethod
+    def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
+        """Its own settings, when it starts from trained weights."""
+        return {}
+
+    @classmethod
+    def learners_for_run(cls, settings: Settings, run: Settings) -> tuple[Settings, dict[str, tuple[type, Settings]]]:
+        """Its constructor's settings, and by name any further learners that they ask for."""
+        return settings, {}
+
+    @classmethod
+    def check_run(cls, settings: Settings, run: Settings) -> None:
+        """What can be checked before a simulator takes its time to start."""
+
+
+def as_algorithm(kind: Any) -> type[Algorithm]:
+    """The class itself, or else a stand-in with those of the optional class members that it has."""
+    if isinstance(kind, type) and issubclass(kind, Algorithm):
+        return kind
+    config = getattr(kind, "Config", None)
+    members = {"Config": config if is_dataclass(config) else Config, "defaults": getattr(kind, "defaults", {})}
+    return type("Described", (Algorithm,), members | {"needs": needs_of(kind)})
+
+
+def needs_of(kind: Any) -> Needs:
+    needs = getattr(kind, "needs", None)
+    return needs if isinstance(needs, Needs) else Needs()
+
+
+def stock_config_of(kind: type[Algorithm]) -> Any:
+    """The `Config` of the nearest class of ours."""
+    return next((base.__dict__.get("Config", Config) for base in kind.__mro__ if vars(base).get("is_stock")), Config)
+
+
+def config_class_of(kind: type[Algorithm]) -> Any:
+    """What our constructor builds. A subclass's `Config` may extend ours, or stand apart for its own arguments."""
+    stock = stock_config_of(kind)
+    return kind.Config if isinstance(kind.Config, type) and issubclass(kind.Config, stock) else stock
+
+
+def declared_defaults(kind: type[Algorithm]) -> tuple[Settings, Settings]:
+    """From a subclass's own `Config`: the settings that it adds, and those of ours whose default it changes."""
+    own = defaults_of(kind.Config) if is_dataclass(kind.Config) else {}
+    stock = defaults_of(stock_config_of(kind))
+    added = {name: value for name, value in own.items() if name not in stock}
+    changed = {name: value for name, value in own.items() if name in stock and value != stock[name]}
+    return added, changed
