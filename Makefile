@@ -16,7 +16,7 @@ STANDIN := tests/standin/run
 # Packages are installed without bytecode. Unless Python may keep it, each process that a test starts compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow test-sims test-standin check format bench bench-sims forecast evidence gpu-check wheels
+.PHONY: train test test-slow test-sims test-standin check format docs bench bench-sims forecast evidence gpu-check wheels
 
 train: .venv/.base
 	$(BIN)/isaac-collect train task=cartpole policy=lstm env.hide_velocity=true $(ARGS)
@@ -42,7 +42,7 @@ test-mjlab: .venv-mjlab/.ready
 
 # With the Triton that comes with the simulators' torch: in its interpreter, and built for four kinds of GPU
 test-kernels: .venv-mjlab/.ready
-	$(MJLAB) -m pytest -q tests/test_scan.py $(ARGS)
+	$(MJLAB) -m pytest -q tests/policy/test_scan.py $(ARGS)
 
 # Isaac Lab 2.3's wheel with Isaac Sim stubbed, and an install beside its torch 2.7
 test-isaac-lab-2: .venv-isaaclab2/.ready
@@ -53,11 +53,11 @@ test-standin: test-standin-core test-standin-sims
 
 .PHONY: test-standin-core test-standin-sims
 test-standin-core: .venv/.dev
-	$(STANDIN) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m cuda $(if $(QUICK),tests/test_cuda.py -k "not lstm and not gru") $(ARGS)
+	$(STANDIN) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m cuda $(if $(QUICK),tests/graphs/test_cuda.py -k "not lstm and not gru") $(ARGS)
 
 test-standin-sims: export STANDIN_GPUS=2
 test-standin-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
-	$(STANDIN) $(MJLAB) -m pytest -q tests/standin $(if $(QUICK),,tests/test_cuda.py) -k "not isaac" $(if $(QUICK),-m "not slow") $(ARGS)
+	$(STANDIN) $(MJLAB) -m pytest -q tests/standin $(if $(QUICK),,tests/graphs/test_cuda.py) -k "not isaac" $(if $(QUICK),-m "not slow") $(ARGS)
 	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/standin -k isaac $(if $(QUICK),-m "not slow") $(ARGS)
 	$(STANDIN) $(MJLAB) -m pytest -q tests/sims/test_step_graphs.py $(if $(QUICK),-k "Cartpole-Balance") $(ARGS)
 	$(if $(QUICK),,$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/sims/test_step_graphs.py $(ARGS))
@@ -66,6 +66,10 @@ check: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The API reference and the tables of settings, from the code
+docs: .venv/.test
+	$(BIN)/python tests/manual.py
 
 format: .venv/.dev
 	$(BIN)/ruff format .

@@ -21,6 +21,10 @@ TEST_FILES = (
 PARTS = ("tests", "training", "iterations", "step_graphs", "forecast", "algorithms", "sac", "kernels", "compile")
 
 
+def paths_of(names):
+    return [str(next(ROOT.glob(f"tests/*/test_{name}.py"))) for name in names]
+
+
 def command(part, on_gpu):
     if part == "forecast":
         return ["-m", "benchmarks.forecast"]
@@ -32,10 +36,10 @@ def command(part, on_gpu):
         return ["-m", "benchmarks.gpu_parts", part]
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     if not on_gpu:  # Every file is imported, so that a missing package shows.
-        return [*pytest, *(f"tests/test_{name}.py" for name in TEST_FILES), "-k", "test_a_fixed_input"]
+        return [*pytest, *paths_of(TEST_FILES), "-k", "test_a_fixed_input"]
     workers = ["-n", str(min(12, os.cpu_count())), "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
     files = TEST_FILES if part == "tests" else ["compile"]
-    return [*pytest, "-m", "cuda", *workers, *(f"tests/test_{name}.py" for name in files)]
+    return [*pytest, "-m", "cuda", *workers, *paths_of(files)]
 
 
 def step_graphs_command():

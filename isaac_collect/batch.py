@@ -13,7 +13,9 @@ from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Key, Leaves, flatten, nest
 
-_NUMBER, _FLAG, _INDEX = Field((), torch.float32), Field((), torch.bool), Field((), torch.int64)
+_NUMBER = Field((), torch.float32)
+_FLAG = Field((), torch.bool)
+_INDEX = Field((), torch.int64)
 _OBSERVATIONS = ("obs", "next_obs")
 
 
@@ -37,7 +39,8 @@ class Layout:
         traj_ids: bool,
         reset_rows: bool,
     ) -> "Layout":
-        distribution, values = policy.actor.distribution, () if policy.critic is None else ("value", "next_value")
+        distribution = policy.actor.distribution
+        values = () if policy.critic is None else ("value", "next_value")
         per_step = _under("obs", spec.obs) | {
             ("action",): spec.action,
             ("action_params",): Field((distribution.width,), torch.float32),
@@ -55,13 +58,16 @@ class Layout:
             network = getattr(policy, role)
             for key, value in ({} if network is None else network.fresh_memory(1)).items():
                 per_env["memory", role, *key] = Field(tuple(value.shape[1:]), value.dtype)
-        if (std := distribution.shared_std()) is not None:
+        std = distribution.shared_std()
+        if std is not None:
             per_env["action_std",] = Field(tuple(std.shape), torch.float32)
         return cls(num_envs, num_steps, spec.device, per_step, per_env)
 
     def zeros(self, hollow: bool = False) -> TensorDict:
         """With `hollow`, all steps of an observation are views of one."""
-        n, t, device = self.num_envs, self.num_steps, self.device
+        n = self.num_envs
+        t = self.num_steps
+        device = self.device
 
         def per_step(key: Key, field: Field) -> torch.Tensor:
             if hollow and key[0] in _OBSERVATIONS:
@@ -126,9 +132,11 @@ def to_torchrl(batch: TensorDict) -> TensorDict:
     }
     top |= {"action": steps["action"], "action_log_prob": steps["log_prob"]}
     if "value" in steps:
-        top["state_value"], following["state_value"] = steps["value"].unsqueeze(-1), steps["next_value"].unsqueeze(-1)
+        top["state_value"] = steps["value"].unsqueeze(-1)
+        following["state_value"] = steps["next_value"].unsqueeze(-1)
     top["next"] = following | dict(steps["next_obs"].items())
     top["collector"] = {"mask": steps["valid"]} | ({"traj_ids": steps["traj_id"]} if "traj_id" in steps else {})
-    if clash := (top.keys() | following.keys()) & set(steps["obs"].keys()):
+    clash = (top.keys() | following.keys()) & set(steps["obs"].keys())
+    if clash:
         raise UsageError(f"TorchRL reserves the name of the observation group {clash.pop()!r}. Rename the group.")
     return TensorDict(top | dict(steps["obs"].items()), steps.batch_size, steps.device, names=[None, "time"])

@@ -50,7 +50,8 @@ def rank_device(name: str | torch.device) -> torch.device:
     device = resolve_device(name)
     if device.type != "cuda" or world_size() == 1:
         return device
-    local_rank, visible = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    visible = torch.cuda.device_count()
     if 1 < visible <= local_rank:
         raise UsageError(f"Local rank {local_rank} has no GPU: it sees {visible}. Start one process for each GPU.")
     return torch.device("cuda", local_rank if visible > 1 else 0)
@@ -134,9 +135,10 @@ def seeded(seed: int) -> Iterator[None]:
 
 def share_rank_zeros(*modules: torch.nn.Module) -> None:
     """Give every rank the first one's weights."""
-    for module in modules if joined_ranks() > 1 else ():
-        for tensor in module.state_dict().values():
-            dist.broadcast(tensor, src=0)
+    if joined_ranks() > 1:
+        for module in modules:
+            for tensor in module.state_dict().values():
+                dist.broadcast(tensor, src=0)
 
 
 def joined_ranks() -> int:
@@ -197,7 +199,9 @@ class Ranks:
         return values
 
     def any(self, flag: bool) -> bool:
-        return flag if self.world_size == 1 else bool(self.sum(torch.full((), int(flag), device=self.device)))
+        if self.world_size == 1:
+            return flag
+        return bool(self.sum(torch.full((), int(flag), device=self.device)))
 
     def from_main(self, value: Any) -> Any:
         box = [value]
@@ -235,7 +239,9 @@ class Ranks:
 
 def _outline(x: Tensor) -> Tensor:
     """A small tensor travels whole. It is copied, since a view would bring all of its base along."""
-    return x.to("cpu", copy=True) if x.nbytes <= _SMALL_BYTES else torch.empty_like(x, device="meta")
+    if x.nbytes <= _SMALL_BYTES:
+        return x.to("cpu", copy=True)
+    return torch.empty_like(x, device="meta")
 
 
 def _pieces(x: Tensor) -> tuple[Tensor, ...]:
@@ -265,7 +271,8 @@ class Timer:
 
     def __init__(self, device: torch.device) -> None:
         self.enabled = False  # Nobody reads the timer of a collector that is used on its own.
-        self._device, self._on_gpu = device, device.type == "cuda"
+        self._device = device
+        self._on_gpu = device.type == "cuda"
         self._marks: deque[tuple[str | None, Any]] = deque()  # what began, and when
         self._range: Any = None
         self._seconds = defaultdict[str, float](float)

@@ -16,12 +16,16 @@ from isaac_collect.tensors import Key, Leaves, dotted, finite
 
 NONFINITE = ("skip", "raise")
 _LARGEST = 1e19  # Anything larger counts as infinite: its square would overflow.
-_LASTING_SHARE, _LASTING_ROLLOUTS = 0.1, 10
-_LOGGED_IN_FULL, _LOG_EVERY = 10, 100
-_OVERFLOW, _SUSPECT_OUTPUT = 2**62, 10_000  # of the actor
+_LASTING_SHARE = 0.1
+_LASTING_ROLLOUTS = 10
+_LOGGED_IN_FULL = 10
+_LOG_EVERY = 100
+_OVERFLOW = 2**62  # This and the next are outputs of the actor.
+_SUSPECT_OUTPUT = 10_000
 _LEAST_SPIKE = 1000.0  # Smaller values always count, so that a rare reward is not taken for a fault.
 _FACTOR = 100.0
-_FEWEST_ENVS, _ENVS_PER_SPIKE = 4, 100
+_FEWEST_ENVS = 4
+_ENVS_PER_SPIKE = 100
 _SUSPECT_RATIO_ERROR = 0.3  # far beyond the rounding of TF32 and bf16
 _SUSPECT_KL = 1.0  # a hundred times the usual target
 
@@ -102,7 +106,8 @@ class NonFiniteGuard:
 
     def screen_slots(self, slots: Leaves, truncated: Tensor) -> Tensor:
         """Which steps [T, N] are not time-outs with a broken final observation."""
-        all_finite, slot_of_step = torch.ones_like(truncated), truncated.cumsum(0) - 1
+        all_finite = torch.ones_like(truncated)
+        slot_of_step = truncated.cumsum(0) - 1
         for key, clean in zip(self.keys, self._clean):
             if key in slots:
                 finite = _is_finite(slots[key], 2).gather(0, slot_of_step.clamp(0, len(slots[key]) - 1)) | ~truncated
@@ -114,7 +119,8 @@ class NonFiniteGuard:
         """Zero the broken rows of [N, T, ...]. Returns which steps have none."""
         all_finite = torch.ones_like(self._clean[0]).unsqueeze(1)
         for key, clean in zip(self.keys, self._clean):
-            finite = _is_finite(x := next_obs[key], 2)
+            x = next_obs[key]
+            finite = _is_finite(x, 2)
             x.masked_fill_(~finite.view(*finite.shape, *[1] * (x.dim() - 2)), 0.0)
             clean &= finite.all(1)
             all_finite = all_finite & finite
@@ -150,7 +156,8 @@ class NonFiniteGuard:
     def review(self, summary: list[int], dropped_steps: int, total_steps: int, output: int) -> None:
         self.dropped_steps = dropped_steps
         self._sick_rollouts = self._sick_rollouts + 1 if dropped_steps > _LASTING_SHARE * total_steps else 0
-        if not (found := self.explain(summary, output)):
+        found = self.explain(summary, output)
+        if not found:
             return
         if self._sick_rollouts >= _LASTING_ROLLOUTS:
             raise NonFiniteError(
@@ -197,11 +204,14 @@ def took_no_step(stats: Mapping[str, float]) -> bool:
 
 
 def signs_of_divergence(stats: Mapping[str, float]) -> str | None:
-    if skipped := sum(count for name, count in stats.items() if _is_of_a_learner(name, "skipped_updates")):
+    skipped = sum(count for name, count in stats.items() if _is_of_a_learner(name, "skipped_updates"))
+    if skipped:
         return f"{skipped:.0f} gradient steps were skipped, since the loss or its gradient is not finite"
     if not stats.get("kl", 0.0) < _SUSPECT_KL:
         return f"One update moved the policy by a KL of {stats['kl']:.3g}"
-    return None if math.isfinite(stats.get("value_loss", 0.0)) else "The value loss is not finite"
+    if math.isfinite(stats.get("value_loss", 0.0)):
+        return None
+    return "The value loss is not finite"
 
 
 class DivergenceWarnings:
@@ -228,7 +238,8 @@ class DivergenceWarnings:
                 "the network has dropout or batch norm.",
                 stats["first_ratio_error"],
             )
-        if (sign := signs_of_divergence(stats)) and self._is_due("divergence"):
+        sign = signs_of_divergence(stats)
+        if sign and self._is_due("divergence"):
             log.warning("%s. %s", sign, DIVERGED)
         found = [entry for entry in zip(self._networks, outliers[::2], outliers[1::2]) if entry[1]]
         if found and self._is_due("outlier"):

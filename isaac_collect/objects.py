@@ -28,7 +28,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(owner, name) if before is ABSENT else setattr(owner, name, before)
+        if before is ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 def qualified(name: Any) -> str:
@@ -40,8 +43,9 @@ def qualified(name: Any) -> str:
 
 
 def class_names_in(config: Any) -> Iterator[str]:
-    for key, value in config.items() if isinstance(config, Mapping) else ():
-        yield from [qualified(value)] if key == "class_name" else class_names_in(value)
+    if isinstance(config, Mapping):
+        for key, value in config.items():
+            yield from [qualified(value)] if key == "class_name" else class_names_in(value)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -29,7 +29,10 @@ class _AboveTheBar(logging.Handler):
 
 @contextmanager
 def showing_messages() -> Iterator[None]:
-    handler, level, propagates, others = _AboveTheBar(), log.level, log.propagate, warnings.showwarning
+    handler = _AboveTheBar()
+    level = log.level
+    propagates = log.propagate
+    others = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], filename: str, *rest: object) -> None:
         if Path(filename).is_relative_to(Path(__file__).parent):
@@ -46,7 +49,8 @@ def showing_messages() -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-        log.propagate, warnings.showwarning = propagates, others
+        log.propagate = propagates
+        warnings.showwarning = others
 
 
 @contextmanager

@@ -17,6 +17,8 @@ from sim_support import run
 from support import torchrun
 
 import isaac_collect as ic
+from isaac_collect.run.config import SETTINGS, shown
+from isaac_collect.settings import REQUIRED
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("knowledge_base/*.md"))]
@@ -183,5 +185,26 @@ def api_reference():
     return "\n\n".join(lines) + "\n"
 
 
+def settings_table(group):
+    """Of the settings right below `group`. Those of `run` are the ones at the top, and wandb's."""
+    prefix = "" if group == "run" else f"{group}."
+    rows = ["| Key | Default | Meaning |", "| --- | --- | --- |"]
+    for key, about in SETTINGS.items():
+        is_below = key.startswith(prefix) and "." not in key.removeprefix(prefix).removeprefix("wandb.")
+        if is_below and about.meaning:
+            is_group = about.section or isinstance(about.default, dict)
+            default = "" if is_group or about.default is REQUIRED else f"`{shown(about.default)}` "
+            rows.append(f"| `{key}{'.<name>' if is_group else ''}` | {default}| {about.meaning} |")
+    return "\n".join(rows)
+
+
+def with_current_tables(text):
+    """A table that follows `<!-- settings: ppo -->` is written from the code."""
+    marked = r"(<!-- settings: ([\w.]+) -->\n)(?:\|.*\n)*"
+    return re.sub(marked, lambda match: f"{match[1]}{settings_table(match[2])}\n", text)
+
+
 if __name__ == "__main__":
     (ROOT / "knowledge_base/api.md").write_text(api_reference())
+    for page in PAGES:
+        page.write_text(with_current_tables(page.read_text()))

@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import isaac_collect as ic
+
+TESTS = Path(__file__).parent
 
 needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ON_STANDIN = "STANDIN_BUILD" in os.environ
@@ -159,7 +162,10 @@ def train(env, policy, iterations, mode="eager", num_steps=10, collector_options
 def torchrun(*words, launch=subprocess.run):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, words)]
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(x for x in sys.path if Path(x).is_relative_to(TESTS)),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     limit = {"timeout": 400} if launch is subprocess.run else {}
     return launch(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **limit)
 

@@ -6,14 +6,12 @@ import sys
 
 import pytest
 import yaml
-from manual import API, PAGES, ROOT, api_reference, blocks, pages_for, run_the_commands
+from manual import API, PAGES, ROOT, api_reference, blocks, pages_for, run_the_commands, with_current_tables
 from sim_support import metrics, run
 from surface import config_keys
 
 import isaac_collect as ic
-from isaac_collect.algorithms.amp import AMPConfig
-from isaac_collect.run.config import TrainConfig
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.run.config import SETTINGS, TrainConfig
 
 WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "walkthrough.md"]  # That needs mjlab.
 
@@ -41,19 +39,25 @@ def test_the_python_runs(page, tmp_path):
 
 def test_the_api_reference_is_current():
     assert {name for names in API.values() for name in names} == {*ic.__all__} - {"__version__"}
-    assert text_of("api") == api_reference(), "Run python tests/manual.py"
+    assert text_of("api") == api_reference(), "Run make docs"
 
 
-def test_the_config_reference_has_every_key_with_its_default():
-    page = text_of("config")
-    for group, name in {"sac": "sac", "distillation": "sim_to_real", "amp": "amp"}.items():
-        page += re.sub(r"`(\w+)`", rf"`{group}.\1`", text_of(name))
-    without_effect = {"amp.joint_grad_norm", "amp.sequence_length", "distillation.sequence_length"}
-    keys = {*config_keys(), *(f"amp.{name}" for name in AMPConfig.__dataclass_fields__)} - without_effect
-    assert [key for key in keys if f"`{key}" not in page] == []
-    defaults = {dotted(key): x for key, x in flatten(TrainConfig().to_dict()).items()}
-    rows = re.findall(r"^\| `([\w.]+)` \| `?([^|`]+)`? \|", text_of("config"), re.MULTILINE)
-    assert len(rows) > 80 and {key: yaml.safe_load(text) for key, text in rows} == {k: defaults[k] for k, _ in rows}
+def test_the_tables_of_settings_are_current_and_have_every_setting():
+    texts = [page.read_text() for page in PAGES]
+    assert list(map(with_current_tables, texts)) == texts, "Run make docs"
+    listed = set(re.findall(r"^\| `([\w.]+?)(?:\.<name>)?` \|", "\n".join(texts), re.MULTILINE))
+    explained_with_their_owner = ("ppo.critic_cfg.", "sac.symmetry_cfg.")
+    keys = {key for key, about in SETTINGS.items() if about.meaning and not key.startswith(explained_with_their_owner)}
+    assert len(keys) > 150 and keys - listed == set()
+    without_effect = {"distillation.num_mini_batches", "distillation.sequence_length"}
+    assert {key for key in config_keys() if not key.startswith("policy.")} - listed == without_effect
+
+
+def test_the_config_reference_has_every_setting_of_the_policy_with_its_default():
+    page, defaults = text_of("config"), TrainConfig().policy
+    assert [name for name in defaults if f"`policy.{name}" not in page] == []
+    rows = re.findall(r"^\| `policy\.(\w+)` \| `?([^|`]+)`? \|", page, re.MULTILINE)
+    assert len(rows) > 20 and {key: yaml.safe_load(text) for key, text in rows} == {k: defaults[k] for k, _ in rows}
 
 
 def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monkeypatch):

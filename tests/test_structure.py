@@ -1,33 +1,107 @@
+"""The layout's promises: who may know whom, and how much of the code one iteration goes through."""
+
 import ast
+import re
+import subprocess
+import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+import pytest
+
+import isaac_collect as ic
+
+PACKAGE = Path(__file__).parents[1] / "isaac_collect"
+ADAPTERS = ["sims", "interop"]
 # From the bottom. Parts on one line may not import each other.
 LAYERS = [
-    ["errors", "version", "tensors"],
-    ["devices"],
+    ["errors", "tensors"],
+    ["devices", "objects", "process", "settings"],
     ["graphs"],
     ["envs"],
-    ["policy", "resets", "batch"],
+    ["policy", "resets"],
+    ["batch", "guards"],
     ["collect", "learn"],
     ["algorithms"],
-    ["compat"],
-    ["tasks"],
-    ["training"],
+    ADAPTERS,
+    ["run"],
     ["cli"],
     ["rsl_rl"],
     ["__init__", "__main__"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+# These convert other libraries' settings, metrics and objects, or migrate what a release has stored.
+MAY_NAME_ALGORITHMS = ("algorithms/", "interop/", "rsl_rl/", "run/checkpoints.py", "__init__.py")
+
+
+def sources():
+    for path in PACKAGE.rglob("*.py"):
+        name = path.relative_to(PACKAGE).as_posix()
+        yield name, name.partition("/")[0].removesuffix(".py"), ast.parse(path.read_text())
+
+
+def imports_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.names[0].name != "__version__":
+            yield node.module
 
 
 def test_imports_point_down():
-    for path in (ROOT / "isaac_collect").rglob("*.py"):
-        part = path.relative_to(ROOT / "isaac_collect").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [a.name for a in node.names] if isinstance(node, ast.Import) else []
-            for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
-                package, _, rest = name.partition(".")
-                assert package not in ("hydra", "omegaconf") or part == "cli", (path, name)
-                if package == "isaac_collect" and (other := rest.split(".")[0] or "__init__") != part:
-                    assert LEVEL[other] < LEVEL[part], (path, name)
+    for name, part, tree in sources():
+        for module in imports_in(tree):
+            package, _, rest = module.partition(".")
+            assert package not in ("hydra", "omegaconf") or part == "cli", (name, module)
+            if package == "isaac_collect" and (other := rest.split(".")[0] or "__init__") != part:
+                assert LEVEL[other] < LEVEL[part], (name, module)
+
+
+def test_the_core_imports_no_simulator_and_no_peer():
+    foreign = ("isaaclab", "isaacsim", "mjlab", "warp", "rsl_rl", "rl_games", "skrl", "torchrl")
+    core = [(name, tree) for name, part, tree in sources() if LEVEL[part] < LEVEL["sims"]]
+    assert [(name, module) for name, tree in core for module in imports_in(tree) if module.startswith(foreign)] == []
+
+
+def test_only_the_algorithms_know_their_names():
+    found = []
+    for name, _, tree in sources():
+        docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        for node in ast.walk(tree):
+            words = [getattr(node, field, None) for field in ("id", "attr", "name", "arg", "value")]
+            is_named = any(
+                re.search(r"(?i)(?<![a-z])(ppo|sac|amp|rnd|distillation)(?![a-z]|_state)", x)
+                for x in words
+                if isinstance(x, str)
+            )
+            if is_named and node not in docstrings and not name.startswith(MAY_NAME_ALGORITHMS):
+                found.append((name, getattr(node, "value", ast.unparse(node))))
+    assert sorted(found) == [("run/reporter.py", x) for x in ("Loss/rnd", "Rnd/weight", "rnd/loss", "rnd/weight")]
+
+
+@pytest.mark.parametrize(("policy", "most"), [("mlp", 25), ("lstm", 28)])
+def test_an_iteration_enters_few_files(policy, most, tmp_path):
+    entered = set()
+
+    def trace_the_third(trainer, metrics):
+        is_next = metrics["iteration"] == 2
+        sys.setprofile((lambda frame, *_: entered.add(Path(frame.f_code.co_filename))) if is_next else None)
+
+    ic.train(
+        "num_envs=8",
+        "iterations=3",
+        "device=cpu",
+        f"policy={policy}",
+        f"run_dir={tmp_path}",
+        callbacks=[trace_the_third],
+    )
+    ours = {path.relative_to(PACKAGE).as_posix() for path in entered if path.is_relative_to(PACKAGE)}
+    main_path = "run/trainer collect/collector collect/rollout collect/values learn/learner algorithms/ppo"
+    assert {f"{name}.py" for name in main_path.split()} <= ours
+    assert len(ours) <= most, sorted(ours)
+
+
+def test_a_run_on_a_built_in_task_imports_no_adapter(tmp_path):
+    code = "import sys, isaac_collect as ic; ic.train('num_envs=4', 'iterations=1', 'device=cpu'); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stdout.split()
+    assert "isaac_collect.algorithms.ppo" in modules
+    assert [name for name in modules if name.startswith(tuple(f"isaac_collect.{part}" for part in ADAPTERS))] == []

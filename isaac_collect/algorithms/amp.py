@@ -21,6 +21,7 @@ from isaac_collect.learn.algorithm import Settings, config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
+from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
 from isaac_collect.resets import motions
 from isaac_collect.settings import POSITIVE, Kind, count, number, one_of, plain_names, setting
@@ -94,20 +95,22 @@ class AMP(Learner, stock=True):
     """Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`."""
 
     Config = AMPConfig
+    config: AMPConfig
     switched_off = {"motions": None}  # In a run, any other setting switches it on.
     _stream = "amp"
     _not_captured = (*Learner._not_captured, "config")  # noqa: SLF001
 
     def __init__(
         self,
-        policy: Any,
+        policy: ActorCritic,
         fake_batch: TensorDict,
         execution: str = "auto",
         compile: bool = False,
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        config, device = config_class_of(type(self)).from_settings(settings), policy.version.device
+        config = config_class_of(type(self)).from_settings(settings)
+        device = policy.version.device
         self._terms = {key: field for key, field in policy.spec.obs.items() if key[0] == config.obs_group}
         if not self._terms:
             raise UsageError(
@@ -142,7 +145,8 @@ class AMP(Learner, stock=True):
 
     def _rows(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """What each step led to, [N, T, width], and where that is known. After an episode's end it is not."""
-        steps, groups = batch["steps"], (batch["steps", "obs"], batch["last_obs"].unsqueeze(1))
+        steps = batch["steps"]
+        groups = (batch["steps", "obs"], batch["last_obs"].unsqueeze(1))
         obs = torch.cat(
             [torch.cat([g[key].reshape(*g.shape, -1).float() for key in self._terms], -1) for g in groups], 1
         )
@@ -153,7 +157,8 @@ class AMP(Learner, stock=True):
     @torch.no_grad()
     def reward(self, batch: TensorDict) -> Tensor:
         """[N, T]: the style reward, less the part of the batch's reward that `task_reward_scale` takes away."""
-        (rows, is_known), config = self._rows(batch), self.config
+        (rows, is_known) = self._rows(batch)
+        config = self.config
         logits = self.model.discriminator(self.model.normalizer(rows)).squeeze(-1)
         style = select(is_known, F.softplus(logits).clamp(max=_MOST_REWARD), 0.0)  # -log(1 - sigmoid)
         self._logged |= {"style_reward": masked_mean(style, is_known)}
@@ -166,7 +171,8 @@ class AMP(Learner, stock=True):
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
         used = slice(self.config.discriminator_batch_size or None)
-        rows, weight = minibatch.rows[used], minibatch.valid[used].float()
+        rows = minibatch.rows[used]
+        weight = minibatch.valid[used].float()
         past = torch.where(self._stored > 0, self._draw(self._replay, self._held(), len(rows)), rows)
         reference = self._draw(self.reference, len(self.reference), len(rows))
         return self.discriminator_loss(rows, weight / weight.sum().clamp(min=1), past, reference)
@@ -174,7 +180,9 @@ class AMP(Learner, stock=True):
     def discriminator_loss(
         self, rows: Tensor, weight: Tensor, past: Tensor, reference: Tensor
     ) -> tuple[Tensor, Statistics]:
-        config, normalizer, network = self.config, self.model.normalizer, self.model.discriminator
+        config = self.config
+        normalizer = self.model.normalizer
+        network = self.model.discriminator
         logits, past_logits = network(normalizer(torch.cat([rows, past]))).float().squeeze(-1).chunk(2)
         reference = normalizer(reference).detach().requires_grad_()
         reference_logits = network(reference).float()
@@ -200,8 +208,10 @@ class AMP(Learner, stock=True):
         return pool[torch.randint(2**62, (count,), generator=self._generator, device=pool.device) % size]
 
     def _after_update(self, batch: TensorDict) -> None:
-        (rows, is_known), capacity = self._rows(batch), len(self._replay) - 1
-        if isinstance(normalizer := self.model.normalizer, Normalizer):
+        (rows, is_known) = self._rows(batch)
+        capacity = len(self._replay) - 1
+        normalizer = self.model.normalizer
+        if isinstance(normalizer, Normalizer):
             reference = self._draw(self.reference, len(self.reference), is_known.numel()).view_as(rows)
             normalizer.update(torch.cat([rows, reference]), is_known.repeat(2, 1), self._world_size > 1)
         count = is_known.flatten().cumsum(0)
@@ -225,7 +235,8 @@ class AMP(Learner, stock=True):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        if (saved := state["memory"]) and saved.get("size", len(saved["rows"])) == len(self._replay):
+        saved = state["memory"]
+        if saved and saved.get("size", len(saved["rows"])) == len(self._replay):
             self._replay[: len(saved["rows"])].copy_(saved["rows"])
             self._stored.copy_(saved["stored"])
         else:

@@ -18,7 +18,7 @@ from isaac_collect.guards import is_sound
 from isaac_collect.learn.algorithm import Needs, config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.update import Loss, Statistics
-from isaac_collect.policy.actor_critic import is_policy, must_be_finite
+from isaac_collect.policy.actor_critic import ActorCritic, is_policy, must_be_finite
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.unroll import RecurrentReplayer, passes_over_envs
 from isaac_collect.settings import POSITIVE, count, one_of, setting
@@ -69,12 +69,13 @@ class Distillation(Learner, stock=True):
     """
 
     Config = DistillationConfig
+    config: DistillationConfig
     needs = Needs(critic=False, rewards=False, teacher=True)
     _stream = "distillation"
 
     def __init__(
         self,
-        policy: Any,
+        policy: ActorCritic,
         fake_batch: TensorDict,
         execution: str = "auto",
         compile: bool = False,
@@ -85,7 +86,9 @@ class Distillation(Learner, stock=True):
         **hyperparameters: Any,
     ) -> None:
         self._sources = _teachers_groups(teacher, policy)
-        (num_envs, num_steps), student, device = fake_batch["steps"].shape, policy.actor, policy.version.device
+        (num_envs, num_steps) = fake_batch["steps"].shape
+        student = policy.actor
+        device = policy.version.device
         self._length = config_class_of(type(self)).from_settings(hyperparameters).length_for(num_steps)
         self._env_groups = passes_over_envs(student, (num_envs, self._length), device)
         self._labels = policy.spec.action.zeros(num_envs, num_steps, device=device)
@@ -108,8 +111,10 @@ class Distillation(Learner, stock=True):
             self.capture()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        steps, teacher = batch["steps"], self._teacher.network
-        obs, valid = {key: steps["obs"][source] for key, source in self._sources.items()}, steps["valid"]
+        steps = batch["steps"]
+        teacher = self._teacher.network
+        obs = {key: steps["obs"][source] for key, source in self._sources.items()}
+        valid = steps["valid"]
         for key in self._checked:
             valid = valid & is_sound(steps["obs"][key])
         labels = teacher.distribution.mode(self._teacher(obs, steps["is_init"]))
@@ -128,7 +133,9 @@ class Distillation(Learner, stock=True):
 
     def _behavior_loss(self, envs: slice) -> tuple[Tensor, Statistics]:
         """The sum, over this gradient step's times, of the mean error over envs."""
-        student, batch, losses = self.policy.actor, self._inputs.leaves, []
+        student = self.policy.actor
+        batch = self._inputs.leaves
+        losses = []
         memory = carried = {key: x[envs] for key, x in self._memory.items()}
         for times in (self._update.index * self._length + self._pieces) % self._weights.shape[1]:
             first = below(batch, "memory", "actor")
@@ -137,7 +144,8 @@ class Distillation(Learner, stock=True):
             is_init, labels, weights = (
                 x[envs].index_select(1, times) for x in (batch["steps", "is_init"], self._labels, self._weights)
             )
-            networks, obs = {"actor": student}, student.screened(obs)
+            networks = {"actor": student}
+            obs = student.screened(obs)
             result = self._unroller(networks, obs, {"actor": memory}, is_init, last_memory=True)["actor"]
             error = _LOSSES[self.config.loss_type](student.distribution.mode(result.output), labels, reduction="none")
             losses.append((error.flatten(2).mean(-1) * weights).sum())
@@ -156,11 +164,12 @@ class Distillation(Learner, stock=True):
         self._teacher.load_state_dict(flatten(state["memory"]))
 
 
-def _teachers_groups(teacher: Any, policy: Any) -> dict[Key, Key]:
+def _teachers_groups(teacher: Any, policy: ActorCritic) -> dict[Key, Key]:
     """For each of the teacher's inputs, the env's group that goes there."""
     if not is_policy(teacher):
         raise UsageError("Distillation needs a trained policy. Pass teacher=ic.load_policy(<its run>).")
-    spec, inputs = policy.spec, teacher.actor.inputs
+    spec = policy.spec
+    inputs = teacher.actor.inputs
     if not isinstance(spec.action_space, Box) or teacher.spec.action != spec.action:
         raise UsageError(
             f"The teacher acts in {teacher.spec.action_space}, and the student in {spec.action_space}. "

@@ -18,7 +18,7 @@ from isaac_collect.learn.gae import explained_variance, gae
 from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Schedule, Statistics
-from isaac_collect.policy.actor_critic import with_auxiliary
+from isaac_collect.policy.actor_critic import ActorCritic, with_auxiliary
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.network import Network
 from isaac_collect.settings import FRACTION, POSITIVE, count, number, one_of, setting
@@ -77,7 +77,7 @@ class PPOConfig(CriticConfig):
     rnd_cfg: Mapping[str, Any] | None = setting(None, "Adds a reward for new states.", section=RNDConfig)
     critic_cfg: Mapping[str, Any] | None = setting(
         None,
-        "Gives the critic an optimizer of its own. What you leave out is as for PPO, but the schedule is `fixed`.",
+        "Gives the critic an optimizer of its own.",
         section=CriticConfig,
     )
 
@@ -139,12 +139,13 @@ class PPO(Learner, stock=True):
     """
 
     Config = PPOConfig
+    config: PPOConfig
     standardised: tuple[str, ...] = ("advantage",)
     _stream = "ppo"
 
     def __init__(
         self,
-        policy: Any,
+        policy: ActorCritic,
         fake_batch: TensorDict,
         extra_loss: ExtraLoss | None = None,
         execution: str = "auto",
@@ -251,11 +252,14 @@ class PPO(Learner, stock=True):
         from isaac_collect.algorithms.ppo_options import rl_games_schedule
 
         if self.config.schedule == "adaptive":
+            assert self.config.desired_kl is not None
             return AdaptiveSchedule("kl", self.config.desired_kl)
         return rl_games_schedule(self.config, self.executor.device)
 
     def _trained(self) -> nn.Module:
-        return self.policy if self.config.critic_cfg is None else _without_critic(self.policy)
+        if self.config.critic_cfg is None:
+            return self.policy
+        return _without_critic(self.policy)
 
     def _loss_is_ours(self) -> bool:
         return self.config.extra_loss is None and (type(self).loss, type(self).prepare) == (PPO.loss, PPO.prepare)
@@ -318,7 +322,7 @@ def _without_critic(policy: nn.Module) -> nn.Module:
     return rest
 
 
-def _check_fits(policy: Any, config: PPOConfig) -> None:
+def _check_fits(policy: ActorCritic, config: PPOConfig) -> None:
     if config.rnd_cfg:
         raise UsageError("RND is a learner of its own. Build ic.RND(policy, fake_batch, **rnd_cfg) beside PPO.")
     if policy.critic is None:

@@ -31,8 +31,8 @@ def extensions_for(ppo: PPO, fake_batch: TensorDict, rnn_kernel: str) -> list[Ex
     if config.normalize_value:
         policy.critic.normalize_value()
     normalizer = policy.critic.value_normalizer  # A critic that has learned in that scale must go on in it.
-    if getattr(policy, "auxiliary_critic", None):
-        policy.auxiliary_critic.value_normalizer = normalizer
+    for role in ppo._critic_roles:
+        getattr(policy, role).value_normalizer = normalizer
     critic = None if config.critic_cfg is None else SeparateCritic(ppo, fake_batch, rnn_kernel)
     clips = [learner.config.max_grad_norm for learner in (ppo, critic) if learner]
 
@@ -109,15 +109,16 @@ class NormalizedValues(RestatedValues):
 class LinearDecay(Extension):
     _not_captured = ("_updates",)
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: "PPO | SeparateCritic") -> None:
         if learner.config.decay_iterations is None:
             raise UsageError("schedule='linear' needs a length. Set decay_iterations to the number of updates.")
         self._learner = learner
+        self._length = learner.config.decay_iterations
         self._updates = 0
 
     def before_update(self, batch: TensorDict) -> None:
         config = self._learner.config
-        remaining = max(0.0, 1 - self._updates / config.decay_iterations)
+        remaining = max(0.0, 1 - self._updates / self._length)
         self._learner.learning_rate = _LOWEST_RATE + (config.learning_rate - _LOWEST_RATE) * remaining
         self._updates += 1
 
@@ -192,6 +193,7 @@ class SeparateCritic(Learner, stock=True):
     """Learns PPO's value targets with an optimizer of its own."""
 
     Config = CriticConfig
+    config: CriticConfig
     _left_out = ("actor", "auxiliary_critic")
     advances_policy = False
 
@@ -203,7 +205,7 @@ class SeparateCritic(Learner, stock=True):
         self.targets = {name: torch.ones_like(like["value"]) for name in ("old_value", "value_target")}
         self.targets["valid"] = torch.ones_like(like["valid"])
         of_ppo = {name: getattr(ppo.config, name) for name in plain_names(CriticConfig) if name != "schedule"}
-        settings = of_ppo | dict(ppo.config.critic_cfg)
+        settings = of_ppo | dict(ppo.config.critic_cfg or {})
         super().__init__(policy, fake_batch, ppo.executor.mode, ppo.executor.compile, rnn_kernel=rnn_kernel, **settings)
         self._generator = ppo._generator  # so that a checkpoint holds one stream for each rank
         extensions: list[Extension] = [LinearDecay(self)] if self.config.schedule == "linear" else []
@@ -264,7 +266,7 @@ class CriticApart(Extension):
             self._critic.load_moments(state["critic"]["optimizer"])
 
 
-def extra_terms(function: ExtraLoss, policy: Any, minibatch: Minibatch, unrolled: dict[str, Unrolled]) -> Statistics:
+def extra_terms(function: ExtraLoss, policy: Policy, minibatch: Minibatch, unrolled: dict[str, Unrolled]) -> Statistics:
     """The sum, as `extra_loss`, and each named term below that."""
     result: Any = function(policy, _as_tensordict(policy.actor.distribution, minibatch, unrolled))
     terms = {f"extra_loss/{name}": x for name, x in result.items()} if hasattr(result, "items") else {}
@@ -276,7 +278,9 @@ def extra_terms(function: ExtraLoss, policy: Any, minibatch: Minibatch, unrolled
 
 def _as_tensordict(distribution: Any, minibatch: Minibatch, unrolled: dict[str, Unrolled]) -> TensorDict:
     """With the networks' new outputs. Its entries share one shape, so memory repeats over time."""
-    params, memory, shape = unrolled["actor"].output, flatten(minibatch.memory), minibatch.weight.shape
+    params = unrolled["actor"].output
+    memory = flatten(minibatch.memory)
+    shape = minibatch.weight.shape
     entries = {name: getattr(minibatch, name) for name in (*minibatch.entries(), "advantage", "value_target")}
     entries |= {
         "new_action": distribution.mode(params),

@@ -18,6 +18,7 @@ from isaac_collect.learn.algorithm import config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
+from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
 from isaac_collect.settings import POSITIVE, count, number, one_of, setting
 from isaac_collect.tensors import finite, masked_mean, mean_and_variance, moments_of, select
@@ -27,7 +28,8 @@ _SCHEDULES = {
     "step": ("final_step", "final_value"),
     "linear": ("initial_step", "final_step", "final_value"),
 }
-_GAMMA, _SETTLED_COUNT = 0.99, 10**8  # rsl_rl's. Past that many samples the statistics stay as they are.
+_GAMMA = 0.99  # This and the next are rsl_rl's.
+_SETTLED_COUNT = 10**8  # Past that many samples the statistics stay as they are.
 
 
 def _check_widths(name: str, widths: Any) -> None:
@@ -102,19 +104,21 @@ class RND(Learner, stock=True):
     """
 
     Config = RNDConfig
+    config: RNDConfig
     _stream = "rnd"
     _not_captured = (*Learner._not_captured, "last_reward")  # noqa: SLF001
 
     def __init__(
         self,
-        policy: Any,
+        policy: ActorCritic,
         fake_batch: TensorDict,
         execution: str = "auto",
         compile: bool = False,
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        config, self._keys = config_class_of(type(self)).from_settings(settings), policy.keys_of("rnd_state")
+        config = config_class_of(type(self)).from_settings(settings)
+        self._keys = policy.keys_of("rnd_state")
         if self._keys == policy.keys_of("actor"):
             self._keys = [key for key in self._keys if key not in policy.actor.image_keys]
         shapes = [torch.Size(policy.spec.obs[key].shape) for key in self._keys]
@@ -143,7 +147,8 @@ class RND(Learner, stock=True):
     @torch.no_grad()
     def reward(self, batch: TensorDict) -> Tensor:
         """[N, T], for the observation that follows each step. Call it once for each batch, since it counts steps."""
-        steps, model = batch["steps"], self.model
+        steps = batch["steps"]
+        model = self.model
         last = self._state(batch["last_obs"]).unsqueeze(1)
         raw = torch.cat([self._state(steps["obs"])[:, 1:], last], 1)
         state = model.normalizer(raw)
@@ -163,7 +168,8 @@ class RND(Learner, stock=True):
         returns = [self._discounted_return]
         for step_reward in reward.unbind(1):
             returns.append(torch.add(step_reward, returns[-1], alpha=_GAMMA))
-        moments, before = moments_of(torch.stack(returns[1:])), self.model.return_moments
+        moments = moments_of(torch.stack(returns[1:]))
+        before = self.model.return_moments
         self._discounted_return.copy_(returns[-1])
         if self._world_size > 1:
             dist.all_reduce(moments)
@@ -182,7 +188,8 @@ class RND(Learner, stock=True):
         return loss, {"loss": loss}
 
     def _after_update(self, batch: TensorDict) -> None:
-        if isinstance(normalizer := self.model.normalizer, Normalizer):
+        normalizer = self.model.normalizer
+        if isinstance(normalizer, Normalizer):
             state, counts = self._sound_states(batch)
             normalizer.update(state, counts & (normalizer.count < _SETTLED_COUNT), self._world_size > 1)
 

@@ -33,6 +33,7 @@ from isaac_collect.guards import DivergenceWarnings
 from isaac_collect.learn.algorithm import Algorithm, Needs, Settings, config_class_of
 from isaac_collect.learn.replay import ReplayBuffer
 from isaac_collect.learn.update import FlatOptimizer, Statistics, Update
+from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import project_weights
 from isaac_collect.policy.network import StockNetwork
 from isaac_collect.tensors import flatten, load_if_it_fits, snapshot
@@ -43,7 +44,7 @@ log = logging.getLogger("isaac_collect")
 class _Model(nn.Module):
     """All that SAC learns beside the actor."""
 
-    def __init__(self, policy: Any, config: SACConfig) -> None:
+    def __init__(self, policy: ActorCritic, config: SACConfig) -> None:
         super().__init__()
         is_categorical = config.critic_loss_type == "categorical"
         own = getattr(policy.actor, "config", policy.network_config)
@@ -83,7 +84,7 @@ class SAC(Algorithm, stock=True):
     @explaining_memory()
     def __init__(
         self,
-        policy: Any,
+        policy: ActorCritic,
         fake_batch: TensorDict,
         execution: str = "auto",
         compile: bool = False,
@@ -108,7 +109,8 @@ class SAC(Algorithm, stock=True):
             raise UsageError(
                 f"The replay buffer must hold the warm-up and a rollout. Set replay_buffer_capacity={least}."
             )
-        self.executor, self._world_size = Executor(execution, device, compile, made_up_data=True), joined_ranks()
+        self.executor = Executor(execution, device, compile, made_up_data=True)
+        self._world_size = joined_ranks()
         self._generator = make_generator("sac", seed, device)
         with seeded(mix_seed("critics", seed)):
             self.model = model = _Model(policy, config).to(device)
@@ -124,12 +126,15 @@ class SAC(Algorithm, stock=True):
         )
         self._samples = ReplayBatch(config.batch_size, fields, distribution, symmetry_cfg, env)
         self._discounts = config.gamma ** torch.arange(config.num_return_steps + 1.0, device=device)
-        self._running_return, self._entropy = torch.zeros(num_envs, device=device), torch.zeros((), device=device)
+        self._running_return = torch.zeros(num_envs, device=device)
+        self._entropy = torch.zeros((), device=device)
         self._entropy_target = config.entropy_target(distribution.range_scale)
         self._num_updates = config.num_updates or 2 * num_steps
         self._parts = self._build_updates()
         self._warnings = DivergenceWarnings([policy.actor, model.critics[0]])
-        self._env_steps, self._updates, self._explores_first = 0, 0, True
+        self._env_steps = 0
+        self._updates = 0
+        self._explores_first = True
         self._has_begun = False
         self._choose_exploration()
 
@@ -165,13 +170,16 @@ class SAC(Algorithm, stock=True):
         return {"actor": actor, "critics": critics, "alpha": alpha}
 
     def actor_loss(self) -> tuple[Tensor, Statistics]:
-        model, samples, actor = self.model, self._samples, self.policy.actor
+        model = self.model
+        samples = self._samples
+        actor = self.policy.actor
         params = output_for(actor, samples.both_obs(), rows=samples.current)
         action, log_prob = actor.distribution.rsample(params, samples.noise[0])
         values = torch.stack([model.value.mean(output_for(critic, samples.obs(0), action)) for critic in model.critics])
         loss = samples.mean(self._entropy_weight().detach() * log_prob - values.min(0).values)
         mirror_loss, statistics = samples.mirror_loss(params)
-        self._entropy.copy_(entropy := -samples.mean(log_prob.detach()))
+        entropy = -samples.mean(log_prob.detach())
+        self._entropy.copy_(entropy)
         statistics |= {"entropy": entropy, "action_std": samples.mean(actor.distribution.std(params.detach()).mean(-1))}
         return loss + mirror_loss, statistics | {"actor_loss": loss + mirror_loss}
 
@@ -181,10 +189,13 @@ class SAC(Algorithm, stock=True):
 
     def critic_loss(self) -> tuple[Tensor, Statistics]:
         """Current and next rows pass each critic together, so that its batch norm treats them alike."""
-        model, samples, actor = self.model, self._samples, self.policy.actor
+        model = self.model
+        samples = self._samples
+        actor = self.policy.actor
         with torch.no_grad():
             next_action, log_prob = actor.distribution.rsample(output_for(actor, samples.obs(1)), samples.noise[1])
-            obs, action = samples.both_obs(), torch.cat([samples.action, next_action])
+            obs = samples.both_obs()
+            action = torch.cat([samples.action, next_action])
             after = torch.stack([output_for(target, obs, action, samples.next) for target in model.targets])
             lowest = model.value.mean(after).argmin(0).view(1, -1, 1).expand(1, -1, after.shape[-1])
             reward = model.reward_scale.scaled(samples.reward, self.config.num_return_steps)
@@ -199,7 +210,9 @@ class SAC(Algorithm, stock=True):
 
     def _entropy_weight(self) -> Tensor:
         """Without normalisation the scale only fits the values into the bins, and must not change the objective."""
-        return self._alpha() if self.config.reward_normalization else self._alpha() / self.model.reward_scale.value
+        if self.config.reward_normalization:
+            return self._alpha()
+        return self._alpha() / self.model.reward_scale.value
 
     def _alpha(self) -> Tensor:
         return self.model.temperature["log_alpha"].exp()
@@ -228,18 +241,21 @@ class SAC(Algorithm, stock=True):
         if not self._has_begun:
             self._has_begun = self.replay.steps * self.replay.num_envs >= self.config.num_warmup_transitions
             if self._world_size > 1:
-                dist.all_reduce(everywhere := self._entropy.new_full((), self._has_begun), dist.ReduceOp.MIN)
+                everywhere = self._entropy.new_full((), self._has_begun)
+                dist.all_reduce(everywhere, dist.ReduceOp.MIN)
                 self._has_begun = bool(everywhere)
         return self._has_begun
 
     def _store(self, batch: TensorDict) -> None:
         check_batch(batch)
-        steps, is_distributed = batch["steps"], self._world_size > 1
+        steps = batch["steps"]
+        is_distributed = self._world_size > 1
         if len(steps) != self.replay.num_envs or steps.shape[1] >= self.replay.rows:
             raise UsageError("The batch is not like the fake batch. Build SAC from that of its own collector.")
         self.replay.add(batch, self.policy.actor.distribution.to_unit(steps["action"]))
         self.policy.update_normalizer(batch, is_distributed)
-        if (critic := self.model.critics[0]).normalizer is not None:
+        critic = self.model.critics[0]
+        if critic.normalizer is not None:
             critic.update_normalizer(critic.screened(flatten(steps["obs"])), steps["valid"], is_distributed)
         self.model.reward_scale.update(self._running_return, steps["reward"], steps["terminated"], is_distributed)
         self._env_steps += steps.numel()
@@ -279,7 +295,8 @@ class SAC(Algorithm, stock=True):
             x for module in (self.policy, self.model) for name, x in module.named_buffers() if "running_" in name
         ]
         if buffers:
-            dist.all_reduce(total := torch.cat(buffers))
+            total = torch.cat(buffers)
+            dist.all_reduce(total)
             torch._foreach_copy_(buffers, (total / self._world_size).split([len(x) for x in buffers]))
 
     @explaining_memory()
@@ -348,7 +365,8 @@ class SAC(Algorithm, stock=True):
         for name, part in self._parts.items():
             part.optimizer.load_state_dict(state["optimizers"][name])
         load_generator(self._generator, state["generator"])
-        progress, memory = state["progress"], state["memory"]
+        progress = state["progress"]
+        memory = state["memory"]
         self._env_steps, self._updates, self._explores_first = (
             progress[k] for k in ("env_steps", "updates", "explores_first")
         )

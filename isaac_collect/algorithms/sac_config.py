@@ -12,7 +12,7 @@ from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.learn.update import OPTIMIZERS
-from isaac_collect.policy.actor_critic import run_settings
+from isaac_collect.policy.actor_critic import ActorCritic, run_settings
 from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
 from isaac_collect.settings import FRACTION, POSITIVE, Config, count, number, one_of, setting
 
@@ -101,7 +101,9 @@ class SACConfig(Config):
         if self.target_entropy is not None:
             return self.target_entropy - float(range_scale.log().sum())
         std = self.target_entropy_std
-        return -actions if std is None else actions * math.log(2 * math.pi * math.e * std**2) / 2
+        if std is None:
+            return -actions
+        return actions * math.log(2 * math.pi * math.e * std**2) / 2
 
     def most_return(self) -> float:
         """The largest size of a scaled return. Beyond its bins, a categorical critic cannot tell values apart."""
@@ -112,7 +114,8 @@ class SACConfig(Config):
 
     def learning_rates(self, updates: int) -> list[float]:
         """The actor's, the critics' and the temperature's, after that many updates."""
-        factor, final = 1.0, self.final_learning_rate_ratio
+        factor = 1.0
+        final = self.final_learning_rate_ratio
         if self.learning_rate_schedule == "cosine":
             progress = min(updates / (self.num_schedule_updates or 1), 1)
             factor = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
@@ -120,10 +123,12 @@ class SACConfig(Config):
 
     def hold_cdf(self) -> torch.Tensor | None:
         chances = torch.arange(1.0, self.max_noise_repeat_steps + 1) ** -self.noise_repeat_exponent
-        return chances.cumsum(0)[:-1] / chances.sum() if self.exploration_type == "held" else None
+        if self.exploration_type == "held":
+            return chances.cumsum(0)[:-1] / chances.sum()
+        return None
 
 
-def check_policy(policy: Any, env: Any) -> None:
+def check_policy(policy: ActorCritic, env: Any) -> None:
     if not isinstance(policy.spec.action_space, Box):
         raise UsageError("SAC needs continuous actions. Use PPO for this task.")
     if policy.actor.recurrent:
@@ -132,7 +137,8 @@ def check_policy(policy: Any, env: Any) -> None:
         arguments = ", ".join(f"{name}={value!r}" for name, value in POLICY.items())
         raise UsageError(f"SAC has its own critics, and bounded actions. Build ic.ActorCritic(env, {arguments}).")
     if env is not None:
-        (low, high), (lowest, highest) = (x.cpu().numpy() for x in policy.actor.distribution.bounds()), clipped_to(env)
+        (low, high) = (x.cpu().numpy() for x in policy.actor.distribution.bounds())
+        (lowest, highest) = clipped_to(env)
         if ((low < lowest - 1e-5 * abs(lowest) - 1e-6) | (high > highest + 1e-5 * abs(highest) + 1e-6)).any():
             raise UsageError(
                 "action_range reaches beyond what the env clips actions to, so the critics would learn about actions "

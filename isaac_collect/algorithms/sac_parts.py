@@ -37,7 +37,8 @@ class CategoricalValue(nn.Module):
 
     def __init__(self, num_bins: int, value_range: Sequence[float]) -> None:
         super().__init__()
-        (self.low, self.high), self.width = value_range, num_bins
+        (self.low, self.high) = value_range
+        self.width = num_bins
         self.register_buffer("bins", torch.linspace(self.low, self.high, num_bins), persistent=False)
 
     def mean(self, output: Tensor) -> Tensor:
@@ -121,17 +122,24 @@ class ReplayBatch:
     def __init__(
         self, count: int, fields: Mapping[Key, Field], distribution: SquashedGaussian, symmetry_cfg: Any, env: Any
     ) -> None:
-        self._count, self._distribution, device = count, distribution, distribution.range_scale.device
-        self._mirror, self._mirror_loss, self._versions, self._learned_versions = None, None, 1, 1
+        self._count = count
+        self._distribution = distribution
+        device = distribution.range_scale.device
+        self._mirror = None
+        self._mirror_loss = None
+        self._versions = 1
+        self._learned_versions = 1
         if symmetry_cfg is not None:
             config = SymmetryConfig.from_settings(symmetry_cfg)
             obs = nest({key: field.zeros(1, 1, device=device) for key, field in fields.items()})
             like = TensorDict({"obs": obs, "action": torch.zeros(1, 1, *distribution.shape, device=device)}, [1, 1])
             self._mirror = Mirror(config.data_augmentation_func, config.env or env, like, list(fields))
-            self._mirror_loss, self._versions = MirrorLoss(config, self._mirror), 1 + self._mirror.copies
+            self._mirror_loss = MirrorLoss(config, self._mirror)
+            self._versions = 1 + self._mirror.copies
             self._learned_versions = self._versions if config.use_data_augmentation else 1
         rows = self._versions * count
-        self.current, self.next = slice(0, rows), slice(rows, None)
+        self.current = slice(0, rows)
+        self.next = slice(rows, None)
         self._obs = {key: field.zeros(2, rows, device=device) for key, field in fields.items()}
         self.action = torch.zeros(rows, distribution.actions, device=device)
         self.noise = torch.zeros(2, rows, distribution.actions, device=device)  # for the actor's loss, and the critics'
@@ -161,7 +169,8 @@ class ReplayBatch:
     def mirror(self) -> None:
         """Outside the graphs, as for PPO."""
         if self._mirror is not None:
-            count, distribution = self._count, self._distribution
+            count = self._count
+            distribution = self._distribution
             action = distribution.from_unit(self.action[:count].expand(2, -1, -1))
             drawn = nest({key: x[:, :count] for key, x in self._obs.items()})
             obs, action = self._mirror(TensorDict({"obs": drawn, "action": action}, [2, count]))
@@ -178,5 +187,8 @@ class ReplayBatch:
     def make_up(self) -> None:
         generator = make_generator("warm-up", 0, self.action.device)
         for x in (*self._obs.values(), self.action, self.noise, self.reward, self.discount):
-            x.uniform_(-1, 1, generator=generator) if x.is_floating_point() else x.random_(2, generator=generator)
+            if x.is_floating_point():
+                x.uniform_(-1, 1, generator=generator)
+            else:
+                x.random_(2, generator=generator)
         self._weight[: self._learned_versions * self._count] = 1 / self._count

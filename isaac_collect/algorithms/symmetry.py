@@ -17,7 +17,7 @@ from isaac_collect.learn.learner import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Statistics
 from isaac_collect.objects import import_callable, qualified
-from isaac_collect.policy.actor_critic import ROLES, inputs_of
+from isaac_collect.policy.actor_critic import ROLES, Policy, inputs_of
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import RecurrentReplayer, Unroller
 from isaac_collect.settings import Config, number, setting
@@ -41,7 +41,8 @@ class _AsAVecEnv:
     """What such a function expects of rsl_rl's wrapper."""
 
     def __init__(self, env: Env) -> None:
-        self.unwrapped, self.num_actions = env.unwrapped, torch.Size(env.spec.action.shape).numel()
+        self.unwrapped = env.unwrapped
+        self.num_actions = torch.Size(env.spec.action.shape).numel()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("unwrapped"), name)
@@ -68,7 +69,8 @@ class Mirror:
     """
 
     def __init__(self, function: Any, env: Any, steps: TensorDict, keys: list[Key]) -> None:
-        self._function, self._keys = find_mirror_function(function), keys
+        self._function = find_mirror_function(function)
+        self._keys = keys
         self._env = _AsAVecEnv(env) if isinstance(env, Env) else env
         generator = make_generator("mirror", 0, steps["action"].device)
 
@@ -76,7 +78,8 @@ class Mirror:
             x = like.new_zeros(_TRIAL_ROWS, *like.shape[2:])
             return x.normal_(generator=generator) if x.is_floating_point() else x
 
-        obs, self._actions = {key: made_up(x) for key, x in flatten(steps["obs"]).items()}, made_up(steps["action"])
+        obs = {key: made_up(x) for key, x in flatten(steps["obs"]).items()}
+        self._actions = made_up(steps["action"])
         with forked_rng(self._actions.device):
             self.copies = self._try(obs, self._actions)
 
@@ -94,7 +97,8 @@ class Mirror:
         return flatten(result[0]) if hasattr(result[0], "items") else {}, result[1]
 
     def _try(self, obs: Leaves, actions: Tensor) -> int:
-        lent, lent_actions = {key: x.clone() for key, x in obs.items()}, actions.clone()
+        lent = {key: x.clone() for key, x in obs.items()}
+        lent_actions = actions.clone()
         try:
             all_obs, all_actions = self._call(lent, lent_actions)
         except UsageError:
@@ -124,7 +128,8 @@ class Mirror:
 
     def as_affine_map(self) -> tuple[Tensor, Tensor] | None:
         """A matrix [copies, A, A] and an offset that mirror flat actions as the function does, for use in a graph."""
-        trial, size = self._actions.flatten(1) if self._actions.dim() > 1 else self._actions, self._actions[0].numel()
+        trial = self._actions.flatten(1) if self._actions.dim() > 1 else self._actions
+        size = self._actions[0].numel()
         if not self._actions.is_floating_point():
             return None
         probes = torch.cat([trial[:1] * 0, torch.eye(size, device=trial.device), 3 * trial])
@@ -134,7 +139,9 @@ class Mirror:
         offset, of_units, expected = mirrored.reshape(-1, *probes.shape)[1:].split([1, size, _TRIAL_ROWS], 1)
         matrix = of_units - offset
         found = (3 * trial.double() @ matrix.double()).float() + offset
-        return (matrix, offset.clone()) if torch.allclose(found, expected, atol=1e-4) else None
+        if torch.allclose(found, expected, atol=1e-4):
+            return (matrix, offset.clone())
+        return None
 
 
 class MirrorLoss:
@@ -175,7 +182,7 @@ class Symmetry(Extension):
     def __init__(
         self,
         settings: Mapping[str, Any],
-        policy: Any,
+        policy: Policy,
         networks: dict[str, Network],
         fake_batch: TensorDict,
         minibatches: Minibatches,
@@ -184,13 +191,17 @@ class Symmetry(Extension):
     ) -> None:
         self._unroller = unroller
         self._losses_of = losses_of
-        config, steps = SymmetryConfig.from_settings(settings), fake_batch["steps"]
+        config = SymmetryConfig.from_settings(settings)
+        steps = fake_batch["steps"]
         env = source_of(fake_batch).env if config.env is None else config.env
         self._mirror = mirror = Mirror(config.data_augmentation_func, env, steps, list(inputs_of(policy)))
-        self._augments, self._distribution = config.use_data_augmentation, policy.actor.distribution
+        self._augments = config.use_data_augmentation
+        self._distribution = policy.actor.distribution
         self._mirror_loss = MirrorLoss(config, mirror)
-        self._networks, self._minibatches = networks if self._augments else {"actor": policy.actor}, minibatches
-        obs, copies = flatten(steps["obs"]), mirror.copies
+        self._networks = networks if self._augments else {"actor": policy.actor}
+        self._minibatches = minibatches
+        obs = flatten(steps["obs"])
+        copies = mirror.copies
         self._obs = {key: obs[key].new_zeros(copies, *obs[key].shape) for key in inputs_of(policy)}
         self._action = steps["action"].new_zeros(copies, *steps["action"].shape)
         recurrent = {role: n for role, n in self._networks.items() if n.recurrent and role in ROLES}
@@ -211,12 +222,14 @@ class Symmetry(Extension):
         """Before the first gradient step, so that the memory comes from the weights that acted."""
         is_init = batch["steps", "is_init"]
         for role, replayer in self._replayers.items():
-            obs, starts = {key: x.flatten(0, 1) for key, x in self._obs.items()}, is_init.repeat(len(self._action), 1)
+            obs = {key: x.flatten(0, 1) for key, x in self._obs.items()}
+            starts = is_init.repeat(len(self._action), 1)
             copy_into(below(self._first_memory, role), replayer.in_sequences(obs, starts, self._minibatches.length))
         return entries
 
     def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
-        copies, ids = len(self._action), minibatch.ids
+        copies = len(self._action)
+        ids = minibatch.ids
 
         def take(x: Tensor) -> Tensor:
             unit = (self._minibatches.length,) if minibatch.recurrent else ()

@@ -18,7 +18,8 @@ from isaac_collect.settings import Scope
 
 def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
     """On the base run's task: its options, and all that defines its objective. On another task, nothing."""
-    if (run := run_of(init_from)) is None:
+    run = run_of(init_from)
+    if run is None:
         return {}
     base = TrainConfig().to_dict() | run.read_config()
     if given.get("task", base["task"]) != base["task"] or (base["task"] is None and not has_env):

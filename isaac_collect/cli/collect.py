@@ -38,7 +38,8 @@ _MOST_BYTES = 2**31
 
 def run(given: Overrides) -> None:
     folder, checkpoint = open_run(given)
-    out, states = take_path(given, "out", folder.path / "data"), given.take("states")
+    out = take_path(given, "out", folder.path / "data")
+    states = given.take("states")
     record(config_of(folder, given, {"iterations": 10}), checkpoint, out, states and Path(states).expanduser())
 
 
@@ -50,9 +51,8 @@ def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: P
         unfinished = out / ".unfinished"
         _make_room(out, unfinished, command)
         if states:
-            check_states_path(
-                states := states.with_stem(f"{states.stem}_rank_{ranks.rank}") if ranks.world_size > 1 else states
-            )
+            states = states.with_stem(f"{states.stem}_rank_{ranks.rank}") if ranks.world_size > 1 else states
+            check_states_path(states)
         with open_task(config, ranks) as (env, dataset), ExitStack() as stack:
             env.load_curriculum(env_state(checkpoint))
             policy = policy_from(checkpoint, env.device)
@@ -63,7 +63,8 @@ def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: P
                 stack.enter_context(recording_states(env, states, config.iterations * config.num_steps_per_env))
             out.mkdir(parents=True, exist_ok=True)
             write_atomically(unfinished, lambda file: file.write(command))
-            needed, free = collector.outline().bytes() * config.iterations, shutil.disk_usage(out).free
+            needed = collector.outline().bytes() * config.iterations
+            free = shutil.disk_usage(out).free
             if needed > free:
                 raise UsageError(
                     f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=."
@@ -98,7 +99,8 @@ def _write_rollout(batch: TensorDict, folder: Path) -> None:
         batch.memmap(str(partial))
         partial.rename(folder)
     except RuntimeError as error:  # torch ends its message with the system's error number.
-        if not (number := re.search(r"\((\d+)\)$", str(error))):
+        number = re.search(r"\((\d+)\)$", str(error))
+        if not number:
             raise
         raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from error
     finally:
@@ -115,8 +117,10 @@ def check_states_path(path: Path) -> None:
 @contextmanager
 def recording_states(env: Env, path: Path, steps: int) -> Iterator[None]:
     """Each env's state before each of its steps: by time, and then by env. Rows that are not finite are left out."""
-    example, step = env.read_state(), env.step
-    if (size := steps * sum(x.nbytes for x in example.values())) > _MOST_BYTES:
+    example = env.read_state()
+    step = env.step
+    size = steps * sum(x.nbytes for x in example.values())
+    if size > _MOST_BYTES:
         raise UsageError(f"The states would take {size / 2**30:.1f} GiB, and the limit is 2. Lower iterations=.")
     seen: list[Leaves] = []
 

@@ -30,7 +30,8 @@ def run(given: Overrides) -> None:
     folder, checkpoint = open_run(given)
     names = chain(["evaluation.csv"], (f"evaluation_{number}.csv" for number in count(2)))
     out = take_path(given, "out", next(folder.path / name for name in names if not (folder.path / name).exists()))
-    repeats, has_own_file = given.take("repeats", 1), "path" in given.merged().get("resets", {})
+    repeats = given.take("repeats", 1)
+    has_own_file = "path" in given.merged().get("resets", {})
     defaults = {"resets": {"order": "shuffle", "weights": None, "success": None}} if has_own_file else {}
     evaluate_run(config_of(folder, given, defaults), checkpoint, out, repeats)
 
@@ -67,9 +68,12 @@ def _check_out(out: Path, dataset: Path) -> None:
 
 
 def summary(records: TensorDict) -> str:
-    if count := int(records["nonfinite"].sum()):
+    count = int(records["nonfinite"].sum())
+    if count:
         blown_up = f"{count} of {len(records)} episodes blew up with NaN or infinity, and have no return."
-        return blown_up if count == len(records) else f"{blown_up} The other {summary(records[~records['nonfinite']])}"
+        if count == len(records):
+            return blown_up
+        return f"{blown_up} The other {summary(records[~records['nonfinite']])}"
     returns = records["episode_return"]
     return (
         f"{len(records)} episodes: mean return {returns.mean():.3f} (std {returns.std(correction=0):.3f}, "

@@ -21,7 +21,8 @@ KEYS = f"""{RUN_KEYS}\
 
 def run(given: Overrides) -> None:
     folder, checkpoint = open_run(given)
-    out, kind = take_path(given, "out", folder.path), given.take("format", "onnx")
+    out = take_path(given, "out", folder.path)
+    kind = given.take("format", "onnx")
     check_choice("format", kind, ("onnx", "rsl_rl"))
     for key in given.merged():
         check_choice("key", key, ("run", "checkpoint", "out", "format", "imports"))
@@ -34,6 +35,7 @@ def run(given: Overrides) -> None:
     infos = counters and {"env_state": {"common_step_counter": counters["common_step_counter"]}}
     saved = for_rsl_rl(policy, named_optimizer_state(checkpoint, policy), checkpoint["iteration"], infos)
     out.mkdir(parents=True, exist_ok=True)
-    write_atomically(path := out / f"model_{checkpoint['iteration']}.pt", lambda file: torch.save(saved, file))
+    path = out / f"model_{checkpoint['iteration']}.pt"
+    write_atomically(path, lambda file: torch.save(saved, file))
     print(f"Wrote {path}. rsl_rl's agent config must describe these networks:")
     print(f"Actor: {policy.actor.describe()}\nCritic: {policy.critic.describe()}")

@@ -49,14 +49,15 @@ _HYDRAS_FOLDERS = {
 
 @dataclass(frozen=True)
 class CommandLine:
-    words: list[str]
+    args: list[str]
     config_dir: str | None
     config_name: str
     show: str | None
     multirun: bool
 
     def flags(self) -> list[str]:
-        return [f"--config-name={self.config_name}", *[f"--config-dir={self.config_dir}"] * bool(self.config_dir)]
+        flags = [f"--config-name={self.config_name}"]
+        return [*flags, f"--config-dir={self.config_dir}"] if self.config_dir else flags
 
 
 class _Parser(argparse.ArgumentParser):
@@ -73,7 +74,7 @@ def read_command_line(arguments: list[str]) -> CommandLine:
     for moot in ("--resolve", "--distributed"):  # We always resolve, and see torchrun by ourselves.
         parser.add_argument(moot, action="store_true")
     flags, rest = parser.parse_known_args(arguments)
-    words = []
+    args = []
     while rest:
         word = rest.pop(0)
         if word.startswith("--"):  # Isaac Lab's and mjlab's `--key value`, and a wandb sweep's `--key=value`
@@ -82,8 +83,8 @@ def read_command_line(arguments: list[str]) -> CommandLine:
             if not equals:
                 text = "true" if key in _SWITCHES and has_no_value else rest.pop(0) if rest else ""
             word = f"{key.replace('-', '_')}={text}"
-        words.append(_in_our_spelling(word))
-    return CommandLine(words, flags.config_dir, flags.config_name, flags.cfg, flags.multirun)
+        args.append(_in_our_spelling(word))
+    return CommandLine(args, flags.config_dir, flags.config_name, flags.cfg, flags.multirun)
 
 
 def _in_our_spelling(word: str) -> str:
@@ -134,7 +135,9 @@ def literal(value: Any) -> Any:
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(literal, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
 
 
 def value_of(key: str, text: str) -> Any:
@@ -173,16 +176,17 @@ class Loader(ConfigLoaderImpl):
     def __init__(self, config_dir: str | None) -> None:
         path = create_config_search_path(f"file://{CONFIGS}")
         if config_dir is not None:
-            if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
+            folder = Path(config_dir).expanduser().absolute()
+            if not folder.is_dir():
                 raise UsageError(f"--config-dir {config_dir} is not a folder. Name the one that holds your configs.")
             path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="main"))
         super().__init__(path)
 
-    def group_choices(self, name: str | None, words: list[str]) -> dict[str, str]:
+    def group_choices(self, name: str | None, args: list[str]) -> dict[str, str]:
         """The words that choose from a config group or set Hydra's own keys, each with the form that Hydra needs."""
-        chosen = {word: word for word in words if is_hydras_own(word)}
+        chosen = {word: word for word in args if is_hydras_own(word)}
         own = [word for word in chosen if "searchpath" in word]
-        groups = [word for word in words if word not in chosen and self._is_choice(name, word, own)]
+        groups = [word for word in args if word not in chosen and self._is_choice(name, word, own)]
         for word in sorted(groups, key=lambda word: not word.startswith("+")):  # An experiment may bring more groups.
             sign, key, text = split(word)
             known = self.compute_defaults_list(name, list(chosen.values()), RunMode.MULTIRUN).overrides.known_choices
@@ -219,12 +223,12 @@ class Loader(ConfigLoaderImpl):
 
     def compose(self, line: CommandLine) -> tuple[DictConfig, list[str]]:
         """The user's files and groups, and the words that remain."""
-        chosen = self.group_choices(line.config_name, line.words)
+        chosen = self.group_choices(line.config_name, line.args)
         mode = RunMode.MULTIRUN if any(map(is_swept, chosen)) else RunMode.RUN
         config = super().load_configuration(line.config_name, list(chosen.values()), mode)
         if mode == RunMode.MULTIRUN and not line.multirun and config.hydra.mode != mode:
             raise UsageError(f"{next(filter(is_swept, chosen))} has several values. Add --multirun for one run each.")
-        return config, [word for word in line.words if word not in chosen]
+        return config, [word for word in line.args if word not in chosen]
 
 
 @contextmanager
@@ -241,13 +245,15 @@ def reading_configs() -> Iterator[None]:
 @contextmanager
 def hydra_state() -> Iterator[None]:
     """Hydra keeps its state in globals, and `ic.train` may be called from within the user's own Hydra app."""
-    outer, base = HydraConfig.instance().cfg, version.VersionBase.instance().version_base
+    outer = HydraConfig.instance().cfg
+    base = version.VersionBase.instance().version_base
     version.setbase("1.3")
     setup_globals()
     try:
         yield
     finally:
-        HydraConfig.instance().cfg, version.VersionBase.instance().version_base = outer, base
+        HydraConfig.instance().cfg = outer
+        version.VersionBase.instance().version_base = base
 
 
 def is_set(config: DictConfig, key: str) -> bool:

@@ -49,14 +49,15 @@ def main(arguments: list[str] | None = None) -> int:
     return status
 
 
-def _run_and_report(words: list[str]) -> int:
+def _run_and_report(args: list[str]) -> int:
     try:
-        return _run(words)
+        return _run(args)
     except (UsageError, CaptureError, NonFiniteError, DependencyNotInstalled, JobFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, NonFiniteError | JobFailed) else 2
     except (OSError, RuntimeError, MemoryError) as error:
-        if (message := _about_the_machine(error)) is None:
+        message = _about_the_machine(error)
+        if message is None:
             raise
         print(f"error: {message}", file=sys.stderr)
         return 1
@@ -110,26 +111,29 @@ def train(*overrides: str, env: Any = None, callbacks: Sequence[Any] = ()) -> Pa
 
 
 def launch(command: str, arguments: list[str], in_python: bool = False, **options: Any) -> Any:
-    line, job = read_command_line(arguments), json.loads(os.environ.pop(JOB, "null"))
+    line = read_command_line(arguments)
+    job = json.loads(os.environ.pop(JOB, "null"))
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for task=module:factory
     with hydra_state(), showing_messages():
         with reading_configs():
-            config, words = Loader(line.config_dir).compose(replace(line, multirun=line.multirun or bool(job)))
+            config, args = Loader(line.config_dir).compose(replace(line, multirun=line.multirun or bool(job)))
         is_sweep = not job and (line.multirun or config.hydra.mode == RunMode.MULTIRUN)
         if in_python and (is_sweep or line.show):
             raise UsageError("ic.train does one run. For --multirun and --cfg, use the command line.")
         with open_dict(config):
             config.hydra.job.num = config.hydra.job.id = job["num"] if job else 0
         HydraConfig.instance().set_config(config)
-        given = Overrides.read([word for word in words if not (is_sweep and is_swept(word))], users_part(config))
+        given = Overrides.read([word for word in args if not (is_sweep and is_swept(word))], users_part(config))
         if job and command == "train":
             given.files.insert(0, literal({"wandb": {"name": job["name"], "group": job["group"]}}))
         elif not job and not is_sweep:
             _apply_hydras_own(config, given)
         if line.show:
             return _show(command, line.show, config, given)
-        return sweep(command, line, config, given) if is_sweep else _module_of(command).run(given, **options)
+        if is_sweep:
+            return sweep(command, line, config, given)
+        return _module_of(command).run(given, **options)
 
 
 def _apply_hydras_own(config: DictConfig, given: Overrides) -> None:

@@ -92,16 +92,18 @@ class Overrides:
     mappings: list[str] = field(default_factory=list)  # the keys that were typed with a whole `{...}`
 
     @classmethod
-    def read(cls, words: list[str], composed: Settings | None = None) -> "Overrides":
-        given, paths = cls(), list[str]()
-        for sign, key, text in map(split, words):
+    def read(cls, args: list[str], composed: Settings | None = None) -> "Overrides":
+        given = cls()
+        paths = list[str]()
+        for sign, key, text in map(split, args):
             if sign == "~":
                 given.deleted.append(key)
             elif key == "config":
                 paths = [*paths, path] if (path := resolved({key: value_of(key, text or "")})[key]) else []
             else:
                 value = value_of(key, text or "")
-                given.mappings += [key] * isinstance(value, dict)
+                if isinstance(value, dict):
+                    given.mappings.append(key)
                 _put(given.typed, key, value)
         _expand_preset(given.typed)
         if "format" in (composed or {}):
@@ -168,7 +170,8 @@ def _put(settings: Settings, key: str, value: Any) -> None:
 
 
 def _expand_preset(layer: Settings) -> None:
-    if preset := _group(layer, "policy").pop("preset", None):
+    preset = _group(layer, "policy").pop("preset", None)
+    if preset:
         check_choice("policy", preset, sorted(path.stem for path in (CONFIGS / "policy").glob("*.yaml")))
         layer["policy"] = shipped(f"policy/{preset}") | layer["policy"]
 
@@ -187,7 +190,9 @@ def _from_yaml(settings: Settings) -> Settings:
 def _with_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _with_nulls(item) for key, item in value.items()}
-    return list(map(_with_nulls, value)) if isinstance(value, list) else None if value == "None" else value
+    if isinstance(value, list):
+        return list(map(_with_nulls, value))
+    return None if value == "None" else value
 
 
 def _read_file(path: str, typed: Settings) -> Settings:
@@ -202,6 +207,7 @@ def _read_file(path: str, typed: Settings) -> Settings:
     if settings.pop("format", None) is None:
         return settings
     settings = literal(migrated_config(settings))  # A run wrote it, so it holds values and no references.
-    if (run := RunFolder(Path(path).expanduser().parent)).has_checkpoint():
+    run = RunFolder(Path(path).expanduser().parent)
+    if run.has_checkpoint():
         trust.check_config(add_layer(settings, typed), run.path, typed)
     return settings

@@ -35,7 +35,9 @@ _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
 
 def run(given: Overrides) -> None:
     folder, checkpoint = open_run(given)
-    video, viewer, episodes = given.take("video"), given.take("viewer", False), given.take("episodes")
+    video = given.take("video")
+    viewer = given.take("viewer", False)
+    episodes = given.take("episodes")
     check_choice("viewer", viewer, (False, True, "native", "viser"))
     if str(video).lower() in ("true", "false"):
         video = folder.path / "play.mp4" if str(video).lower() == "true" else None

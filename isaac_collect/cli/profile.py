@@ -37,7 +37,9 @@ from isaac_collect.sims.step_graphs import (
 
 KEYS = train.KEYS
 configure = train.configure
-OTHER, COLLECTOR, UPDATE = "the rest of the step", "the collector", "the update"
+OTHER = "the rest of the step"
+COLLECTOR = "the collector"
+UPDATE = "the update"
 _MOST_LINES = 12
 _LEAST_GAIN = 1.05
 Rows = list[tuple[str, list[Cost | None]]]
@@ -135,7 +137,8 @@ class _Probe:
             return nullcontext()
         hooks = ExitStack()
         hooks.enter_context(replaced(self._simulator, "step", partial(self._step, self._simulator.step)))
-        if warp := sys.modules.get("warp"):
+        warp = sys.modules.get("warp")
+        if warp:
             hooks.enter_context(replaced(warp, "launch", partial(self._launch_in_warp, warp.launch)))
             hooks.enter_context(replaced(warp, "to_torch", _disable_current_modes()(warp.to_torch)))  # It is a view.
         if self._graphs:
@@ -203,7 +206,7 @@ def _names(run: Measured) -> list[str]:
 
 
 def _table(title: str, rows: Rows, runs: list[Measured], count: int) -> list[str]:
-    columns = ["launches", "waits", *["ms"] * (runs[0].seconds is not None)]
+    columns = ["launches", "waits"] if runs[0].seconds is None else ["launches", "waits", "ms"]
     digits = 1 if count > 1 else 0
     width = max(len(title), *(len(label) for label, _ in rows))
 
@@ -226,7 +229,9 @@ def _waiting_lines(run: Measured) -> list[str]:
         file, _, number = where.rpartition(":")
         source = linecache.getline(file, int(number)).strip()
         lines.append(f"{count / run.steps:8.2f}  {where} {cause}\n{'':14}{source}")
-    return ["The lines that most often make the host wait, per step", *lines] if lines else []
+    if lines:
+        return ["The lines that most often make the host wait, per step", *lines]
+    return []
 
 
 def _plain_parts(notes: dict[str, str]) -> list[str]:

@@ -81,7 +81,8 @@ def for_existing_run(
     folder: RunFolder, given: Overrides, defaults: Settings | None = None, env: Env | None = None
 ) -> TrainConfig:
     """The run's own config, then a command's `defaults`, then what the user has given."""
-    ours, stored = TrainConfig().to_dict(), literal(folder.read_config() | {"run_dir": str(folder.path)})
+    ours = TrainConfig().to_dict()
+    stored = literal(folder.read_config() | {"run_dir": str(folder.path)})
     stored["policy"] = complete_settings(stored["policy"])
     if defaults is not None:  # A command that does not train
         stored = {key: value for key, value in stored.items() if key in ours}
@@ -108,7 +109,8 @@ def _task_layers(early: Settings, given: Overrides) -> list[Settings]:
     loader = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
     names = [f"task_defaults/{name}" for name in loader.shipped_defaults()]
     layers = [shipped(name) for name in names if (CONFIGS / f"{name}.yaml").is_file()]
-    agent, own = early["agent"], given.merged() | {"device": str(device)}
+    agent = early["agent"]
+    own = given.merged() | {"device": str(device)}
     own |= {key: given.get(key) for key in ("num_envs", "num_steps_per_env") if key in own}
     if not is_agent_file(agent):
         return [*layers, literal(loader.agent_defaults(agent, own))]
@@ -173,21 +175,24 @@ def check_keys(given: Overrides, known: Settings) -> None:
             if key not in known:
                 if key in given.variables():
                     continue
-                if nested := [path for path in paths if path.endswith(f".{key}")]:
+                nested = [path for path in paths if path.endswith(f".{key}")]
+                if nested:
                     raise UsageError(f"Unknown key {key!r}. Did you mean {nested[0]!r}?")
                 raise unknown("key", key, paths)
             if isinstance(known[key], dict) != isinstance(value, dict) and not str(value).startswith("${"):
                 form = f"{key}.<name>=<value>" if isinstance(known[key], dict) else f"{key}=<value>"
                 raise UsageError(f"{key} is set in the wrong form. Write {form}.")
-            for name in value if key in ("resets", "wandb") and isinstance(value, dict) else ():
-                check_choice("key", f"{key}.{name}", (f"{key}.{n}" for n in known[key]))
+            if key in ("resets", "wandb") and isinstance(value, dict):
+                for name in value:
+                    check_choice("key", f"{key}.{name}", (f"{key}.{n}" for n in known[key]))
 
 
 def _finished(merged: Settings, given: Overrides, env: Env | None) -> Settings:
     """Resolved, without the user's variables, and with the facts of an env that is built already."""
     if env is not None:
         for key, fact in {"num_envs": env.num_envs, "device": str(env.device)}.items():
-            if (value := given.get(key, fact)) != fact and (key != "device" or rank_device(value) != env.device):
+            value = given.get(key, fact)
+            if value != fact and (key != "device" or rank_device(value) != env.device):
                 raise UsageError(f"The env has {key}={fact}. Drop {key}={value}, or build the env with it.")
             merged[key] = fact
         for key in given.merged().keys() & {"env", "sim", "presets"}:
@@ -200,7 +205,8 @@ def _finished(merged: Settings, given: Overrides, env: Env | None) -> Settings:
 def _config(settings: Settings, given: Overrides) -> TrainConfig:
     config = TrainConfig.from_dict(settings)
     for other in (name for name in ALGORITHMS if given.typed.get(name) and name != family_of(config.algorithm)):
-        name, section = next(iter(given.typed[other])), section_of(config.algorithm)
+        name = next(iter(given.typed[other]))
+        section = section_of(config.algorithm)
         fix = f"Use {section}.{name}=."
         if section in ALGORITHMS and name not in config.learners[section]:
             fix = f"Drop it, since {section} has no such setting."

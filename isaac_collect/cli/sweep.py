@@ -46,10 +46,10 @@ def _name(overrides: list[str]) -> str:
     return re.sub(r"[^\w.,=-]+", "_", ",".join(word.lstrip("+") for word in overrides))[:_LONGEST_NAME]
 
 
-def _referred_to(given: Overrides, words: list[str]) -> int:
+def _referred_to(given: Overrides, args: list[str]) -> int:
     """How many of their keys the folder's name refers to."""
     text = str(given.merged().get("run_dir"))
-    return sum(bool(re.search(rf"(?<!\\)\$\{{{re.escape(split(word)[1])}\}}", text)) for word in words)
+    return sum(bool(re.search(rf"(?<!\\)\$\{{{re.escape(split(word)[1])}\}}", text)) for word in args)
 
 
 class _SweepLoader(Loader):
@@ -57,18 +57,20 @@ class _SweepLoader(Loader):
 
     def __init__(self, line: CommandLine, folder: Path | None, named: bool) -> None:
         super().__init__(line.config_dir)
-        swept = [split(word)[1] for word in line.words if is_swept(word)]
+        swept = [split(word)[1] for word in line.args if is_swept(word)]
         if len(set(swept)) < len(swept):
             raise UsageError("One key is swept twice. Join its values in one list.")
-        self._fixed = [word for word in line.words if not is_hydras_own(word) and split(word)[1] not in swept]
-        self._folder, self._named = folder, named
+        self._fixed = [word for word in line.args if not is_hydras_own(word) and split(word)[1] not in swept]
+        self._folder = folder
+        self._named = named
 
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> DictConfig:
         config = super().load_configuration(config_name, [*self._fixed, *overrides], *args, **kwargs)
         varied = [word for word in overrides if not is_hydras_own(word)]
-        config.hydra.overrides.task, config.hydra.output_subdir = literal(varied), None  # A run writes its own config.
+        config.hydra.overrides.task = literal(varied)
+        config.hydra.output_subdir = None  # A run writes its own config.
         if self._named and varied and not is_set(config, "sweep.subdir"):
             config.hydra.sweep.subdir = "${hydra.job.num}_" + _name(varied)
         if self._folder:
@@ -88,24 +90,28 @@ class _Job:
     def _folder_named_by(self, naming: Overrides, varied: list[str], number: int) -> Path:
         given = Overrides([*naming.files, naming.typed], Overrides.read(varied).typed)
         is_unique = _referred_to(naming, varied) == len(varied)
-        return Path(given.get("run_dir"), *[str(number)] * (not is_unique)).expanduser()
+        folder = Path(given.get("run_dir")).expanduser()
+        return folder if is_unique else folder / str(number)
 
     def __call__(self, config: DictConfig) -> float:
         """Returns the run's final return."""
         hydra = HydraConfig.get()
         runtime: Any = OmegaConf.to_container(hydra.runtime)  # not resolved again, since a path may hold a `${`
-        folder, varied = Path(runtime["output_dir"]), list(hydra.overrides.task)
+        folder = Path(runtime["output_dir"])
+        varied = list(hydra.overrides.task)
         if self.naming:
             folder = self._folder_named_by(self.naming, varied, hydra.job.num)
         choices = {split(word)[1]: word for word in varied}
-        words = [choices.pop(split(word)[1]) if is_swept(word) else word for word in self.line.words]
-        for key in choices.keys() & {split(word)[1] for word in words}:
+        args = [choices.pop(split(word)[1]) if is_swept(word) else word for word in self.line.args]
+        for key in choices.keys() & {split(word)[1] for word in args}:
             raise UsageError(
                 f"{key} is set on the command line, and also by the sweeper's params. Drop one of the two."
             )
-        words += [*choices.values(), *[f"run_dir={folder}"] * self.has_own_folder]
+        args += choices.values()
+        if self.has_own_folder:
+            args.append(f"run_dir={folder}")
         about = {"num": hydra.job.num, "name": _name(varied) or None, "group": Path(hydra.sweep.dir).absolute().name}
-        command = [sys.executable, "-m", "isaac_collect", self.command, *self.line.flags(), *words]
+        command = [sys.executable, "-m", "isaac_collect", self.command, *self.line.flags(), *args]
         # A simulator may start only once in a process.
         with stop_signals() as stop, subprocess.Popen(command, env=os.environ | {JOB: json.dumps(about)}) as process:
             while process.poll() is None and not stop.wait(0.1):
@@ -122,10 +128,10 @@ class _Job:
 def sweep(command: str, line: CommandLine, config: DictConfig, given: Overrides) -> None:
     """`config` and `given` hold what the jobs share."""
     is_resumed = given.get("resume") not in (None, "auto") or any(
-        split(w)[1] == "resume" for w in line.words if is_swept(w)
+        split(w)[1] == "resume" for w in line.args if is_swept(w)
     )
     has_own_folder = command == "train" and not is_resumed
-    swept = [word for word in line.words if is_swept(word)]
+    swept = [word for word in line.args if is_swept(word)]
     swept += [f"{key.lstrip('+')}=" for key in config.hydra.sweeper.get("params") or ()]
     naming = given if has_own_folder and _referred_to(given, swept) else None
     run_dir = None if naming else given.get("run_dir")
@@ -142,10 +148,10 @@ def sweep(command: str, line: CommandLine, config: DictConfig, given: Overrides)
         elif run_dir or not is_set(config, "sweep.dir"):
             folder = Path(run_dir).expanduser() if run_dir else new_folder("multirun")
         hydra = Hydra("isaac-collect", _SweepLoader(line, folder, named=not run_dir))
-        words = [word for word in line.words if is_swept(word) or is_hydras_own(word)]
+        args = [word for word in line.args if is_swept(word) or is_hydras_own(word)]
         try:
             with reading_configs():
-                hydra.multirun(line.config_name, _Job(command, line, has_own_folder, naming), words, False)
+                hydra.multirun(line.config_name, _Job(command, line, has_own_folder, naming), args, False)
         except _Stopped:
             pass
         finally:

@@ -46,11 +46,13 @@ class Resume:
 
 
 def training_config(given: Overrides, env: Env | None = None) -> tuple[TrainConfig, Resume | None]:
-    path, checkpoint = given.take("resume"), given.take("checkpoint")
+    path = given.take("resume")
+    checkpoint = given.take("checkpoint")
     if path == "auto" and (given.get("run_dir") or not RunFolder(path).config_path.exists()):
         if not given.get("run_dir"):
             raise UsageError("resume=auto needs a folder that is the same at every start. Add run_dir=<folder>.")
-        if (folder := RunFolder(given.get("run_dir"))).config_path.exists():
+        folder = RunFolder(given.get("run_dir"))
+        if folder.config_path.exists():
             # The same command line as at the first start: only what differs from the run's config is a change.
             given.take("init_from")
             given.take("teacher")
@@ -125,7 +127,8 @@ def _finish_outputs(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> Non
     saved_at = folder.find("latest")[0].stat().st_mtime
 
     def is_old(name: str) -> bool:
-        return not (path := folder.path / name).exists() or path.stat().st_mtime < saved_at
+        path = folder.path / name
+        return not path.exists() or path.stat().st_mtime < saved_at
 
     if config.resets.order == "failures" and is_old("failure_rates.csv"):
         _write_failure_rates(config, folder, open_dataset(config, ranks))

@@ -46,12 +46,14 @@ def _print_batch(trainer: Trainer) -> None:
 
 @torch.no_grad()
 def _print_graphs(trainer: Trainer) -> None:
-    collector, device = trainer.collector, trainer.env.device
+    collector = trainer.collector
+    device = trainer.env.device
     print(f"\n{'graph':<16}{'ops':>8}{'capture s':>12}{'replay ms':>12}{'eager ms':>12}")
     of_learners = [x for learner in trainer.learners.values() for x in executors_of(learner)]
     for executor in (collector.executor, collector.value_executor, *of_learners):
         for name, graph in executor.graphs.items():
-            replay, eager = _milliseconds(graph.replay, device), _milliseconds(graph.function, device)
+            replay = _milliseconds(graph.replay, device)
+            eager = _milliseconds(graph.function, device)
             print(f"{name:<16}{graph.ops:>8}{graph.capture_seconds:>12.2f}{replay:>12.2f}{eager:>12.2f}")
     if device.type == "cuda":
         print(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isaac_collect.batch import Layout, standing_for
 from isaac_collect.collect.final_obs import FINAL_OBS, EndRewardWatch, FinalObsBuffer, choose_final_obs, report_missing
-from isaac_collect.collect.rollout import Rollout, StepBuffers
+from isaac_collect.collect.rollout import Counts, Rollout, StepBuffers
 from isaac_collect.collect.values import ValuePass
 from isaac_collect.devices import Timer, explaining_memory, load_generator, make_generator
 from isaac_collect.envs.base import Request, check_obs
@@ -69,13 +69,16 @@ class Collector:
                 "Collector takes the env, then an ic.ActorCritic. Your own modules go in its actor= and critic=."
             )
         self.env = env = wrap(env)
-        self.policy, self.num_steps = policy, num_steps
+        self.policy = policy
+        self.num_steps = num_steps
         check_fits(policy, env.spec)
         self.executor = Executor(execution, env.device, compile)
         self.value_executor = Executor(execution, env.device, compile)
         self._value_pass = None if policy.critic is None else ValuePass(policy, compile)
         self.timer = Timer(env.device)
-        self._postproc, self._stagger, self._compile = postproc, stagger, compile
+        self._postproc = postproc
+        self._stagger = stagger
+        self._compile = compile
         self._generator = make_generator("collector", seed, env.device)
         self._inputs = as_reset_inputs(reset_inputs, env, num_steps)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
@@ -99,8 +102,8 @@ class Collector:
             reset_rows=self._sampler is not None,
         )
         self._batch = self._layout.zeros()
-        self._slots = FinalObsBuffer(env, policy.critic, num_steps) if kept and valued else None
-        may_lack_final_obs = final_obs == "early" or (self._slots is not None and env.final_obs_is_optional)
+        self._final_obs_buffer = FinalObsBuffer(env, policy.critic, num_steps) if kept and valued else None
+        may_lack_final_obs = final_obs == "early" or (self._final_obs_buffer is not None and env.final_obs_is_optional)
         self._watch = EndRewardWatch(env.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
         self._has_end_reward = False
         self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite)
@@ -110,7 +113,7 @@ class Collector:
                 policy,
                 flatten(self._batch),
                 StepBuffers(env, kept),
-                self._slots,
+                self._final_obs_buffer,
                 self._sampler,
                 self.guard,
                 self._generator,
@@ -132,17 +135,71 @@ class Collector:
         """The next rollout. It costs one host read."""
         if self._started_at != self.env.restarts:
             self._restart()
-        self._started_at, self._interrupted = None, True  # unless the rollout ends well
+        self._started_at = None  # Both stay so unless the rollout ends well.
+        self._interrupted = True
         self.env.log.clear()
         self._capture()
+
         if self._is_one_graph:
             self.timer.switch("rollout")
             self.executor.run(self._whole_rollout)
         else:
             self._step_by_step()
         self.timer.switch(None)
-        counts, guard = self._rollout.read_status()
+        counts, nonfinite = self._rollout.read_status()
         self._interrupted = False
+        self._follow(counts)
+
+        if self._value_pass and not self._is_one_graph:
+            self.timer.switch("values")
+            self._capture_values()
+            self.value_executor.run(self._values)
+            self.timer.switch(None)
+        self._started_at = self.env.restarts
+        self.guard.review(nonfinite, counts.dropped_steps, self.env.num_envs * self.num_steps, counts.largest_output)
+        return self._postprocess(self._batch.copy())
+
+    def _step_by_step(self) -> None:
+        rollout = self._rollout
+        run = self.executor.run
+        switch = self.timer.switch
+        # A user's network may keep what it computes, so only our own run under inference_mode.
+        faster = nullcontext if self.policy.actor.has_user_code or self._compile else torch.inference_mode
+        switch("policy")
+        run(rollout.begin_act)
+        try:
+            for t in range(1, self.num_steps + 1):
+                switch("simulator")
+                step = self.env.step(rollout.action, self._request)
+                switch("policy")
+                rollout.step_buffers.check(step)
+                if self._final_obs_buffer and self._final_obs_buffer.expect(step):
+                    self._capture(mid_rollout=True)
+                with faster():
+                    rollout.step_buffers.load(step)
+                    run(rollout.store_act if t < self.num_steps else rollout.store_finish)
+        finally:
+            self.env.make_writable()
+
+    def _whole_rollout(self) -> None:
+        rollout = self._rollout
+        rollout.begin_act()
+        for t in range(1, self.num_steps + 1):
+            step = self.env.step(rollout.action, self._request)
+            rollout.step_buffers.check(step)
+            rollout.step_buffers.load(step)
+            if t < self.num_steps:
+                rollout.store_act()
+            else:
+                rollout.store_finish()
+        self._values()
+
+    def _values(self) -> None:
+        if self._value_pass:
+            self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._final_obs_buffer)
+
+    def _follow(self, counts: Counts) -> None:
+        """What the host has to do about the rollout that it has just read of."""
         if self._sampler:
             self._sampler.advance(counts.rows_drawn)
         if counts.missing_final_obs and self._rollout.step_buffers.final_obs:
@@ -150,16 +207,8 @@ class Collector:
         if counts.has_end_reward and not self._has_end_reward:
             self._has_end_reward = True
             log.info("The reward on a time-out's step is special, so that step is now learned from, as in rsl_rl.")
-        if self._slots:
-            self._slots.use(counts.most_timeouts)
-        if self._value_pass and not self._is_one_graph:
-            self.timer.switch("values")
-            self._capture_values()
-            self.value_executor.run(self._values)
-            self.timer.switch(None)
-        self._started_at = self.env.restarts
-        self.guard.review(guard, counts.dropped_steps, self.env.num_envs * self.num_steps, counts.largest_output)
-        return self._postprocess(self._batch.copy())
+        if self._final_obs_buffer:
+            self._final_obs_buffer.use(counts.most_timeouts)
 
     @explaining_memory()
     @torch.no_grad()
@@ -203,7 +252,8 @@ class Collector:
         goes_on = self.env.load_state_dict(state["env"])
         if self._sampler:
             goes_on &= state["sampler"] is not None and self._sampler.load_state_dict(state["sampler"])
-        carried, saved = flatten(self._rollout.carried()), state["episodes"] or {}
+        carried = flatten(self._rollout.carried())
+        saved = state["episodes"] or {}
         goes_on &= {key: x.shape for key, x in carried.items()} == {key: x.shape for key, x in saved.items()}
         if goes_on:
             copy_into(carried, saved)
@@ -226,7 +276,8 @@ class Collector:
 
     def restart(self, stagger: bool) -> None:
         """Have the next rollout take up the env anew, since someone else has used it."""
-        self._started_at, self._stagger = None, stagger
+        self._started_at = None
+        self._stagger = stagger
 
     def _restart(self) -> None:
         inputs = None
@@ -253,43 +304,11 @@ class Collector:
 
         return self._inputs.draw(Ended(terminated | truncated, details), terminated)
 
-    def _step_by_step(self) -> None:
-        rollout, run, switch = self._rollout, self.executor.run, self.timer.switch
-        # A user's network may keep what it computes, so only our own run under inference_mode.
-        faster = nullcontext if self.policy.actor.has_user_code or self._compile else torch.inference_mode
-        switch("policy")
-        run(rollout.begin_act)
-        try:
-            for t in range(1, self.num_steps + 1):
-                switch("simulator")
-                step = self.env.step(rollout.action, self._request)
-                switch("policy")
-                rollout.step_buffers.check(step)
-                if self._slots and self._slots.expect(step):
-                    self._capture(mid_rollout=True)
-                with faster():
-                    rollout.step_buffers.load(step)
-                    run(rollout.store_act if t < self.num_steps else rollout.store_finish)
-        finally:
-            self.env.make_writable()
-
-    def _whole_rollout(self) -> None:
-        rollout = self._rollout
-        rollout.begin_act()
-        for t in range(1, self.num_steps + 1):
-            step = self.env.step(rollout.action, self._request)
-            rollout.step_buffers.check(step)
-            rollout.step_buffers.load(step)
-            rollout.store_act() if t < self.num_steps else rollout.store_finish()
-        self._values()
-
-    def _values(self) -> None:
-        if self._value_pass:
-            self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._slots)
-
     def _capture(self, mid_rollout: bool = False) -> None:
         """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
-        env, rollout, slots = self.env, self._rollout, self._slots
+        env = self.env
+        rollout = self._rollout
+        slots = self._final_obs_buffer
         if slots and not mid_rollout:
             slots.new_rollout(all_at_once=self._is_one_graph)
 
@@ -308,7 +327,7 @@ class Collector:
         self.executor.ensure(functions, self.policy, frozen, task)
 
     def _capture_values(self) -> None:
-        self.value_executor.ensure(lambda: [self._values], self.policy, self._slots)
+        self.value_executor.ensure(lambda: [self._values], self.policy, self._final_obs_buffer)
 
     def _postprocess(self, batch: TensorDict) -> TensorDict:
         if self._postproc is None:

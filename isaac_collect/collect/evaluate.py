@@ -30,8 +30,10 @@ def evaluate(
     nonfinite="raise" it is an error. The env's curriculum and counters are left as they were.
     """
     check_count("repeats", repeats)
-    env, dataset = wrap(env), as_dataset(dataset)
-    table, shard = for_env(dataset, env), dataset.rows_of_shard()
+    env = wrap(env)
+    dataset = as_dataset(dataset)
+    table = for_env(dataset, env)
+    shard = dataset.rows_of_shard()
     rows = torch.arange(shard.start, shard.stop, shard.step, device=env.device).repeat_interleave(repeats)
     records = Episodes(env, policy, len(rows), lambda numbers: table.rows(rows[numbers]), max_steps, nonfinite).run()
     return records.update({"reset_row": rows, "repeat": torch.arange(len(rows), device=env.device) % repeats})
@@ -42,7 +44,7 @@ class Episodes:
     """The first `count` episodes to start. Taking the first to end would favour short ones."""
 
     env: Env
-    policy: Any
+    policy: Policy
     count: int
     inputs_of: Callable[[Tensor], TensorDict] | None = None  # from episodes' numbers to their reset inputs
     max_steps: int = 100_000
@@ -73,10 +75,16 @@ class Episodes:
 
     @torch.no_grad()
     def _steps(self) -> Iterator[None]:
-        env, actor, count, inputs_of = self.env, self.policy.actor, self.count, self.inputs_of
-        n, device = env.num_envs, env.device
-        episode, started = torch.arange(n, device=device), n  # Numbers from `count` on are spare, and not recorded.
-        total, length = torch.zeros(n, dtype=torch.float64, device=device), torch.zeros_like(episode)
+        env = self.env
+        actor = self.policy.actor
+        count = self.count
+        inputs_of = self.inputs_of
+        n = env.num_envs
+        device = env.device
+        episode = torch.arange(n, device=device)  # Numbers from `count` on are spare, and not recorded.
+        started = n
+        total = torch.zeros(n, dtype=torch.float64, device=device)
+        length = torch.zeros_like(episode)
         is_init = is_transition = torch.ones(n, dtype=torch.bool, device=device)
 
         def numbered(done: Tensor) -> Tensor:
@@ -88,7 +96,8 @@ class Episodes:
 
         request = Request(tuple(env.spec.obs), True, draw if inputs_of else None)
         obs = snapshot(env.reset(inputs_of(episode.clamp(max=count - 1)) if inputs_of else None))
-        memory, remaining = actor.fresh_memory(n), count
+        memory = actor.fresh_memory(n)
+        remaining = count
         guard = NonFiniteGuard(env, must_be_finite([actor]), self.nonfinite)
         seen = snapshot({key: obs[key] for key in actor.inputs})
         is_broken = torch.zeros_like(is_init)
@@ -100,14 +109,17 @@ class Episodes:
             terminated, truncated = env.resolve_flags(step.terminated.bool(), step.truncated.bool())
             done = terminated | truncated
             reward, reward_finite = guard.screen_reward(step.reward)
-            total, length, wanted = total + reward, length + is_transition, episode < count
+            total = total + reward
+            length = length + is_transition
+            wanted = episode < count
             if step.final_obs:
                 at_the_end = guard.screen(step.final_obs, {})
                 groups_finite = [before & (after | ~done) for before, after in zip(groups_finite, at_the_end)]
             finite = torch.stack([*groups_finite, reward_finite])
             guard.note(finite | ~wanted)
             is_broken = is_broken | (is_transition & ~finite.all(0))
-            if (ids := (done & wanted).nonzero()[:, 0]).numel():
+            ids = (done & wanted).nonzero()[:, 0]
+            if ids.numel():
                 record = {
                     "episode": episode,
                     "episode_return": total.float().masked_fill(is_broken, torch.nan),
@@ -122,11 +134,15 @@ class Episodes:
                 raise UsageError(
                     f"An episode is still running after {self.max_steps} steps. Give the task a time limit."
                 )
-            episode, started = numbered(done), started + int(done.sum())
-            total, length, obs = total.masked_fill(done, 0.0), length.masked_fill(done, 0), snapshot(step.obs)
+            episode = numbered(done)
+            started = started + int(done.sum())
+            total = total.masked_fill(done, 0.0)
+            length = length.masked_fill(done, 0)
+            obs = snapshot(step.obs)
             is_broken = is_broken & ~done
             resets_late = env.resets_late(inputs_of is not None)
             is_init, is_transition = (~is_transition, ~done) if resets_late else (done, is_transition)
             yield
-        if found := guard.explain(guard.summary().tolist()):
+        found = guard.explain(guard.summary().tolist())
+        if found:
             warnings.warn(f"NaN or infinity in the {found}. The return of such an episode is NaN.", stacklevel=6)

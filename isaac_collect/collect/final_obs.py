@@ -31,7 +31,9 @@ def choose_final_obs(wanted: str, env: Env, needed_by_resets: bool) -> str:
 
 def _automatic(env: Env, needed_by_resets: bool) -> str:
     saves_time = env.final_obs_is_costly and not needed_by_resets and not env.finite_horizon
-    return "early" if saves_time and (env.time_limit or 0) >= _LONG_EPISODE else "bootstrap"
+    if saves_time and (env.time_limit or 0) >= _LONG_EPISODE:
+        return "early"
+    return "bootstrap"
 
 
 def _without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
@@ -77,7 +79,8 @@ class FinalObsBuffer:
     def __init__(self, env: Env, critic: Network, num_steps: int) -> None:
         self._fields = {key: env.spec.obs[key] for key in critic.inputs}
         self._env = env
-        self._num_steps, self._device = num_steps, env.device
+        self._num_steps = num_steps
+        self._device = env.device
         self._envs = torch.arange(env.num_envs, device=env.device)
         self.count = torch.zeros_like(self._envs)
         self._host_count = np.zeros(env.num_envs, np.int64)

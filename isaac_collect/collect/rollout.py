@@ -32,22 +32,24 @@ class _Flags(NamedTuple):
 class Counts(NamedTuple):
     """What the host needs to know about a rollout."""
 
-    most_timeouts: Any  # of any one env
-    rows_drawn: Any
-    dropped_steps: Any
-    missing_final_obs: Any
-    largest_output: Any
-    has_end_reward: Any
+    most_timeouts: int  # of any one env
+    rows_drawn: int
+    dropped_steps: int
+    missing_final_obs: int
+    largest_output: int
+    has_end_reward: int
 
 
-_OWN_FLAGS, _COUNTS = len(_Flags._fields), len(Counts._fields)
+_OWN_FLAGS = len(_Flags._fields)
+_COUNTS = len(Counts._fields)
 
 
 class StepBuffers:
     """The fixed buffers through which an env's results reach the graphs."""
 
     def __init__(self, env: Env, final_keys: tuple[Key, ...]) -> None:
-        self._num_envs, self._fields = env.num_envs, env.spec.obs
+        self._num_envs = env.num_envs
+        self._fields = env.spec.obs
         self._final_fields = {key: env.spec.obs[key] for key in final_keys}
         self.obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in self._fields.items()}
         self.final_obs = {key: torch.zeros_like(self.obs[key]) for key in final_keys}
@@ -55,7 +57,8 @@ class StepBuffers:
         self.terminated = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
         self.truncated = torch.zeros_like(self.terminated)
         self.has_final_obs = torch.zeros_like(self.terminated)
-        self._no, self._yes = self.has_final_obs.clone(), ~self.has_final_obs
+        self._no = self.has_final_obs.clone()
+        self._yes = ~self.has_final_obs
 
     def check(self, step: Step) -> None:
         check_obs(step.obs, self._fields, self._num_envs)
@@ -101,11 +104,19 @@ class Rollout:
         watch: EndRewardWatch | None,
         compile: bool,
     ) -> None:
-        self.env, self.policy, self.batch, self.step_buffers = env, policy, batch, step_buffers
-        self.slots, self.sampler, self.guard, self.generator = slots, sampler, guard, generator
+        self.env = env
+        self.policy = policy
+        self.batch = batch
+        self.step_buffers = step_buffers
+        self.slots = slots
+        self.sampler = sampler
+        self.guard = guard
+        self.generator = generator
         self.steps = below(batch, "steps")
-        self._stored_obs, self._next_obs = below(self.steps, "obs"), below(self.steps, "next_obs")
-        self._resets_late, self._ends_early = resets_late, ends_early
+        self._stored_obs = below(self.steps, "obs")
+        self._next_obs = below(self.steps, "next_obs")
+        self._resets_late = resets_late
+        self._ends_early = ends_early
         self.watch = watch
         n, self.num_steps = self.steps["reward",].shape
 
@@ -115,7 +126,8 @@ class Rollout:
         # What carries over from one step, and one rollout, to the next.
         self.obs = {key: field.zeros(n, device=env.device) for key, field in env.spec.obs.items()}
         self.memory = {role: snapshot(network.fresh_memory(n)) for role, network in networks_of(policy).items()}
-        self.is_init, self.obs_is_finite = ~zeros(n), ~zeros(n)
+        self.is_init = ~zeros(n)
+        self.obs_is_finite = ~zeros(n)
         self.is_transition = ~zeros(n)  # False on the step that a Gymnasium env spends on its reset
         self.trajectories = zeros(n, dtype=torch.int64)
         self.episodes = EpisodeCounter(n, self.num_steps, env.device)
@@ -153,7 +165,8 @@ class Rollout:
         for role, memory in self.memory.items():
             copy_into(below(self.batch, "memory", role), getattr(self.policy, role).clear(memory, self.is_init))
         self.batch["policy_version",].copy_(self.policy.version)
-        if (std := self.policy.actor.distribution.shared_std()) is not None:
+        std = self.policy.actor.distribution.shared_std()
+        if std is not None:
             self.batch["action_std",].copy_(std)
         self._fill_noise()
         self._act()
@@ -179,7 +192,8 @@ class Rollout:
         buffer.index_copy_(1, self._t, value.unsqueeze(1))
 
     def _act(self) -> None:
-        actor, memory = self.policy.actor, self.memory["actor"]
+        actor = self.policy.actor
+        memory = self.memory["actor"]
         params, new_memory = actor(self.obs, actor.clear(memory, self.is_init))
         copy_into(memory, new_memory)
         self.action.copy_(actor.distribution.sample(params, self._noise))
@@ -222,9 +236,13 @@ class Rollout:
         self._t.add_(1).remainder_(self.num_steps)
 
     def _finish(self) -> None:
-        steps, (own, finite) = self.steps, self._flags.tensor_split([_OWN_FLAGS], 1)
-        flags, (next_obs_finite, reward_finite) = _Flags(*own.unbind(1)), finite.tensor_split([-1], 1)
-        terminated, truncated, done = flags.terminated, flags.truncated, flags.terminated | flags.truncated
+        steps = self.steps
+        (own, finite) = self._flags.tensor_split([_OWN_FLAGS], 1)
+        flags = _Flags(*own.unbind(1))
+        (next_obs_finite, reward_finite) = finite.tensor_split([-1], 1)
+        terminated = flags.terminated
+        truncated = flags.truncated
+        done = flags.terminated | flags.truncated
         self.guard.note(finite.all(0))
         # A step counts only if its observation, its reward and the successor that it bootstraps from are finite.
         valid = flags.is_transition & flags.obs_is_finite & reward_finite.squeeze(1) & (next_obs_finite.all(1) | done)
@@ -252,7 +270,7 @@ class Rollout:
             )
             self.trajectories.copy_(started[:, -1])
         zero = torch.zeros_like(dropped)
-        counts = Counts(
+        counts = dict(
             most_timeouts=truncated.sum(0).max(),
             rows_drawn=self.sampler.cursor if self.sampler else zero,
             dropped_steps=dropped,
@@ -260,7 +278,7 @@ class Rollout:
             largest_output=largest_output(steps["action_params",]),
             has_end_reward=self.watch.is_seen if self.watch else zero,
         )
-        self._status.copy_(torch.cat([torch.stack(list(counts)), self.guard.summary()]))
+        self._status.copy_(torch.cat([torch.stack([counts[name] for name in Counts._fields]), self.guard.summary()]))
 
     def _left_out(self, flags: _Flags) -> Tensor:
         """Time-outs without a final observation. The step before then ends the episode, with an exact bootstrap."""
@@ -293,7 +311,8 @@ class EpisodeCounter:
         self.staggered = torch.zeros(num_envs, dtype=torch.bool, device=device)  # still in a shortened first episode
         self._history = torch.zeros(num_steps, num_envs, 2, dtype=torch.float64, device=device)
         self._ended = torch.zeros(num_steps, num_envs, dtype=torch.bool, device=device)
-        self._terminated, self._cut_short = torch.zeros_like(self._ended), torch.zeros_like(self._ended)
+        self._terminated = torch.zeros_like(self._ended)
+        self._cut_short = torch.zeros_like(self._ended)
 
     def restart(self, staggered: bool) -> None:
         self.running.zero_()

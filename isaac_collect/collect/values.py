@@ -24,9 +24,12 @@ class ValuePass:
 
     def __call__(self, batch: Leaves, memory: Leaves, slots: FinalObsBuffer | None) -> None:
         """Write `value` and `next_value`, and advance the critic's `memory` to the rollout's end."""
-        critic, steps = self._policy.critic, below(batch, "steps")
-        value, truncated = steps["value",], steps["truncated",]
-        num_envs, rows = len(value), rows_per_pass(value.device, critic.input_size, value.numel() * critic.image_bytes)
+        critic = self._policy.critic
+        steps = below(batch, "steps")
+        value = steps["value",]
+        truncated = steps["truncated",]
+        num_envs = len(value)
+        rows = rows_per_pass(value.device, critic.input_size, value.numel() * critic.image_bytes)
         obs = {key: steps["obs", *key] for key in critic.inputs}
         slot_of_step = truncated.cumsum(1) - 1
         # What follows a step and is not the next step's observation: each final observation, and the last one.
@@ -66,7 +69,8 @@ class ValuePass:
             )
             memory = {key: x[-1] for key, x in memories.items()}
             for s, moment in enumerate(moments):
-                offset, reached = moment - block.start, moment >= block.start
+                offset = moment - block.start
+                reached = moment >= block.start
                 kept[s] = {
                     key: select(reached, x[offset.clamp(0, len(x) - 1), envs], kept[s][key])
                     for key, x in memories.items()

@@ -18,7 +18,9 @@ from torch import Tensor
 from isaac_collect.objects import CODE
 
 WRAPPER = "wrapper "
-_MAX_DEPTH, _MAX_ITEMS, _MAX_ARRAY = 6, 1024, 2**20  # Anything larger is data, not state.
+_MAX_DEPTH = 6
+_MAX_ITEMS = 1024  # A longer container, or a larger array, is data and not state.
+_MAX_ARRAY = 2**20
 _ENVS = (gymnasium.Env, gymnasium.vector.VectorEnv, gymnasium.Space, gymnasium.envs.registration.EnvSpec)
 _BOOKKEEPING = "gymnasium.wrappers.common"  # TimeLimit and the like, whose state ends with an episode
 _FOREIGN_PACKAGES = ("isaac", "mjlab", "mujoco", "warp", "newton", "omni", "pxr", "logging")
@@ -30,7 +32,9 @@ class _Slot(NamedTuple):
 
     @property
     def value(self) -> Any:
-        return self.container.get(self.key) if isinstance(self.container, dict) else self.container[self.key]
+        if isinstance(self.container, dict):
+            return self.container.get(self.key)
+        return self.container[self.key]
 
 
 def wrappers_of(env: Any) -> dict[str, Any]:
@@ -49,7 +53,9 @@ class EnvAttributes:
     def __init__(
         self, roots: Callable[[], dict[str, Any]], skip: Collection[str] = (), numbers_only: Collection[str] = ()
     ) -> None:
-        self._roots, self._skip, self._numbers_only = roots, skip, numbers_only
+        self._roots = roots
+        self._skip = skip
+        self._numbers_only = numbers_only
         self._marks = {path: _mark(value) for path, value in self._values().items()}
 
     def changes(self) -> dict[str, Any]:
@@ -68,7 +74,8 @@ class EnvAttributes:
                     _put(slots[path], _loaded(saved, device))
 
     def restore(self, changes: dict[str, Any], device: torch.device, num_envs: int) -> None:
-        (containers, slots), lost = self._scan(), []
+        (containers, slots) = self._scan()
+        lost = []
         for path, saved in changes.items():
             parent, _, name = path.rpartition("/")
             if isinstance(containers.get(parent), dict):  # An attribute may be created on first use.
@@ -93,7 +100,9 @@ class EnvAttributes:
 
     def _scan(self) -> tuple[dict[str, Any], dict[str, _Slot]]:
         """The dicts and lists that can be reached, and their entries, by path."""
-        containers, slots, seen = {}, {}, set()
+        containers = {}
+        slots = {}
+        seen = set()
 
         def walk(path: str, container: dict | list, depth: int) -> None:
             if id(container) in seen or len(container) > _MAX_ITEMS:
@@ -118,7 +127,9 @@ def _inside(value: Any, of_a_wrapper: bool) -> dict | list | None:
     if isinstance(value, (*_ENVS, *CODE, Tensor)) or not isinstance(getattr(value, "__dict__", None), dict):
         return None
     is_helper = of_a_wrapper and not type(value).__module__.startswith(_FOREIGN_PACKAGES)
-    return vars(value) if is_helper or (dataclasses.is_dataclass(value) and not callable(value)) else None
+    if is_helper or (dataclasses.is_dataclass(value) and not callable(value)):
+        return vars(value)
+    return None
 
 
 def _is_plain(value: Any) -> bool:

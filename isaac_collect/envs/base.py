@@ -95,7 +95,8 @@ class Env(ABC):
             raise UsageError(
                 f"{type(self.unwrapped).__name__} has no extras. Return the values as an observation group."
             )
-        before, self.extra_groups = self.extra_groups, ExtraGroups(names)
+        before = self.extra_groups
+        self.extra_groups = ExtraGroups(names)
         try:
             with forked_rng(self.device):
                 obs = self.reset()
@@ -144,14 +145,17 @@ class Env(ABC):
         task = getattr(self.unwrapped, "unwrapped", self.unwrapped)
         one = next(iter(getattr(task, "envs", ())), None)  # of a Gymnasium vector env
         for owner in (self.unwrapped, task, getattr(one, "unwrapped", None)):
-            if isinstance(seconds := getattr(owner, "step_dt", getattr(owner, "dt", None)), numbers.Real):
+            seconds = getattr(owner, "step_dt", getattr(owner, "dt", None))
+            if isinstance(seconds, numbers.Real):
                 return float(seconds)
         return None
 
     def terminations(self) -> dict[str, Tensor]:
         """Where a task names its ways to end: which envs each of them has ended in the last step."""
         manager = getattr(self.unwrapped, "termination_manager", None)
-        return {name: manager.get_term(name) for name in manager.active_terms} if manager else {}
+        if manager:
+            return {name: manager.get_term(name) for name in manager.active_terms}
+        return {}
 
     def read_state(self) -> Leaves:
         """The present state of each env, in the fields of a reset input."""
@@ -208,7 +212,9 @@ class Env(ABC):
 
     def _own_action(self, action: Tensor) -> Tensor:
         """A copy that the simulator may keep or change."""
-        return action.clone() if self.clip_actions is None else action.clamp(-self.clip_actions, self.clip_actions)
+        if self.clip_actions is None:
+            return action.clone()
+        return action.clamp(-self.clip_actions, self.clip_actions)
 
 
 def release(owner: Any, adapter: Env) -> None:
@@ -263,7 +269,9 @@ def check_obs(obs: Leaves, fields: dict[Key, Field], num_envs: int, what: str = 
 
 def per_env(x: Any) -> Any:
     """A reward or a flag of shape [N, 1], as [N]."""
-    return x[:, 0] if isinstance(x, torch.Tensor) and x.dim() == 2 and x.shape[1] == 1 else x
+    if isinstance(x, torch.Tensor) and x.dim() == 2 and x.shape[1] == 1:
+        return x[:, 0]
+    return x
 
 
 def check_per_env(num_envs: int, **values: Any) -> None:
@@ -383,7 +391,8 @@ class ExtraGroups:
                 raise UsageError(f"{unknown('entry of extras:', name, extras)} Both reset and step must give it.")
             if any(key[0] == name for key in obs):
                 raise UsageError(f"{name!r} is an observation group already. Drop it from extras=.")
-        self._previous, self._latest = self._latest, snapshot({(name,): extras[name] for name in self.names})
+        self._previous = self._latest
+        self._latest = snapshot({(name,): extras[name] for name in self.names})
         return obs | self._latest
 
     def added_to_final(self, final: Leaves | None) -> Leaves | None:

@@ -19,8 +19,14 @@ class Cartpole(Task):
     """
 
     capturable = True
-    GRAVITY, TOTAL_MASS, POLE_MASS, HALF_LENGTH, MAX_FORCE, DT = 9.8, 1.1, 0.1, 0.5, 10.0, 0.02
-    MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
+    GRAVITY = 9.8
+    TOTAL_MASS = 1.1
+    POLE_MASS = 0.1
+    HALF_LENGTH = 0.5
+    MAX_FORCE = 10.0
+    DT = 0.02
+    MAX_POSITION = 2.4
+    MAX_ANGLE = math.radians(12)
 
     def __init__(
         self,
@@ -34,7 +40,8 @@ class Cartpole(Task):
         super().__init__(num_envs, Discrete(2) if discrete else Box(-1, 1, (1,)), max_episode_length, device, seed)
         check_flag("hide_velocity", hide_velocity)
         check_flag("discrete", discrete)
-        self.hide_velocity, self.discrete = hide_velocity, discrete
+        self.hide_velocity = hide_velocity
+        self.discrete = discrete
         self.state["state"] = torch.zeros(num_envs, 4, device=self.device)
         # Positions in units of their limits, so that a network sees the small angles without a normaliser.
         self._scale = torch.tensor([1 / self.MAX_POSITION, 1, 1 / self.MAX_ANGLE, 1], device=self.device)
@@ -54,7 +61,8 @@ class Cartpole(Task):
         state = self.state["state"]
         _, velocity, angle, spin = state.unbind(1)
         force = self.MAX_FORCE * (2.0 * action - 1.0 if self.discrete else action[:, 0])
-        sin, cos = angle.sin(), angle.cos()
+        sin = angle.sin()
+        cos = angle.cos()
         lever = self.POLE_MASS * self.HALF_LENGTH / self.TOTAL_MASS
         push = force / self.TOTAL_MASS + lever * spin.square() * sin
         spin_rate = (self.GRAVITY * sin - cos * push) / (4 / 3 * self.HALF_LENGTH - lever * cos.square())

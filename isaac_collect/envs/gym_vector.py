@@ -43,7 +43,8 @@ class GymnasiumEnv(Env):
         self.device = resolve_device(device or self._torch_device or "cpu")
         fields = describe(self._tensors(first), env.num_envs, self.device, env)
         super().__init__(env, env.num_envs, EnvSpec(fields, env.single_action_space, self.device))
-        self._clip, self._attributes = BoxClip(self.spec), outside
+        self._clip = BoxClip(self.spec)
+        self._attributes = outside
         self._action_dtype = np.dtype(env.single_action_space.dtype)
         self._rounds = isinstance(env.single_action_space, Box) and self._action_dtype.kind != "f"
         in_workers = ", or of their wrappers in the worker processes" * isinstance(env.unwrapped, AsyncVectorEnv)
@@ -76,8 +77,10 @@ class GymnasiumEnv(Env):
         obs = final = self._tensors(self._groups(raw))
         reward = per_env(self._tensor(reward)).float()
         flags = per_env(torch.as_tensor(terminated)).bool(), per_env(torch.as_tensor(truncated)).bool()
-        done, timeouts = (flags[0] | flags[1]).cpu().numpy(), self.resolve_flags(*flags)[1].cpu().numpy()
-        terminated, truncated = self._tensor(flags[0]), self._tensor(flags[1])
+        done = (flags[0] | flags[1]).cpu().numpy()
+        timeouts = self.resolve_flags(*flags)[1].cpu().numpy()
+        terminated = self._tensor(flags[0])
+        truncated = self._tensor(flags[1])
         if done.any():
             if self._mode == AutoresetMode.SAME_STEP and request.final_keys:
                 final = self._final_from_info(info, obs, done)

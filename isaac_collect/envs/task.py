@@ -118,7 +118,8 @@ class TaskEnv(Env):
         if result[0].dtype == torch.bool and result[1].is_floating_point():
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated), in that order.")
         # All three may be views of the state, which the reset is about to overwrite.
-        reward, terminated = result[0].clone(), result[1].to(torch.bool, copy=True)
+        reward = result[0].clone()
+        terminated = result[1].to(torch.bool, copy=True)
         final = {}
         if request.final_keys:
             final = {key: x.clone() for key, x in as_groups(task.observe()).items() if key in request.final_keys}
@@ -165,7 +166,8 @@ class TaskEnv(Env):
             return False
         self._elapsed.copy_(state["elapsed"])
         for key, saved in state["state"].items():
-            if (live := task.state.get(key, None)) is None:  # The task adds this entry as it runs.
+            live = task.state.get(key, None)
+            if live is None:  # The task adds this entry as it runs.
                 task.state[key] = saved.to(self.device, copy=True)
             else:
                 live.copy_(saved)

@@ -33,7 +33,8 @@ class Recording(TorchDispatchMode):
     def __init__(self, function: Callable[[], None], replayable: bool) -> None:
         super().__init__()
         self._replayable = replayable
-        self.replay, self.writes = Replay(), 0
+        self.replay = Replay()
+        self.writes = 0
         self.signatures: list[_Signature] = []
         self.parameters: set[Tensor] = set()  # what a backward pass can end at
         self._created: set[int] = set()
@@ -60,7 +61,8 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = op._schema.name
-        if reason := objection(op, args, kwargs):
+        reason = objection(op, args, kwargs)
+        if reason:
             raise self._rules.refuse(name.removeprefix("aten::"), reason)
         if name == "aten::lift_fresh":
             self._scalars[storage_id(args[0])] = args[0]
@@ -149,7 +151,8 @@ class Replay:
         return tree_map_only(Tensor, self._pin, arguments)
 
     def _pin(self, x: Tensor) -> Tensor | _Pooled:
-        if (key := storage_id(x)) in self._pooled:
+        key = storage_id(x)
+        if key in self._pooled:
             return _Pooled(key, x.dtype, (x.storage_offset(), x.shape, x.stride()))
         return x.detach()
 
@@ -167,7 +170,8 @@ class Replay:
     def finish(self) -> None:
         """A result that the function has kept must be written where it is, as a graph would."""
         for key, reference in self._pooled.items():
-            if (storage := torch.UntypedStorage._new_with_weak_ptr(reference.cdata)) is not None:
+            storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+            if storage is not None:
                 self._kept[key] = storage
             self._last_use[key].last_uses.append(key)
 

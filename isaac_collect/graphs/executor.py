@@ -61,10 +61,13 @@ class Executor:
         self.mode = resolve_execution(execution, device)
         self.device = device
         self.graphs: dict[str, Graph] = {}
-        self.compile, self._made_up_data, self._recaptures = compile, made_up_data, 0
+        self.compile = compile
+        self._made_up_data = made_up_data
+        self._recaptures = 0
         self._cuda = CudaCapturer(device) if self.mode == "cuda_graph" else None
         self._fingerprint: Fingerprint | None = None
-        self.checks_every, self._calls = 1, 0  # of `ensure`
+        self.checks_every = 1
+        self._calls = 0  # of `ensure`
 
     @property
     def captures(self) -> bool:

@@ -121,7 +121,8 @@ def _of_class(cls: type) -> list[tuple[str, Any]]:
 
 
 def _of_function(function: FunctionType) -> list[tuple[Any, Any]]:
-    code, scope = function.__code__, function.__globals__
+    code = function.__code__
+    scope = function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or ())
     found: list[tuple[Any, Any]] = [(name, cell.cell_contents) for name, cell in cells if "empty" not in repr(cell)]
     if package_of(scope.get("__name__")) in _LIBRARIES | {"isaac_collect"}:
@@ -161,7 +162,8 @@ class PythonState:
 
     def check_unchanged_by(self, function: Callable[[], None]) -> None:
         """`function` has run once since this object was made. To find the line, it may run again."""
-        if (now := _values(self._watched)) != self._before:
+        now = _values(self._watched)
+        if now != self._before:
             raise refusal(
                 self._line_that_writes(function),
                 f"This changes the Python value `{first_change(self._before, now)}` on every call, and a graph would "

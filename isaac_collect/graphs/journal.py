@@ -17,8 +17,10 @@ from isaac_collect.errors import CaptureError
 from isaac_collect.graphs.rules import caller, refusal, unfused
 from isaac_collect.tensors import is_zero
 
-_LARGE_BYTES, _HUGE_BYTES = 2**20, 2**28
-_BLOCK, _CHUNK_BLOCKS = 256, 4096
+_LARGE_BYTES = 2**20
+_HUGE_BYTES = 2**28
+_BLOCK = 256
+_CHUNK_BLOCKS = 4096
 _FIX = "Set it up in __init__, and change it in place"
 
 
@@ -34,7 +36,10 @@ class Saved:
             self._before = live.to("cpu" if live.is_cuda and live.nbytes >= _HUGE_BYTES else live.device, copy=True)
 
     def restore(self) -> None:
-        self._live.zero_() if self._before is None else self._live.copy_(self._before)
+        if self._before is None:
+            self._live.zero_()
+        else:
+            self._live.copy_(self._before)
 
     def zeroed(self) -> "Saved":
         twin = copy.copy(self)
@@ -176,10 +181,14 @@ class AllocationTracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = op(*args, **kwargs or {})
-        inputs, sources = {storage_id(x) for x in tensors_in((args, kwargs))}, 0
+        inputs = {storage_id(x) for x in tensors_in((args, kwargs))}
+        sources = 0
         takes_shape_only = op._schema.name.endswith("_like") or "::new_" in op._schema.name
-        for key in () if takes_shape_only else inputs:
-            sources |= self._sources[key] if key in self._births else self._bits.setdefault(key, 1 << len(self._bits))
+        if not (takes_shape_only):
+            for key in inputs:
+                sources |= (
+                    self._sources[key] if key in self._births else self._bits.setdefault(key, 1 << len(self._bits))
+                )
         for x in tensors_in(result):
             if storage_id(x) not in inputs or op._schema.name == "aten::lift_fresh":
                 self._births[storage_id(x)] = _Birth(StorageWeakRef(x.untyped_storage()), x.dtype, caller())
@@ -192,7 +201,8 @@ class AllocationTracker(TorchDispatchMode):
         """The new storages that someone still holds."""
         found = {}
         for key, birth in self._births.items():
-            if (storage := torch.UntypedStorage._new_with_weak_ptr(birth.storage.cdata)) is not None:
+            storage = torch.UntypedStorage._new_with_weak_ptr(birth.storage.cdata)
+            if storage is not None:
                 found[key] = torch.empty(0, dtype=birth.dtype, device=storage.device).set_(storage)
         return found
 
@@ -210,7 +220,9 @@ class FirstCall:
     """
 
     def __init__(self, function: Callable[[], None], journal: Journal) -> None:
-        self._function, self._journal, self._births = function, journal, AllocationTracker()
+        self._function = function
+        self._journal = journal
+        self._births = AllocationTracker()
         with journal, self._births:
             function()
         self._kept = self._births.kept()
@@ -220,11 +232,13 @@ class FirstCall:
 
     def settle(self, name: str, used_later: set[int], later_writes: int, made_up_data: bool) -> None:
         """Give that state the values from which a later call does what the first call did, or refuse it."""
-        saved, births = self._journal.saved, self._births
+        saved = self._journal.saved
+        births = self._births
         lazy = [key for key in self._kept if key in used_later]
-        for key in lazy if made_up_data else ():
-            if key not in saved and births.comes_from(key, set(saved)):
-                raise refusal(births.where(key), f"This tensor would keep the warm-up's made-up values. {_FIX}")
+        if made_up_data:
+            for key in lazy:
+                if key not in saved and births.comes_from(key, set(saved)):
+                    raise refusal(births.where(key), f"This tensor would keep the warm-up's made-up values. {_FIX}")
         if not lazy and later_writes == births.writes:
             return
         as_left = {key: saved[key] for key in lazy if key in saved}

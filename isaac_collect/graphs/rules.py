@@ -64,7 +64,9 @@ def objection(op: Any, args: tuple, kwargs: dict) -> str | None:
     """Why this ATen call cannot be captured, if it cannot."""
     name = op._schema.name
     if name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
-        return _MASK if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]) else None
+        if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]):
+            return _MASK
+        return None
     if name == "aten::normal" and len(args) > 1 and isinstance(args[1], Tensor):
         return "checks a tensor std on the host. Sample as mean + std * torch.randn(...)"
     if name == "aten::repeat_interleave" and kwargs.get("output_size") is not None:

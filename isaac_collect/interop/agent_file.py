@@ -96,7 +96,9 @@ class Section:
     def __init__(self, fields: Any, path: str = "") -> None:
         if not isinstance(fields, dict):
             raise UsageError(f"The agent config's {path.rstrip('.')} is {fields!r}. Make it a section with fields.")
-        self._fields, self._path, self._parts = dict(fields), path, list[Section]()
+        self._fields = dict(fields)
+        self._path = path
+        self._parts = list[Section]()
 
     def __contains__(self, name: str) -> bool:
         return self._fields.get(name) is not None
@@ -115,12 +117,14 @@ class Section:
             raise UsageError(f"The agent config's {self._path}{name} is {value!r}. Make it a number.") from error
 
     def count(self, name: str, default: Any = dataclasses.MISSING, least: int = 1) -> int:
-        check_count(f"The agent config's {self._path}{name}", value := self.take(name, default), least)
+        value = self.take(name, default)
+        check_count(f"The agent config's {self._path}{name}", value, least)
         return value
 
     def choice(self, name: str, *allowed: Any) -> Any:
         """The first of those is the default."""
-        if (value := self.take(name, allowed[0])) not in allowed:
+        value = self.take(name, allowed[0])
+        if value not in allowed:
             raise self.refusal(name, value)
         return value
 

@@ -24,13 +24,16 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     params.part("algo").choice("name", "a2c_continuous")
     params.part("model").choice("name", "continuous_a2c_logstd")
     params.ignore("player", "load_path", "torch_threads")
-    config, env = params.part("config"), params.part("env")
+    config = params.part("config")
+    env = params.part("env")
     config.ignore(*_BOOKKEEPING)
     config.choice("ppo", True)
 
-    steps = user.get("num_steps_per_env", horizon := config.count("horizon_length"))
+    horizon = config.count("horizon_length")
+    steps = user.get("num_steps_per_env", horizon)
     check_count("num_steps_per_env", steps)
-    shape, ppo = (user["num_envs"], steps), _ppo(config)
+    shape = (user["num_envs"], steps)
+    ppo = _ppo(config)
     ppo |= _optimizer(config, shape) | {"sequence_length": _sequence_length(config, steps)}
     policy = _policy(params.part("network"), config, env)
     if "central_value_config" in config:
@@ -54,7 +57,8 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
         "policy": policy,
         "ppo": ppo,
     }
-    if interval := config.take("save_frequency", 0):
+    interval = config.take("save_frequency", 0)
+    if interval:
         settings["save_interval"] = interval
     top.finish()
     return settings
@@ -102,7 +106,8 @@ def _ppo(config: Section) -> dict[str, Any]:
 
 def _optimizer(config: Section, shape: tuple[int, int]) -> dict[str, Any]:
     """A minibatch keeps its size when the user changes the number of envs."""
-    (num_envs, steps), most_norm = shape, config.number("grad_norm", 1.0)
+    (num_envs, steps) = shape
+    most_norm = config.number("grad_norm", 1.0)
     per_env = config.count("minibatch_size_per_env", 0, least=0)
     size = config.count("minibatch_size", per_env * num_envs) if per_env else config.count("minibatch_size")
     config.choice("weight_decay", 0)
@@ -138,10 +143,12 @@ def _policy(network: Section, config: Section, env: Section) -> dict[str, Any]:
     for name in ("mu_activation", "sigma_activation"):
         space.choice(name, "None")
     _check_default(space.part("mu_init"))
-    sigma, is_shared = space.part("sigma_init"), space.take("fixed_sigma")
+    sigma = space.part("sigma_init")
+    is_shared = space.take("fixed_sigma")
     sigma.choice("name", "const_initializer")
     log_std = sigma.number("val", 0) if is_shared else sigma.choice("val", 0)  # Otherwise it sets a layer's weights.
-    groups, limit = env.part("obs_groups"), env.number("clip_observations", math.inf)
+    groups = env.part("obs_groups")
+    limit = env.number("clip_observations", math.inf)
     env.choice("concate_obs_groups", True)
     obs_groups = {"actor": groups.take("obs", ["policy"]), "critic": groups.take("states", None)}
     layers = _network(network, config)

@@ -43,10 +43,12 @@ def check_class(kind: type, is_ported: bool = False) -> str:
         raise UsageError(f"isaac_collect cannot stand in for the algorithm {kind.__name__}. {_HOW_TO_PORT}")
     if is_ported:
         return stock.__name__
-    if own := [name for name in _TRAINING if getattr(kind, name, None) is not getattr(stock, name, None)]:
+    own = [name for name in _TRAINING if getattr(kind, name, None) is not getattr(stock, name, None)]
+    if own:
         raise UsageError(f"{kind.__name__} has its own {' and '.join(own)}, which would not run. {_HOW_TO_PORT}")
     known = (*plain_names(_CONFIGS[stock.__name__]), *_OTHER_ARGUMENTS)
-    if added := [name for name in inspect.signature(stock).parameters if name not in known]:
+    added = [name for name in inspect.signature(stock).parameters if name not in known]
+    if added:
         raise UsageError(
             f"The installed rsl_rl's {stock.__name__} takes {', '.join(added)}, so it is a fork or a newer version, "
             f"whose changes would not run. {_HOW_TO_PORT}"
@@ -56,7 +58,8 @@ def check_class(kind: type, is_ported: bool = False) -> str:
 
 def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
     """Read from the object, so that they include what a script has changed. The learning rate is left out."""
-    if patched := [name for name in _TRAINING if name in vars(algorithm) and name != "act"]:
+    patched = [name for name in _TRAINING if name in vars(algorithm) and name != "act"]
+    if patched:
         raise UsageError(f"The algorithm's {patched[0]} has been replaced, and would not run. {_HOW_TO_PORT}")
     names = [name for name in plain_names(_CONFIGS[stock]) if name != "learning_rate"]
     settings = {name: getattr(algorithm, name) for name in names if hasattr(algorithm, name)}
@@ -81,7 +84,8 @@ def kind_of(optimizer: Any) -> str:
     name = type(optimizer).__name__
     if type(optimizer) not in OPTIMIZERS.values():
         raise UsageError(f"isaac_collect lacks the optimizer {name}. Use one of {', '.join(OPTIMIZERS)}.")
-    defaults, first = _defaults(name.lower()), optimizer.param_groups[0]
+    defaults = _defaults(name.lower())
+    first = optimizer.param_groups[0]
     for group in optimizer.param_groups:
         changed = [key for key, x in defaults.items() if key not in _ONLY_SPEED and group.get(key, x) != x]
         if changed or group["lr"] != first["lr"]:
@@ -103,7 +107,8 @@ def check_parameters(optimizer: Any, *models: nn.Module) -> None:
 
 def read_optimizer(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
     """Its moments in our optimizer's form. `parameters` are its own, under our names."""
-    kind, states = kind_of(optimizer), {name: optimizer.state.get(p, {}) for name, p in parameters.items()}
+    kind = kind_of(optimizer)
+    states = {name: optimizer.state.get(p, {}) for name, p in parameters.items()}
     moments = {ours: {name: torch.zeros_like(p) for name, p in parameters.items()} for ours in _ADAMS_MOMENTS}
     for theirs, ours in _MOMENTS.get(kind, _ADAMS_MOMENTS).items():
         moments[ours] |= {name: state[theirs] for name, state in states.items() if theirs in state}
@@ -112,16 +117,20 @@ def read_optimizer(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> di
 
 
 def write_optimizer(optimizer: Any, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    names, step = _MOMENTS.get(state["kind"], _ADAMS_MOMENTS), float(state["step"])
-    for name in state["exp_avg"] if names else ():
-        moments = {theirs: state[ours][name].clone() for theirs, ours in names.items()}
-        optimizer.state[parameters[name]] = {"step": torch.tensor(step), **moments}
+    names = _MOMENTS.get(state["kind"], _ADAMS_MOMENTS)
+    step = float(state["step"])
+    if names:
+        for name in state["exp_avg"]:
+            moments = {theirs: state[ours][name].clone() for theirs, ours in names.items()}
+            optimizer.state[parameters[name]] = {"step": torch.tensor(step), **moments}
 
 
 def extensions_of(algorithm: Any) -> dict[str, Any]:
-    symmetry, rnd = algorithm.symmetry, algorithm.rnd
+    symmetry = algorithm.symmetry
+    rnd = algorithm.rnd
     for part in (x for x in (symmetry, rnd) if x and not isinstance(x, dict)):
-        if own := overrides(part, "augment_batch", "compute_loss", "get_intrinsic_reward", "get_rnd_state"):
+        own = overrides(part, "augment_batch", "compute_loss", "get_intrinsic_reward", "get_rnd_state")
+        if own:
             raise UsageError(f"{type(part).__name__} has its own {own[0]}, which would not run. Port it to ic.PPO.")
     return {"symmetry_cfg": _symmetry_cfg(symmetry) if symmetry else None, "rnd_cfg": _rnd_cfg(rnd) if rnd else None}
 
@@ -159,7 +168,8 @@ def read_rnd(ours: Any, theirs: Any) -> None:
         read_normalizer(ours.normalizer, theirs.state_normalizer)
     if theirs.reward_normalization:
         state = {name: x.double().sum() for name, x in theirs.reward_normalizer.emp_norm.state_dict().items()}
-        mean, count = state["_mean"], state["count"]
+        mean = state["_mean"]
+        count = state["count"]
         ours.return_moments.copy_(torch.stack([count, count * mean, count * (state["_var"] + mean.square())]))
 
 
@@ -172,6 +182,7 @@ def write_rnd(ours: Any, theirs: Any) -> None:
         write_normalizer(ours.normalizer, theirs.state_normalizer)
     count, total, squares = ours.return_moments.view(3, 1)
     if theirs.reward_normalization and count:
-        mean, var = total / count, (squares / count - (total / count).square()).clamp(min=0)
+        mean = total / count
+        var = (squares / count - (total / count).square()).clamp(min=0)
         state = {"_mean": mean, "_var": var, "_std": var.sqrt(), "count": count[0]}
         theirs.reward_normalizer.emp_norm.load_state_dict(state)

@@ -33,7 +33,8 @@ _RENAMES = [
 _KNOWN = (
     r"(actor|critic)\.(mlp\.\d+\.\w+|rnn\.\w+|cnns\..+|normalizer\.(mean|var|count)|distribution\.(log_)?std_param)"
 )
-_STD, _LOG_STD = "actor.distribution.std_param", "actor.distribution.log_std_param"
+_STD = "actor.distribution.std_param"
+_LOG_STD = "actor.distribution.log_std_param"
 _SEPARATE_NORMALIZERS = {  # before rsl_rl 3
     "obs_norm_state_dict": "actor",
     "critic_obs_norm_state_dict": "critic",
@@ -116,7 +117,8 @@ class RslRlCheckpoint:
         """Where the policy's `chosen` settings name a model class of rsl_rl's, its weights keep their names."""
         saved = _load(path)
         theirs = _their_tensors(saved, path)
-        self.path, self.is_student = path, any(name.startswith("student") for name in theirs)
+        self.path = path
+        self.is_student = any(name.startswith("student") for name in theirs)
         self._is_teacher = key == "teacher"
         if self._is_teacher and self.is_student:
             # Before rsl_rl 3 the normalisers lie apart, and the privileged one is the teacher's.
@@ -124,7 +126,8 @@ class RslRlCheckpoint:
             theirs = {re.sub("^(teacher|critic)", "actor", name): x for name, x in own.items()}
             theirs = {re.sub("^memory_t", "memory_a", name): x for name, x in theirs.items()}
             self.is_student = False
-        self.roles, self._chosen = ("actor",) if self.is_student or self._is_teacher else ROLES, chosen
+        self.roles = ("actor",) if self.is_student or self._is_teacher else ROLES
+        self._chosen = chosen
         self.has_critic = not self.is_student
         self.normalizes_value = False
         self._as_is = tuple(role for role in self.roles if (chosen.get(role) or {}).get("model"))
@@ -192,7 +195,8 @@ class RslRlCheckpoint:
             "normalize_obs": f"{role}.normalizer.mean" in self.weights,
             "rnn": None,
         }
-        if layers := [x for name, x in self.weights.items() if name.startswith(f"{role}.rnn.weight_hh")]:
+        layers = [x for name, x in self.weights.items() if name.startswith(f"{role}.rnn.weight_hh")]
+        if layers:
             gates, hidden = layers[0].shape
             kind = "lstm" if gates == 4 * hidden else "gru"
             return settings | {"rnn": kind, "rnn_hidden_dim": hidden, "rnn_num_layers": len(layers)}

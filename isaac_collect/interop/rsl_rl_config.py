@@ -87,17 +87,20 @@ def check_runner(runner: type | None) -> None:
 def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, Any]:
     """`user` are the user's own settings. An `algorithm` among them replaces the config's class."""
     agent = plain(agent_config)
-    algorithm, is_ported = agent.get("algorithm", {}), ":" in str((user or {}).get("algorithm"))
+    algorithm = agent.get("algorithm", {})
+    is_ported = ":" in str((user or {}).get("algorithm"))
     check_stock(agent, "OnPolicyRunner", "DistillationRunner")
     check_fields("", agent, (*_RUNNER, *_PARTS, *_OPTIONS, *_BOOKKEEPING))
     family = algorithm.get("class_name", "PPO")
-    if has_own_class := not is_stock(algorithm, "PPO", "Distillation"):
+    has_own_class = not is_stock(algorithm, "PPO", "Distillation")
+    if has_own_class:
         family = check_class(find_class(qualified(family), object), is_ported)
     is_distillation = qualified(family).endswith("Distillation")
     settings = _for_distillation(agent) if is_distillation else _for_ppo(agent, has_own_class, is_ported)
     sets = {"actor" if key in ("policy", "student") else key: x for key, x in (agent.get("obs_groups") or {}).items()}
     roles = ("actor", "teacher") if is_distillation else (*ROLES, *["rnd_state"] * bool(algorithm.get("rnd_cfg")))
-    if groups := {role: sets[role] for role in roles if role in sets}:
+    groups = {role: sets[role] for role in roles if role in sets}
+    if groups:
         settings["policy"]["obs_groups"] = groups
     options = {"stagger": agent.get("init_at_random_ep_len", True), "compile": bool(agent.get("torch_compile_mode"))}
     return renamed(agent, _RUNNER) | options | settings
@@ -115,7 +118,8 @@ def networks_of_a_run(agent: dict[str, Any], is_teacher: bool) -> dict[str, Any]
         policy.pop("init_std", None)  # It is never used, and is often zero.
     sets = agent.get("obs_groups") or {}
     groups = {"actor": sets.get(name) or sets.get("policy"), "critic": not is_distillation and sets.get("critic")}
-    if groups := {role: names for role, names in groups.items() if names}:
+    groups = {role: names for role, names in groups.items() if names}
+    if groups:
         policy["obs_groups"] = groups
     if agent["algorithm"].get("share_cnn_encoders") and not is_teacher:
         policy["share_cnn"] = True
@@ -138,7 +142,8 @@ def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dic
         check_fields("algorithm.", algorithm, known)
     if ppo.get("desired_kl", 0) is None:
         ppo["schedule"] = "fixed"
-    if symmetry := algorithm.get("symmetry_cfg"):
+    symmetry = algorithm.get("symmetry_cfg")
+    if symmetry:
         given = {name: x for name, x in symmetry.items() if name not in ("env", "_env")}  # which the runner adds
         ppo["symmetry_cfg"] = {name: qualified(x) if callable(x) else x for name, x in given.items()}
     if algorithm.get("rnd_cfg"):
@@ -150,12 +155,14 @@ def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dic
         own = {name: value for name, value in algorithm.items() if name not in known}
         policy["rsl_rl_algorithm"] = own | {"class_name": qualified(algorithm["class_name"])}
     if algorithm.get("share_cnn_encoders"):
-        policy["share_cnn"], policy["critic"]["cnn"] = True, policy["actor"].get("cnn")
+        policy["share_cnn"] = True
+        policy["critic"]["cnn"] = policy["actor"].get("cnn")
     return {"policy": policy, "ppo": ppo}
 
 
 def _for_distillation(agent: dict[str, Any]) -> dict[str, Any]:
-    algorithm, teacher = agent["algorithm"], actor_of(agent, "teacher")
+    algorithm = agent["algorithm"]
+    teacher = actor_of(agent, "teacher")
     own = {name: value for name, value in algorithm.items() if name in plain_names(DistillationConfig)}
     check_fields("algorithm.", algorithm, (*own, "grad_reduce_bucket_mb"))
     teacher.pop("init_std", None)  # It is never used, and is often zero.
@@ -168,14 +175,17 @@ def _for_distillation(agent: dict[str, Any]) -> dict[str, Any]:
 
 
 def policy_of(agent: dict[str, Any], as_classes: bool = False) -> dict[str, Any]:
-    return _from_old_layout(agent) if _is_old(agent, "actor") else _from_new_layout(agent, as_classes)
+    if _is_old(agent, "actor"):
+        return _from_old_layout(agent)
+    return _from_new_layout(agent, as_classes)
 
 
 def actor_of(agent: dict[str, Any], name: str) -> dict[str, Any]:
     """`name` is student or teacher."""
     if not _is_old(agent, name):
         return policy_of({"actor": agent.get(name, {})}) | {"critic": False}
-    old, other = agent["policy"], "teacher" if name == "student" else "student"
+    old = agent["policy"]
+    other = "teacher" if name == "student" else "student"
     check_stock(old, "StudentTeacher", "StudentTeacherRecurrent")
     has_memory = "Recurrent" in old["class_name"] and (name == "student" or old.get("teacher_recurrent"))
     dropped = (other, "teacher_recurrent", *["rnn_"] * (not has_memory))
@@ -224,11 +234,13 @@ def _from_new_layout(agent: dict[str, Any], as_classes: bool) -> dict[str, Any]:
         model = agent.get(role, {})
         policy[role] = renamed(model, NETWORK) | _rnn(model)
         if as_classes or _needs_its_class(model):
-            policy[role]["model"], policy["image_channels"] = _for_its_class(model), "first"
+            policy[role]["model"] = _for_its_class(model)
+            policy["image_channels"] = "first"
             continue
         check_fields(f"{role}.", model, (*NETWORK, *RNN, *OLD_NOISE, "cnn_cfg", "distribution_cfg", "stochastic"))
         if model.get("cnn_cfg"):
-            policy[role]["cnn"], policy["image_channels"] = _cnn(model["cnn_cfg"]), "first"
+            policy[role]["cnn"] = _cnn(model["cnn_cfg"])
+            policy["image_channels"] = "first"
     noise = agent.get("actor", {}).get("distribution_cfg")
     if not noise:
         old = renamed(agent.get("actor", {}), OLD_NOISE)

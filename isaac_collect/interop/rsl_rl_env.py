@@ -26,8 +26,10 @@ def _step(env: Any, action: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Any]:
     if not isinstance(result, tuple | list) or len(result) != 4:
         raise UsageError(f"{type(env).__name__}.step must return (obs, reward, dones, extras), as rsl_rl 3 asks.")
     obs, reward, dones, extras = result
-    dones, extras = per_env(dones), extras or {}
-    if (time_outs := extras.get("time_outs")) is None:
+    dones = per_env(dones)
+    extras = extras or {}
+    time_outs = extras.get("time_outs")
+    if time_outs is None:
         truncated = torch.zeros_like(dones, dtype=torch.bool)
     else:  # Some envs refresh it only when an episode ends.
         truncated = torch.logical_and(dones, per_env(time_outs).to(dones.device))
@@ -41,7 +43,8 @@ class VecEnvAdapter(Env):
 
     def __init__(self, env: Any, device: str | torch.device | None = None) -> None:
         check_count("num_envs", env.num_envs)
-        self.unwrapped, self._home = env, resolve_device(env.device)
+        self.unwrapped = env
+        self._home = resolve_device(env.device)
         self.device = self._home if device is None else resolve_device(device)
         fields = describe(self._observe(), env.num_envs, self.device, None)
         super().__init__(env, env.num_envs, EnvSpec(fields, _action_space(env), self.device))
@@ -56,7 +59,9 @@ class VecEnvAdapter(Env):
 
     def _groups(self, obs: Any) -> Leaves:
         groups = as_groups(obs)
-        return groups if self._home == self.device else {key: x.to(self.device) for key, x in groups.items()}
+        if self._home == self.device:
+            return groups
+        return {key: x.to(self.device) for key, x in groups.items()}
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         return self.extra_groups.added_to(self._observe(), getattr(self.unwrapped, "extras", {}))
@@ -91,7 +96,8 @@ class AroundASimulator(gymnasium.Wrapper):
     """Shows a `VecEnv` as a wrapper of its simulator, whose adapter then adds final observations and reset inputs."""
 
     def __init__(self, vec_env: Any) -> None:
-        self.vec_env, self.env = vec_env, vec_env.unwrapped
+        self.vec_env = vec_env
+        self.env = vec_env.unwrapped
         self.single_action_space = _action_space(vec_env)
 
     def reset(self, **options: Any) -> tuple[Any, Any]:

@@ -52,7 +52,8 @@ class _Parts:
     distribution: Any
 
     def are_stock(self) -> bool:
-        normalizer, rnn = self.normalizer, self.rnn
+        normalizer = self.normalizer
+        rnn = self.rnn
         is_empirical = type(normalizer).__module__.startswith("rsl_rl.") and normalizer.until is None
         return (
             (is_empirical or type(normalizer) is nn.Identity)
@@ -128,7 +129,8 @@ class Version3Network(ModelNetwork):
             self.output_dim = self.distribution.width
 
     def _find_out_about(self, policy: Any, example: Leaves) -> None:
-        if own := overrides(policy, *_FIXED_IN_VERSION_3) or ["memory"] * policy.is_recurrent:
+        own = overrides(policy, *_FIXED_IN_VERSION_3) or ["memory"] * policy.is_recurrent
+        if own:
             raise UsageError(
                 f"{type(policy).__name__} changes rsl_rl 3's policy, and has its own {own[0]}. isaac_collect runs that "
                 "only from rsl_rl 5 on. Port it to a model of that version, or use ActorCriticRecurrent as it is."
@@ -140,7 +142,8 @@ class Version3Network(ModelNetwork):
             return self.model.evaluate(self.groups(obs)), memory, {}
         with attributes_restored(self.model), GivenNoise(None):
             self.model.act(self.groups(obs))
-            if type(normal := self.model.distribution) is not torch.distributions.Normal:
+            normal = self.model.distribution
+            if type(normal) is not torch.distributions.Normal:
                 raise UsageError(f"{type(self.model).__name__} must keep a Normal in self.distribution on rsl_rl 3.")
             return torch.cat([normal.loc, normal.scale], -1), memory, {}
 
@@ -163,7 +166,9 @@ def their_normalizer(algorithm: Any, name: str) -> nn.Module:
 
 def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, example: Leaves) -> Network:
     """The fast network where that does just what the model does, and otherwise the model as it is."""
-    model, is_version_3, acts = their_model(algorithm, name), hasattr(algorithm, "policy"), name != "critic"
+    model = their_model(algorithm, name)
+    is_version_3 = hasattr(algorithm, "policy")
+    acts = name != "critic"
     input_spec = _reading(spec, groups)
     example = {key: finite(x[:2].clone()) for key, x in example.items()}
     parts = _parts_of_version_3(model, name, spec) if is_version_3 else _parts_of(model)
@@ -201,7 +206,8 @@ def _parts_of(model: Any) -> _Parts | None:
         return None
     if model.distribution is not None and stock_distribution(model) is None:
         return None
-    distribution, rnn = model.distribution and stock_distribution(model), getattr(model, "rnn", None)
+    distribution = model.distribution and stock_distribution(model)
+    rnn = getattr(model, "rnn", None)
     return _Parts(model.obs_normalizer, getattr(model, "cnns", {}), getattr(rnn, "rnn", rnn), model.mlp, distribution)
 
 
@@ -225,7 +231,8 @@ def _parts_of_version_3(policy: Any, name: str, spec: EnvSpec) -> _Parts | None:
 def _agree(network: Network, model: Any, call: Any, obs: Leaves) -> bool:
     """A fork of rsl_rl can change a model under its stock name."""
     groups = TensorDict(nest(obs), [len(next(iter(obs.values())))])
-    memory, agrees = network.fresh_memory(len(groups)), True
+    memory = network.fresh_memory(len(groups))
+    agrees = True
     with in_eval_mode(model):
         model.reset()
         for _ in range(2):

@@ -38,14 +38,16 @@ def overrides(thing: object, *names: str) -> list[str]:
 
 def stock_distribution(model: Any) -> Any:
     """Ours in place of the model's, on the same parameter. None unless that is one of rsl_rl's own."""
-    theirs, kind = model.distribution, type(model.distribution)
+    theirs = model.distribution
+    kind = type(model.distribution)
     if not kind.__module__.startswith("rsl_rl.") or overrides(model, *_DISTRIBUTION_METHODS):
         return None
     if kind.__name__ == "BetaDistribution":
         return Beta((theirs.output_dim,), theirs.action_range)
     if kind.__name__ not in ("GaussianDistribution", "HeteroscedasticGaussianDistribution"):
         return None
-    parameter, limits = next(theirs.parameters(), None), getattr(theirs, "std_range", (1e-6, 1e6))
+    parameter = next(theirs.parameters(), None)
+    limits = getattr(theirs, "std_range", (1e-6, 1e6))
     gaussian = Gaussian((theirs.output_dim,), 1.0, theirs.std_type == "log", parameter is None, limits)
     gaussian.std_param = parameter
     return gaussian
@@ -80,9 +82,11 @@ class ModelDistribution:
     """The user's own distribution. `params` joins the arguments of its `update` and, for the KL, its own `params`."""
 
     def __init__(self, model: Any, arguments: list[Tensor], own: list[Tensor]) -> None:
-        self._model, self._arguments = model, len(arguments)
+        self._model = model
+        self._arguments = len(arguments)
         self._shapes = [x.shape[1:] for x in (*arguments, *own)]
-        self.size, self.width = model.distribution.output_dim, sum(shape.numel() for shape in self._shapes)
+        self.size = model.distribution.output_dim
+        self.width = sum(shape.numel() for shape in self._shapes)
 
     def _parts(self, params: Tensor) -> list[Tensor]:
         parts = params.reshape(-1, self.width).split([shape.numel() for shape in self._shapes], 1)
@@ -171,7 +175,8 @@ class ModelNetwork(OpaqueNetwork):
         self.model.update_normalization(self.groups({key: obs[key].flatten(0, 1) for key in self.inputs}))
         for module, before in buffers:  # rsl_rl replaces a tensor that graphs read.
             for name, old in before.items():
-                if (new := getattr(module, name)) is not old:
+                new = getattr(module, name)
+                if new is not old:
                     setattr(module, name, old.copy_(new))
 
     @torch.compiler.disable
@@ -188,7 +193,10 @@ class ModelNetwork(OpaqueNetwork):
             return *self._up_to_sampling(self.groups(obs), wants_params), new_memory
 
     def _up_to_sampling(self, groups: TensorDict, wants_params: bool) -> tuple[list[Tensor], list[Tensor]]:
-        model, update, arguments, drawn = self.model, self.model.distribution.update, list[Any](), torch.empty(0)
+        model = self.model
+        update = self.model.distribution.update
+        arguments = list[Any]()
+        drawn = torch.empty(0)
 
         def noting_update(*args: Any, **kwargs: Any) -> None:
             arguments[:] = inspect.signature(update).bind(*args, **kwargs).args
@@ -213,7 +221,8 @@ class ModelNetwork(OpaqueNetwork):
     @contextmanager
     def _remembering(self, memory: Leaves) -> Iterator[Leaves]:
         """rsl_rl's hidden state is a tensor [layers, n, hidden], or a pair of them."""
-        states, new_memory = tuple(x.transpose(0, 1).contiguous() for x in memory.values()), dict[Any, Tensor]()
+        states = tuple(x.transpose(0, 1).contiguous() for x in memory.values())
+        new_memory = dict[Any, Tensor]()
         self.model.reset(hidden_state=states[0] if len(states) == 1 else states or None)
         try:
             yield new_memory
@@ -279,7 +288,8 @@ def build_model(
         arguments["distribution_cfg"] = (
             arguments.get("distribution_cfg", {"class_name": "GaussianDistribution"}) | noise
         )
-    groups, obs = list(dict.fromkeys(key[0] for key in input_spec.fields)), _zeros(input_spec)
+    groups = list(dict.fromkeys(key[0] for key in input_spec.fields))
+    obs = _zeros(input_spec)
     outputs = torch.Size(spec.action.shape).numel() if role == "actor" else 1
     try:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -298,13 +308,15 @@ def run_constructor(algorithm: Mapping[str, Any], actor: Any, critic: Any) -> No
     """A PPO subclass may use its constructor to change the models, such as to share an encoder between them."""
     if not all(hasattr(network, "model") for network in (actor, critic)):
         raise UsageError("rsl_rl_algorithm works on rsl_rl's models. Set actor.model and critic.model, or drop it.")
-    stock, arguments = require("rsl_rl.algorithms", "rsl-rl").PPO, dict(algorithm)
+    stock = require("rsl_rl.algorithms", "rsl-rl").PPO
+    arguments = dict(algorithm)
     kind = find_class(qualified(arguments.pop("class_name", "PPO")), stock)
     obs = TensorDict(nest(_zeros(actor.input_spec) | _zeros(critic.input_spec)), [2])
     storage = require("rsl_rl.storage", "rsl-rl").RolloutStorage(
         "rl", 2, 1, obs, [actor.model.distribution.output_dim], "cpu"
     )
-    theirs, plain = kind(actor.model, critic.model, storage, **arguments), stock(actor.model, critic.model, storage)
+    theirs = kind(actor.model, critic.model, storage, **arguments)
+    plain = stock(actor.model, critic.model, storage)
     changed = [name for name, x in vars(plain).items() if isinstance(x, int | float | str) and vars(theirs)[name] != x]
     if changed or repr(theirs.optimizer) != repr(plain.optimizer):
         raise UsageError(

@@ -21,7 +21,9 @@ _NO_EFFECT = (
 
 def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     top = Section(agent_config)
-    agent, models, trainer = top.part("agent"), top.part("models"), top.part("trainer")
+    agent = top.part("agent")
+    models = top.part("models")
+    trainer = top.part("trainer")
     is_amp = agent.choice("class", "PPO", "AMP") == "AMP"
     agent.ignore(*_NO_EFFECT)
     trainer.ignore("environment_info", "close_environment_at_exit", "disable_progressbar", "headless")
@@ -30,7 +32,8 @@ def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any
     for name in ("random_timesteps", "learning_starts", "kl_threshold"):
         agent.choice(name, 0)
     _memory_size(top, "memory")
-    steps, clip = agent.count("rollouts"), agent.number("ratio_clip")
+    steps = agent.count("rollouts")
+    clip = agent.number("ratio_clip")
     optimizer = {
         "num_learning_epochs": agent.count("learning_epochs"),
         "num_mini_batches": agent.count("mini_batches"),
@@ -123,7 +126,8 @@ def _network(model: Section, output: str) -> dict[str, Any]:
     model.choice("class", *_OF_ACTORS if output == "ACTIONS" else ["DeterministicMixin"])
     model.choice("unnormalized_log_prob", True)
     model.choice("output", output)
-    if not isinstance(stages := model.take("network"), list) or len(stages) != 1:
+    stages = model.take("network")
+    if not isinstance(stages, list) or len(stages) != 1:
         raise model.refusal("network", stages)
     stage = model.part("network", stages[0])
     stage.ignore("name")

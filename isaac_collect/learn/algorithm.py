@@ -111,7 +111,9 @@ def stock_config_of(kind: type[Algorithm]) -> Any:
 def config_class_of(kind: type[Algorithm]) -> Any:
     """What our constructor builds. A subclass's `Config` may extend ours, or stand apart for its own arguments."""
     stock = stock_config_of(kind)
-    return kind.Config if isinstance(kind.Config, type) and issubclass(kind.Config, stock) else stock
+    if isinstance(kind.Config, type) and issubclass(kind.Config, stock):
+        return kind.Config
+    return stock
 
 
 def declared_defaults(kind: type[Algorithm]) -> tuple[Settings, Settings]:

@@ -25,7 +25,9 @@ def shifted_gae(batch: TensorDict, gamma: float, lam: float, *, reward_scale: fl
 
 
 def gae(steps: TensorDict, gamma: float, lam: float, reward_scale: float) -> tuple[Tensor, Tensor]:
-    value, valid, terminated = steps["value"], steps["valid"], steps["terminated"]
+    value = steps["value"]
+    valid = steps["valid"]
+    terminated = steps["terminated"]
     reward = steps["reward"] if reward_scale == 1 else reward_scale * steps["reward"]
     delta = reward + gamma * steps["next_value"].masked_fill(terminated, 0.0) - value
     delta = torch.where(valid, delta, 0.0).T.contiguous()

@@ -28,7 +28,7 @@ from isaac_collect.learn.update import (
     Statistics,
     Update,
 )
-from isaac_collect.policy.actor_critic import ROLES, networks_of, with_auxiliary
+from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of, with_auxiliary
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.rnn.recurrent import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
@@ -117,6 +117,7 @@ class Learner(Algorithm, stock=True):
     """
 
     Config = LearnerConfig
+    config: LearnerConfig
     standardised: tuple[str, ...] = ()  # entries of `prepare` that get mean 0 and deviation 1, over all ranks
     advances_policy = True  # `update` counts the policy's version and moves its normalisers. One learner of a run does.
     _stream = "learner"  # names the random stream that shuffles
@@ -137,7 +138,7 @@ class Learner(Algorithm, stock=True):
     @explaining_memory()
     def __init__(
         self,
-        policy: Any,
+        policy: ActorCritic,
         fake_batch: TensorDict,
         execution: str = "auto",
         compile: bool = False,
@@ -152,7 +153,7 @@ class Learner(Algorithm, stock=True):
         device = policy.version.device
         if model is not None and config.sequence_length:
             raise UsageError(f"{type(self).__name__} learns from single steps. Drop its sequence_length.")
-        self.config: Any = config
+        self.config = config
         self.policy = policy
         self.model: Any = policy if model is None else model.to(device)
         self.executor = Executor(execution, device, compile, made_up_data=True)

@@ -53,8 +53,12 @@ class Minibatch:
     """
 
     def __init__(self, of: "Minibatches", batch: Leaves, ids: Tensor, columns: Tensor) -> None:
-        self.ids, self.recurrent, self.unrolled = ids, of.recurrent, None
-        self._batch, self._takes_nan, self._columns = batch, of.takes_nan, dict(zip(of.names, columns.unbind()))
+        self.ids = ids
+        self.recurrent = of.recurrent
+        self.unrolled = None
+        self._batch = batch
+        self._takes_nan = of.takes_nan
+        self._columns = dict(zip(of.names, columns.unbind()))
         self.weight = self._columns["weight"]
 
     def __getattr__(self, name: str) -> Any:
@@ -64,7 +68,8 @@ class Minibatch:
             return self._columns[name]
         if ("steps", name) in self._batch:
             return self._take(self._batch["steps", name])
-        if group := below(self._batch, "steps", name):
+        group = below(self._batch, "steps", name)
+        if group:
             return nest({key: self._take(x) for key, x in group.items()})
         raise AttributeError(f"The minibatch has no {name!r}. It has {[*self._columns, *self.entries()]}.")
 
@@ -98,7 +103,8 @@ class Minibatch:
     @property
     def action_std(self) -> Tensor | None:
         """The deviation that acted, if all states share one."""
-        if (std := self._batch.get(("action_std",))) is None:
+        std = self._batch.get(("action_std",))
+        if std is None:
             return None
         if self.recurrent:
             return std.index_select(0, self.ids).unsqueeze(1)
@@ -129,7 +135,8 @@ class Minibatches:
         in_one_pass: bool,
     ) -> None:
         self.recurrent = recurrent = any(network.recurrent for network in networks.values())
-        self.count, self._shape = count, shape
+        self.count = count
+        self._shape = shape
         self.length = sequence_length_for(shape[1], sequence_length if recurrent else None)
         self._sequences = shape[1] // self.length  # of each env
         steps_per_unit = self.length if recurrent else 1
@@ -142,7 +149,8 @@ class Minibatches:
         self.takes_nan = {key for network in networks.values() for key in network.takes_nan}
         to_follow = {role: network for role, network in networks.items() if network.recurrent and self._sequences > 1}
         self._replayers = {role: RecurrentReplayer(network, shape[0]) for role, network in to_follow.items()}
-        size, self.passes = math.ceil(self._units / count), 1
+        size = math.ceil(self._units / count)
+        self.passes = 1
         if not in_one_pass:
             # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
             row_size = max(network.input_size for network in networks.values()) * steps_per_unit
@@ -176,7 +184,8 @@ class Minibatches:
         own: Leaves = {("steps", name): x for name, x in entries.items() if name not in numbers}
         own |= self._start_of_each_sequence(batch) if self._sequences > 1 else {}
         if not self.names:
-            self.names, self._table = list(numbers), torch.empty_like(rows, memory_format=torch.contiguous_format)
+            self.names = list(numbers)
+            self._table = torch.empty_like(rows, memory_format=torch.contiguous_format)
             self._own = {key: torch.empty_like(x, memory_format=torch.contiguous_format) for key, x in own.items()}
         self._table.copy_(rows)
         copy_into(self._own, own)
@@ -186,12 +195,14 @@ class Minibatches:
 
     def _start_of_each_sequence(self, batch: Leaves) -> Leaves:
         """The batch has memory once per rollout. The weights that acted give it again for the steps between."""
-        obs, starts = below(batch, "steps", "obs"), Leaves()
+        obs = below(batch, "steps", "obs")
+        starts = Leaves()
         for role, replayer in self._replayers.items():
             copy_into(replayer.memory, below(batch, "memory", role))
             memory = replayer.in_sequences(obs, batch["steps", "is_init"], self.length, to_the_end=False)
             starts |= {("memory", role, *key): x for key, x in memory.items()}
-        if (std := batch.get(("action_std",))) is not None:
+        std = batch.get(("action_std",))
+        if std is not None:
             starts["action_std",] = std.unsqueeze(1).expand(-1, self._sequences, -1).flatten(0, 1)
         return starts
 
@@ -220,7 +231,8 @@ class Minibatches:
 
     def passes_of(self, batch: Leaves, step: Tensor) -> list[Minibatch]:
         """The minibatch of a gradient step, whose number is on the device."""
-        which, batch = step % self.count, batch | self._own
+        which = step % self.count
+        batch = batch | self._own
         if self._sequences > 1:
             batch = {key: x for key, x in batch.items() if key[0] != "memory" or key in self._own}
             batch |= {key: self.as_sequences(x) for key, x in batch.items() if key[0] == "steps"}
@@ -295,7 +307,8 @@ class BatchInputs:
             self.leaves = {key: given[key] for key in self._shapes}
 
     def batch(self) -> TensorDict:
-        tree, shape = nest(self.leaves), self.leaves["steps", "valid"].shape
+        tree = nest(self.leaves)
+        shape = self.leaves["steps", "valid"].shape
         return TensorDict(tree | {"steps": TensorDict(tree["steps"], shape)}, shape[:1])
 
     def make_up(self, distribution: Distribution) -> list[Tensor]:

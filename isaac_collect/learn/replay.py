@@ -21,7 +21,8 @@ _UNUSABLE, _GOES_ON, _TERMINATED, _TIME_OUT = range(4)
 _BLIND_TIME_OUT = -1  # One without a final observation bootstraps from its own, as in rsl_rl.
 _ACTION_LEVELS = 2**15 - 1
 _DRAWS = 4  # for each sample, of which the first usable one is taken
-_ASSUMED_TIME_LIMIT, _SHARE_OF_MEMORY = 32, 0.8
+_ASSUMED_TIME_LIMIT = 32
+_SHARE_OF_MEMORY = 0.8
 
 
 class Transitions(NamedTuple):
@@ -35,7 +36,9 @@ class Transitions(NamedTuple):
 def _free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
 
 
 class ReplayBuffer:
@@ -56,12 +59,14 @@ class ReplayBuffer:
         time_limit: float | None,
         device: torch.device,
     ) -> None:
-        self.rows, self.num_envs = capacity // num_envs + 1, num_envs  # The head's row has only its observation yet.
+        self.rows = capacity // num_envs + 1  # The head's row has only its observation yet.
+        self.num_envs = num_envs
         self._slots = int(self.rows // (time_limit or _ASSUMED_TIME_LIMIT)) + 2
         height = self.rows + self._slots + 1  # with a last row for what is to be dropped
         obs_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in obs.values())
         needed = num_envs * (height * obs_bytes + self.rows * (2 * actions + 8))
-        if needed > (room := _SHARE_OF_MEMORY * _free_bytes(device)):
+        room = _SHARE_OF_MEMORY * _free_bytes(device)
+        if needed > room:
             fitting = int(float(f"{0.9 * capacity * room / needed:.2g}"))
             raise UsageError(
                 f"A replay buffer of {capacity:,} steps needs {needed / 2**30:,.1f} GiB, and {device} has room for "
@@ -108,7 +113,8 @@ class ReplayBuffer:
         self._write(self._ending, ending)
         self._write(self._action, (finite(action).clamp(-1, 1) * _ACTION_LEVELS).round().transpose(0, 1))
         self._write(self._reward, finite(leaves["steps", "reward"]).T)
-        self._head, self.steps = (self._head + len(valid)) % self.rows, self.steps + len(valid)
+        self._head = (self._head + len(valid)) % self.rows
+        self.steps = self.steps + len(valid)
         self._filled.fill_(min(self.steps, self.rows))
 
     def _write(self, ring: Tensor, rows: Tensor) -> None:

@@ -46,7 +46,11 @@ class Schedule:
 
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
-_BETAS, _EPSILON, _WEIGHT_DECAY, _RMSPROP_ALPHA = (0.9, 0.999), 1e-8, 0.01, 0.99  # torch.optim's defaults
+# torch.optim's defaults
+_BETAS = (0.9, 0.999)
+_EPSILON = 1e-8
+_WEIGHT_DECAY = 0.01
+_RMSPROP_ALPHA = 0.99
 
 
 def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
@@ -73,13 +77,17 @@ class FlatOptimizer:
         joint_norm: bool = False,
         weight_decay: float | None = None,
     ) -> None:
-        self._model, self._kind, self._max_grad_norm = model, kind, max_grad_norm
+        self._model = model
+        self._kind = kind
+        self._max_grad_norm = max_grad_norm
         self._weight_decay = _WEIGHT_DECAY * (kind == "adamw") if weight_decay is None else weight_decay
-        if not (groups := _clipping_groups(model)):
+        groups = _clipping_groups(model)
+        if not groups:
             raise UsageError(f"{type(model).__name__} has no parameter to train. Unfreeze some.")
         self._shapes = {name: p.shape for group in groups for name, p in group.items()}
         self._group_sizes = [sum(p.numel() for p in group.values()) for group in groups]
-        self.size, self.device = sum(self._group_sizes), next(iter(groups[0].values())).device
+        self.size = sum(self._group_sizes)
+        self.device = next(iter(groups[0].values())).device
         if joint_norm:
             self._group_sizes = [self.size]
         self._exp_avg, self._exp_avg_sq, self._delta = (torch.zeros(self.size, device=self.device) for _ in range(3))
@@ -180,7 +188,10 @@ class FlatOptimizer:
         is_same_kind = state.get("kind", self._kind).removesuffix("w") == self._kind.removesuffix("w")
         for moment, flat in (("exp_avg", self._exp_avg), ("exp_avg_sq", self._exp_avg_sq)):
             for name, part in self._by_name(flat).items():
-                part.copy_(state[moment][name]) if is_same_kind else part.zero_()
+                if is_same_kind:
+                    part.copy_(state[moment][name])
+                else:
+                    part.zero_()
         self._step.fill_(float(state["step"]) if is_same_kind else 0.0)
         return True
 

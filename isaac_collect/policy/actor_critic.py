@@ -96,7 +96,8 @@ class ActorCritic(nn.Module):
             rnn_layer_norm=rnn_layer_norm,
             rnn_after_mlp=rnn_after_mlp,
         )
-        self.network_config, self._how_to_read = both, (obs_shapes or {}, image_channels, one_hot)
+        self.network_config = both
+        self._how_to_read = (obs_shapes or {}, image_channels, one_hot)
         if distribution == "squashed" and action_range is None and not isinstance(env, EnvSpec):
             action_range = find_action_range(wrap(env))
         self.obs_groups = resolve_groups(self.spec, obs_groups or {})
@@ -156,7 +157,8 @@ class ActorCritic(nn.Module):
 
     def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
         """Merge the batch's valid observations into the statistics, which change nowhere else."""
-        obs, valid = flatten(batch["steps", "obs"]), batch["steps", "valid"]
+        obs = flatten(batch["steps", "obs"])
+        valid = batch["steps", "valid"]
         for network in networks_of(self).values():
             network.update_normalizer(obs, valid, distributed)
 
@@ -273,7 +275,8 @@ def check_inputs(inputs: dict[Key, Field], spec: EnvSpec, reader: str) -> None:
 
 def check_fits(policy: Policy, spec: EnvSpec) -> None:
     check_inputs(inputs_of(policy), spec, "policy")
-    ours, theirs = policy.spec.action_space, spec.action_space
+    ours = policy.spec.action_space
+    theirs = spec.action_space
     if policy.spec.action != spec.action or (not isinstance(ours, Box) and ours != theirs):
         raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
     if policy.version.device != spec.device:

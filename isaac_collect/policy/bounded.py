@@ -67,9 +67,11 @@ class Beta(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], action_range: Sequence[float]) -> None:
         super().__init__()
-        self.shape, self.width = shape, 2 * math.prod(shape)
+        self.shape = shape
+        self.width = 2 * math.prod(shape)
         self.size = 2 * _TRIES * self.width
-        self.low, self.scale = float(action_range[0]), float(action_range[1] - action_range[0])
+        self.low = float(action_range[0])
+        self.scale = float(action_range[1] - action_range[0])
         check_number("the width of action_range", self.scale, 0.0, 1e30, above=True)
 
     def initialise(self, last_layer: nn.Linear) -> None:
@@ -119,7 +121,8 @@ class Beta(nn.Module):
         )
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        (a0, b0), (a, b) = self._split(old_params), self._split(params)
+        (a0, b0) = self._split(old_params)
+        (a, b) = self._split(params)
         shift = (a0 - a) * a0.digamma() + (b0 - b) * b0.digamma() + (a + b - a0 - b0) * (a0 + b0).digamma()
         return (_log_beta(a, b) - _log_beta(a0, b0) + shift).sum(-1)
 
@@ -184,8 +187,11 @@ class SquashedGaussian(nn.Module):
         self, shape: tuple[int, ...], action_range: Any, init_std: float | None, std_range: Sequence[float]
     ) -> None:
         super().__init__()
-        self.shape, self.actions, self.init_std = shape, math.prod(shape), init_std
-        self.width, self.size = 2 * self.actions, 2 * self.actions + 1
+        self.shape = shape
+        self.actions = math.prod(shape)
+        self.init_std = init_std
+        self.width = 2 * self.actions
+        self.size = 2 * self.actions + 1
         self.log_low, self.log_high = (math.log(max(x, 1e-6)) for x in std_range)
         centre, half_width = centre_and_half_width(action_range, self.actions)
         self.register_buffer("range_scale", half_width)
@@ -243,7 +249,8 @@ class SquashedGaussian(nn.Module):
         steps_left.copy_(torch.where(steps_left < 1, more_steps, steps_left - 1))
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
-        (mean, log_std), (normal, uniform, _) = self._split(params), noise.split([self.actions, self.actions, 1], -1)
+        (mean, log_std) = self._split(params)
+        (normal, uniform, _) = noise.split([self.actions, self.actions, 1], -1)
         return self.from_unit(torch.where(self.acts_at_random, uniform, (mean + log_std.exp() * normal).tanh()))
 
     def rsample(self, params: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
@@ -257,7 +264,8 @@ class SquashedGaussian(nn.Module):
         return terms.sum(-1) - self.actions * (HALF_LOG_TWO_PI + 2 * math.log(2))
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
-        (mean, log_std), unsquashed = self._split(params), self.to_unit(action).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+        (mean, log_std) = self._split(params)
+        unsquashed = self.to_unit(action).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
         return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed) - self.range_scale.log().sum()
 
     def entropy(self, params: Tensor) -> Tensor:
@@ -265,6 +273,8 @@ class SquashedGaussian(nn.Module):
         return self._split(params)[1].sum(-1) + self.actions * (0.5 + HALF_LOG_TWO_PI)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        (old_mean, old_log_std), (mean, log_std) = self._split(old_params), self._split(params)
-        shift, log_ratio = (old_mean - mean) / log_std.exp(), 2 * (old_log_std - log_std)
+        (old_mean, old_log_std) = self._split(old_params)
+        (mean, log_std) = self._split(params)
+        shift = (old_mean - mean) / log_std.exp()
+        log_ratio = 2 * (old_log_std - log_std)
         return 0.5 * (shift.square() + log_ratio.exp() - 1 - log_ratio).sum(-1)

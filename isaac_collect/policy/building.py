@@ -49,7 +49,8 @@ class NoiseConfig:
         if self.distribution in _ON_A_RANGE and not isinstance(space, Box):
             raise UsageError(f"distribution={self.distribution} needs continuous actions. Drop it.")
         if self.distribution == "beta":
-            _check_range("action_range", bounds := self.action_range or (-1.0, 1.0))
+            bounds = self.action_range or (-1.0, 1.0)
+            _check_range("action_range", bounds)
             return Beta(space.shape, bounds)
         if self.distribution == "squashed":
             own = self.changes()
@@ -82,7 +83,8 @@ def _check_range(name: str, limits: Any) -> None:
 def _users_distribution(space: Any, given: Any) -> Any:
     distribution = user_modules.instantiate({"distribution": given}, "policy", "distribution", space)
     members = [*Distribution.__annotations__, *(name for name in vars(Distribution) if not name.startswith("_"))]
-    if missing := [name for name in members if not hasattr(distribution, name)]:
+    missing = [name for name in members if not hasattr(distribution, name)]
+    if missing:
         raise UsageError(f"{type(distribution).__name__} is no distribution yet. Give it {', '.join(missing)}.")
     return distribution
 
@@ -106,7 +108,8 @@ def build_network(
     for part in user_modules.PARTS:
         if modules.get(f"{part}_args") and part not in modules:
             raise UsageError(f"{role}.{part}_args has no class to go to. Add {role}.{part}=module:Class.")
-    model, config = settings.pop("model", None), replace(both, **settings)
+    model = settings.pop("model", None)
+    config = replace(both, **settings)
     if (model is not None or modules) and (ours := config.beyond_rsl_rl()):
         raise UsageError(
             f"The {role} has modules of your own, which {ours[0]} cannot reach. "
@@ -138,7 +141,8 @@ def _with_users_modules(
     network: Network
     if "network" not in modules:
         network = _with_encoder_or_head(role, input_spec, config, modules, distribution)
-        last_part, last = "head", network.head
+        last_part = "head"
+        last = network.head
     elif modules.keys() & {"encoder", "head"}:
         raise UsageError(f"{role}.network replaces the whole network. Drop it, or drop {role}.encoder and {role}.head.")
     else:

@@ -86,9 +86,12 @@ class Gaussian(nn.Module):
         self, shape: tuple[int, ...], init_std: float, log: bool, state_dependent: bool, std_range: tuple[float, float]
     ) -> None:
         super().__init__()
-        self.shape, self.size, self.log = shape, math.prod(shape), log
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.log = log
         self.width = self.size * (2 if state_dependent else 1)
-        self.init_std, self.initial = init_std, math.log(init_std) if log else float(init_std)
+        self.init_std = init_std
+        self.initial = math.log(init_std) if log else float(init_std)
         self.bounds = tuple(math.log(b) if log else float(b) for b in std_range)
         self.std_param = None if state_dependent else nn.Parameter(torch.full((self.size,), self.initial))
 
@@ -136,7 +139,9 @@ class Gaussian(nn.Module):
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
         mean, std = self._split(params)
         action = torch.addcmul(mean, std, noise)
-        return action if len(self.shape) == 1 else action.reshape(params.shape[:-1] + self.shape)
+        if len(self.shape) == 1:
+            return action
+        return action.reshape(params.shape[:-1] + self.shape)
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
         mean, std = self._split(params)
@@ -147,7 +152,8 @@ class Gaussian(nn.Module):
         return self._split(params)[1].log().sum(-1) + self.size * (0.5 + HALF_LOG_TWO_PI)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        (old_mean, old_std), (mean, std) = self._split(old_params, old_shared_std), self._split(params)
+        (old_mean, old_std) = self._split(old_params, old_shared_std)
+        (mean, std) = self._split(params)
         ratio = (old_std / std).square()
         shift = (old_mean - mean) / std
         return 0.5 * torch.addcmul(ratio - 1 - ratio.log(), shift, shift).sum(-1)
@@ -202,5 +208,6 @@ class Categorical(nn.Module):
         return -(log_p.exp() * log_p).sum(-1)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        old, new = torch.cat(self._log_probs(old_params), -1), torch.cat(self._log_probs(params), -1)
+        old = torch.cat(self._log_probs(old_params), -1)
+        new = torch.cat(self._log_probs(params), -1)
         return (old.exp() * (old - new)).sum(-1)

@@ -71,14 +71,17 @@ def read(fields: dict[Key, Field], obs_shapes: Mapping[str, Any], channels: str,
 
 
 def _given_shapes(fields: dict[Key, Field], obs_shapes: Mapping[str, Any]) -> dict[Key, tuple[int, ...]]:
-    keys, shapes = {dotted(key): key for key in fields}, {}
+    keys = {dotted(key): key for key in fields}
+    shapes = {}
     for path, shape in flatten(obs_shapes).items():
-        if (name := dotted(path)) not in keys:
+        name = dotted(path)
+        if name not in keys:
             raise UsageError(
                 f"{unknown('observation in obs_shapes:', name, keys)} The term of a simulator's group has a name of "
                 "its own only with concatenate_terms=false on that group."
             )
-        sizes, entries = shape if isinstance(shape, list | tuple) else [shape], math.prod(fields[keys[name]].shape)
+        sizes = shape if isinstance(shape, list | tuple) else [shape]
+        entries = math.prod(fields[keys[name]].shape)
         for size in sizes:
             check_count(f"obs_shapes.{name}", size)
         if math.prod(sizes) != entries:
@@ -137,7 +140,8 @@ class CNNConfig:
     def per_layer(self, name: str) -> list[Any]:
         if not isinstance(self.output_channels, list | tuple):
             raise UsageError("cnn.output_channels must be a list, such as [16, 32].")
-        value, depth = getattr(self, name), len(self.output_channels)
+        value = getattr(self, name)
+        depth = len(self.output_channels)
         values = list(value) if isinstance(value, list | tuple) else [value] * depth
         if len(values) != depth:
             raise UsageError(f"cnn.{name} has {len(values)} entries for {depth} layers. Give one, or one per layer.")
@@ -179,7 +183,8 @@ class CNN(nn.Sequential):
             ]
             mode: Any = "zeros" if config.padding == "none" else config.padding
             self.append(nn.Conv2d(channels, out, kernel, stride, tuple(pad), dilation, padding_mode=mode))
-            channels, size = out, [(s + 2 * p - reach) // stride + 1 for s, p in zip(size, pad)]
+            channels = out
+            size = [(s + 2 * p - reach) // stride + 1 for s, p in zip(size, pad)]
             if min(size) < 1:
                 raise UsageError(
                     f"The CNN shrinks an image of {image.planes[1]} x {image.planes[2]} to nothing. Use smaller "

@@ -13,8 +13,10 @@ from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import is_fused
 from isaac_collect.tensors import mean_and_variance, select
 
-_EXPANSION, _MOMENTUM = 4, 0.01
-_EPSILON, _LIMIT = 1e-5, 5.0
+_EXPANSION = 4
+_MOMENTUM = 0.01
+_EPSILON = 1e-5
+_LIMIT = 5.0
 
 
 class _FusedELU(torch.autograd.Function):
@@ -75,8 +77,10 @@ class _Norm(nn.BatchNorm1d):
 class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.linear1, self.norm1 = nn.Linear(width, _EXPANSION * width, bias=False), _Norm(_EXPANSION * width)
-        self.linear2, self.norm2 = nn.Linear(_EXPANSION * width, width, bias=False), _Norm(width)
+        self.linear1 = nn.Linear(width, _EXPANSION * width, bias=False)
+        self.norm1 = _Norm(_EXPANSION * width)
+        self.linear2 = nn.Linear(_EXPANSION * width, width, bias=False)
+        self.norm2 = _Norm(width)
 
     def forward(self, x: Tensor, of_the_batch: bool) -> Tensor:
         y = self.norm1(self.linear1(x), of_the_batch).relu_()
@@ -94,9 +98,11 @@ class ResidualMLP(nn.Module):
                 "or set residual=false."
             )
         width = hidden_dims[0]
-        self.input_norm, self.input_layer = _Norm(input_dim), nn.Linear(input_dim, width, bias=False)
+        self.input_norm = _Norm(input_dim)
+        self.input_layer = nn.Linear(input_dim, width, bias=False)
         self.blocks = nn.ModuleList(_Block(width) for _ in hidden_dims)
-        self.output_norm, self.output_layer = nn.RMSNorm(width, eps=1e-6), nn.Linear(width, output_dim)
+        self.output_norm = nn.RMSNorm(width, eps=1e-6)
+        self.output_layer = nn.Linear(width, output_dim)
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.orthogonal_(layer.weight)
@@ -130,8 +136,10 @@ class Formula(NamedTuple):
 
 
 FORMULAS = {"rsl_rl": Formula(0.0, 1e-2, None), "rl_games": Formula(1e-5, 0.0, 5.0), "skrl": Formula(0.0, 1e-8, 5.0)}
-_OUTLIER_FACTOR, _LEAST_OUTLIER = 10, 1.5  # Inputs that only take the values 0 and 1 are not clipped.
-_FEWEST_ENVS, _ENVS_PER_OUTLIER = 4, 1000
+_OUTLIER_FACTOR = 10
+_LEAST_OUTLIER = 1.5  # Inputs that only take the values 0 and 1 are not clipped.
+_FEWEST_ENVS = 4
+_ENVS_PER_OUTLIER = 1000
 
 
 class Normalizer(nn.Module):
@@ -165,7 +173,8 @@ class Normalizer(nn.Module):
         many envs, and passes.
         """
         if len(x) < _FEWEST_ENVS:  # Then steps are compared.
-            x, valid = x.flatten(0, 1).unsqueeze(1), valid.reshape(-1, 1)
+            x = x.flatten(0, 1).unsqueeze(1)
+            valid = valid.reshape(-1, 1)
         centre = select(valid[:, 0], x[:, 0], torch.nan).nanmedian(0).values
         centre = torch.where(centre.isnan(), self.mean, centre)
         x = select(valid, x, centre)
@@ -179,7 +188,8 @@ class Normalizer(nn.Module):
     @torch.no_grad()
     def update(self, x: Tensor, valid: Tensor, distributed: bool) -> None:
         """Merge in the steps of x [N, T, width] that are `valid`, from all ranks if `distributed`."""
-        x, valid = self._tamed(x, valid).flatten(0, 1), valid.flatten()
+        x = self._tamed(x, valid).flatten(0, 1)
+        valid = valid.flatten()
         count = valid.sum()
         total = select(valid, x, 0.0).sum(0)
         if distributed:

@@ -77,7 +77,8 @@ class Network(nn.Module):
         self, input_spec: InputSpec, normalize_obs: bool, distribution: Distribution | None, formula: str = "rsl_rl"
     ) -> None:
         super().__init__()
-        self.input_spec, self.inputs = input_spec, input_spec.fields
+        self.input_spec = input_spec
+        self.inputs = input_spec.fields
         self.vector_keys = [key for key in self.inputs if key not in input_spec.images]
         self.image_keys = list(input_spec.images)
         self.vector_dim = sum(map(input_spec.width, self.vector_keys))
@@ -118,7 +119,8 @@ class Network(nn.Module):
         """All inputs but images, flattened and joined. Unless `raw`, choices are one-hot."""
         parts = []
         for key in self.vector_keys:
-            x, rank = obs[key], len(self.inputs[key].shape)
+            x = obs[key]
+            rank = len(self.inputs[key].shape)
             x = x if rank == 1 else x.reshape(*x.shape[: x.dim() - rank], -1)
             if key in self.input_spec.one_hot and not raw:
                 pairs = zip(x.split(1, -1), self.inputs[key].choices)
@@ -143,7 +145,9 @@ class Network(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
     def in_reward_units(self, output: Tensor, clamp: bool = True) -> Tensor:
-        return output if self.value_normalizer is None else self.value_normalizer(output, clamp)
+        if self.value_normalizer is None:
+            return output
+        return self.value_normalizer(output, clamp)
 
     def in_learned_units(self, value: Tensor) -> Tensor:
         """For differences between values: in standard deviations, if this critic normalises its values."""
@@ -156,13 +160,16 @@ class Network(nn.Module):
     def describe_input(self, place: int) -> str:
         """Which observation an entry of `vector` is."""
         for key in self.vector_keys:
-            if place < (width := self.input_spec.width(key)):
+            width = self.input_spec.width(key)
+            if place < width:
                 break
             place -= width
         return f"entry {place} of the observation group {dotted(key)!r}"
 
     def describe(self) -> str:
-        stages = [", ".join(map(self.input_spec.describe, self.inputs))] + ["normaliser"] * bool(self.normalizer)
+        stages = [", ".join(map(self.input_spec.describe, self.inputs))]
+        if self.normalizer:
+            stages.append("normaliser")
         stages += [*self._stages(), "the value" if self.distribution is None else self.distribution.describe()]
         return f"{' -> '.join(stages)}; {sum(p.numel() for p in self.parameters()):,} parameters"
 
@@ -190,7 +197,8 @@ class Network(nn.Module):
 
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """Observations [K, B, ...] -> the outputs [K, B, output_dim], and the memory after each step."""
-        outputs, memories = [], []
+        outputs = []
+        memories = []
         for t in range(len(is_init)):
             output, memory = self({key: obs[key][t] for key in self.inputs}, self.clear(memory, is_init[t]))
             outputs.append(output)
@@ -330,7 +338,8 @@ class StockNetwork(Network):
                 cnn.update_batch_norm(obs[key].flatten(0, 1), distributed)
 
     def _clipped(self, obs: Leaves) -> Leaves:
-        if (limit := self.config.clip_obs) is None:
+        limit = self.config.clip_obs
+        if limit is None:
             return obs
         return {key: obs[key].clamp(-limit, limit) if obs[key].is_floating_point() else obs[key] for key in self.inputs}
 

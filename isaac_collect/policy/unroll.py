@@ -42,15 +42,21 @@ class Unroller:
 
     def __init__(self, loop: Loop, compile: bool) -> None:
         self.loop = loop
-        self._encode, self._decode = compiled(_encode, compile), compiled(_decode, compile)
+        self._encode = compiled(_encode, compile)
+        self._decode = compiled(_decode, compile)
 
     def __call__(
         self, networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tensor, last_memory: bool = False
     ) -> dict[str, Unrolled]:
-        obs, memory, cores, heads = flatten(obs), flatten(memory), cores_of(networks), _heads(networks)
+        obs = flatten(obs)
+        memory = flatten(memory)
+        cores = cores_of(networks)
+        heads = _heads(networks)
         staged = {name: network for name, network in networks.items() if isinstance(network, StockNetwork)}
-        if has_time := is_init.dim() == 2:  # Inside, time comes first, so that each step is contiguous.
-            obs, is_init = {key: x.transpose(0, 1) for key, x in obs.items()}, is_init.T.contiguous()
+        has_time = is_init.dim() == 2
+        if has_time:  # Inside, time comes first, so that each step is contiguous.
+            obs = {key: x.transpose(0, 1) for key, x in obs.items()}
+            is_init = is_init.T.contiguous()
         for name, network in networks.items():
             if network.recurrent and name not in heads and not (has_time and below(memory, name)):
                 raise UsageError(f"The {name} is recurrent. Give sequences [B, T], and its memory under {name!r}.")
@@ -58,9 +64,11 @@ class Unroller:
         features, extras = self._encode({name: n for name, n in staged.items() if name not in heads}, obs)
         last: dict[str, Leaves] = {}
         if cores:
-            inputs, first = [features[name] for name in cores], [below(memory, name) for name in cores]
+            inputs = [features[name] for name in cores]
+            first = [below(memory, name) for name in cores]
             outputs, memories = unroll_together(list(cores.values()), inputs, first, is_init, self.loop, last_memory)
-            features, last = features | dict(zip(cores, outputs)), dict(zip(cores, memories))
+            features = features | dict(zip(cores, outputs))
+            last = dict(zip(cores, memories))
         decoded = self._decode(staged, features, heads)
 
         results = {}
@@ -82,12 +90,14 @@ def unroll(networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tens
     """
     given = flatten(memory)
     for name, network in networks.items():
-        for key, fresh in network.fresh_memory(1).items() if below(given, name) else ():
-            if (x := given.get((name, *key))) is None or x.shape != (len(is_init), *fresh.shape[1:]):
-                raise UsageError(
-                    f"The {name}'s memory {dotted(key)!r} must be {[len(is_init), *fresh.shape[1:]]}, for the first "
-                    'step alone. In an extra loss, pass minibatch["memory"][:, 0].'
-                )
+        if below(given, name):
+            for key, fresh in network.fresh_memory(1).items():
+                x = given.get((name, *key))
+                if x is None or x.shape != (len(is_init), *fresh.shape[1:]):
+                    raise UsageError(
+                        f"The {name}'s memory {dotted(key)!r} must be {[len(is_init), *fresh.shape[1:]]}, for the "
+                        'first step alone. In an extra loss, pass minibatch["memory"][:, 0].'
+                    )
     return Unroller(StepwiseLoop(), compile=False)(networks, obs, memory, is_init, last_memory=True)
 
 
@@ -102,7 +112,8 @@ def _decode(
     decoded: dict[str, tuple[Tensor, Extras]] = {}
     for head, actor in heads.items():
         params, value = networks[head].decode_with_owner(features[actor])
-        decoded[actor], decoded[head] = (params, {}), (value, {})
+        decoded[actor] = (params, {})
+        decoded[head] = (value, {})
     decoded |= {name: network.decode(features[name]) for name, network in networks.items() if name not in decoded}
     return {name: (networks[name].in_reward_units(x.float(), False), extras) for name, (x, extras) in decoded.items()}
 
@@ -113,7 +124,8 @@ def _step_by_step(network: Network, obs: Leaves, memory: Leaves, is_init: Tensor
         output, _, extras = network.run(rows, {})
         extras = {name: x.unflatten(0, is_init.shape) for name, x in extras.items()}
         return Unrolled(network.in_reward_units(output.float(), False).unflatten(0, is_init.shape), extras, {})
-    outputs, all_extras = [], []
+    outputs = []
+    all_extras = []
     for t in range(len(is_init)):
         step_obs = {key: obs[key][t] for key in network.inputs}
         output, memory, extras = network.run(step_obs, network.clear(memory, is_init[t]))
@@ -145,7 +157,9 @@ class RecurrentReplayer:
     @torch.no_grad()
     def __call__(self, obs: Any, is_init: Tensor) -> Tensor:
         """The outputs [N, T, width] for the next rollout."""
-        network, obs, outputs = self.network, flatten(obs), []
+        network = self.network
+        obs = flatten(obs)
+        outputs = []
         for envs in passes_over_envs(network, is_init.shape, is_init.device):
             memory = {key: x[envs] for key, x in self.memory.items()}
             own = network.screened({key: obs[key][envs] for key in network.inputs})
@@ -156,7 +170,8 @@ class RecurrentReplayer:
 
     def in_sequences(self, obs: Leaves, is_init: Tensor, length: int, to_the_end: bool = True) -> Leaves:
         """Go through the next rollout, and return the memory before every `length` steps, [N * sequences, ...]."""
-        starts, num_steps = [], is_init.shape[1]
+        starts = []
+        num_steps = is_init.shape[1]
         for start in range(0, num_steps, length):
             starts.append(snapshot(self.memory))
             if to_the_end or start + length < num_steps:

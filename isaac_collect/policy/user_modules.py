@@ -26,7 +26,8 @@ Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
 def instantiate(settings: Mapping[str, Any], role: str, part: str, *shapes: Any) -> nn.Module:
     """The module that `settings[part]` gives: an instance, a class, or "module:Class"."""
-    given, arguments = settings[part], settings.get(f"{part}_args") or {}
+    given = settings[part]
+    arguments = settings.get(f"{part}_args") or {}
     if isinstance(given, nn.Module):
         if arguments:
             raise UsageError(f"{role}.{part} is built already, so {part}_args has no effect. Give its class.")
@@ -113,7 +114,8 @@ def decode(head: nn.Module, features: Tensor, output_dim: int) -> tuple[Tensor, 
 @torch.no_grad()
 def initialise_std(network: "Network", module: nn.Module) -> None:
     """Make a state-dependent deviation start at `init_std`, by finding the layer of `module` that outputs it."""
-    gaussian, device = network.distribution, next(module.parameters(), torch.empty(0)).device
+    gaussian = network.distribution
+    device = next(module.parameters(), torch.empty(0)).device
     obs = {key: field.zeros(2, device=device) + 1 for key, field in network.inputs.items()}
     for layer in reversed([m for m in module.modules() if isinstance(m, nn.Linear) and m.bias is not None]):
         if layer.out_features in (gaussian.size, gaussian.width):

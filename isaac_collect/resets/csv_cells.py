@@ -32,7 +32,8 @@ def is_gap(cell: str) -> bool:
 def add_columns(table: Table, columns: dict[Key, Cells], delimiter: str, decimal: str | None, picked: bool) -> None:
     numeric = {}
     for key, cells in columns.items():
-        if (values := _unless_numbers(table, key, cells(), picked)) is None:
+        values = _unless_numbers(table, key, cells(), picked)
+        if values is None:
             numeric[key] = lambda cells=cells: _respelled(cells())
         elif isinstance(values, list):
             table.objects[key] = values
@@ -41,12 +42,17 @@ def add_columns(table: Table, columns: dict[Key, Cells], delimiter: str, decimal
     mark = decimal or _decimal_mark(table, numeric, delimiter)
     for key, cells in numeric.items():
         parsed = _parse(table, key, cells(), mark, sure=decimal is not None or mark == ",")
-        table.objects.update({key: parsed}) if isinstance(parsed, list) else table.add(key, parsed)
+        if isinstance(parsed, list):
+            table.objects.update({key: parsed})
+        else:
+            table.add(key, parsed)
     table.numbers = {key: table.numbers[key] for key in columns if key in table.numbers}
 
 
 def _respelled(cells: list[str]) -> list[str]:
-    return cells if all(map(str.isascii, cells)) else [cell.translate(_SPELLINGS) for cell in cells]
+    if all(map(str.isascii, cells)):
+        return cells
+    return [cell.translate(_SPELLINGS) for cell in cells]
 
 
 def _unless_numbers(table: Table, key: Key, cells: list[str], picked: bool) -> np.ndarray | list[str] | None:
@@ -78,9 +84,11 @@ def _as_list(cell: str) -> list[str] | None:
 
 
 def _vectors(table: Table, key: Key, cells: list[str]) -> np.ndarray:
-    width, numbers = len(_as_list(cells[0]) or ()), []
+    width = len(_as_list(cells[0]) or ())
+    numbers = []
     for row, cell in enumerate(cells):
-        if len(parts := _as_list(cell) or []) != width:
+        parts = _as_list(cell) or []
+        if len(parts) != width:
             raise table.error(key, row, f"has {len(parts)} numbers, and row 0 has {width}. Make them equal")
         numbers += parts
     return np.asarray(_plain_numbers(numbers)).reshape(len(cells), width)
@@ -94,7 +102,9 @@ def _could_be_lists(cells: list[str], separator: str) -> bool:
 def _decimal_mark(table: Table, numeric: dict[Key, Any], delimiter: str) -> str:
     """One mark for the whole file, from the numbers that can be read only one way."""
     proof: dict[str, tuple[Key, int, str]] = {}
-    doubt, with_commas, lists = None, 0, []
+    doubt = None
+    with_commas = 0
+    lists = []
     for key, read in numeric.items():
         cells = read()
         with_commas += any("," in cell for cell in cells)

@@ -96,7 +96,8 @@ def _read_columns(
 ) -> tuple[dict[Key, list[str]], array]:
     """Each column as a few long strings, since a string per cell would take ten times the file's size."""
     blocks: dict[Key, list[str]] = {key: [] for key in used}
-    lines, rows = array("q"), _without_summary(layout)
+    lines = array("q")
+    rows = _without_summary(layout)
     unnamed = [p for p in range(1, layout.width) if whole and p not in used.values()]
     # Spreadsheets leave out the empty cells at a row's end. Between spaces, any cell may be the one that is missing.
     needed = layout.width if whole or not layout.header or layout.delimiter == " " else max(used.values()) + 1
@@ -153,7 +154,8 @@ def _refuse_unlabelled_totals(table: Table) -> None:
 
 def find_layout(path: Path, text: str, by_number: bool) -> Layout:
     """With `by_number`, the user expects no names, so a line that is narrower than the data is a title."""
-    if hint := re.match(r"sep=(.)[\r\n]", text):  # Excel's
+    hint = re.match(r"sep=(.)[\r\n]", text)
+    if hint:  # Excel's
         text = text[len("sep=;") :]
     heads = {d: list(islice(_rows(path, text, d), _SNIFFED_ROWS)) for d in (hint[1] if hint else _DELIMITERS + " ")}
     delimiter = hint[1] if hint else _best_delimiter(heads, by_number)
@@ -183,7 +185,9 @@ def find_layout(path: Path, text: str, by_number: bool) -> Layout:
 
 
 def filled(cells: list[str]) -> int:
-    return len(cells) if cells[-1] else max(i for i, cell in enumerate(cells) if cell) + 1
+    if cells[-1]:
+        return len(cells)
+    return max(i for i, cell in enumerate(cells) if cell) + 1
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
@@ -210,7 +214,8 @@ def _usual_width(rows: list[Row]) -> int:
 
 
 def _best_delimiter(heads: dict[str, list[Row]], by_number: bool) -> str:
-    best, spaced = max(_DELIMITERS, key=lambda d: _fit(heads[d], by_number)), heads[" "]
+    best = max(_DELIMITERS, key=lambda d: _fit(heads[d], by_number))
+    spaced = heads[" "]
     cells = [cell for _, row in spaced[len(spaced) // 2 :] for cell in row]
     mostly_numbers = 2 * sum(map(is_number, cells)) > len(cells)
     others = (cell for cell in cells if not is_number(cell) or cell.endswith(","))
@@ -233,7 +238,8 @@ def _fit(rows: list[Row], by_number: bool) -> float:
 
 def _header_index(rows: list[Row], by_number: bool) -> int | None:
     """The last row of names above the numbers; in a table without numbers, the first row of full width."""
-    width, cells = _usual_width(rows), [row for _, row in rows]
+    width = _usual_width(rows)
+    cells = [row for _, row in rows]
     if not any(map(_has_number, cells)):
         return next(index for index, row in enumerate(cells) if filled(row) == width)
     above_numbers = [i for i in range(len(cells) - 1) if not _has_number(cells[i]) and _has_number(cells[i + 1])]
@@ -243,7 +249,9 @@ def _header_index(rows: list[Row], by_number: bool) -> int | None:
     first = next(index for index, row in enumerate(cells) if filled(row) >= width)
     if _are_numeric_names(cells[first], cells[first + 1 :]):
         return first
-    return above_numbers[0] if above_numbers and above_numbers[0] <= first and not by_number else None
+    if above_numbers and above_numbers[0] <= first and not by_number:
+        return above_numbers[0]
+    return None
 
 
 def _are_numeric_names(first: list[str], below: list[list[str]]) -> bool:

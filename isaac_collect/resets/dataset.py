@@ -62,7 +62,11 @@ class ResetDataset:
             raise UsageError("weights= and order='weighted' go together. Set both, or neither.")
         if failed is not None and order != "failures":
             raise UsageError("failed= is only used by order='failures'. Set that order, or drop failed=.")
-        self.order, self.seed, self.floor, self.failed, self._storage = order, seed, floor, failed, storage
+        self.order = order
+        self.seed = seed
+        self.floor = floor
+        self.failed = failed
+        self._storage = storage
 
         table, stored_order = load(source, states, decimal, names_in(fields, weights))
         if quaternions and stored_order and quaternions != stored_order:
@@ -90,7 +94,9 @@ class ResetDataset:
         if index.numel() and not -len(self) <= int(index.min()) <= int(index.max()) < len(self):
             raise IndexError(f"Row {row} is outside the dataset's {len(self)} rows.")
         rows = self.table.rows(index.reshape(-1) % len(self))
-        return rows[0] if index.dim() == 0 else rows if index.dim() == 1 else rows.reshape(index.shape)
+        if index.dim() == 0:
+            return rows[0]
+        return rows if index.dim() == 1 else rows.reshape(index.shape)
 
     def __repr__(self) -> str:
         return f"ResetDataset({self.table.origin}, rows={len(self)}, order={self.order!r}, shard={self.shard})"
@@ -125,7 +131,8 @@ def _check_weights(table: Table, weights: Any) -> Tensor:
     if values is None or values.shape not in ((len(table),), (len(table), 1)):
         raise UsageError(f"{table.origin}: the weights must be one number for each of the {len(table)} rows.")
     values = values.reshape(-1).double()
-    if (bad := (~(values.isfinite() & (values >= 0))).nonzero()).numel():
+    bad = (~(values.isfinite() & (values >= 0))).nonzero()
+    if bad.numel():
         raise table.error(key, int(bad[0]), f"is {float(values[bad[0]])}. Weights must be finite and not negative")
     return values
 
@@ -134,7 +141,9 @@ class Order:
     """A dataset's order, as an endless stream of row numbers within a shard."""
 
     def __init__(self, dataset: ResetDataset, device: torch.device) -> None:
-        self.kind, self.size, self.device = dataset.order, len(dataset.rows_of_shard()), device
+        self.kind = dataset.order
+        self.size = len(dataset.rows_of_shard())
+        self.device = device
         self._floor = dataset.floor
         self._generator = make_generator(f"resets/{dataset.shard[0]}", dataset.seed, device)
         self._ahead = torch.zeros(0, dtype=torch.int64, device=device)  # drawn, and not yet handed out
@@ -149,12 +158,14 @@ class Order:
     def take(self, count: int) -> Tensor:
         if count > len(self._ahead):
             self._ahead = torch.cat([self._ahead, self._draw(count - len(self._ahead))])
-        rows, self._ahead = self._ahead[:count], self._ahead[count:]
+        rows = self._ahead[:count]
+        self._ahead = self._ahead[count:]
         return rows
 
     def _draw(self, count: int) -> Tensor:
         """At least `count` more rows."""
-        passes, random = math.ceil(count / self.size), {"generator": self._generator, "device": self.device}
+        passes = math.ceil(count / self.size)
+        random = {"generator": self._generator, "device": self.device}
         if self.kind == "sequential":
             return torch.arange(self.size, device=self.device).repeat(passes)
         if self.kind == "shuffle":
@@ -172,13 +183,15 @@ class Order:
 
     def _refresh(self) -> None:
         # Each row gets its rate, plus the share of their sum that gives it floor / rows of the whole.
-        rates, floor = self._failure_rate, min(self._floor, 1 - 1e-9)
+        rates = self._failure_rate
+        floor = min(self._floor, 1 - 1e-9)
         self._cumulative.copy_(rates).add_(rates.sum().double() * (floor / (1 - floor) / self.size)).cumsum_(0)
 
     def learn(self, rows: Tensor, failed: Tensor) -> None:
         """Move the failure rates of `rows` towards these outcomes. A row may come several times."""
         rows, order = rows.sort()
-        first, last = torch.searchsorted(rows, rows), torch.searchsorted(rows, rows, right=True)
+        first = torch.searchsorted(rows, rows)
+        last = torch.searchsorted(rows, rows, right=True)
         failures = torch.nn.functional.pad(failed[order].cumsum(0), (1, 0))
         episodes = last - first
         observed = (failures[last] - failures[first]) / episodes

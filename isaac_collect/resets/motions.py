@@ -26,7 +26,8 @@ _MOST_REPEATS = 10
 
 def from_env(env: Any, rows: int, width: int) -> Tensor:
     task: Any = getattr(env, "unwrapped", None)
-    if not hasattr(task := getattr(task, "unwrapped", task), "collect_reference_motions"):
+    task = getattr(task, "unwrapped", task)
+    if not hasattr(task, "collect_reference_motions"):
         raise UsageError("The env has no collect_reference_motions(n). Give a file of frames, with motions=<path>.")
     state = np.random.get_state()  # Isaac Lab draws the times with numpy, and its resets do too.
     with forked_rng(env.device):
@@ -73,11 +74,14 @@ def _files_in(source: Any) -> list[Any]:
 def _read(source: Any, fields: Any, clips: str | None) -> Clips:
     table, _ = load(source, "all", None, names_in(fields, clips))
     table.check()
-    frames, labels = select_fields(table, fields), np.zeros(len(table))
+    frames = select_fields(table, fields)
+    labels = np.zeros(len(table))
     if clips:
-        labels = np.asarray(table.columns[key := find_columns(table, clips)[0]]).reshape(len(table), -1)[:, 0]
-        for columns in (frames.numbers, frames.objects) if fields is None else ():
-            columns.pop(key, None)
+        key = find_columns(table, clips)[0]
+        labels = np.asarray(table.columns[key]).reshape(len(table), -1)[:, 0]
+        if fields is None:
+            for columns in (frames.numbers, frames.objects):
+                columns.pop(key, None)
     return Clips(frames, torch.as_tensor(np.unique(labels, return_inverse=True)[1]))
 
 
@@ -123,7 +127,8 @@ def transitions_of(
 
 def _rate_of(table: Table) -> float | None:
     for name in (name for name in (*RATES, *PERIODS) if name in table.about):
-        check_number(f"{table.origin}: {name}", value := table.about[name], above=True)
+        value = table.about[name]
+        check_number(f"{table.origin}: {name}", value, above=True)
         return round(value if name in RATES else 1 / value, 3)
     return None
 
@@ -134,7 +139,8 @@ def _pairs(frames: Tensor, labels: Tensor, gap: float, origin: str) -> Tensor:
     before = math.floor(gap)
     after = math.ceil(gap)
     _, clip, lengths = labels.unique_consecutive(return_inverse=True, return_counts=True)
-    if (is_short := lengths[clip] <= after).all():
+    is_short = lengths[clip] <= after
+    if is_short.all():
         raise UsageError(f"{origin} has no clip of more than {after} frames. Give longer ones.")
     if is_short.any():
         warnings.warn(
@@ -168,7 +174,8 @@ def _as_observations(table: Table, terms: Mapping[Key, Field]) -> Tensor:
     widths = {key: torch.Size(field.shape).numel() for key, field in terms.items()}
     if len(terms) == 1:
         ((term, width),) = widths.items()
-        if (total := sum(x.shape[1] for x in columns.values())) != width:
+        total = sum(x.shape[1] for x in columns.values())
+        if total != width:
             listing = ", ".join(f"{dotted(key)} ({x.shape[1]})" for key, x in columns.items())
             raise UsageError(
                 f"{table.origin}: the fields {listing} are {total} wide, and the observation {dotted(term)!r} is "

@@ -82,7 +82,8 @@ class ComputedInputs(ResetInputs):
         self._function = function
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
-        inputs, n = self._function(ended.tensordict()), len(ended.done)
+        inputs = self._function(ended.tensordict())
+        n = len(ended.done)
         if not isinstance(inputs, Mapping | TensorDictBase):
             raise UsageError(
                 f"The reset_inputs callable returned a {type(inputs).__name__}. Return a TensorDict [{n}]."
@@ -124,7 +125,8 @@ class Sampler(ResetInputs):
 
     def __init__(self, dataset: ResetDataset, env: Env, num_steps: int) -> None:
         self._rank, self._world_size = dataset.shard
-        self._device, self._failed = env.device, dataset.failed
+        self._device = env.device
+        self._failed = dataset.failed
         self._table = for_env(dataset, env).map(lambda column: column[self._rank :: self._world_size])
         self._digest = dataset.table.digest()
         self._on_device = dataset.fits_on(env.device)
@@ -138,7 +140,8 @@ class Sampler(ResetInputs):
             return torch.zeros(shape, dtype=torch.int64, device=env.device)
 
         length = env.num_envs * num_steps
-        self._queue, self.cursor = indices(length), indices()
+        self._queue = indices(length)
+        self.cursor = indices()
         self.row = indices(env.num_envs)  # of each running episode, in the whole dataset
         self._outcomes = indices(length if self._learns else 0)  # 2 * row + failed
         if self._on_device:

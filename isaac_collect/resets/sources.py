@@ -21,7 +21,8 @@ from isaac_collect.resets.csv_file import read_csv
 from isaac_collect.resets.table import Names, Table, as_key, used_columns
 from isaac_collect.tensors import Key, dotted, flatten
 
-_TEXT, _HDF5 = (".csv", ".tsv", ".txt", ".json"), (".hdf5", ".h5")
+_TEXT = (".csv", ".tsv", ".txt", ".json")
+_HDF5 = (".hdf5", ".h5")
 SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
 _NEWEST_FORMAT = 1
 
@@ -77,7 +78,8 @@ def _read_binary(path: Path, suffix: str, names: Names) -> Table:
 
 
 def _read_hdf5(path: Path, states: str, names: Names) -> tuple[Table, str | None]:
-    h5py, columns = require("h5py", "data"), {}
+    h5py = require("h5py", "data")
+    columns = {}
 
     def note(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
@@ -116,11 +118,14 @@ def _read_memmap(folder: Path) -> Any:
 def _plain_objects(meta: dict[str, Any]) -> list:
     if not isinstance(meta.get("data"), list) and not (isinstance(meta.get("data"), str) and "batch_size" in meta):
         raise pickle.UnpicklingError
-    return meta["data"] if isinstance(meta["data"], list) else [meta["data"]] * meta["batch_size"][0]
+    if isinstance(meta["data"], list):
+        return meta["data"]
+    return [meta["data"]] * meta["batch_size"][0]
 
 
 def _mapped(path: Path, entry: dict[str, Any]) -> torch.Tensor:
-    dtype, shape = getattr(torch, entry["dtype"].removeprefix("torch.")), torch.Size(entry["shape"])
+    dtype = getattr(torch, entry["dtype"].removeprefix("torch."))
+    shape = torch.Size(entry["shape"])
     return torch.from_file(str(path), shared=False, size=shape.numel(), dtype=dtype).view(shape)
 
 
@@ -142,17 +147,19 @@ def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Ta
     version = int(file.attrs.get("format_version", 0))
     if version > _NEWEST_FORMAT:
         raise UsageError(f"{path} has recorder format {version}, newer than {_NEWEST_FORMAT}. Upgrade isaac_collect.")
-    table, columns = Table(str(path), {}, {}), defaultdict[Key, list[np.ndarray]](list)
+    table = Table(str(path), {}, {})
+    columns = defaultdict[Key, list[np.ndarray]](list)
     for demo in _demos(file):
         for part in ("initial_state", "states") if states == "all" else ("initial_state",):
             if part not in file["data"][demo]:
                 raise UsageError(f"{path}: {demo} has no {part!r}. Record with ActionStateRecorderManagerCfg.")
             arrays: dict[Key, Any] = flatten(file["data"][demo][part])
             used = used_columns(table, list(arrays), names)
-            for key in columns.keys() ^ used if columns else ():
-                raise UsageError(
-                    f"{path}: {demo} and earlier ones differ in {dotted(key)!r}. Record one scene per file."
-                )
+            if columns:
+                for key in columns.keys() ^ used:
+                    raise UsageError(
+                        f"{path}: {demo} and earlier ones differ in {dotted(key)!r}. Record one scene per file."
+                    )
             for key in used:
                 if columns[key] and arrays[key].shape[1:] != columns[key][0].shape[1:]:
                     raise UsageError(f"{path}: {dotted(key)!r} changes width in {demo}. Record one scene per file.")

@@ -106,7 +106,9 @@ class Table:
             if array.shape != usual:
                 raise self.error(key, row, f"has shape {list(array.shape)}, and others {list(usual)}. Make them equal")
         is_huge = any(a.dtype.kind in "uO" and max(map(abs, a.flat)) >= 2**63 for a in arrays if a.size)
-        return np.array([a.tolist() for a in arrays], object) if is_huge else np.array(arrays)
+        if is_huge:
+            return np.array([a.tolist() for a in arrays], object)
+        return np.array(arrays)
 
     def error(self, key: Key, row: int, problem: str) -> UsageError:
         line = "" if self.lines is None else f" (line {self.lines[row]})"
@@ -121,9 +123,11 @@ class Table:
             if not all(bound.isfinite() for bound in column.aminmax()):  # no temporary as large as the data
                 bad = ~column.reshape(len(column), -1).isfinite().all(1)
                 raise self.error(key, int(bad.nonzero()[0]), "is NaN, infinite or empty. Mend the row, or remove it")
-            if (quaternion := quaternion_of(key, column)) is not None:
+            quaternion = quaternion_of(key, column)
+            if quaternion is not None:
                 length = quaternion.float().norm(dim=-1).reshape(len(column), -1)
-                if (bad := ((length - 1).abs() > _QUATERNION_TOLERANCE).nonzero()).numel():
+                bad = ((length - 1).abs() > _QUATERNION_TOLERANCE).nonzero()
+                if bad.numel():
                     problem = f"has a quaternion of length {float(length[tuple(bad[0])]):.3g}. Normalise it to 1"
                     raise self.error(key, int(bad[0, 0]), problem)
 
@@ -166,10 +170,13 @@ def unnested(key: Key, values: Any) -> dict[Key, Any]:
 
 def quaternion_of(key: Key, column: Tensor) -> Tensor | None:
     """A view of the field's quaternions, if its name and width say that it has some."""
-    name, width = key[-1].lower(), column.shape[-1] if column.dim() > 1 else 0
+    name = key[-1].lower()
+    width = column.shape[-1] if column.dim() > 1 else 0
     if name == "root_pose" and width == 7:
         return column[..., 3:]
-    return column if width == 4 and {"quat", "quaternion"} & set(name.split("_")) else None
+    if width == 4 and {"quat", "quaternion"} & set(name.split("_")):
+        return column
+    return None
 
 
 def _is_numeric(value: Any) -> bool:
@@ -197,7 +204,9 @@ def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
     narrow = tensor.float()  # `check` reports what overflows, with its row.
     # pandas and spreadsheets store ids as floats.
     if tensor.dtype == torch.float64 and tensor.numel() and 2**24 < max(map(abs, tensor.aminmax())) <= 2**53:
-        return tensor.long() if not tensor.frac().any() and (narrow != tensor).any() else narrow
+        if not tensor.frac().any() and (narrow != tensor).any():
+            return tensor.long()
+        return narrow
     return narrow
 
 
@@ -239,17 +248,19 @@ def used_columns(table: Table, keys: Sequence[Key], names: Names) -> list[Key]:
     """Which of a source's `keys` to read into `table`, in the source's order."""
     used = set(keys) if names is None else {key for name in names for key in find_columns(table, name, keys)}
     found = [key for key in keys if key in used]
-    for key in found if len(found) > len(used) else ():
-        if found.count(key) > 1:
-            raise UsageError(
-                f"{table.origin}: two columns are named {dotted(key)!r}, letter case and spaces aside. Rename one."
-            )
+    if len(found) > len(used):
+        for key in found:
+            if found.count(key) > 1:
+                raise UsageError(
+                    f"{table.origin}: two columns are named {dotted(key)!r}, letter case and spaces aside. Rename one."
+                )
     return found
 
 
 def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> list[Key]:
     """The column of that name, or else all below it. An exact match wins over one in another spelling."""
-    keys, wanted = list(table.columns) if keys is None else keys, as_key(name)
+    keys = list(table.columns) if keys is None else keys
+    wanted = as_key(name)
     for spelling in (str, tidy):
         target = tuple(map(spelling, wanted))
         below = [key for key in keys if tuple(map(spelling, as_key(key)[: len(wanted)])) == target]
@@ -265,7 +276,8 @@ def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> 
 
 
 def _at(table: Table, position: Any) -> list[Key]:
-    count, span = len(table.positions), _SPAN.fullmatch(str(position))
+    count = len(table.positions)
+    span = _SPAN.fullmatch(str(position))
     start, stop = (int(span[1]), int(span[2] or count)) if span else (position, position + 1)
     if not 0 <= start < stop <= count:
         raise UsageError(f"{table.origin} has no column {position}. Its {count} columns are numbered from 0.")
@@ -311,8 +323,9 @@ def _join(table: Table, field: Key, keys: list[Key]) -> torch.Tensor:
         if key in table.objects:
             raise table.error(key, 0, f"is {table.objects[key][0]!r:.60}, but {dotted(field)!r} joins numbers only")
     parts = [table.numbers[key].reshape(len(table), -1) for key in keys]
-    for key, part in zip(keys, parts) if any(part.is_floating_point() for part in parts) else ():
-        if not part.is_floating_point() and (rounded := (part.float().long() != part).nonzero()).numel():
-            problem = f"is {int(part[tuple(rounded[0])])}, which float32 would round. Make it a field of its own"
-            raise table.error(key, int(rounded[0, 0]), problem)
+    if any(part.is_floating_point() for part in parts):
+        for key, part in zip(keys, parts):
+            if not part.is_floating_point() and (rounded := (part.float().long() != part).nonzero()).numel():
+                problem = f"is {int(part[tuple(rounded[0])])}, which float32 would round. Make it a field of its own"
+                raise table.error(key, int(rounded[0, 0]), problem)
     return torch.cat(parts, 1)

@@ -29,7 +29,8 @@ def _command(words: list[str]) -> list[str]:
         return [sys.executable, *words]
     # Beside this interpreter first, since its venv need not be active.
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if (program := shutil.which(first, path=folders)) is None:
+    program = shutil.which(first, path=folders)
+    if program is None:
         raise UsageError(f"{first} is neither a Python file nor a command. Name your training script, or its command.")
     return [program, *rest]
 
@@ -44,7 +45,8 @@ def main(words: list[str]) -> int:
     try:
         if not words:
             raise UsageError("Name your training script, or its command, after the settings.")
-        command, settings = _command(words), _settings().read_settings(own) if own else {}
+        command = _command(words)
+        settings = _settings().read_settings(own) if own else {}
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

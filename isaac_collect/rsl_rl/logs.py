@@ -51,8 +51,9 @@ class Logs:
         self._log(report, report.losses, report.learning_rate, torch.tensor(report.action_std), report.rnd_weight)
 
     def _log(self, report: Report, *rest: Any) -> None:
-        logger, span = self._runner.logger, report.iterations
-        logger.ep_extras[:] = [report.terms] * bool(report.terms)
+        logger = self._runner.logger
+        span = report.iterations
+        logger.ep_extras[:] = [report.terms] if report.terms else []
         logger.log(report.iteration, span.start, span.stop, report.collect_time, report.learn_time, *rest)
 
     def close(self, has_failed: bool) -> None:
@@ -73,7 +74,8 @@ class Version6Logs(Logs):
         return 0 if last is None else last + 1
 
     def write(self, report: Report) -> None:
-        runner, logger = self._runner, self._runner.logger
+        runner = self._runner
+        logger = self._runner.logger
         logger.length_buffer.extend(report.episodes["lenbuffer"])
         logger.images.update(report.images)
         for old, name in self._BUFFERS.items():
@@ -103,8 +105,9 @@ class Version3Logs(Logs):
         runner._prepare_logging_writer()
         if self.folder is not None:
             paths = importlib.import_module("rsl_rl.utils").store_code_state(self.folder, runner.git_status_repos)
-            for path in paths if runner.logger_type in ("wandb", "neptune") else ():
-                runner.writer.save_file(path)
+            if runner.logger_type in ("wandb", "neptune"):
+                for path in paths:
+                    runner.writer.save_file(path)
 
     def write(self, report: Report) -> None:
         for name, values in report.episodes.items():
@@ -117,7 +120,7 @@ class Version3Logs(Logs):
             "collection_time": report.collect_time,
             "learn_time": report.learn_time,
             "loss_dict": {"value_function" if name == "value" else name: x for name, x in report.losses.items()},
-            "ep_infos": [report.terms] * bool(report.terms),
+            "ep_infos": [report.terms] if report.terms else [],
         }
         if report.rnd_weight is not None:
             self._runner.alg.rnd.weight = report.rnd_weight
@@ -133,4 +136,6 @@ class Version3Logs(Logs):
 def logs_of(runner: Any) -> Logs:
     if not hasattr(runner, "logger"):
         return Version3Logs(runner)
-    return Version6Logs(runner) if hasattr(runner.logger, "step_buffers") else Logs(runner)
+    if hasattr(runner.logger, "step_buffers"):
+        return Version6Logs(runner)
+    return Logs(runner)

@@ -55,7 +55,8 @@ def runner_class(name: str) -> type:
 
 
 def _check_version() -> None:
-    if (version := installed_version()) and version[0] not in _MAJOR_VERSIONS:
+    version = installed_version()
+    if version and version[0] not in _MAJOR_VERSIONS:
         raise UsageError(
             f"isaac_collect runs inside rsl_rl 3, 5 and 6, and this is {'.'.join(map(str, version))}. "
             "Install one of those, or use `isaac-collect train`."
@@ -122,7 +123,8 @@ def read_settings(words: Sequence[str]) -> dict[str, Any]:
     """Plain values, in which paths hold from any folder."""
     if isinstance(words, str) or not all(isinstance(word, str) for word in words):
         raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
-    given, defaults = Overrides.read(list(words)), TrainConfig().to_dict()
+    given = Overrides.read(list(words))
+    defaults = TrainConfig().to_dict()
     with hydra_state():
         check_keys(given, defaults)
         settings = resolved(given.merged())

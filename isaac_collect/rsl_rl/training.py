@@ -46,9 +46,12 @@ class Training(Callback):
     reads_metrics = False
 
     def __init__(self, runner: Any, settings: dict[str, Any]) -> None:
-        self._runner, self._logs, algorithm = runner, logs_of(runner), runner.alg
+        self._runner = runner
+        self._logs = logs_of(runner)
+        algorithm = runner.alg
         self._stock = rsl_rl_algorithm.check_class(type(algorithm), is_ported=":" in settings.get("algorithm", ""))
-        self._settings, family = rsl_rl_algorithm.settings_of(algorithm, self._stock), self._stock.lower()
+        self._settings = rsl_rl_algorithm.settings_of(algorithm, self._stock)
+        family = self._stock.lower()
         of_the_runner = {
             "num_envs": runner.env.num_envs,
             "num_steps_per_env": runner.cfg["num_steps_per_env"],
@@ -64,7 +67,8 @@ class Training(Callback):
             raise UsageError(f"rsl_rl's checkpoints cannot hold {config.algorithm}. Derive it from ic.{self._stock}.")
         plain = VecEnvAdapter(runner.env, runner.device)
         ranks = Ranks(runner.gpu_global_rank, runner.gpu_world_size, plain.device)
-        dataset, env = open_dataset(config, ranks), _adapter(plain, config)
+        dataset = open_dataset(config, ranks)
+        env = _adapter(plain, config)
         set_up(env, dataset, config)
         teacher = None if family == "ppo" else self._policy(env, plain, actor="teacher")
         models = {"actor": "actor", "critic": "critic"} if family == "ppo" else {"actor": "student"}
@@ -84,7 +88,9 @@ class Training(Callback):
 
     def _policy(self, env: Env, plain: Env, **models: str) -> ActorCritic:
         """`models` has, for each of our roles, rsl_rl's name for its model."""
-        algorithm, sets, example = self._runner.alg, self._runner.cfg["obs_groups"], plain.reset()
+        algorithm = self._runner.alg
+        sets = self._runner.cfg["obs_groups"]
+        example = plain.reset()
         groups = {role: sets.get(name) or sets["policy"] for role, name in models.items()}
         networks: Any = {
             role: network_for(algorithm, name, groups[role], env.spec, example) for role, name in models.items()
@@ -95,7 +101,8 @@ class Training(Callback):
         )
 
     def _describe(self) -> str:
-        trainer, collector = self._trainer, self._trainer.collector
+        trainer = self._trainer
+        collector = self._trainer.collector
         networks = (
             f"{role} {'mapped to our network' if isinstance(network, StockNetwork) else 'as it is'}"
             for role, network in networks_of(trainer.policy).items()
@@ -108,7 +115,8 @@ class Training(Callback):
         )
 
     def learn(self, count: int, stagger: bool) -> None:
-        runner, logs = self._runner, self._logs
+        runner = self._runner
+        logs = self._logs
         loaded = getattr(getattr(runner.alg, "policy", None), "loaded_teacher", True)  # in rsl_rl 3
         if not getattr(runner.alg, "teacher_loaded", loaded):
             raise UsageError("The runner has no teacher yet. Call its load() on the teacher's checkpoint first.")
@@ -177,19 +185,24 @@ class Training(Callback):
     def _episodes(self, steps: TensorDict) -> dict[str, list[float]]:
         ended = self._trainer.collector.episodes()
         columns = {"rewbuffer": ended["episode_return"], "lenbuffer": ended["episode_length"]}
-        if rnd := self._trainer.learners.get("rnd"):
-            done, totals = (steps["terminated"] | steps["truncated"]).T, []
+        rnd = self._trainer.learners.get("rnd")
+        if rnd:
+            done = (steps["terminated"] | steps["truncated"]).T
+            totals = []
             for reward, is_last in zip(rnd.last_reward.T, done):
                 totals.append(self._intrinsic_return + reward)
                 self._intrinsic_return = totals[-1].masked_fill(is_last, 0.0)
-            extrinsic, intrinsic = ended["episode_return"], torch.stack(totals)[done]
+            extrinsic = ended["episode_return"]
+            intrinsic = torch.stack(totals)[done]
             columns |= {"rewbuffer": extrinsic + intrinsic, "erewbuffer": extrinsic, "irewbuffer": intrinsic}
         return dict(zip(columns, torch.stack(list(columns.values()))[:, -RECENT_EPISODES:].tolist()))
 
     def _follow_the_script(self) -> None:
         """It may change a setting of rsl_rl's algorithm at any time, such as in `save` or in a callback."""
-        algorithm, trainer = self._runner.alg, self._trainer
-        settings, family = rsl_rl_algorithm.settings_of(algorithm, self._stock), self._stock.lower()
+        algorithm = self._runner.alg
+        trainer = self._trainer
+        settings = rsl_rl_algorithm.settings_of(algorithm, self._stock)
+        family = self._stock.lower()
         changed = {name for name, value in settings.items() if value != self._settings[name]}
         if changed == {"entropy_coef"}:
             trainer.algorithm.entropy_coef = settings["entropy_coef"]
@@ -211,7 +224,8 @@ def _adapter(plain: VecEnvAdapter, config: TrainConfig) -> Env:
 
 def _release_storage(algorithm: Any) -> None:
     """rsl_rl has made room for a rollout's observations, which nothing will fill."""
-    if (stored := getattr(getattr(algorithm, "storage", None), "observations", None)) is not None:
+    stored = getattr(getattr(algorithm, "storage", None), "observations", None)
+    if stored is not None:
         algorithm.storage.observations = stored.apply(lambda x: x.new_zeros(()).expand(x.shape))
 
 
@@ -219,7 +233,9 @@ class SharedState:
     """Keeps rsl_rl's objects and our learners in step. Parameters are shared, and the rest is copied either way."""
 
     def __init__(self, algorithm: Any, trainer: Trainer, teacher: Any) -> None:
-        self._theirs, self._trainer, self._teachers = algorithm, trainer, [] if teacher is None else [teacher.actor]
+        self._theirs = algorithm
+        self._trainer = trainer
+        self._teachers = [] if teacher is None else [teacher.actor]
         networks = networks_of(trainer.policy)
         if teacher is not None:
             networks = {"student": trainer.policy.actor, "teacher": teacher.actor}
@@ -228,33 +244,38 @@ class SharedState:
 
     def read(self) -> None:
         """What `load` may have changed."""
-        theirs, trainer = self._theirs, self._trainer
+        theirs = self._theirs
+        trainer = self._trainer
         check_parameters(theirs.optimizer, trainer.policy, *self._teachers)
         trainer.algorithm.load_moments(read_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters())))
         trainer.algorithm.learning_rate = rate = self._their_rate()
         self.write_rate(rate)
         for name, ours in self._normalizers.items():
             read_normalizer(ours, their_normalizer(theirs, name))
-        if rnd := trainer.learners.get("rnd"):
+        rnd = trainer.learners.get("rnd")
+        if rnd:
             optimizer = optimizer_of_rnd(theirs)
             read_rnd(rnd.model, theirs.rnd)
             rnd.load_moments(read_optimizer(optimizer, dict(theirs.rnd.named_parameters())))
             rnd.learning_rate = optimizer.param_groups[0]["lr"]
 
     def write(self) -> None:
-        theirs, trainer = self._theirs, self._trainer
+        theirs = self._theirs
+        trainer = self._trainer
         moments = trainer.algorithm.state_dict()["optimizer"]
         write_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters()), moments)
         for name, ours in self._normalizers.items():
             if name != "teacher":
                 write_normalizer(ours, their_normalizer(theirs, name))
-        if rnd := trainer.learners.get("rnd"):
+        rnd = trainer.learners.get("rnd")
+        if rnd:
             optimizer = optimizer_of_rnd(theirs)
             write_rnd(rnd.model, theirs.rnd)
             write_optimizer(optimizer, dict(theirs.rnd.named_parameters()), rnd.state_dict()["optimizer"])
 
     def read_rate(self) -> None:
-        if (rate := self._their_rate()) != self._rate:
+        rate = self._their_rate()
+        if rate != self._rate:
             self._trainer.algorithm.learning_rate = rate
 
     def write_rate(self, rate: float) -> None:

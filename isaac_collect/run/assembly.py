@@ -38,7 +38,9 @@ log = logging.getLogger("isaac_collect")
 
 def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
     """Not seed + rank, which would repeat the next seed's run."""
-    return config.seed if ranks.is_main else mix_seed(f"rank {ranks.rank}", config.seed) % 2**31
+    if ranks.is_main:
+        return config.seed
+    return mix_seed(f"rank {ranks.rank}", config.seed) % 2**31
 
 
 @contextmanager
@@ -155,7 +157,9 @@ def _stretched_to_the_space(config: TrainConfig, env: Env) -> TrainConfig:
 
 def build_policy(config: TrainConfig, env: Env, is_new: bool = True) -> ActorCritic:
     torch.manual_seed(config.seed)
-    return ActorCritic(env.spec, **complete_settings(config.policy)) if is_new else from_stored(env.spec, config.policy)
+    if is_new:
+        return ActorCritic(env.spec, **complete_settings(config.policy))
+    return from_stored(env.spec, config.policy)
 
 
 def build_collector(
@@ -236,7 +240,9 @@ def _with_code_imported(section: str, planned: PlannedLearner) -> Settings:
     return settings
 
 
-def build_learners(config: TrainConfig, policy: Any, fake_batch: TensorDict, seed: int, teacher: Any) -> dict[str, Any]:
+def build_learners(
+    config: TrainConfig, policy: ActorCritic, fake_batch: TensorDict, seed: int, teacher: Any
+) -> dict[str, Any]:
     learners = {}
     for section, planned in plan_learners(config).items():
         needs = needs_of(planned.kind)
@@ -275,7 +281,7 @@ def _guard_groups(section: str, groups: Sequence[str], spec: EnvSpec, fake_batch
     source_of(fake_batch).guard(key for key in spec.obs if key[0] in groups)
 
 
-def _build_learner(section: str, kind: Any, policy: Any, fake_batch: TensorDict, settings: Settings) -> Any:
+def _build_learner(section: str, kind: Any, policy: ActorCritic, fake_batch: TensorDict, settings: Settings) -> Any:
     try:
         inspect.signature(kind).bind(policy, fake_batch, **settings)
     except TypeError as error:

@@ -58,7 +58,8 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
 def _from_format_1(old: Checkpoint) -> Checkpoint:
     """It had only PPO. Its optimizer's moments get their names when they are loaded, from the policy's order."""
     checkpoint = dict(old)
-    ppo, settings = checkpoint.pop("ppo"), checkpoint.pop("ppo_settings")
+    ppo = checkpoint.pop("ppo")
+    settings = checkpoint.pop("ppo_settings")
     ranks = [
         {"collector": own["collector"], "rng": own["rng"], "learners": {"ppo": {"generator": own["shuffle"]}}}
         for own in old["ranks"]
@@ -134,7 +135,8 @@ def policy_from(checkpoint: Checkpoint, device: torch.device) -> ActorCritic:
 
 
 def load_weights(policy: ActorCritic, checkpoint: Checkpoint, fix: str = "Drop the env.* change") -> None:
-    before, now = checkpoint["spec"], policy.spec.to_plain()
+    before = checkpoint["spec"]
+    now = policy.spec.to_plain()
     try:
         policy.load_state_dict(checkpoint["policy"])
     except RuntimeError as error:

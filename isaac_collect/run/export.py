@@ -22,7 +22,8 @@ from isaac_collect.policy.network import Network, StockNetwork
 from isaac_collect.tensors import Leaves, dotted, flatten, nest
 
 _TOLERANCE = 1e-4
-_OPSET, _IR_VERSION = 18, 8  # The lowest IR version for this opset. onnxruntime reads both from 1.14 on.
+_OPSET = 18
+_IR_VERSION = 8  # The lowest IR version for this opset. onnxruntime reads both from 1.14 on.
 CHECKED_STEPS = 100
 
 
@@ -31,10 +32,12 @@ class Deployed(nn.Module):
 
     def __init__(self, actor: Network, motion: dict[str, Tensor]) -> None:
         super().__init__()
-        self.actor, self.motion_names = actor, list(motion)
+        self.actor = actor
+        self.motion_names = list(motion)
         self.fresh = {key: x.detach() for key, x in actor.fresh_memory(1).items()}
         self.layers_first = isinstance(actor, StockNetwork)  # [layers, 1, hidden], as torch's RNNs have it
-        self.obs_names = ["obs"] * bool(actor.vector_keys) + ["_".join(key) for key in actor.image_keys]
+        self.obs_names = ["obs"] if actor.vector_keys else []
+        self.obs_names += ["_".join(key) for key in actor.image_keys]
         self.memory_names = ["_".join(key) for key in self.fresh]
         for name, frames in motion.items():
             self.register_buffer(name, frames)
@@ -47,7 +50,9 @@ class Deployed(nn.Module):
         return [memory[key].transpose(0, 1) if self.layers_first else memory[key] for key in self.fresh]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        actor, rest, obs = self.actor, list(inputs), {}
+        actor = self.actor
+        rest = list(inputs)
+        obs = {}
         if actor.vector_keys:
             shapes = [torch.Size(actor.inputs[key].shape) for key in actor.vector_keys]
             parts = rest.pop(0).split([shape.numel() for shape in shapes], 1)
@@ -61,15 +66,19 @@ class Deployed(nn.Module):
 
     def example(self) -> list[Tensor]:
         inputs = self.pack_obs(self._plausible_obs(torch.Generator())) + self.pack_memory(self.fresh)
-        return [x.contiguous().clone() for x in inputs] + [torch.zeros(1, 1)] * bool(self.motion_names)
+        if self.motion_names:
+            inputs.append(torch.zeros(1, 1))  # the time step
+        return [x.contiguous().clone() for x in inputs]
 
     def largest_error(self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]]) -> float:
         """`step(obs, memory)` returns the export's action and new memory.
 
         Each step starts from the policy's memory, since a sound recurrent policy can magnify rounding without bound.
         """
-        actor, generator = self.actor, torch.Generator().manual_seed(0)
-        memory, errors = actor.initial_memory(1), []
+        actor = self.actor
+        generator = torch.Generator().manual_seed(0)
+        memory = actor.initial_memory(1)
+        errors = []
         for _ in range(CHECKED_STEPS):
             obs = self._plausible_obs(generator)
             found = step(self.pack_obs(obs), [x.contiguous() for x in self.pack_memory(flatten(memory))])
@@ -80,7 +89,8 @@ class Deployed(nn.Module):
 
     def _plausible_obs(self, generator: torch.Generator) -> Leaves:
         """Like those of training. The normaliser would magnify any others, and their rounding."""
-        actor, obs = self.actor, {}
+        actor = self.actor
+        obs = {}
         vector = torch.randn(1, actor.vector_dim, generator=generator)
         if actor.normalizer is not None:
             vector = actor.normalizer.mean + vector * actor.normalizer.var.sqrt()
@@ -150,7 +160,7 @@ def _export_onnx(actor: Network, path: Path, deployment: dict[str, Any]) -> floa
     inputs = [
         *model.obs_names,
         *(f"{name}_in" for name in model.memory_names),
-        *["time_step"] * bool(model.motion_names),
+        *(["time_step"] if model.motion_names else []),
     ]
     outputs = ["actions", *(f"{name}_out" for name in model.memory_names), *model.motion_names]
     example = model.example()
@@ -198,7 +208,8 @@ def _metadata(actor: Network, deployment: dict[str, Any]) -> dict[str, str]:
 def _export_torchscript(actor: Network, path: Path) -> float:
     """Like rsl_rl's: `module(obs)` keeps its memory inside, and `module.reset()` clears it."""
     model = Deployed(actor, {})
-    example, names = model.example(), ("hidden_state", "cell_state")[: len(model.memory_names)]
+    example = model.example()
+    names = ("hidden_state", "cell_state")[: len(model.memory_names)]
     kind = WithImages if actor.image_keys else (Stateless, WithHidden, WithHiddenAndCell)[len(names)]
     torch.jit.export(kind.reset)
     if actor.image_keys:
@@ -225,7 +236,7 @@ class _ImagesAsList(torch.nn.Module):
         self.model = model
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> tuple[Tensor, ...]:
-        return self.model(*[vector] * bool(self.model.actor.vector_keys), *images)
+        return self.model(vector, *images) if self.model.actor.vector_keys else self.model(*images)
 
 
 def _vector_and_images(actor: Network, obs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:

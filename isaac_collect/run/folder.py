@@ -47,7 +47,8 @@ def _naming(path: Path) -> Iterator[None]:
         error.filename = str(path)
         raise
     except RuntimeError as error:  # torch.save hides the cause behind its failure to close the file.
-        if not isinstance(cause := error.__context__, OSError):
+        cause = error.__context__
+        if not isinstance(cause, OSError):
             raise
         raise OSError(cause.errno, cause.strerror, str(path)) from None
 
@@ -70,7 +71,9 @@ def _unused(folder: Path, stem: str, suffix: str) -> Path:
 
 
 def _lines(path: Path) -> list[bytes]:
-    return [line for line in path.read_bytes().splitlines() if line] if path.exists() else []
+    if path.exists():
+        return [line for line in path.read_bytes().splitlines() if line]
+    return []
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:
@@ -78,13 +81,16 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
         metrics = json.loads(line)
     except ValueError:
         return None
-    return metrics if isinstance(metrics, dict) and isinstance(metrics.get("iteration"), int) else None
+    if isinstance(metrics, dict) and isinstance(metrics.get("iteration"), int):
+        return metrics
+    return None
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
-        self.config_path, self.metrics_path = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.config_path = self.path / "config.yaml"
+        self.metrics_path = self.path / "metrics.jsonl"
         self.dropped_path = self.path / "metrics_dropped.jsonl"
         self.checkpoint_dir = self.path / "checkpoints"
         self.best_path = self.checkpoint_dir / "best.pt"
@@ -111,7 +117,8 @@ class RunFolder:
 
     def write_text(self, name: str, text: str, resumed_at: int | None) -> None:
         """On a resume, an earlier text that differs is kept in history/."""
-        path, history = self.path / name, self.path / "history"
+        path = self.path / name
+        history = self.path / "history"
         if resumed_at is not None and path.exists() and (old := path.read_bytes()) != text.encode():
             history.mkdir(exist_ok=True)
             kept = _unused(history, f"{path.stem}_until_{resumed_at}", path.suffix)
@@ -126,9 +133,12 @@ class RunFolder:
         """Set aside what came after the checkpoint that a run resumes from, since those iterations run again."""
         if not self.metrics_path.exists() and not self.has_checkpoint():
             return
-        if again := max([iteration, *(line["iteration"] for line in self.metrics())]) - iteration:
+        again = max([iteration, *(line["iteration"] for line in self.metrics())]) - iteration
+        if again:
             write_atomically(self._redone_path, lambda file: file.write(b"%d" % (self.redone_iterations() + again)))
-        kept, dropped, garbled = list[bytes](), _lines(self.dropped_path), 0
+        kept = list[bytes]()
+        dropped = _lines(self.dropped_path)
+        garbled = 0
         for line in _lines(self.metrics_path):
             metrics = _parsed(line)
             garbled += metrics is None
@@ -144,7 +154,9 @@ class RunFolder:
 
     def redone_iterations(self) -> int:
         """How many iterations have run more than once. Older runs have only the lines that were set aside."""
-        return int(self._redone_path.read_bytes()) if self._redone_path.exists() else len(_lines(self.dropped_path))
+        if self._redone_path.exists():
+            return int(self._redone_path.read_bytes())
+        return len(_lines(self.dropped_path))
 
     def best_return(self) -> float | None:
         """That of best.pt, which may be from later than the checkpoint that a run goes back to."""
@@ -167,9 +179,10 @@ class RunFolder:
         if is_best:
             self._write_checkpoint(checkpoint, self.best_path)
         self._write_checkpoint(checkpoint, path)
-        for _, old in self._numbered()[:-keep] if isinstance(keep, int) else ():
-            if not old.with_suffix(".keep").exists():
-                old.unlink()
+        if isinstance(keep, int):
+            for _, old in self._numbered()[:-keep]:
+                if not old.with_suffix(".keep").exists():
+                    old.unlink()
         return path
 
     def _write_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
@@ -183,7 +196,8 @@ class RunFolder:
         """None for a run that ended before its first checkpoint."""
         if self.has_checkpoint() or which != "latest":
             return with_learners_renamed(self.load(which, imports), self.read_config())
-        config, done = self.read_config(), max((line["iteration"] for line in self.metrics()), default=0)
+        config = self.read_config()
+        done = max((line["iteration"] for line in self.metrics()), default=0)
         should_have_saved = done > config["save_interval"] or done >= config["iterations"]
         if done and should_have_saved and not self.unsaved_path.exists():
             raise UsageError(
@@ -213,7 +227,8 @@ class RunFolder:
             has = f"Choose from latest, {'best, ' * len(best)}{list(numbered)}." if numbered else "Train it first."
             raise UsageError(f"{self.path} has no checkpoint {which!r}. {has}")
         for path in candidates:
-            if (checkpoint := read_checkpoint(path)) is None:
+            checkpoint = read_checkpoint(path)
+            if checkpoint is None:
                 log.warning("The checkpoint %s is damaged, and is skipped.", path)
                 continue
             return path, checkpoint
@@ -233,7 +248,8 @@ def load_policy(
 
 
 def new_folder(task: str) -> Path:
-    parent, stamp = Path("runs", re.sub(r"[^\w-]", "_", task)), datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    parent = Path("runs", re.sub(r"[^\w-]", "_", task))
+    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in count():
         path = parent / (f"{stamp}_{attempt}" if attempt else stamp)
         try:

@@ -52,7 +52,8 @@ class OurCheckpoint:
     """With the members of `RslRlCheckpoint`. A policy that had no critic gets a new one."""
 
     def __init__(self, path: str, checkpoint: Checkpoint) -> None:
-        self.path, self._checkpoint = path, checkpoint
+        self.path = path
+        self._checkpoint = checkpoint
         self.clip_actions = checkpoint["deployment"].get("clip_actions")
         self.has_critic = checkpoint["policy_settings"].get("critic") is not False
         self._optimizer = optimizer_state(checkpoint) if self.has_critic else {}
@@ -111,7 +112,9 @@ def run_of(path: str) -> RunFolder | None:
     """The run that `path` is, or is a checkpoint of."""
     given = Path(path)
     folder = RunFolder(given if given.is_dir() else given.parent.parent)
-    return folder if given.is_dir() or (given.parent == folder.checkpoint_dir and folder.config_path.exists()) else None
+    if given.is_dir() or (given.parent == folder.checkpoint_dir and folder.config_path.exists()):
+        return folder
+    return None
 
 
 def checkpoint_file(path: str, which: str | int | None) -> str:
@@ -128,7 +131,8 @@ def open_weights(
     """`trusted` are the modules that the user has named, and `chosen` the policy's settings so far."""
     if not Path(path).is_file():
         raise UsageError(f"{key}={path} does not exist. Name a run, its checkpoint, or rsl_rl's model_<n>.pt.")
-    if (checkpoint := read_checkpoint(Path(path))) is None:
+    checkpoint = read_checkpoint(Path(path))
+    if checkpoint is None:
         from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
 
         return RslRlCheckpoint(path, chosen, key)
@@ -157,14 +161,16 @@ def take_over(learners: dict[str, Any], config: TrainConfig, base: Any) -> None:
         if name in states:
             _load_the_users_part(name, learner, states[name])
     trained = ", ".join(name for name in learners if name in states)
-    log.info("The weights are from %s%s.", config.init_from, f", with the state of {trained}" * bool(trained))
-    if kept := _settings_in_common(config):
+    log.info("The weights are from %s%s.", config.init_from, f", with the state of {trained}" if trained else "")
+    kept = _settings_in_common(config)
+    if kept:
         log.info("As in that run: %s", " ".join(kept))
 
 
 def _load_the_users_part(name: str, learner: Any, saved: dict[str, Any]) -> None:
     ours = OWN_STATE if isinstance(learner, Algorithm) else ()
-    if theirs := {key: value for key, value in saved.items() if key not in ours}:
+    theirs = {key: value for key, value in saved.items() if key not in ours}
+    if theirs:
         try:
             learner.load_state_dict(dict(learner.state_dict()) | theirs)
         except (RuntimeError, KeyError) as error:
@@ -188,7 +194,9 @@ def build_teacher(config: TrainConfig, env: Env, student: ActorCritic, fresh: bo
     """Unless the run is `fresh`, its own checkpoint has the weights, and the teacher's file may be gone."""
     settings = config.teacher_policy
     trained_on = (settings.get("obs_groups") or {}).get("actor")
-    groups: Any = student.obs_groups.get("teacher") or ["teacher"] * ("teacher" in env.spec.groups)
+    groups: Any = student.obs_groups.get("teacher")
+    if not groups and "teacher" in env.spec.groups:
+        groups = ["teacher"]
     if not groups or _terms(env, groups) == _terms(env, trained_on or []):  # The teacher knows their order.
         groups = trained_on
     with seeded(0):

@@ -22,7 +22,9 @@ from isaac_collect.run import trust
 from isaac_collect.run.config import TrainConfig
 
 FILES = ("env.yaml", "versions.yaml", "git.diff")
-_LONGEST_ARRAY, _DEEPEST, _LONGEST_DIFF = 4096, 32, 2**23
+_LONGEST_ARRAY = 4096
+_DEEPEST = 32
+_LONGEST_DIFF = 2**23
 
 log = logging.getLogger("isaac_collect")
 
@@ -55,7 +57,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Enum | slice | range | Path | torch.device):
         return str(value)
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        return value.tolist() if np.prod(value.shape) <= _LONGEST_ARRAY else f"an array {list(value.shape)}"
+        if np.prod(value.shape) <= _LONGEST_ARRAY:
+            return value.tolist()
+        return f"an array {list(value.shape)}"
     for kind in (bool, int, float, str):
         if isinstance(value, kind):
             return kind(value)

@@ -55,7 +55,9 @@ class Reporter(Callback):
     reads_metrics = False
 
     def __init__(self, trainer: Trainer, folder: RunFolder, resuming: bool) -> None:
-        self._trainer, self._folder, config = trainer, folder, trainer.config
+        self._trainer = trainer
+        self._folder = folder
+        config = trainer.config
         resumed_at = trainer.iteration if resuming else None
         folder.rewind(trainer.iteration)
         if resuming:
@@ -80,7 +82,8 @@ class Reporter(Callback):
         self._bar = tqdm(
             total=config.iterations, initial=trainer.iteration, desc="starting", bar_format=layout, mininterval=interval
         )
-        self._reward, self._terms_shown_at = "(no episode yet)", time.monotonic()
+        self._reward = "(no episode yet)"
+        self._terms_shown_at = time.monotonic()
         self._terms: dict[str, float] = {}
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
@@ -115,7 +118,8 @@ class Reporter(Callback):
             width = max(map(len, self._terms))
             lines = [f"  {name:<{width}} {value:10.4g}" for name, value in self._terms.items()]
             tqdm.write("\n".join([f"Iteration {self._trainer.iteration}, reward {self._reward}", *lines]))
-        self._terms, self._terms_shown_at = {}, time.monotonic()
+        self._terms = {}
+        self._terms_shown_at = time.monotonic()
 
     def __enter__(self) -> "Reporter":
         return self
@@ -126,7 +130,9 @@ class Reporter(Callback):
             save_curves(self._folder)
         except Exception as error:
             log.warning("The learning curve could not be drawn (%s).", error)
-        done, wanted, path = self._trainer.iteration, self._trainer.config.iterations, self._folder.path
+        done = self._trainer.iteration
+        wanted = self._trainer.config.iterations
+        path = self._folder.path
         if done >= wanted and error_type is None:
             log.info("Finished %d iterations. The run is in %s", done, path)
         elif self._folder.has_checkpoint() and error_type is not DivergenceError:
@@ -135,9 +141,11 @@ class Reporter(Callback):
 
 def _log_changes(stored: dict[str, Any], now: dict[str, Any]) -> None:
     defaults = flatten(TrainConfig().to_dict() | {"policy": complete_settings(stored["policy"])})
-    before, after = flatten(stored), flatten(now)
+    before = flatten(stored)
+    after = flatten(now)
     for key in before | after:
-        old, new = before.get(key, defaults.get(key)), after.get(key)
+        old = before.get(key, defaults.get(key))
+        new = after.get(key)
         if old != new and key != ("run_dir",):
             log.info("This resume changes %s from %r to %r. The old config is kept in history/.", dotted(key), old, new)
 
@@ -191,7 +199,8 @@ class _Wandb:
             text = chosen if isinstance(chosen := getattr(self._run, name), str) else options[name]
             folder.write_text(f"wandb_{name}", text or "", resumed_at=None)
         # wandb drops a step that it has seen. So its step also counts the iterations that a resume does again.
-        self._folder, self._redone = folder, folder.redone_iterations()
+        self._folder = folder
+        self._redone = folder.redone_iterations()
         self._run.define_metric("*", step_metric="iteration")
         self.attach(folder.config_path)
 
@@ -268,7 +277,8 @@ def under_rsl_rls_names(metrics: Mapping[str, float]) -> dict[str, float]:
     """So that charts of both libraries overlay."""
     renamed = {theirs: metrics[ours] for ours, names in _RSL_RL_NAMES.items() if ours in metrics for theirs in names}
     for name, value in metrics.items():
-        if (term := name.removeprefix("env/")) != name:
+        term = name.removeprefix("env/")
+        if term != name:
             renamed[term if "/" in term else f"Episode/{term}"] = value
     collecting = [x for name, x in metrics.items() if name.startswith("seconds/") and name != "seconds/update"]
     return renamed | {"Perf/collection_time": sum(collecting)}

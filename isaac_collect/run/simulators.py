@@ -47,7 +47,8 @@ class MjlabLoader(TaskLoader):
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
         config = self._config(launch.play)
-        config.scene.num_envs, config.seed = launch.num_envs, launch.seed
+        config.scene.num_envs = launch.num_envs
+        config.seed = launch.seed
         if getattr(config.commands.get("motion"), "motion_file", True) == "":
             raise UsageError(f"{self.name} tracks a clip. Name it with env.commands.motion.motion_file=<file.npz>.")
         kind = importlib.import_module("mjlab.envs").ManagerBasedRlEnv
@@ -102,7 +103,9 @@ class IsaacLabLoader(TaskLoader):
     def open(self, launch: Launch) -> Iterator[Env]:
         isaac_versions.check_no_env_is_open()
         config, _ = self._configs(None, launch.play)
-        config.scene.num_envs, config.seed, config.sim.device = launch.num_envs, launch.seed, str(launch.device)
+        config.scene.num_envs = launch.num_envs
+        config.seed = launch.seed
+        config.sim.device = str(launch.device)
         options = isaac_versions.with_display(launcher_options(self.sim, launch.device), launch.viewer, launch.video)
         with isaac_versions.launched(config, options):
             try:

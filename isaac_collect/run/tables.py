@@ -26,7 +26,8 @@ log = logging.getLogger("isaac_collect")
 
 def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> dict[str, Any]:
     """What the file says about these rows beside their start states: text, and single numbers that `fields` omits."""
-    table, used = dataset.table, set(dataset.table.numbers)
+    table = dataset.table
+    used = set(dataset.table.numbers)
     has_header = table.positions[:1] != [("0",)]
     if resets.fields is not None and has_header:
         try:

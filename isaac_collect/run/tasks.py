@@ -146,7 +146,8 @@ def available_tasks(
     imports: Sequence[str] = (), sim: dict[str, Any] | None = None, device: torch.device | None = None
 ) -> dict[str, list[str] | None]:
     """Task names by simulator; None for a simulator that is not installed."""
-    has_isaac_lab, has_mjlab = _installed("isaaclab"), _installed("mjlab")
+    has_isaac_lab = _installed("isaaclab")
+    has_mjlab = _installed("mjlab")
     if has_isaac_lab:
         from isaac_collect.run.simulators import register_isaac_lab_tasks
 
@@ -200,7 +201,8 @@ def _find(
             raise UsageError(f"task={name} is not callable. Name a function or class that takes num_envs and device.")
         return FactoryLoader(name, env, factory=factory)
     if colon:  # Gymnasium's form: the package that registers the id, then the id
-        imports, name = [*imports, module], attribute
+        imports = [*imports, module]
+        name = attribute
     tasks = available_tasks(imports, sim, device)
     for simulator, loader in _LOADERS.items():
         if name in (tasks[simulator] or ()):

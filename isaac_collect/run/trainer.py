@@ -20,6 +20,7 @@ from isaac_collect.errors import DIVERGED, DivergenceError, UsageError
 from isaac_collect.guards import signs_of_divergence, took_no_step
 from isaac_collect.learn.algorithm import Algorithm, needs_of
 from isaac_collect.objects import qualified
+from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.process import stop_signals
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import (
@@ -105,8 +106,8 @@ class Trainer:
         env: Env,
         dataset: ResetDataset | None,
         fresh: bool = True,
-        policy: Any = None,
-        teacher: Any = None,
+        policy: ActorCritic | None = None,
+        teacher: ActorCritic | None = None,
     ) -> None:
         config = fitted_to(config, env)
         self.ranks = ranks
@@ -310,9 +311,13 @@ class Trainer:
         """`typed` are the settings that the user has given for this resume."""
         self._check_weights(state["policy"], resuming=True)
         load_weights(self.policy, state)
-        progress, saved_ranks = state["progress"], state["ranks"]
-        self.iteration, self.steps, self.seconds = state["iteration"], progress["steps"], progress["seconds"]
-        self.best_return, self._episodes = progress["best"], RecentEpisodes(self.env.device, progress["recent"])
+        progress = state["progress"]
+        saved_ranks = state["ranks"]
+        self.iteration = state["iteration"]
+        self.steps = progress["steps"]
+        self.seconds = progress["seconds"]
+        self.best_return = progress["best"]
+        self._episodes = RecentEpisodes(self.env.device, progress["recent"])
         own = saved_ranks[self.ranks.rank] if self.ranks.rank < len(saved_ranks) else None
         if own:
             self.collector.load_state_dict(own["collector"])
@@ -333,7 +338,8 @@ class Trainer:
 
     def _follow_overrides(self, section: str, saved: dict[str, Any], typed: dict[str, Any]) -> None:
         """These two are state as well as settings, so the saved values win unless the user says otherwise."""
-        learner, settings = self.learners[section], learner_settings(self.config)[section]
+        learner = self.learners[section]
+        settings = learner_settings(self.config)[section]
         family = family_of(self.config.algorithm) or section
         given = typed.get(section, {}) | (typed.get(family, {}) if learner is self.algorithm else {})
         for name in ("learning_rate", "entropy_coef"):

@@ -32,7 +32,8 @@ log = logging.getLogger("isaac_collect")
 
 def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, Any]) -> None:
     """`typed` is what the user gave along with the run. It is trusted, and so are the modules in its `imports`."""
-    trusted, task = set(_texts(typed)), str(config.get("task"))
+    trusted = set(_texts(typed))
+    task = str(config.get("task"))
     options = {key: config.get(key) for key in ("env", "sim")}
     for text in set(_texts(options)) - trusted:
         if _IS_CODE.search(text):
@@ -67,7 +68,8 @@ def _settings_of_users_learners(config: Mapping[str, Any]) -> dict[str, Setting]
 
 
 def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], folder: Path, imports: list[str]) -> None:
-    networks, listed = _networks(checkpoint["policy_settings"]), _networks(config.get("policy"))
+    networks = _networks(checkpoint["policy_settings"])
+    listed = _networks(config.get("policy"))
     for role, name in networks.items():
         if name != listed.get(role):
             raise UsageError(
@@ -98,8 +100,9 @@ def _all_networks(config: Mapping[str, Any]) -> list[str]:
 
 
 def _mirror_functions(config: Any) -> Iterator[str]:
-    for key, value in config.items() if isinstance(config, Mapping) else ():
-        yield from map(qualified, _texts(value)) if key == "data_augmentation_func" else _mirror_functions(value)
+    if isinstance(config, Mapping):
+        for key, value in config.items():
+            yield from map(qualified, _texts(value)) if key == "data_augmentation_func" else _mirror_functions(value)
 
 
 def _callables(config: Mapping[str, Any], settings: Mapping[str, Setting]) -> list[str]:

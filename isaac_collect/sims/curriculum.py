@@ -33,7 +33,8 @@ def configs_of(env: Any) -> dict[str, Any]:
     """What a curriculum may edit: the env, its config, and the config of each manager's terms."""
     found = {"env": env, "cfg": env.cfg}
     for name in ("action", "command", "curriculum", "event", "observation", "reward", "termination"):
-        if manager := getattr(env, f"{name}_manager", None):
+        manager = getattr(env, f"{name}_manager", None)
+        if manager:
             tables = {k: v for k, v in vars(manager).items() if k.endswith("_term_cfgs")}
             found[name] = tables | {"terms": {k: term.cfg for k, term in vars(manager).get("_terms", {}).items()}}
     return found | {name: owner for name, owner, _ in _terms(env) if name.startswith("curriculum/")}
@@ -45,15 +46,19 @@ def _curriculum_names(env: Any) -> list[str]:
 
 
 def not_saved(env: Any) -> str | None:
-    if names := _curriculum_names(env):
+    names = _curriculum_names(env)
+    if names:
         return (
             f"what the curriculum ({', '.join(names)}) keeps in globals, closures or tensors of the scene, if anything"
         )
-    return None if hasattr(env, "observation_manager") else "a curriculum in the env's own tensors, if it has one"
+    if hasattr(env, "observation_manager"):
+        return None
+    return "a curriculum in the env's own tensors, if it has one"
 
 
 def step_counter_state(env: Any, steps: int | None) -> dict[str, Any]:
-    if names := _curriculum_names(env):
+    names = _curriculum_names(env)
+    if names:
         has = "no step counter" if steps is None else "the step counter, and nothing else"
         warnings.warn(
             f"For the curriculum ({', '.join(names)}), the checkpoint has {has}. The rest starts anew.", stacklevel=2

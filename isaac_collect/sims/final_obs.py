@@ -90,14 +90,18 @@ class Snapshot:
                     live[...] = saved
             else:
                 live.clear()
-                live.update(saved) if isinstance(live, dict) else live.extend(saved)
+                if isinstance(live, dict):
+                    live.update(saved)
+                else:
+                    live.extend(saved)
 
 
 class SideEffectGuard:
     """Undoes what observation code does to its own objects, and to the attributes of the env."""
 
     def __init__(self, env: Any, device: torch.device) -> None:
-        self._env, self._device = env, device
+        self._env = env
+        self._device = device
         self._written: list[str] = []  # tensors on the env that the code changes in place
 
     @contextmanager
@@ -125,7 +129,8 @@ class SideEffectGuard:
             snapshots[name].restore()
         self._written = [name for name in changed if isinstance(owned[name], Tensor | torch.Generator)]
         # An object may also act on a schedule, or keep state where no snapshot reaches. It is not safe to call twice.
-        if lasting := [name for name in changed if name not in self._written]:
+        lasting = [name for name in changed if name not in self._written]
+        if lasting:
             return f"changes self.{lasting[0]}"
         with self(stateful):
             second = compute()

@@ -54,7 +54,8 @@ def reach_of(manager: Any) -> np.ndarray:
 
 
 def _of_term(term: Any) -> torch.Tensor:
-    kinds, is_mjlab = class_names(term), hasattr(term, "target_ids")
+    kinds = class_names(term)
+    is_mjlab = hasattr(term, "target_ids")
     if "JointPositionAction" in kinds:
         limits = "soft_joint_pos_limits"
     elif "JointEffortAction" in kinds and not is_mjlab:

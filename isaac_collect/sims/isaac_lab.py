@@ -28,7 +28,8 @@ _DATA = {
 
 class _Scene(SceneState):
     def widths(self) -> dict[str, dict[str, int]]:
-        root, scene = {"root_pose": 7, "root_velocity": 6}, self.env.scene
+        root = {"root_pose": 7, "root_velocity": 6}
+        scene = self.env.scene
         jointed = {
             name: root | dict.fromkeys(("joint_position", "joint_velocity"), asset.num_joints)
             for name, asset in scene.articulations.items()
@@ -66,9 +67,9 @@ class IsaacLabEnv(SimulatorEnv):
     def _stateful(self, groups: Iterable[str]) -> list[Any]:
         if not self._direct:
             return super()._stateful(groups)
-        return (
-            [internal(self.unwrapped, "_observation_noise_model")] if self.unwrapped.cfg.observation_noise_model else []
-        )
+        if self.unwrapped.cfg.observation_noise_model:
+            return [internal(self.unwrapped, "_observation_noise_model")]
+        return []
 
     def _stateful_tables(self) -> tuple[str, ...]:
         delays = () if isaac_versions.is_legacy() else ("_group_obs_term_delay_buffer",)

@@ -68,7 +68,8 @@ def register_tasks(options: dict[str, Any]) -> None:
 def _close_legacy_app() -> None:
     """Its `close` takes no status and ends the process with 0, so after a failure the process ends here."""
     flush_output()
-    if status := exit_status():
+    status = exit_status()
+    if status:
         os._exit(status)
     _legacy_apps[0].close()
 

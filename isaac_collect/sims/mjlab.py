@@ -71,11 +71,13 @@ class MjlabEnv(SimulatorEnv):
 
     def _before_final_obs(self, env_ids: Tensor, hooks: ExitStack) -> None:
         """mjlab refreshes kinematics, commands and sensors only after its resets, so that is done here once before."""
-        env, commands = self.unwrapped, self.unwrapped.command_manager
+        env = self.unwrapped
+        commands = self.unwrapped.command_manager
         env.sim.forward()
         with ExitStack() as unmeasured:  # The step's own update, below, counts the commands' metrics.
             for name in commands.active_terms:
-                internal(term := commands.get_term(name), "_update_metrics")
+                term = commands.get_term(name)
+                internal(term, "_update_metrics")
                 unmeasured.enter_context(replaced(term, "_update_metrics", lambda: None))
             commands.compute(dt=env.step_dt)
         env.sim.sense()
@@ -92,7 +94,8 @@ def _of_mjlab(env: Env, read: list[Key]) -> dict[str, Any]:
     except (KeyError, AssertionError):  # mjlab defines it only for a `robot` with a `joint_pos` action.
         return {}
     deployment: dict[str, Any] = {"describes_the_actor": True}
-    if (command := motion_command(env.unwrapped)) is not None:
+    command = motion_command(env.unwrapped)
+    if command is not None:
         metadata |= {"anchor_body_name": command.cfg.anchor_body_name, "body_names": list(command.cfg.body_names)}
         deployment["motion"] = {name: getattr(command.motion, name).cpu() for name in MOTION_OUTPUTS}
     texts = {key: exporter.list_to_csv_str(v) if isinstance(v, list) else str(v) for key, v in metadata.items()}
@@ -121,7 +124,9 @@ def choose_viewer(wanted: bool | str) -> str:
     has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if wanted == "native" and not has_display:
         raise UsageError("viewer=native needs a display, and there is none. Use viewer=viser, or video=<file.mp4>.")
-    return wanted if isinstance(wanted, str) else "native" if has_display else "viser"
+    if isinstance(wanted, str):
+        return wanted
+    return "native" if has_display else "viser"
 
 
 class _Playback:
@@ -132,7 +137,8 @@ class _Playback:
         self.num_envs = env.num_envs
         self.device = env.device
         self.cfg = env.unwrapped.cfg
-        self._env, self._start = env, start
+        self._env = env
+        self._start = start
         self.is_over = False
         self.error: Exception | None = None
         self.reset()
@@ -150,13 +156,15 @@ class _Playback:
         except StopIteration:
             self.is_over = True
         except Exception as error:  # A viewer would only print it, and pause.
-            self.is_over, self.error = True, self.error or error
+            self.is_over = True
+            self.error = self.error or error
         self._env.make_writable()  # The viewer writes to the simulator, as when the user pushes the robot.
 
 
 def watch(env: Env, kind: str, start: Callable[[], Iterator[None]]) -> None:
     """Returns when the steps that `start()` gives have ended, or the user has closed the viewer."""
-    viewers, playback = importlib.import_module("mjlab.viewer"), _Playback(env, start)
+    viewers = importlib.import_module("mjlab.viewer")
+    playback = _Playback(env, start)
     with ExitStack() as stack:
         if kind == "viser":
             # Whoever reaches the page can steer the simulator, so only this machine does.

@@ -38,7 +38,8 @@ class SceneState(ABC):
 
     def _targets(self, inputs: TensorDict, has_other_fields: bool = False) -> list[tuple[Key, str, Tensor]]:
         """With `has_other_fields`, those that are no scene state belong to the user's `apply`."""
-        widths, targets = self.widths(), []
+        widths = self.widths()
+        targets = []
         for key, value in flatten(inputs).items():
             if not isinstance(value, Tensor):  # Text and other objects only describe the row.
                 continue
@@ -97,7 +98,9 @@ class SceneState(ABC):
 
 def command_terms(env: Any) -> dict[str, Any]:
     manager = getattr(env, "command_manager", None)  # A direct env has none.
-    return {name: manager.get_term(name) for name in manager.active_terms} if manager else {}
+    if manager:
+        return {name: manager.get_term(name) for name in manager.active_terms}
+    return {}
 
 
 def is_mjlabs_motion(term: Any) -> bool:
@@ -134,6 +137,7 @@ def check_frames(env: Any, rows: TensorDict) -> None:
         raise UsageError("apply_motion_frame needs the field 'frame', with one whole number in each row.")
     # The command looks one frame ahead, and past the clip's end it would pick a start state of its own.
     last = command.motion.time_step_total - 2
-    if (bad := ((frames < 0) | (frames > last)).reshape(-1).nonzero()).numel():
+    bad = ((frames < 0) | (frames > last)).reshape(-1).nonzero()
+    if bad.numel():
         row = int(bad[0])
         raise UsageError(f"The field 'frame' in row {row} is {int(frames[row])}. Use frames from 0 to {last}.")

@@ -37,10 +37,12 @@ class SimulatorEnv(Env):
     has_scene = True
 
     def __init__(self, env: Any, scene: SceneState) -> None:
-        self.unwrapped, self._outer = env.unwrapped, env
+        self.unwrapped = env.unwrapped
+        self._outer = env
         self._wrappers = Wrappers(env)
         outside = EnvAttributes(lambda: wrappers_of(env) | configs_of(env.unwrapped), numbers_only=("env",))
-        device, num_envs = resolve_device(env.unwrapped.device), env.unwrapped.num_envs
+        device = resolve_device(env.unwrapped.device)
+        num_envs = env.unwrapped.num_envs
         self._scene = scene
         save_curriculum(self.unwrapped)  # A name that it misses should show now, and not at the first checkpoint.
         make_tensors_writable(self._outer)  # Another library may have stepped it.
@@ -54,7 +56,8 @@ class SimulatorEnv(Env):
             first = self._observation_of_a_reset(device)
         fields = describe(first, num_envs, device, env if self._wrappers.of_the_user else self.unwrapped)
         super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self._action_space(), device))
-        self._attributes, self.not_saved = outside, not_saved(self.unwrapped)
+        self._attributes = outside
+        self.not_saved = not_saved(self.unwrapped)
 
     @property
     def restarts(self) -> int:  # type: ignore[override]
@@ -84,7 +87,8 @@ class SimulatorEnv(Env):
             return self._compute(groups)
 
     def _probe(self, compute: Callable[[], Leaves], stateful: list[Any]) -> None:
-        if problem := self._rehearsal.probe(compute, stateful):
+        problem = self._rehearsal.probe(compute, stateful)
+        if problem:
             self.no_final_obs = (
                 f"The observation code of {type(self.unwrapped).__name__} {problem}, which cannot be undone."
             )
@@ -95,7 +99,8 @@ class SimulatorEnv(Env):
 
     def _stateful(self, groups: Iterable[str]) -> list[Any]:
         """The objects that computing these groups advances. For most tasks there are none."""
-        manager, found = self.unwrapped.observation_manager, []
+        manager = self.unwrapped.observation_manager
+        found = []
         for group in groups:
             for table in self._stateful_tables():
                 found += internal(manager, table).get(group, {}).values()
@@ -130,7 +135,10 @@ class SimulatorEnv(Env):
         if not self._needs_hook(request.final_keys, request.draw is not None):
             return self._as_step(self._step_simulator(action), None, None)
 
-        env, final, timeouts, resets = self.unwrapped, None, None, 0
+        env = self.unwrapped
+        final = None
+        timeouts = None
+        resets = 0
 
         def before_reset(env_ids: Any) -> TensorDict | None:
             nonlocal final, timeouts, resets
@@ -203,7 +211,8 @@ class SimulatorEnv(Env):
         """The first reset after a load runs the curriculum, which sets what follows from the step counter. It would
         also grade episodes that never ran, so the loaded state is put back straight after.
         """
-        state, self._loaded = self._loaded, None
+        state = self._loaded
+        self._loaded = None
         manager = getattr(self.unwrapped, "curriculum_manager", None)
         if state is None or manager is None:
             return nullcontext()
@@ -217,7 +226,8 @@ class SimulatorEnv(Env):
 
     def _writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
         """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
-        env, original = self.unwrapped, internal(self.unwrapped, "_reset_idx")
+        env = self.unwrapped
+        original = internal(self.unwrapped, "_reset_idx")
 
         def reset_idx(env_ids: Any = None, **options: Any) -> None:
             inputs = before_reset(env_ids)

@@ -63,7 +63,8 @@ def parts_of(env: Any) -> Iterator[Part]:
         yield Part(f"commands/{name}/update", term, "_update_command")
         if hasattr(term, "update_relative_body_poses"):
             yield Part(f"commands/{name}/poses", term, "update_relative_body_poses")
-    if sensors := getattr(env.sim, "_sensor_context", None):
+    sensors = getattr(env.sim, "_sensor_context", None)
+    if sensors:
         yield Part("sensors/prepare", sensors, "prepare")
         yield Part("sensors/finalize", sensors, "finalize")
     yield Part("observations", env.observation_manager, "compute", "observation_manager")

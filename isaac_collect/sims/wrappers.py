@@ -17,13 +17,15 @@ from isaac_collect.objects import CODE, package_of, replaced
 from isaac_collect.tensors import Leaves, snapshot
 
 _ADDED_BY_MAKE = (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
-_MAX_DEPTH, _MAX_ITEMS = 10, 256  # A longer container is data, not state.
+_MAX_DEPTH = 10
+_MAX_ITEMS = 256  # A longer container is data, not state.
 _LIBRARIES = {"warp", "newton", "mujoco", "mujoco_warp", "pxr", "omni", "numpy", "logging", "isaac_collect"}
 
 
 class Wrappers:
     def __init__(self, env: Any) -> None:
-        self._core, self.of_the_user = env.unwrapped, []
+        self._core = env.unwrapped
+        self.of_the_user = []
         while env is not self._core:
             if not isinstance(env, gymnasium.Wrapper):
                 raise UsageError(

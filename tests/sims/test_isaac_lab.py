@@ -170,7 +170,7 @@ def test_the_log_counts_once():
         collector = ic.Collector(env, small_policy(env), 8, execution="emulated")
         collector.collect()
         collector.collect()
-        assert collector._slots.capacity <= 3
+        assert collector._final_obs_buffer.capacity <= 3
         assert len(env.log._stacks[torch.device("cpu")]) == 1 and env.log.means()["Episode_Reward/alive"] > 0
 
 

@@ -31,8 +31,10 @@ class Audit:
             self._streams = [generator.get_state() for generator in graph.generators]
 
     def mismatch(self, graph: Graph, plain: Recording) -> Refusal | None:
-        found, self._found = self._found, []
-        live, self._live = self._live, []
+        found = self._found
+        self._found = []
+        live = self._live
+        self._live = []
         if plain.proof.refusal:  # Its tape is not whole. A signal's handler is enough for that.
             return None
         for ours, theirs in zip_longest(self._kernels, plain.tape.kernels):

@@ -72,7 +72,9 @@ class Effects:
         if storage not in known:
             self.outputs.append(base)
         output = f"new[{[*known, storage].index(storage)}]"
-        return output if view_key(x) == view_key(base) else f"{output}.as_strided({_geometry(x)})"
+        if view_key(x) == view_key(base):
+            return output
+        return f"{output}.as_strided({_geometry(x)})"
 
     def _view_of_old(self, x: Tensor) -> str:
         for variable, read in self._guards.tensors.items():

@@ -100,7 +100,8 @@ class RecurrentReplayer:
                 return self._proof.refuse(f"names `{name}`, which has no value")
             guards.read(f"{guards.constant(cell)}.cell_contents", name, cell.cell_contents)
         for name in ("__defaults__", "__kwdefaults__"):
-            if defaults := getattr(function, name):
+            defaults = getattr(function, name)
+            if defaults:
                 guards.attribute(function, name, defaults)
                 if guards.is_old(defaults):
                     guards.contents(defaults, defaults)

@@ -22,7 +22,8 @@ def callee(function: Any) -> Any:
 
 
 def refuse(reason: str) -> None:
-    if tracer := _tracer():
+    tracer = _tracer()
+    if tracer:
         tracer.proof.refuse(reason)
 
 
@@ -72,17 +73,20 @@ class _Items:
         self._on_load = on_load
 
     def __getitem__(self, key: Any) -> Any:
-        if tracer := _tracer():
+        tracer = _tracer()
+        if tracer:
             tracer.look_up(self._owner, key)
         return self._on_load(self._owner[key])
 
     def __contains__(self, key: Any) -> bool:
-        if tracer := _tracer():
+        tracer = _tracer()
+        if tracer:
             tracer.look_up(self._owner, key, needs_value=False)
         return key in self._owner
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if tracer := _tracer():
+        tracer = _tracer()
+        if tracer:
             tracer.note_item(self._owner, key, value)
         self._owner[key] = value
 

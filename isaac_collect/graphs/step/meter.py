@@ -87,4 +87,6 @@ class Meter(TorchDispatchMode):
         ):
             is_a_mask = len(args[1]) == 1 and args[1][0].dtype == torch.bool
             return None if is_a_mask else "uploads a number"
-        return "reads from the device" if objection(op, args, kwargs) or "linalg_eig" in op.name() else None
+        if objection(op, args, kwargs) or "linalg_eig" in op.name():
+            return "reads from the device"
+        return None

@@ -118,7 +118,8 @@ class Region:
     def _audit(self, variant: Variant, tensors: list[Tensor], function: Any, args: tuple, kwargs: dict) -> Any:
         variant.audit.try_replay(variant.graph, tensors)
         plain = self._record(function, args, kwargs)
-        if mismatch := variant.audit.mismatch(variant.graph, plain):
+        mismatch = variant.audit.mismatch(variant.graph, plain)
+        if mismatch:
             self._give_up(mismatch)
             raise CaptureError(
                 f"The graph of {mismatch.place.term or self.name} does not match its plain code at "

@@ -90,7 +90,8 @@ class Tape(TorchDispatchMode):
             return self._as_literal(op(*args, **kwargs))
         if op is aten._local_scalar_dense.default and self._can_branch_on(args[0]):
             return self._branch(args[0])
-        if reason := self._objection(op, args, kwargs):
+        reason = self._objection(op, args, kwargs)
+        if reason:
             name = op._schema.name.removeprefix("aten::").replace("_local_scalar_dense", "item` or `bool")
             self._proof.refuse(f"calls `{name}`, which {reason.partition('. ')[0]}")
             return op(*args, **kwargs)
@@ -187,7 +188,9 @@ class Tape(TorchDispatchMode):
                 return self._input(x)
             # A kernel takes a host scalar by value, and may round otherwise than with one on the device.
             is_scalar = x.device.type != self.device.type and x.dim() == 0
-            return self._input(x) if is_scalar and op._schema.name not in _COPIES_FROM_THE_HOST else self.node_of(x)
+            if is_scalar and op._schema.name not in _COPIES_FROM_THE_HOST:
+                return self._input(x)
+            return self.node_of(x)
 
         return self.graph.call_function(op, *tree_map_only((Tensor, torch.Generator), argument, (args, kwargs)))
 

@@ -215,7 +215,8 @@ class Tracer:
         """What to call in place of `function`."""
         if not self.proof.is_watching or trusted.is_about_types(function):
             return function
-        if stand_in := self._stand_in_for(function):
+        stand_in = self._stand_in_for(function)
+        if stand_in:
             return stand_in
         if trusted.is_off_the_tape(function):
             return partial(self.proof.unwatched, function)

@@ -43,8 +43,10 @@ class GRUCell:
     def four_gates(weights: list[Tensor], zeros: Tensor, width: int) -> Tensor:
         """r, z, and the recurrent and the input's share of n apart, since r scales only the first."""
         w_in, w_rec, b_in, b_rec = weights
-        hidden, inputs = w_rec.shape[1], w_in.shape[1]
-        blank, padding = zeros[: 3 * hidden], zeros[: 3 * hidden, : width - inputs - 1]
+        hidden = w_rec.shape[1]
+        inputs = w_in.shape[1]
+        blank = zeros[: 3 * hidden]
+        padding = zeros[: 3 * hidden, : width - inputs - 1]
         recurrent_rz, recurrent_n = torch.cat([w_rec, blank[:, :inputs], b_rec[:, None], padding], 1).split(2 * hidden)
         input_rz, input_n = torch.cat([blank[:, :hidden], w_in, b_in[:, None], padding], 1).split(2 * hidden)
         return torch.cat([recurrent_rz + input_rz, recurrent_n, input_n])

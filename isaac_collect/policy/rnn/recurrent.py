@@ -25,7 +25,9 @@ _OFF = "Turn it off with rnn_kernel=torch."
 class Recurrent(nn.Module):
     def __init__(self, kind: str, input_dim: int, hidden_dim: int, num_layers: int) -> None:
         super().__init__()
-        self.cell, self.hidden_dim, self.num_layers = CELLS[kind], hidden_dim, num_layers
+        self.cell = CELLS[kind]
+        self.hidden_dim = hidden_dim
+        self.num_layers = num_layers
         # The names and the initial values of torch's own layers, so that checkpoints carry over.
         for name, parameter in getattr(nn, kind.upper())(input_dim, hidden_dim, num_layers).named_parameters():
             self.register_parameter(name, parameter)
@@ -60,7 +62,8 @@ class Recurrent(nn.Module):
 
     def trace(self, x: Tensor, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """x [K, B, D] -> the outputs [K, B, H], and the memory after each step."""
-        outputs, memories = [], []
+        outputs = []
+        memories = []
         for step_input, keep in zip(x.unbind(0), keep_factor(is_init).unsqueeze(-1).unbind(0)):
             output, memory = self.forward(step_input, {key: state * keep for key, state in memory.items()})
             outputs.append(output)
@@ -85,20 +88,25 @@ def unroll_together(
     last_memory: bool = False,
 ) -> tuple[list[Tensor], list[Leaves]]:
     """Run each core over its [T, B, D] input. Cores of one size share each step's matmul."""
-    device, keep, xs = is_init.device.type, keep_factor(is_init), list(xs)
+    device = is_init.device.type
+    keep = keep_factor(is_init)
+    xs = list(xs)
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     last: list[Leaves] = [{} for _ in cores]
     for group in _by_size(cores):
-        alike, first, states = [cores[i] for i in group], cores[group[0]], []
+        alike = [cores[i] for i in group]
+        first = cores[group[0]]
+        states = []
         for depth in range(first.num_layers):
             layer = _side_by_side(alike, [xs[i] for i in group], [memories[i] for i in group], depth, dtype)
             outputs, state = scan(loop, first.cell, layer, keep)
             states.append(state)
             for position, output in zip(group, outputs.unbind(0)):
                 xs[position] = output
-        for name, layers in zip(first.cell.state_names, zip(*states)) if last_memory else ():
-            for position, memory in zip(group, torch.stack(layers, 2).unbind(0)):
-                last[position][name,] = memory
+        if last_memory:
+            for name, layers in zip(first.cell.state_names, zip(*states)):
+                for position, memory in zip(group, torch.stack(layers, 2).unbind(0)):
+                    last[position][name,] = memory
     return xs, last
 
 
@@ -106,9 +114,12 @@ def _side_by_side(
     cores: list[Recurrent], xs: list[Tensor], memories: list[Leaves], depth: int, dtype: torch.dtype | None
 ) -> Layer:
     """Stack inputs, weights and states. Inputs are padded with ones, of which the first carries the bias."""
-    cell, hidden, like = cores[0].cell, cores[0].hidden_dim, cores[0].weights(0)[0]
+    cell = cores[0].cell
+    hidden = cores[0].hidden_dim
+    like = cores[0].weights(0)[0]
     width = (max(x.shape[-1] for x in xs) // _ALIGNMENT + 1) * _ALIGNMENT
-    zeros, ones = like.new_zeros(4 * hidden, max(hidden, width)), like.new_ones(*xs[0].shape[:-1], width)
+    zeros = like.new_zeros(4 * hidden, max(hidden, width))
+    ones = like.new_ones(*xs[0].shape[:-1], width)
     return Layer(
         x=torch.stack([torch.cat([x.to(like.dtype), ones[..., x.shape[-1] :]], -1) for x in xs]),
         weight=torch.stack([cell.four_gates(core.weights(depth), zeros, width) for core in cores]).to(dtype=dtype),
@@ -124,7 +135,8 @@ def choose_loop(rnn_kernel: str, cores: Sequence[Recurrent], envs: int, dtype: t
     check_choice("rnn_kernel", rnn_kernel, RNN_KERNELS)
     if not cores or rnn_kernel == "torch" or (rnn_kernel == "auto" and cores[0].device.type != "cuda"):
         return StepwiseLoop()
-    if obstacle := _obstacle(cores[0].device):
+    obstacle = _obstacle(cores[0].device)
+    if obstacle:
         if rnn_kernel == "triton":
             raise UsageError(f"rnn_kernel=triton cannot run here: {obstacle}. Use rnn_kernel=torch.")
         warnings.warn(
@@ -144,7 +156,9 @@ def _obstacle(device: torch.device) -> str | None:
 
         if device.type != "cuda":
             interpreted = not isinstance(kernels.forward_steps, JITFunction)
-            return None if interpreted else "without a GPU, Triton needs its interpreter (TRITON_INTERPRET=1)"
+            if interpreted:
+                return None
+            return "without a GPU, Triton needs its interpreter (TRITON_INTERPRET=1)"
         if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
             return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or newer"
         driver.active.get_current_target()  # Builds Triton's launcher, which needs a C compiler and Python's headers.
@@ -155,18 +169,21 @@ def _obstacle(device: torch.device) -> str | None:
 
 def _check_kernels(cores: list[Recurrent], envs: int, dtype: torch.dtype) -> None:
     """Compare outputs and gradients with the plain form, at the real sizes, on made-up data with resets."""
-    device, generator = cores[0].device, make_generator("kernel check", 0, cores[0].device)
+    device = cores[0].device
+    generator = make_generator("kernel check", 0, cores[0].device)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(*shape, generator=generator, device=device)
 
     # Weights of our own choosing, since trained ones can magnify rounding, or pass no gradient at all.
     cores = [copy.deepcopy(core).requires_grad_() for core in cores]
-    for parameter in (parameters := [p for core in cores for p in core.parameters()]):
+    parameters = [p for core in cores for p in core.parameters()]
+    for parameter in parameters:
         parameter.data = random(*parameter.shape) * parameter.shape[-1] ** -0.5
     xs = [random(_CHECKED_STEPS, envs, core.weights(0)[0].shape[1]).requires_grad_() for core in cores]
     memories = [{key: random(*x.shape) for key, x in core.fresh_memory(envs).items()} for core in cores]
-    is_init, d_out = random(_CHECKED_STEPS, envs) > 1, [random(_CHECKED_STEPS, envs, c.hidden_dim) for c in cores]
+    is_init = random(_CHECKED_STEPS, envs) > 1
+    d_out = [random(_CHECKED_STEPS, envs, c.hidden_dim) for c in cores]
 
     @torch.enable_grad()
     def results(loop: Loop) -> list[Tensor]:

@@ -16,9 +16,12 @@ from torch import Tensor
 from isaac_collect.devices import rows_per_pass
 from isaac_collect.policy.rnn.cells import Cell, LSTMCell, State
 
-_TILE, _TILES_TO_FILL_A_GPU, _FEWEST_ROWS_PER_PIECE = 128, 256, 128
+_TILE = 128
+_TILES_TO_FILL_A_GPU = 256
+_FEWEST_ROWS_PER_PIECE = 128
 _FEWEST_STEPS = 8
-_through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
+_through_sigmoid = torch.ops.aten.sigmoid_backward
+_through_tanh = torch.ops.aten.tanh_backward
 
 
 @dataclass
@@ -51,7 +54,9 @@ class Loop(Protocol):
 
 def matmul(a: Tensor, weight: Tensor) -> Tensor:
     """In the weight's precision, which is bf16 under autocast. The result has the precision of `a`."""
-    return torch.bmm(a, weight) if a.dtype == weight.dtype else torch.bmm(a.to(weight.dtype), weight).to(a.dtype)
+    if a.dtype == weight.dtype:
+        return torch.bmm(a, weight)
+    return torch.bmm(a.to(weight.dtype), weight).to(a.dtype)
 
 
 def keep_factor(clear: Tensor) -> Tensor:
@@ -61,7 +66,9 @@ def keep_factor(clear: Tensor) -> Tensor:
 
 def scan(loop: Loop, cell: Cell, layer: Layer, keep: Tensor) -> tuple[Tensor, State]:
     """The outputs [G, T, B, H], and the last state."""
-    length, state, outputs = loop.block_steps(layer), layer.state, []
+    length = loop.block_steps(layer)
+    state = layer.state
+    outputs = []
     blocks = zip(layer.x.split(length, 1), keep.split(length)) if length < len(keep) else [(layer.x, keep)]
     for x, block_keep in blocks:
         out, *last = _Block.apply(loop, cell, block_keep, x, layer.weight, *state)
@@ -74,7 +81,8 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loop: Loop, cell: Cell, keep: Tensor, x: Tensor, weight: Tensor, *state: Tensor) -> State:
         out, last, joined, saved = loop.forward(cell, x, keep, weight, state)
-        ctx.loop, ctx.cell = loop, cell
+        ctx.loop = loop
+        ctx.cell = cell
         ctx.save_for_backward(keep, weight, joined, *saved)
         return out, *last
 
@@ -98,7 +106,8 @@ def weight_gradient(d_gates: Tensor, inputs: Tensor) -> Tensor:
 
     The result is small and the sum is long, so one matmul would leave most of a GPU idle. The sum is cut into pieces.
     """
-    (count, steps, envs, m), n = d_gates.shape, inputs.shape[-1]
+    (count, steps, envs, m) = d_gates.shape
+    n = inputs.shape[-1]
     pieces = pieces_of_the_sum(steps * envs, count * math.ceil(m / _TILE) * math.ceil(n / _TILE), inputs.device)
     parts = matmul(d_gates.reshape(count * pieces, -1, m).mT, inputs.reshape(count * pieces, -1, n))
     return parts if pieces == 1 else parts.view(count, pieces, m, n).sum(1)
@@ -145,9 +154,12 @@ def _lstm_forward(
     keep: Tensor, weight: Tensor, joined: Tensor, gates: Tensor, out: Tensor, h: Tensor, c: Tensor
 ) -> tuple[State, list[Tensor]]:
     # One sigmoid serves all four gates, since tanh(a) = 2 * sigmoid(2 * a) - 1.
-    weight, low, high = weight.clone().mT, out.new_full((), -1.0), out.new_ones(())
+    weight = weight.clone().mT
+    low = out.new_full((), -1.0)
+    high = out.new_ones(())
     weight.chunk(4, -1)[2].mul_(2)
-    old_c, squashed = torch.empty_like(out), torch.empty_like(out)
+    old_c = torch.empty_like(out)
+    squashed = torch.empty_like(out)
     buffers = joined, joined[..., : h.shape[-1]], gates, *gates.chunk(4, -1), out, old_c, squashed
     for kept, both, old_h, all_four, i, f, g, o, new_h, c_in, tanh_c in _steps(keep, *buffers):
         torch.mul(h, kept, out=old_h)
@@ -175,14 +187,16 @@ def _lstm_backward(
         dc = torch.addcmul(dc, dh, h_to_c)
         first_three.mul_(dc.unsqueeze(-2))
         last.mul_(dh)
-        dc, later = dc.mul_(c_to_c), (all_four, kept)
+        dc = dc.mul_(c_to_c)
+        later = (all_four, kept)
     return d_gates, dc
 
 
 def _gru_forward(
     keep: Tensor, weight: Tensor, joined: Tensor, gates: Tensor, out: Tensor, h: Tensor
 ) -> tuple[State, list[Tensor]]:
-    hidden, weight = h.shape[-1], weight.mT
+    hidden = h.shape[-1]
+    weight = weight.mT
     previous = joined[..., :hidden]
     buffers = joined, previous, gates[..., : 2 * hidden], *gates.chunk(4, -1), out
     for kept, both, old_h, first_two, r, z, gated, n, new_h in _steps(keep, *buffers):
@@ -198,17 +212,20 @@ def _gru_backward(
     keep: Tensor, w_rec: Tensor, d_out: Tensor, gates: Tensor, previous: Tensor, direct: Tensor
 ) -> tuple[Tensor, Tensor]:
     r, z, gated, n = gates.chunk(4, -1)
-    d_gates, recurrent = torch.empty_like(gates), 3 * n.shape[-1]  # The fourth gate does not read the old output.
+    d_gates = torch.empty_like(gates)
+    recurrent = 3 * n.shape[-1]  # The fourth gate does not read the old output.
     d_r, d_z, d_recurrent_n, d_n = d_gates.chunk(4, -1)
     _through_tanh.grad_input(1 - z, n, grad_input=d_n)
     torch.mul(d_n - torch.mul(d_n, r, out=d_recurrent_n), gated, out=d_r)
     _through_sigmoid.grad_input(previous - n, z, grad_input=d_z)
     buffers = d_out, d_gates.unflatten(-1, (4, -1)), d_gates[..., :recurrent], z * keep
-    later, w_rec = None, w_rec[:, :recurrent]
+    later = None
+    w_rec = w_rec[:, :recurrent]
     for kept, d_step, each_gate, first_three, h_to_h in reversed(_steps(keep, *buffers)):
         dh = d_step + direct
         if later is not None:
             dh.addcmul_(matmul(later[0], w_rec), later[1])
         each_gate.mul_(dh.unsqueeze(-2))
-        direct, later = dh.mul_(h_to_h), (first_three, kept)
+        direct = dh.mul_(h_to_h)
+        later = (first_three, kept)
     return d_gates, direct

@@ -38,7 +38,8 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-if _about := os.environ.get("PYTHON_ISAAC_COLLECT"):
+_about = os.environ.get("PYTHON_ISAAC_COLLECT")
+if _about:
     sys.meta_path.insert(0, _AfterTheRunners())
     atexit.register(_report_if_unused, json.loads(_about))
 _run_the_one_that_this_hides()

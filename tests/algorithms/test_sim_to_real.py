@@ -9,6 +9,7 @@ from sim_support import metrics, run
 from support import (
     GRAPH_MODES,
     MODES,
+    TESTS,
     Meter,
     ScriptedEnv,
     SlowNetwork,
@@ -251,7 +252,7 @@ def test_warmup_two_ranks_play_and_export(algorithm, teacher, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     words = *SMALL, *words_for(algorithm, teacher), "device=cpu"
     run("warmup", *words)
-    done = torchrun(__file__.replace("test_sim_to_real", "two_ranks"), "words", *words, "iterations=2", "run_dir=a")
+    done = torchrun(TESTS / "two_ranks.py", "words", *words, "iterations=2", "run_dir=a")
     assert done.returncode == 0, done.stderr
     assert_same(*(torch.load(f"rank{rank}.pt")["shared"] for rank in (0, 1)))
     run("play", "run=a")

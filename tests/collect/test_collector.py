@@ -107,7 +107,7 @@ def test_early_gives_the_exact_advantages_of_episodes_that_are_one_step_shorter(
     batch = collector.collect()
     expected = shorter_episodes(env, policy, batch["steps"], batch["last_obs"], 0.9, 0.8)
     torch.testing.assert_close(ic.shifted_gae(batch, 0.9, 0.8)[0].cpu(), expected, atol=1e-5, rtol=0)
-    assert collector._slots is None and not collector._request.final_keys
+    assert collector._final_obs_buffer is None and not collector._request.final_keys
     assert collector.guard.dropped_steps == 0 and not caplog.text  # A step that is left out is no broken one.
     assert len(collector.episodes()) == (env.flags[0] | env.flags[1])[: 2 * T].sum()
 
@@ -154,7 +154,7 @@ def test_slots_for_images_grow_as_they_are_needed(mode):
         env = ScriptedEnv(*hard_flags(), device_of(mode), image=True)
         policy = small_policy(env, obs_groups={"critic": ["critic", "camera"]})
         collector = ic.Collector(env, policy, T, execution=execution)
-        assert collector._slots.capacity == 2
+        assert collector._final_obs_buffer.capacity == 2
         batches.append(collector.collect()["steps"])
     expected = torch.stack([policy.critic.step(step["successor"], None)[0] for step in env.history], 1)
     torch.testing.assert_close(batches[1]["next_value"], expected * ~batches[1]["terminated"], atol=1e-3, rtol=0)

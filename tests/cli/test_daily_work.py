@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from sim_support import metrics, run
-from support import ScriptedEnv, Walk, assert_same, small_policy
+from support import TESTS, ScriptedEnv, Walk, assert_same, small_policy
 from tensordict import TensorDict
 from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
 
@@ -78,7 +78,7 @@ def test_fine_tuning_starts_a_new_run_and_leaves_the_base_alone(capsys):
 
 
 def test_fine_tuning_on_another_task_of_the_same_shapes_and_from_the_first_release():
-    shutil.copytree(Path(__file__).parent / "fixtures/run_format_1", "old")
+    shutil.copytree(TESTS / "fixtures/run_format_1", "old")
     other = "task=isaac_collect.envs.builtin:Cartpole"
     run("train", "init_from=old", other, "num_envs=4", "iterations=0", "device=cpu", "run_dir=a")
     assert_same(weights("a"), weights("old"))

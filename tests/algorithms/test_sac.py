@@ -10,7 +10,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from sim_support import metrics, run
-from support import GRAPH_MODES, MODES, Meter, ScriptedEnv, Walk, assert_same, device_of, torchrun
+from support import GRAPH_MODES, MODES, TESTS, Meter, ScriptedEnv, Walk, assert_same, device_of, torchrun
 from tensordict import TensorDict
 from test_sim_to_real import SYMMETRY
 
@@ -244,7 +244,7 @@ def test_warmup_two_ranks_play_evaluate_export_and_fine_tuning(tmp_path, monkeyp
     words = *WORDS, "device=cpu", "resets.path=starts.csv", "resets.fields={start:[a,b]}"
     words += ("sac.symmetry_cfg={data_augmentation_func:'test_sim_to_real:mirror',use_data_augmentation:true}",)
     run("warmup", *words)
-    done = torchrun(__file__.replace("test_sac", "two_ranks"), "words", *words, "iterations=4", "run_dir=a")
+    done = torchrun(TESTS / "two_ranks.py", "words", *words, "iterations=4", "run_dir=a")
     assert done.returncode == 0, done.stderr
     assert_same(*(torch.load(f"rank{rank}.pt")["shared"] for rank in (0, 1)))
     for command in ("play", "evaluate", "export"):
@@ -258,7 +258,7 @@ def test_a_run_with_a_saved_buffer_goes_on_with_more_ranks(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     warm_up = "sac.save_replay_buffer=true", "sac.num_warmup_transitions=36"
     run("train", *WORDS, "device=cpu", *warm_up, "iterations=4", "run_dir=a")
-    done = torchrun(__file__.replace("test_sac", "two_ranks"), "words", "resume=a", "iterations=9")
+    done = torchrun(TESTS / "two_ranks.py", "words", "resume=a", "iterations=9")
     assert done.returncode == 0, done.stderr
     assert_same(*(torch.load(f"rank{rank}.pt")["shared"] for rank in (0, 1)))
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from sim_support import metrics, run
-from support import assert_same, torchrun
+from support import TESTS, assert_same, torchrun
 from tensordict import TensorDict
 
 import isaac_collect as ic
@@ -20,7 +20,7 @@ from isaac_collect.cli.main import COMMANDS, main
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.trainer import Trainer
 
-ROOT = Path(__file__).parents[1]
+ROOT = TESTS.parent
 TINY = (
     "num_envs=8",
     "num_steps_per_env=6",

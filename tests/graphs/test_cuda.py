@@ -1,13 +1,12 @@
 """What only a GPU can show. The other files run their tests on it too, as the mode `cuda_graph`."""
 
-import os
 import subprocess
 import sys
 import warnings
 
 import pytest
 import torch
-from support import KINDS, ScriptedEnv, Walk, needs_cuda, small_policy, starts, train
+from support import KINDS, TESTS, ScriptedEnv, Walk, needs_cuda, small_policy, starts, train
 
 import isaac_collect as ic
 
@@ -76,4 +75,4 @@ with torch.inference_mode():
     collector.collect()
 train(env, policy, 1, "cuda_graph")
 """
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=os.path.dirname(__file__))
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=TESTS)

@@ -8,6 +8,7 @@ from sim_support import metrics, run
 from support import (
     GRAPH_MODES,
     MODES,
+    TESTS,
     Meter,
     ScriptedEnv,
     SlowNetwork,
@@ -147,7 +148,7 @@ def test_a_resume_in_graphs_equals_one_eager_run(agent):
 @pytest.mark.slow
 def test_warmup_two_ranks_export_and_distillation(agent):
     run("warmup", *TASK, agent())
-    done = torchrun(__file__.replace("test_rl_games", "two_ranks"), "words", *TASK, agent(), "run_dir=a")
+    done = torchrun(TESTS / "two_ranks.py", "words", *TASK, agent(), "run_dir=a")
     assert done.returncode == 0, done.stderr
     assert_same(*(torch.load(f"rank{rank}.pt")["shared"] for rank in (0, 1)))
     run("export", "run=a")

@@ -20,7 +20,9 @@ def test_an_iteration_reads_the_device_twice(mode, order):
     env = Walk() if order else ScriptedEnv.random()
     options = {"reset_inputs": order and ic.ResetDataset(starts(5), order), "traj_ids": True}
     collector, ppo, _ = train(env, small_policy(env, "lstm", normalize_obs=True), 3, mode, 12, options)
-    collector._slots.used = collector._slots.capacity  # Growing the value pass is a capture, which reads more.
+    collector._final_obs_buffer.used = (
+        collector._final_obs_buffer.capacity
+    )  # Growing the value pass is a capture, which reads more.
     collector.collect()
     with Meter() as meter:
         ppo.update(collector.collect())

@@ -1,12 +1,11 @@
 """Settings with unusual values, each against something that does not share our code."""
 
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from gymnasium.spaces import Box
-from support import KINDS, MODES, ScriptedEnv, Walk, device_of, small_policy, torchrun
+from support import KINDS, MODES, TESTS, ScriptedEnv, Walk, device_of, small_policy, torchrun
 from tensordict import TensorDict
 from two_ranks import one_update
 
@@ -130,6 +129,6 @@ def test_sampled_actions_keep_to_both_ends_of_std_range(std_type, state_dependen
 @pytest.mark.slow
 def test_two_ranks_with_half_a_batch_each_equal_one_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = torchrun(Path(__file__).with_name("two_ranks.py"), "halves")
+    result = torchrun(TESTS / "two_ranks.py", "halves")
     assert result.returncode == 0, result.stderr
     torch.testing.assert_close(torch.load("halves.pt"), one_update(slice(None)), atol=1e-6, rtol=1e-5)

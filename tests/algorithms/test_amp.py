@@ -9,7 +9,7 @@ import torch
 import yaml
 from gymnasium.spaces import Box
 from sim_support import metrics, run
-from support import GRAPH_MODES, MODES, Meter, ScriptedEnv, Walk, assert_same, device_of, small_policy, torchrun
+from support import GRAPH_MODES, MODES, TESTS, Meter, ScriptedEnv, Walk, assert_same, device_of, small_policy, torchrun
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -207,7 +207,7 @@ def test_an_skrl_config_trains_on_the_envs_own_motions(folder):
 @pytest.mark.slow
 def test_warmup_two_ranks_and_export(folder):
     run("warmup", *WORDS, "device=cpu")
-    script = __file__.replace("test_amp", "two_ranks")
+    script = TESTS / "two_ranks.py"
     done = torchrun(script, "words", *WORDS, "device=cpu", "iterations=2", "run_dir=a")
     assert done.returncode == 0, done.stderr
     assert_same(*(torch.load(f"rank{rank}.pt")["shared"] for rank in (0, 1)))

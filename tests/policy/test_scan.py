@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import GRAPH_MODES, Meter, ScriptedEnv, needs_cuda, not_on_the_standin, small_policy, train
+from support import GRAPH_MODES, TESTS, Meter, ScriptedEnv, needs_cuda, not_on_the_standin, small_policy, train
 from torch import nn
 
 import isaac_collect as ic
@@ -174,7 +174,7 @@ def test_the_recurrent_layers_of_a_minibatch_take_at_most_120_launches(kind, mon
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [86, 89, 90, 120])
 def test_the_kernels_build_without_spills(capability):
-    script = os.path.join(os.path.dirname(__file__), "build_kernels.py")
+    script = TESTS / "build_kernels.py"
     options = {"env": os.environ | {"TRITON_INTERPRET": "0"}, "capture_output": True, "text": True}
     result = subprocess.run([sys.executable, script, str(capability)], **options)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -12,7 +12,7 @@ import torch
 import yaml
 from rsl_rl_support import MAJOR, STOCK_LEARN, Slider, build, state_of, stock, train_cfg
 from sim_support import run
-from support import KINDS, assert_same, small_policy, torchrun
+from support import KINDS, TESTS, assert_same, small_policy, torchrun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -20,8 +20,7 @@ import isaac_collect as ic
 import isaac_collect.rsl_rl as ours
 from isaac_collect.cli.main import main
 
-HERE = Path(__file__).parent
-OLDER = sorted(HERE.parent.glob(".venv/rsl_rl/[35]*"))
+OLDER = sorted(TESTS.parent.glob(".venv/rsl_rl/[35]*"))
 from_version_5 = pytest.mark.skipif(MAJOR < 5, reason="rsl_rl 3 has no model classes")
 
 if MAJOR >= 5:
@@ -306,7 +305,7 @@ def prefixed(*words):
 
 @pytest.mark.slow
 def test_the_prefix_runs_an_unchanged_script(tmp_path):
-    done = prefixed("final_obs=early", HERE / "rsl_rl_support.py", tmp_path / "a b")
+    done = prefixed("final_obs=early", TESTS / "rsl_rl_support.py", tmp_path / "a b")
     assert done.returncode == 0 and (tmp_path / "a b/model_2.pt").exists(), done.stderr
     output = done.stdout + done.stderr
     assert output.count("isaac_collect") == 1 and "final_obs=early" in output and "Learning iteration 2/3" in output
@@ -321,7 +320,7 @@ def test_the_prefix_says_what_is_wrong():
 
 @pytest.mark.slow
 def test_two_ranks_stay_in_step(tmp_path):
-    done = torchrun("-m", "isaac_collect.rsl_rl", HERE / "rsl_rl_support.py", tmp_path)
+    done = torchrun("-m", "isaac_collect.rsl_rl", TESTS / "rsl_rl_support.py", tmp_path)
     assert done.returncode == 0, done.stderr
     assert_same(*(torch.load(tmp_path / f"rank_{rank}.pt") for rank in (0, 1)))
 
@@ -329,7 +328,7 @@ def test_two_ranks_stay_in_step(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", OLDER, ids=lambda folder: folder.name)
 def test_under_an_older_version(folder):
-    files = sorted(HERE.glob("test_rsl_rl_runner*.py"))
+    files = sorted(TESTS.glob("test_rsl_rl_runner*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files, "-m", "not slow"]
     command += [
         "-k",
