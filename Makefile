@@ -119,7 +119,7 @@ wheels:
 	"$(PYTHON)" -m pip wheel -q --no-deps --wheel-dir wheels "$(TENSORDICT)" pyvers cloudpickle packaging hydra-core \
 		"omegaconf<2.4" "antlr4-python3-runtime==4.9.*" gymnasium farama-notifications array-api-compat tqdm \
 		rsl-rl-lib GitPython gitdb smmap pytest pluggy iniconfig pygments pytest-xdist execnet hypothesis sortedcontainers \
-		pyyaml filelock charset-normalizer
+		pyyaml filelock ftfy wcwidth
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isaac_collect needs Python 3.11+. Set PYTHON=.")'

@@ -1,3 +1,6 @@
+import gc
+import importlib
+import inspect
 import os
 
 import pytest
@@ -10,6 +13,12 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    """Otherwise Python searches the modules of torch and the peers for garbage again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(autouse=True)
 def few_interpreted_kernels(request, monkeypatch):
     """The stand-in interprets our Triton kernels, which takes a minute for a test. Two files are enough for those."""
@@ -17,3 +26,11 @@ def few_interpreted_kernels(request, monkeypatch):
         from isaac_collect.policy.rnn.scan import StepwiseLoop
 
         monkeypatch.setattr("isaac_collect.learn.learner.choose_loop", lambda *_: StepwiseLoop())
+
+
+@pytest.fixture(autouse=True)
+def curves_only_where_they_are_looked_at(request, monkeypatch):
+    """Drawing them takes longer than most of these runs."""
+    if "curves.png" not in inspect.getsource(request.function) and not request.node.get_closest_marker("slow"):
+        importlib.import_module("isaac_collect.cli.train")  # first, so that it never keeps what is put in its place
+        monkeypatch.setattr("isaac_collect.run.reporter.save_curves", lambda folder: None)

@@ -34,14 +34,19 @@ def test_a_run_folder_of_each_format_opens_whole(old_run):
     expected, policy = json.loads((old_run / "expected.json").read_text()), ic.load_policy(old_run)
     action, _ = policy.actor.step(torch.tensor(expected["obs"]), policy.actor.initial_memory(1))
     torch.testing.assert_close(action, torch.tensor(expected["action"]))
+
+
+@pytest.mark.slow
+def test_it_exports(old_run):
     run("export", f"run={old_run}")
+    assert (old_run / "policy.onnx").exists()
 
 
 def test_collected_data_of_format_1_opens():
     assert ic.to_torchrl(TensorDict.load_memmap(FIXTURES / "run_format_1/data/window_000000")).shape == (4, 4)
 
 
-@pytest.mark.parametrize("execution", ["eager", "emulated"])
+@pytest.mark.parametrize("execution", ["eager", pytest.param("emulated", marks=pytest.mark.slow)])
 def test_it_resumes_to_the_weights_that_its_release_reached(old_run, execution):
     """Format 1 stores Adam's moments as one vector, so this also pins the order of the parameters."""
     moved = [f"amp.motions={path}" for path in old_run.glob("motion.csv")]

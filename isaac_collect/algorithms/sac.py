@@ -70,6 +70,7 @@ class SAC(Algorithm, stock=True):
 
     Config = SACConfig
     needs = Needs(critic=False, next_obs=True)
+    about_critics = "Size its own critics with sac.critic_hidden_dims."
     _not_captured = (
         "executor",
         "_parts",

@@ -180,6 +180,7 @@ class Loader(ConfigLoaderImpl):
             if not folder.is_dir():
                 raise UsageError(f"--config-dir {config_dir} is not a folder. Name the one that holds your configs.")
             path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="main"))
+        self._has_users_configs = config_dir is not None
         super().__init__(path)
 
     def group_choices(self, name: str | None, args: list[str]) -> dict[str, str]:
@@ -197,7 +198,7 @@ class Loader(ConfigLoaderImpl):
         sign, key, text = split(word)
         group = key.partition("@")[0]
         # Asking for the options reads the whole config again. Only the user's can widen the search path.
-        if "." in key or not (name or search_path or self.repository.group_exists(group)):
+        if "." in key or not (self._has_users_configs or search_path or self.repository.group_exists(group)):
             return False
         options = self.get_group_options(group, config_name=name, overrides=search_path)
         if not options or sign == "~" or key not in SETTINGS:

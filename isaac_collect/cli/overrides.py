@@ -19,7 +19,7 @@ from isaac_collect.run import trust
 from isaac_collect.run.checkpoints import migrated_config
 from isaac_collect.run.config import SETTINGS, TrainConfig, keys_where
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.tensors import Key, dotted, flatten
 
 
 def shipped(name: str) -> Settings:
@@ -28,7 +28,7 @@ def shipped(name: str) -> Settings:
 
 
 def add_layer(base: Settings, layer: Settings) -> Settings:
-    """OmegaConf's merge. But a setting for both networks also replaces what a weaker layer set for one of them."""
+    """Mappings merge. A setting for both networks also replaces what a weaker layer set for one of them."""
     base = copy.deepcopy(base)
     for name, value in _group(layer, "policy").items():
         for own in (_group(_group(base, "policy"), role) for role in ROLES):
@@ -40,21 +40,24 @@ def add_layer(base: Settings, layer: Settings) -> Settings:
         owner, name = _place_of(key, layer)
         if name in owner:
             _place_of(key, base)[0].pop(name, None)
-    _drop_other_forms(base, layer)
-    if not base or not layer:
-        return base or copy.deepcopy(layer)
-    with reading_configs():
-        merged: Any = OmegaConf.to_container(OmegaConf.merge(base, layer))
-    return merged
+    _merge_into(base, layer, base, ())
+    return base
 
 
-def _drop_other_forms(base: Settings, layer: Settings) -> None:
-    """A list replaces a mapping, and a mapping a list."""
-    for key in base.keys() & layer.keys():
-        if isinstance(base[key], dict) and isinstance(layer[key], dict):
-            _drop_other_forms(base[key], layer[key])
-        elif {type(base[key]), type(layer[key])} == {dict, list}:
-            del base[key]
+def _merge_into(group: Settings, layer: Settings, whole: Settings, path: Key) -> None:
+    for name, value in layer.items():
+        if isinstance(value, dict) and str(group.get(name)).startswith("${"):
+            group[name] = _referred_to(whole, (*path, name))
+        if isinstance(value, dict) and isinstance(group.get(name), dict):
+            _merge_into(group[name], value, whole, (*path, name))
+        elif value != "???" or name not in group:
+            group[name] = copy.deepcopy(value)
+
+
+def _referred_to(settings: Settings, key: Key) -> Any:
+    """The group that a `${...}` stands for, so that a stronger layer can change a part of it."""
+    found = OmegaConf.select(OmegaConf.create(settings), dotted(key), throw_on_resolution_failure=False)
+    return OmegaConf.to_container(found) if OmegaConf.is_config(found) else found
 
 
 def _group(settings: Settings, name: str) -> Settings:
@@ -70,8 +73,9 @@ def _place_of(key: str, settings: Settings) -> tuple[Settings, str]:
 def resolved(settings: Settings, *keys: str) -> Settings:
     """With `${...}` worked out, and with each value in the one form that it can have. Only `keys`, if any are given."""
     with reading_configs():
-        config = OmegaConf.create(settings)
-        values = {key: config[key] for key in keys or settings if key in settings}
+        wanted = {key: settings[key] for key in keys or settings if key in settings}
+        config = OmegaConf.create(settings if "${" in repr(wanted) else wanted)
+        values = {key: config[key] for key in wanted}
         plain: Any = {
             k: OmegaConf.to_container(x, resolve=True) if OmegaConf.is_config(x) else x for k, x in values.items()
         }

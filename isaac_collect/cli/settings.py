@@ -68,7 +68,8 @@ def for_new_run(given: Overrides, checkpoint: str | int | None = None, env: Env 
     settings = _finished(add_layer(defaults, given.on_top_of(*layers)), given, env) | {"init_from": init_from}
     _complete_cnns(settings["policy"])
     if not needs.critic and settings["policy"]["critic"] is not False:
-        raise UsageError(f"{algorithm} does not use the policy's critic. Drop the policy.critic settings.")
+        problem = f"{algorithm} does not use the policy's critic. Drop the policy.critic settings."
+        raise UsageError(f"{problem} {as_algorithm(learner_class(algorithm)).about_critics}".rstrip())
     if any(needs_of(learner_class(name)).teacher for name in (algorithm, *others)):
         settings |= about_the_teacher(settings, of_the_task, given)
     elif settings["teacher"] or given.get("teacher_policy"):

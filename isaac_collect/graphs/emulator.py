@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-from isaac_collect.graphs.journal import generator_id, leaves_in, storage_id, tensors_in
+from isaac_collect.graphs.journal import generator_id, leaves_in, map_leaves, storage_id, tensors_in
 from isaac_collect.graphs.rules import PythonRules, caller, objection, refusal
 
 _POOLED_BYTES = 2**16  # Intermediate results from this size on are freed after their last use, as in a graph's pool.
@@ -39,7 +38,7 @@ class Recording(TorchDispatchMode):
         self.parameters: set[Tensor] = set()  # what a backward pass can end at
         self._created: set[int] = set()
         self._scalars: dict[int, Tensor] = {}
-        self._attributes: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
+        self._outside: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
         self._rules = PythonRules()
         try:
             with self._rules, self:
@@ -56,7 +55,7 @@ class Recording(TorchDispatchMode):
 
     @property
     def older_storages(self) -> set[int]:
-        return set(self._attributes)
+        return set(self._outside)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -92,7 +91,7 @@ class Recording(TorchDispatchMode):
             else:
                 signature.values.append((leaf.shape, leaf.storage_offset()))
                 if key not in self._created and leaf.numel():
-                    self._attributes[key] = leaf.untyped_storage()
+                    self._outside[key] = leaf.untyped_storage()
                     signature.addresses.append((len(signature.values), key))
         return signature
 
@@ -112,7 +111,7 @@ class Recording(TorchDispatchMode):
     def check_device(self, device: torch.device) -> None:
         """A kernel takes a 0-d host tensor by value, so a graph would freeze it, and would never run host ops."""
         for signature in self.signatures:
-            if any(self._attributes[key].device.type != device.type for _, key in signature.addresses):
+            if any(self._outside[key].device.type != device.type for _, key in signature.addresses):
                 raise refusal(signature.where, f"A tensor used here is not on {device}. Create it with device=")
 
 
@@ -148,7 +147,7 @@ class Replay:
 
     def pin(self, arguments: Any) -> Any:
         """Fix the addresses and shapes of this moment, whatever is rebound or reshaped later."""
-        return tree_map_only(Tensor, self._pin, arguments)
+        return map_leaves(Tensor, self._pin, arguments)
 
     def _pin(self, x: Tensor) -> Tensor | _Pooled:
         key = storage_id(x)
@@ -186,7 +185,7 @@ class Replay:
     def _run(self, call: _Call, pool: dict[int, Any]) -> None:
         args, kwargs = call.arguments
         if call.reads_pool:
-            args, kwargs = tree_map_only(_Pooled, lambda part: part.within(pool), call.arguments)
+            args, kwargs = map_leaves(_Pooled, lambda part: part.within(pool), call.arguments)
         torch._C._set_grad_enabled(call.grad_enabled)
         result = call.op(*args, **kwargs)
         results = [result] if isinstance(result, Tensor) else tensors_in(result) if call.outputs else []

@@ -97,6 +97,15 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_in(tree) if isinstance(leaf, Tensor)]
 
 
+def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """An op's arguments, with `function` applied to those of this kind."""
+    if isinstance(tree, dict):
+        return {name: map_leaves(kind, function, part) for name, part in tree.items()}
+    if type(tree) in (tuple, list):
+        return type(tree)([map_leaves(kind, function, part) for part in tree])
+    return function(tree) if isinstance(tree, kind) else tree
+
+
 def written_by(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:
     if "batch_norm" in op._schema.name and "backward" not in op._schema.name:
         return tensors_in(args[3:5])  # The running statistics change, although the schema does not say so.

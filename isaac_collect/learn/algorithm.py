@@ -43,10 +43,14 @@ class Algorithm:
     defaults: ClassVar[Any] = {}  # settings of the run, above the task's and below the user's
     needs: ClassVar[Needs] = Needs()
     is_stock: ClassVar[bool] = False  # one of our own classes, and not a subclass of one
+    StockConfig: ClassVar[Any] = Config  # the `Config` of the nearest such class
+    about_critics: ClassVar[str] = ""  # advice for a user who sets the policy's critic, if it needs none
 
     def __init_subclass__(cls, stock: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.is_stock = stock
+        if stock:
+            cls.StockConfig = cls.Config
 
     def update(self, batch: TensorDict) -> dict[str, float]:
         raise NotImplementedError
@@ -103,14 +107,9 @@ def needs_of(kind: Any) -> Needs:
     return needs if isinstance(needs, Needs) else Needs()
 
 
-def stock_config_of(kind: type[Algorithm]) -> Any:
-    """The `Config` of the nearest class of ours."""
-    return next((base.__dict__.get("Config", Config) for base in kind.__mro__ if vars(base).get("is_stock")), Config)
-
-
 def config_class_of(kind: type[Algorithm]) -> Any:
     """What our constructor builds. A subclass's `Config` may extend ours, or stand apart for its own arguments."""
-    stock = stock_config_of(kind)
+    stock = kind.StockConfig
     if isinstance(kind.Config, type) and issubclass(kind.Config, stock):
         return kind.Config
     return stock
@@ -119,7 +118,7 @@ def config_class_of(kind: type[Algorithm]) -> Any:
 def declared_defaults(kind: type[Algorithm]) -> tuple[Settings, Settings]:
     """From a subclass's own `Config`: the settings that it adds, and those of ours whose default it changes."""
     own = defaults_of(kind.Config) if is_dataclass(kind.Config) else {}
-    stock = defaults_of(stock_config_of(kind))
+    stock = defaults_of(kind.StockConfig)
     added = {name: value for name, value in own.items() if name not in stock}
     changed = {name: value for name, value in own.items() if name in stock and value != stock[name]}
     return added, changed

@@ -16,7 +16,7 @@ from isaac_collect.errors import UsageError, check_number, check_state
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
 from isaac_collect.guards import DivergenceWarnings
-from isaac_collect.learn.algorithm import Algorithm, config_class_of, stock_config_of
+from isaac_collect.learn.algorithm import Algorithm, config_class_of
 from isaac_collect.learn.minibatches import BatchInputs, Minibatch, Minibatches
 from isaac_collect.learn.update import (
     OPTIMIZERS,
@@ -372,7 +372,7 @@ class Learner(Algorithm, stock=True):
         self._update.optimizer.learning_rate.fill_(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        settings = stock_config_of(type(self)).__dataclass_fields__
+        settings = type(self).StockConfig.__dataclass_fields__
         if name in settings and not hasattr(type(self), name):
             free = " and ".join(setting for setting in settings if hasattr(type(self), setting))
             raise UsageError(f"{name} is fixed when {type(self).__name__} is built. Only {free} can be changed.")

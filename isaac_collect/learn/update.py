@@ -107,7 +107,7 @@ class FlatOptimizer:
             p.device != self.device or p.dtype != torch.float32 for p in self.parameters
         ):
             raise UsageError(
-                "The policy's trainable parameters have changed in shape, dtype or device. Build a new PPO or learner."
+                "The policy's trainable parameters have changed in shape, dtype or device. Build a new learner."
             )
 
     def compute_delta(self, grad: Tensor) -> Tensor:

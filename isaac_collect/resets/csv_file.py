@@ -12,7 +12,6 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from charset_normalizer import from_bytes
 
 from isaac_collect.errors import UsageError
 from isaac_collect.resets.columns import is_json, read_frames
@@ -21,7 +20,6 @@ from isaac_collect.resets.table import Names, Table, as_key, is_position, tidy, 
 from isaac_collect.tensors import Key, dotted
 
 MAX_BYTES = 1 << 30
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _ROWS_PER_BLOCK = 4096
 _BETWEEN_CELLS = "\r"  # No cell holds one, since lines are split at it.
 _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sums?|summe|gesamt|mean|average|avg)[:.]?", re.IGNORECASE)
@@ -81,14 +79,14 @@ def read_csv(path: Path, decimal: str | None, names: Names) -> Table:
 
 
 def _text(path: Path) -> str:
+    from ftfy import guess_bytes  # slow to import
+
     if path.stat().st_size > MAX_BYTES:
         raise UsageError(
             f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for CSV. Save it as .parquet or .npz."
         )
-    decoded = from_bytes(path.read_bytes(), threshold=1.0, cp_isolation=_ENCODINGS).best()
-    if decoded is None:
-        raise UsageError(f"{path} is not text. Save it as UTF-8.")
-    return str(decoded).rstrip("\x1a")
+    text, _ = guess_bytes(path.read_bytes())
+    return text.removeprefix("\ufeff").rstrip("\x1a")
 
 
 def _read_columns(

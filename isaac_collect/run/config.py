@@ -10,7 +10,7 @@ from isaac_collect.collect.final_obs import FINAL_OBS
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.guards import NONFINITE
-from isaac_collect.learn.algorithm import METHODS, Settings, as_algorithm, declared_defaults, stock_config_of
+from isaac_collect.learn.algorithm import METHODS, Settings, as_algorithm, declared_defaults
 from isaac_collect.objects import import_callable
 from isaac_collect.policy.actor_critic import check_settings, run_settings
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
@@ -337,7 +337,7 @@ def settings_of_learner(kind: Any) -> dict[str, Setting]:
     """Those of its own `Config`, and of ours below that."""
     described = as_algorithm(kind)
     own = settings_in(described.Config) if is_dataclass(described.Config) else {}
-    return settings_in(stock_config_of(described)) | own
+    return settings_in(described.StockConfig) | own
 
 
 def _completed(section: str, kind: Any, chosen: Settings, is_of_a_family: bool) -> Settings:
@@ -347,7 +347,7 @@ def _completed(section: str, kind: Any, chosen: Settings, is_of_a_family: bool) 
     added, changed = declared_defaults(described)
     settings = added | ({} if is_of_a_family else changed) | chosen
     settings |= {name: known[name].in_stored_form(value) for name, value in settings.items() if name in known}
-    if is_dataclass(described.Config) and described.Config is not stock_config_of(described):
+    if is_dataclass(described.Config) and described.Config is not described.StockConfig:
         for name in settings:
             check_choice("key", f"{section}.{name}", (f"{section}.{key}" for key in known))
         declared = [own.name for own in fields(described.Config)]

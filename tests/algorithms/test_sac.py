@@ -105,7 +105,7 @@ def test_our_defaults_are_rsl_rls():
 
     theirs, ours = inspect.signature(SAC).parameters, vars(SACConfig(num_updates=16))
     shared = ours.keys() & theirs.keys()
-    assert len(shared) == 28 and all(ours[name] == theirs[name].default for name in shared)
+    assert len(shared) == 29 and all(ours[name] == theirs[name].default for name in shared)
 
 
 def slow_transition(history, t, env, first_final, steps, gamma):

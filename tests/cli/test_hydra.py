@@ -12,6 +12,7 @@ from sim_support import metrics, run
 from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
 
 from isaac_collect.cli.main import main
+from isaac_collect.cli.overrides import add_layer
 from isaac_collect.run.folder import RunFolder
 
 FILES = {
@@ -187,3 +188,10 @@ def test_a_sweep_goes_on_after_a_failed_job_and_can_be_requeued(capsys):
     words = ["train", "-m", *TINY, "ppo.gamma=7,0.5", "resume=auto", "run_dir=my [sweep] ${x}"]
     assert main([*words, "iterations=1"]) == 1 and "ppo.gamma=7 failed" in capsys.readouterr().err
     assert main([*words, "iterations=2"]) == 1 and len(metrics(Path("my [sweep] ${x}/1"))) == 2
+
+
+def test_a_part_of_a_group_that_is_a_reference_can_be_replaced():
+    weaker = {"wide": {"hidden_dims": [9], "activation": "tanh"}, "policy": "${wide}", "seed": 7}
+    merged = add_layer(weaker, {"policy": {"activation": "relu"}, "seed": "???"})
+    assert (merged["policy"], merged["seed"]) == ({"hidden_dims": [9], "activation": "relu"}, 7)
+    assert merged["wide"]["activation"] == "tanh"

@@ -20,9 +20,8 @@ def test_an_iteration_reads_the_device_twice(mode, order):
     env = Walk() if order else ScriptedEnv.random()
     options = {"reset_inputs": order and ic.ResetDataset(starts(5), order), "traj_ids": True}
     collector, ppo, _ = train(env, small_policy(env, "lstm", normalize_obs=True), 3, mode, 12, options)
-    collector._final_obs_buffer.used = (
-        collector._final_obs_buffer.capacity
-    )  # Growing the value pass is a capture, which reads more.
+    buffer = collector._final_obs_buffer
+    buffer.used = buffer.capacity  # Growing the value pass is a capture, which reads more.
     collector.collect()
     with Meter() as meter:
         ppo.update(collector.collect())
@@ -69,7 +68,7 @@ def test_the_legged_lstm_batch_is_an_eighth_of_rsl_rls_storage():
 
 def test_a_task_needs_few_slots():
     env = ic.make("cartpole", 4)
-    assert ic.Collector(env, small_policy(env), 512)._slots.capacity == 4
+    assert ic.Collector(env, small_policy(env), 512)._final_obs_buffer.capacity == 4
 
 
 @pytest.mark.parametrize("mode", ["eager", "emulated"])

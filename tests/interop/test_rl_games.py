@@ -214,7 +214,7 @@ def test_a_separate_critic_goes_with_a_subclass_and_an_extra_loss(caplog):
     class Shifted(ic.PPO):
         def prepare(self, batch):
             entries = super().prepare(batch)
-            return entries | {"value_target": entries["value_target"] + self.reward_scale}
+            return entries | {"value_target": entries["value_target"] + self.shift}
 
     def extra(policy, minibatch):
         return (policy.gain * minibatch["new_value"] - 1).square().mean()
@@ -222,11 +222,13 @@ def test_a_separate_critic_goes_with_a_subclass_and_an_extra_loss(caplog):
     policy = small_policy(env := Walk())
     policy.gain, collector = torch.nn.Parameter(torch.ones(())), ic.Collector(env, policy, 4)
     ppo = Shifted(policy, collector.fake_tensordict(), extra, "emulated", critic_cfg={}, schedule="rl_games_legacy")
-    ppo.reward_scale = 100.0  # Its own attribute, although PPO has a setting of that name.
+    ppo.shift = 100.0
     assert ppo.update(collector.collect())["critic/value_loss"] > 9000 and policy.gain != 1
-    ppo.reward_scale = 1e30
+    ppo.shift = 1e30
     ppo.update(collector.collect())
     assert "gradient steps were skipped" in caplog.text
+    with pytest.raises(ic.UsageError, match="reward_scale is fixed"):
+        ppo.reward_scale = 2.0
 
 
 def test_rsl_rls_weights_keep_their_own_normaliser_under_an_rl_games_config(agent):

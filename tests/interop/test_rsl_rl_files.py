@@ -102,10 +102,8 @@ def test_the_optimizer_goes_on_where_it_was(saved, theirs):
 
 def test_without_a_saved_rate_the_schedule_starts_low_and_an_override_wins(saved):
     torch.save(to_old_layout(saved), "m.pt")
-    rates = [
-        for_new_run(Overrides.read([*WORDS, *own])).ppo["learning_rate"] for own in ([], ["ppo.learning_rate=0.2"])
-    ]
-    assert rates == [1e-5, 0.2]
+    configs = [for_new_run(Overrides.read([*WORDS, *own])) for own in ([], ["ppo.learning_rate=0.2"])]
+    assert [config.learners["ppo"]["learning_rate"] for config in configs] == [1e-5, 0.2]
 
 
 def with_a_deviation_that_may_be_a_log(saved):

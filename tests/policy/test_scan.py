@@ -63,6 +63,7 @@ def test_the_scan_and_its_gradients_match_torchs_layers(kind, form, seed, monkey
 
 @needs_triton
 @pytest.mark.cuda
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @pytest.mark.parametrize(("envs", "hidden"), [(19, 37), (3, 70), (131, 67)])
 def test_the_kernels_match_with_sizes_that_fill_no_tile(kind, envs, hidden):
@@ -107,6 +108,7 @@ def test_a_weight_gradient_in_pieces_is_the_same_sum(monkeypatch):
 
 
 @needs_triton
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", *GRAPH_MODES])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_training_through_the_kernels_equals_training_in_plain_torch(mode, kind):

@@ -1,6 +1,8 @@
 """Our learn() in the runners of the real rsl_rl. The last test runs the others under each older version."""
 
+import itertools
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -116,7 +118,7 @@ def test_we_go_on_from_what_rsl_rl_saved(rnn, tmp_path):
     assert trainer.algorithm.learning_rate == saved["rate"] != 2e-3
     torch.testing.assert_close(our_actions(trainer.policy), actions_of(theirs), atol=1e-6, rtol=0)
     moments = trainer.algorithm.state_dict()["optimizer"]
-    assert moments["second_moment"].sum() == pytest.approx(
+    assert sum(x.sum() for x in moments["exp_avg_sq"].values()) == pytest.approx(
         sum(x["exp_avg_sq"].sum() for x in saved["moments"].values())
     )
     runner.learn(2)
@@ -336,3 +338,44 @@ def test_under_an_older_version(folder):
     ]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def before_step(runner, number, action):
+    step, steps = runner.env.step, itertools.count(1)
+
+    def counted(actions):
+        if next(steps) == number * runner.cfg["num_steps_per_env"]:
+            action()
+        return step(actions)
+
+    runner.env.step = counted
+
+
+def saved_models(folder):
+    return sorted(path.name for path in folder.glob("model_*.pt"))
+
+
+def test_an_error_saves_the_iterations_before_it(tmp_path):
+    runner = build(ours.OnPolicyRunner, train_cfg() | {"save_interval": 50}, tmp_path)
+    before_step(runner, 4, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        runner.learn(9)
+    assert saved_models(tmp_path) == ["model_0.pt", "model_2.pt"]
+
+
+def test_weights_that_are_not_finite_are_not_saved(tmp_path):
+    runner = build(ours.OnPolicyRunner, train_cfg() | {"save_interval": 50}, tmp_path)
+    *_, of_the_critic = runner.alg.optimizer.param_groups[0]["params"]
+    before_step(runner, 2, lambda: of_the_critic.data.fill_(torch.nan))
+    with pytest.raises(ic.NonFiniteError, match="not finite"):
+        runner.learn(3)
+    assert saved_models(tmp_path) == ["model_0.pt"]
+
+
+def test_a_fatal_signal_saves_and_is_then_passed_on(tmp_path, monkeypatch):
+    passed_on = []
+    monkeypatch.setattr(signal, "raise_signal", lambda number: passed_on.append((number, signal.getsignal(number))))
+    runner = build(ours.OnPolicyRunner, train_cfg() | {"save_interval": 50}, tmp_path)
+    before_step(runner, 3, lambda: os.kill(os.getpid(), signal.SIGUSR2))
+    runner.learn(9)
+    assert saved_models(tmp_path) == ["model_0.pt", "model_2.pt"] and passed_on == [(signal.SIGUSR2, signal.SIG_DFL)]

@@ -125,7 +125,7 @@ class Shrink(ic.Learner):
         return size, {"size": size}
 
 
-@pytest.mark.parametrize("execution", ["eager", "emulated"])
+@pytest.mark.parametrize("execution", ["eager", pytest.param("emulated", marks=pytest.mark.slow)])
 def test_an_extra_learner_has_its_own_optimizer_and_resumes_exactly(execution):
     plain = (*TINY, f"execution={execution}", "ppo.schedule=fixed", "ppo.learning_rate=0")
     args = (*plain, "extra_learners=[test_callbacks:Shrink]", "shrink.learning_rate=0.03")
