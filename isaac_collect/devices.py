@@ -203,6 +203,12 @@ class Ranks:
             return flag
         return bool(self.sum(torch.full((), int(flag), device=self.device)))
 
+    def any_each(self, *flags: bool) -> list[bool]:
+        """`any` for several flags at once."""
+        if self.world_size == 1:
+            return list(flags)
+        return self.sum(torch.tensor(flags, dtype=torch.int64, device=self.device)).bool().tolist()
+
     def from_main(self, value: Any) -> Any:
         box = [value]
         if self.world_size > 1:

@@ -62,7 +62,7 @@ class NonFiniteGuard:
         self._fatal = nonfinite == "raise"
         self._sick_rollouts = self._reports = 0
 
-    def screen(self, obs: Leaves, into: Leaves) -> list[Tensor]:
+    def screen_into(self, obs: Leaves, into: Leaves) -> list[Tensor]:
         """Copy the observation with broken rows zeroed. Returns, for each of `keys`, which envs are finite."""
         finite = {key: _is_finite(obs[key]) for key in self.keys}
         for key, target in into.items():

@@ -10,7 +10,7 @@ from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, get_args, get_type_hints
 
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
 
@@ -154,12 +154,13 @@ def build(config_class: Any, settings: Any) -> Any:
 
 
 def _check_each(config: Any) -> None:
+    types = get_type_hints(type(config))
     for own in fields(config):
         value = getattr(config, own.name)
         about = own.metadata.get(Setting, Setting())
-        if value is None and type(None) in get_args(own.type):
+        if value is None and type(None) in get_args(types[own.name]):
             continue
-        if own.type in (bool, bool | None):
+        if types[own.name] in (bool, bool | None):
             check_flag(own.name, value)
         if about.check:
             about.check(own.name, value)

@@ -157,7 +157,7 @@ class AMP(Learner, stock=True):
     @torch.no_grad()
     def reward(self, batch: TensorDict) -> Tensor:
         """[N, T]: the style reward, less the part of the batch's reward that `task_reward_scale` takes away."""
-        (rows, is_known) = self._rows(batch)
+        rows, is_known = self._rows(batch)
         config = self.config
         logits = self.model.discriminator(self.model.normalizer(rows)).squeeze(-1)
         style = select(is_known, F.softplus(logits).clamp(max=_MOST_REWARD), 0.0)  # -log(1 - sigmoid)
@@ -208,7 +208,7 @@ class AMP(Learner, stock=True):
         return pool[torch.randint(2**62, (count,), generator=self._generator, device=pool.device) % size]
 
     def _after_update(self, batch: TensorDict) -> None:
-        (rows, is_known) = self._rows(batch)
+        rows, is_known = self._rows(batch)
         capacity = len(self._replay) - 1
         normalizer = self.model.normalizer
         if isinstance(normalizer, Normalizer):

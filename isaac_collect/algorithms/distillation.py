@@ -86,7 +86,7 @@ class Distillation(Learner, stock=True):
         **hyperparameters: Any,
     ) -> None:
         self._sources = _teachers_groups(teacher, policy)
-        (num_envs, num_steps) = fake_batch["steps"].shape
+        num_envs, num_steps = fake_batch["steps"].shape
         student = policy.actor
         device = policy.version.device
         self._length = config_class_of(type(self)).from_settings(hyperparameters).length_for(num_steps)
@@ -128,7 +128,7 @@ class Distillation(Learner, stock=True):
     def _steps_and_passes(self) -> tuple[int, int]:
         return self.config.num_learning_epochs * self._weights.shape[1] // self._length, len(self._env_groups)
 
-    def _passes(self) -> Iterable[Loss]:
+    def _micro_batch_losses(self) -> Iterable[Loss]:
         return (partial(self._behavior_loss, envs) for envs in self._env_groups)
 
     def _behavior_loss(self, envs: slice) -> tuple[Tensor, Statistics]:

@@ -47,7 +47,7 @@ class CriticConfig(LearnerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(CriticConfig):
-    """rsl_rl's names and defaults, and then options from rl_games, which are off."""
+    """rsl_rl's names and defaults, and then options from rl_games. `clip_param` and the epochs are inherited."""
 
     gamma: float = setting(0.99, "The discount.", check=FRACTION)
     lam: float = setting(0.95, "GAE's lambda.", check=FRACTION)
@@ -123,9 +123,9 @@ def value_loss(output: Tensor, minibatch: Minibatch, critic: Network, config: Cr
 class AdaptiveSchedule(Schedule):
     """rsl_rl's: before each step, the rate falls if the KL is twice its target, and rises if it is half of it."""
 
-    def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
-        has_moved = value * index > 0  # Before the first step, the statistic is only rounding.
-        self._steer(rate, _LOWEST_RATE, value > 2 * self.target, has_moved & (value < self.target / 2))
+    def before_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
+        has_moved = kl * index > 0  # Both are above 0, in one kernel less. Before the first step, the KL is rounding.
+        self._steer(rate, _LOWEST_RATE, too_large=kl > 2 * self.target, too_small=has_moved & (kl < self.target / 2))
 
 
 class PPO(Learner, stock=True):

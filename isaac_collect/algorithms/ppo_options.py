@@ -136,9 +136,9 @@ class RlGamesSchedule(Schedule):
     interval: int
     total: Tensor
 
-    def after_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+    def after_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
         is_due = (index + 1) % self.interval == 0
-        total = self.total + value
+        total = self.total + kl
         mean = total / self.interval
         self._steer(rate, _LOWEST_RATE, is_due & (mean > 2 * self.target), is_due & (mean < self.target / 2))
         self.total.copy_(total.masked_fill(is_due, 0.0))

@@ -317,7 +317,9 @@ class SAC(Algorithm, stock=True):
 
     @classmethod
     def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
-        return recipe(below, chosen) | super().defaults_for_task(below, chosen)
+        ours = recipe(below, chosen)
+        of_a_subclass = super().defaults_for_task(below, chosen)
+        return ours | of_a_subclass | {"policy": ours["policy"] | of_a_subclass.get("policy", {})}
 
     @classmethod
     def check_run(cls, settings: Settings, run: Settings) -> None:

@@ -137,8 +137,8 @@ def check_policy(policy: ActorCritic, env: Any) -> None:
         arguments = ", ".join(f"{name}={value!r}" for name, value in POLICY.items())
         raise UsageError(f"SAC has its own critics, and bounded actions. Build ic.ActorCritic(env, {arguments}).")
     if env is not None:
-        (low, high) = (x.cpu().numpy() for x in policy.actor.distribution.bounds())
-        (lowest, highest) = clipped_to(env)
+        low, high = (x.cpu().numpy() for x in policy.actor.distribution.bounds())
+        lowest, highest = clipped_to(env)
         if ((low < lowest - 1e-5 * abs(lowest) - 1e-6) | (high > highest + 1e-5 * abs(highest) + 1e-6)).any():
             raise UsageError(
                 "action_range reaches beyond what the env clips actions to, so the critics would learn about actions "

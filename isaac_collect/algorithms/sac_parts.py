@@ -37,7 +37,7 @@ class CategoricalValue(nn.Module):
 
     def __init__(self, num_bins: int, value_range: Sequence[float]) -> None:
         super().__init__()
-        (self.low, self.high) = value_range
+        self.low, self.high = value_range
         self.width = num_bins
         self.register_buffer("bins", torch.linspace(self.low, self.high, num_bins), persistent=False)
 

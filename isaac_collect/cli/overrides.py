@@ -213,5 +213,5 @@ def _read_file(path: str, typed: Settings) -> Settings:
     settings = literal(migrated_config(settings))  # A run wrote it, so it holds values and no references.
     run = RunFolder(Path(path).expanduser().parent)
     if run.has_checkpoint():
-        trust.check_config(add_layer(settings, typed), run.path, typed)
+        trust.check_config(add_layer(_from_yaml(settings), typed), run.path, typed)
     return settings

@@ -57,6 +57,7 @@ def for_new_run(given: Overrides, checkpoint: str | int | None = None, env: Env 
     chosen = {key: given.get(key, below[key]) for key in _LEARNERS}
     algorithm = chosen["algorithm"]
     others = [*chosen["reward_models"], *chosen["extra_learners"]]
+    layers.append(_layer_of_config(algorithm))
     layers += [_layer_of_learner(name, defaults | of_the_task, given) for name in (*others, algorithm)]
     layers.append(inherited)
     if init_from:
@@ -144,9 +145,14 @@ def _layer_of_learner(name: str, below: Settings, given: Overrides) -> Settings:
     layer = literal(kind.defaults_for_task(below, given.get))
     for key in layer:
         check_choice(f"key in the defaults of {name}:", key, [*below, section_of(name)])
-    _, changed = declared_defaults(kind)
-    family = family_of(name)
-    return add_layer({family: changed}, layer) if family and changed else layer
+    return layer
+
+
+def _layer_of_config(algorithm: str) -> Settings:
+    """Those of our defaults that a subclass's `Config` changes."""
+    _, changed = declared_defaults(as_algorithm(learner_class(algorithm)))
+    family = family_of(algorithm)
+    return {family: changed} if family else {}
 
 
 def _layer_of_needs(needs: Needs, below: list[Settings]) -> Settings:

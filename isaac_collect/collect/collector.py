@@ -28,7 +28,7 @@ from isaac_collect.resets.sampler import (
     as_reset_inputs,
     describe_ended,
 )
-from isaac_collect.tensors import Leaves, copy_into, flatten, snapshot
+from isaac_collect.tensors import Key, Leaves, copy_into, flatten, snapshot
 
 log = logging.getLogger("isaac_collect")
 
@@ -36,10 +36,13 @@ log = logging.getLogger("isaac_collect")
 class Collector:
     """Collects rollouts of `num_steps` steps from every env. The batch's buffers are reused: clone it to keep it.
 
+    A batch is a TensorDict [N]. `batch["steps"]` is [N, T], with obs, action, reward, value, next_value and the flags.
+    Beside it lie `last_obs`, and the networks' `memory` before the first step.
+
     reset_inputs: a fixed dict, a callable `ended -> inputs`, or a ResetDataset.
     final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "early"
         needs none, and leaves a time-out's step out of learning; "auto" picks "early" where that saves time, and
-        keeps that step once its reward proves special; "off" uses the value of the step before.
+        keeps that step once its reward proves special; "off" bootstraps from that step's own value, as rsl_rl does.
     postproc: `batch -> batch`, run on every batch.
     stagger: start each env at a random point of its time limit.
     nonfinite: "skip" leaves steps with NaN or infinity out of learning; "raise" makes them fatal.
@@ -86,11 +89,17 @@ class Collector:
         asks_for_early = final_obs == "early"
         self.final_obs = final_obs = choose_final_obs(final_obs, env, needed_by_resets)
 
-        valued = {} if policy.critic is None else policy.critic.inputs
-        kept = tuple({"bootstrap": valued, "all": env.spec.obs}.get(final_obs, ()))
-        everything = final_obs == "all" or needed_by_resets
+        critic_keys = () if policy.critic is None else tuple(policy.critic.inputs)
+        final_keys: tuple[Key, ...] = ()  # the groups whose final observations are kept
+        if final_obs == "all":
+            final_keys = tuple(env.spec.obs)
+        elif final_obs == "bootstrap":
+            final_keys = critic_keys
+        needs_every_final_obs = final_obs == "all" or needed_by_resets
         self._request = Request(
-            tuple(env.spec.obs) if everything else kept, everything, self._draw if self._inputs else None
+            final_keys=tuple(env.spec.obs) if needs_every_final_obs else final_keys,
+            on_termination=needs_every_final_obs,
+            draw=self._draw if self._inputs else None,
         )
         self._layout = Layout.describe(
             env.spec,
@@ -102,9 +111,11 @@ class Collector:
             reset_rows=self._sampler is not None,
         )
         self._batch = self._layout.zeros()
-        self._final_obs_buffer = FinalObsBuffer(env, policy.critic, num_steps) if kept and valued else None
+        self._final_obs_buffer = FinalObsBuffer(env, policy.critic, num_steps) if final_keys and critic_keys else None
         may_lack_final_obs = final_obs == "early" or (self._final_obs_buffer is not None and env.final_obs_is_optional)
-        self._watch = EndRewardWatch(env.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
+        self._end_reward_watch = (
+            EndRewardWatch(env.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
+        )
         self._has_end_reward = False
         self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite)
         with torch.no_grad():
@@ -112,15 +123,15 @@ class Collector:
                 env,
                 policy,
                 flatten(self._batch),
-                StepBuffers(env, kept),
-                self._final_obs_buffer,
-                self._sampler,
-                self.guard,
-                self._generator,
-                env.resets_late(self._inputs is not None),
-                final_obs == "early",
-                self._watch,
-                compile,
+                step_buffers=StepBuffers(env, final_keys),
+                final_obs_buffer=self._final_obs_buffer,
+                sampler=self._sampler,
+                guard=self.guard,
+                generator=self._generator,
+                resets_late=env.resets_late(self._inputs is not None),
+                ends_early=final_obs == "early",
+                end_reward_watch=self._end_reward_watch,
+                compile=compile,
             )
         self._started_at: int | None = None  # the env's count of restarts when our episodes began
         self._interrupted = False
@@ -241,7 +252,7 @@ class Collector:
             "env": self.env.state_dict(),
             "sampler": self._sampler.state_dict() if self._sampler else None,
             "episodes": snapshot(flatten(self._rollout.carried())) if running else None,
-            "end_reward": snapshot(self._watch.carried()) if self._watch else None,
+            "end_reward": snapshot(self._end_reward_watch.carried()) if self._end_reward_watch else None,
         }
 
     @torch.no_grad()
@@ -258,8 +269,10 @@ class Collector:
         if goes_on:
             copy_into(carried, saved)
         self._started_at = self.env.restarts if goes_on else None
-        if self._watch and (watched := state.get("end_reward")):
-            copy_into({name: x for name, x in self._watch.carried().items() if goes_on or x.dim() < 2}, watched)
+        if self._end_reward_watch and (watched := state.get("end_reward")):
+            copy_into(
+                {name: x for name, x in self._end_reward_watch.carried().items() if goes_on or x.dim() < 2}, watched
+            )
 
     @property
     def _is_one_graph(self) -> bool:

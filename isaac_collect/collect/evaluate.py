@@ -102,7 +102,7 @@ class Episodes:
         seen = snapshot({key: obs[key] for key in actor.inputs})
         is_broken = torch.zeros_like(is_init)
         while remaining:
-            groups_finite = guard.screen(obs, seen)
+            groups_finite = guard.screen_into(obs, seen)
             params, memory = actor(seen, actor.clear(memory, is_init))
             step = env.step(actor.distribution.mode(params), request)
             env.log.clear()
@@ -113,7 +113,7 @@ class Episodes:
             length = length + is_transition
             wanted = episode < count
             if step.final_obs:
-                at_the_end = guard.screen(step.final_obs, {})
+                at_the_end = guard.screen_into(step.final_obs, {})
                 groups_finite = [before & (after | ~done) for before, after in zip(groups_finite, at_the_end)]
             finite = torch.stack([*groups_finite, reward_finite])
             guard.note(finite | ~wanted)

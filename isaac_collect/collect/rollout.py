@@ -19,7 +19,7 @@ from isaac_collect.tensors import Key, Leaves, below, copy_into, copy_together, 
 
 
 class _Flags(NamedTuple):
-    """What each step notes about each env. The health checks' results follow these in the same buffer."""
+    """What each step notes about each env. The guard's results follow these in the same buffer."""
 
     terminated: Tensor
     truncated: Tensor
@@ -95,20 +95,20 @@ class Rollout:
         policy: Policy,
         batch: Leaves,
         step_buffers: StepBuffers,
-        slots: FinalObsBuffer | None,
+        final_obs_buffer: FinalObsBuffer | None,
         sampler: Sampler | None,
         guard: NonFiniteGuard,
         generator: torch.Generator,
         resets_late: bool,
         ends_early: bool,
-        watch: EndRewardWatch | None,
+        end_reward_watch: EndRewardWatch | None,
         compile: bool,
     ) -> None:
         self.env = env
         self.policy = policy
         self.batch = batch
         self.step_buffers = step_buffers
-        self.slots = slots
+        self.final_obs_buffer = final_obs_buffer
         self.sampler = sampler
         self.guard = guard
         self.generator = generator
@@ -117,7 +117,7 @@ class Rollout:
         self._next_obs = below(self.steps, "next_obs")
         self._resets_late = resets_late
         self._ends_early = ends_early
-        self.watch = watch
+        self.end_reward_watch = end_reward_watch
         n, self.num_steps = self.steps["reward",].shape
 
         def zeros(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
@@ -126,7 +126,7 @@ class Rollout:
         # What carries over from one step, and one rollout, to the next.
         self.obs = {key: field.zeros(n, device=env.device) for key, field in env.spec.obs.items()}
         self.memory = {role: snapshot(network.fresh_memory(n)) for role, network in networks_of(policy).items()}
-        self.is_init = ~zeros(n)
+        self.is_init = ~zeros(n)  # The memory is cleared before this step.
         self.obs_is_finite = ~zeros(n)
         self.is_transition = ~zeros(n)  # False on the step that a Gymnasium env spends on its reset
         self.trajectories = zeros(n, dtype=torch.int64)
@@ -138,12 +138,12 @@ class Rollout:
         self._flags = zeros(self.num_steps, _OWN_FLAGS + len(guard.keys) + 1, n)
         self._status = zeros(_COUNTS + guard.summary_size, dtype=torch.int64)
         # The rollout's first and last step stay uncompiled: they would double the compile time to speed up one step.
-        self._store_and_act = compiled(self._both, compile)
+        self._compiled_step = compiled(self._store_then_act, compile)
 
     def restart(self, obs: Leaves, staggered: bool) -> None:
         self.is_init.fill_(True)
         self.is_transition.fill_(True)
-        finite = torch.stack([*self.guard.screen(obs, self.obs), self.is_transition])  # There is no reward yet.
+        finite = torch.stack([*self.guard.screen_into(obs, self.obs), self.is_transition])  # There is no reward yet.
         self.guard.note(finite)
         self.obs_is_finite.copy_(finite.all(0))
         self.episodes.restart(staggered)
@@ -153,15 +153,15 @@ class Rollout:
             stored.zero_()
 
     def read_status(self) -> tuple[Counts, list[int]]:
-        """The rollout's one host read: its counts, and the summary of the health checks."""
+        """The rollout's one host read: its counts, and the summary of the guard's checks."""
         values = self._status.tolist()
         return Counts(*values[:_COUNTS]), values[_COUNTS:]
 
     def begin_act(self) -> None:
         """Start the rollout, and choose its first action."""
         self._t.zero_()
-        if self.slots:
-            self.slots.count.zero_()
+        if self.final_obs_buffer:
+            self.final_obs_buffer.count.zero_()
         for role, memory in self.memory.items():
             copy_into(below(self.batch, "memory", role), getattr(self.policy, role).clear(memory, self.is_init))
         self.batch["policy_version",].copy_(self.policy.version)
@@ -174,7 +174,7 @@ class Rollout:
     def store_act(self) -> None:
         """Store what the env returned, and choose the next action."""
         self._fill_noise()
-        self._store_and_act()
+        self._compiled_step()
 
     def store_finish(self) -> None:
         """Store the last step, and complete the batch."""
@@ -184,7 +184,7 @@ class Rollout:
     def _fill_noise(self) -> None:
         self.policy.actor.distribution.fill_noise(self._noise, self.generator)  # Inductor takes no generator.
 
-    def _both(self) -> None:
+    def _store_then_act(self) -> None:
         self._store()
         self._act()
 
@@ -211,9 +211,10 @@ class Rollout:
         done = terminated | truncated
         reward, reward_finite = self.guard.screen_reward(step_buffers.reward)
         final_obs = step_buffers.final_obs
-        if self.slots and self.env.final_obs_is_optional:  # Without one, the step bootstraps as in rsl_rl, if at all.
+        if self.final_obs_buffer and self.env.final_obs_is_optional:
+            # Without one, the step bootstraps as in rsl_rl, if at all.
             final_obs = {key: select(step_buffers.has_final_obs, x, self.obs[key]) for key, x in final_obs.items()}
-        groups_finite = self.guard.screen(step_buffers.obs, self.obs)
+        groups_finite = self.guard.screen_into(step_buffers.obs, self.obs)
         flags = _Flags(
             terminated, truncated, self.is_init, self.is_transition, step_buffers.has_final_obs, self.obs_is_finite
         )
@@ -221,25 +222,27 @@ class Rollout:
         self._put(self.steps["reward",], reward)
         for key, stored in self._next_obs.items():
             self._put(stored, select(done, step_buffers.final_obs[key], self.obs[key]))
-        if self.slots:
-            self.slots.store(final_obs, truncated)
+        if self.final_obs_buffer:
+            self.final_obs_buffer.store(final_obs, truncated)
         self.episodes.count(self._t, reward, self.is_transition, done)
 
         is_finite = reward_finite & self.obs_is_finite
         if groups_finite:
-            is_finite &= self.obs_is_finite.copy_(reduce(and_, groups_finite))
+            self.obs_is_finite.copy_(reduce(and_, groups_finite))
+            is_finite &= self.obs_is_finite
         if self._resets_late:
-            self.is_init.copy_(~(is_finite & self.is_transition | done))
+            self.is_init.copy_(~((is_finite & self.is_transition) | done))
             self.is_transition.copy_(~done)
         else:
             self.is_init.copy_(done | ~is_finite)
         self._t.add_(1).remainder_(self.num_steps)
 
     def _finish(self) -> None:
+        """Complete the batch. The flags are [T, N] here, and the batch's steps are [N, T]."""
         steps = self.steps
-        (own, finite) = self._flags.tensor_split([_OWN_FLAGS], 1)
+        own, finite = self._flags.tensor_split([_OWN_FLAGS], 1)
         flags = _Flags(*own.unbind(1))
-        (next_obs_finite, reward_finite) = finite.tensor_split([-1], 1)
+        next_obs_finite, reward_finite = finite.tensor_split([-1], 1)
         terminated = flags.terminated
         truncated = flags.truncated
         done = flags.terminated | flags.truncated
@@ -248,46 +251,51 @@ class Rollout:
         valid = flags.is_transition & flags.obs_is_finite & reward_finite.squeeze(1) & (next_obs_finite.all(1) | done)
         if self._next_obs:
             valid &= self.guard.screen_next_obs(self._next_obs).T
-        elif self.slots:
-            valid &= self.guard.screen_slots(self.slots.obs, truncated)
+        elif self.final_obs_buffer:
+            valid &= self.guard.screen_slots(self.final_obs_buffer.obs, truncated)
         valid = self.guard.screen_learners_groups(self._stored_obs, valid)
         dropped = (flags.is_transition & ~valid).sum()
         valid &= ~self._left_out(flags)
-        for name, flag in {
-            "terminated": terminated,
-            "truncated": truncated,
-            "valid": valid,
-            "is_init": flags.is_init,
-        }.items():
-            steps[name,].copy_(flag.T)
+
+        steps["terminated",].copy_(terminated.T)
+        steps["truncated",].copy_(truncated.T)
+        steps["valid",].copy_(valid.T)
+        steps["is_init",].copy_(flags.is_init.T)
         self.episodes.finish(terminated, truncated)
         steps["log_prob",].copy_(self.policy.actor.distribution.log_prob(steps["action_params",], steps["action",]))
         copy_into(below(self.batch, "last_obs"), self.obs)
         if ("traj_id",) in steps:
-            started = self.trajectories[:, None] + steps["is_init",].cumsum(1)
-            steps["traj_id",].copy_(
-                (started - 1) * len(started) + torch.arange(len(started), device=started.device)[:, None]
-            )
-            self.trajectories.copy_(started[:, -1])
+            self._number_trajectories()
+
         zero = torch.zeros_like(dropped)
+        needs_final_obs = done if self._next_obs else truncated
         counts = dict(
             most_timeouts=truncated.sum(0).max(),
             rows_drawn=self.sampler.cursor if self.sampler else zero,
             dropped_steps=dropped,
-            missing_final_obs=((done if self._next_obs else truncated) & ~flags.has_final_obs).sum(),
+            missing_final_obs=(needs_final_obs & ~flags.has_final_obs).sum(),
             largest_output=largest_output(steps["action_params",]),
-            has_end_reward=self.watch.is_seen if self.watch else zero,
+            has_end_reward=self.end_reward_watch.is_seen if self.end_reward_watch else zero,
         )
         self._status.copy_(torch.cat([torch.stack([counts[name] for name in Counts._fields]), self.guard.summary()]))
 
+    def _number_trajectories(self) -> None:
+        started = self.trajectories[:, None] + self.steps["is_init",].cumsum(1)
+        envs = torch.arange(len(started), device=started.device)[:, None]
+        self.steps["traj_id",].copy_((started - 1) * len(started) + envs)
+        self.trajectories.copy_(started[:, -1])
+
     def _left_out(self, flags: _Flags) -> Tensor:
-        """Time-outs without a final observation. The step before then ends the episode, with an exact bootstrap."""
+        """Time-outs without a final observation, unless their reward has proved special.
+
+        GAE passes nothing back through an invalid step, so the step before ends the sum, with an exact bootstrap.
+        """
         left_out = flags.truncated if self._ends_early else flags.truncated & ~flags.has_final_obs
-        if self.watch is None:
+        if self.end_reward_watch is None:
             return left_out if self._ends_early else torch.zeros_like(left_out)
         done = flags.terminated | flags.truncated | ~flags.is_transition
-        self.watch.look(self.steps["reward",], done.T, left_out.T)
-        return left_out & ~self.watch.is_seen
+        self.end_reward_watch.look(self.steps["reward",], done.T, left_out.T)
+        return left_out & ~self.end_reward_watch.is_seen
 
     def carried(self) -> dict[str, Any]:
         """The tensors that a checkpoint must hold for the running episodes to go on."""

@@ -22,7 +22,7 @@ class ValuePass:
         self._step: Callable[..., Any] = compiled(self._one_step, compile)
         self._block: Callable[..., Any] = compiled(self._one_block, compile)
 
-    def __call__(self, batch: Leaves, memory: Leaves, slots: FinalObsBuffer | None) -> None:
+    def __call__(self, batch: Leaves, memory: Leaves, final_obs_buffer: FinalObsBuffer | None) -> None:
         """Write `value` and `next_value`, and advance the critic's `memory` to the rollout's end."""
         critic = self._policy.critic
         steps = below(batch, "steps")
@@ -33,9 +33,11 @@ class ValuePass:
         obs = {key: steps["obs", *key] for key in critic.inputs}
         slot_of_step = truncated.cumsum(1) - 1
         # What follows a step and is not the next step's observation: each final observation, and the last one.
-        successors = [{key: slots.obs[key][s] for key in obs} for s in range(slots.used)] if slots else []
+        successors = []
+        if final_obs_buffer:
+            successors = [{key: final_obs_buffer.obs[key][s] for key in obs} for s in range(final_obs_buffer.used)]
         successors.append({key: batch["last_obs", *key] for key in obs})
-        tails = value.new_empty(num_envs, len(successors))
+        successor_values = value.new_empty(num_envs, len(successors))
 
         if critic.recurrent:
             moments = [(slot_of_step < s).sum(1) for s in range(len(successors) - 1)]
@@ -43,19 +45,22 @@ class ValuePass:
                 inputs = _rows(obs, envs), _rows(memory, envs), steps["is_init",][envs]
                 memories = self._unroll(*inputs, value[envs], [moment[envs] for moment in moments])
                 for s, (successor, after) in enumerate(zip(successors, memories)):
-                    tails[envs, s] = self._one_step(_rows(successor, envs), after)
+                    successor_values[envs, s] = self._one_step(_rows(successor, envs), after)
                 for key, last in memories[-1].items():
                     memory[key][envs] = last
         else:
             flat = {key: x.flatten(0, 1) for key, x in obs.items()}
-            for groups, out in [(flat, value.view(-1)), *zip(successors, tails.unbind(1))]:
+            for groups, out in [(flat, value.view(-1)), *zip(successors, successor_values.unbind(1))]:
                 for chunk in _chunks(len(out), rows):
                     out[chunk] = self._step(_rows(groups, chunk), {})
 
-        # A slot that no time-out claimed, or that an invalid step did, may hold anything.
-        at_timeout = tails.gather(1, slot_of_step.clamp(0, len(successors) - 1)).nan_to_num(0, 0, 0) if slots else value
-        shifted = torch.cat([value[:, 1:], tails[:, -1:]], 1)
-        steps["next_value",].copy_(torch.where(truncated, at_timeout, shifted).masked_fill(steps["terminated",], 0.0))
+        if final_obs_buffer:  # A slot that no time-out claimed, or that an invalid step did, may hold anything.
+            at_timeout = successor_values.gather(1, slot_of_step.clamp(0, len(successors) - 1)).nan_to_num(0, 0, 0)
+        else:  # Without a final observation, a time-out bootstraps from its own step's value, as in rsl_rl.
+            at_timeout = value
+        shifted = torch.cat([value[:, 1:], successor_values[:, -1:]], 1)
+        next_value = torch.where(truncated, at_timeout, shifted)
+        steps["next_value",].copy_(next_value.masked_fill(steps["terminated",], 0.0))
 
     def _unroll(
         self, obs: Leaves, memory: Leaves, is_init: Tensor, value: Tensor, moments: list[Tensor]

@@ -74,7 +74,7 @@ class EnvAttributes:
                     _put(slots[path], _loaded(saved, device))
 
     def restore(self, changes: dict[str, Any], device: torch.device, num_envs: int) -> None:
-        (containers, slots) = self._scan()
+        containers, slots = self._scan()
         lost = []
         for path, saved in changes.items():
             parent, _, name = path.rpartition("/")

@@ -106,7 +106,7 @@ def _ppo(config: Section) -> dict[str, Any]:
 
 def _optimizer(config: Section, shape: tuple[int, int]) -> dict[str, Any]:
     """A minibatch keeps its size when the user changes the number of envs."""
-    (num_envs, steps) = shape
+    num_envs, steps = shape
     most_norm = config.number("grad_norm", 1.0)
     per_env = config.count("minibatch_size_per_env", 0, least=0)
     size = config.count("minibatch_size", per_env * num_envs) if per_env else config.count("minibatch_size")

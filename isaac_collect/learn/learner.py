@@ -188,7 +188,7 @@ class Learner(Algorithm, stock=True):
             "minibatch",
             self.executor,
             optimizer,
-            self._passes,
+            self._micro_batch_losses,
             steps=steps,
             passes=passes,
             schedule=self._schedule(),
@@ -244,14 +244,14 @@ class Learner(Algorithm, stock=True):
         self._minibatches.shuffle(self._generator)
         self._preparation.run()  # _load_entries, then _standardise
         for _ in range(self._update.steps):
-            self._update.step()  # on the losses of _passes
+            self._update.step()  # loss, backward, all-reduce, schedule, clip, optimizer
 
         for extension in self._extensions:
             extension.after_update(batch)
         self._after_update(batch)
 
     def _load_entries(self) -> None:
-        self._load(self._entries())
+        self._fill_minibatches(self._entries())
 
     def _entries(self) -> Entries:
         batch = self._inputs.batch()
@@ -263,7 +263,7 @@ class Learner(Algorithm, stock=True):
             entries = extension.prepare(batch, entries)
         return entries
 
-    def _load(self, entries: Entries) -> None:
+    def _fill_minibatches(self, entries: Entries) -> None:
         """Single numbers go to the log, and the rest into the minibatches."""
         single_numbers = [name for name, x in entries.items() if isinstance(x, Tensor) and x.dim() == 0]
         for name in single_numbers:
@@ -292,7 +292,7 @@ class Learner(Algorithm, stock=True):
             minibatches.standardise(name, moments)
         minibatches.scale_weights()
 
-    def _passes(self) -> Iterable[Loss]:
+    def _micro_batch_losses(self) -> Iterable[Loss]:
         """The pieces of the next minibatch. Each is let go after its pass, and its activations with it."""
         pieces = self._minibatches.passes_of(self._inputs.leaves, self._update.index)
         while pieces:
@@ -326,7 +326,7 @@ class Learner(Algorithm, stock=True):
                 lent.extend(self._inputs.make_up(self.policy.actor.distribution))
                 with undone(self.executor.device):  # `prepare` may keep running statistics.
                     entries = self._entries()
-                self._load(entries)
+                self._fill_minibatches(entries)
                 self._rescale()
             return [*self._preparation.graphs, *of_a_minibatch]
 

@@ -33,10 +33,10 @@ class Schedule:
     statistic: str
     target: float
 
-    def before_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+    def before_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
         pass
 
-    def after_step(self, rate: Tensor, value: Tensor, index: Tensor) -> None:
+    def after_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
         pass
 
     def _steer(self, rate: Tensor, lowest: float, too_large: Tensor, too_small: Tensor) -> None:

@@ -121,8 +121,8 @@ class Beta(nn.Module):
         )
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        (a0, b0) = self._split(old_params)
-        (a, b) = self._split(params)
+        a0, b0 = self._split(old_params)
+        a, b = self._split(params)
         shift = (a0 - a) * a0.digamma() + (b0 - b) * b0.digamma() + (a + b - a0 - b0) * (a0 + b0).digamma()
         return (_log_beta(a, b) - _log_beta(a0, b0) + shift).sum(-1)
 
@@ -249,8 +249,8 @@ class SquashedGaussian(nn.Module):
         steps_left.copy_(torch.where(steps_left < 1, more_steps, steps_left - 1))
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
-        (mean, log_std) = self._split(params)
-        (normal, uniform, _) = noise.split([self.actions, self.actions, 1], -1)
+        mean, log_std = self._split(params)
+        normal, uniform, _ = noise.split([self.actions, self.actions, 1], -1)
         return self.from_unit(torch.where(self.acts_at_random, uniform, (mean + log_std.exp() * normal).tanh()))
 
     def rsample(self, params: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
@@ -264,7 +264,7 @@ class SquashedGaussian(nn.Module):
         return terms.sum(-1) - self.actions * (HALF_LOG_TWO_PI + 2 * math.log(2))
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
-        (mean, log_std) = self._split(params)
+        mean, log_std = self._split(params)
         unsquashed = self.to_unit(action).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
         return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed) - self.range_scale.log().sum()
 
@@ -273,8 +273,8 @@ class SquashedGaussian(nn.Module):
         return self._split(params)[1].sum(-1) + self.actions * (0.5 + HALF_LOG_TWO_PI)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        (old_mean, old_log_std) = self._split(old_params)
-        (mean, log_std) = self._split(params)
+        old_mean, old_log_std = self._split(old_params)
+        mean, log_std = self._split(params)
         shift = (old_mean - mean) / log_std.exp()
         log_ratio = 2 * (old_log_std - log_std)
         return 0.5 * (shift.square() + log_ratio.exp() - 1 - log_ratio).sum(-1)

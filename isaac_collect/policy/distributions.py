@@ -152,8 +152,8 @@ class Gaussian(nn.Module):
         return self._split(params)[1].log().sum(-1) + self.size * (0.5 + HALF_LOG_TWO_PI)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        (old_mean, old_std) = self._split(old_params, old_shared_std)
-        (mean, std) = self._split(params)
+        old_mean, old_std = self._split(old_params, old_shared_std)
+        mean, std = self._split(params)
         ratio = (old_std / std).square()
         shift = (old_mean - mean) / std
         return 0.5 * torch.addcmul(ratio - 1 - ratio.log(), shift, shift).sum(-1)

@@ -79,6 +79,8 @@ class Training(Callback):
         self._iterations = range(0)  # of the running call of `learn`, in rsl_rl's numbering
         self._iteration = 0
         self._is_written = False  # whether rsl_rl's objects have our latest state
+        self._is_saved = False  # the last iteration that has ended
+        self._would_spoil_a_save = False  # An iteration that fails leaves weights that are half updated.
         self._state = SharedState(algorithm, self._trainer, teacher)
         self._clock: Tensor | None = None  # the env's episode lengths when `learn` last returned
         self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)
@@ -128,17 +130,21 @@ class Training(Callback):
         logs.open()
         self._iterations = range(logs.first_iteration(), logs.first_iteration() + count)
         self._iteration = self._iterations.start - 1
+        self._would_spoil_a_save = False
         self._is_written = False
         with stepping_in_graphs(self._trainer.env, self._trainer.config, self._trainer.ranks):
             self._trainer.run(count, [self])
         self._clock = None if clock is None else runner.env.episode_length_buf.clone()
 
     def before_iteration(self, trainer: Trainer) -> None:
+        self._would_spoil_a_save = self._is_saved
         self._follow_the_script()
         self._is_written = False
 
     def after_iteration(self, trainer: Trainer, metrics: Metrics) -> None:
         self._iteration += 1
+        self._is_saved = False
+        self._would_spoil_a_save = False
         self._runner.current_learning_iteration = self._iteration
         self._state.write_rate(metrics["learning_rate"])
         report = self._report(metrics)
@@ -151,7 +157,8 @@ class Training(Callback):
 
     def on_save(self, trainer: Trainer) -> None:
         iteration = self._runner.current_learning_iteration
-        if self._logs.folder is not None and iteration is not None:
+        if self._logs.folder is not None and iteration is not None and not self._would_spoil_a_save:
+            self._is_saved = True
             self._write_state()
             self._runner.save(os.path.join(self._logs.folder, f"model_{iteration}.pt"))
 

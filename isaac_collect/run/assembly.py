@@ -26,7 +26,7 @@ from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.learn.algorithm import Settings, as_algorithm, needs_of
 from isaac_collect.learn.learner import Learner
-from isaac_collect.objects import import_callable, import_named, qualified
+from isaac_collect.objects import import_callable, qualified
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
@@ -90,7 +90,7 @@ def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:
         truncation_wins=config.truncation_wins,
         finite_horizon=config.finite_horizon,
         clip_actions=config.clip_actions,
-        apply=import_named(apply) if apply else None,
+        apply=import_callable("resets.apply", apply) if apply else None,
         extras=config.extras or None,
     )
     if dataset is not None and dataset.order == "failures":

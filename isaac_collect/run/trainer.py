@@ -59,7 +59,7 @@ class Iteration(NamedTuple):
 
 
 class Callback:
-    """Derive from it, and override what you need. Every rank calls every hook."""
+    """Derive from it, and override what you need. What one rank's callback asks for, all ranks do."""
 
     reads_metrics = True  # Otherwise `after_iteration` gets only the learners' statistics, which cost no further read.
 
@@ -135,6 +135,7 @@ class Trainer:
         self.latest: Iteration | None = None
         self._episodes = RecentEpisodes(env.device)
         self._idle_iterations = 0
+        self._reads_every_iteration = False
         self._should_stop = False
 
     def rebuild_learners(self, config: TrainConfig) -> None:
@@ -150,7 +151,8 @@ class Trainer:
         """That many more iterations, or fewer if a signal or a callback ends them. It can be called again."""
         first = self.iteration
         self._should_stop = False
-        self._choose_how_often_graphs_are_checked(callbacks)
+        self._reads_every_iteration = self.ranks.any(any(callback.reads_metrics for callback in callbacks))
+        self._choose_how_often_graphs_are_checked()
         with stop_signals(self.passes_signals_on) as signalled:
             try:
                 for remaining in reversed(range(iterations)):
@@ -173,11 +175,11 @@ class Trainer:
             callback.before_iteration(self)
         stats = self.run_iteration()
 
-        metrics = self._metrics(stats) if any(callback.reads_metrics for callback in callbacks) else None
+        metrics = self._metrics(stats) if self._reads_every_iteration else None
         for callback in callbacks:
             callback.after_iteration(self, metrics or stats)
-        is_stopping = self.ranks.any(self._should_stop or signalled.is_set())
-        saves = any(callback.wants_save(self) for callback in callbacks)
+        wants_save = any(callback.wants_save(self) for callback in callbacks)
+        is_stopping, saves = self.ranks.any_each(self._should_stop or signalled.is_set(), wants_save)
 
         if self.log_interval and (is_last or is_stopping or saves or self.iteration % self.log_interval == 0):
             self._log(callbacks, metrics or self._metrics(stats))
@@ -265,11 +267,11 @@ class Trainer:
         for callback in callbacks:
             callback.on_end(self, error)
 
-    def _choose_how_often_graphs_are_checked(self, callbacks: Sequence[Callback]) -> None:
+    def _choose_how_often_graphs_are_checked(self) -> None:
         """Off-policy rollouts are too short to pay for a check each time, and only the user's code needs one."""
         has_user_code = (
             not all(getattr(learner, "is_stock", False) for learner in self.learners.values())
-            or any(callback.reads_metrics for callback in callbacks)
+            or self._reads_every_iteration
             or self.policy.actor.has_user_code
             or (self.env.capturable and type(self.env.unwrapped) not in TASKS.values())
         )

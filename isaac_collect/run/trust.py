@@ -62,7 +62,6 @@ def _settings_of_users_learners(config: Mapping[str, Any]) -> dict[str, Setting]
     return {
         f"{section_of(name)}.{key}": about
         for name in classes
-        if section_of(name) in config
         for key, about in settings_of_learner(learner_class(name)).items()
     }
 
@@ -106,7 +105,13 @@ def _mirror_functions(config: Any) -> Iterator[str]:
 
 
 def _callables(config: Mapping[str, Any], settings: Mapping[str, Setting]) -> list[str]:
-    named = [value for key, value in flatten(config).items() if settings.get(dotted(key), Setting()).code]
+    code = [f"{key}." for key, about in settings.items() if about.code]
+    named = []
+    for key, value in flatten(config).items():
+        first, _, rest = f"{dotted(key)}.".partition(".")
+        spellings = f"{first}.{rest}", f"{section_of(first)}.{rest}"  # MyClass.name is my_class.name.
+        if any(spelling.startswith(tuple(code)) for spelling in spellings):
+            named.append(value)
     return [name for name in (*_texts(named), *_mirror_functions(config)) if ":" in name]
 
 

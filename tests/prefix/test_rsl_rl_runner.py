@@ -379,3 +379,13 @@ def test_a_fatal_signal_saves_and_is_then_passed_on(tmp_path, monkeypatch):
     before_step(runner, 3, lambda: os.kill(os.getpid(), signal.SIGUSR2))
     runner.learn(9)
     assert saved_models(tmp_path) == ["model_0.pt", "model_2.pt"] and passed_on == [(signal.SIGUSR2, signal.SIG_DFL)]
+
+
+def test_an_error_does_not_overwrite_the_save_before_it(tmp_path):
+    runner = build(ours.OnPolicyRunner, train_cfg() | {"save_interval": 50}, tmp_path)
+    saves, save = [], runner.save
+    runner.save = lambda path: (saves.append(path), save(path))
+    before_step(runner, 2, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        runner.learn(9)
+    assert saves == [str(tmp_path / "model_0.pt")]

@@ -1,6 +1,7 @@
 """The open loop: callbacks, extra learners, and a trainer that runs more than once."""
 
 import copy
+import os
 from pathlib import Path
 
 import pytest
@@ -23,9 +24,15 @@ def stop_after_three(trainer, metrics):
     return metrics["iteration"] == 3
 
 
-def stop_on_the_second_rank(trainer, metrics):
-    if trainer.ranks.rank == 1 and trainer.iteration == 2:
-        trainer.stop()
+class OnTheSecondRank(ic.Callback):
+    reads_metrics = os.environ.get("RANK") == "1"
+
+    def wants_save(self, trainer):
+        return trainer.ranks.rank == 1 and trainer.iteration == 2
+
+    def after_iteration(self, trainer, metrics):
+        if trainer.ranks.rank == 1 and trainer.iteration == 4:
+            trainer.stop()
 
 
 class Recorder(ic.Callback):
@@ -141,8 +148,8 @@ def test_an_extra_learner_has_its_own_optimizer_and_resumes_exactly(execution):
 
 
 @pytest.mark.slow
-def test_one_rank_stops_them_all():
-    args = "iterations=9", "callbacks=test_callbacks:stop_on_the_second_rank", "run_dir=a"
+def test_what_one_rank_asks_for_all_ranks_do():
+    args = "iterations=9", "callbacks=test_callbacks:OnTheSecondRank", "run_dir=a"
     done = torchrun(TESTS / "two_ranks.py", "words", *TINY, *args)
     assert done.returncode == 0, done.stderr
-    assert saved("a") == [2]
+    assert saved("a") == [2, 4]

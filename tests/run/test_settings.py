@@ -19,6 +19,7 @@ import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.envs.builtin import Cartpole
 from isaac_collect.run.folder import RunFolder
+from isaac_collect.settings import POSITIVE, build
 
 NEW_SETTING = '    notes: str | None = setting(None, "A file of notes.", kind=Kind.PATH, fixed=True)\n'
 USES_IT = """
@@ -174,3 +175,49 @@ def test_a_run_that_was_stored_with_the_old_spellings_resumes():
 )
 def test_typed_they_are_refused_with_the_new_one(arg, message, capsys):
     assert main(["train", arg]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"reward_models": {"x": "a.marker:PPO"}},
+        {"extra_learners": {"x": "a.marker:PPO"}},
+        {"algorithm": "test_settings:Patient", "Patient": {"extra_loss": "a.marker:f"}},
+        {"algorithm": "test_settings:Patient", "patient.shaping": "a.marker:f"},
+        {"resets": {"path": "starts.npz", "apply": "a.marker"}},
+    ],
+    ids=str,
+)
+def test_no_spelling_lets_a_run_import_a_file_of_its_own(stored):
+    run("train", *TINY, "iterations=1", "run_dir=a")
+    Path("a/marker.py").write_text("open('imported', 'w').close()")
+    folder = RunFolder("a")
+    folder.write_config(folder.read_config() | stored)
+    assert main(["train", "config=a/config.yaml", "run_dir=b"]) == 2
+    assert not Path("imported").exists()
+
+
+class SmallSAC(ic.SAC):
+    defaults = {"policy": {"hidden_dims": [3]}}
+
+
+def test_the_defaults_of_a_class_reach_only_what_they_name(capsys):
+    def configured(*args):
+        run("train", *args, "--cfg", "job")
+        return yaml.safe_load(capsys.readouterr().out)
+
+    small, stock = (configured(f"algorithm={name}")["policy"] for name in ("test_settings:SmallSAC", "sac"))
+    assert small == stock | {"hidden_dims": [3]}
+    beside = configured("extra_learners=test_settings:Patient")
+    assert (beside["patient"]["gamma"], beside["ppo"]) == (0.37, configured()["ppo"])
+
+
+def test_a_config_may_have_its_annotations_as_text():
+    @dataclass
+    class Config:
+        cap: "float | None" = ic.setting(None, check=POSITIVE)
+        flag: "bool" = False
+
+    assert build(Config, {}).cap is None
+    with pytest.raises(ic.UsageError, match="true or false"):
+        build(Config, {"flag": "nope"})

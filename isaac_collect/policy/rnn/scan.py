@@ -106,7 +106,7 @@ def weight_gradient(d_gates: Tensor, inputs: Tensor) -> Tensor:
 
     The result is small and the sum is long, so one matmul would leave most of a GPU idle. The sum is cut into pieces.
     """
-    (count, steps, envs, m) = d_gates.shape
+    count, steps, envs, m = d_gates.shape
     n = inputs.shape[-1]
     pieces = pieces_of_the_sum(steps * envs, count * math.ceil(m / _TILE) * math.ceil(n / _TILE), inputs.device)
     parts = matmul(d_gates.reshape(count * pieces, -1, m).mT, inputs.reshape(count * pieces, -1, n))
