@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from isaac_collect.batch import to_torchrl
     from isaac_collect.cli.main import train
     from isaac_collect.collect.collector import Collector
-    from isaac_collect.collect.evaluate import evaluate
+    from isaac_collect.collect.episodes import evaluate
+    from isaac_collect.collect.record import record
     from isaac_collect.envs.task import Task
     from isaac_collect.envs.wrap import make, wrap
     from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
@@ -55,6 +56,7 @@ __all__ = [
     "launch",
     "load_policy",
     "make",
+    "record",
     "setting",
     "shifted_gae",
     "to_torchrl",
@@ -66,6 +68,7 @@ _HOMES = {
     "Callback": "run.trainer",
     "Needs": "learn.algorithm",
     "setting": "settings",
+    "record": "collect.record",
     "AMP": "algorithms.amp",
     "Distillation": "algorithms.distillation",
     "PPO": "algorithms.ppo",
@@ -74,7 +77,7 @@ _HOMES = {
     "to_torchrl": "batch",
     "train": "cli.main",
     "Collector": "collect.collector",
-    "evaluate": "collect.evaluate",
+    "evaluate": "collect.episodes",
     "apply_motion_frame": "sims.scene_state",
     "graph_step": "sims.step_graphs",
     "Task": "envs.task",

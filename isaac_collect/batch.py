@@ -7,16 +7,21 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, Leaves, flatten, nest
+from isaac_collect.policy.actor_critic import Policy
+from isaac_collect.policy.any_policy import ONE_HOT_ACTION
+from isaac_collect.tensors import Key, Leaves, below, flatten, nest, select
 
 _NUMBER = Field((), torch.float32)
 _FLAG = Field((), torch.bool)
 _INDEX = Field((), torch.int64)
 _OBSERVATIONS = ("obs", "next_obs")
+# The entries that have another name or shape in TorchRL
+_CONVERTED = (*_OBSERVATIONS, *ONE_HOT_ACTION, "action", "reward", "terminated", "truncated", "is_init", "valid")
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Layout:
     def describe(
         cls,
         spec: EnvSpec,
-        policy: Any,
+        policy: Policy,
         num_envs: int,
         num_steps: int,
         *,
@@ -41,10 +46,11 @@ class Layout:
     ) -> "Layout":
         distribution = policy.actor.distribution
         values = () if policy.critic is None else ("value", "next_value")
+        log_prob = ("log_prob",) if distribution.width else ()
         per_step = _under("obs", spec.obs) | {
             ("action",): spec.action,
-            ("action_params",): Field((distribution.width,), torch.float32),
-            **{(name,): _NUMBER for name in ("log_prob", "reward", *values)},
+            **policy.actor.stored_outputs(),
+            **{(name,): _NUMBER for name in (*log_prob, "reward", *values)},
             **{(name,): _FLAG for name in ("terminated", "truncated", "is_init", "valid")},
         }
         if next_obs:
@@ -62,6 +68,17 @@ class Layout:
         if std is not None:
             per_env["action_std",] = Field(tuple(std.shape), torch.float32)
         return cls(num_envs, num_steps, spec.device, per_step, per_env)
+
+    def for_envs(self, num_envs: int, reset_rows: bool) -> "Layout":
+        per_step = {key: field for key, field in self.per_step.items() if reset_rows or key != ("reset_row",)}
+        return dataclasses.replace(self, num_envs=num_envs, per_step=per_step)
+
+    def part_of(self, larger: TensorDict) -> TensorDict:
+        """Views of the first envs in a batch that has more."""
+        if len(larger) == self.num_envs:
+            return larger
+        batch = larger[: self.num_envs]
+        return batch if ("reset_row",) in self.per_step else batch.exclude(("steps", "reset_row"))
 
     def zeros(self, hollow: bool = False) -> TensorDict:
         """With `hollow`, all steps of an observation are views of one."""
@@ -93,6 +110,7 @@ class Source:
     env: Env | None = None
     observations: Leaves = dataclasses.field(default_factory=dict)  # the real batch's, for graphs to read in place
     guard: Callable[[Iterable[Key]], None] = lambda keys: None  # has NaN in these groups treated as in the policy's
+    memory_by_step: Callable[[TensorDict], tuple[Leaves, Leaves]] | None = None  # on a real batch, for TorchRL
 
     def __reduce__(self) -> tuple:
         """A copy of a fake batch does not bring a simulator along."""
@@ -101,8 +119,7 @@ class Source:
 
 def standing_for(fake: TensorDict, real: TensorDict, env: Env, guard: Callable[[Iterable[Key]], None]) -> TensorDict:
     observations = {key: x for key, x in flatten(real).items() if key[0] == "steps" and key[1] in _OBSERVATIONS}
-    vars(fake)["_source"] = Source(env, observations, guard)
-    return fake
+    return carrying(fake, Source(env, observations, guard))
 
 
 def source_of(fake: TensorDict) -> Source:
@@ -114,29 +131,69 @@ def check_batch(batch: Any) -> None:
         raise UsageError("Expected a batch from collector.collect() or collector.fake_tensordict(): a TensorDict [N].")
 
 
+def carrying(batch: TensorDict, source: Source) -> TensorDict:
+    vars(batch)["_source"] = source
+    return batch
+
+
 def to_torchrl(batch: TensorDict) -> TensorDict:
-    """The batch in TorchRL's [N, T] layout. It shares memory with `batch`: clone it to keep it."""
+    """The batch in TorchRL's [N, T] layout, with all its entries. It shares memory with `batch`: clone it to keep it.
+
+    "next" has observations only with final_obs="all". The hidden states of a TorchRL policy are worked out again for
+    each step, so call this before its weights change, and on the collector's own batch. Otherwise they are NaN but on
+    the first step of each sequence, which is all that TorchRL's recurrent mode reads.
+    """
     check_batch(batch)
     steps = batch["steps"]
-    if "next_obs" not in steps:
-        raise UsageError('TorchRL needs every step\'s next observation. Build the collector with final_obs="all".')
 
-    def columns(names: Iterable[str]) -> dict[str, torch.Tensor]:
-        return {name: steps[name].unsqueeze(-1) for name in names}
+    def columns(*names: str) -> Leaves:
+        return {(name,): steps[name].unsqueeze(-1) for name in names}
 
-    following = columns(("reward", "terminated", "truncated"))
-    following["done"] = following["terminated"] | following["truncated"]
-    following["is_init"] = torch.zeros_like(following["done"])
-    top: dict[str, Any] = columns(("is_init", "valid")) | {
-        name: following["is_init"].clone() for name in ("done", "terminated", "truncated")
-    }
-    top |= {"action": steps["action"], "action_log_prob": steps["log_prob"]}
-    if "value" in steps:
-        top["state_value"] = steps["value"].unsqueeze(-1)
-        following["state_value"] = steps["next_value"].unsqueeze(-1)
-    top["next"] = following | dict(steps["next_obs"].items())
-    top["collector"] = {"mask": steps["valid"]} | ({"traj_ids": steps["traj_id"]} if "traj_id" in steps else {})
-    clash = (top.keys() | following.keys()) & set(steps["obs"].keys())
+    following = columns("reward", "terminated", "truncated")
+    following["done",] = following["terminated",] | following["truncated",]
+    following["is_init",] = torch.zeros_like(following["done",])
+    top = columns("is_init", "valid")
+    top |= {(name,): following["is_init",].clone() for name in ("done", "terminated", "truncated")}
+    top["collector", "mask"] = steps["valid"]
+    top["collector", "policy_version"] = _over_time(batch["policy_version"], steps)
+    top["action",] = steps.get(ONE_HOT_ACTION, steps["action"])
+    if "traj_id" in steps:
+        top["collector", "traj_ids"] = steps["traj_id"]
+    if "log_prob" in steps:
+        top["action_log_prob",] = steps["log_prob"]
+    if "next_value" in steps:
+        top["state_value",] = steps["value"].unsqueeze(-1)
+        following["state_value",] = steps["next_value"].unsqueeze(-1)
+    top |= {key: x for key, x in flatten(steps).items() if key[0] not in _CONVERTED}
+
+    obs = flatten(steps["obs"])
+    clash = {key[0] for key in (*top, *following, ("next",))} & {key[0] for key in obs}
     if clash:
         raise UsageError(f"TorchRL reserves the name of the observation group {clash.pop()!r}. Rename the group.")
-    return TensorDict(top | dict(steps["obs"].items()), steps.batch_size, steps.device, names=[None, "time"])
+    before, after = _hidden_states(batch)
+    following |= flatten(steps.get("next_obs", {})) | after
+    top |= obs | before | {("next", *key): x for key, x in following.items()}
+    return TensorDict(nest(top), steps.batch_size, steps.device, names=[None, "time"])
+
+
+def _over_time(x: Tensor, steps: TensorDict) -> Tensor:
+    return x.unsqueeze(1).expand(*steps.shape, *x.shape[1:])
+
+
+def _hidden_states(batch: TensorDict) -> tuple[Leaves, Leaves]:
+    """Before and after each step. Those of our own networks are the rollout's first, as an extra loss sees them."""
+    steps = batch["steps"]
+    memory = flatten(batch.get("memory", {}))
+    if ("actor", "is_init") not in memory and source_of(batch).memory_by_step is None:
+        return {("memory", *key): _over_time(x, steps) for key, x in memory.items()}, {}
+    first = {key: x for key, x in below(memory, "actor").items() if key != ("is_init",)}
+    before = {}
+    for key, x in first.items():
+        before[key] = select(steps["is_init"], torch.zeros_like(_over_time(x, steps)), torch.nan)
+        before[key][:, 0] = x
+    after = {key: torch.full_like(x, torch.nan) for key, x in before.items()}
+    replay = source_of(batch).memory_by_step
+    if replay is None:
+        return before, after
+    exact, after = replay(batch)
+    return {key: torch.where(exact[key].isnan(), x, exact[key]) for key, x in before.items()}, after

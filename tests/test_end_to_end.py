@@ -13,7 +13,7 @@ from sim_support import metrics, run
 
 import isaac_collect as ic
 from benchmarks.gpu_check import PARTS
-from isaac_collect.collect.evaluate import Episodes
+from isaac_collect.collect.episodes import Episodes
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -73,7 +73,8 @@ def test_the_velocity_estimator_trains_and_exports_as_its_docstring_says(tmp_pat
 
 
 def test_the_scripts_run(tmp_path):
-    assert "iteration    2" in python(ROOT / "scripts/rnn_ppo.py", "--num-envs", 8, "--iterations", 2)
+    assert "iteration    2" in python(ROOT / "scripts/rnn_ppo.py", "--num-envs", 8, "--iterations", 2, cwd=tmp_path)
+    assert "actor.rnn.weight_hh_l0" in torch.load(tmp_path / "rnn_ppo_policy.pt")
     assert "Finished 1" in python(ROOT / "scripts/train.py", "num_envs=8", "iterations=1", cwd=tmp_path)
     assert "minibatch" in python(ROOT / "scripts/warmup.py", "num_envs=8", "num_steps_per_env=2", cwd=tmp_path)
 

@@ -1,4 +1,4 @@
-"""Write rollouts to disk as memory-mapped TensorDicts."""
+"""Write rollouts to disk as memory-mapped TensorDicts, or whole episodes as HDF5."""
 
 import json
 import os
@@ -17,9 +17,10 @@ from tqdm import trange
 
 from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
+from isaac_collect.collect.record import SUFFIXES, check_new_file, record
 from isaac_collect.devices import join_ranks
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError
+from isaac_collect.errors import UsageError, check_count
 from isaac_collect.objects import replaced
 from isaac_collect.run.assembly import build_collector, open_task
 from isaac_collect.run.checkpoints import env_state, policy_from
@@ -29,9 +30,14 @@ from isaac_collect.tensors import Leaves, dotted
 
 KEYS = f"""{RUN_KEYS}\
   iterations=10  # rollouts
-  out=<run>/data
+  out=<run>/data  # or a file.hdf5, for whole episodes
+  episodes=100  # for that file
+  only_successes=false
+  success=[success]  # the termination terms that count as one
   states=<file.npz>  # also write the scene's states, as a file for resets.path=
 {OVERRIDES}"""
+_OF_EPISODES = {"episodes": 100, "only_successes": False, "success": None}
+
 FORMAT = 1
 _MOST_BYTES = 2**31
 
@@ -39,11 +45,35 @@ _MOST_BYTES = 2**31
 def run(given: Overrides) -> None:
     folder, checkpoint = open_run(given)
     out = take_path(given, "out", folder.path / "data")
-    states = given.take("states")
-    record(config_of(folder, given, {"iterations": 10}), checkpoint, out, states and Path(states).expanduser())
+    is_for_episodes = out.suffix.lower() in SUFFIXES
+    for key in given.merged().keys() & ({"iterations", "states"} if is_for_episodes else _OF_EPISODES.keys()):
+        raise UsageError(f"{key}= has no effect with out={out}. Whole episodes go to a file that ends in .hdf5.")
+    if is_for_episodes:
+        options = {key: given.take(key, default) for key, default in _OF_EPISODES.items()}
+        write_episodes(config_of(folder, given, {}), checkpoint, out, options)
+    else:
+        states = given.take("states")
+        write_rollouts(
+            config_of(folder, given, {"iterations": 10}), checkpoint, out, states and Path(states).expanduser()
+        )
 
 
-def record(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: Path | None) -> None:
+def write_episodes(config: TrainConfig, checkpoint: dict[str, Any], out: Path, options: dict[str, Any]) -> None:
+    check_count("episodes", options["episodes"])
+    with join_ranks(config.device) as ranks:
+        if ranks.world_size > 1:
+            out = out.with_stem(f"{out.stem}_rank_{ranks.rank}")
+        check_new_file(out)
+        with open_task(config, ranks) as (env, dataset):
+            env.load_curriculum(env_state(checkpoint))
+            policy = policy_from(checkpoint, env.device)
+            collector = build_collector(replace(config, final_obs="off"), ranks, env, policy, dataset)
+            options["success"] = options["success"] or config.resets.success
+            record(collector, out, **options)
+    print(f"Wrote {options['episodes']} episodes to {out}")
+
+
+def write_rollouts(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: Path | None) -> None:
     """Write `config.iterations` rollouts. Only one is ever in memory, and the manifest counts only whole ones."""
     with join_ranks(config.device) as ranks:
         out = out / f"rank_{ranks.rank}" if ranks.world_size > 1 else out

@@ -1,21 +1,29 @@
 """Run an episode from each row of a dataset."""
 
+import csv
+import io
+import logging
+from collections.abc import Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
-from isaac_collect.collect.evaluate import evaluate
+from isaac_collect.collect.episodes import evaluate
 from isaac_collect.devices import join_ranks
 from isaac_collect.errors import UsageError, check_count
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.sources import load
+from isaac_collect.resets.table import names_in, used_columns
 from isaac_collect.run.assembly import open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
-from isaac_collect.run.config import TrainConfig
-from isaac_collect.run.tables import label_columns, write_table
+from isaac_collect.run.config import ResetsConfig, TrainConfig
+from isaac_collect.run.folder import write_atomically
 from isaac_collect.tensors import dotted, flatten
 
 KEYS = f"""{RUN_KEYS}\
@@ -24,6 +32,9 @@ KEYS = f"""{RUN_KEYS}\
   out=<run>/evaluation.csv
 {OVERRIDES}"""
 _COLUMNS = ("reset_row", "episode_return", "episode_length", "terminated")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+log = logging.getLogger("isaac_collect")
 
 
 def run(given: Overrides) -> None:
@@ -42,7 +53,9 @@ def evaluate_run(config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats
         raise UsageError(
             "evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts."
         )
-    _check_out(out, Path(config.resets.path))
+    paths = config.resets.path
+    for path in paths if isinstance(paths, list) else [paths]:
+        _check_out(out, Path(path))
     with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
         env.load_curriculum(env_state(checkpoint))
         own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite, repeats=repeats)
@@ -97,3 +110,49 @@ def _results(records: TensorDict) -> dict[str, Any]:
         for row, terminated in enumerate(records["terminated"].tolist())
     ]
     return columns | {"repeat": records["repeat"], "termination": names}
+
+
+def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> dict[str, Any]:
+    """What the file says about these rows beside their start states: text, and single numbers that `fields` omits."""
+    table = dataset.table
+    used = set(dataset.table.numbers)
+    has_header = table.positions[:1] != [("0",)]
+    if resets.fields is not None and has_header:
+        try:
+            table = load(resets.path, resets.states, resets.decimal, None)[0]
+            used = set(used_columns(table, list(table.columns), names_in(resets.fields, None)))
+        except UsageError as error:
+            log.warning("The columns outside resets.fields cannot be read, so they are left out. %s", error)
+    numbers = {key: x[rows].numpy() for key, x in table.numbers.items() if key not in used and x.dim() == 1}
+    texts = {
+        key: [column[row] for row in rows.tolist()]
+        for key, column in table.objects.items()
+        if all(isinstance(cell, str | int | float | None) for cell in column)
+    }
+    return {dotted(key): column for key, column in (texts | numbers).items()}
+
+
+def write_table(path: Path, results: Mapping[str, Any], labels: Mapping[str, Sequence]) -> None:
+    columns = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in results.items()}
+    columns |= {f"label.{name}" if name in results else name: column for name, column in labels.items()}
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, row) for row in (list(columns), *zip(*columns.values())))
+    write_atomically(path, lambda file: file.write(text.getvalue().encode()))
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet takes a leading apostrophe to mean text."""
+    is_formula = isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_STARTS) or cell[:1] in ("\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
+def write_failure_rates(path: Path, resets: ResetsConfig, dataset: ResetDataset, checkpoint: Checkpoint) -> None:
+    """Of the rows that are in the file."""
+    rates = torch.ones(len(dataset) - len(dataset.added or ()))
+    for own in checkpoint["ranks"]:
+        sampler = own["collector"]["sampler"]
+        of_the_rank = rates[sampler["shard"][0] :: sampler["shard"][1]]
+        of_the_rank.copy_(sampler["order"]["failure_rate"][: len(of_the_rank)])
+    rows = dataset.numbers_at(torch.arange(len(rates)))
+    results = {"reset_row": rows, "failure_rate": rates.round(decimals=6)}
+    write_table(path, results, label_columns(resets, dataset, rows))

@@ -7,17 +7,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from isaac_collect.cli.evaluate import summary
 from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run
-from isaac_collect.collect.evaluate import Episodes
+from isaac_collect.collect.episodes import Episodes
 from isaac_collect.devices import join_ranks
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.gym_vector import GymnasiumEnv
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.objects import require
-from isaac_collect.resets.sampler import for_env
+from isaac_collect.resets.sampler import read_for_env
 from isaac_collect.run.assembly import open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config import TrainConfig
@@ -64,7 +65,7 @@ def play(
         count = count or (sys.maxsize if kind == "viser" else 1 if video or viewer else 32)
         has_play_config = isinstance(env, IsaacLabEnv | MjlabEnv)  # It chooses its own stage.
         (env.load_wrappers if has_play_config else env.load_curriculum)(env_state(checkpoint))
-        table = None if dataset is None else for_env(dataset, env)
+        table = None if dataset is None else read_for_env(dataset, torch.arange(len(dataset)), env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         episodes = Episodes(env, policy_from(checkpoint, env.device), count, inputs_of, nonfinite=config.nonfinite)
         if kind:

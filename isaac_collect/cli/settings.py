@@ -29,9 +29,10 @@ from isaac_collect.run.config import (
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.init_from import ACTOR_ONLY, checkpoint_file
 from isaac_collect.run.tasks import find_task
-from isaac_collect.settings import Scope
+from isaac_collect.settings import Scope, settings_in
 from isaac_collect.tensors import nest
 
+_GROUPS = [key for key, about in settings_in(TrainConfig).items() if about.section]
 _LEARNERS = ("algorithm", "reward_models", "extra_learners")
 
 RUN_KEYS = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
@@ -88,6 +89,8 @@ def for_existing_run(
     stored["policy"] = complete_settings(stored["policy"])
     if defaults is not None:  # A command that does not train
         stored = {key: value for key, value in stored.items() if key in ours}
+        if (stored.get("validation") or {}).get("path") and not (stored["resets"]["path"] or given.get("resets")):
+            stored["resets"] = ours["resets"]  # Its settings were only for the held-out rows.
     before = resolved(add_layer(ours, stored))
     check_keys(given, before)
     settings = _finished(add_layer(ours, given.on_top_of(stored, defaults or {})), given, env)
@@ -173,7 +176,7 @@ def check_keys(given: Overrides, known: Settings) -> None:
     known = known | {name: {} for name in sections}
     paths = [
         *known,
-        *(f"{group}.{name}" for group in ("resets", "wandb", *ALGORITHMS, "policy") for name in known[group]),
+        *(f"{group}.{name}" for group in (*_GROUPS, *ALGORITHMS, "policy") for name in known[group]),
     ]
     for layer in (*given.files, given.typed):
         for key in [key for key in layer if key not in known and section_of(key) in sections]:  # MyClass.name=
@@ -189,7 +192,7 @@ def check_keys(given: Overrides, known: Settings) -> None:
             if isinstance(known[key], dict) != isinstance(value, dict) and not str(value).startswith("${"):
                 form = f"{key}.<name>=<value>" if isinstance(known[key], dict) else f"{key}=<value>"
                 raise UsageError(f"{key} is set in the wrong form. Write {form}.")
-            if key in ("resets", "wandb") and isinstance(value, dict):
+            if key in _GROUPS and isinstance(value, dict):
                 for name in value:
                     check_choice("key", f"{key}.{name}", (f"{key}.{n}" for n in known[key]))
 
@@ -242,7 +245,7 @@ def config_of(folder: RunFolder, given: Overrides, defaults: Settings) -> TrainC
     """The run may be from another machine, and the code that only its training needed may be gone."""
     keys = keys_where(lambda about: about.training_only)
     without_training = nest({tuple(key.split(".")): SETTINGS[key].default for key in keys})
-    return for_existing_run(folder, given, without_training | defaults)
+    return for_existing_run(folder, given, add_layer(without_training, defaults))
 
 
 def take_path(given: Overrides, key: str, default: Path) -> Path:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from isaac_collect.cli.evaluate import write_failure_rates
 from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import for_existing_run, for_new_run
 from isaac_collect.devices import Ranks, join_ranks
@@ -23,7 +24,6 @@ from isaac_collect.run.assembly import check_learners, open_dataset, open_task
 from isaac_collect.run.config import TrainConfig, help_lines
 from isaac_collect.run.folder import RunFolder, claim
 from isaac_collect.run.reporter import Loggers, Reporter, check_installed, save_curves
-from isaac_collect.run.tables import write_failure_rates
 from isaac_collect.run.trainer import AfterEachIteration, Callback, Metrics, Trainer
 
 KEYS = """\
@@ -170,12 +170,12 @@ class Saver(Callback):
         self._last_healthy = self._saved_at
         self._is_healthy = True
         self._score: float | None = None
-        best = folder.best_return() if resumed else None
+        best = folder.best_return(trainer.score) if resumed else None
         if best is not None:
             trainer.best_return = best
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
-        self._score = metrics["episode_return"]
+        self._score = metrics[trainer.score]
 
     def on_divergence(self, trainer: Trainer) -> None:
         self._score = None  # It was earned before the update, so it says nothing for weights that are wrecked.

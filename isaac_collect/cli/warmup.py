@@ -32,6 +32,8 @@ def warm_up(config: TrainConfig) -> None:
             trainer = Trainer(config, ranks, env, dataset)
             trainer.collector.capture()
             if ranks.is_main:
+                for asset, names in env.joint_names().items():
+                    print(f"The joints of {asset}, in the order of a start state: {', '.join(names)}")
                 _print_batch(trainer)
                 _print_graphs(trainer)
 

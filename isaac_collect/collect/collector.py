@@ -2,30 +2,33 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from isaac_collect.batch import Layout, standing_for
+from isaac_collect.batch import Layout, Source, carrying, standing_for
 from isaac_collect.collect.final_obs import FINAL_OBS, EndRewardWatch, FinalObsBuffer, choose_final_obs, report_missing
 from isaac_collect.collect.rollout import Counts, Rollout, StepBuffers
 from isaac_collect.collect.values import ValuePass
 from isaac_collect.devices import Timer, explaining_memory, load_generator, make_generator
 from isaac_collect.envs.base import Request, check_obs
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_count, check_state
+from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_state
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
 from isaac_collect.guards import NonFiniteGuard
-from isaac_collect.policy.actor_critic import Policy, check_fits, is_policy, must_be_finite, networks_of
+from isaac_collect.policy.actor_critic import check_fits, is_policy, must_be_finite, networks_of
+from isaac_collect.policy.any_policy import TensorDictNetwork, VersionWatch, as_policy
+from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.sampler import (
-    ComputedInputs,
     Ended,
     Sampler,
+    WithHeldOut,
     as_reset_inputs,
+    count_held_out,
     describe_ended,
 )
 from isaac_collect.tensors import Key, Leaves, copy_into, flatten, snapshot
@@ -39,6 +42,8 @@ class Collector:
     A batch is a TensorDict [N]. `batch["steps"]` is [N, T], with obs, action, reward, value, next_value and the flags.
     Beside it lie `last_obs`, and the networks' `memory` before the first step.
 
+    policy: an `ActorCritic`, a `TensorDictModule`, a module or function from the group `policy` to actions, or None for
+        random actions.
     reset_inputs: a fixed dict, a callable `ended -> inputs`, or a ResetDataset.
     final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "early"
         needs none, and leaves a time-out's step out of learning; "auto" picks "early" where that saves time, and
@@ -46,13 +51,16 @@ class Collector:
     postproc: `batch -> batch`, run on every batch.
     stagger: start each env at a random point of its time limit.
     nonfinite: "skip" leaves steps with NaN or infinity out of learning; "raise" makes them fatal.
+    deterministic: act with the distribution's mode.
+    validation: a dataset of held-out rows. The last `validation_envs` envs, by default one in sixteen, play those with
+        deterministic actions. They are no part of the batch.
     """
 
     @explaining_memory()
     def __init__(
         self,
         env: Any,
-        policy: Policy,
+        policy: Any,
         num_steps: int,
         reset_inputs: Any = None,
         final_obs: str = "bootstrap",
@@ -64,15 +72,19 @@ class Collector:
         *,
         stagger: bool = False,
         nonfinite: str = "skip",
+        deterministic: bool = False,
+        validation: Any = None,
+        validation_envs: int | None = None,
     ) -> None:
         check_count("num_steps", num_steps)
         check_choice("final_obs", final_obs, FINAL_OBS)
-        if not is_policy(policy):
-            raise UsageError(
-                "Collector takes the env, then an ic.ActorCritic. Your own modules go in its actor= and critic=."
-            )
+        check_flag("deterministic", deterministic)
+        if is_policy(env):
+            raise UsageError("Collector takes the env, then an ic.ActorCritic or another policy. Swap the two.")
         self.env = env = wrap(env)
-        self.policy = policy
+        num_held_out = count_held_out(validation, validation_envs, env.num_envs)
+        self.num_envs = env.num_envs - num_held_out  # in the batch
+        self.policy = policy = as_policy(policy, env, not deterministic, deterministic or num_held_out > 0)
         self.num_steps = num_steps
         check_fits(policy, env.spec)
         self.executor = Executor(execution, env.device, compile)
@@ -83,8 +95,15 @@ class Collector:
         self._stagger = stagger
         self._compile = compile
         self._generator = make_generator("collector", seed, env.device)
-        self._inputs = as_reset_inputs(reset_inputs, env, num_steps)
+        self._inputs = as_reset_inputs(reset_inputs, env, num_steps, self.num_envs)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
+        self._held_out = None
+        if num_held_out:
+            self._inputs = WithHeldOut(self._inputs, as_dataset(validation), env, num_held_out, num_steps)
+            self._held_out = self._inputs.held_out
+        self._samplers = [sampler for sampler in (self._sampler, self._held_out) if sampler]
+        self._version_watch = VersionWatch(policy)
+        self.held_out_dropped_steps = 0  # in the last rollout
         needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
         asks_for_early = final_obs == "early"
         self.final_obs = final_obs = choose_final_obs(final_obs, env, needed_by_resets)
@@ -101,34 +120,38 @@ class Collector:
             on_termination=needs_every_final_obs,
             draw=self._draw if self._inputs else None,
         )
-        self._layout = Layout.describe(
+        layout = Layout.describe(
             env.spec,
             policy,
             env.num_envs,
             num_steps,
             next_obs=final_obs == "all",
             traj_ids=traj_ids,
-            reset_rows=self._sampler is not None,
+            reset_rows=bool(self._samplers),
         )
-        self._batch = self._layout.zeros()
+        buffers = layout.zeros()  # of all envs
+        self._layout = layout.for_envs(self.num_envs, reset_rows=self._sampler is not None)
+        self._batch = self._layout.part_of(buffers)
         self._final_obs_buffer = FinalObsBuffer(env, policy.critic, num_steps) if final_keys and critic_keys else None
         may_lack_final_obs = final_obs == "early" or (self._final_obs_buffer is not None and env.final_obs_is_optional)
         self._end_reward_watch = (
-            EndRewardWatch(env.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
+            EndRewardWatch(self.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
         )
         self._has_end_reward = False
-        self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite)
+        self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite, num_held_out)
         with torch.no_grad():
             self._rollout = Rollout(
                 env,
                 policy,
-                flatten(self._batch),
+                flatten(buffers),
                 step_buffers=StepBuffers(env, final_keys),
                 final_obs_buffer=self._final_obs_buffer,
-                sampler=self._sampler,
+                samplers=self._samplers,
+                num_held_out=num_held_out,
+                deterministic=deterministic,
                 guard=self.guard,
                 generator=self._generator,
-                resets_late=env.resets_late(self._inputs is not None),
+                resets_late=self.resets_late,
                 ends_early=final_obs == "early",
                 end_reward_watch=self._end_reward_watch,
                 compile=compile,
@@ -144,6 +167,9 @@ class Collector:
     @torch.no_grad()
     def collect(self) -> TensorDict:
         """The next rollout. It costs one host read."""
+        self._version_watch.look()
+        for sampler in self._samplers:
+            sampler.follow_dataset()
         if self._started_at != self.env.restarts:
             self._restart()
         self._started_at = None  # Both stay so unless the rollout ends well.
@@ -167,8 +193,8 @@ class Collector:
             self.value_executor.run(self._values)
             self.timer.switch(None)
         self._started_at = self.env.restarts
-        self.guard.review(nonfinite, counts.dropped_steps, self.env.num_envs * self.num_steps, counts.largest_output)
-        return self._postprocess(self._batch.copy())
+        self.guard.review(nonfinite, counts.dropped_steps, self.num_envs * self.num_steps, counts.largest_output)
+        return self._with_source(self._postprocess(self._batch.copy()))
 
     def _step_by_step(self) -> None:
         rollout = self._rollout
@@ -213,6 +239,9 @@ class Collector:
         """What the host has to do about the rollout that it has just read of."""
         if self._sampler:
             self._sampler.advance(counts.rows_drawn)
+        if self._held_out:
+            self._held_out.advance(counts.held_out_rows_drawn)
+            self.held_out_dropped_steps = counts.held_out_dropped_steps
         if counts.missing_final_obs and self._rollout.step_buffers.final_obs:
             report_missing(self.final_obs, self.env)
         if counts.has_end_reward and not self._has_end_reward:
@@ -238,11 +267,44 @@ class Collector:
 
     def episodes(self) -> TensorDict:
         """The episodes that ended in the last rollout. It costs one host read."""
-        return self._rollout.episodes.records(self._rollout.steps)
+        steps = self._rollout.steps if self._sampler else {}
+        return self._rollout.episodes.records(steps, self._envs(held_out=False))
 
-    def episode_totals(self) -> Tensor:
+    def validation_episodes(self) -> TensorDict:
+        """The same for the envs that play held-out rows."""
+        if self._held_out is None:
+            raise UsageError("This collector plays no held-out rows. Build it with validation=<a dataset>.")
+        return self._rollout.episodes.records(self._rollout.steps, self._envs(held_out=True))
+
+    def _envs(self, held_out: bool) -> slice:
+        return slice(self.num_envs, self.env.num_envs) if held_out else slice(0, self.num_envs)
+
+    def _with_source(self, batch: TensorDict) -> TensorDict:
+        """So that `to_torchrl` can work out the hidden states of each step."""
+        actor = self.policy.actor
+        if not (isinstance(actor, TensorDictNetwork) and actor.recurrent):
+            return batch
+        watch = self._version_watch
+        that_acted = watch.checksum
+
+        def memory_by_step(batch: TensorDict) -> tuple[Leaves, Leaves]:
+            memory = flatten(batch["memory", "actor"])
+            before, after = actor.memory_by_step(flatten(batch["steps", "obs"]), memory, batch["steps", "is_init"])
+            has_changed = (watch.checksum_now() != that_acted).any()
+            for x in (*before.values(), *after.values()):
+                x.masked_fill_(has_changed, torch.nan)
+            return before, after
+
+        return carrying(batch, Source(memory_by_step=memory_by_step))
+
+    @property
+    def resets_late(self) -> bool:
+        """Whether a finished env spends the next step on its reset."""
+        return self.env.resets_late(self._inputs is not None)
+
+    def episode_totals(self, held_out: bool = False) -> Tensor:
         """The count, the summed return and the summed length of those that staggering did not cut short. No read."""
-        return self._rollout.episodes.totals()
+        return self._rollout.episodes.totals(self._envs(held_out))
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next rollout depends on, but for the policy."""
@@ -251,6 +313,8 @@ class Collector:
             "generator": self._generator.get_state(),
             "env": self.env.state_dict(),
             "sampler": self._sampler.state_dict() if self._sampler else None,
+            "held_out": self._held_out.state_dict() if self._held_out else None,
+            "num_envs": self.num_envs,
             "episodes": snapshot(flatten(self._rollout.carried())) if running else None,
             "end_reward": snapshot(self._end_reward_watch.carried()) if self._end_reward_watch else None,
         }
@@ -263,6 +327,9 @@ class Collector:
         goes_on = self.env.load_state_dict(state["env"])
         if self._sampler:
             goes_on &= state["sampler"] is not None and self._sampler.load_state_dict(state["sampler"])
+        if self._held_out:
+            goes_on &= state.get("held_out") is not None and self._held_out.load_state_dict(state["held_out"])
+        goes_on &= state.get("num_envs", self.env.num_envs) == self.num_envs  # Held-out episodes stay held out.
         carried = flatten(self._rollout.carried())
         saved = state["episodes"] or {}
         goes_on &= {key: x.shape for key, x in carried.items()} == {key: x.shape for key, x in saved.items()}
@@ -270,9 +337,8 @@ class Collector:
             copy_into(carried, saved)
         self._started_at = self.env.restarts if goes_on else None
         if self._end_reward_watch and (watched := state.get("end_reward")):
-            copy_into(
-                {name: x for name, x in self._end_reward_watch.carried().items() if goes_on or x.dim() < 2}, watched
-            )
+            of_the_watch = self._end_reward_watch.carried()
+            copy_into({name: x for name, x in of_the_watch.items() if goes_on or x.dim() < 2}, watched)
 
     @property
     def _is_one_graph(self) -> bool:
@@ -292,16 +358,27 @@ class Collector:
         self._started_at = None
         self._stagger = stagger
 
+    @contextmanager
+    def unstaggered(self) -> Iterator[None]:
+        """Within this, every episode is whole: they all start anew, and none is cut short."""
+        stagger = self._stagger
+        self.restart(stagger=False)
+        try:
+            yield
+        finally:
+            self._stagger = stagger
+
     def _restart(self) -> None:
         inputs = None
-        if self._sampler and self._interrupted:
-            self._sampler.advance(int(self._sampler.cursor), with_outcomes=False)
+        if self._interrupted:
+            for sampler in self._samplers:
+                sampler.advance(int(sampler.cursor), with_outcomes=False)
         if self._inputs:
             inputs = self._inputs.draw(Ended.nothing(self.env), None)
-        if isinstance(self._inputs, ComputedInputs):
+        if self._inputs and self._inputs.is_computed:
             self.env.check_inputs(inputs)
-        if self._sampler:
-            self._sampler.advance(self.env.num_envs, with_outcomes=False)
+        for sampler in self._samplers:
+            sampler.advance(sampler.envs.stop - sampler.envs.start, with_outcomes=False)
         obs = self.env.reset(inputs)
         check_obs(obs, self.env.spec.obs, self.env.num_envs)
         if self._stagger:

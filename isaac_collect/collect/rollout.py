@@ -1,5 +1,6 @@
 """The per-step work of a rollout. Its methods take no arguments and change buffers in place, for graphs."""
 
+from collections.abc import Sequence
 from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
@@ -34,7 +35,9 @@ class Counts(NamedTuple):
 
     most_timeouts: int  # of any one env
     rows_drawn: int
+    held_out_rows_drawn: int
     dropped_steps: int
+    held_out_dropped_steps: int
     missing_final_obs: int
     largest_output: int
     has_end_reward: int
@@ -96,7 +99,9 @@ class Rollout:
         batch: Leaves,
         step_buffers: StepBuffers,
         final_obs_buffer: FinalObsBuffer | None,
-        sampler: Sampler | None,
+        samplers: Sequence[Sampler],
+        num_held_out: int,
+        deterministic: bool,
         guard: NonFiniteGuard,
         generator: torch.Generator,
         resets_late: bool,
@@ -109,7 +114,8 @@ class Rollout:
         self.batch = batch
         self.step_buffers = step_buffers
         self.final_obs_buffer = final_obs_buffer
-        self.sampler = sampler
+        self.samplers = samplers
+        self._deterministic = deterministic
         self.guard = guard
         self.generator = generator
         self.steps = below(batch, "steps")
@@ -122,6 +128,9 @@ class Rollout:
 
         def zeros(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=env.device)
+
+        self._learned = slice(n - num_held_out)  # The last envs play held-out rows.
+        self._is_held_out = torch.arange(n, device=env.device) >= n - num_held_out if num_held_out else None
 
         # What carries over from one step, and one rollout, to the next.
         self.obs = {key: field.zeros(n, device=env.device) for key, field in env.spec.obs.items()}
@@ -194,15 +203,23 @@ class Rollout:
     def _act(self) -> None:
         actor = self.policy.actor
         memory = self.memory["actor"]
-        params, new_memory = actor(self.obs, actor.clear(memory, self.is_init))
-        copy_into(memory, new_memory)
-        self.action.copy_(actor.distribution.sample(params, self._noise))
         for key, stored in self._stored_obs.items():
             self._put(stored, self.obs[key])
+        params, new_memory, outputs = actor.act(self.obs, actor.clear(memory, self.is_init))
+        self.action.copy_(self._choose_action(params))
         self._put(self.steps["action",], self.action)
-        self._put(self.steps["action_params",], params)
-        if self.sampler:
-            self._put(self.steps["reset_row",], self.sampler.row)
+        for key, output in outputs.items():
+            self._put(self.steps[key], output)
+        copy_into(memory, new_memory)
+        for sampler in self.samplers:
+            self._put(self.steps["reset_row",][sampler.envs], sampler.row[sampler.envs])
+
+    def _choose_action(self, params: Tensor) -> Tensor:
+        distribution = self.policy.actor.distribution
+        if self._deterministic:
+            return distribution.mode(params)
+        action = distribution.sample(params, self._noise)
+        return action if self._is_held_out is None else select(self._is_held_out, distribution.mode(params), action)
 
     def _store(self) -> None:
         """Only what the next step needs is worked out here. The rest waits for `_finish`, which does it once."""
@@ -254,7 +271,7 @@ class Rollout:
         elif self.final_obs_buffer:
             valid &= self.guard.screen_slots(self.final_obs_buffer.obs, truncated)
         valid = self.guard.screen_learners_groups(self._stored_obs, valid)
-        dropped = (flags.is_transition & ~valid).sum()
+        dropped = flags.is_transition & ~valid
         valid &= ~self._left_out(flags)
 
         steps["terminated",].copy_(terminated.T)
@@ -262,19 +279,25 @@ class Rollout:
         steps["valid",].copy_(valid.T)
         steps["is_init",].copy_(flags.is_init.T)
         self.episodes.finish(terminated, truncated)
-        steps["log_prob",].copy_(self.policy.actor.distribution.log_prob(steps["action_params",], steps["action",]))
+        params = steps.get(("action_params",))  # A policy that is not ours has none.
+        if params is not None:
+            steps["log_prob",].copy_(self.policy.actor.distribution.log_prob(params, steps["action",]))
         copy_into(below(self.batch, "last_obs"), self.obs)
         if ("traj_id",) in steps:
             self._number_trajectories()
 
-        zero = torch.zeros_like(dropped)
+        zero = self._t.new_zeros(())
+        cursors = {sampler.is_held_out: sampler.cursor for sampler in self.samplers}
+        output = steps["action",].float() if params is None else params
         needs_final_obs = done if self._next_obs else truncated
         counts = dict(
             most_timeouts=truncated.sum(0).max(),
-            rows_drawn=self.sampler.cursor if self.sampler else zero,
-            dropped_steps=dropped,
+            rows_drawn=cursors.get(False, zero),
+            held_out_rows_drawn=cursors.get(True, zero),
+            dropped_steps=dropped[:, self._learned].sum(),
+            held_out_dropped_steps=zero if self._is_held_out is None else (dropped & self._is_held_out).sum(),
             missing_final_obs=(needs_final_obs & ~flags.has_final_obs).sum(),
-            largest_output=largest_output(steps["action_params",]),
+            largest_output=largest_output(output[self._learned]),
             has_end_reward=self.end_reward_watch.is_seen if self.end_reward_watch else zero,
         )
         self._status.copy_(torch.cat([torch.stack([counts[name] for name in Counts._fields]), self.guard.summary()]))
@@ -294,7 +317,7 @@ class Rollout:
         if self.end_reward_watch is None:
             return left_out if self._ends_early else torch.zeros_like(left_out)
         done = flags.terminated | flags.truncated | ~flags.is_transition
-        self.end_reward_watch.look(self.steps["reward",], done.T, left_out.T)
+        self.end_reward_watch.look(*(x[self._learned] for x in (self.steps["reward",], done.T, left_out.T)))
         return left_out & ~self.end_reward_watch.is_seen
 
     def carried(self) -> dict[str, Any]:
@@ -343,13 +366,14 @@ class EpisodeCounter:
         self._cut_short.copy_(truncated & self.staggered & (done.cumsum(0) == 1))
         self.staggered &= ~done.any(0)
 
-    def totals(self) -> Tensor:
-        whole = (self._ended > self._cut_short).unsqueeze(-1)
-        return torch.cat([whole.sum((0, 1)), torch.where(whole, self._history, 0.0).sum((0, 1))])
+    def totals(self, envs: slice) -> Tensor:
+        whole = (self._ended > self._cut_short)[:, envs].unsqueeze(-1)
+        return torch.cat([whole.sum((0, 1)), torch.where(whole, self._history[:, envs], 0.0).sum((0, 1))])
 
-    def records(self, steps: Leaves) -> TensorDict:
+    def records(self, steps: Leaves, envs: slice) -> TensorDict:
         """The rollout's finished episodes, by time and then by env. `nonzero` is the one host read."""
-        t, env = self._ended.nonzero().unbind(1)
+        t, env = self._ended[:, envs].nonzero().unbind(1)
+        env = env + envs.start
         totals = self._history[t, env]
         records = {
             "env": env,

@@ -17,14 +17,14 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import forked_rng
-from isaac_collect.envs.attributes import WRAPPER, EnvAttributes
 from isaac_collect.envs.spec import WIDER, EnvSpec, Field
 from isaac_collect.errors import UsageError, unknown
-from isaac_collect.objects import import_named
+from isaac_collect.objects import WRAPPER, EnvAttributes, import_named
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, snapshot
 
 WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
 # (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset
+# Inputs with fewer rows are for the last envs, and the others start as the task has them start.
 Draw = Callable[[Tensor, Tensor, Tensor, Leaves], TensorDict]
 
 
@@ -57,6 +57,7 @@ class Env(ABC):
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
     final_obs_is_optional = False  # a time-out that comes without one is left out of learning
     has_extras = False
+    can_restart = True  # `reset` starts new episodes
     has_scene = False  # reset inputs are written into its assets, and then passed to `apply`
     apply: Callable[..., None] | None = None
     finite_horizon = False
@@ -161,6 +162,10 @@ class Env(ABC):
         """The present state of each env, in the fields of a reset input."""
         raise UsageError(f"{type(self.unwrapped).__name__} has no state that could start an episode. Drop states=.")
 
+    def joint_names(self) -> dict[str, list[str]]:
+        """By asset, in the order in which a start state gives them."""
+        return {}
+
     def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
         """What code on a robot needs beside the weights. Training saves it, so that export needs no simulator."""
         return {"clip_actions": self.clip_actions}
@@ -210,11 +215,9 @@ class Env(ABC):
         """Let go of the env, which stays open and is as it was before `wrap`."""
         release(self.unwrapped, self)
 
-    def _own_action(self, action: Tensor) -> Tensor:
-        """A copy that the simulator may keep or change."""
-        if self.clip_actions is None:
-            return action.clone()
-        return action.clamp(-self.clip_actions, self.clip_actions)
+    def action_that_runs(self, action: Tensor) -> Tensor:
+        """After our clips. It is a copy, which the simulator may keep or change."""
+        return action.clone() if self.clip_actions is None else action.clamp(-self.clip_actions, self.clip_actions)
 
 
 def release(owner: Any, adapter: Env) -> None:

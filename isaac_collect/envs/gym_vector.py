@@ -12,10 +12,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import resolve_device
-from isaac_collect.envs.attributes import EnvAttributes, wrappers_of
 from isaac_collect.envs.base import BoxClip, Env, Request, Step, as_groups, describe, leaf_spaces, per_env
 from isaac_collect.envs.spec import WIDER, EnvSpec
 from isaac_collect.errors import UsageError
+from isaac_collect.objects import EnvAttributes, wrappers_of
 from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
 
 
@@ -65,10 +65,12 @@ class GymnasiumEnv(Env):
             return self._tensors(self._groups(self.unwrapped.reset()[0]))
         return self._reset_each(np.ones(self.num_envs, bool), inputs)
 
+    def action_that_runs(self, action: Tensor) -> Tensor:
+        action = self._clip(super().action_that_runs(action))
+        return action.round() if self._rounds else action  # A cast would cut towards zero.
+
     def step(self, action: Tensor, request: Request) -> Step:
-        action = self._clip(self._own_action(action))
-        if self._rounds:  # A cast would cut towards zero.
-            action = action.round()
+        action = self.action_that_runs(action)
         if self._torch_device is None:
             sent: Any = action.cpu().numpy().astype(self._action_dtype)
         else:
@@ -118,8 +120,9 @@ class GymnasiumEnv(Env):
 
     def _reset_each(self, done: np.ndarray, inputs: TensorDict) -> Leaves:
         """A vector env gives all its envs the same options, so each env gets a call of its own."""
+        first = self.num_envs - len(inputs)
         for index in np.flatnonzero(done):
-            row = flatten(inputs[int(index)].to_dict())
+            row = flatten(inputs[int(index - first)].to_dict()) if index >= first else {}
             options = nest({key: v.cpu().numpy().copy()[()] if isinstance(v, Tensor) else v for key, v in row.items()})
             obs = self._reset_where(np.arange(self.num_envs) == index, options)
         return obs

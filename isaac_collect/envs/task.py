@@ -10,7 +10,6 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import load_generator, make_generator, mix_seed, resolve_device
-from isaac_collect.envs.attributes import EnvAttributes
 from isaac_collect.envs.base import (
     WRAPPER_ATTRIBUTE,
     BoxClip,
@@ -24,6 +23,7 @@ from isaac_collect.envs.base import (
 )
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError, check_count
+from isaac_collect.objects import EnvAttributes
 from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
 
 
@@ -97,7 +97,7 @@ class TaskEnv(Env):
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         self._elapsed.zero_()
         try:
-            self.unwrapped.reset(torch.ones_like(self._elapsed, dtype=torch.bool), inputs)
+            self._reset_where(torch.ones_like(self._elapsed, dtype=torch.bool), inputs)
         except (KeyError, IndexError, RuntimeError) as error:
             if inputs is None:
                 raise
@@ -110,7 +110,7 @@ class TaskEnv(Env):
 
     def step(self, action: Tensor, request: Request) -> Step:
         task = self.unwrapped
-        result = task.step(self._clip(self._own_action(action)))
+        result = task.step(self.action_that_runs(action))
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated).")
         result = per_env(result[0]), per_env(result[1])
@@ -128,8 +128,19 @@ class TaskEnv(Env):
         truncated = torch.zeros_like(terminated) if limit is None else self._elapsed >= limit
         done = terminated | truncated
         self._elapsed.masked_fill_(done, 0)
-        task.reset(done, request.draw(reward, terminated, truncated, final) if request.draw else None)
+        self._reset_where(done, request.draw(reward, terminated, truncated, final) if request.draw else None)
         return Step(as_groups(task.observe()), reward, terminated, truncated, final)
+
+    def action_that_runs(self, action: Tensor) -> Tensor:
+        return self._clip(super().action_that_runs(action))
+
+    def _reset_where(self, mask: Tensor, inputs: TensorDict | None) -> None:
+        if inputs is not None and len(inputs) < self.num_envs:
+            row = torch.arange(len(inputs) - self.num_envs, len(inputs), device=self.device)
+            self.unwrapped.reset(mask & (row < 0), None)
+            mask = mask & (row >= 0)
+            inputs = inputs[row.clamp(min=0)]
+        self.unwrapped.reset(mask, inputs)
 
     def read_state(self) -> Leaves:
         state = {key: x for key, x in flatten(self.unwrapped.state).items() if isinstance(x, Tensor)}

@@ -16,7 +16,7 @@ from isaac_collect.envs.gym_vector import GymnasiumEnv
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.task import Task, TaskEnv
 from isaac_collect.errors import UsageError, check_choice, check_count, check_number, unknown
-from isaac_collect.objects import class_names, import_named
+from isaac_collect.objects import class_names, import_named, package_of
 from isaac_collect.tensors import Leaves
 
 # By a class that the simulator derives from; the first that matches applies. An adapter is imported when it is needed.
@@ -30,6 +30,7 @@ _SIMULATORS = {
 _WRAPPERS = "isaac_collect.sims.wrappers:Wrappers"
 _VEC_ENV = "isaac_collect.interop.rsl_rl_env:VecEnvAdapter"
 _VEC_ENV_AROUND_A_SIMULATOR = "isaac_collect.interop.rsl_rl_env:AroundASimulator"
+_TORCHRL_ENV = "isaac_collect.interop.torchrl:TorchRLEnv"
 _VEC_ENV_MEMBERS = ("num_envs", "num_actions", "device", "get_observations", "step")
 MEMBERS = ("num_envs", "device", "single_action_space", "reset", "step")
 
@@ -89,7 +90,7 @@ def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", se
 def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
     if isinstance(env, type):
         raise UsageError(f"{env.__name__} is a class. Pass an instance of it.")
-    adapter = _adapter_of_simulator(env)
+    adapter = None if _is_of_torchrl(env) else _adapter_of_simulator(env)
     if adapter and _is_vec_env(env):
         around = import_named(_VEC_ENV_AROUND_A_SIMULATOR)(env)
         env = vars(env).setdefault(f"{WRAPPER_ATTRIBUTE}_layer", around)
@@ -122,11 +123,17 @@ def _joins_agents(env: Any) -> bool:
     return "DirectMARLEnv" in class_names(getattr(core, "__dict__", {}).get("env"))
 
 
+def _is_of_torchrl(env: Any) -> bool:
+    return any(kind.__name__ == "EnvBase" and package_of(kind.__module__) == "torchrl" for kind in type(env).__mro__)
+
+
 def _is_vec_env(env: Any) -> bool:
     return not hasattr(env, "single_action_space") and all(hasattr(env, name) for name in _VEC_ENV_MEMBERS)
 
 
 def _build(env: Any, device: str | torch.device | None) -> Env:
+    if _is_of_torchrl(env):
+        return import_named(_TORCHRL_ENV)(env)
     if isinstance(env, Task):
         return TaskEnv(env)
     if isinstance(env, gymnasium.vector.VectorEnv):
@@ -137,8 +144,8 @@ def _build(env: Any, device: str | torch.device | None) -> Env:
     if missing:
         raise UsageError(
             f"Cannot wrap a {type(env).__name__}: it has no {', '.join(missing)}. Pass an Isaac Lab or mjlab env, "
-            "a Gymnasium vector env (gym.make_vec), an rsl_rl VecEnv, an ic.Task, or an object with Isaac Lab's "
-            "step contract."
+            "a Gymnasium vector env (gym.make_vec), an rsl_rl VecEnv, a TorchRL env, an ic.Task, or an object with "
+            "Isaac Lab's step contract."
         )
     wrapper = ContractEnv(env)
     wrapper.final_obs_is_costly = wrapper.final_obs_is_optional = _joins_agents(env)
@@ -164,7 +171,7 @@ class ContractEnv(Env):
         return self.extra_groups.added_to(as_groups(obs), extras or {})
 
     def step(self, action: Tensor, request: Request) -> Step:
-        result = self.unwrapped.step(self._own_action(action))
+        result = self.unwrapped.step(self.action_that_runs(action))
         obs, reward, terminated, truncated, extras = _unpack(
             result, "step", "obs, reward, terminated, truncated, extras"
         )

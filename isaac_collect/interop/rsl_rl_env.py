@@ -1,4 +1,4 @@
-"""rsl_rl's `VecEnv`. It is always stepped itself, since users put recorders and patches on it."""
+"""rsl_rl's `VecEnv`."""
 
 from typing import Any
 
@@ -37,8 +37,12 @@ def _step(env: Any, action: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Any]:
 
 
 class VecEnvAdapter(Env):
-    """Needs nothing but the `VecEnv` contract. Such an env cannot be reset, so its running episodes go on."""
+    """Needs nothing but the `VecEnv` contract. Such an env cannot be reset, so its running episodes go on.
 
+    It is always stepped itself, since users put recorders and patches on it.
+    """
+
+    can_restart = False
     has_extras = final_obs_is_costly = final_obs_is_optional = True
 
     def __init__(self, env: Any, device: str | torch.device | None = None) -> None:
@@ -68,7 +72,7 @@ class VecEnvAdapter(Env):
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:
-        obs, reward, terminated, truncated, extras = _step(self.unwrapped, self._own_action(action).to(self._home))
+        obs, reward, terminated, truncated, extras = _step(self.unwrapped, self.action_that_runs(action).to(self._home))
         self.log.add(extras)
         final = extras.get("final_obs") if request.final_keys else None
         return Step(

@@ -20,6 +20,7 @@ from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
 from isaac_collect.tensors import Key, dotted, flatten
 
 ROLES = ("actor", "critic")
+ACTORS_GROUPS: tuple[str, ...] = ("policy", "actor", "observation")  # as Isaac Lab, mjlab and TorchRL call it
 
 
 class ActorCritic(nn.Module):
@@ -218,7 +219,7 @@ def resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[st
             if not any(_names(name, key) for key in spec.obs):
                 raise unknown(f"observation group in obs_groups.{role}:", name, spec.groups)
     if "actor" not in groups:
-        groups["actor"] = [str(name) for name in ("policy", "actor") if name in spec.groups][:1]
+        groups["actor"] = [name for name in ACTORS_GROUPS if name in spec.groups][:1]
         if not groups["actor"]:
             raise UsageError(
                 f"The env has no observation group 'policy' or 'actor', only {spec.groups}. Say what the actor "

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.envs.base import as_groups
+from isaac_collect.envs.spec import Field
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.policy import user_modules
 from isaac_collect.policy.distributions import Distribution
@@ -194,6 +195,14 @@ class Network(nn.Module):
             )
         output, memory, _ = self.run(obs, memory)
         return self.in_reward_units(output), memory
+
+    def act(self, obs: Leaves, memory: Leaves) -> tuple[Any, Leaves, Leaves]:
+        """For the collector: what its distribution chooses from, the new memory, and the `stored_outputs`."""
+        params, memory = self(obs, memory)
+        return params, memory, {("action_params",): params}
+
+    def stored_outputs(self) -> dict[Key, Field]:
+        return {("action_params",): Field((self.distribution.width,), torch.float32)} if self.distribution.width else {}
 
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """Observations [K, B, ...] -> the outputs [K, B, output_dim], and the memory after each step."""

@@ -1,8 +1,9 @@
-"""Python objects and JSON clips as a Table."""
+"""Python objects and JSON as a Table, and datasets whose rows are read one by one."""
 
 import json
 import re
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from isaac_collect.errors import UsageError
 from isaac_collect.resets.table import (
@@ -18,6 +20,7 @@ from isaac_collect.resets.table import (
     as_key,
     columns_of_records,
     is_position,
+    select_fields,
     tidy,
     unnested,
     used_columns,
@@ -100,3 +103,60 @@ def read_frames(path: Path, text: str, names: Names) -> Table:
     table = from_memory(np.asarray(rows.columns["frames",]), str(path), names, array_name="frames")
     table.about = {ours: clip[theirs] for theirs, ours in _ABOUT.items() if theirs in clip}
     return table
+
+
+def read_json_lines(path: Path, text: str, names: Names) -> Table:
+    records = []
+    lines = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
+        if line.strip():
+            try:
+                records.append(json.loads(line))
+            except ValueError as error:
+                raise UsageError(f"{path}: line {number} is not JSON ({error}). Put one object on each.") from error
+            lines.append(number)
+    table = from_memory(records, str(path), names)
+    table.lines = lines
+    return table
+
+
+class LazyRows:
+    """A map-style dataset of torch's. A row is read when it is needed, or in the background just before that."""
+
+    def __init__(self, source: Any, fields: Any) -> None:
+        self.origin = f"The {type(source).__name__}"
+        if not hasattr(source, "__len__") or isinstance(source, IterableDataset):
+            raise UsageError(f"{self.origin} has no numbered rows. Give it __len__ and __getitem__.")
+        self._source = source
+        self._fields = fields
+        self._length = len(source)
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: Future[dict[int, Any]] | None = None
+        self.first = self._as_table([source[0]], [0]) if self._length else Table(self.origin, {}, {})
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read_ahead(self, rows: Tensor) -> None:
+        numbers = rows.tolist()
+        self._ahead = self._reader.submit(lambda: {number: self._source[number] for number in numbers})
+
+    def take(self, rows: Tensor) -> Table:
+        if not len(rows):
+            return self.first.take(rows)
+        ahead, self._ahead = self._ahead, None
+        known = ahead.result() if ahead else {}
+        distinct, places = rows.unique(return_inverse=True)
+        numbers = distinct.tolist()
+        records = [known[number] if number in known else self._source[number] for number in numbers]
+        return self._as_table(records, numbers).like(self.first).take(places)
+
+    def _as_table(self, records: list, numbers: list[int]) -> Table:
+        """The entries of a plain tuple, as from a TensorDataset, are numbered."""
+        records = [dict(enumerate(record)) if type(record) in (tuple, list) else record for record in records]
+        table = Table(self.origin, {}, {}, row_numbers=numbers)
+        table.add_all(columns_of_records(records, self.origin))
+        table.positions = list(table.columns) if ("0",) in table.columns else []
+        table = select_fields(table, self._fields)
+        table.check()
+        return table

@@ -14,12 +14,13 @@ from pathlib import Path
 import torch
 
 from isaac_collect.errors import UsageError
-from isaac_collect.resets.columns import is_json, read_frames
+from isaac_collect.resets.columns import is_json, read_frames, read_json_lines
 from isaac_collect.resets.csv_cells import add_columns, is_number
 from isaac_collect.resets.table import Names, Table, as_key, is_position, tidy, used_columns
 from isaac_collect.tensors import Key, dotted
 
 MAX_BYTES = 1 << 30
+JSON_LINES = (".jsonl", ".ndjson")
 _ROWS_PER_BLOCK = 4096
 _BETWEEN_CELLS = "\r"  # No cell holds one, since lines are split at it.
 _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sums?|summe|gesamt|mean|average|avg)[:.]?", re.IGNORECASE)
@@ -54,6 +55,8 @@ class Layout:
 
 def read_csv(path: Path, decimal: str | None, names: Names) -> Table:
     text = _text(path)
+    if path.suffix.lower() in JSON_LINES:
+        return read_json_lines(path, text, names)
     if path.suffix.lower() == ".json" or is_json(text):
         return read_frames(path, text, names)
     layout = find_layout(path, text, any(map(is_position, names or ())))

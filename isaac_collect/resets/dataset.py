@@ -1,7 +1,11 @@
 """The user's start states, and the order in which episodes get them."""
 
+import copy
 import math
+import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +14,10 @@ from torch import Tensor
 
 from isaac_collect.devices import load_generator, make_generator
 from isaac_collect.errors import UsageError, check_choice, check_count, check_number
+from isaac_collect.resets.columns import LazyRows
 from isaac_collect.resets.sources import load
-from isaac_collect.resets.table import Table, find_columns, names_in, select_fields
-from isaac_collect.tensors import nest
+from isaac_collect.resets.table import Table, as_key, find_columns, names_in, reorder_quaternions, select_fields
+from isaac_collect.tensors import Key, nest, snapshot
 
 ORDERS = ("shuffle", "sequential", "uniform", "weighted", "failures")
 _DEVICE_SHARE = 0.25  # of free GPU memory, above which the rows stay on the host
@@ -23,10 +28,11 @@ _LEAST_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
 class ResetDataset:
     """Start states, checked when they are loaded. It holds no position, so collectors and `evaluate` can share one.
 
-    source: a TensorDict, a dict of arrays, a list of dicts, a DataFrame, or the path of a file.
+    source: a TensorDict, a dict of arrays, a list of dicts or dataclasses, a DataFrame, the path of a file, a list of
+        paths, or a map-style torch `Dataset`, whose rows are read as they are needed.
     fields: the names to keep, or a map from a name to its columns: names, numbers, or spans such as "7:36".
     shard: (rank, world_size). A rank draws every world_size-th row.
-    weights: for order="weighted": an array, or the name of a field.
+    weights: for order="weighted": an array, or the name of a field. A later change of `dataset.weights` takes effect.
     floor, failed: for order="failures". Each row keeps floor / rows of the probability. `failed` maps
         `ended` to a mask.
     states: for Isaac Lab's recorder files: "initial" or "all".
@@ -68,69 +74,248 @@ class ResetDataset:
         self.failed = failed
         self._storage = storage
 
-        table, stored_order = load(source, states, decimal, names_in(fields, weights))
-        if quaternions and stored_order and quaternions != stored_order:
+        self.quaternions = quaternions
+        self.weight_fields: list[Key] = []  # They are for the sampler, and reach the env only if `fields` names them.
+        self._fields = fields
+        self._reading = states, decimal
+        self._weights: Tensor | None = None  # by position
+        self._name_of_weights = weights if isinstance(weights, str) else None
+        self._numbers: Tensor | None = None  # of a part's rows, ascending
+        self.added: Table | None = None
+        self.table: Any = self._open_lazily(source, weights) if _is_lazy(source) else self._load(source, weights)
+        self.example().check()
+        self.shard = _check_shard(shard, self.table.origin, len(self))
+        self._check_shard_has_weight(self._weights)
+
+    def _load(self, source: Any, weights: Any) -> Table:
+        table, stored_order = load(source, *self._reading, names_in(self._fields, weights))
+        if self.quaternions and stored_order and self.quaternions != stored_order:
             raise UsageError(f"{table.origin} says that its quaternions are {stored_order}. Drop quaternions=.")
-        self.quaternions = quaternions or stored_order
-        self.weights = None if weights is None or not len(table) else _check_weights(table, weights)
-        self.table = select_fields(table, fields) if len(table) else table
-        # The column of weights is for the sampler. It reaches the env only if `fields` names it.
-        self.weight_fields = (
-            find_columns(table, weights) if isinstance(weights, str) and fields is None and len(table) else []
-        )
-        self.table.check()
-        self.shard = _check_shard(shard, self.table)
-        if self.weights is not None and not self.weights[shard[0] :: shard[1]].any():
-            raise UsageError(
-                f"{table.origin}: all weights of shard {shard} are zero. Give some rows a positive weight."
-            )
+        self.quaternions = self.quaternions or stored_order
+        if not len(table):
+            return table
+        if weights is not None:
+            self._weights = _check_weights(table, weights, len(table))
+        if isinstance(weights, str) and self._fields is None:
+            self.weight_fields = find_columns(table, weights)
+        return select_fields(table, self._fields)
+
+    def _open_lazily(self, source: Any, weights: Any) -> LazyRows:
+        if isinstance(weights, str):
+            raise UsageError(f"weights={weights!r} would read every row of the dataset. Give them as an array.")
+        rows = LazyRows(source, self._fields)
+        if weights is not None:
+            self._weights = _check_weights(rows.first, weights, len(rows))
+        return rows
 
     def __len__(self) -> int:
         """The rows of the whole dataset, in any shard."""
-        return len(self.table)
+        return self._own_count + len(self.added or ())
 
-    def __getitem__(self, row: int | Tensor) -> TensorDict:
-        index = torch.as_tensor(row, device="cpu")
-        if index.numel() and not -len(self) <= int(index.min()) <= int(index.max()) < len(self):
-            raise IndexError(f"Row {row} is outside the dataset's {len(self)} rows.")
-        rows = self.table.rows(index.reshape(-1) % len(self))
-        if index.dim() == 0:
+    @property
+    def _own_count(self) -> int:
+        return len(self.table if self._numbers is None else self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Rows by position, as a TensorDict; a field of all rows; or for a slice, a part that is a dataset too."""
+        if isinstance(index, slice):
+            return self._part(torch.arange(len(self))[index])
+        if isinstance(index, str):
+            return self[torch.arange(len(self))][index]
+        places = torch.as_tensor(index, device="cpu")
+        if places.numel() and not -len(self) <= int(places.min()) <= int(places.max()) < len(self):
+            raise IndexError(f"Row {index} is outside the dataset's {len(self)} rows.")
+        rows = self.read(self.numbers_at(places.reshape(-1) % len(self))).rows(torch.arange(places.numel()))
+        if places.dim() == 0:
             return rows[0]
-        return rows if index.dim() == 1 else rows.reshape(index.shape)
+        return rows if places.dim() == 1 else rows.reshape(places.shape)
 
     def __repr__(self) -> str:
         return f"ResetDataset({self.table.origin}, rows={len(self)}, order={self.order!r}, shard={self.shard})"
 
-    def rows_of_shard(self) -> range:
-        return range(self.shard[0], len(self), self.shard[1])
+    def split(self, fraction: float, seed: int = 0) -> tuple["ResetDataset", "ResetDataset"]:
+        """A random `fraction` of the rows, and the rest. Neither is a copy, and their rows keep their numbers."""
+        check_number("fraction", fraction, 0.0, 1.0)
+        count = round(fraction * len(self))
+        if not 0 < count < len(self):
+            raise UsageError(
+                f"A split of {len(self)} rows at {fraction:g} leaves one side with no rows. Add rows, or move it."
+            )
+        places = torch.randperm(len(self), generator=make_generator("split", seed, torch.device("cpu")))
+        return self._part(places[:count].sort().values), self._part(places[count:].sort().values)
+
+    def rest(self) -> "ResetDataset":
+        """The rows of the source that this part lacks."""
+        is_left = torch.ones(len(self.table), dtype=torch.bool)
+        is_left[self._numbers] = False
+        rest = self.shuffled()
+        rest.added = None
+        rest._numbers = is_left.nonzero()[:, 0]
+        _check_shard(self.shard, f"The held-out part of {self.table.origin}", len(rest))
+        return rest
+
+    def _part(self, places: Tensor) -> "ResetDataset":
+        if not len(places):
+            raise UsageError(f"That part of {len(self)} rows has no rows. Widen it.")
+        if self.added:
+            raise UsageError("A dataset cannot be split once it has been extended. Split it first.")
+        part = copy.copy(self)
+        part._numbers = self.numbers_at(places)
+        part._weights = None if self._weights is None else self._weights[places]
+        _check_shard(self.shard, f"That part of {self.table.origin}", len(part))
+        part._check_shard_has_weight(part._weights)
+        return part
+
+    def shuffled(self) -> "ResetDataset":
+        """The same rows, each drawn once in every pass."""
+        twin = copy.copy(self)
+        twin.order = "shuffle"
+        twin.failed = None
+        twin._weights = None
+        return twin
+
+    def extend(self, rows: Any, weights: Any = None) -> None:
+        """Add rows, from any source but a lazy one. A collector draws them from its next rollout on, and saves them.
+
+        They have the dataset's fields, or the columns that `fields` picks those from. They get the next numbers, and
+        are this rank's alone. Without `weights` or a field that holds them, each gets the mean weight.
+        """
+        given, stored_order = load(rows, *self._reading, None)
+        given = replace(given, origin="The new rows")
+        if not len(given):
+            return
+        example = self.example()
+        is_as_the_source = self._fields is not None and given.columns.keys() != example.columns.keys()
+        new = select_fields(given, self._fields if is_as_the_source else None).like(example)
+        new.check()
+        if any(not isinstance(x, str | int | float | None) for column in new.objects.values() for x in column):
+            raise UsageError("The new rows hold objects that a checkpoint cannot. Give numbers and text.")
+        numbers = reorder_quaternions(new.numbers, stored_order, self.quaternions)
+        new = Table(new.origin, snapshot({key: x.cpu() for key, x in numbers.items()}), new.objects)
+        self._weights = self._with_weights_of(given, weights)
+        self.added = new if self.added is None else self.added.followed_by(new)
+
+    def _with_weights_of(self, new: Table, weights: Any) -> Tensor | None:
+        if self._weights is None:
+            if weights is not None:
+                raise UsageError("weights= is for a dataset with order='weighted'. Drop it.")
+            return None
+        if weights is None and self._name_of_weights and as_key(self._name_of_weights) in new.columns:
+            weights = self._name_of_weights
+        if weights is None:
+            return torch.cat([self._weights, self._weights.mean().expand(len(new))])
+        return torch.cat([self._weights, _check_weights(new, weights, len(new))])
+
+    @property
+    def weights(self) -> Tensor | None:
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: Any) -> None:
+        if self.order != "weighted":
+            raise UsageError(f"Weights have no effect on order={self.order!r}. Build it with order='weighted'.")
+        checked = _check_weights(Table(self.table.origin, {}, {}), weights, len(self))
+        self._check_shard_has_weight(checked)
+        self._weights = checked
+
+    def _check_shard_has_weight(self, weights: Tensor | None) -> None:
+        if weights is not None and not self.of_the_shard(weights).any():
+            raise UsageError(
+                f"{self.table.origin}: all weights of shard {self.shard} are zero. Give some rows a positive weight."
+            )
+
+    def example(self) -> Table:
+        """Rows that are at hand."""
+        return self.table.first if isinstance(self.table, LazyRows) else self.table
+
+    def numbers_at(self, places: Tensor) -> Tensor:
+        """The numbers of the rows at these positions."""
+        if self._numbers is None:
+            return places
+        of_added = places - self._own_count + len(self.table)
+        return torch.where(places < self._own_count, self._numbers[places.clamp(max=self._own_count - 1)], of_added)
+
+    def of_the_shard(self, by_position: Tensor, shard: Sequence[int] | None = None) -> Tensor:
+        rank, world_size = shard or self.shard
+        own = by_position[rank : self._own_count : world_size]
+        return torch.cat([own, by_position[self._own_count :]]) if self.added else own
+
+    def rows_of_shard(self) -> Tensor:
+        """Their numbers, ascending."""
+        return self.numbers_at(self.of_the_shard(torch.arange(len(self))))
+
+    @property
+    def shard_size(self) -> int:
+        return len(range(self.shard[0], self._own_count, self.shard[1])) + len(self.added or ())
+
+    @property
+    def is_whole(self) -> bool:
+        """Neither a part nor extended, so that a shard's numbers follow from a formula."""
+        return self._numbers is None and self.added is None
+
+    def read(self, numbers: Tensor) -> Table:
+        if self.added is None:
+            return self.table.take(numbers)
+        is_added = numbers >= len(self.table)
+        table = self.table.take(numbers[~is_added]).followed_by(self.added.take(numbers[is_added] - len(self.table)))
+        return table.take(is_added.argsort(stable=True).argsort())
+
+    def digest(self) -> int:
+        """Of all but the added rows. For a lazy dataset, of its first row."""
+        if self._numbers is None:
+            return self.example().digest()
+        return zlib.crc32(self._numbers.contiguous().numpy().data, self.example().digest())
+
+    def changes(self) -> dict[str, Any]:
+        """What its source cannot give again, for a checkpoint."""
+        added = self.added and {"numbers": self.added.numbers, "objects": self.added.objects}
+        return {"added": added, "weights": None if self._weights is None else self._weights.clone()}
+
+    def load_changes(self, changes: Mapping[str, Any], with_weights: bool) -> None:
+        """Rows that have been added already stay as they are."""
+        if changes["added"] and self.added is None:
+            self.extend(nest(changes["added"]["numbers"] | changes["added"]["objects"]))
+        saved = changes["weights"]
+        if with_weights and saved is not None and self._weights is not None and saved.shape == self._weights.shape:
+            self._weights = saved.clone()
 
     def fits_on(self, device: torch.device) -> bool:
+        if self.added or isinstance(self.table, LazyRows):
+            return False
         if self._storage != "auto" or device.type != "cuda":
             return self._storage != "host"
-        size = sum(column.nbytes for column in self.table.numbers.values()) / self.shard[1]
+        size = sum(column.nbytes for column in self.table.numbers.values())
+        size /= self.shard[1] if self.is_whole else 1
         return size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def _is_lazy(source: Any) -> bool:
+    """torch asks no more of a map-style dataset than these two methods."""
+    is_in_memory = isinstance(source, str | os.PathLike | Mapping | list | tuple) or hasattr(source, "shape")
+    has_rows = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    return isinstance(source, torch.utils.data.Dataset) or (has_rows and not is_in_memory)
 
 
 def as_dataset(source: Any) -> ResetDataset:
     return source if isinstance(source, ResetDataset) else ResetDataset(source)
 
 
-def _check_shard(shard: Any, table: Table) -> tuple[int, int]:
+def _check_shard(shard: Any, origin: str, rows: int) -> tuple[int, int]:
     whole = isinstance(shard, tuple | list) and len(shard) == 2 and all(isinstance(x, int) for x in shard)
     if not whole or not 0 <= shard[0] < shard[1]:
         raise UsageError(f"shard={shard!r} is not valid. Give (rank, world_size), with 0 <= rank < world_size.")
-    if shard[1] > len(table):
-        raise UsageError(f"{table.origin} has {len(table)} rows, too few for {shard[1]} shards. Use fewer ranks.")
+    if shard[1] > rows:
+        raise UsageError(f"{origin} has {rows} rows, too few for {shard[1]} shards. Use fewer ranks.")
     return shard[0], shard[1]
 
 
-def _check_weights(table: Table, weights: Any) -> Tensor:
+def _check_weights(table: Table, weights: Any, rows: int) -> Tensor:
     key = find_columns(table, weights)[0] if isinstance(weights, str) else ("weights",)
     given = table if isinstance(weights, str) else Table.from_columns(nest({key: weights}), table.origin)
     values = given.numbers.get(key)
-    if values is None or values.shape not in ((len(table),), (len(table), 1)):
-        raise UsageError(f"{table.origin}: the weights must be one number for each of the {len(table)} rows.")
-    values = values.reshape(-1).double()
+    if values is None or values.shape not in ((rows,), (rows, 1)):
+        raise UsageError(f"{table.origin}: the weights must be one number for each of the {rows} rows.")
+    values = values.reshape(-1).to("cpu", torch.float64, copy=True)
     bad = (~(values.isfinite() & (values >= 0))).nonzero()
     if bad.numel():
         raise table.error(key, int(bad[0]), f"is {float(values[bad[0]])}. Weights must be finite and not negative")
@@ -140,17 +325,17 @@ def _check_weights(table: Table, weights: Any) -> Tensor:
 class Order:
     """A dataset's order, as an endless stream of row numbers within a shard."""
 
-    def __init__(self, dataset: ResetDataset, device: torch.device) -> None:
+    def __init__(self, dataset: ResetDataset, device: torch.device, stream: str = "resets") -> None:
         self.kind = dataset.order
-        self.size = len(dataset.rows_of_shard())
+        self.size = dataset.shard_size
         self.device = device
         self._floor = dataset.floor
-        self._generator = make_generator(f"resets/{dataset.shard[0]}", dataset.seed, device)
+        self._generator = make_generator(f"{stream}/{dataset.shard[0]}", dataset.seed, device)
         self._ahead = torch.zeros(0, dtype=torch.int64, device=device)  # drawn, and not yet handed out
         # Rows start as failed, so that each is tried before it can be thought easy.
         self._failure_rate = torch.ones(self.size if self.kind == "failures" else 0, device=device)
         if dataset.weights is not None:
-            self._cumulative = dataset.weights[dataset.shard[0] :: dataset.shard[1]].to(device).cumsum(0)
+            self._cumulative = dataset.of_the_shard(dataset.weights).to(device).cumsum(0)
         elif self.kind == "failures":
             self._cumulative = torch.zeros(self.size, dtype=torch.float64, device=device)
             self._refresh()
@@ -161,6 +346,19 @@ class Order:
         rows = self._ahead[:count]
         self._ahead = self._ahead[count:]
         return rows
+
+    def upcoming(self, count: int) -> Tensor:
+        """As many of the next rows as have been drawn already."""
+        return self._ahead[:count]
+
+    def go_on_from(self, older: "Order", queued: Tensor) -> None:
+        """After the dataset has changed. `queued` are the rows that the older order has given, and nobody has used."""
+        load_generator(self._generator, older._generator.get_state())
+        if self.kind == "sequential":
+            self._ahead = torch.arange(int(queued[0]), self.size, device=self.device)
+        if self.kind == "failures":
+            self._failure_rate[: older.size] = older._failure_rate
+            self._refresh()
 
     def _draw(self, count: int) -> Tensor:
         """At least `count` more rows."""

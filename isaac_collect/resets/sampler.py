@@ -10,7 +10,8 @@ from torch import Tensor
 
 from isaac_collect.devices import upload
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError
+from isaac_collect.errors import UsageError, check_count
+from isaac_collect.resets.columns import LazyRows
 from isaac_collect.resets.dataset import Order, ResetDataset
 from isaac_collect.resets.table import Table, reorder_quaternions
 from isaac_collect.tensors import Leaves, dotted, flatten, nest
@@ -36,6 +37,9 @@ class Ended:
 
         return cls(~zeros(torch.bool), details)
 
+    def only(self, done: Tensor) -> "Ended":
+        return Ended(done, self._details)
+
     def tensordict(self) -> TensorDict:
         return TensorDict({"done": self.done.clone(), **self._details()}, self.done.shape, self.done.device)
 
@@ -49,6 +53,7 @@ class ResetInputs:
     """Gives each env that resets its inputs."""
 
     needs_final_obs = False
+    is_computed = False  # so the env can check them only once there are some
     capturable = True
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
@@ -77,6 +82,7 @@ class FixedInputs(ResetInputs):
 
 class ComputedInputs(ResetInputs):
     needs_final_obs = True
+    is_computed = True
 
     def __init__(self, function: Callable[[TensorDict], Any]) -> None:
         self._function = function
@@ -101,16 +107,24 @@ class ComputedInputs(ResetInputs):
         return inputs
 
 
-def for_env(dataset: ResetDataset, env: Env) -> Table:
-    """The dataset's rows as the env wants them, once the env has accepted their numeric fields."""
-    table = dataset.table
+def for_env(table: Table, dataset: ResetDataset, env: Env) -> Table:
+    """Rows of the dataset, as the env wants them."""
+    numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
+    return Table(table.origin, reorder_quaternions(numbers, dataset.quaternions, env.quaternions), table.objects)
+
+
+def check_env_takes(table: Table, dataset: ResetDataset, env: Env) -> None:
     numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
     try:
         env.check_inputs(TensorDict(nest(numbers), [len(table)]))
     except ValueError as error:
         raise UsageError(f"{table.origin}: {error}") from error
-    numbers = reorder_quaternions(numbers, dataset.quaternions, env.quaternions)
-    return Table(table.origin, numbers, table.objects)
+
+
+def read_for_env(dataset: ResetDataset, numbers: Tensor, env: Env) -> Table:
+    table = dataset.read(numbers)
+    check_env_takes(table, dataset, env)
+    return for_env(table, dataset, env)
 
 
 class Sampler(ResetInputs):
@@ -121,36 +135,98 @@ class Sampler(ResetInputs):
     `failures` would have to redraw the whole queue after each rollout, so on the device it draws at the reset itself.
     """
 
-    _not_captured = ("_order",)
+    _not_captured = ("_order", "_dataset", "_env", "_seen", "_first_weights", "_numbers", "_queued_objects")
 
-    def __init__(self, dataset: ResetDataset, env: Env, num_steps: int) -> None:
-        self._rank, self._world_size = dataset.shard
-        self._device = env.device
-        self._failed = dataset.failed
-        self._table = for_env(dataset, env).map(lambda column: column[self._rank :: self._world_size])
-        self._digest = dataset.table.digest()
-        self._on_device = dataset.fits_on(env.device)
-        self._order = Order(dataset, env.device if self._on_device else torch.device("cpu"))
-        self._learns = dataset.order == "failures"
-        self._draws_late = self._learns and self._on_device
+    def __init__(self, dataset: ResetDataset, env: Env, num_steps: int, envs: slice, is_held_out: bool = False) -> None:
+        check_env_takes(dataset.example(), dataset, env)
+        self.envs = envs  # It is told only of their episodes' ends.
+        self.is_held_out = is_held_out
         self.needs_final_obs = dataset.failed is not None
-        self.capturable = not self._table.objects
+        self.capturable = not dataset.example().objects
+        self._dataset = dataset
+        self._env = env
+        self._failed = dataset.failed
+        self._rank, self._world_size = dataset.shard
+        self._digest = dataset.digest()
+        self._learns = dataset.order == "failures"
 
         def indices(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int64, device=env.device)
 
-        length = env.num_envs * num_steps
-        self._queue = indices(length)
+        length = (envs.stop - envs.start) * num_steps
+        self._queue = indices(length)  # places in the shard
         self.cursor = indices()
         self.row = indices(env.num_envs)  # of each running episode, in the whole dataset
         self._outcomes = indices(length if self._learns else 0)  # 2 * row + failed
-        if self._on_device:
-            self._data: Leaves = self._table.to(env.device).numbers
-        else:
-            self._data = {
-                k: c.new_zeros(length, *c.shape[1:], device=env.device) for k, c in self._table.numbers.items()
-            }
+        self._on_device: bool | None = None
+        self._first_weights = self._weights_now()
+        self._take_up_dataset()
         self._refill(length)
+
+    def _allocate(self) -> None:
+        dataset = self._dataset
+        device = self._env.device
+        table = for_env(dataset.example(), dataset, self._env)
+        if not self._on_device:
+            length = len(self._queue)
+            self._data = {key: x.new_zeros(length, *x.shape[1:], device=device) for key, x in table.numbers.items()}
+            self._queued_numbers = torch.zeros_like(self._queue)
+            self._queued_objects = Table(table.origin, {}, {key: [None] * length for key in table.objects})
+            return
+        if dataset.is_whole:
+            table = table.map(lambda column: column[self._rank :: self._world_size])
+        self._data = table.to(device).numbers
+        self._numbers: Tensor | None = None if dataset.is_whole else dataset.rows_of_shard().to(device)
+        self._queued_objects = Table(table.origin, {}, table.objects)
+
+    def _take_up_dataset(self) -> None:
+        dataset = self._dataset
+        device = self._env.device
+        on_device = dataset.fits_on(device) if self._on_device is None or dataset.added else self._on_device
+        if on_device != self._on_device:
+            self._on_device = on_device
+            self._draws_late = self._learns and on_device
+            self._allocate()
+        if not on_device:  # No graph reads them then, so more rows cost no capture.
+            self._numbers = None if dataset.is_whole else dataset.rows_of_shard()
+        stream = "held-out resets" if self.is_held_out else "resets"
+        self._order = Order(dataset, device if on_device else torch.device("cpu"), stream)
+        self._seen = len(dataset), self._weights_now()
+
+    def _weights_now(self) -> tuple[Tensor | None, int]:
+        """The tensor, and its count of writes."""
+        weights = self._dataset.weights
+        return weights, 0 if weights is None else weights._version
+
+    def example(self) -> TensorDict:
+        first = torch.zeros(1, dtype=torch.int64)
+        return for_env(self._dataset.example().take(first), self._dataset, self._env).rows(first)
+
+    def _has_weights(self, noted: tuple[Tensor | None, int]) -> bool:
+        weights, writes = self._weights_now()
+        return weights is noted[0] and writes == noted[1]
+
+    def follow_dataset(self) -> None:
+        """Between rollouts: take up new rows and new weights. Running episodes go on."""
+        length, weights = self._seen
+        if length == len(self._dataset) and self._has_weights(weights):
+            return
+        if self._dataset.added:
+            check_env_takes(self._dataset.added, self._dataset, self._env)
+        if self._dataset.weights is not None:
+            self._dataset.weights = self._dataset.weights  # which checks what was written in place
+        older = self._order
+        self._take_up_dataset()
+        self._order.go_on_from(older, self._queue)
+        self._refill(len(self._queue))
+
+    def _numbers_at(self, places: Tensor) -> Tensor:
+        if self._numbers is not None:
+            return self._numbers.index_select(0, places)
+        return places * self._world_size + self._rank if self._world_size > 1 else places
+
+    def _places_of(self, numbers: Tensor) -> Tensor:
+        return numbers // self._world_size if self._numbers is None else torch.searchsorted(self._numbers, numbers)
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
         done = ended.done
@@ -161,14 +237,17 @@ class Sampler(ResetInputs):
             failed = terminated if self._failed is None else self._ask_failed(ended)
             # The other envs add 0, so that it does not matter where.
             self._outcomes.index_add_(0, position, torch.add(failed, self.row, alpha=2).mul_(done))
-        local = self._order.in_proportion(done) if self._draws_late else self._queue.index_select(0, position)
-        torch.where(
-            done, local * self._world_size + self._rank if self._world_size > 1 else local, self.row, out=self.row
-        )
-        index = local if self._on_device else position
-        return self._table.with_objects(
-            {key: data.index_select(0, index) for key, data in self._data.items()}, self.row
-        )
+        if self._on_device:
+            places = self._order.in_proportion(done) if self._draws_late else self._queue.index_select(0, position)
+            numbers = self._numbers_at(places)
+            of_numbers = places if self._numbers is None else numbers
+            of_objects = numbers
+        else:
+            numbers = self._queued_numbers.index_select(0, position)
+            of_numbers = of_objects = position
+        torch.where(done, numbers, self.row, out=self.row)
+        inputs = {key: data.index_select(0, of_numbers) for key, data in self._data.items()}
+        return self._queued_objects.with_objects(inputs, of_objects)
 
     def _ask_failed(self, ended: Ended) -> Tensor:
         assert self._failed is not None
@@ -181,7 +260,7 @@ class Sampler(ResetInputs):
         """Replace the `drawn` rows that a rollout has used. The caller has read that count from `cursor`."""
         if self._learns and with_outcomes and drawn:
             outcomes = self._outcomes[:drawn].to(self._order.device)
-            self._order.learn(outcomes // 2 // self._world_size, outcomes % 2)
+            self._order.learn(self._places_of(outcomes // 2), outcomes % 2)
             drawn = len(self._queue)  # The rest was drawn with the old probabilities.
         self._refill(drawn)
 
@@ -190,29 +269,47 @@ class Sampler(ResetInputs):
         self._outcomes.zero_()
         if self._draws_late:
             return
-        rows = self._order.take(count)
-        updates = [(self._queue, rows)]
+        places = self._order.take(count)
+        updates = [(self._queue, places)]
         if not self._on_device:
-            updates += [(self._data[key], column.index_select(0, rows)) for key, column in self._table.numbers.items()]
+            numbers = self._numbers_at(places)
+            rows = for_env(self._dataset.read(numbers), self._dataset, self._env)
+            updates += [(self._queued_numbers, numbers), *((self._data[key], x) for key, x in rows.numbers.items())]
+            for key, queued in self._queued_objects.objects.items():
+                queued[:] = queued[count:] + rows.objects[key]
+            self._read_ahead(count)
         for buffer, fresh in updates:
-            buffer.copy_(torch.cat([buffer[count:], upload(fresh, self._device)]))
+            buffer.copy_(torch.cat([buffer[count:], upload(fresh, buffer.device)]))
+
+    def _read_ahead(self, count: int) -> None:
+        """The next rollout will use about as many rows as the last one. The first fill says nothing about that."""
+        table = self._dataset.table
+        if isinstance(table, LazyRows) and count < len(self._queue):
+            numbers = self._numbers_at(self._order.upcoming(count))
+            table.read_ahead(numbers[numbers < len(table)])
 
     def state_dict(self) -> dict[str, Any]:
-        shard = [self._rank, self._world_size]
+        self.follow_dataset()
         return {
             "order": self._order.state_dict(self._queue[: 0 if self._draws_late else None]),
             "row": self.row.clone(),
-            "shard": shard,
+            "shard": [self._rank, self._world_size],
             "digest": self._digest,
+            "changes": self._dataset.changes(),
+            "has_new_weights": not self._has_weights(self._first_weights),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """True if the running episodes' rows were restored too."""
+        has_same_rows = state.get("digest", self._digest) == self._digest
+        if "changes" in state:
+            self._dataset.load_changes(state["changes"], with_weights=state["has_new_weights"] and has_same_rows)
+            self.follow_dataset()
         saved = (state["order"]["kind"], state["order"]["size"], state["shard"])
         if saved != (self._order.kind, self._order.size, [self._rank, self._world_size]):
             warnings.warn("The dataset's size, order or shard has changed, so its order starts anew.", stacklevel=2)
             return False
-        if state.get("digest", self._digest) != self._digest:
+        if not has_same_rows:
             warnings.warn("The dataset's rows have changed since the save, so its order starts anew.", stacklevel=2)
             return False
         self._order.load_state_dict(state["order"])
@@ -223,11 +320,60 @@ class Sampler(ResetInputs):
         return True
 
 
-def as_reset_inputs(reset_inputs: Any, env: Env, num_steps: int) -> ResetInputs | None:
+def count_held_out(validation: Any, wanted: int | None, num_envs: int) -> int:
+    if validation is None:
+        if wanted is not None:
+            raise UsageError("validation_envs needs held-out rows. Add validation=<a dataset>.")
+        return 0
+    count = max(1, num_envs // 16) if wanted is None else wanted
+    check_count("The number of validation envs", count)
+    if count >= num_envs:
+        raise UsageError(f"{count} validation envs leave none of the {num_envs} to train. Lower that, or add envs.")
+    return count
+
+
+class WithHeldOut(ResetInputs):
+    """The last envs draw held-out rows. Neither side hears of the other's episodes."""
+
+    def __init__(
+        self, training: ResetInputs | None, rows: ResetDataset, env: Env, num_held_out: int, num_steps: int
+    ) -> None:
+        self._first = env.num_envs - num_held_out
+        self._training = training
+        self.held_out = Sampler(rows.shuffled(), env, num_steps, slice(self._first, env.num_envs), is_held_out=True)
+        self.needs_final_obs = bool(training and training.needs_final_obs)
+        self.is_computed = bool(training and training.is_computed)
+        self._is_held_out = torch.arange(env.num_envs, device=env.device) >= self._first
+        if isinstance(training, Sampler):
+            check_same_fields(training.example(), self.held_out.example())
+
+    @property
+    def capturable(self) -> bool:  # type: ignore[override]
+        return self.held_out.capturable and (self._training is None or self._training.capturable)
+
+    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
+        held_out = self.held_out.draw(ended.only(ended.done & self._is_held_out), terminated)[self._first :]
+        if self._training is None:
+            return held_out
+        training = self._training.draw(ended.only(ended.done > self._is_held_out), terminated)[: self._first]
+        if terminated is None:
+            check_same_fields(training, held_out)
+        return torch.cat([training, held_out])
+
+
+def check_same_fields(training: TensorDict, held_out: TensorDict) -> None:
+    ours, theirs = (
+        {dotted(key): list(x.shape[1:]) for key, x in flatten(rows).items()} for rows in (training, held_out)
+    )
+    if ours != theirs:
+        raise UsageError(f"The held-out rows have the fields {theirs}, and the training's {ours}. Make them equal.")
+
+
+def as_reset_inputs(reset_inputs: Any, env: Env, num_steps: int, num_envs: int) -> ResetInputs | None:
     if reset_inputs is None:
         return None
     if isinstance(reset_inputs, ResetDataset):
-        return Sampler(reset_inputs, env, num_steps)
+        return Sampler(reset_inputs, env, num_steps, slice(0, num_envs))
     if isinstance(reset_inputs, Mapping | TensorDictBase):
         return FixedInputs(reset_inputs, env)
     if callable(reset_inputs):

@@ -5,7 +5,8 @@ import os
 import pickle
 import zipfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,11 @@ from isaac_collect.devices import is_out_of_memory, reading
 from isaac_collect.errors import UsageError
 from isaac_collect.objects import require
 from isaac_collect.resets.columns import PERIODS, RATES, from_memory
-from isaac_collect.resets.csv_file import read_csv
+from isaac_collect.resets.csv_file import JSON_LINES, read_csv
 from isaac_collect.resets.table import Names, Table, as_key, used_columns
 from isaac_collect.tensors import Key, dotted, flatten
 
-_TEXT = (".csv", ".tsv", ".txt", ".json")
+_TEXT = (".csv", ".tsv", ".txt", ".json", *JSON_LINES)
 _HDF5 = (".hdf5", ".h5")
 SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
 _NEWEST_FORMAT = 1
@@ -29,6 +30,8 @@ _NEWEST_FORMAT = 1
 
 def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
     """The table, and the order of its quaternions if the source states it."""
+    if isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source):
+        return _load_each(source, states, decimal, names)
     if not isinstance(source, str | os.PathLike):
         return from_memory(source, f"The {type(source).__name__}", names), None
     path = Path(source).expanduser()
@@ -51,6 +54,22 @@ def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[T
         if is_out_of_memory(error):
             raise
         raise UsageError(f"{path} cannot be read: {str(error)[:200]} Check the file, or save it again.") from error
+
+
+def _load_each(paths: Sequence, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
+    """Their rows are numbered on from one file to the next."""
+    tables, orders = zip(*(load(path, states, decimal, names) for path in paths))
+    if len(set(orders)) > 1 and any(key[-1] == "root_pose" for key in tables[0].numbers):
+        raise UsageError(f"The files {list(map(str, paths))} may order their quaternions differently. Save them alike.")
+    whole = tables[0]
+    for table in tables:
+        table.check()
+    for table in tables[1:]:
+        # One file may happen to hold only whole numbers.
+        floats = {key for key, x in table.numbers.items() if x.is_floating_point()}
+        whole = replace(whole, numbers={key: x.float() if key in floats else x for key, x in whole.numbers.items()})
+        whole = whole.followed_by(table.like(whole))
+    return replace(whole, origin=" + ".join(table.origin for table in tables)), orders[0]
 
 
 def _read(path: Path, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:

@@ -1,5 +1,6 @@
 """Rows of reset inputs, stored by column, and `fields=`, which picks columns and joins them into vectors."""
 
+import dataclasses
 import numbers
 import re
 import zlib
@@ -33,6 +34,8 @@ class Table:
     lines: Sequence[int] | None = field(default=None, repr=False)  # each row's line in a text file
     positions: list[Key] = field(default_factory=list)  # all of the source's columns, if they have an order
     about: dict[str, Any] = field(default_factory=dict)  # what the source says of all its rows, such as their rate
+
+    row_numbers: Sequence[int] | None = field(default=None, repr=False)  # for messages, if these are a few of more
 
     def __len__(self) -> int:
         return next((len(column) for column in self.columns.values()), 0)
@@ -111,8 +114,9 @@ class Table:
         return np.array(arrays)
 
     def error(self, key: Key, row: int, problem: str) -> UsageError:
+        number = row if self.row_numbers is None else self.row_numbers[row]
         line = "" if self.lines is None else f" (line {self.lines[row]})"
-        return UsageError(f"{self.origin}: the field {dotted(key)!r} in row {row}{line} {problem}.")
+        return UsageError(f"{self.origin}: the field {dotted(key)!r} in row {number}{line} {problem}.")
 
     def check(self) -> None:
         if not len(self):
@@ -134,6 +138,35 @@ class Table:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Table":
         return replace(self, numbers={key: function(column) for key, column in self.numbers.items()})
 
+    def take(self, rows: Tensor) -> "Table":
+        positions = rows.tolist() if self.objects else []
+        objects = {key: [column[row] for row in positions] for key, column in self.objects.items()}
+        return Table(
+            self.origin, {key: column[rows.to(column.device)] for key, column in self.numbers.items()}, objects
+        )
+
+    def like(self, other: "Table") -> "Table":
+        """In the other's types, if it has the same fields and widths."""
+        ours, theirs = (
+            {dotted(key): list(x.shape[1:]) if key in table.numbers else "text" for key, x in table.columns.items()}
+            for table in (self, other)
+        )
+        if ours != theirs:
+            raise UsageError(f"{self.origin} has the fields {ours}, and {other.origin} has {theirs}. Make them equal.")
+        numbers = {}
+        for key, model in other.numbers.items():
+            numbers[key] = self.numbers[key].to(model)
+            if not model.is_floating_point() and (numbers[key].cpu() != self.numbers[key].cpu()).any():
+                raise UsageError(f"{self.origin}: {dotted(key)!r} does not fit the {model.dtype} of {other.origin}.")
+        return replace(self, numbers=numbers)
+
+    def followed_by(self, other: "Table") -> "Table":
+        numbers = {
+            key: torch.cat([column, other.numbers[key].to(column.device)]) for key, column in self.numbers.items()
+        }
+        objects = {key: column + other.objects[key] for key, column in self.objects.items()}
+        return Table(self.origin, numbers, objects, positions=self.positions)
+
     def to(self, device: torch.device) -> "Table":
         return self.map(lambda column: column.to(device))
 
@@ -150,12 +183,22 @@ class Table:
         return inputs
 
 
+def _as_dict(record: Any) -> Any:
+    """A TensorDict, a dataclass or a named tuple as a dict, and anything else as it is."""
+    if is_tensor_collection(record):
+        return record.to_dict()
+    if dataclasses.is_dataclass(record) and not isinstance(record, type):
+        return {own.name: _as_dict(getattr(record, own.name)) for own in dataclasses.fields(record)}
+    return dict(zip(record._fields, record)) if isinstance(record, tuple) and hasattr(record, "_fields") else record
+
+
 def columns_of_records(records: Any, origin: str) -> dict[Key, list]:
     rows = []
     for row, record in enumerate(records):
-        if not isinstance(record, Mapping | TensorDictBase):
+        fields = _as_dict(record)
+        if not isinstance(fields, Mapping):
             raise UsageError(f"{origin}: row {row} is a {type(record).__name__}. Give each row as a dict of fields.")
-        rows.append(flatten(record.to_dict() if isinstance(record, TensorDictBase) else record))
+        rows.append(flatten(fields))
     return {key: [row.get(key, _ABSENT) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
 
 

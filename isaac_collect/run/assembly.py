@@ -18,6 +18,7 @@ from isaac_collect.algorithms import ALGORITHMS, REWARD_MODELS
 from isaac_collect.batch import source_of
 from isaac_collect.collect.collector import Collector
 from isaac_collect.collect.final_obs import choose_final_obs
+from isaac_collect.collect.record import success_terms
 from isaac_collect.devices import Ranks, mix_seed
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
@@ -30,6 +31,7 @@ from isaac_collect.objects import import_callable, qualified
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.table import as_key
 from isaac_collect.run.config import TrainConfig, family_of, learner_class, section_of, settings_of_learner
 from isaac_collect.run.tasks import Launch, find_task
 
@@ -48,6 +50,7 @@ def open_task(
     config: TrainConfig, ranks: Ranks, built: Env | None = None, **launch: Any
 ) -> Iterator[tuple[Env, ResetDataset | None]]:
     dataset = open_dataset(config, ranks)  # before the simulator, so that a bad file fails at once
+    open_held_out(config, ranks, dataset)
     seed = rank_seed(config, ranks)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -104,20 +107,31 @@ def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
 
 
 def open_dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
+    """The rows to train on. Those of `validation.fraction` are the same under every seed."""
     if config.resets.path is None:
         return None
-    options = {name: x for name, x in vars(config.resets).items() if name not in ("path", "success", "apply")}
-    return ResetDataset(config.resets.path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
+    whole = _read_rows(config.resets.path, config, ranks)
+    return whole if config.validation.fraction is None else whole.split(1 - config.validation.fraction)[0]
+
+
+def open_held_out(config: TrainConfig, ranks: Ranks, training: ResetDataset | None) -> ResetDataset | None:
+    if config.validation.path is not None:
+        return _read_rows(config.validation.path, config, ranks, held_out=True)
+    return None if training is None or config.validation.fraction is None else training.rest()
+
+
+def _read_rows(path: Any, config: TrainConfig, ranks: Ranks, held_out: bool = False) -> ResetDataset:
+    left_out = ("path", "success", "apply", *(("order", "weights") if held_out else ()))
+    options = {name: x for name, x in vars(config.resets).items() if name not in left_out}
+    dataset = ResetDataset(path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
+    if held_out and config.resets.weights and config.resets.fields is None:
+        dataset.weight_fields = [as_key(config.resets.weights)]  # if the file has that column too
+    return dataset
 
 
 def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
     """Where a task ends on success, every other end is a failure, a time-out included."""
-    terms = list(env.terminations())
-    if names and not terms:
-        raise UsageError("resets.success names termination terms, and this task has none. Drop it.")
-    for name in names or ():
-        check_choice("termination term", name, terms)
-    success = [name for name in terms if name == "success"] if names is None else names
+    success = success_terms(env, names)
     if not success:
         return None
     return lambda ended: ~torch.stack([env.terminations()[name] for name in success]).any(0)
@@ -184,6 +198,8 @@ def build_collector(
         seed=rank_seed(config, ranks),
         stagger=config.stagger,
         nonfinite=config.nonfinite,
+        validation=open_held_out(config, ranks, dataset),
+        validation_envs=config.validation.num_envs,
     )
 
 

@@ -103,6 +103,11 @@ def with_learners_renamed(checkpoint: Checkpoint, config: dict[str, Any]) -> Che
     )
 
 
+def score_of(checkpoint: Checkpoint) -> str:
+    """The metric that its best return is of."""
+    return checkpoint["progress"].get("score", "episode_return")
+
+
 def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint["ranks"][0]["collector"]["env"]
 

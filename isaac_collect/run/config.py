@@ -14,7 +14,9 @@ from isaac_collect.learn.algorithm import METHODS, Settings, as_algorithm, decla
 from isaac_collect.objects import import_callable
 from isaac_collect.policy.actor_critic import check_settings, run_settings
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
+from isaac_collect.resets.sampler import count_held_out
 from isaac_collect.settings import (
+    FRACTION,
     REQUIRED,
     Config,
     Kind,
@@ -49,7 +51,7 @@ def _check_policy(name: str, policy: Settings) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ResetsConfig(Config):
-    path: str | None = setting(None, "A file of start states.", kind=Kind.PATH)
+    path: Any = setting(None, "A file of start states, or a list of them.", kind=Kind.PATHS)
     order: str = setting("shuffle", "Or `sequential`, `uniform`, `weighted` or `failures`.")
     fields: Any = setting(None, "The fields to use, as `[names]` or as `{name:[columns]}`.", merged=False)
     weights: str | None = setting(None, "For `weighted`, the field that holds the weights.", kind=Kind.TEXT)
@@ -67,10 +69,30 @@ class ResetsConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.path is None and (self.fields or self.weights or self.apply or self.success or self.order != "shuffle"):
-            raise UsageError("The resets settings need a dataset. Add resets.path=<file>.")
         if self.success and self.order != "failures":
             raise UsageError("resets.success is only used by resets.order=failures. Set that order, or drop it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationConfig(Config):
+    path: Any = setting(None, "A file of held-out rows, read as `resets.path` is.", kind=Kind.PATHS, training_only=True)
+    fraction: float | None = setting(
+        None, "Or the share of `resets.path` to hold out.", check=FRACTION, training_only=True
+    )
+    num_envs: int | None = setting(
+        None, "How many of the envs play them. By default one in sixteen.", check=count(), training_only=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.path is not None and self.fraction is not None:
+            raise UsageError("validation.path and validation.fraction exclude each other. Set one of them to null.")
+        if self.num_envs is not None and not self.is_on:
+            raise UsageError("validation.num_envs needs held-out rows. Add validation.path= or validation.fraction=.")
+
+    @property
+    def is_on(self) -> bool:
+        return self.path is not None or self.fraction is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,6 +243,7 @@ class TrainConfig(Config):
         prefix=True,
     )
     resets: ResetsConfig = setting(ResetsConfig, section=ResetsConfig, scope=Scope.OBJECTIVE, prefix=True)
+    validation: ValidationConfig = setting(ValidationConfig, section=ValidationConfig, scope=Scope.OBJECTIVE)
     run_dir: str | None = setting(
         None, "The run's folder. By default it is `runs/<task>/<time>`.", kind=Kind.TEXT, swept=False, fixed=True
     )
@@ -236,8 +259,20 @@ class TrainConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("iterations", self.iterations, least=0 if self.init_from else 1)  # 0 only converts the checkpoint
+        self._check_datasets()
         for name, kind in _STOCK_LEARNERS.items():
             build(kind.Config, self.learners[name])
+
+    def _check_datasets(self) -> None:
+        resets = self.resets
+        if self.validation.is_on:
+            count_held_out(self.validation, self.validation.num_envs, self.num_envs)
+        of_drawing = (
+            resets.weights or resets.success or resets.order != "shuffle" or self.validation.fraction is not None
+        )
+        of_reading = (resets.fields or resets.apply) and self.validation.path is None
+        if resets.path is None and (of_drawing or of_reading):
+            raise UsageError("The resets settings, and validation.fraction, need a dataset. Add resets.path=<file>.")
 
     @classmethod
     def from_dict(cls, settings: Settings) -> "TrainConfig":
@@ -247,8 +282,10 @@ class TrainConfig(Config):
         for section, name in users_learners(settings).items():
             is_of_a_family = name == settings["algorithm"] and family_of(name) is not None
             learners[section] = _completed(section, learner_class(name), own.pop(section, None) or {}, is_of_a_family)
-        own |= {"resets": ResetsConfig(**own["resets"]), "wandb": WandbConfig(**own["wandb"]), "learners": learners}
-        return cls(**own)
+        for name, about in settings_in(cls).items():
+            if about.section:
+                own[name] = about.section(**own[name])
+        return cls(**own, learners=learners)
 
     def to_dict(self) -> Settings:
         settings: Settings = {}

@@ -29,6 +29,7 @@ from isaac_collect.run.checkpoints import (
     migrated_config,
     policy_from,
     read_checkpoint,
+    score_of,
     with_learners_renamed,
 )
 from isaac_collect.run.config import TrainConfig
@@ -158,10 +159,10 @@ class RunFolder:
             return int(self._redone_path.read_bytes())
         return len(_lines(self.dropped_path))
 
-    def best_return(self) -> float | None:
+    def best_return(self, score: str) -> float | None:
         """That of best.pt, which may be from later than the checkpoint that a run goes back to."""
         best = read_checkpoint(self.best_path) if self.best_path.exists() else None
-        return None if best is None else best["progress"]["best"]
+        return None if best is None or score_of(best) != score else best["progress"]["best"]
 
     def _numbered(self) -> list[tuple[int, Path]]:
         paths = (path for path in self.checkpoint_dir.glob("iteration_*.pt") if path.stem[10:].isdigit())

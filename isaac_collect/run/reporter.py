@@ -9,6 +9,7 @@ import shlex
 import sys
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -26,6 +27,7 @@ from isaac_collect.run.trainer import Callback, Metrics, Trainer
 from isaac_collect.tensors import dotted, flatten
 
 _SECONDS_BETWEEN_TABLES = 10
+_SHOWN = ("episode_length", "validation/episode_return", "validation/episode_length")  # beside the losses and the KL
 _NAMES = ("id", "project", "entity")  # that find a run on wandb again
 _RSL_RL_NAMES = {
     "episode_return": ["Train/mean_reward"],
@@ -85,6 +87,7 @@ class Reporter(Callback):
         self._reward = "(no episode yet)"
         self._terms_shown_at = time.monotonic()
         self._terms: dict[str, float] = {}
+        self._seconds: Counter[str] = Counter()  # since the last table
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
         self._append_to_file(metrics)
@@ -94,7 +97,9 @@ class Reporter(Callback):
             f"reward {self._reward}, {metrics['steps_per_second']:,.0f} steps/s", refresh=False
         )
         self._bar.update(metrics["iteration"] - self._bar.n)
-        self._terms |= {name: x for name, x in metrics.items() if "loss" in name and not name.startswith("env/")}
+        self._terms |= {name: metrics[name] for name in _SHOWN if metrics.get(name) is not None}
+        self._terms |= {name: x for name, x in metrics.items() if _is_of_the_update(name)}
+        self._seconds.update({name: x for name, x in metrics.items() if name.startswith("seconds/")})
         self._terms |= {name.removeprefix("env/"): x for name, x in metrics.items() if name.startswith("env/")}
         if time.monotonic() > self._terms_shown_at + _SECONDS_BETWEEN_TABLES:
             self._show_terms()
@@ -117,6 +122,10 @@ class Reporter(Callback):
         if self._terms:
             width = max(map(len, self._terms))
             lines = [f"  {name:<{width}} {value:10.4g}" for name, value in self._terms.items()]
+            total = self._seconds.total() or 1
+            shares = [f"{name.removeprefix('seconds/')} {x / total:.0%}" for name, x in self._seconds.items()]
+            lines.append(f"  Time: {', '.join(shares)}")
+            self._seconds.clear()
             tqdm.write("\n".join([f"Iteration {self._trainer.iteration}, reward {self._reward}", *lines]))
         self._terms = {}
         self._terms_shown_at = time.monotonic()
@@ -156,19 +165,39 @@ def save_curves(folder: RunFolder) -> None:
     lines = folder.metrics()
     if not lines:
         return
-    figure = Figure(figsize=(10, 3.6))
-    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.91, wspace=0.25)
-    curve, split = figure.subplots(1, 2, width_ratios=[2, 1])
-    scored = [line for line in lines if line["episode_return"] is not None]
-    curve.plot([line["steps"] for line in scored], [line["episode_return"] for line in scored])
-    curve.set(xlabel="env steps", ylabel="episode return", title="Learning curve")
-    if not scored:
-        curve.set(xticks=[], yticks=[], title="No whole episode has ended yet")
-    names = sorted({name for line in lines for name in line if name.startswith("seconds/")})
-    totals = [sum(line.get(name, 0.0) for line in lines) for name in names]
-    split.barh([name.removeprefix("seconds/") for name in names], totals)
+    names = list(dict.fromkeys(name for line in lines for name in line))
+    panels = {
+        "Episode return": ["episode_return", "validation/episode_return"],
+        "Episode length": ["episode_length", "validation/episode_length"],
+        **{name: [name] for name in names if _is_of_the_update(name)},
+    }
+    rows = math.ceil((len(panels) + 1) / 3)
+    figure = Figure(figsize=(12, 3.2 * rows))
+    figure.subplots_adjust(left=0.07, right=0.98, bottom=0.16 / rows, top=1 - 0.1 / rows, wspace=0.3, hspace=0.45)
+    for place, (title, shown) in enumerate(panels.items(), start=1):
+        _draw_curves(figure.add_subplot(rows, 3, place), title, lines, [name for name in shown if name in names])
+    timers = sorted(name for name in names if name.startswith("seconds/"))
+    split = figure.add_subplot(rows, 3, len(panels) + 1)
+    totals = [sum(line.get(name, 0.0) for line in lines) for name in timers]
+    split.barh([name.removeprefix("seconds/") for name in timers], totals)
     split.set(xlabel="seconds", title="Where the time went")
-    write_atomically(folder.path / "curves.png", lambda file: figure.savefig(file, format="png", dpi=110))
+    write_atomically(folder.path / "curves.png", lambda file: figure.savefig(file, format="png", dpi=90))
+
+
+def _is_of_the_update(name: str) -> bool:
+    return name == "kl" or ("loss" in name and not name.startswith("env/"))
+
+
+def _draw_curves(axes: Any, title: str, lines: list[Metrics], names: list[str]) -> None:
+    axes.set(xlabel="env steps", title=title)
+    for name in names:
+        known = [line for line in lines if line.get(name) is not None]
+        label = "validation" if name.startswith("validation/") else "training"
+        axes.plot([line["steps"] for line in known], [line[name] for line in known], label=label)
+    if len(names) > 1:
+        axes.legend()
+    if not any(line.get(name) is not None for line in lines for name in names):
+        axes.set(xticks=[], yticks=[], title=f"{title}: none yet")
 
 
 class _Wandb:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ from isaac_collect.run.assembly import (
     learner_settings,
     rank_seed,
 )
-from isaac_collect.run.checkpoints import Checkpoint, env_state, load_weights
+from isaac_collect.run.checkpoints import Checkpoint, env_state, load_weights, score_of
 from isaac_collect.run.config import TrainConfig, family_of, section_of
 from isaac_collect.run.init_from import build_teacher, load_base_run, take_over
 
@@ -133,7 +133,7 @@ class Trainer:
         self.log_interval: int | None = config.log_interval  # None where someone else keeps the log
         self.passes_signals_on = False  # within a script that would otherwise go on as if training had finished
         self.latest: Iteration | None = None
-        self._episodes = RecentEpisodes(env.device)
+        self._episodes = self._recent_episodes({})
         self._idle_iterations = 0
         self._reads_every_iteration = False
         self._should_stop = False
@@ -196,7 +196,8 @@ class Trainer:
         collected = time.perf_counter()
         stats = self.learn_from(batch)
         if self.log_interval:
-            self._episodes.add(self.collector)
+            for episodes in self._episodes:
+                episodes.add(self.collector)
         self.latest = Iteration(batch, collected - started, time.perf_counter() - collected)
         self.iteration += 1
         self.steps += batch["steps"].numel() * self.ranks.world_size
@@ -226,7 +227,7 @@ class Trainer:
             "steps_per_second": self.latest.batch["steps"].numel() * self.ranks.world_size / self.latest.seconds,
             "seconds": self.seconds,
         }
-        outcomes = self._episodes.read(self.ranks)
+        outcomes = {name: x for episodes in self._episodes for name, x in episodes.read(self.ranks).items()}
         taken = stats.keys() & (progress | outcomes).keys()
         if taken:
             raise UsageError(f"The learner logs {taken.pop()!r}, which is one of the run's own metrics. Rename it.")
@@ -235,7 +236,8 @@ class Trainer:
         return progress | outcomes | stats | times | terms
 
     def _log(self, callbacks: Sequence[Callback], metrics: Metrics) -> None:
-        self._episodes.mark_as_logged()
+        for episodes in self._episodes:
+            episodes.mark_as_logged()
         self.collector.timer.clear()
         for callback in callbacks:
             callback.on_log(self, metrics)
@@ -279,6 +281,15 @@ class Trainer:
         for executor in (self.collector.executor, *executors_of(self.algorithm)):
             executor.checks_every = self.config.log_interval if is_rare else 1
 
+    @property
+    def score(self) -> str:
+        """The metric that chooses the best checkpoint."""
+        return "validation/episode_return" if self.config.validation.is_on else "episode_return"
+
+    def _recent_episodes(self, progress: Mapping[str, Any]) -> list["RecentEpisodes"]:
+        sides = (False, True) if self.config.validation.is_on else (False,)
+        return [RecentEpisodes(self.env.device, progress, held_out) for held_out in sides]
+
     def _check_weights(self, weights: Mapping[str, Tensor], resuming: bool) -> None:
         if isinstance(self.algorithm, Algorithm):
             self.algorithm.check_weights(weights, resuming)
@@ -298,7 +309,8 @@ class Trainer:
                 "steps": self.steps,
                 "seconds": self.seconds,
                 "best": self.best_return,
-                "recent": self._episodes.state(),
+                "score": self.score,
+                **{episodes.name: episodes.state() for episodes in self._episodes},
             },
             "spec": self.env.spec.to_plain(),
             "policy_settings": self.config.policy,
@@ -318,8 +330,8 @@ class Trainer:
         self.iteration = state["iteration"]
         self.steps = progress["steps"]
         self.seconds = progress["seconds"]
-        self.best_return = progress["best"]
-        self._episodes = RecentEpisodes(self.env.device, progress["recent"])
+        self.best_return = progress["best"] if score_of(state) == self.score else None
+        self._episodes = self._recent_episodes(progress)
         own = saved_ranks[self.ranks.rank] if self.ranks.rank < len(saved_ranks) else None
         if own:
             self.collector.load_state_dict(own["collector"])
@@ -365,8 +377,10 @@ class _Sums(NamedTuple):
 class RecentEpisodes:
     """The mean return and length that a run logs: over the latest rollouts that together hold 100 episodes."""
 
-    def __init__(self, device: torch.device, state: Iterable[Sequence[float]] = ()) -> None:
-        self._logged = [_Sums(*sums) for sums in state]
+    def __init__(self, device: torch.device, progress: Mapping[str, Any], held_out: bool) -> None:
+        self.name = "recent_held_out" if held_out else "recent"  # in a checkpoint's progress
+        self._held_out = held_out
+        self._logged = [_Sums(*sums) for sums in progress.get(self.name, ())]
         self._read = self._logged
         self._new = torch.zeros(3, dtype=torch.float64, device=device)
         self._dropped_steps = 0
@@ -376,8 +390,8 @@ class RecentEpisodes:
 
     def add(self, collector: Collector) -> None:
         """Without a host read."""
-        self._new += collector.episode_totals()
-        self._dropped_steps += collector.guard.dropped_steps
+        self._new += collector.episode_totals(self._held_out)
+        self._dropped_steps += collector.held_out_dropped_steps if self._held_out else collector.guard.dropped_steps
 
     def read(self, ranks: Ranks) -> dict[str, Any]:
         *sums, dropped_steps = ranks.sum(torch.cat([self._new, self._new.new_full((1,), self._dropped_steps)])).tolist()
@@ -387,12 +401,13 @@ class RecentEpisodes:
             recent.pop(0)
         self._read = recent
         total = _Sums(*map(sum, zip(*recent))) if recent else None
-        return {
+        metrics = {
             "episode_return": total and total.returns / total.episodes,
             "episode_length": total and total.lengths / total.episodes,
             "episodes": int(new.episodes),
             "nonfinite_steps": int(dropped_steps),
         }
+        return {f"validation/{name}": x for name, x in metrics.items()} if self._held_out else metrics
 
     def mark_as_logged(self) -> None:
         """What was last read no longer counts as new."""

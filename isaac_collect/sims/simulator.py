@@ -13,11 +13,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import forked_rng, resolve_device
-from isaac_collect.envs.attributes import EnvAttributes, wrappers_of
 from isaac_collect.envs.base import Env, Request, Step, as_groups, describe, per_env, release
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.objects import replaced
+from isaac_collect.objects import EnvAttributes, replaced, wrappers_of
 from isaac_collect.sims.curriculum import configs_of, load_curriculum, not_saved, save_curriculum, step_counter_state
 from isaac_collect.sims.final_obs import SideEffectGuard
 from isaac_collect.sims.internals import internal
@@ -123,7 +122,7 @@ class SimulatorEnv(Env):
         with self._changing(), writing, self._keeping_loaded_curriculum():
             obs, extras = self._outer.reset()
         self.log.add(extras, count=False)
-        if inputs is not None and self.apply is None:
+        if inputs is not None and self.apply is None and len(inputs) == self.num_envs:
             self._scene.check_held(inputs)
         first = snapshot(as_groups(obs))  # as ordinary tensors
         self._last_edited = self._last_edited and first
@@ -131,7 +130,7 @@ class SimulatorEnv(Env):
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:
-        action = self._own_action(action)
+        action = self.action_that_runs(action)
         if not self._needs_hook(request.final_keys, request.draw is not None):
             return self._as_step(self._step_simulator(action), None, None)
 
@@ -234,13 +233,21 @@ class SimulatorEnv(Env):
             original(env_ids, **options)
             if inputs is not None:
                 ids = torch.arange(self.num_envs, device=self.device)[slice(None) if env_ids is None else env_ids]
-                rows = inputs[ids]
-                self._scene.write_rows(ids, rows, has_other_fields=self.apply is not None)
-                if self.apply is not None:
-                    self.apply(env, ids, rows)
-                self._after_write(ids)
+                self._write(ids, inputs)
 
         return replaced(env, "_reset_idx", reset_idx)
+
+    def _write(self, env_ids: Tensor, inputs: TensorDict) -> None:
+        first = self.num_envs - len(inputs)
+        if first:
+            env_ids = env_ids[env_ids >= first]
+            if not len(env_ids):
+                return
+        rows = inputs[env_ids - first if first else env_ids]
+        self._scene.write_rows(env_ids, rows, has_other_fields=self.apply is not None)
+        if self.apply is not None:
+            self.apply(self.unwrapped, env_ids, rows)
+        self._after_write(env_ids)
 
     def _after_write(self, env_ids: Tensor) -> None:
         pass
@@ -259,6 +266,10 @@ class SimulatorEnv(Env):
 
     def read_state(self) -> Leaves:
         return self._scene.read_all()
+
+    def joint_names(self) -> dict[str, list[str]]:
+        jointed = [asset for asset, widths in self._scene.widths().items() if widths.get("joint_position")]
+        return {asset: list(self.unwrapped.scene[asset].joint_names) for asset in jointed}
 
     def state_dict(self) -> dict[str, Any]:
         return save_curriculum(self.unwrapped) | super().state_dict()

@@ -86,8 +86,7 @@ def test_torchrls_gae_and_replay_buffer_take_the_batch(mode):
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), batch_size=5)
     buffer.extend(data.reshape(-1))
     assert len(buffer) == 72 and buffer.sample()["next", "policy"].shape == (5, 3)
-    with pytest.raises(ic.UsageError, match='final_obs="all"'):
-        ic.to_torchrl(ic.Collector(env, policy, 2).collect())
+    assert "policy" not in ic.to_torchrl(ic.Collector(env, policy, 2).collect())["next"]
 
 
 OLD_AGENT = {

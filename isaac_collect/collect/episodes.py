@@ -1,4 +1,4 @@
-"""Deterministic episodes, each run to its end and counted once."""
+"""Whole episodes: `evaluate` scores one from each row, and `record` writes them to a file."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,14 +14,15 @@ from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.guards import NonFiniteGuard
 from isaac_collect.policy.actor_critic import Policy, check_fits, must_be_finite
+from isaac_collect.policy.any_policy import as_policy
 from isaac_collect.policy.network import in_eval_mode
 from isaac_collect.resets.dataset import as_dataset
-from isaac_collect.resets.sampler import for_env
+from isaac_collect.resets.sampler import read_for_env
 from isaac_collect.tensors import Leaves, nest, snapshot
 
 
 def evaluate(
-    env: Any, policy: Policy, dataset: Any, *, max_steps: int = 100_000, nonfinite: str = "skip", repeats: int = 1
+    env: Any, policy: Any, dataset: Any, *, max_steps: int = 100_000, nonfinite: str = "skip", repeats: int = 1
 ) -> TensorDict:
     """Run each row of the dataset's shard `repeats` times. Returns the episodes, with the final `obs`, in row order.
 
@@ -32,10 +33,12 @@ def evaluate(
     check_count("repeats", repeats)
     env = wrap(env)
     dataset = as_dataset(dataset)
-    table = for_env(dataset, env)
-    shard = dataset.rows_of_shard()
-    rows = torch.arange(shard.start, shard.stop, shard.step, device=env.device).repeat_interleave(repeats)
-    records = Episodes(env, policy, len(rows), lambda numbers: table.rows(rows[numbers]), max_steps, nonfinite).run()
+    policy = as_policy(policy, env, samples=False, takes_the_mode=True)
+    numbers = dataset.rows_of_shard()
+    table = read_for_env(dataset, numbers, env)
+    rows = numbers.to(env.device).repeat_interleave(repeats)
+    episodes = Episodes(env, policy, len(rows), lambda number: table.rows(number // repeats), max_steps, nonfinite)
+    records = episodes.run()
     return records.update({"reset_row": rows, "repeat": torch.arange(len(rows), device=env.device) % repeats})
 
 

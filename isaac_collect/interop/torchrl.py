@@ -1,0 +1,125 @@
+"""TorchRL's batched envs, and what its policies need to run in a graph."""
+
+import numbers
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from isaac_collect.devices import resolve_device
+from isaac_collect.envs.base import BoxClip, Env, Request, Step, describe, per_env
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
+from isaac_collect.objects import class_names, replaced
+from isaac_collect.tensors import Leaves
+
+_IS_CAPTURING = "safe_is_current_stream_capturing"
+_DISTRIBUTIONS = "torchrl.modules.distributions.continuous"
+
+
+def squashing_parts(policy: nn.Module) -> list[nn.Module]:
+    """Those that build a TanhNormal."""
+    kinds = {part: getattr(part, "distribution_class", None) for part in policy.modules()}
+    squashed = sys.modules[_DISTRIBUTIONS].TanhNormal
+    return [part for part, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, squashed)]
+
+
+@contextmanager
+def without_host_reads(parts: list[Any], device: torch.device) -> Iterator[None]:
+    """A TanhNormal checks its bounds on the host unless it is being captured, and uploads them unless they are tensors.
+
+    So it is always told that it is, and gets the same bounds as tensors. Its results stay as they are.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(replaced(sys.modules[_DISTRIBUTIONS], _IS_CAPTURING, lambda: True))
+        for part in parts:
+            arguments = dict(part.distribution_kwargs)
+            if part.distribution_class is sys.modules[_DISTRIBUTIONS].TanhNormal:
+                usual = {name: x for name, x in {"low": -1.0, "high": 1.0}.items() if name not in part.dist_keys}
+                arguments = usual | arguments
+            for name in arguments.keys() & {"low", "high"}:
+                if isinstance(arguments[name], numbers.Real):
+                    arguments[name] = torch.full((), float(arguments[name]), device=device)
+            stack.enter_context(replaced(part, "distribution_kwargs", arguments))
+        yield
+
+
+class TorchRLEnv(Env):
+    """With its transforms. Each entry of its observation spec is a group, but for what only a policy's memory needs."""
+
+    def __init__(self, env: Any) -> None:
+        if len(env.batch_size) != 1:
+            raise UsageError(
+                f"The TorchRL env has batch size {list(env.batch_size)}, and we need [num_envs]. Put it in a SerialEnv "
+                "or a ParallelEnv, or give GymEnv num_envs=."
+            )
+        for kind, keys in {"action": env.action_keys, "reward": env.reward_keys}.items():
+            if list(keys) != [kind]:
+                raise UsageError(f"The TorchRL env has the {kind} keys {keys}. Join them into one, named {kind!r}.")
+        self._current = env.reset()
+        device = resolve_device(env.device or self._current["done"].device)
+        keys = [key if isinstance(key, tuple) else (key,) for key in env.observation_spec.keys(True, True)]
+        self._keys = [key for key in keys if key != ("is_init",) and "recurrent_state" not in key[-1]]
+        self._action_spec = env.full_action_spec["action"]
+        fields = describe(self._groups(self._current), len(self._current), device, None)
+        super().__init__(env, len(self._current), EnvSpec(fields, _space_of(self._action_spec), device))
+        self._clip = BoxClip(self.spec)
+        self.not_saved = "the state of the TorchRL env and its transforms"
+
+    def _groups(self, data: TensorDict) -> Leaves:
+        return {key: data.get(key) for key in self._keys}
+
+    def _reset(self, inputs: TensorDict | None) -> Leaves:
+        self._current = self.unwrapped.reset()
+        return self._groups(self._current)
+
+    def action_that_runs(self, action: Tensor) -> Tensor:
+        return self._clip(super().action_that_runs(action))
+
+    def step(self, action: Tensor, request: Request) -> Step:
+        action = self.action_that_runs(action)
+        if "OneHot" in class_names(self._action_spec):
+            action = torch.nn.functional.one_hot(action, self._action_spec.shape[-1])
+        self._current["action"] = action.to(self._action_spec.dtype)
+        stepped, self._current = self.unwrapped.step_and_maybe_reset(self._current)
+        after = stepped["next"]
+        terminated = per_env(after["terminated"])
+        truncated = per_env(after.get("truncated", after["done"] & ~after["terminated"]))
+        return Step(self._groups(self._current), per_env(after["reward"]), terminated, truncated, self._groups(after))
+
+    # A batched env would pass a question about any attribute on to its workers.
+    def _clock(self) -> tuple[None, None]:
+        return None, None
+
+    def terminations(self) -> dict[str, Tensor]:
+        return {}
+
+    def action_reach(self) -> None:
+        return None
+
+
+def _space_of(spec: Any) -> gymnasium.Space:
+    """Of one env."""
+    kinds = class_names(spec)
+    shape = tuple(spec.shape[1:])
+    if "Bounded" in kinds and spec.dtype.is_floating_point:
+        low, high = (bound.expand(spec.shape)[0].cpu().float().numpy() for bound in (spec.low, spec.high))
+        return Box(low, high, shape)
+    if "Unbounded" in kinds and spec.dtype.is_floating_point:
+        return Box(-np.inf, np.inf, shape)
+    if "OneHot" in kinds and "MultiOneHot" not in kinds and len(shape) == 1:
+        return gymnasium.spaces.Discrete(shape[0])
+    if "MultiCategorical" in kinds:
+        return gymnasium.spaces.MultiDiscrete(spec.nvec.expand(spec.shape)[0].cpu().numpy())
+    if "Categorical" in kinds:
+        return gymnasium.spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else gymnasium.spaces.Discrete(spec.n)
+    raise UsageError(
+        f"The TorchRL env's actions are {type(spec).__name__}. Use Bounded, Unbounded, Categorical or OneHot."
+    )

@@ -1,0 +1,346 @@
+"""Policies that are not ours, as the collector sees them: a function or module, a TensorDictModule, or random."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
+from torch import Tensor, nn
+
+from isaac_collect.devices import forked_rng
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.errors import UsageError
+from isaac_collect.graphs.journal import undone
+from isaac_collect.graphs.rules import unfused
+from isaac_collect.objects import import_named
+from isaac_collect.policy.actor_critic import ACTORS_GROUPS, Policy, is_policy
+from isaac_collect.policy.inputs import InputSpec
+from isaac_collect.policy.network import Network
+from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest
+
+ONE_HOT_ACTION = ("one_hot_action",)  # the output of a policy that gives its choice in that form
+_IS_INIT = ("is_init",)
+_LOG_PROBS = (("action_log_prob",), ("sample_log_prob",))
+_OUR_ENTRIES = ("obs", "next_obs", "reward", "terminated", "truncated", "is_init", "valid", "traj_id", "reset_row")
+
+
+def as_policy(policy: Any, env: Env, samples: bool = True, takes_the_mode: bool = False) -> Policy:
+    """`samples` and `takes_the_mode` say how it will be asked to act. It is tried once, and that leaves no trace."""
+    if is_policy(policy):
+        return policy
+    spec = env.spec
+    made_up = {key: field.zeros(env.num_envs, device=env.device) for key, field in spec.obs.items()}
+    if policy is None:
+        if takes_the_mode:
+            raise UsageError("Random actions have no deterministic form. Pass a policy in place of None.")
+        return _ActorOnly(spec, _RandomNetwork(spec))
+    if isinstance(policy, type | Network) or not callable(policy):
+        raise UsageError(
+            f"The policy cannot be a {type(policy).__name__}. Pass the env, and then an ic.ActorCritic, a "
+            "TensorDictModule, a module or function from observations to actions, or None for random actions."
+        )
+    with torch.no_grad(), unfused(), undone(spec.device):
+        if isinstance(policy, TensorDictModuleBase):
+            return _ActorOnly(spec, TensorDictNetwork(policy, spec, made_up, samples, takes_the_mode))
+        return _ActorOnly(spec, _FunctionNetwork(policy, spec, made_up))
+
+
+class _ActorOnly(nn.Module):
+    version: Tensor
+
+    def __init__(self, spec: EnvSpec, actor: Network) -> None:
+        super().__init__()
+        self.spec = spec
+        self.actor = actor
+        self.critic: Any = None
+        self.register_buffer("version", torch.zeros((), dtype=torch.int64, device=spec.device))
+
+    def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
+        pass
+
+
+class _Actions(NamedTuple):
+    sampled: Tensor
+    deterministic: Tensor
+
+
+class _GivenActions:
+    """Stands where a distribution would, for a policy that has chosen already."""
+
+    width = 0  # So the batch has no action_params.
+    size = 0
+
+    def sample(self, actions: _Actions, noise: Tensor) -> Tensor:
+        return actions.sampled
+
+    def mode(self, actions: _Actions) -> Tensor:
+        return actions.deterministic
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        pass
+
+    def shared_std(self) -> None:
+        return None
+
+
+class _RandomActions(_GivenActions):
+    """Even over a bounded space, and normal where it has no bounds."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        space: Any = spec.action_space
+        if isinstance(space, Box):
+            low = space.low.astype(np.float64)
+            width = space.high - low
+        else:
+            low = space.start
+            width = space.n if isinstance(space, Discrete) else space.nvec
+        self._low = torch.tensor(low, dtype=torch.float32, device=spec.device)
+        self._width = torch.tensor(width, dtype=torch.float32, device=spec.device)
+        self._is_discrete = not isinstance(space, Box)
+        self.size = self._low.numel()
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        noise.uniform_(1e-7, 1 - 1e-6, generator=generator)
+
+    def sample(self, actions: Any, noise: Tensor) -> Tensor:
+        share = noise.view(len(noise), *self._low.shape)
+        if self._is_discrete:
+            return self._low + (self._width * share).floor()
+        normal = 2**0.5 * (2 * share - 1).erfinv()
+        return torch.where(self._width.isfinite(), self._low + self._width * share, normal)
+
+
+class _TheirNetwork(Network):
+    """Its output is the action, and not a distribution's parameters."""
+
+    def __init__(self, spec: EnvSpec, keys: list[Key], distribution: Any) -> None:
+        super().__init__(InputSpec({key: spec.obs[key] for key in keys}), False, distribution)
+        self._spec = spec
+
+    def fresh_memory(self, n: int) -> Leaves:
+        return {}
+
+    def forward(self, obs: Leaves, memory: Leaves | None = None) -> tuple[Any, Leaves]:
+        actions, memory, _ = self.act(obs, memory or {})
+        return actions, memory
+
+    def _as_action(self, output: Any, n: int) -> Tensor:
+        field = self._spec.action
+        if not isinstance(output, Tensor):
+            raise UsageError(f"The policy returned a {type(output).__name__}. Return the actions as one tensor.")
+        has_one_number = math.prod(field.shape) == 1 and output.shape in ((n,), (n, 1))
+        if output.shape != (n, *field.shape) and not has_one_number:
+            raise UsageError(
+                f"The policy returned actions of shape {list(output.shape)}, and the env's {self._spec.action_space} "
+                f"takes {[n, *field.shape]}. Change the policy's last layer."
+            )
+        if output.is_floating_point() and not field.dtype.is_floating_point:
+            raise UsageError(
+                f"The policy returned {output.dtype}, and the env's {self._spec.action_space} takes whole numbers. "
+                "Return the choice, such as logits.argmax(-1)."
+            )
+        if output.device != self._spec.device:
+            raise UsageError(f"The policy's actions are on {output.device}. Move it to {self._spec.device}.")
+        return output.reshape(n, *field.shape).to(field.dtype)
+
+
+class _RandomNetwork(_TheirNetwork):
+    has_user_code = False
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__(spec, [], _RandomActions(spec))
+
+    def act(self, obs: Leaves, memory: Leaves) -> tuple[Any, Leaves, Leaves]:
+        return None, memory, {}
+
+
+class _FunctionNetwork(_TheirNetwork):
+    def __init__(self, function: Callable[[Any], Tensor], spec: EnvSpec, made_up: Leaves) -> None:
+        group = next((name for name in ACTORS_GROUPS if name in spec.groups), None)
+        if group is None:
+            raise UsageError(
+                f"A plain policy gets the observation group 'policy', and the env has only {spec.groups}. Name what "
+                "it reads with TensorDictModule(policy, in_keys=[...], out_keys=['action'])."
+            )
+        super().__init__(spec, [key for key in spec.obs if key[0] == group], _GivenActions())
+        self.function = function
+        self._group = group
+        self.act(made_up, {})
+
+    def act(self, obs: Leaves, memory: Leaves) -> tuple[Any, Leaves, Leaves]:
+        group = nest({key: obs[key] for key in self.inputs})[self._group]  # a dict, if it has several terms
+        with _without_argument_checks():
+            action = self._as_action(self.function(group), _count(obs))
+        return _Actions(action, action), memory, {}
+
+
+class TensorDictNetwork(_TheirNetwork):
+    """What it reads, and also writes under "next", is its memory. That starts at zero, as in TorchRL."""
+
+    def __init__(
+        self, module: TensorDictModuleBase, spec: EnvSpec, made_up: Leaves, samples: bool, takes_the_mode: bool
+    ) -> None:
+        in_keys = [_as_key(key) for key in module.in_keys]
+        out_keys = [_as_key(key) for key in module.out_keys]
+        if ("action",) not in out_keys:
+            raise UsageError(f"The policy writes {list(map(dotted, out_keys))}. Give it the out key 'action'.")
+        remembered = [key for key in in_keys if ("next", *key) in out_keys]
+        read = [key for key in in_keys if key not in (*remembered, _IS_INIT, ("_",))]
+        super().__init__(spec, [term for key in read for term in _terms_of(key, spec)], _GivenActions())
+        self.module = module
+        self._in_a_graphs_form: Callable[[], AbstractContextManager] = nullcontext
+        if "torchrl.modules" in sys.modules:
+            torchrl = import_named("isaac_collect.interop.torchrl")
+            self._in_a_graphs_form = partial(torchrl.without_host_reads, torchrl.squashing_parts(module), spec.device)
+        self.recurrent = bool(remembered)
+        self._reads_is_init = _IS_INIT in in_keys
+        self._samples = samples
+        self._takes_the_mode = takes_the_mode
+        self._memory_fields: dict[Key, Field] = {}
+        self._output_keys = [key for key in out_keys if key[0] not in ("action", "next", "_") and key not in spec.obs]
+        self._find_out_about(remembered, made_up)
+
+    def _find_out_about(self, remembered: list[Key], obs: Leaves) -> None:
+        for key in self._output_keys:
+            if key[0] in (*_OUR_ENTRIES, "action_params", "next_value"):
+                raise UsageError(f"The policy writes {dotted(key)!r}, which is an entry of the batch. Rename that key.")
+        n = _count(obs)
+        try:
+            first = self._call(obs, self.fresh_memory(n), InteractionType.RANDOM)
+        except (KeyError, TypeError) as error:
+            if not remembered:
+                raise
+            raise UsageError(
+                f"The policy cannot start without {list(map(dotted, remembered))} ({error}). Have it take a missing "
+                "memory for zeros, as TorchRL's LSTMModule does, so that we can learn its shape."
+            ) from error
+        self._memory_fields = {key: _field_of(first["next", *key]) for key in remembered}
+        _, _, outputs = self.act(obs, self.fresh_memory(n))
+        self._stored_outputs = {key: _field_of(x) for key, x in outputs.items()}
+
+    def stored_outputs(self) -> dict[Key, Field]:
+        return self._stored_outputs
+
+    def fresh_memory(self, n: int) -> Leaves:
+        memory = {key: field.zeros(n, device=self._spec.device) for key, field in self._memory_fields.items()}
+        if self._reads_is_init:  # As memory, it is true exactly where memory has just been cleared.
+            memory[_IS_INIT] = torch.ones(n, 1, dtype=torch.bool, device=self._spec.device)
+        return memory
+
+    def act(self, obs: Leaves, memory: Leaves) -> tuple[Any, Leaves, Leaves]:
+        result = self._call(obs, memory, InteractionType.RANDOM if self._samples else InteractionType.DETERMINISTIC)
+        action = self._action_in(result)
+        deterministic = action
+        if self._samples and self._takes_the_mode:
+            deterministic = self._action_in(self._call(obs, memory, InteractionType.DETERMINISTIC))
+        new_memory = {key: result["next", *key] for key in self._memory_fields}
+        if self._reads_is_init:
+            new_memory[_IS_INIT] = torch.zeros_like(memory[_IS_INIT])
+        return _Actions(action, deterministic), new_memory, self._outputs_in(result)
+
+    def _call(self, obs: Leaves, memory: Leaves, interaction: InteractionType) -> Leaves:
+        inputs = TensorDict(nest({key: obs[key] for key in self.inputs} | memory), [_count(obs)])
+        with set_interaction_type(interaction), _without_argument_checks(), self._in_a_graphs_form():
+            return flatten(self.module(inputs))
+
+    def _is_one_hot(self, action: Tensor) -> bool:
+        space = self._spec.action_space
+        return isinstance(space, Discrete) and action.shape[1:] == (space.n,) and not action.is_floating_point()
+
+    def _action_in(self, result: Leaves) -> Tensor:
+        action = result["action",]
+        return self._as_action(action.int().argmax(-1) if self._is_one_hot(action) else action, len(action))
+
+    def _outputs_in(self, result: Leaves) -> Leaves:
+        outputs = {key: x for key, x in result.items() if any(key[: len(own)] == own for own in self._output_keys)}
+        for key, x in outputs.items():
+            if not isinstance(x, Tensor):
+                raise UsageError(f"The policy's output {dotted(key)!r} is no tensor. Drop it with select_out_keys.")
+        if self._is_one_hot(result["action",]):
+            outputs[ONE_HOT_ACTION] = result["action",]
+        for key in _LOG_PROBS:
+            if key in outputs:
+                outputs.setdefault(("log_prob",), outputs[key])
+        return outputs
+
+    @torch.no_grad()
+    def memory_by_step(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Leaves, Leaves]:
+        """Runs a rollout [N, T] again. Returns the memory before each step, and after it."""
+        before = []
+        after = []
+        with forked_rng(is_init.device):
+            for t in range(is_init.shape[1]):
+                before.append(self.clear(memory, is_init[:, t]))
+                step_obs = {key: obs[key][:, t].clone() for key in self.inputs}
+                _, memory, _ = self.act(step_obs, before[-1])
+                after.append(memory)
+
+        def stacked(memories: list[Leaves]) -> Leaves:
+            return {key: torch.stack([memory[key] for memory in memories], 1) for key in self._memory_fields}
+
+        return stacked(before), stacked(after)
+
+
+def _count(obs: Leaves) -> int:
+    return len(next(iter(obs.values())))
+
+
+def _as_key(key: str | tuple[str, ...]) -> Key:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _field_of(x: Tensor) -> Field:
+    return Field(tuple(x.shape[1:]), x.dtype)
+
+
+def _terms_of(key: Key, spec: EnvSpec) -> list[Key]:
+    terms = [term for term in spec.obs if term[: len(key)] == key]
+    if not terms:
+        raise UsageError(
+            f"The policy reads {dotted(key)!r}, and the env's observations are {list(map(dotted, spec.obs))}. Give "
+            "the module one of those as its in key."
+        )
+    return terms
+
+
+@contextmanager
+def _without_argument_checks() -> Iterator[None]:
+    """Those of torch's distributions read the device."""
+    distribution: Any = torch.distributions.Distribution
+    before = distribution._validate_args  # noqa: SLF001
+    distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(before)
+
+
+class VersionWatch:
+    """Advances `policy.version` if the weights have changed and no learner of ours has counted that. No host read."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+        self._version = policy.version.clone()
+        self.checksum = self.checksum_now()
+
+    def checksum_now(self) -> Tensor:
+        parameters = [parameter.detach() for parameter in getattr(self._policy, "parameters", list)()]
+        if not parameters:
+            return self._version.new_zeros(0)
+        return torch.stack(torch._foreach_norm(parameters, 1, dtype=torch.float64))  # noqa: SLF001
+
+    def look(self) -> None:
+        before = self.checksum
+        self.checksum = self.checksum_now()
+        version = self._policy.version
+        if self.checksum.shape == before.shape:
+            version += (self.checksum != before).any() & (version == self._version)
+        self._version.copy_(version)
