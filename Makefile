@@ -76,7 +76,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 
 bench: .venv/.bench bench-sims
-	for name in speed algorithms scaling datasets warm_start; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in speed torchrl_policy algorithms scaling datasets warm_start; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 	$(BIN)/python -m benchmarks.sac update short --compile
 
 bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
@@ -85,7 +85,8 @@ bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(ISAAC) -m benchmarks.rl_games speed
 	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
 
-forecast: .venv-isaaclab/.ready .venv-mjlab/.ready
+forecast: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready
+	$(STANDIN) $(BIN)/python -m benchmarks.torchrl_policy
 	$(STANDIN) $(MJLAB) -m benchmarks.forecast go1 g1-tracking $(ARGS)
 	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast cartpole $(ARGS)
 

@@ -17,6 +17,7 @@ from benchmarks.measure import DEVICE, ON_STANDIN, cost_of, hardware, table, use
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.simulators import CARTPOLE_AGENT, GO1, GO1_AGENT, LSTM, model_groups, take_turns
+from isaac_collect.tensors import nest
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ OURS = {
     "ours": {},
     "ours, step graphs": {"step_graphs": True},
     "ours, bf16": {"use_mixed_precision": True},
+    "ours, start states": {"datasets": ["reset_inputs"]},
+    "ours, start states and validation": {"datasets": ["reset_inputs", "validation"]},
+    "ours, validation alone": {"datasets": ["validation"]},
     "ours, compiled": {"compile": True},
     "ours, compiled step graphs": {"compile": True, "step_graphs": True},
     "ours, compiled bf16": {"compile": True, "use_mixed_precision": True},
@@ -52,11 +56,19 @@ def env_settings(case, folder):
     return {"commands": {"motion": {"motion_file": write_clip(f"{folder}/clip.npz", 500)}}}
 
 
+def joint_states(env):
+    """Without root poses, which only physics that runs would show as written."""
+    return ic.ResetDataset(nest({key: x.clone() for key, x in env.read_state().items() if "joint" in key[-1]}))
+
+
 def contenders(env, agent, variants):
     # The stand-in has no cuDNN, and cannot judge our Triton kernels. So there, both run their LSTMs in plain torch.
     shared = {"collector": {"final_obs": "auto"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
     trainers = {"rsl_rl": RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))}
-    trainers |= {label: OurTrainer(env, **agent, **shared, **OURS[label]) for label in variants}
+    for label in variants:
+        options = dict(OURS[label])
+        datasets = {name: joint_states(env) for name in options.pop("datasets", ())}
+        trainers[label] = OurTrainer(env, **agent, **shared | {"collector": shared["collector"] | datasets}, **options)
     take_turns(env, trainers)
     spread_timers(env.unwrapped)
     return trainers

@@ -54,7 +54,7 @@ def test_an_install_outside_the_checkout_trains(source, tmp_path):
     shutil.rmtree(copy)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path / "site") in python(
-        "-c", "from isaac_collect.cli.composition import CONFIGS; print(CONFIGS)", **options
+        "-c", "from isaac_collect.cli.hydra import CONFIGS; print(CONFIGS)", **options
     )
     python(
         tmp_path / "site/bin/isaac-collect", "train", "policy=gru", "num_envs=8", "iterations=2", "run_dir=a", **options

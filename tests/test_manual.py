@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 from manual import API, PAGES, ROOT, api_reference, blocks, pages_for, run_the_commands, with_current_tables
 from sim_support import metrics, run
+from support import starts
 from surface import config_keys
 
 import isaac_collect as ic
@@ -63,9 +65,11 @@ def test_the_config_reference_has_every_setting_of_the_policy_with_its_default()
 def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "motion.csv").write_text("x,y\n0,0\n1,1\n")
+    np.savez("rows.npz", **starts(3))
     runs = {
         "ppo": "ppo.rnd_cfg.weight=1 ppo.bounds_loss_coef=1 ppo.schedule=rl_games_legacy amp.motions=motion.csv "
-        "amp.obs_group=start amp.hidden_dims=[2] amp.replay_buffer_capacity=9 ppo.num_learning_epochs=1",
+        "amp.obs_group=start amp.hidden_dims=[2] amp.replay_buffer_capacity=9 ppo.num_learning_epochs=1 "
+        "validation.path=rows.npz",
         "distillation": "teacher=ppo execution=emulated",
         "sac": "sac.num_warmup_transitions=1 sac.replay_buffer_capacity=99 sac.batch_size=4",
     }

@@ -21,7 +21,7 @@ from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
 from isaac_collect.guards import NonFiniteGuard
 from isaac_collect.policy.actor_critic import check_fits, is_policy, must_be_finite, networks_of
-from isaac_collect.policy.any_policy import TensorDictNetwork, VersionWatch, as_policy
+from isaac_collect.policy.any_policy import TensorDictNetwork, as_policy
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.sampler import (
     Ended,
@@ -102,7 +102,6 @@ class Collector:
             self._inputs = WithHeldOut(self._inputs, as_dataset(validation), env, num_held_out, num_steps)
             self._held_out = self._inputs.held_out
         self._samplers = [sampler for sampler in (self._sampler, self._held_out) if sampler]
-        self._version_watch = VersionWatch(policy)
         self.held_out_dropped_steps = 0  # in the last rollout
         needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
         asks_for_early = final_obs == "early"
@@ -167,7 +166,6 @@ class Collector:
     @torch.no_grad()
     def collect(self) -> TensorDict:
         """The next rollout. It costs one host read."""
-        self._version_watch.look()
         for sampler in self._samplers:
             sampler.follow_dataset()
         if self._started_at != self.env.restarts:
@@ -284,13 +282,13 @@ class Collector:
         actor = self.policy.actor
         if not (isinstance(actor, TensorDictNetwork) and actor.recurrent):
             return batch
-        watch = self._version_watch
-        that_acted = watch.checksum
+        watch = self._rollout.version_watch
+        that_acted = watch.checksum.clone()
 
         def memory_by_step(batch: TensorDict) -> tuple[Leaves, Leaves]:
             memory = flatten(batch["memory", "actor"])
             before, after = actor.memory_by_step(flatten(batch["steps", "obs"]), memory, batch["steps", "is_init"])
-            has_changed = (watch.checksum_now() != that_acted).any()
+            has_changed = watch.checksum_now() != that_acted
             for x in (*before.values(), *after.values()):
                 x.masked_fill_(has_changed, torch.nan)
             return before, after

@@ -91,6 +91,28 @@ class StepBuffers:
         self.truncated.bernoulli_(0.25, generator=generator)
 
 
+class VersionWatch:
+    """Advances `policy.version` if the actor's weights have changed, and no learner of ours has counted that."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._version = policy.version.clone()
+        self.checksum = self.checksum_now()
+
+    def checksum_now(self) -> Tensor:
+        weights = [parameter.detach() for parameter in self._policy.actor.parameters()]
+        if not weights:
+            return torch.zeros_like(self._version)
+        return torch.stack(torch._foreach_norm(weights, 1, dtype=torch.float64)).sum()  # noqa: SLF001
+
+    def look(self) -> None:
+        version = self._policy.version
+        checksum = self.checksum_now()
+        version += (checksum != self.checksum) & (version == self._version)
+        self.checksum.copy_(checksum)
+        self._version.copy_(version)
+
+
 class Rollout:
     def __init__(
         self,
@@ -124,6 +146,7 @@ class Rollout:
         self._resets_late = resets_late
         self._ends_early = ends_early
         self.end_reward_watch = end_reward_watch
+        self.version_watch = VersionWatch(policy)
         n, self.num_steps = self.steps["reward",].shape
 
         def zeros(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
@@ -173,6 +196,7 @@ class Rollout:
             self.final_obs_buffer.count.zero_()
         for role, memory in self.memory.items():
             copy_into(below(self.batch, "memory", role), getattr(self.policy, role).clear(memory, self.is_init))
+        self.version_watch.look()
         self.batch["policy_version",].copy_(self.policy.version)
         std = self.policy.actor.distribution.shared_std()
         if std is not None:

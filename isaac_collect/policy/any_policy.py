@@ -321,26 +321,3 @@ def _without_argument_checks() -> Iterator[None]:
         yield
     finally:
         distribution.set_default_validate_args(before)
-
-
-class VersionWatch:
-    """Advances `policy.version` if the weights have changed and no learner of ours has counted that. No host read."""
-
-    def __init__(self, policy: Any) -> None:
-        self._policy = policy
-        self._version = policy.version.clone()
-        self.checksum = self.checksum_now()
-
-    def checksum_now(self) -> Tensor:
-        parameters = [parameter.detach() for parameter in getattr(self._policy, "parameters", list)()]
-        if not parameters:
-            return self._version.new_zeros(0)
-        return torch.stack(torch._foreach_norm(parameters, 1, dtype=torch.float64))  # noqa: SLF001
-
-    def look(self) -> None:
-        before = self.checksum
-        self.checksum = self.checksum_now()
-        version = self._policy.version
-        if self.checksum.shape == before.shape:
-            version += (self.checksum != before).any() & (version == self._version)
-        self._version.copy_(version)

@@ -134,6 +134,8 @@ class Trainer:
         self.passes_signals_on = False  # within a script that would otherwise go on as if training had finished
         self.latest: Iteration | None = None
         self._episodes = self._recent_episodes({})
+        # The metric that chooses the best checkpoint
+        self.score = "validation/episode_return" if self.config.validation.is_on else "episode_return"
         self._idle_iterations = 0
         self._reads_every_iteration = False
         self._should_stop = False
@@ -280,11 +282,6 @@ class Trainer:
         is_rare = needs_of(self.algorithm).next_obs and not has_user_code
         for executor in (self.collector.executor, *executors_of(self.algorithm)):
             executor.checks_every = self.config.log_interval if is_rare else 1
-
-    @property
-    def score(self) -> str:
-        """The metric that chooses the best checkpoint."""
-        return "validation/episode_return" if self.config.validation.is_on else "episode_return"
 
     def _recent_episodes(self, progress: Mapping[str, Any]) -> list["RecentEpisodes"]:
         sides = (False, True) if self.config.validation.is_on else (False,)

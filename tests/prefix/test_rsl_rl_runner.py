@@ -330,7 +330,7 @@ def test_two_ranks_stay_in_step(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", OLDER, ids=lambda folder: folder.name)
 def test_under_an_older_version(folder):
-    files = sorted(TESTS.glob("test_rsl_rl_runner*.py"))
+    files = sorted(Path(__file__).parent.glob("test_rsl_rl_runner*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files, "-m", "not slow"]
     command += [
         "-k",

@@ -497,3 +497,46 @@ def test_isaac_labs_flags_an_entry_points_task_and_the_loop_on_start_states(tmp_
     run("evaluate", "run=a", "resets.path=two.npz", "repeats=2")
     with open("a/evaluation.csv") as file:
         assert [row["termination"] for row in csv.DictReader(file)] == ["time_out"] * 2 + ["cart_out_of_bounds"] * 2
+
+
+def set_pole_mass(env, env_ids, rows):
+    robot = env.scene["robot"]
+    pole = torch.tensor(robot.find_bodies("pole")[0], dtype=torch.int32)
+    robot.set_masses_index(masses=rows["pole_mass"][:, None], body_ids=pole, env_ids=env_ids.int())
+
+
+def test_rows_with_a_mass_train_others_validate_and_the_recorded_episodes_start_new_ones(tmp_path):
+    from isaaclab.utils.datasets import HDF5DatasetFileHandler
+
+    for name, masses in {"train": [0.5, 0.7, 0.9], "held_out": [2.0, 3.0]}.items():
+        position = [[0.1 * mass, 0.02] for mass in masses]
+        np.savez(tmp_path / f"{name}.npz", **{"robot.joint_position": position, "pole_mass": masses})
+    with build(MANAGED, lambda cfg: setattr(cfg, "episode_length_s", 0.1)) as env:
+        robot = env.unwrapped.scene["robot"]
+        args = [f"resets.path={tmp_path}/train.npz", "resets.apply=test_isaac_lab:set_pole_mass", "iterations=2"]
+        args += [f"validation.path={tmp_path}/held_out.npz", "validation.num_envs=2", "num_steps_per_env=7"]
+        folder = ic.train(*args, "policy.hidden_dims=[8]", f"run_dir={tmp_path}/run", env=env)
+        masses = robot.data.body_mass.torch[:, robot.find_bodies("pole")[0][0]]
+        assert (masses[:6] < 1).all() and (masses[6:] >= 2).all()
+        assert metrics(folder)[-1]["validation/episodes"] >= 2 and (folder / "checkpoints/best.pt").exists()
+
+        policy = ic.load_policy(folder)
+        collector = ic.Collector(env, policy, 4, ic.ResetDataset(tmp_path / "train.npz"))
+        path = ic.record(collector, tmp_path / "episodes.hdf5", 10)
+        theirs = HDF5DatasetFileHandler()
+        theirs.open(str(path))
+        episodes = [theirs.load_episode(f"demo_{number}", "cpu") for number in range(theirs.get_num_episodes())]
+        theirs.close()
+        starts = torch.cat([x.get_initial_state()["articulation"]["robot"]["joint_position"] for x in episodes])
+        assert sorted({round(x, 3) for x in starts[:, 0].tolist()}) == [0.05, 0.07, 0.09] and len(starts) == 10
+        assert episodes[0].get_next_action().shape == (1,) and len(episodes[0].data["actions"]) == 6
+
+        env.apply = None
+        again = ic.Collector(env, policy, 2, ic.ResetDataset(path, "sequential")).collect()
+        first_obs = torch.stack([x.data["obs"]["policy"][0] for x in episodes[:8]])
+        torch.testing.assert_close(again["steps", "obs", "policy"][:, 0], first_obs, atol=1e-5, rtol=0)
+
+        alone = ic.Collector(env, policy, 7, validation={"robot": {"joint_position": [[1.7, 0.0]]}}, validation_envs=2)
+        assert (alone.collect()["steps", "obs", "policy"][..., 0].abs() < 1.5).all()
+        torch.testing.assert_close(robot.data.joint_pos.torch[6:, 0], torch.full((2,), 1.7), atol=0.1, rtol=0)
+        assert env.joint_names() == {"robot": ["slider_to_cart", "cart_to_pole"]}
