@@ -32,7 +32,7 @@ class _Env(EnvBase):
         self.full_done_spec = Composite(flags, shape=(n,))
 
     def _reset(self, tensordict, **kwargs):
-        return TensorDict(observation=self.source.reset()[0]["policy"], batch_size=self.batch_size)
+        return TensorDict({"observation": self.source.reset()[0]["policy"]}, self.batch_size, self.device)
 
     def _step(self, tensordict):
         obs, reward, terminated, truncated, _ = self.source.step(tensordict["action"])
@@ -65,7 +65,8 @@ class TorchRLTrainer:
             if rnn:
                 states, features = [f"{role}_{name}" for name in ("hc" if rnn == "lstm" else "h")], f"{role}_features"
                 keys = {"in_keys": ["observation", *states], "out_keys": [features, *(("next", s) for s in states)]}
-                networks[role].append((LSTMModule if rnn == "lstm" else GRUModule)(w.obs, rnn_hidden_dim, **keys))
+                kind = LSTMModule if rnn == "lstm" else GRUModule
+                networks[role].append(kind(w.obs, rnn_hidden_dim, device=device, **keys))
                 if role == "actor":  # The critic starts each rollout from zeros, which is cheaper than exact.
                     wrapped.append_transform(networks[role][0].make_tensordict_primer())
             networks[role].append(TensorDictModule(head, [features], out_keys))

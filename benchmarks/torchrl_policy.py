@@ -19,7 +19,7 @@ def milliseconds(work):
 
 @torch.no_grad()
 def only_act_and_step(env, policy):
-    """Stores nothing and clears no memory. No collector that calls the policy at each step can be faster."""
+    """Stores nothing and clears no memory. Without graphs, no collector can be faster."""
     data = TensorDict(observation=env.x, is_init=env.x[:, :1] > float("inf"), batch_size=[env.num_envs])
     for _ in range(env.w.steps):
         env.step(policy(data.copy())["action"])
