@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
-RSL_RL := 3.1.3 3.3.0 5.4.2 5.5.1 6.1.0
+RSL_RL := 2.3.3 3.1.3 3.3.0 4.0.1 5.4.2 5.5.1 6.1.0
 ASSETS := ISAACSIM_ASSET_ROOT="$(CURDIR)/tests/assets/isaac-assets"
 ISAAC := $(ASSETS) .venv-isaaclab/bin/python
 MJLAB := .venv-mjlab/bin/python
@@ -155,7 +155,7 @@ $(UV):
 	$(UV) pip install -q --python $* $(SIMULATOR)
 	$(UV) pip freeze -q --exclude-editable --python $* > $*/before.txt
 	$(UV) pip install -q --python $* -e ".[export]" pytest h5py hypothesis
-	$(UV) pip install -q --python $* --no-deps rl-games==1.6.5 tensorboardX
+	$(UV) pip install -q --python $* --no-deps rl-games==1.6.5 skrl==2.1.1 gym==0.26.2 gym-notices tensorboardX
 	$(UV) pip freeze -q --python $* > $*/after.txt
 	! grep -vxFf $*/after.txt $*/before.txt
 	touch $@

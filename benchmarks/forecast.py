@@ -14,7 +14,7 @@ import torch
 
 import isaac_collect as ic
 from benchmarks.measure import DEVICE, ON_STANDIN, cost_of, hardware, table, use_tf32
-from benchmarks.ours import OurTrainer
+from benchmarks.ours import OurTrainer, private_step_graphs
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.simulators import CARTPOLE_AGENT, GO1, GO1_AGENT, LSTM, model_groups, take_turns
 from isaac_collect.tensors import nest
@@ -44,6 +44,7 @@ OURS = {
     "ours, compiled step graphs": {"compile": True, "step_graphs": True},
     "ours, compiled bf16": {"compile": True, "use_mixed_precision": True},
 }
+THEIRS = {"rsl_rl, step graphs": {"compile": False}, "rsl_rl, compiled step graphs": {"compile": True}}
 HEADER = ["Collection: launches", "kernels in graphs", "waits", "ms", "Update: launches", "kernels in graphs", "waits"]
 HEADER += ["ms", "Speed-up", "Host time over rsl_rl's, measured"]
 
@@ -65,7 +66,11 @@ def contenders(env, agent, variants):
     # The stand-in has no cuDNN, and cannot judge our Triton kernels. So there, both run their LSTMs in plain torch.
     shared = {"collector": {"final_obs": "auto"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
     trainers = {"rsl_rl": RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))}
-    for label in variants:
+    for label in THEIRS.keys() & variants:
+        trainers[label] = RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))
+        _, own_step = private_step_graphs(env.unwrapped, **THEIRS[label])
+        trainers[label].collect = own_step()(trainers[label].collect)
+    for label in (label for label in variants if label in OURS):
         options = dict(OURS[label])
         datasets = {name: joint_states(env) for name in options.pop("datasets", ())}
         trainers[label] = OurTrainer(env, **agent, **shared | {"collector": shared["collector"] | datasets}, **options)
@@ -139,7 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--num-envs", type=int, default=4096 if torch.cuda.is_available() else 8)
     parser.add_argument("--rounds", type=int, default=1 if ON_STANDIN else 5)
     parser.add_argument(
-        "--variants", nargs="+", choices=list(OURS), default=list(OURS)[:3], help="of ours, with an MLP"
+        "--variants", nargs="+", choices=[*OURS, *THEIRS], default=[*list(OURS)[:3], next(iter(THEIRS))]
     )
     parser.add_argument("--no-lstm", action="store_true")
     args = parser.parse_args()

@@ -7,6 +7,13 @@ import isaac_collect as ic
 from isaac_collect.objects import replaced
 
 
+def private_step_graphs(simulator, compile):
+    """Trainers take turns on one simulator. Returns the graphs, and a context within which its step has them."""
+    graphs = ic.graph_step(simulator, "emulated" if str(simulator.device) == "cpu" else "auto", compile)
+    del simulator._step_graphs
+    return graphs, partial(replaced, simulator, "step", vars(simulator).pop("step"))
+
+
 class OurTrainer:
     def __init__(
         self,
@@ -27,11 +34,8 @@ class OurTrainer:
         self.collector = ic.Collector(env, self.policy, steps, compile=compile, seed=seed, **collector or {})
         self.ppo = ic.PPO(self.policy, self.collector.fake_tensordict(), compile=compile, seed=seed, **ppo)
         self.own_step = nullcontext
-        if step_graphs:  # Trainers take turns on one simulator, and only this one gets its graphs.
-            simulator = env.unwrapped
-            self.graphs = ic.graph_step(env, "auto" if env.device.type == "cuda" else "emulated", compile)
-            self.own_step = partial(replaced, simulator, "step", vars(simulator).pop("step"))
-            del simulator._step_graphs
+        if step_graphs:
+            self.graphs, self.own_step = private_step_graphs(env.unwrapped, compile)
 
     def collect(self):
         with self.own_step():

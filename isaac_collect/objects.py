@@ -49,6 +49,35 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
 
 
+def put_back(owner: Any, name: str, ours: Any, before: Any) -> None:
+    """Unless someone has put something else there meanwhile."""
+    attributes = vars(owner)
+    if attributes.get(name) is not ours:
+        return
+    if before is ABSENT:
+        del attributes[name]
+    else:
+        attributes[name] = before
+
+
+@contextmanager
+def hooked(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Within this, that method is `around(the method, ...)`. Whatever others put on top of it meanwhile stays."""
+    method = getattr(owner, name)
+    before = vars(owner).get(name, ABSENT)
+    is_on = True
+
+    def hook(*arguments: Any, **options: Any) -> Any:
+        return around(method, *arguments, **options) if is_on else method(*arguments, **options)
+
+    setattr(owner, name, hook)
+    try:
+        yield
+    finally:
+        is_on = False
+        put_back(owner, name, hook, before)
+
+
 def qualified(name: Any) -> str:
     """A class or function as module:name. rsl_rl also takes dots alone, and the bare names of its own classes."""
     if callable(name) and not isinstance(name, str):
@@ -172,7 +201,7 @@ class EnvAttributes:
         parent = path.rpartition("/")[0]
         if isinstance(value, bool):  # An env's own flag says what it has set up, and another one may not have.
             return parent not in (*self._numbers_only, "task")
-        return _is_plain(value) or (_is_array(value) and parent not in self._numbers_only)
+        return is_plain(value) or (_is_array(value) and parent not in self._numbers_only)
 
     def _scan(self) -> tuple[dict[str, Any], dict[str, _Slot]]:
         """The dicts and lists that can be reached, and their entries, by path."""
@@ -199,7 +228,7 @@ class EnvAttributes:
 def _inside(value: Any, of_a_wrapper: bool) -> dict | list | None:
     """Configs are entered, and a wrapper's helpers, such as running statistics. The rest leads into the simulator."""
     if isinstance(value, dict | list):
-        return None if _is_plain(value) else value
+        return None if is_plain(value) else value
     if isinstance(value, (*_ENVS, *CODE, Tensor)) or not isinstance(getattr(value, "__dict__", None), dict):
         return None
     is_helper = of_a_wrapper and not type(value).__module__.startswith(_FOREIGN_PACKAGES)
@@ -208,9 +237,9 @@ def _inside(value: Any, of_a_wrapper: bool) -> dict | list | None:
     return None
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return len(value) <= _MAX_ITEMS and all(map(_is_plain, value))
+        return len(value) <= _MAX_ITEMS and all(map(is_plain, value))
     return type(value) in (bool, int, float) or (isinstance(value, np.generic) and isinstance(value, numbers.Real))
 
 

@@ -1,6 +1,8 @@
 """What the tests on Isaac Lab and on mjlab share."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 from collections import deque
@@ -206,8 +208,36 @@ def assert_a_custom_config_runs(agent, vec_env, task_words, folder):
     torch.testing.assert_close(policy.actor.step(obs, None)[0], theirs.get_inference_policy()(obs), atol=1e-5, rtol=0)
 
 
+def output_under_the_prefix(folder, *words):
+    command = [sys.executable, "-m", "isaac_collect", "run", *words]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
 def prefixed(folder, *words):
-    command = [sys.executable, "-m", "isaac_collect.rsl_rl", *words]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0 and "runs this learn()" in done.stdout, done.stdout[-2000:] + done.stderr[-4000:]
+    assert "runs this learn()" in output_under_the_prefix(folder, *words)
     return next(folder.glob("logs/rsl_rl/*/*/params")).parent
+
+
+NOTES_STARTS = """
+def note(env, env_ids, rows):
+    position = env.scene[{asset!r}].data.joint_pos
+    with open("started.txt", "a") as file:
+        print(*getattr(position, "torch", position)[env_ids, 0].tolist(), file=file)
+"""
+
+
+def assert_another_trainer_gets_graphs_and_starts(folder, asset, *script):
+    """The script has a cartpole with short episodes. Returns its output."""
+    carts = [round(0.01 * row, 2) for row in range(1, 38)]
+    (folder / "starts.csv").write_text("cart,pole\n" + "".join(f"{cart},0.1\n" for cart in carts))
+    (folder / "notes.py").write_text(NOTES_STARTS.format(asset=asset))
+    starts = "path=starts.csv", "fields={joint_position:[cart,pole]}", "order=sequential", "apply=notes:note"
+    words = "step_graphs=true", "execution=emulated", *(f"resets.{word}" for word in starts)
+    output = output_under_the_prefix(folder, *words, *script)
+    started = [round(float(x), 2) for x in (folder / "started.txt").read_text().split()]
+    assert len(started) > len(carts) and started == [carts[n % len(carts)] for n in range(len(started))]
+    assert re.search(r"rewards +a graph of .* [1-9]\d+ of \d+ calls replayed", output), output[-3000:]
+    return output

@@ -35,12 +35,13 @@ from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import CaptureError, NonFiniteError, UsageError, check_choice
 from isaac_collect.process import close_simulators, showing_messages
 
-COMMANDS = ("train", "warmup", "profile", "play", "evaluate", "collect", "export", "tasks")
+COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "collect", "export", "tasks")
 
 
 def _module_of(command: str) -> ModuleType:
     """Imported late, since some commands bring the simulators' adapters along."""
-    return importlib.import_module(f"isaac_collect.cli.{command}")
+    name = "rsl_rl.__main__" if command == "run" else f"cli.{command}"
+    return importlib.import_module(f"isaac_collect.{name}")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -78,6 +79,8 @@ def _about_the_machine(error: Exception) -> str | None:
 
 
 def _run(args: list[str]) -> int:
+    if args[:1] == ["run"]:  # The rest of its words are another program's.
+        return _module_of("run").main(args[1:])
     if "--version" in args:
         print(f"isaac-collect {__version__}")
         return 0

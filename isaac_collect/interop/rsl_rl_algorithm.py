@@ -1,7 +1,7 @@
 """rsl_rl's algorithm objects: whether ours can stand in for one, its settings, and its optimizer's state."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,6 @@ from isaac_collect.algorithms.ppo import PPOConfig
 from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.errors import UsageError
 from isaac_collect.interop.rsl_rl_models import read_normalizer, write_normalizer
-from isaac_collect.interop.rsl_rl_opaque import overrides
 from isaac_collect.policy.layers import ACTIVATIONS
 from isaac_collect.settings import plain_names
 
@@ -33,12 +32,17 @@ _HOW_TO_PORT = (
 )
 
 
+def stock_class(kind: type) -> Any:
+    """rsl_rl's class that it derives from, or None."""
+    return next((base for base in kind.__mro__ if base.__module__.startswith("rsl_rl.")), None)
+
+
 def check_class(kind: type, is_ported: bool = False) -> str:
-    """Returns the name of rsl_rl's class that it derives from. We run in place of its training methods.
+    """For the launcher, which runs in place of its training methods. Returns the name of its stock class.
 
     Its constructor, `save` and `load` are its own business.
     """
-    stock = next((base for base in kind.__mro__ if base.__module__.startswith("rsl_rl.")), None)
+    stock = stock_class(kind)
     if stock is None or stock.__name__ not in _CONFIGS:
         raise UsageError(f"isaac_collect cannot stand in for the algorithm {kind.__name__}. {_HOW_TO_PORT}")
     if is_ported:
@@ -58,9 +62,6 @@ def check_class(kind: type, is_ported: bool = False) -> str:
 
 def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
     """Read from the object, so that they include what a script has changed. The learning rate is left out."""
-    patched = [name for name in _TRAINING if name in vars(algorithm) and name != "act"]
-    if patched:
-        raise UsageError(f"The algorithm's {patched[0]} has been replaced, and would not run. {_HOW_TO_PORT}")
     names = [name for name in plain_names(_CONFIGS[stock]) if name != "learning_rate"]
     settings = {name: getattr(algorithm, name) for name in names if hasattr(algorithm, name)}
     settings["optimizer"] = kind_of(algorithm.optimizer)
@@ -80,17 +81,15 @@ def _defaults(kind: str) -> dict[str, Any]:
     return OPTIMIZERS[kind]([torch.zeros(1)]).defaults
 
 
-def kind_of(optimizer: Any) -> str:
+def kind_of(optimizer: Any, followed: tuple[str, ...] = (*_ONLY_SPEED, "weight_decay")) -> str:
     name = type(optimizer).__name__
     if type(optimizer) not in OPTIMIZERS.values():
-        raise UsageError(f"isaac_collect lacks the optimizer {name}. Use one of {', '.join(OPTIMIZERS)}.")
+        raise UsageError(f"isaac_collect lacks the optimizer {name}, and has only {', '.join(OPTIMIZERS)}.")
     defaults = _defaults(name.lower())
-    first = optimizer.param_groups[0]
     for group in optimizer.param_groups:
-        changed = [key for key, x in defaults.items() if key not in _ONLY_SPEED and group.get(key, x) != x]
-        if changed or group["lr"] != first["lr"]:
-            what = changed[0] if changed else "learning rate for some parameters"
-            raise UsageError(f"The {name} optimizer has its own {what}, which isaac_collect lacks. Leave that out.")
+        changed = [key for key, x in defaults.items() if key not in followed and group.get(key, x) != x]
+        if changed:
+            raise UsageError(f"The {name} optimizer has its own {changed[0]}, which isaac_collect lacks.")
     return name.lower()
 
 
@@ -112,27 +111,45 @@ def read_optimizer(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> di
     moments = {ours: {name: torch.zeros_like(p) for name, p in parameters.items()} for ours in _ADAMS_MOMENTS}
     for theirs, ours in _MOMENTS.get(kind, _ADAMS_MOMENTS).items():
         moments[ours] |= {name: state[theirs] for name, state in states.items() if theirs in state}
-    steps = [float(state["step"]) for state in states.values() if "step" in state]
-    return moments | {"kind": kind, "step": min(steps, default=0.0)}  # rsl_rl 5 steps a shared parameter twice.
+    steps = [count for name, count in steps_of(optimizer, parameters).items() if parameters[name].requires_grad]
+    return moments | {"kind": kind, "step": min(filter(None, steps), default=0.0)}
 
 
-def write_optimizer(optimizer: Any, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+def steps_of(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> dict[str, float]:
+    """They differ where some were frozen, and where rsl_rl 5 has stepped a shared one twice."""
+    return {name: float(optimizer.state.get(p, {}).get("step", 0)) for name, p in parameters.items()}
+
+
+def options_of(optimizer: Any, parameters: Mapping[str, nn.Parameter], values: Sequence[float]) -> dict[str, float]:
+    """From a value for each of its groups, one for each parameter."""
+    by_id = {id(p): value for group, value in zip(optimizer.param_groups, values) for p in group["params"]}
+    return {name: by_id[id(p)] for name, p in parameters.items() if id(p) in by_id}
+
+
+def write_optimizer(
+    optimizer: Any, parameters: Mapping[str, Any], state: Mapping[str, Any], extra_steps: Mapping[str, float] = {}
+) -> None:
     names = _MOMENTS.get(state["kind"], _ADAMS_MOMENTS)
     step = float(state["step"])
     if names:
         for name in state["exp_avg"]:
             moments = {theirs: state[ours][name].clone() for theirs, ours in names.items()}
-            optimizer.state[parameters[name]] = {"step": torch.tensor(step), **moments}
+            optimizer.state[parameters[name]] = {"step": torch.tensor(step + extra_steps.get(name, 0)), **moments}
 
 
 def extensions_of(algorithm: Any) -> dict[str, Any]:
     symmetry = algorithm.symmetry
     rnd = algorithm.rnd
-    for part in (x for x in (symmetry, rnd) if x and not isinstance(x, dict)):
-        own = overrides(part, "augment_batch", "compute_loss", "get_intrinsic_reward", "get_rnd_state")
-        if own:
-            raise UsageError(f"{type(part).__name__} has its own {own[0]}, which would not run. Port it to ic.PPO.")
+    if rnd:
+        _check_rnd(rnd, optimizer_of_rnd(algorithm))
     return {"symmetry_cfg": _symmetry_cfg(symmetry) if symmetry else None, "rnd_cfg": _rnd_cfg(rnd) if rnd else None}
+
+
+def _check_rnd(rnd: Any, optimizer: Any) -> None:
+    is_frozen = not all(p.requires_grad for p in rnd.predictor.parameters())
+    is_frozen |= rnd.training and not (rnd.state_normalizer.training and rnd.reward_normalizer.training)
+    if is_frozen or kind_of(optimizer, _ONLY_SPEED) != "adam" or len(optimizer.param_groups) > 1:
+        raise UsageError("RND has frozen parts or an optimizer of its own, which isaac_collect lacks.")
 
 
 def _symmetry_cfg(symmetry: Any) -> dict[str, Any]:

@@ -40,6 +40,7 @@ _VERSION_3_METHODS = (
     *("act", "act_inference", "evaluate", "_update_distribution", "update_distribution", "update_normalization"),
     *(f"get_{name}_obs" for name in ("actor", "critic", "student", "teacher")),
 )
+_EPSILON = 1e-2  # of rsl_rl's normaliser
 _ROUNDING = 1e-2  # of TF32
 
 
@@ -54,7 +55,7 @@ class _Parts:
     def are_stock(self) -> bool:
         normalizer = self.normalizer
         rnn = self.rnn
-        is_empirical = type(normalizer).__module__.startswith("rsl_rl.") and normalizer.until is None
+        is_empirical = type(normalizer).__module__.startswith("rsl_rl.") and normalizer.eps == _EPSILON
         return (
             (is_empirical or type(normalizer) is nn.Identity)
             and _has_only(self.mlp, _PLAIN_LAYERS)
@@ -122,9 +123,10 @@ def write_normalizer(ours: Normalizer, theirs: nn.Module) -> None:
 class Version3Network(ModelNetwork):
     """One side of a user's own policy class for rsl_rl 3, which holds both networks and a Normal distribution."""
 
-    def __init__(self, input_spec: InputSpec, policy: Any, actions: int | None) -> None:
-        super().__init__(input_spec, policy, {})
+    def __init__(self, input_spec: InputSpec, policy: Any, actions: int | None, example: Leaves) -> None:
+        super().__init__(input_spec, policy, example)
         if actions is not None:
+            self._check_returns_its_sample(example, actions)
             self.distribution = Gaussian((actions,), 1.0, False, True, (1e-6, 1e6))
             self.output_dim = self.distribution.width
 
@@ -135,6 +137,14 @@ class Version3Network(ModelNetwork):
                 f"{type(policy).__name__} changes rsl_rl 3's policy, and has its own {own[0]}. isaac_collect runs that "
                 "only from rsl_rl 5 on. Port it to a model of that version, or use ActorCriticRecurrent as it is."
             )
+
+    @torch.no_grad()
+    def _check_returns_its_sample(self, example: Leaves, actions: int) -> None:
+        groups = self.groups(example)
+        far_out = next(self.model.parameters()).new_full((len(groups), actions), 1e3)
+        with attributes_restored(self.model), in_eval_mode(self.model), GivenNoise(far_out):
+            if not torch.equal(self.model.act(groups), self.model.distribution.sample()):
+                raise UsageError(f"{type(self.model).__name__}.act must return distribution.sample() unchanged.")
 
     @torch.compiler.disable
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
@@ -154,14 +164,26 @@ class Version3Network(ModelNetwork):
 
 def their_model(algorithm: Any, name: str) -> Any:
     """`name` is actor, critic, student or teacher."""
-    if hasattr(algorithm, "policy"):
-        return algorithm.policy
-    return getattr(getattr(algorithm, name), "_orig_mod", getattr(algorithm, name))
+    model = getattr(algorithm, "policy" if hasattr(algorithm, "policy") else name)
+    return getattr(model, "_orig_mod", model)  # within torch.compile's wrapper
+
+
+def models_of(algorithm: Any) -> list[Any]:
+    names = [name for name in ("policy", "actor", "critic", "student", "teacher") if hasattr(algorithm, name)]
+    return [their_model(algorithm, name) for name in names]
 
 
 def their_normalizer(algorithm: Any, name: str) -> nn.Module:
     model = their_model(algorithm, name)
     return getattr(model, f"{name}_obs_normalizer" if hasattr(algorithm, "policy") else "obs_normalizer")
+
+
+def is_frozen(algorithm: Any, name: str, count: Tensor) -> bool:
+    """Whether rsl_rl would leave that normaliser as it is."""
+    normalizer: Any = their_normalizer(algorithm, name)
+    switch = f"{name}_obs_normalization" if hasattr(algorithm, "policy") else "obs_normalization"
+    is_full = normalizer.until is not None and int(count) >= normalizer.until
+    return is_full or not normalizer.training or not getattr(their_model(algorithm, name), switch)
 
 
 def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, example: Leaves) -> Network:
@@ -187,7 +209,7 @@ def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, exa
     if is_version_3 and name in ("student", "teacher"):
         raise UsageError(f"{type(model).__name__} changes rsl_rl 3's {name}. isaac_collect runs that from rsl_rl 5 on.")
     if is_version_3:  # The user's code may read any group.
-        return Version3Network(_reading(spec, spec.groups), model, spec.action.shape[0] if acts else None)
+        return Version3Network(_reading(spec, spec.groups), model, spec.action.shape[0] if acts else None, example)
     return ModelNetwork(input_spec, model, example)
 
 

@@ -331,7 +331,7 @@ class Learner(Algorithm, stock=True):
             return [*self._preparation.graphs, *of_a_minibatch]
 
         try:
-            self.executor.ensure(graphs, self, self._inputs.leaves)
+            self.executor.ensure(graphs, self, self._inputs.leaves, self.flat_optimizer.by_parameter)
         finally:
             for buffer in lent:
                 buffer.zero_()
@@ -361,6 +361,10 @@ class Learner(Algorithm, stock=True):
 
     def _schedule(self) -> Schedule | None:
         return None
+
+    @property
+    def flat_optimizer(self) -> FlatOptimizer:
+        return self._update.optimizer
 
     @property
     def learning_rate(self) -> float:

@@ -98,7 +98,23 @@ class FlatOptimizer:
         self._betas = torch.tensor(_BETAS, dtype=torch.float64, device=self.device)
         self._shares = (1 - self._betas).float()  # of a new gradient, in the two moments
         self._zero = torch.zeros((), device=self.device)
+        self.by_parameter: dict[str, Tensor] = {}  # flat, for the options that `vary` has changed
+        self._varied: dict[str, Mapping[str, float]] = {}
         self.bind()
+
+    def vary(self, option: str, values: Mapping[str, float]) -> None:
+        """Give each parameter, by name, its own rate_factor, weight_decay or extra_steps. No state_dict holds them."""
+        usual = {"rate_factor": 1.0, "weight_decay": self._weight_decay, "extra_steps": 0.0}[option]
+        values = {name: values[name] for name in self._shapes}
+        if values == self._varied.get(option, dict.fromkeys(values, usual)):
+            return
+        self._varied[option] = values
+        flat = self.by_parameter.setdefault(option, torch.empty_like(self._delta))
+        for name, part in self._by_name(flat).items():
+            part.fill_(values[name])
+
+    def varied(self, option: str) -> Mapping[str, float]:
+        return self._varied.get(option, {})
 
     def bind(self) -> None:
         """Find the parameters again, since a user may have replaced some."""
@@ -114,7 +130,7 @@ class FlatOptimizer:
         """Work out the step. Returns the gradient's norm: if that is not finite, the step is skipped."""
         grad, norm = self._clipped(grad)
         is_taken = norm < torch.inf
-        if self._weight_decay and self._kind != "adamw":
+        if self._kind != "adamw" and (self._weight_decay or "weight_decay" in self.by_parameter):
             grad = grad + self._decay()
         grad = torch.where(is_taken, grad, self._zero)
         self._step.add_(is_taken)
@@ -122,6 +138,8 @@ class FlatOptimizer:
         direction = self._direction(grad, is_taken)
         if self._kind == "adamw":
             direction = direction + self._decay()
+        if "rate_factor" in self.by_parameter:
+            direction = direction * self.by_parameter["rate_factor"]
         torch.mul(direction, rate, out=self._delta)
         return norm
 
@@ -146,11 +164,18 @@ class FlatOptimizer:
         first_share, second_share = self._shares * is_taken
         self._exp_avg.lerp_(grad, first_share)
         self._exp_avg_sq.lerp_(grad.square(), second_share)
-        first_bias, second_bias = 1 - self._betas ** self._step.clamp(min=1)
+        first_bias, second_bias = self._biases()
         return self._exp_avg / first_bias / ((self._exp_avg_sq / second_bias).sqrt() + _EPSILON)
 
+    def _biases(self) -> Tensor:
+        if "extra_steps" not in self.by_parameter:
+            return 1 - self._betas ** self._step.clamp(min=1)
+        steps = self._step + self.by_parameter["extra_steps"]  # Some were frozen for a time.
+        return (1 - self._betas[:, None] ** steps.clamp(min=1)).float()
+
     def _decay(self) -> Tensor:
-        return self._weight_decay * torch.cat([p.reshape(-1) for p in self.parameters])
+        share = self.by_parameter.get("weight_decay", self._weight_decay)
+        return share * torch.cat([p.reshape(-1) for p in self.parameters])
 
     def apply_delta(self) -> None:
         torch._foreach_sub_(list(self.parameters), self._deltas)

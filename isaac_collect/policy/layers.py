@@ -153,6 +153,7 @@ class Normalizer(nn.Module):
     def __init__(self, width: int, formula: str = "rsl_rl") -> None:
         super().__init__()
         self.formula = FORMULAS[formula]
+        self.is_frozen = False
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("var", torch.ones(width))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
@@ -188,6 +189,8 @@ class Normalizer(nn.Module):
     @torch.no_grad()
     def update(self, x: Tensor, valid: Tensor, distributed: bool) -> None:
         """Merge in the steps of x [N, T, width] that are `valid`, from all ranks if `distributed`."""
+        if self.is_frozen:
+            return
         x = self._tamed(x, valid).flatten(0, 1)
         valid = valid.flatten()
         count = valid.sum()

@@ -1,8 +1,4 @@
-"""usage: python -m isaac_collect.rsl_rl [key=value ...] <script.py, command, or -m module> [its arguments]
-
-Runs it with isaac_collect's learn() in rsl_rl's runners, also in the Python processes that it starts.
-Our own settings go first, as in: resets.path=starts.csv final_obs=early scripts/train.py --task My-Robot
-"""
+"""Run your own training script, with our learner where rsl_rl is stock, and with step graphs or start states."""
 
 import importlib
 import json
@@ -17,10 +13,18 @@ from types import ModuleType
 from isaac_collect.errors import UsageError
 from isaac_collect.rsl_rl import PREFIX
 
+_USAGE = """usage: isaac-collect run [key=value ...] <script.py, command, or -m module> [its arguments]
+
+{about}
+It reaches the Python processes that the script starts, too. Our own settings go first, as in:
+  isaac-collect run step_graphs=true resets.path=starts.csv scripts/train.py --task My-Robot
+They are {keys}.
+learn=auto takes our learner where rsl_rl is stock. learn=ours insists on it, and learn=theirs leaves it out."""
+
 
 def _settings() -> ModuleType:
     """It loads torch, which costs seconds, so only a command with settings pays for it."""
-    return importlib.import_module("isaac_collect.rsl_rl.runners")
+    return importlib.import_module("isaac_collect.rsl_rl.settings")
 
 
 def _command(words: list[str]) -> list[str]:
@@ -37,7 +41,7 @@ def _command(words: list[str]) -> list[str]:
 
 def main(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
-        print(f"{__doc__}They are {', '.join(_settings().KEYS)}.")
+        print(_USAGE.format(about=__doc__, keys=", ".join(_settings().KEYS)))
         return 0 if words else 2
     own = []
     while words and re.match(r"[\w.+]+=", words[0]) and not Path(words[0]).is_file():

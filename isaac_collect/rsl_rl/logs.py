@@ -2,6 +2,8 @@
 
 import importlib
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,11 @@ import torch
 from isaac_collect.objects import replaced
 
 RECENT_EPISODES = 100  # as in rsl_rl
+_LOSSES = {f"{name}_loss": name for name in ("value", "surrogate", "symmetry", "behavior")} | {"rnd/loss": "rnd"}
+_NOT_IN_RSL_RL = (
+    *("learning_rate", "action_std", "kl", "clip_fraction", "first_ratio_error", "explained_variance"),
+    *("grad_norm", "skipped_updates"),
+)
 
 
 @dataclass
@@ -18,8 +25,7 @@ class Report:
     iteration: int
     collect_time: float
     learn_time: float
-    losses: dict[str, float]  # under rsl_rl 5's names
-    learning_rate: float
+    result: Any  # of `update`
     action_std: float
     episodes: dict[str, list[float]]  # those that ended, under the names of rsl_rl 5's buffers
     terms: dict[str, float]
@@ -38,8 +44,27 @@ class Logs:
         """None on a rank or in a run that saves nothing."""
         return None if self._runner.logger.writer is None else self._runner.logger.log_dir
 
+    def setting(self, name: str) -> int:
+        return self._runner.cfg[name]
+
     def first_iteration(self) -> int:
         return self._runner.current_learning_iteration
+
+    @contextmanager
+    def going_on(self, last: int) -> Iterator[None]:
+        """Within this, rsl_rl's own `learn` goes on after that iteration, with the open writer."""
+        self._runner.current_learning_iteration = last + 1
+        with self._keeping_the_writer():
+            yield
+
+    def _keeping_the_writer(self) -> Any:
+        logger = getattr(self._runner, "logger", None)
+        return nullcontext() if logger is None else replaced(logger, "init_logging_writer", lambda: None)
+
+    def result_of(self, stats: dict[str, float]) -> Any:
+        """What rsl_rl's `update` returns, with the statistics of the user's own loss."""
+        logged = [name for name in stats if name in _LOSSES or not (name in _NOT_IN_RSL_RL or "rnd/" in name)]
+        return {_LOSSES.get(name, name): stats[name] for name in logged}
 
     def open(self) -> None:
         getattr(self._runner.logger, "init_logging_writer", lambda: None)()  # Until 4, its constructor does that.
@@ -48,13 +73,26 @@ class Logs:
         logger = self._runner.logger
         for name, values in report.episodes.items():
             getattr(logger, name).extend(values)
-        self._log(report, report.losses, report.learning_rate, torch.tensor(report.action_std), report.rnd_weight)
+        self._log(
+            report,
+            loss_dict=report.result,
+            learning_rate=self._runner.alg.learning_rate,
+            action_std=torch.tensor(report.action_std),
+            rnd_weight=report.rnd_weight,
+        )
 
-    def _log(self, report: Report, *rest: Any) -> None:
+    def _log(self, report: Report, **rest: Any) -> None:
+        """By keyword, as rsl_rl calls it."""
         logger = self._runner.logger
-        span = report.iterations
         logger.ep_extras[:] = [report.terms] if report.terms else []
-        logger.log(report.iteration, span.start, span.stop, report.collect_time, report.learn_time, *rest)
+        logger.log(
+            it=report.iteration,
+            start_it=report.iterations.start,
+            total_it=report.iterations.stop,
+            collect_time=report.collect_time,
+            learn_time=report.learn_time,
+            **rest,
+        )
 
     def close(self, has_failed: bool) -> None:
         logger = self._runner.logger
@@ -73,6 +111,16 @@ class Version6Logs(Logs):
         last = self._runner.current_learning_iteration
         return 0 if last is None else last + 1
 
+    def going_on(self, last: int) -> Any:
+        return self._keeping_the_writer()
+
+    def result_of(self, stats: dict[str, float]) -> Any:
+        losses = {name: -x if name == "entropy" else x for name, x in super().result_of(stats).items()}
+        own = {"Optimizer/learning_rate": self._runner.alg.learning_rate, "Model/mean_policy_std": stats["action_std"]}
+        if "rnd/weight" in stats:
+            own["Rnd/rnd_weight"] = stats["rnd/weight"]
+        return losses, own
+
     def write(self, report: Report) -> None:
         runner = self._runner
         logger = self._runner.logger
@@ -81,12 +129,10 @@ class Version6Logs(Logs):
         for old, name in self._BUFFERS.items():
             if old in report.episodes:
                 logger.step_buffers.setdefault(name, deque(maxlen=RECENT_EPISODES)).extend(report.episodes[old])
-        losses = {name: -x if name == "entropy" else x for name, x in report.losses.items()}
-        stats = {"Optimizer/learning_rate": report.learning_rate, "Model/mean_policy_std": report.action_std}
-        stats |= {} if report.rnd_weight is None else {"Rnd/rnd_weight": report.rnd_weight}
+        losses, stats = report.result
         for callback in runner.iteration_callbacks:
             callback(runner, report.iteration, losses, stats)
-        self._log(report, losses, stats)
+        self._log(report, loss_dict=losses, stats_dict=stats)
 
 
 class Version3Logs(Logs):
@@ -99,6 +145,12 @@ class Version3Logs(Logs):
     @property
     def folder(self) -> str | None:
         return None if self._runner.disable_logs else self._runner.log_dir
+
+    def setting(self, name: str) -> int:
+        return getattr(self._runner, name)
+
+    def result_of(self, stats: dict[str, float]) -> Any:
+        return {"value_function" if name == "value" else name: x for name, x in super().result_of(stats).items()}
 
     def open(self) -> None:
         runner = self._runner
@@ -119,7 +171,7 @@ class Version3Logs(Logs):
             "num_learning_iterations": len(report.iterations),
             "collection_time": report.collect_time,
             "learn_time": report.learn_time,
-            "loss_dict": {"value_function" if name == "value" else name: x for name, x in report.losses.items()},
+            "loss_dict": report.result,
             "ep_infos": [report.terms] if report.terms else [],
         }
         if report.rnd_weight is not None:

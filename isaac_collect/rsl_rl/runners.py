@@ -1,117 +1,107 @@
-"""Puts our `learn()` into rsl_rl's runner classes, and sees to it that no other loop runs in its place."""
+"""Hooks rsl_rl's runner classes, and chooses whose `learn()` runs."""
 
 import importlib
-import json
+import logging
 import os
 import sys
-from collections.abc import Sequence
-from functools import cache, wraps
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial, wraps
+from typing import Any
 
 import torch.distributed as dist
 
-from isaac_collect.cli.hydra import hydra_state
-from isaac_collect.cli.overrides import Overrides, resolved
-from isaac_collect.cli.settings import check_keys
-from isaac_collect.devices import world_size
-from isaac_collect.errors import UsageError
-from isaac_collect.interop.rsl_rl_checkpoint import installed_version
-from isaac_collect.objects import replaced, require
+from isaac_collect import __version__
+from isaac_collect.devices import Ranks, global_streams, load_global_streams, resolve_device, world_size
+from isaac_collect.errors import CaptureError, UsageError
+from isaac_collect.learn.algorithm import Settings
+from isaac_collect.objects import hooked, replaced, require
 from isaac_collect.process import showing_messages
-from isaac_collect.rsl_rl import PREFIX
-from isaac_collect.run.config import TrainConfig, keys_where, users_learners
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.rsl_rl import on_the_env, settings, stock
 
-_MAJOR_VERSIONS = (3, 5, 6)
-_installed_settings: dict[str, Any] = {}
-KEYS = keys_where(lambda about: about.prefix)
+OUR_UPDATE = "_isaac_collect_update"  # an attribute of rsl_rl's algorithm, while it stands in for the stock one
+
+log = logging.getLogger("isaac_collect")
 
 
-def install(*settings: str) -> None:
-    """Give every runner of rsl_rl's our `learn()`, also classes that were imported or derived before this call.
+class HandOver(BaseException):
+    """rsl_rl's own `learn` has to go on from here. The message says why. No wrapper should catch it."""
 
-    settings: words such as "resets.path=starts.csv", as after `python -m isaac_collect.rsl_rl`.
+
+def install(*words: str) -> None:
+    """Hook every runner of rsl_rl's, also classes that were imported or derived before this call.
+
+    words: settings such as "resets.path=starts.csv", as after `isaac-collect run`.
     """
-    own = read_settings(settings)
-    _installed_settings.clear()
-    _installed_settings.update(own)
+    own = settings.read_settings(words)
+    settings.installed.clear()
+    settings.installed.update(own)
     patch(require("rsl_rl.runners", "rsl-rl"))
 
 
 def patch(runners: Any) -> None:
-    if runners.OnPolicyRunner.learn is not learn:
-        _check_version()
-        runners.OnPolicyRunner._configure_multi_gpu = _at_construction(runners.OnPolicyRunner._configure_multi_gpu)
-        runners.OnPolicyRunner.learn = runners.DistillationRunner.learn = learn
+    for name in ("OnPolicyRunner", "DistillationRunner"):
+        kind = getattr(runners, name, None)
+        if kind is not None:
+            for method, hook in _hooks_for(kind).items():
+                setattr(kind, method, hook)
 
 
 @cache
 def runner_class(name: str) -> type:
-    _check_version()
-    stock = getattr(require("rsl_rl.runners", "rsl-rl"), name)
-    methods = {"learn": learn, "_configure_multi_gpu": _at_construction(stock._configure_multi_gpu)}
-    return type(name, (stock,), methods | {"__module__": __package__})
+    kind = getattr(require("rsl_rl.runners", "rsl-rl"), name)
+    return type(name, (kind,), _hooks_for(kind) | {"__module__": __package__})
 
 
-def _check_version() -> None:
-    version = installed_version()
-    if version and version[0] not in _MAJOR_VERSIONS:
-        raise UsageError(
-            f"isaac_collect runs inside rsl_rl 3, 5 and 6, and this is {'.'.join(map(str, version))}. "
-            "Install one of those, or use `isaac-collect train`."
-        )
+def _hooks_for(kind: type) -> dict[str, Any]:
+    divert_updates(sys.modules.get("rsl_rl.algorithms"))
+    hooks = {}
+    for name, around in {"__init__": _construct, "learn": _learn, "_configure_multi_gpu": _join_ranks}.items():
+        method = getattr(kind, name, None)
+        if method is not None and not _is_hooked(method):
+            hooks[name] = _calling(around, method)
+    return hooks
 
 
-def learn(self: Any, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
-    """rsl_rl's `learn`, with isaac_collect's collection and update."""
-    about = json.loads(os.environ.get(PREFIX, "{}"))
-    if about:
-        Path(about["unused"]).unlink(missing_ok=True)
-    with showing_messages():
-        if getattr(self, "_isaac_collect", None) is None:
-            settings = (
-                about.get("settings", {}) | _installed_settings | read_settings(self.cfg.get("isaac_collect", ()))
-            )
-            # Imported late, since it brings torch's compiler along.
-            self._isaac_collect = importlib.import_module("isaac_collect.rsl_rl.training").Training(self, settings)
-        self._isaac_collect.learn(num_learning_iterations, init_at_random_ep_len)
+def _calling(around: Callable[..., Any], method: Any) -> Any:
+    @wraps(method)
+    def hook(self: Any, *arguments: Any, **options: Any) -> Any:
+        return around(method, self, *arguments, **options)
+
+    return hook
 
 
-def _at_construction(configure_multi_gpu: Any) -> Any:
-    """Every runner's constructor calls that method."""
-
-    def configure(self: Any) -> None:
-        if type(self).learn is not learn:
-            self.learn = _without_a_loop_of_its_own(self)
-        if world_size() > 1 and str(self.device) == "cpu":
-            _join_on_cpu(self)
-        else:
-            configure_multi_gpu(self)
-
-    return configure
+def _is_hooked(method: Any) -> bool:
+    return getattr(method, "__globals__", None) is globals()
 
 
-def _without_a_loop_of_its_own(runner: Any) -> Any:
-    """A subclass's `learn` may do anything around `super().learn`. A loop of its own shows by asking for an action."""
-
-    def refuse(*arguments: Any, **options: Any) -> NoReturn:
-        raise UsageError(
-            f"{sys._getframe(1).f_code.co_qualname} has a training loop of its own, which isaac_collect cannot "
-            "replace. Call super().learn(), and move what the loop adds into save(), or into a class that derives from "
-            "ic.PPO and is named with algorithm=module:Class."
-        )
-
-    @wraps(type(runner).learn)
-    def guarded(*arguments: Any, **options: Any) -> Any:
-        with replaced(runner.alg, "act", refuse):
-            return type(runner).learn(runner, *arguments, **options)
-
-    return guarded
+def divert_updates(algorithms: Any) -> None:
+    """Early, so that a lab's wrapper of `update` finds ours within."""
+    for name in () if stock.unknown_source() else ("PPO", "Distillation"):
+        kind = getattr(algorithms, name)
+        if stock.is_stock(kind.update) and not _is_hooked(kind.update):
+            kind.update = _calling(_update, kind.update)
 
 
-def _join_on_cpu(runner: Any) -> None:
+def _update(update: Any, algorithm: Any) -> Any:
+    return vars(algorithm).get(OUR_UPDATE, partial(update, algorithm))()
+
+
+def _construct(construct: Any, runner: Any, *arguments: Any, **options: Any) -> None:
+    on_the_env.note_runner()
+    construct(runner, *arguments, **options)
+    if not _is_hooked(type(runner).learn) and "learn" not in vars(runner):
+        runner.learn = wraps(runner.learn)(partial(_choice_of(runner).learn_of_a_subclass))
+
+
+def _learn(learn: Any, runner: Any, *arguments: Any, **options: Any) -> Any:
+    return _choice_of(runner).learn(learn, *arguments, **options)
+
+
+def _join_ranks(configure: Any, runner: Any) -> None:
     """rsl_rl insists on a GPU for each rank."""
+    if world_size() == 1 or str(runner.device) != "cpu":
+        return configure(runner)
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     ranks = {"global_rank": dist.get_rank(), "local_rank": int(os.environ["LOCAL_RANK"]), "world_size": world_size()}
@@ -119,27 +109,126 @@ def _join_on_cpu(runner: Any) -> None:
     runner.cfg["multi_gpu"] = runner.multi_gpu_cfg = ranks
 
 
-def read_settings(words: Sequence[str]) -> dict[str, Any]:
-    """Plain values, in which paths hold from any folder."""
-    if isinstance(words, str) or not all(isinstance(word, str) for word in words):
-        raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
-    given = Overrides.read(list(words))
-    defaults = TrainConfig().to_dict()
-    with hydra_state():
-        check_keys(given, defaults)
-        settings = resolved(given.merged())
-    sections = users_learners(defaults | settings)
-    for path in flatten(settings):
-        if dotted(path) not in KEYS and path[0] not in (*KEYS, *sections):
-            raise UsageError(
-                f"{dotted(path)} is for your script or its agent config to set. Here you can set {', '.join(KEYS)}."
-            )
-    config_with(settings)
-    return settings
+def _choice_of(runner: Any) -> "Choice":
+    if "_isaac_collect" not in vars(runner):
+        runner._isaac_collect = Choice(runner)
+    return runner._isaac_collect
 
 
-def config_with(*layers: dict[str, Any]) -> TrainConfig:
-    settings = TrainConfig().to_dict()
-    for layer in layers:  # No value is resolved again, since a path may hold a `${`.
-        settings |= {key: settings.get(key, {}) | x if isinstance(x, dict) else x for key, x in layer.items()}
-    return TrainConfig.from_dict(settings)
+def ranks_of(runner: Any) -> Ranks:
+    return Ranks(runner.gpu_global_rank, runner.gpu_world_size, resolve_device(runner.device))
+
+
+def of_any_rank(objection: str | None, ranks: Ranks) -> str | None:
+    """All ranks must run the same learner."""
+    if ranks.any(objection is not None):
+        return objection or "another rank has changed rsl_rl"
+    return None
+
+
+class Choice:
+    """Lives as long as its runner. Once that has learned with rsl_rl's code, it keeps to it."""
+
+    def __init__(self, runner: Any) -> None:
+        self.training: Any = None
+        self.is_theirs = False
+        self._runner = runner
+        self._is_learning = False
+        self._watch = ExitStack()
+
+    def learn(self, their_learn: Any, *arguments: Any, **options: Any) -> Any:
+        runner = self._runner
+        if self._is_learning:  # One of rsl_rl's runners calls another's.
+            return their_learn(runner, *arguments, **options)
+        self._watch.close()
+        given = settings.of_the_runner(runner)
+        settings.mark_as_used()
+        with replaced(self, "_is_learning", True):
+            if not self.is_theirs:
+                self._choose(their_learn, given)
+            if self.is_theirs:
+                on_the_env.equip_for_runner(runner.env, given, restarts=True)
+                return their_learn(runner, *arguments, **options)
+            try:
+                with showing_messages():
+                    return self.training.learn(*arguments, **options)
+            except HandOver as hand_over:
+                reason = str(hand_over)
+            training = self.training
+            self._leave_to_them(reason, given, "the rest of this")
+            on_the_env.equip_for_runner(runner.env, given, restarts=False)
+            with training.going_on() as remaining:
+                return their_learn(runner, remaining)
+
+    def _choose(self, their_learn: Any, given: Settings) -> None:
+        runner = self._runner
+        is_ported = ":" in given.get("algorithm", "")
+        if given.get("learn") == "theirs":
+            return self._leave_to_them("you have set learn=theirs", given)
+        objection = None if is_ported else stock.unknown_source()
+        if not objection:
+            is_patched = not stock.is_stock(their_learn) and not stock.unknown_source()
+            objection = "its learn is patched" if is_patched else stock.Inspection(runner, is_ported).objection()
+            objection = of_any_rank(objection, ranks_of(runner)) or self._prepare_ours(given, is_ported)
+        if objection:
+            self._leave_to_them(objection, given)
+
+    def _prepare_ours(self, given: Settings, is_ported: bool) -> str | None:
+        """Returns what our learner cannot do, if anything."""
+        on_the_env.take_off()  # Our collector does that itself.
+        if self.training and self.training.fits():
+            return None
+        self._drop_ours()
+        device = resolve_device(self._runner.device)
+        streams = global_streams(device)
+        # Imported late, since it brings torch's compiler along.
+        kind = importlib.import_module("isaac_collect.rsl_rl.training").Training
+        try:
+            with showing_messages():
+                self.training = kind(self._runner, given, is_ported)
+        except (UsageError, CaptureError) as error:
+            if given.get("learn") == "ours" or is_ported:
+                raise
+            load_global_streams(streams, device)
+            return f"our learner says: {error}".removesuffix(".")
+        return None
+
+    def _drop_ours(self) -> None:
+        if self.training:
+            self.training.close()
+        self.training = None
+
+    def _leave_to_them(self, reason: str, given: Settings, what: str = "this") -> None:
+        # It only does without final observations, which rsl_rl does too.
+        is_waived = given.get("final_obs") == "early" and given.get("learn", "auto") == "auto"
+        settings.check_need_no_learner(given | {"final_obs": "off"} if is_waived else given, reason)
+        self._drop_ours()
+        self.is_theirs = True
+        sentences = [f"isaac_collect {__version__} leaves {what} learn() to rsl_rl, since {reason}."]
+        if settings.of_the_env(given):
+            sentences.append(f"The env gets {' and '.join(settings.of_the_env(given))}.")
+        if is_waived:
+            sentences.append("Time-outs are bootstrapped as rsl_rl does it, and not by final_obs=early.")
+        if os.environ.get("RANK", "0") == "0":
+            with showing_messages():
+                log.info("%s", " ".join(sentences))
+
+    def learn_of_a_subclass(self, /, *arguments: Any, **options: Any) -> Any:
+        """It may do anything around `super().learn`. A loop of its own shows by asking for an action."""
+        runner = self._runner
+        learn = type(runner).learn
+        given = settings.of_the_runner(runner)
+        if self.training is None:
+            on_the_env.equip_for_runner(runner.env, given, restarts=True)
+
+        def act(their_act: Any, /, *arguments: Any, **options: Any) -> Any:
+            self._watch.close()
+            settings.mark_as_used()
+            self._leave_to_them(f"{learn.__qualname__} has a training loop of its own", given)
+            on_the_env.equip_for_runner(runner.env, given, restarts=False)
+            return their_act(*arguments, **options)
+
+        with self._watch:
+            if not self.is_theirs and hasattr(runner.alg, "act"):
+                self._watch.enter_context(hooked(runner.alg, "act", act))
+            return learn(runner, *arguments, **options)

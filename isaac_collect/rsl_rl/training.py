@@ -1,43 +1,51 @@
 """A runner's `learn`, as a callback of our trainer. Our networks share the parameters of rsl_rl's models."""
 
+import inspect
 import logging
+import math
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect import __version__
+from isaac_collect.algorithms import ALGORITHMS
 from isaac_collect.collect.final_obs import choose_final_obs
-from isaac_collect.devices import Ranks
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError
 from isaac_collect.interop import rsl_rl_algorithm
-from isaac_collect.interop.rsl_rl_algorithm import (
-    check_parameters,
-    optimizer_of_rnd,
-    read_optimizer,
-    read_rnd,
-    write_optimizer,
-    write_rnd,
-)
 from isaac_collect.interop.rsl_rl_env import VecEnvAdapter
-from isaac_collect.interop.rsl_rl_models import network_for, read_normalizer, their_normalizer, write_normalizer
+from isaac_collect.interop.rsl_rl_models import network_for
+from isaac_collect.learn.algorithm import Settings
+from isaac_collect.objects import is_plain, replaced
 from isaac_collect.policy.actor_critic import ActorCritic, networks_of
 from isaac_collect.policy.network import StockNetwork
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
-from isaac_collect.rsl_rl.runners import config_with
+from isaac_collect.rsl_rl.runners import OUR_UPDATE, HandOver, of_any_rank, ranks_of
+from isaac_collect.rsl_rl.settings import config_with
+from isaac_collect.rsl_rl.shared_state import SharedState, UnusedStorage
+from isaac_collect.rsl_rl.stock import Inspection
 from isaac_collect.run.assembly import check_learners, open_dataset, set_up, stepping_in_graphs
-from isaac_collect.run.config import TrainConfig, family_of
+from isaac_collect.run.config import TrainConfig, family_of, learner_class, section_of, settings_of_learner
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
 
-_LOSSES = {f"{name}_loss": name for name in ("value", "surrogate", "symmetry", "behavior")}
-_LOSSES |= {"entropy": "entropy", "rnd/loss": "rnd"}
+_USES_THE_STORAGE = "the script uses rsl_rl's storage"
 
 log = logging.getLogger("isaac_collect")
+
+
+class _WithinTheirUpdate(Trainer):
+    around: Callable[[Callable[[], Metrics], TensorDict], Metrics]
+
+    def learn_from(self, batch: TensorDict) -> Metrics:
+        return self.around(partial(super().learn_from, batch), batch)
 
 
 class Training(Callback):
@@ -45,48 +53,64 @@ class Training(Callback):
 
     reads_metrics = False
 
-    def __init__(self, runner: Any, settings: dict[str, Any]) -> None:
+    def __init__(self, runner: Any, settings: Settings, is_ported: bool) -> None:
         self._runner = runner
         self._logs = logs_of(runner)
-        algorithm = runner.alg
-        self._stock = rsl_rl_algorithm.check_class(type(algorithm), is_ported=":" in settings.get("algorithm", ""))
-        self._settings = rsl_rl_algorithm.settings_of(algorithm, self._stock)
+        self._inspection = Inspection(runner, is_ported)
+        self._parts = self._parts_now()
+        self._stock = rsl_rl_algorithm.stock_class(type(runner.alg)).__name__
+        self._settings = rsl_rl_algorithm.settings_of(runner.alg, self._stock)
+        config = self._config(settings)
+        plain = VecEnvAdapter(runner.env, runner.device)
+        ranks = ranks_of(runner)
+        dataset = open_dataset(config, ranks)
+        env = _adapter(plain, config)
+        set_up(env, dataset, config)
+        is_student = self._stock == "Distillation"
+        teacher = self._policy(env, plain, actor="teacher") if is_student else None
+        models = {"actor": "student"} if is_student else {"actor": "actor", "critic": "critic"}
+        policy = self._policy(env, plain, **models)
+        self.trainer = _WithinTheirUpdate(config, ranks, env, dataset, policy=policy, teacher=teacher)
+        self.trainer.around = self._around_update
+        self.trainer.collector.timer.enabled = False
+        self.trainer.log_interval = None
+        self.trainer.passes_signals_on = True
+        self.trainer.collector.capture()  # What a graph cannot hold shows before anything has changed.
+
+        self._state = SharedState(runner.alg, self.trainer, teacher)
+        self._state.check()
+        self._trained = self._trained_now()
+        self._iterations = range(0)  # of the running call of `learn`, in rsl_rl's numbering
+        self._iteration = 0
+        self._is_saved = False  # the last iteration that has ended
+        self._would_spoil_a_save = False  # An iteration that fails leaves weights that are half updated.
+        self._stats: Metrics = {"action_std": math.nan}  # of the last update
+        self._result: Any = None  # what rsl_rl's `update` would have returned
+        self._clock: Tensor | None = None  # the env's episode lengths when `learn` last returned
+        self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)
+        self._storage = UnusedStorage(runner.alg.storage)
+        if ranks.is_main:
+            log.info("%s", self._describe())
+
+    def _config(self, settings: Settings) -> TrainConfig:
+        runner = self._runner
         family = self._stock.lower()
+        name = settings.get("algorithm", family)
+        if family_of(name) != family:
+            raise UsageError(f"rsl_rl's checkpoints cannot hold {name}. Derive it from ic.{self._stock}.")
         of_the_runner = {
             "num_envs": runner.env.num_envs,
-            "num_steps_per_env": runner.cfg["num_steps_per_env"],
+            "num_steps_per_env": self._logs.setting("num_steps_per_env"),
             "seed": int(torch.randint(2**31, ())),  # so that the script's own seed decides
             "compile": bool(runner.cfg.get("torch_compile_mode")),
             "algorithm": family,
             "final_obs": "auto" if family == "ppo" else "off",
             family: self._settings,
         }
-        config = config_with(of_the_runner, settings)
+        of_the_lab = {section_of(name): _settings_of_port(learner_class(name), ALGORITHMS[family], runner)}
+        config = config_with(of_the_runner, of_the_lab, settings)
         check_learners(config)
-        if family_of(config.algorithm) != family:
-            raise UsageError(f"rsl_rl's checkpoints cannot hold {config.algorithm}. Derive it from ic.{self._stock}.")
-        plain = VecEnvAdapter(runner.env, runner.device)
-        ranks = Ranks(runner.gpu_global_rank, runner.gpu_world_size, plain.device)
-        dataset = open_dataset(config, ranks)
-        env = _adapter(plain, config)
-        set_up(env, dataset, config)
-        teacher = None if family == "ppo" else self._policy(env, plain, actor="teacher")
-        models = {"actor": "actor", "critic": "critic"} if family == "ppo" else {"actor": "student"}
-        self._trainer = Trainer(config, ranks, env, dataset, policy=self._policy(env, plain, **models), teacher=teacher)
-        self._trainer.collector.timer.enabled = False
-        self._trainer.log_interval = None
-        self._trainer.passes_signals_on = True
-        self._iterations = range(0)  # of the running call of `learn`, in rsl_rl's numbering
-        self._iteration = 0
-        self._is_written = False  # whether rsl_rl's objects have our latest state
-        self._is_saved = False  # the last iteration that has ended
-        self._would_spoil_a_save = False  # An iteration that fails leaves weights that are half updated.
-        self._state = SharedState(algorithm, self._trainer, teacher)
-        self._clock: Tensor | None = None  # the env's episode lengths when `learn` last returned
-        self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)
-        _release_storage(algorithm)
-        if ranks.is_main:
-            log.info("%s", self._describe())
+        return config
 
     def _policy(self, env: Env, plain: Env, **models: str) -> ActorCritic:
         """`models` has, for each of our roles, rsl_rl's name for its model."""
@@ -103,8 +127,8 @@ class Training(Callback):
         )
 
     def _describe(self) -> str:
-        trainer = self._trainer
-        collector = self._trainer.collector
+        trainer = self.trainer
+        collector = trainer.collector
         networks = (
             f"{role} {'mapped to our network' if isinstance(network, StockNetwork) else 'as it is'}"
             for role, network in networks_of(trainer.policy).items()
@@ -116,83 +140,125 @@ class Training(Callback):
             + (f", start states from {trainer.config.resets.path}" if trainer.dataset else "")
         )
 
-    def learn(self, count: int, stagger: bool) -> None:
+    def _parts_now(self) -> list[Any]:
         runner = self._runner
-        logs = self._logs
+        return [id(runner.env), id(runner.alg), self._logs.setting("num_steps_per_env")]
+
+    def _trained_now(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self.trainer.policy.parameters()]
+
+    def fits(self) -> bool:
+        """Whether the runner still has what this was built on."""
+        return self._parts_now() == self._parts and not self._state.models_have_changed()
+
+    def close(self) -> None:
+        self._storage.restore()
+
+    def learn(self, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
+        runner = self._runner
+        trainer = self.trainer
         loaded = getattr(getattr(runner.alg, "policy", None), "loaded_teacher", True)  # in rsl_rl 3
         if not getattr(runner.alg, "teacher_loaded", loaded):
             raise UsageError("The runner has no teacher yet. Call its load() on the teacher's checkpoint first.")
         (runner if hasattr(runner, "train_mode") else runner.alg).train_mode()
-        self._state.read()
         clock = getattr(runner.env, "episode_length_buf", None)
-        if stagger or self._clock is None or clock is None or not torch.equal(clock, self._clock):
-            self._trainer.collector.restart(stagger)
-        logs.open()
-        self._iterations = range(logs.first_iteration(), logs.first_iteration() + count)
-        self._iteration = self._iterations.start - 1
+        if init_at_random_ep_len or self._clock is None or clock is None or not torch.equal(clock, self._clock):
+            trainer.collector.restart(init_at_random_ep_len)
+        self._logs.open()
+        first = self._logs.first_iteration()
+        self._iterations = range(first, first + num_learning_iterations)
+        self._iteration = first - 1
         self._would_spoil_a_save = False
-        self._is_written = False
-        with stepping_in_graphs(self._trainer.env, self._trainer.config, self._trainer.ranks):
-            self._trainer.run(count, [self])
+        self._state.begin()
+        self._follow_the_script()
+        self._state.share_rank_zeros()
+        with stepping_in_graphs(trainer.env, trainer.config, trainer.ranks), self._state.current_in_any_save():
+            trainer.run(num_learning_iterations, [self])
         self._clock = None if clock is None else runner.env.episode_length_buf.clone()
+
+    @contextmanager
+    def going_on(self) -> Iterator[int]:
+        """For rsl_rl's own `learn`, after a hand-over: the iterations that remain."""
+        with self._logs.going_on(self._iteration):
+            yield self._iterations.stop - self._iteration - 1
 
     def before_iteration(self, trainer: Trainer) -> None:
         self._would_spoil_a_save = self._is_saved
         self._follow_the_script()
-        self._is_written = False
+
+    def _around_update(self, learn: Callable[[], Metrics], batch: TensorDict) -> Metrics:
+        """A lab's wrapper of `update` runs, and finds our update where rsl_rl's was."""
+        stats: Metrics = {}
+
+        def update() -> Any:
+            self._follow_the_script()
+            stats.update(learn())
+            self._stats = stats
+            self._state.note_update(stats["learning_rate"])
+            if self._inspection.listeners():
+                self._state.lend()
+                self._state.show_distribution(batch["last_obs"])
+            return self._logs.result_of(stats)
+
+        if not self._inspection.has_wrapped_update():
+            self._result = update()
+            return stats
+        self._state.lend()
+        self._state.show_distribution(batch["last_obs"])
+        with replaced(self._runner.alg, OUR_UPDATE, update), replaced(self._storage, "on_use", self._interrupt):
+            self._result = self._runner.alg.update()
+        return stats
+
+    def _interrupt(self) -> NoReturn:
+        """Nothing may learn from the empty storage."""
+        if self.trainer.ranks.world_size > 1:  # The others would not hear of it.
+            raise UsageError("The script's update uses rsl_rl's storage, which we do not fill. Set learn=theirs.")
+        raise HandOver(_USES_THE_STORAGE)
 
     def after_iteration(self, trainer: Trainer, metrics: Metrics) -> None:
         self._iteration += 1
         self._is_saved = False
         self._would_spoil_a_save = False
         self._runner.current_learning_iteration = self._iteration
-        self._state.write_rate(metrics["learning_rate"])
-        report = self._report(metrics)
-        if getattr(self._runner, "iteration_callbacks", None):
-            self._write_state()
-        self._logs.write(report)
+        self._logs.write(self._report())
 
     def wants_save(self, trainer: Trainer) -> bool:
-        return self._logs.folder is not None and self._iteration % self._runner.cfg["save_interval"] == 0
+        return self._logs.folder is not None and self._iteration % self._logs.setting("save_interval") == 0
 
     def on_save(self, trainer: Trainer) -> None:
         iteration = self._runner.current_learning_iteration
         if self._logs.folder is not None and iteration is not None and not self._would_spoil_a_save:
             self._is_saved = True
-            self._write_state()
+            self._state.lend()
             self._runner.save(os.path.join(self._logs.folder, f"model_{iteration}.pt"))
 
     def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
-        self._write_state()  # A script may catch Ctrl-C, and save.
-        self._logs.close(has_failed=error is not None)
+        self._state.lend()  # A script may catch Ctrl-C, and save.
+        if not isinstance(error, HandOver):
+            self._logs.close(has_failed=error is not None)
+        elif self._iteration in self._iterations:  # A setting may forbid the hand-over, and end the run.
+            self.on_save(trainer)
 
-    def _write_state(self) -> None:
-        if not self._is_written:
-            self._state.write()
-        self._is_written = True
-
-    def _report(self, stats: Metrics) -> Report:
-        latest = self._trainer.latest
+    def _report(self) -> Report:
+        latest = self.trainer.latest
         assert latest is not None
-        losses = {theirs: stats[ours] for ours, theirs in _LOSSES.items() if ours in stats}
         return Report(
             self._iterations,
             self._iteration,
             latest.collect_seconds,
             latest.learn_seconds,
-            losses | {name: x for name, x in stats.items() if name.startswith("extra_loss")},
-            stats["learning_rate"],
-            stats["action_std"],
+            self._result,
+            self._stats["action_std"],
             self._episodes(latest.batch["steps"]),
-            self._trainer.env.log.means(),
-            self._trainer.env.log.images,
-            stats.get("rnd/weight"),
+            self.trainer.env.log.means(),
+            self.trainer.env.log.images,
+            self._stats.get("rnd/weight"),
         )
 
     def _episodes(self, steps: TensorDict) -> dict[str, list[float]]:
-        ended = self._trainer.collector.episodes()
+        ended = self.trainer.collector.episodes()
         columns = {"rewbuffer": ended["episode_return"], "lenbuffer": ended["episode_length"]}
-        rnd = self._trainer.learners.get("rnd")
+        rnd = self.trainer.learners.get("rnd")
         if rnd:
             done = (steps["terminated"] | steps["truncated"]).T
             totals = []
@@ -205,21 +271,58 @@ class Training(Callback):
         return dict(zip(columns, torch.stack(list(columns.values()))[:, -RECENT_EPISODES:].tolist()))
 
     def _follow_the_script(self) -> None:
-        """It may change a setting of rsl_rl's algorithm at any time, such as in `save` or in a callback."""
-        algorithm = self._runner.alg
-        trainer = self._trainer
-        settings = rsl_rl_algorithm.settings_of(algorithm, self._stock)
-        family = self._stock.lower()
-        changed = {name for name, value in settings.items() if value != self._settings[name]}
-        if changed == {"entropy_coef"}:
-            trainer.algorithm.entropy_coef = settings["entropy_coef"]
-        elif changed:
+        """It may change anything at any time. What we cannot follow goes on under rsl_rl."""
+        self._state.hide_distribution()
+        objection = of_any_rank(self._objection(), self.trainer.ranks)
+        if objection:
             self._state.write()
-            sections = trainer.config.learners
-            trainer.rebuild_learners(replace(trainer.config, learners=sections | {family: sections[family] | settings}))
-            self._state.read()
+            raise HandOver(objection)
+        settings = rsl_rl_algorithm.settings_of(self._runner.alg, self._stock)
+        changed = {name for name, value in settings.items() if value != self._settings[name]}
         self._settings = settings
-        self._state.read_rate()
+        if changed - {"entropy_coef"} or self._trained_now() != self._trained:
+            self._rebuild_learners()
+        elif changed:
+            self.trainer.algorithm.entropy_coef = settings["entropy_coef"]
+        self._state.read()
+
+    def _objection(self) -> str | None:
+        if self._storage.is_wanted:
+            return _USES_THE_STORAGE
+        if not self.fits():
+            return "the script has changed the runner's env, algorithm or models"
+        try:
+            rsl_rl_algorithm.settings_of(self._runner.alg, self._stock)
+            self._state.check()
+        except UsageError as error:
+            return f"our learner says: {error}".removesuffix(".")
+        return self._inspection.objection()
+
+    def _rebuild_learners(self) -> None:
+        """Their random streams and a port's own state go on. The optimizers' moments come through rsl_rl's."""
+        trainer = self.trainer
+        family = self._stock.lower()
+        self._state.lend()
+        states = {name: learner.state_dict() for name, learner in trainer.learners.items()}
+        sections = trainer.config.learners | {family: trainer.config.learners[family] | self._settings}
+        trainer.rebuild_learners(replace(trainer.config, learners=sections))
+        for name in states.keys() & trainer.learners.keys():
+            fresh = trainer.learners[name].state_dict()
+            kept = {key: x for key, x in states[name].items() if key not in ("optimizer", "entropy_coef")}
+            trainer.learners[name].load_state_dict(fresh | kept)
+        self._trained = self._trained_now()
+
+
+def _settings_of_port(port: Any, ours: Any, runner: Any) -> Settings:
+    """Those that it takes beyond ours, as the lab's algorithm or its config has them."""
+
+    def names_of(kind: Any) -> set[str]:
+        return {*inspect.signature(kind).parameters, *settings_of_learner(kind)}
+
+    configured = runner.cfg["algorithm"]
+    of_the_object = {name: x for name, x in vars(runner.alg).items() if is_plain(x) or isinstance(x, str)}
+    known = dict(configured) | of_the_object
+    return {name: known[name] for name in names_of(port) - names_of(ours) if name in known}
 
 
 def _adapter(plain: VecEnvAdapter, config: TrainConfig) -> Env:
@@ -227,72 +330,3 @@ def _adapter(plain: VecEnvAdapter, config: TrainConfig) -> Env:
     needs_final_obs = choose_final_obs(config.final_obs, plain, False) in ("bootstrap", "all")
     needs_more = needs_final_obs or config.resets.path or config.truncation_wins is False
     return wrap(plain.unwrapped, device=plain.device) if needs_more else plain
-
-
-def _release_storage(algorithm: Any) -> None:
-    """rsl_rl has made room for a rollout's observations, which nothing will fill."""
-    stored = getattr(getattr(algorithm, "storage", None), "observations", None)
-    if stored is not None:
-        algorithm.storage.observations = stored.apply(lambda x: x.new_zeros(()).expand(x.shape))
-
-
-class SharedState:
-    """Keeps rsl_rl's objects and our learners in step. Parameters are shared, and the rest is copied either way."""
-
-    def __init__(self, algorithm: Any, trainer: Trainer, teacher: Any) -> None:
-        self._theirs = algorithm
-        self._trainer = trainer
-        self._teachers = [] if teacher is None else [teacher.actor]
-        networks = networks_of(trainer.policy)
-        if teacher is not None:
-            networks = {"student": trainer.policy.actor, "teacher": teacher.actor}
-        self._normalizers = {name: n.normalizer for name, n in networks.items() if n.normalizer is not None}
-        self._rate = algorithm.optimizer.defaults["lr"]  # the last one that both sides agreed on
-
-    def read(self) -> None:
-        """What `load` may have changed."""
-        theirs = self._theirs
-        trainer = self._trainer
-        check_parameters(theirs.optimizer, trainer.policy, *self._teachers)
-        trainer.algorithm.load_moments(read_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters())))
-        trainer.algorithm.learning_rate = rate = self._their_rate()
-        self.write_rate(rate)
-        for name, ours in self._normalizers.items():
-            read_normalizer(ours, their_normalizer(theirs, name))
-        rnd = trainer.learners.get("rnd")
-        if rnd:
-            optimizer = optimizer_of_rnd(theirs)
-            read_rnd(rnd.model, theirs.rnd)
-            rnd.load_moments(read_optimizer(optimizer, dict(theirs.rnd.named_parameters())))
-            rnd.learning_rate = optimizer.param_groups[0]["lr"]
-
-    def write(self) -> None:
-        theirs = self._theirs
-        trainer = self._trainer
-        moments = trainer.algorithm.state_dict()["optimizer"]
-        write_optimizer(theirs.optimizer, dict(trainer.policy.named_parameters()), moments)
-        for name, ours in self._normalizers.items():
-            if name != "teacher":
-                write_normalizer(ours, their_normalizer(theirs, name))
-        rnd = trainer.learners.get("rnd")
-        if rnd:
-            optimizer = optimizer_of_rnd(theirs)
-            write_rnd(rnd.model, theirs.rnd)
-            write_optimizer(optimizer, dict(theirs.rnd.named_parameters()), rnd.state_dict()["optimizer"])
-
-    def read_rate(self) -> None:
-        rate = self._their_rate()
-        if rate != self._rate:
-            self._trainer.algorithm.learning_rate = rate
-
-    def write_rate(self, rate: float) -> None:
-        self._rate = self._theirs.learning_rate = rate
-        for group in self._theirs.optimizer.param_groups:
-            group["lr"] = rate
-
-    def _their_rate(self) -> float:
-        """rsl_rl has it twice. Its adaptive schedule goes by the attribute, which older versions do not load."""
-        theirs = self._theirs
-        is_adaptive = getattr(theirs, "schedule", None) == "adaptive" and theirs.desired_kl is not None
-        is_set = is_adaptive and theirs.learning_rate != self._rate
-        return float(theirs.learning_rate if is_set else theirs.optimizer.param_groups[0]["lr"])

@@ -65,7 +65,7 @@ def open_task(
 
 
 @contextmanager
-def stepping_in_graphs(env: Env, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
+def stepping_in_graphs(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
     """Graphs that the user has put on the env are theirs to remove."""
     if not config.step_graphs:
         yield

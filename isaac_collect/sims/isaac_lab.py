@@ -78,7 +78,7 @@ class IsaacLabEnv(SimulatorEnv):
     def _step_simulator(self, action: Tensor) -> tuple:
         return self._outer.step(action[:, None] if isinstance(self.single_action_space, Discrete) else action)
 
-    def _check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
+    def check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
         if self._direct and bool((terminated | truncated).any()):
             raise UsageError(
                 f"{type(self.unwrapped).__name__} resets without _reset_idx, so it cannot take reset inputs. Drop them."

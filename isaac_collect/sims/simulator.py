@@ -16,7 +16,7 @@ from isaac_collect.devices import forked_rng, resolve_device
 from isaac_collect.envs.base import Env, Request, Step, as_groups, describe, per_env, release
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.objects import EnvAttributes, replaced, wrappers_of
+from isaac_collect.objects import EnvAttributes, hooked, replaced, wrappers_of
 from isaac_collect.sims.curriculum import configs_of, load_curriculum, not_saved, save_curriculum, step_counter_state
 from isaac_collect.sims.final_obs import SideEffectGuard
 from isaac_collect.sims.internals import internal
@@ -118,15 +118,20 @@ class SimulatorEnv(Env):
             return self._compute(groups)
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
-        writing = nullcontext() if inputs is None else self._writing(lambda _: inputs)
+        writing = nullcontext() if inputs is None else self.writing(lambda _: inputs)
         with self._changing(), writing, self._keeping_loaded_curriculum():
             obs, extras = self._outer.reset()
         self.log.add(extras, count=False)
-        if inputs is not None and self.apply is None and len(inputs) == self.num_envs:
-            self._scene.check_held(inputs)
+        if inputs is not None:
+            self.check_held(inputs)
         first = snapshot(as_groups(obs))  # as ordinary tensors
         self._last_edited = self._last_edited and first
         return self.extra_groups.added_to(first, extras)
+
+    def check_held(self, inputs: TensorDict) -> None:
+        """After a reset of all envs."""
+        if self.apply is None and len(inputs) == self.num_envs:
+            self._scene.check_held(inputs)
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:
@@ -157,11 +162,11 @@ class SimulatorEnv(Env):
             with torch.inference_mode(False), torch.no_grad():  # The user's callables may keep what they compute.
                 return request.draw(per_env(env.reward_buf), env.reset_terminated, env.reset_time_outs, final or {})
 
-        with self._writing(before_reset), ExitStack() as hooks, self._wrappers.watching("step"):
+        with self.writing(before_reset), ExitStack() as hooks, self._wrappers.watching("step"):
             result = self._step_simulator(action)
         step = self._as_step(result, final, timeouts)
         if request.draw and not resets:
-            self._check_nothing_ended(step.terminated, step.truncated)
+            self.check_nothing_ended(step.terminated, step.truncated)
         if final is not None and not self.no_final_obs and self._wrappers.edited(as_groups(result[0])):
             raise UsageError(
                 f"{self._wrappers.names} edits the observations of a step, and a final observation would bypass it. "
@@ -186,7 +191,7 @@ class SimulatorEnv(Env):
     def _before_final_obs(self, env_ids: Tensor, hooks: ExitStack) -> None:
         """Bring the simulator up to date for an observation. `hooks` lasts until the step ends."""
 
-    def _check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
+    def check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
         """After a step without a call of `_reset_idx`, for envs that have another way to reset."""
 
     def make_writable(self) -> None:
@@ -223,19 +228,18 @@ class SimulatorEnv(Env):
 
         return replaced(manager, "compute", compute_and_reload)
 
-    def _writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
+    def writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
         """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
-        env = self.unwrapped
-        original = internal(self.unwrapped, "_reset_idx")
+        internal(self.unwrapped, "_reset_idx")
 
-        def reset_idx(env_ids: Any = None, **options: Any) -> None:
+        def reset_idx(original: Any, env_ids: Any = None, **options: Any) -> None:
             inputs = before_reset(env_ids)
             original(env_ids, **options)
             if inputs is not None:
                 ids = torch.arange(self.num_envs, device=self.device)[slice(None) if env_ids is None else env_ids]
                 self._write(ids, inputs)
 
-        return replaced(env, "_reset_idx", reset_idx)
+        return hooked(self.unwrapped, "_reset_idx", reset_idx)
 
     def _write(self, env_ids: Tensor, inputs: TensorDict) -> None:
         first = self.num_envs - len(inputs)

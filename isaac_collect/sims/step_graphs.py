@@ -9,7 +9,7 @@ from isaac_collect.errors import UsageError, check_flag
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.executor import resolve_execution
 from isaac_collect.graphs.step.region import Backend, Region
-from isaac_collect.objects import ABSENT
+from isaac_collect.objects import ABSENT, put_back
 from isaac_collect.sims.internals import internal, series_of
 
 _TESTED = {"isaaclab": "3.0", "mjlab": "1.6"}
@@ -201,17 +201,6 @@ def call_with(parts: Iterable[Part], run: Callable[..., Any], function: Any, /, 
         return function(*args, **kwargs)
     finally:
         hooks.take_off()
-
-
-def put_back(owner: Any, name: str, ours: Any, before: Any) -> None:
-    """Unless the task has put something else there meanwhile."""
-    attributes = vars(owner)
-    if attributes.get(name) is not ours:
-        return
-    if before is ABSENT:
-        del attributes[name]
-    else:
-        attributes[name] = before
 
 
 class _Hooks:

@@ -92,7 +92,7 @@ def test_what_we_save_is_what_rsl_rl_loads_and_goes_on_from(rnn, mode, tmp_path,
     runner.learn(3, init_at_random_ep_len=True)
     assert f"execution={mode}, final_obs=bootstrap, actor mapped to our network" in "".join(capsys.readouterr())
     assert sorted(path.name for path in tmp_path.glob("model_*")) == ["model_0.pt", "model_2.pt"]
-    trainer, after = runner._isaac_collect._trainer, state_of(runner)
+    trainer, after = runner._isaac_collect.training.trainer, state_of(runner)
     assert after["rate"] == trainer.algorithm.learning_rate != before["rate"] and runner.env.steps == 18
     assert {float(entry["step"]) for entry in after["moments"].values()} == {12}
 
@@ -113,7 +113,7 @@ def test_we_go_on_from_what_rsl_rl_saved(rnn, tmp_path):
     runner = build(ours.OnPolicyRunner, train_cfg(rnn), tmp_path / "on", seed=1)
     runner.load(str(tmp_path / "model_2.pt"))
     runner.learn(0)
-    trainer, saved = runner._isaac_collect._trainer, state_of(theirs)
+    trainer, saved = runner._isaac_collect.training.trainer, state_of(theirs)
     assert_same(state_of(runner), saved)
     assert trainer.algorithm.learning_rate == saved["rate"] != 2e-3
     torch.testing.assert_close(our_actions(trainer.policy), actions_of(theirs), atol=1e-6, rtol=0)
@@ -144,7 +144,7 @@ def test_a_users_class_trains_as_it_is_in_graphs(name, monkeypatch, tmp_path):
         runner = build(ours.OnPolicyRunner, config, tmp_path / mode)
         before = actions_of(runner)
         runner.learn(2)
-        trainer = runner._isaac_collect._trainer
+        trainer = runner._isaac_collect.training.trainer
         assert trainer.policy.actor.has_user_code
         assert trainer.learn_from(trainer.collector.collect())["first_ratio_error"] < 1e-5
         torch.testing.assert_close(actions_of(runner), our_actions(trainer.policy), atol=1e-6, rtol=0)
@@ -171,13 +171,13 @@ def test_a_subclass_saves_current_weights_and_may_change_settings(tmp_path):
 
         def save(self, path, infos=None):
             super().save(path, infos)
-            torch.testing.assert_close(actions_of(self), our_actions(self._isaac_collect._trainer.policy))
+            torch.testing.assert_close(actions_of(self), our_actions(self._isaac_collect.training.trainer.policy))
             seen.append(Path(path).name)
             self.alg.entropy_coef, self.alg.clip_param = 0.003, 0.17
 
     runner = build(Exporting, train_cfg(), tmp_path)
     runner.learn(4)
-    algorithm = runner._isaac_collect._trainer.algorithm
+    algorithm = runner._isaac_collect.training.trainer.algorithm
     assert seen == ["before", "model_0.pt", "model_2.pt", "model_3.pt"]
     assert (algorithm.entropy_coef, algorithm.config.clip_param) == (pytest.approx(0.003), 0.17)
     assert algorithm.state_dict()["optimizer"]["step"] == 16
@@ -185,33 +185,31 @@ def test_a_subclass_saves_current_weights_and_may_change_settings(tmp_path):
 
 class OwnUpdate(rsl_rl.algorithms.PPO):
     def update(self):
+        self.storage.advantages *= self.share
         return super().update()
 
 
 class Ported(ic.PPO):
+    def __init__(self, policy, fake_batch, share=1.0, **settings):
+        super().__init__(policy, fake_batch, **settings)
+        self.share = share
+
     def loss(self, minibatch):
         loss, statistics = super().loss(minibatch)
-        return 0 * loss, statistics
+        return 0 * loss, statistics | {"share": torch.full_like(loss, self.share)}
 
 
 def test_what_would_not_run_is_refused_by_name_and_can_be_ported(tmp_path):
-    class OwnLoop(ours.OnPolicyRunner):
-        def learn(self, count):
-            self.alg.act(self.env.get_observations())
-
-    with pytest.raises(ic.UsageError, match="OwnLoop.learn has a training loop of its own.*super"):
-        build(OwnLoop, train_cfg()).learn(1)
-    runner = build(ours.OnPolicyRunner, train_cfg())
+    runner = build(ours.OnPolicyRunner, with_settings(train_cfg(), "learn=ours"), tmp_path)
     runner.alg.__class__ = OwnUpdate
-    with pytest.raises(ic.UsageError, match="OwnUpdate has its own update.*algorithm=module:Class"):
+    runner.alg.share = 0.37
+    with pytest.raises(ic.UsageError, match="learn=ours cannot hold, since OwnUpdate.update uses rsl_rl's storage"):
         runner.learn(1)
     runner.cfg["isaac_collect"], before = [f"algorithm={__name__}:Ported"], state_of(runner)
     runner.learn(1)
     assert not any(entry["exp_avg"].any() for entry in state_of(runner)["moments"].values()) and not before["moments"]
-    runner = build(ours.OnPolicyRunner, train_cfg())
-    runner.alg.optimizer.param_groups[0]["weight_decay"] = 0.1
-    with pytest.raises(ic.UsageError, match="its own weight_decay"):
-        runner.learn(1)
+    getattr(runner, "logger", runner).writer.flush()
+    assert EventAccumulator(str(tmp_path)).Reload().Scalars("Loss/share")[0].value == pytest.approx(0.37)
     with pytest.raises(ic.UsageError, match="num_envs is for your script"):
         build(ours.OnPolicyRunner, with_settings(train_cfg(), "num_envs=3")).learn(1)
 
@@ -220,14 +218,14 @@ def test_install_reaches_a_class_that_was_derived_before(monkeypatch):
     class Earlier(rsl_rl.runners.OnPolicyRunner):
         pass
 
-    for kind, learn in STOCK_LEARN.items():
-        monkeypatch.setattr(kind, "learn", learn)
-    monkeypatch.setattr(Earlier.__base__, "_configure_multi_gpu", Earlier._configure_multi_gpu)
-    monkeypatch.setattr("isaac_collect.rsl_rl.runners._installed_settings", {})
+    for kind in STOCK_LEARN:
+        for name in vars(kind).keys() & {"__init__", "learn", "_configure_multi_gpu"}:
+            monkeypatch.setattr(kind, name, vars(kind)[name])
+    monkeypatch.setattr("isaac_collect.rsl_rl.settings.installed", {})
     ours.install("final_obs=off")
     runner = build(Earlier, train_cfg())
     runner.learn(1)
-    assert runner._isaac_collect._trainer.collector.final_obs == "off"
+    assert runner._isaac_collect.training.trainer.collector.final_obs == "off"
 
 
 @pytest.mark.parametrize("flags", [torch.bool, torch.long, torch.float32])
@@ -301,7 +299,7 @@ def test_a_bad_agent_file_is_refused(text, message, tmp_path, capsys):
 
 
 def prefixed(*words):
-    command = [sys.executable, "-m", "isaac_collect.rsl_rl", *map(str, words)]
+    command = [sys.executable, "-m", "isaac_collect", "run", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
@@ -315,7 +313,9 @@ def test_the_prefix_runs_an_unchanged_script(tmp_path):
 
 @pytest.mark.slow
 def test_the_prefix_says_what_is_wrong():
-    assert "trained nothing" in prefixed("-m", "this").stderr
+    assert "changed nothing" in prefixed("-m", "this").stderr
+    unused = prefixed("step_graphs=true", "-m", "this")
+    assert unused.returncode == 2 and "Nothing was trained with isaac_collect's step_graphs" in unused.stderr
     assert "neither a Python file nor a command" in prefixed("no_such_script.py").stderr
     assert "Did you mean 'final_obs'" in prefixed("final_ob=early", "-m", "this").stderr
 
@@ -334,7 +334,7 @@ def test_under_an_older_version(folder):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files, "-m", "not slow"]
     command += [
         "-k",
-        "not (emulated and (what_we_save or student)) and not vec_env and not bad_agent and not it_learns",
+        "not (emulated and (what_we_save or student or fast_path)) and not vec_env and not bad_agent and not it_learns",
     ]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

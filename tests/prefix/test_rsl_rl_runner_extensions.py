@@ -37,13 +37,16 @@ def without_normalisers(config):
     return config
 
 
-def assert_updates_agree(config, mode, tmp_path, kind="OnPolicyRunner", teacher=None, iterations=1):
+def assert_updates_agree(config, mode, tmp_path, kind="OnPolicyRunner", teacher=None, iterations=1, change=None):
     """Both runners start from the same weights, and rsl_rl's takes the actions that ours took."""
     config, actions = without_normalisers(config), []
     runner = build(getattr(ours, kind), with_settings(copy.deepcopy(config), f"execution={mode}", "final_obs=off"))
     theirs = build(stock(kind), copy.deepcopy(config), tmp_path)
-    for each in (runner, theirs) if teacher else ():
-        each.load(teacher)
+    for each in (runner, theirs):
+        if teacher:
+            each.load(teacher)
+        if change:
+            change(each)
     step, before = runner.env.step, state_of(runner)
     runner.env.step = lambda action: (actions.append(action.clone()), step(action))[1]
     runner.learn(iterations)
@@ -58,6 +61,7 @@ def assert_updates_agree(config, mode, tmp_path, kind="OnPolicyRunner", teacher=
     theirs.alg.act = replay
     theirs.learn(iterations)
     found, expected = state_of(runner), state_of(theirs)
+    assert not runner._isaac_collect.is_theirs
     for name in before.keys() - {"moments", "rate"}:
         torch.testing.assert_close(found[name], expected[name], atol=1e-5, rtol=1e-5)
         assert name == "teacher" or max((found[name][key] - x).abs().max() for key, x in before[name].items()) > 1e-3
@@ -104,7 +108,7 @@ def test_two_updates_with_rnd_equal_rsl_rls(mode, options, tmp_path):
 )
 def test_an_update_with_another_distribution_equals_rsl_rls_and_its_run_goes_there_and_back(noise, tmp_path):
     runner = assert_updates_agree(train_cfg(noise=noise, **OF_PPO), "emulated", tmp_path)
-    assert not runner._isaac_collect._trainer.policy.actor.has_user_code
+    assert not runner._isaac_collect.training.trainer.policy.actor.has_user_code
     train_from_an_agent_file(train_cfg(noise=noise), tmp_path, "execution=eager")
     run("export", f"run={tmp_path / 'run'}", "format=rsl_rl")
     theirs = build(stock(), train_cfg(noise=noise))
@@ -152,7 +156,7 @@ def test_a_student_of_the_prefix_imports_and_its_file_can_teach_again(teacher, t
         train_from_an_agent_file(config, tmp_path, "execution=eager", f"teacher={path}", f"run_dir={tmp_path / name}")
     assert_same(*(ic.load_policy(tmp_path / name).state_dict() for name in "ab"))
     labels = torch.load(tmp_path / "a/checkpoints/iteration_000002.pt")["learners"]["distillation"]["teacher"]
-    assert torch.equal(labels["mlp.4.bias"], runner._isaac_collect._trainer._teacher.actor.mlp[4].bias)
+    assert torch.equal(labels["mlp.4.bias"], runner._isaac_collect.training.trainer._teacher.actor.mlp[4].bias)
 
 
 def test_rnd_goes_on_under_rsl_rl_and_back(tmp_path):

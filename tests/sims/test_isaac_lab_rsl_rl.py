@@ -10,7 +10,13 @@ from isaaclab.utils import class_to_dict
 from isaaclab_rl.rsl_rl import RslRlVecEnvWrapper, handle_deprecated_rsl_rl_cfg
 from isaaclab_tasks.utils import resolve_task_config
 from rsl_rl.runners import OnPolicyRunner
-from sim_support import assert_a_custom_config_runs, metrics, prefixed, run
+from sim_support import (
+    assert_a_custom_config_runs,
+    assert_another_trainer_gets_graphs_and_starts,
+    metrics,
+    prefixed,
+    run,
+)
 from support import small_policy
 from tensordict import TensorDict
 from test_isaac_lab import DIRECT, MANAGED, build
@@ -83,7 +89,7 @@ def test_nan_in_kukas_depth_image_is_legal_and_a_shared_encoder_trains_under_the
         )
         runner = isaac_collect.rsl_rl.OnPolicyRunner(env, agent_of(task) | {"num_steps_per_env": 2}, None, "cpu")
         runner.learn(1)
-        trainer = runner._isaac_collect._trainer
+        trainer = runner._isaac_collect.training.trainer
         assert trainer.collector.guard.dropped_steps == 0 and trainer.algorithm.state_dict()["optimizer"]["step"] >= 20
 
 
@@ -153,4 +159,15 @@ def test_isaac_labs_own_script_trains_under_the_prefix_and_stock_rsl_rl_plays_it
         obs = runner.env.get_observations()
     torch.testing.assert_close(
         runner.get_inference_policy()(obs), ic.load_policy(tmp_path / "run").actor.step(obs, None)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("library", "words"),
+    [("rl_games", ["agent.params.config.minibatch_size=64", "agent.params.config.device=cpu"]), ("skrl", [])],
+)
+def test_its_scripts_for_other_trainers_get_step_graphs_and_start_states(library, words, tmp_path):
+    script = f"isaaclab train --rl_library {library} --task {MANAGED} --num_envs 8 --max_iterations 2 --device cpu"
+    assert_another_trainer_gets_graphs_and_starts(
+        tmp_path, "robot", *script.split(), "env.episode_length_s=0.05", *words
     )

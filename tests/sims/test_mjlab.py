@@ -14,7 +14,7 @@ import yaml
 from manual import pages_for, run_the_commands
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.managers import ObservationTermCfg, TerminationTermCfg
-from mjlab.rl import RslRlVecEnvWrapper
+from mjlab.rl import MjlabOnPolicyRunner, RslRlVecEnvWrapper
 from mjlab.tasks.registry import list_tasks, load_env_cfg, load_rl_cfg
 from sim_support import (
     INTERNALS,
@@ -22,6 +22,7 @@ from sim_support import (
     added_host_reads,
     assert_a_custom_config_runs,
     assert_a_renamed_internal_is_refused,
+    assert_another_trainer_gets_graphs_and_starts,
     assert_episodes_start_from_their_rows,
     assert_final_obs_match_a_twin,
     assert_steps_under_inference_mode_and_stays_usable,
@@ -36,6 +37,7 @@ from support import small_policy
 from tensordict import TensorDict
 
 import isaac_collect as ic
+import isaac_collect.rsl_rl
 from benchmarks.g1_clip import write_clip
 from isaac_collect.run.checkpoints import env_state
 from isaac_collect.run.folder import RunFolder
@@ -187,6 +189,48 @@ def test_mjlabs_own_script_under_the_prefix_writes_its_onnx_file_and_its_run_com
     np.testing.assert_allclose(session.run(None, {"obs": obs.numpy()})[0], ours, atol=1e-4)
     run("export", f"run={tmp_path / 'run'}", "format=rsl_rl")
     assert torch.load(tmp_path / "run/model_0.pt")["infos"] == {"env_state": {"common_step_counter": 8}}
+
+
+PATCHED_SCRIPT = """
+from rsl_rl.algorithms import PPO
+from mjlab.scripts.train import main
+
+compute_returns = PPO.compute_returns
+PPO.compute_returns = lambda self, obs: (compute_returns(self, obs), print("the lab's returns"))[0]
+main()
+"""
+
+
+def test_mjlabs_script_with_a_patched_ppo_gets_step_graphs_and_start_states(tmp_path):
+    (tmp_path / "train.py").write_text(PATCHED_SCRIPT)
+    options = "--env.scene.num-envs 4 --env.episode-length-s 0.1 --agent.max-iterations 2 --agent.logger tensorboard"
+    script = "train.py", CARTPOLE, *options.split(), "--gpu-ids", "None"
+    output = assert_another_trainer_gets_graphs_and_starts(tmp_path, "cartpole", *script)
+    assert "to rsl_rl, since PPO.compute_returns is overridden" in output and output.count("the lab's returns") == 2
+
+
+def test_a_hand_over_keeps_the_start_states_and_failures_steer_them(tmp_path):
+    def fails_on_the_right(cfg):
+        cfg.episode_length_s = 0.1
+        cfg.terminations["right"] = TerminationTermCfg(lambda env: env.scene["cartpole"].data.joint_pos[:, 0] > 0.6)
+
+    (tmp_path / "starts.csv").write_text("cart,pole\n0.7,0\n" + "-0.3,0\n" * 9)
+    words = [f"resets.path={tmp_path / 'starts.csv'}", "resets.fields={joint_position:[cart,pole]}"]
+    config = asdict(load_rl_cfg(CARTPOLE)) | {"isaac_collect": [*words, "resets.order=failures"]}
+    with build(CARTPOLE, fails_on_the_right) as env:
+        simulator, starts = env.unwrapped, []
+        kind = type("Runner", (MjlabOnPolicyRunner, isaac_collect.rsl_rl.OnPolicyRunner), {})
+        runner = kind(RslRlVecEnvWrapper(simulator), config | {"num_steps_per_env": 4}, None, "cpu")
+        process = runner.alg.process_env_step
+
+        def note_starts(obs, reward, done, extras):
+            starts.extend(simulator.scene["cartpole"].data.joint_pos[done.bool(), 0].tolist())
+            return process(obs, reward, done, extras)
+
+        runner.logger.log = lambda **_: setattr(runner.alg, "process_env_step", note_starts)
+        runner.learn(25)
+    assert {round(x, 5) for x in starts} == {0.7, -0.3} and np.mean(np.array(starts[-100:]) > 0) > 0.3
+    assert not vars(simulator).keys() & {"step", "_reset_idx", "close"}
 
 
 def test_cartpole_trains_with_no_setting_but_the_env_count(tmp_path):

@@ -1,4 +1,4 @@
-"""Python runs this at start-up under the prefix. It imports nothing heavy, and waits for rsl_rl's runners."""
+"""Python runs this at start-up under the prefix. It imports nothing heavy, and waits for the modules that it hooks."""
 
 import atexit
 import importlib
@@ -6,29 +6,69 @@ import importlib.util
 import json
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib.machinery import PathFinder
 from typing import Any
 
+_ENV_CLASSES = {
+    "isaaclab.envs.manager_based_rl_env": "ManagerBasedRLEnv",
+    "isaaclab.envs.direct_rl_env": "DirectRLEnv",
+    "mjlab.envs.manager_based_rl_env": "ManagerBasedRlEnv",
+}
 
-class _AfterTheRunners:
+
+def _ours(name: str) -> Any:
+    return importlib.import_module(f"isaac_collect.rsl_rl.{name}")
+
+
+def _watch_envs(name: str, module: Any) -> None:
+    _ours("on_the_env").watch_envs(getattr(module, name))
+
+
+def _watch_optimizers(module: Any) -> None:
+    """A step of one shows that training has begun, whoever does it."""
+
+    def isaac_collect_watch(*arguments: Any) -> None:
+        _ours("on_the_env").on_optimizer_step()
+
+    module.register_optimizer_step_pre_hook(isaac_collect_watch)
+
+
+class _AfterImport:
+    def __init__(self, has_settings: bool) -> None:
+        self._hooks: dict[str, Callable[[Any], None]] = {
+            "rsl_rl.algorithms": lambda module: _ours("runners").divert_updates(module),
+            "rsl_rl.runners": lambda module: _ours("runners").patch(module),
+        }
+        if has_settings:
+            self._hooks |= {module: partial(_watch_envs, name) for module, name in _ENV_CLASSES.items()}
+            self._hooks["torch.optim.optimizer"] = _watch_optimizers
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path) if name == "rsl_rl.runners" else None
-        if spec is not None:
+        spec: Any = PathFinder.find_spec(name, path) if name in self._hooks else None
+        if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_install(module: Any) -> None:
+            def execute_and_hook(module: Any) -> None:
                 execute(module)
-                importlib.import_module("isaac_collect.rsl_rl.runners").patch(module)
+                self._hooks[name](module)
 
-            spec.loader.exec_module = execute_and_install
+            spec.loader.exec_module = execute_and_hook
         return spec
 
 
 def _report_if_unused(about: dict[str, Any]) -> None:
-    """Our `learn()` removes that file, in whichever process it runs."""
-    if os.getpid() == about["pid"] and os.path.exists(about["unused"]):
-        os.remove(about["unused"])
-        print("isaac_collect trained nothing: no runner of rsl_rl's reached its learn().", file=sys.stderr)
+    """Training removes that file, in whichever process it runs."""
+    if os.getpid() != about["pid"] or not os.path.exists(about["unused"]):
+        return
+    os.remove(about["unused"])
+    if not about["settings"]:
+        print("isaac_collect changed nothing: no runner of rsl_rl's reached its learn().", file=sys.stderr)
+    elif not hasattr(sys, "last_value"):  # The script's own error says more.
+        print(f"error: Nothing was trained with isaac_collect's {', '.join(about['settings'])}.", file=sys.stderr)
+        sys.stdout.flush()
+        os._exit(2)  # An exit hook has no other way to set the status.
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -38,8 +78,8 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-_about = os.environ.get("PYTHON_ISAAC_COLLECT")
+_about = json.loads(os.environ.get("PYTHON_ISAAC_COLLECT", "{}"))
 if _about:
-    sys.meta_path.insert(0, _AfterTheRunners())
-    atexit.register(_report_if_unused, json.loads(_about))
+    sys.meta_path.insert(0, _AfterImport(bool(_about["settings"])))
+    atexit.register(_report_if_unused, _about)
 _run_the_one_that_this_hides()

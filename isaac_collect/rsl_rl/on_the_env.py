@@ -1,0 +1,222 @@
+"""Step graphs and start states on a simulator's own env, for a trainer that is not ours. One env has them at a time."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from isaac_collect import __version__
+from isaac_collect.devices import Ranks, resolve_device, world_size
+from isaac_collect.envs.wrap import wrap
+from isaac_collect.errors import UsageError
+from isaac_collect.learn.algorithm import Settings
+from isaac_collect.objects import hooked
+from isaac_collect.process import showing_messages
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.sampler import Ended, Sampler
+from isaac_collect.rsl_rl.settings import check_need_no_learner, config_with, mark_as_used, of_the_env, of_the_process
+from isaac_collect.run.assembly import open_dataset, set_up, stepping_in_graphs
+from isaac_collect.sims.step_graphs import innermost
+
+_RESETS_PER_REFILL = 24  # Each refill reads the device once.
+
+log = logging.getLogger("isaac_collect")
+
+
+class StartStates:
+    """Writes a dataset's rows after each of the env's own resets, as the collector does."""
+
+    def __init__(self, adapter: Any, dataset: ResetDataset, hooks: ExitStack) -> None:
+        self._sampler = Sampler(dataset, adapter, _RESETS_PER_REFILL, slice(0, adapter.num_envs))
+        if dataset.order == "failures" and not getattr(adapter.unwrapped.cfg, "auto_reset", True):
+            raise UsageError("resets.order=failures needs an env that resets itself. Set its auto_reset, or drop that.")
+        self._adapter = adapter
+        self._resets = 0  # since the last refill
+        self._awaits_reset = False  # within a step. A second reset there is one that someone asked for in the viewer.
+        self._latest: TensorDict | None = None
+        hooks.enter_context(adapter.writing(self._draw))
+        hooks.enter_context(hooked(adapter.unwrapped, "step", self._step))
+
+    def check_held(self) -> None:
+        """After the first reset."""
+        if self._latest is not None:
+            self._adapter.check_held(self._latest)
+
+    def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._awaits_reset = True
+        try:
+            result = step(*arguments, **options)
+            if self._awaits_reset:
+                _, _, terminated, truncated, *_ = result
+                self._adapter.check_nothing_ended(terminated, truncated)
+            return result
+        finally:
+            self._awaits_reset = False
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _draw(self, env_ids: Any) -> TensorDict:
+        if not self._awaits_reset:
+            return self._draw_without_outcomes(env_ids)
+        self._awaits_reset = False
+        if self._resets == _RESETS_PER_REFILL:
+            self._refill()
+        self._resets += 1
+        env = self._adapter.unwrapped
+        terminated, truncated = self._adapter.resolve_flags(env.reset_terminated, env.reset_time_outs)
+        return self._sampler.draw(Ended(terminated | truncated, dict), terminated)
+
+    def _draw_without_outcomes(self, env_ids: Any) -> TensorDict:
+        done = torch.zeros(self._adapter.num_envs, dtype=torch.bool, device=self._adapter.device)
+        done[slice(None) if env_ids is None else env_ids] = True
+        self._refill()
+        inputs = self._sampler.draw(Ended(done, dict), None)
+        self._latest = inputs if done.all() else None
+        self._refill(with_outcomes=False)
+        return inputs
+
+    def _refill(self, with_outcomes: bool = True) -> None:
+        self._sampler.advance(int(self._sampler.cursor), with_outcomes)
+        self._resets = 0
+
+
+class Equipment:
+    """What the settings put on an env. It stays until the env is closed, or `take_off`."""
+
+    current: "Equipment | None" = None
+
+    def __init__(self, env: Any, settings: Settings) -> None:
+        self.env = innermost(env)
+        self.settings = settings
+        self.start_states = None
+        config = config_with({"seed": torch.initial_seed() % 2**31}, settings)
+        ranks = Ranks(int(os.environ.get("RANK", 0)), world_size(), resolve_device(self.env.device))
+        dataset = open_dataset(config, ranks)
+        with ExitStack() as hooks:
+            hooks.enter_context(stepping_in_graphs(self.env, config, ranks))
+            if dataset is not None:
+                adapter = wrap(self.env)
+                set_up(adapter, dataset, config)
+                adapter.make_writable()
+                self.start_states = StartStates(adapter, dataset, hooks)
+            hooks.enter_context(hooked(self.env, "close", self._close))
+            self._hooks = hooks.pop_all()
+        Equipment.current = self
+
+    def _close(self, close: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        take_off()
+        return close(*arguments, **options)
+
+    def remove(self) -> None:
+        with showing_messages():  # Step graphs report what they have replayed.
+            self._hooks.close()
+
+
+def take_off() -> None:
+    equipment = Equipment.current
+    Equipment.current = None
+    if equipment:
+        equipment.remove()
+
+
+def equip_for_runner(vec_env: Any, settings: Settings, restarts: bool) -> None:
+    """With `restarts`, an env that gets start states only now starts its episodes anew."""
+    current = Equipment.current
+    if current and current.env is innermost(vec_env) and current.settings == settings:
+        return
+    take_off()
+    start_states = Equipment(vec_env, settings).start_states if of_the_env(settings) else None
+    if start_states and restarts:
+        (vec_env if hasattr(vec_env, "reset") else innermost(vec_env)).reset()
+        start_states.check_held()
+
+
+class _Script:
+    """What the script has done so far."""
+
+    has_runner = False  # From then on, its `learn` says which env trains.
+    has_another_trainer = False
+    has_stepped = False
+    has_equipped = False
+
+
+def note_runner() -> None:
+    _Script.has_runner = True
+
+
+def watch_envs(kind: Any) -> None:
+    """At start-up, with a simulator's class. An env is whole only at its first use, so that is waited for."""
+    construct = kind.__init__
+
+    @wraps(construct)
+    def construct_and_watch(env: Any, *arguments: Any, **options: Any) -> None:
+        construct(env, *arguments, **options)
+        _FirstUse(env)
+
+    kind.__init__ = construct_and_watch
+
+
+class _FirstUse:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._is_new = True
+        self._hooks = ExitStack()
+        self._hooks.enter_context(hooked(env, "reset", self._reset))
+        self._hooks.enter_context(hooked(env, "step", self._step))
+
+    def _reset(self, reset: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        start_states = self._equip()
+        result = reset(*arguments, **options)
+        if start_states:
+            start_states.check_held()
+        return result
+
+    def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._hooks.close()
+        self._equip()
+        if "rsl_rl.runners" not in sys.modules:
+            _settle_on_another_trainer()
+        _Script.has_stepped = True
+        return step(*arguments, **options)
+
+    def _equip(self) -> StartStates | None:
+        settings = of_the_process()
+        names = " and ".join(of_the_env(settings))
+        if _Script.has_runner or not (self._is_new and names):
+            return None
+        self._is_new = False
+        kind = type(self._env).__name__
+        with showing_messages():
+            if Equipment.current:
+                log.info("Another env has %s, so this %s runs without, unless a runner learns on it.", names, kind)
+                return None
+            equipment = Equipment(self._env, settings)
+            log.info("isaac_collect %s gives this %s %s.", __version__, kind, names)
+        _Script.has_equipped = True
+        return equipment.start_states
+
+
+def on_optimizer_step() -> None:
+    """A script may train something else before its policy, but then it has imported rsl_rl and stepped no env."""
+    if _Script.has_stepped or "rsl_rl.runners" not in sys.modules:
+        _settle_on_another_trainer()
+
+
+def _settle_on_another_trainer() -> None:
+    if _Script.has_runner or _Script.has_another_trainer:
+        return
+    settings = of_the_process()
+    mark_as_used()
+    check_need_no_learner(settings, "this script trains without a runner of the package rsl_rl")
+    if of_the_env(settings) and not _Script.has_equipped:
+        raise UsageError(
+            f"{' and '.join(of_the_env(settings))} would have no effect: training has begun, and this script has used "
+            "no env of Isaac Lab or mjlab. Drop that."
+        )
+    _Script.has_another_trainer = True

@@ -1,0 +1,99 @@
+"""The prefix's own settings, and which of them need our learner."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from isaac_collect.cli.hydra import hydra_state
+from isaac_collect.cli.overrides import Overrides, resolved
+from isaac_collect.cli.settings import check_keys
+from isaac_collect.errors import UsageError, check_choice
+from isaac_collect.learn.algorithm import Settings
+from isaac_collect.rsl_rl import PREFIX
+from isaac_collect.run.config import TrainConfig, keys_where, users_learners
+from isaac_collect.tensors import dotted, flatten
+
+KEYS = ["learn", *keys_where(lambda about: about.prefix)]
+_LEARN = ("auto", "ours", "theirs")
+_AS_ANY_TRAINER_DOES = {"final_obs": "off", "execution": "eager"}
+
+installed: Settings = {}  # by `install`
+
+
+def read_settings(words: Sequence[str]) -> Settings:
+    """Plain values, in which paths hold from any folder."""
+    if isinstance(words, str) or not all(isinstance(word, str) for word in words):
+        raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
+    if not words:
+        return {}
+    given = Overrides.read(list(words))
+    defaults = TrainConfig().to_dict() | {"learn": "auto"}
+    with hydra_state():
+        check_keys(given, defaults)
+        settings = resolved(given.merged())
+    sections = users_learners(defaults | settings)
+    for path in flatten(settings):
+        if dotted(path) not in KEYS and path[0] not in (*KEYS, *sections):
+            raise UsageError(
+                f"{dotted(path)} is for your script or its agent config to set. Here you can set {', '.join(KEYS)}."
+            )
+    check_choice("learn", settings.get("learn", "auto"), _LEARN)
+    config_with(settings)
+    if settings.get("learn") == "theirs":
+        check_need_no_learner(settings, "you have set learn=theirs")
+    return settings
+
+
+def of_the_process() -> Settings:
+    return _of_the_prefix().get("settings", {}) | installed
+
+
+def of_the_runner(runner: Any) -> Settings:
+    config = getattr(runner, "cfg", None)  # A fork may have any other.
+    words = config.get("isaac_collect", ()) if isinstance(config, Mapping) else ()
+    return of_the_process() | read_settings(words)
+
+
+def _of_the_prefix() -> dict[str, Any]:
+    return json.loads(os.environ.get(PREFIX, "{}"))
+
+
+def mark_as_used() -> None:
+    """The first process looks for that file when it ends. Training may run in another."""
+    about = _of_the_prefix()
+    if about:
+        Path(about["unused"]).unlink(missing_ok=True)
+
+
+def config_with(*layers: Settings) -> TrainConfig:
+    settings = TrainConfig().to_dict()
+    for layer in layers:  # No value is resolved again, since a path may hold a `${`.
+        settings |= {key: settings.get(key, {}) | x if isinstance(x, dict) else x for key, x in layer.items()}
+    settings.pop("learn", None)
+    return TrainConfig.from_dict(settings)
+
+
+def of_the_env(settings: Settings) -> list[str]:
+    """The names of those that work whoever learns."""
+    given = {"step_graphs": settings.get("step_graphs"), "resets.path": settings.get("resets", {}).get("path")}
+    return [name for name, value in given.items() if value]
+
+
+def check_need_no_learner(settings: Settings, reason: str) -> None:
+    """`reason` says why our learner does not run."""
+    if settings.get("learn") == "ours":
+        raise UsageError(f"learn=ours cannot hold, since {reason}. Undo that, or drop learn=ours.")
+    of_others = ("learn", "resets", "step_graphs", *(("execution", "compile") if settings.get("step_graphs") else ()))
+    defaults = flatten(TrainConfig().to_dict())
+    idle = [
+        f"{dotted(path)}={value}"
+        for path, value in flatten(settings).items()
+        if path[0] not in of_others and value not in (defaults.get(path), _AS_ANY_TRAINER_DOES.get(path[0]))
+    ]
+    if idle:
+        raise UsageError(
+            f"Only our learner can follow {' and '.join(idle)}, and it does not run, since {reason}. "
+            "Undo that, or drop the setting."
+        )
