@@ -41,10 +41,10 @@ OURS = {
     "ours, start states and validation": {"datasets": ["reset_inputs", "validation"]},
     "ours, validation alone": {"datasets": ["validation"]},
     "ours, compiled": {"compile": True},
-    "ours, compiled step graphs": {"compile": True, "step_graphs": True},
+    "ours, compiled step graphs": {"compile": True, "step_graphs": True},  # On the stand-in, only with few envs
     "ours, compiled bf16": {"compile": True, "use_mixed_precision": True},
 }
-THEIRS = {"rsl_rl, step graphs": {"compile": False}, "rsl_rl, compiled step graphs": {"compile": True}}
+THEIRS = "rsl_rl, step graphs"
 HEADER = ["Collection: launches", "kernels in graphs", "waits", "ms", "Update: launches", "kernels in graphs", "waits"]
 HEADER += ["ms", "Speed-up", "Host time over rsl_rl's, measured"]
 
@@ -66,10 +66,10 @@ def contenders(env, agent, variants):
     # The stand-in has no cuDNN, and cannot judge our Triton kernels. So there, both run their LSTMs in plain torch.
     shared = {"collector": {"final_obs": "auto"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
     trainers = {"rsl_rl": RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))}
-    for label in THEIRS.keys() & variants:
-        trainers[label] = RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))
-        _, own_step = private_step_graphs(env.unwrapped, **THEIRS[label])
-        trainers[label].collect = own_step()(trainers[label].collect)
+    if THEIRS in variants:
+        trainers[THEIRS] = RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))
+        _, own_step = private_step_graphs(env.unwrapped, compile=False)
+        trainers[THEIRS].collect = own_step()(trainers[THEIRS].collect)
     for label in (label for label in variants if label in OURS):
         options = dict(OURS[label])
         datasets = {name: joint_states(env) for name in options.pop("datasets", ())}
@@ -143,9 +143,7 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--num-envs", type=int, default=4096 if torch.cuda.is_available() else 8)
     parser.add_argument("--rounds", type=int, default=1 if ON_STANDIN else 5)
-    parser.add_argument(
-        "--variants", nargs="+", choices=[*OURS, *THEIRS], default=[*list(OURS)[:3], next(iter(THEIRS))]
-    )
+    parser.add_argument("--variants", nargs="+", choices=[*OURS, THEIRS], default=[*list(OURS)[:3], THEIRS])
     parser.add_argument("--no-lstm", action="store_true")
     args = parser.parse_args()
     if wrong := set(args.cases) - set(CASES):

@@ -28,7 +28,7 @@ ELSEWHERE = {
     r"make gpu-check": "test_end_to_end.py, as a rehearsal on the CPU",
     r"python3.12 -m venv|pip install isaaclab": "the Makefile, with uv",
     r'pip install "?\.': "sims/test_install.py",
-    r"python -m isaac_collect.rsl_rl (isaaclab )?train": "sims/test_isaac_lab_rsl_rl.py and sims/test_mjlab.py",
+    r"isaac-collect run (isaaclab |step_graphs=true )train": "sims/test_isaac_lab_rsl_rl.py and sims/test_mjlab.py",
 }
 SMALL = {
     "train": ["num_envs=8", "num_steps_per_env=4"],
@@ -51,7 +51,7 @@ def commands(page, simulator):
     found = []
     for _, block in blocks(page, "bash"):
         for line in block.replace("\\\n", "").splitlines():
-            named = page.read_text().partition("\n")[0] + (line if "_collect.rsl_rl" in block else block)
+            named = page.read_text().partition("\n")[0] + (line if "isaac-collect run" in block else block)
             needs = "mjlab" if re.search("Go1|Mjlab-", named) else "isaaclab" if "Isaac-" in named else None
             line = line.partition(" # ")[0].strip()
             if needs == simulator and not any(re.match(pattern, line) for pattern in ELSEWHERE):
@@ -129,6 +129,8 @@ def run_the_commands(page, simulator, folder, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     set_the_scene(page, simulator)
     for program, *words in commands(page, simulator):
+        if words[:1] == ["run"]:  # It replaces its process.
+            program, words = "python", ["-m", "isaac_collect", *words]
         if program == "isaac-collect":
             run(words[0], *smaller(words[0], words[1:], simulator))
         else:

@@ -67,7 +67,7 @@ def renamed(source: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 def unsupported(what: str) -> UsageError:
     return UsageError(
         f"The task's agent config needs {what}, which isaac_collect lacks. Run your own script under "
-        "`python -m isaac_collect.rsl_rl`, pick another config with agent=<name>, or use agent=none and set policy.* "
+        "`isaac-collect run`, pick another config with agent=<name>, or use agent=none and set policy.* "
         "and ppo.* yourself."
     )
 

@@ -299,7 +299,7 @@ def build_model(
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"{kind.__name__} cannot be built as the {role}, from observations of zero and {arguments}: {error} "
-            "Mend those settings, or run your own script under `python -m isaac_collect.rsl_rl`."
+            "Mend those settings, or run your own script under `isaac-collect run`."
         ) from error
     return ModelNetwork(input_spec, built, obs)
 
@@ -321,5 +321,5 @@ def run_constructor(algorithm: Mapping[str, Any], actor: Any, critic: Any) -> No
     if changed or repr(theirs.optimizer) != repr(plain.optimizer):
         raise UsageError(
             f"{kind.__name__}.__init__ sets its own {', '.join(changed) or 'optimizer'}. Move that into the agent "
-            "config, or run your own script under `python -m isaac_collect.rsl_rl`."
+            "config, or run your own script under `isaac-collect run`."
         )

@@ -211,7 +211,7 @@ def update_that_reads_gradients(runner, patch):
     after(runner.alg, "update", lambda: std_of(runner).data.sub_(0.1 * std_of(runner).grad.sign()))
 
 
-@goes_to_rsl_rl("uses rsl_rl's storage")
+@goes_to_rsl_rl("log uses rsl_rl's")
 def log_that_reads_the_rollout(runner, patch):
     after_logging(runner, lambda: setattr(runner.alg, "entropy_coef", float(runner.alg.storage.rewards.std())))
 
@@ -322,6 +322,8 @@ def decoupled_decay(runner):
 
 
 def groups_under_the_adaptive_schedule(runner):
+    if MAJOR == 3:
+        pytest.skip("Its KL is above zero before the first step.")
     a_rate_and_a_decay_for_each_group(runner)
     runner.alg.schedule, runner.alg.desired_kl = "adaptive", 1e-9
 
@@ -450,15 +452,15 @@ def test_a_model_that_no_graph_can_hold_is_left_to_rsl_rl_before_anything_has_ch
         assert_same(state_of(trained(HOOKED, reading, tmp_path)), state_of(trained(stock(), reading, tmp_path)))
 
 
-def test_a_change_to_rnd_is_noticed():
-    runner = build(HOOKED, train_cfg(rnd_cfg=dict(RND)))
+def test_a_change_to_rnd_is_noticed(tmp_path):
+    runner = build(HOOKED, train_cfg(rnd_cfg=dict(RND)), tmp_path)
     reward = runner.alg.rnd.get_intrinsic_reward
     runner.alg.rnd.get_intrinsic_reward = lambda obs: reward(obs).fill_(1)
     runner.learn(1)
     assert runner._isaac_collect.is_theirs and runner.alg.intrinsic_rewards.eq(1).all()
 
 
-def test_a_learn_that_was_patched_before_install_still_runs(monkeypatch):
+def test_a_learn_that_was_patched_before_install_still_runs(monkeypatch, tmp_path):
     kind = sys.modules["rsl_rl.runners"].OnPolicyRunner
     for each in (kind, rsl_rl.runners.DistillationRunner):
         for name in vars(each).keys() & {"__init__", "learn", "_configure_multi_gpu"}:
@@ -466,5 +468,5 @@ def test_a_learn_that_was_patched_before_install_still_runs(monkeypatch):
     calls = []
     after(kind, "learn", lambda: calls.append(1))
     ours.install()
-    build(kind, train_cfg()).learn(1)
+    build(kind, train_cfg(), tmp_path).learn(1)
     assert calls == [1]
