@@ -106,6 +106,7 @@ evidence: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready
 	$(BIN)/python -m benchmarks.sac report
 	$(ISAAC) -m benchmarks.rl_games learning
 	$(BIN)/python -m benchmarks.imitation
+	$(BIN)/python -m benchmarks.legged plain blind estimator l2c2 gradient teacher report
 	$(BIN)/python -m benchmarks.walkers values ant report animation
 
 # It runs in $(PYTHON) as it is. Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.

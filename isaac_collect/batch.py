@@ -19,6 +19,7 @@ from isaac_collect.tensors import Key, Leaves, below, flatten, nest, select
 _NUMBER = Field((), torch.float32)
 _FLAG = Field((), torch.bool)
 _INDEX = Field((), torch.int64)
+GROUP_VALUES = (("group_value",), ("next_group_value",))
 _OBSERVATIONS = ("obs", "next_obs")
 # The entries that have another name or shape in TorchRL
 _CONVERTED = (*_OBSERVATIONS, *ONE_HOT_ACTION, "action", "reward", "terminated", "truncated", "is_init", "valid")
@@ -53,6 +54,8 @@ class Layout:
             **{(name,): _NUMBER for name in (*log_prob, "reward", *values)},
             **{(name,): _FLAG for name in ("terminated", "truncated", "is_init", "valid")},
         }
+        if values and spec.reward_groups:
+            per_step |= dict.fromkeys(GROUP_VALUES, Field((len(spec.reward_groups),), torch.float32))
         if next_obs:
             per_step |= _under("next_obs", spec.obs)
         if traj_ids:

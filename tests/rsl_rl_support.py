@@ -132,5 +132,7 @@ if __name__ == "__main__":
     rnd = {"weight": 1.0, "num_outputs": 2, "predictor_hidden_dims": [4], "target_hidden_dims": [4]}
     config = train_cfg("gru", rnd_cfg=rnd)
     runner = build(rsl_rl.runners.OnPolicyRunner, config, sys.argv[1], Slider(seed=rank), seed=rank)
+    if rank == 0:  # rsl_rl's schedule follows the first rank.
+        runner.alg.learning_rate = 1e-4
     runner.learn(3, init_at_random_ep_len=True)
     torch.save(state_of(runner), os.path.join(sys.argv[1], f"rank_{rank}.pt"))

@@ -62,6 +62,31 @@ class DistillationConfig(LearnerConfig):
         return length
 
 
+class Teacher:
+    """Says what a trained policy would have done on the student's steps."""
+
+    def __init__(self, teacher: Any, student: ActorCritic, fake_batch: TensorDict) -> None:
+        self._sources = _teachers_groups(teacher, student)
+        self.replayer = RecurrentReplayer(teacher.actor.to(student.version.device).eval(), len(fake_batch))
+        of_the_teacher = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
+        self._checked = list(dict.fromkeys([*must_be_finite([student.actor]), *of_the_teacher]))
+        source = source_of(fake_batch)
+        source.guard(self._checked)
+        # Under the same clip, the student does what the teacher did by giving the same output.
+        clip = getattr(teacher, "deployment", {}).get("clip_actions")
+        self._clip = None if clip == getattr(source.env, "clip_actions", None) else clip
+
+    def labels(self, steps: TensorDict) -> tuple[Tensor, Tensor]:
+        """For the next rollout, and where they are fit to learn from."""
+        obs = {key: steps["obs"][source] for key, source in self._sources.items()}
+        valid = steps["valid"]
+        for key in self._checked:
+            valid = valid & is_sound(steps["obs"][key])
+        labels = self.replayer.network.distribution.mode(self.replayer(obs, steps["is_init"]))
+        valid = valid & is_sound(labels)
+        return labels if self._clip is None else labels.clamp(-self._clip, self._clip), valid
+
+
 class Distillation(Learner, stock=True):
     """Trains `policy.actor` on the deterministic actions of `teacher`, a policy such as `load_policy` returns.
 
@@ -85,7 +110,7 @@ class Distillation(Learner, stock=True):
         rnn_kernel: str = "auto",
         **hyperparameters: Any,
     ) -> None:
-        self._sources = _teachers_groups(teacher, policy)
+        self._teacher = Teacher(teacher, policy, fake_batch)
         num_envs, num_steps = fake_batch["steps"].shape
         student = policy.actor
         device = policy.version.device
@@ -94,14 +119,6 @@ class Distillation(Learner, stock=True):
         self._labels = policy.spec.action.zeros(num_envs, num_steps, device=device)
         self._weights = torch.zeros(num_envs, num_steps, device=device)
         super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **hyperparameters)
-        self._teacher = RecurrentReplayer(teacher.actor.to(device).eval(), num_envs)
-        of_the_teacher = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
-        self._checked = list(dict.fromkeys([*must_be_finite([student]), *of_the_teacher]))
-        source = source_of(fake_batch)
-        source.guard(self._checked)
-        # Under the same clip, the student does what the teacher did by giving the same output.
-        clip = getattr(teacher, "deployment", {}).get("clip_actions")
-        self._teachers_clip = None if clip == getattr(source.env, "clip_actions", None) else clip
         self._memory = snapshot(student.fresh_memory(num_envs))  # the student's, between gradient steps
         # A gradient step that spans two epochs is unrolled in pieces, since memory starts again with each epoch.
         spans_epochs = student.recurrent and self._update.steps * self._length > num_steps
@@ -112,15 +129,7 @@ class Distillation(Learner, stock=True):
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
         steps = batch["steps"]
-        teacher = self._teacher.network
-        obs = {key: steps["obs"][source] for key, source in self._sources.items()}
-        valid = steps["valid"]
-        for key in self._checked:
-            valid = valid & is_sound(steps["obs"][key])
-        labels = teacher.distribution.mode(self._teacher(obs, steps["is_init"]))
-        valid = valid & is_sound(labels)
-        if self._teachers_clip is not None:
-            labels = labels.clamp(-self._teachers_clip, self._teachers_clip)
+        labels, valid = self._teacher.labels(steps)
         self._labels.copy_(select(valid, labels, 0.0))
         self._weights.copy_(valid / valid.sum(0).clamp(min=1))
         return action_std_of(self.policy.actor.distribution, steps["action_params"], valid)
@@ -155,25 +164,28 @@ class Distillation(Learner, stock=True):
         return loss, {"behavior_loss": loss / self._length}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"teacher": snapshot(self._teacher.network.state_dict()), "memory": self._teacher.state_dict()}
-        return super().state_dict() | own
+        teacher = self._teacher.replayer
+        return super().state_dict() | {
+            "teacher": snapshot(teacher.network.state_dict()),
+            "memory": teacher.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._teacher.network.load_state_dict(state["teacher"])
-        self._teacher.load_state_dict(flatten(state["memory"]))
+        self._teacher.replayer.network.load_state_dict(state["teacher"])
+        self._teacher.replayer.load_state_dict(flatten(state["memory"]))
 
 
 def _teachers_groups(teacher: Any, policy: ActorCritic) -> dict[Key, Key]:
     """For each of the teacher's inputs, the env's group that goes there."""
     if not is_policy(teacher):
-        raise UsageError("Distillation needs a trained policy. Pass teacher=ic.load_policy(<its run>).")
+        raise UsageError("A teacher is a trained policy. Pass teacher=ic.load_policy(<its run>).")
     spec = policy.spec
     inputs = teacher.actor.inputs
     if not isinstance(spec.action_space, Box) or teacher.spec.action != spec.action:
         raise UsageError(
             f"The teacher acts in {teacher.spec.action_space}, and the student in {spec.action_space}. "
-            "Distillation needs continuous actions of one shape."
+            "Learning from a teacher needs continuous actions of one shape."
         )
     sources = policy.keys_of("teacher") if "teacher" in getattr(policy, "obs_groups", ()) else list(inputs)
     if set(sources) == set(inputs):  # The teacher knows their order.

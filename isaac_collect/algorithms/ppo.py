@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.algorithms.rnd import RND, RNDConfig
+from isaac_collect.algorithms.smoothness import SmoothnessConfig
 from isaac_collect.algorithms.symmetry import SymmetryConfig, check_mirror_function
 from isaac_collect.errors import UsageError, check_number
 from isaac_collect.graphs.executor import compiled
@@ -43,6 +44,13 @@ class CriticConfig(LearnerConfig):
         "The iterations over which `linear` falls to 1e-6, by default the run's. It overwrites a rate that you set.",
         check=count(),
     )
+
+
+def _check_weights(name: str, weights: Any) -> None:
+    if not isinstance(weights, Mapping):
+        raise UsageError(f"{name} has a number for each group. Write {name}.<group>=<weight>.")
+    for group, weight in weights.items():
+        check_number(f"{name}.{group}", weight)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +88,15 @@ class PPOConfig(CriticConfig):
         "Gives the critic an optimizer of its own.",
         section=CriticConfig,
     )
+    smoothness: Mapping[str, Any] | None = setting(
+        None, "A loss on how fast the action changes with the observation.", section=SmoothnessConfig
+    )
+    reward_group_weights: Mapping[str, float] = setting(
+        dict, "The weight of a reward group's normalised advantage. By default 1.", check=_check_weights
+    )
+    imitation_coef: float = setting(0.0, "The weight of a loss towards the action of `teacher=`.", check=number())
+    imitation_decay_iterations: int = setting(100, "The updates over which that weight falls to zero.", check=count())
+    critic_warmup_iterations: int = setting(0, "In so many first updates only the critic learns.", check=count(least=0))
 
     _not_captured = ("symmetry_cfg",)  # It may hold an env.
 
@@ -134,6 +151,7 @@ class PPO(Learner, stock=True):
     extra_loss: `(policy, minibatch) -> scalar`, or a dict of named terms, added to each minibatch's loss in the graph.
     symmetry_cfg: rsl_rl's settings for learning from mirrored samples.
     critic_cfg: gives the critic an optimizer of its own, with these settings.
+    teacher: for `imitation_coef`, a policy such as `load_policy` returns.
 
     For more than that, derive from this class and override `prepare` or `loss`.
     """
@@ -155,6 +173,7 @@ class PPO(Learner, stock=True):
         rnn_kernel: str = "auto",
         symmetry_cfg: Mapping[str, Any] | None = None,
         critic_cfg: Mapping[str, Any] | None = None,
+        teacher: Any = None,
         **hyperparameters: Any,
     ) -> None:
         from isaac_collect.algorithms import ppo_options  # It builds on this file.
@@ -166,6 +185,7 @@ class PPO(Learner, stock=True):
         if not config.normalize_advantage:
             self.standardised = tuple(name for name in self.standardised if name != "advantage")
         self._standardises_each_minibatch = config.normalize_advantage_per_mini_batch
+        self._reads_it_all = config.smoothness is not None or bool(policy.spec.reward_groups)
         self._critic_roles = [role for role in with_auxiliary(policy) if role != "actor"]
         if critic_cfg is not None:
             self._critic_roles.remove("critic")
@@ -174,8 +194,9 @@ class PPO(Learner, stock=True):
 
         self._entropy_coef = torch.full((), float(config.entropy_coef), device=self.executor.device)
         self._surrogate_loss = ppo_options.smooth_surrogate_loss if config.smooth_clip else surrogate_loss
+        self._value_loss = value_loss
         self._extra_terms = ppo_options.extra_terms
-        self._set_extensions(ppo_options.extensions_for(self, fake_batch, rnn_kernel))
+        self._set_extensions(ppo_options.extensions_for(self, fake_batch, rnn_kernel, teacher))
         self._compiled_objective = compiled(self._objective, compile)
         if self._loss_is_ours() and not any(n.recurrent or n.has_user_code for n in self._networks().values()):
             self._compute_loss = compiled(self.loss, compile)  # With no scan in between, it is all one program.
@@ -239,7 +260,8 @@ class PPO(Learner, stock=True):
 
     def _value_terms(self, minibatch: Minibatch, outputs: dict[str, Any]) -> Statistics:
         """The critic's loss, unless it learns apart, and that of an auxiliary one."""
-        losses = [value_loss(outputs[role], minibatch, self.policy.critic, self.config) for role in self._critic_roles]
+        critic = self.policy.critic
+        losses = [self._value_loss(outputs[role], minibatch, critic, self.config) for role in self._critic_roles]
         return {"value_loss": sum(losses[1:], losses[0])} if losses else {}
 
     def _statistics(self) -> Statistics:
@@ -309,6 +331,10 @@ class PPO(Learner, stock=True):
             return settings, {}
         shared = {name: settings[name] for name in ("num_learning_epochs", "num_mini_batches")}
         return settings, {"rnd": (RND, shared | rnd)}
+
+    @classmethod
+    def needs_teacher(cls, settings: Settings) -> bool:
+        return cls.needs.teacher or bool(settings.get("imitation_coef"))
 
     @classmethod
     def check_run(cls, settings: Settings, run: Settings) -> None:

@@ -9,23 +9,27 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from isaac_collect.algorithms.imitation import CriticWarmUp, Imitation
 from isaac_collect.algorithms.ppo import PPO, CriticConfig, ExtraLoss, PPOConfig, probability_ratio, value_loss
+from isaac_collect.algorithms.reward_groups import RewardGroups, check_weights, summed_value_loss
+from isaac_collect.algorithms.smoothness import smoothness_loss
 from isaac_collect.algorithms.symmetry import MirroredBatch, Symmetry
+from isaac_collect.batch import source_of
 from isaac_collect.errors import UsageError
 from isaac_collect.guards import is_sound, without_spikes
-from isaac_collect.learn.learner import Entries, Extension, Learner
+from isaac_collect.learn.learner import Driven, Entries, Extension, Learner
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Schedule, Statistics, is_scalar
 from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.policy.layers import ValueNormalizer
 from isaac_collect.policy.unroll import Unrolled
 from isaac_collect.settings import plain_names
-from isaac_collect.tensors import at_least, copy_into, flatten, nest
+from isaac_collect.tensors import at_least, copy_into, flatten, nest, select
 
 _LOWEST_RATE = 1e-6  # rl_games'
 
 
-def extensions_for(ppo: PPO, fake_batch: TensorDict, rnn_kernel: str) -> list[Extension]:
+def extensions_for(ppo: PPO, fake_batch: TensorDict, rnn_kernel: str, teacher: Any) -> list[Extension]:
     config = ppo.config
     policy = ppo.policy
     if config.normalize_value:
@@ -37,6 +41,12 @@ def extensions_for(ppo: PPO, fake_batch: TensorDict, rnn_kernel: str) -> list[Ex
     clips = [learner.config.max_grad_norm for learner in (ppo, critic) if learner]
 
     extensions: list[Extension] = []
+    check_weights(config.reward_group_weights, policy.spec.reward_groups)
+    if policy.spec.reward_groups:
+        env = source_of(fake_batch).env
+        extensions.append(RewardGroups(ppo, env.extra_groups.rewards if env else None))
+        ppo._value_loss = summed_value_loss
+        ppo.standardised = tuple(name for name in ppo.standardised if name != "advantage")
     if normalizer is not None or None in clips:  # Otherwise the gradient's clip stops a spike.
         extensions.append(SpikeGuard())
     if normalizer is not None:
@@ -53,7 +63,13 @@ def extensions_for(ppo: PPO, fake_batch: TensorDict, rnn_kernel: str) -> list[Ex
             Symmetry(config.symmetry_cfg, policy, ppo._networks(), fake_batch, ppo._minibatches, ppo._unroller, losses)
         )
     if critic:
-        extensions.append(CriticApart(critic))
+        extensions.append(CriticApart("critic", critic, ppo))
+    if config.smoothness is not None:
+        extensions.append(smoothness_loss(config.smoothness, policy, fake_batch, ppo._unroller, ppo._generator))
+    if config.imitation_coef or teacher is not None:
+        extensions.append(Imitation(ppo, teacher, fake_batch))
+    if config.critic_warmup_iterations:
+        extensions.append(CriticWarmUp(ppo, ppo._of_the_policy))
     return extensions
 
 
@@ -80,9 +96,10 @@ class SpikeGuard(Extension):
 
     def _bounded(self, value_target: Tensor) -> Tensor:
         """A spike still draws the critic its way, as far as the most extreme of the other envs' targets does."""
-        is_ordinary = is_sound(value_target).all(1, keepdim=True)
-        limit = torch.where(is_ordinary, value_target.abs(), 0.0).amax()
-        return torch.where(is_ordinary.any(), value_target.clamp(-limit, limit), without_spikes(value_target))
+        is_ordinary = is_sound(value_target).all(1)
+        limit = select(is_ordinary, value_target.abs(), 0.0).amax()
+        cut_down = without_spikes(value_target.flatten(1)).view_as(value_target)
+        return torch.where(is_ordinary.any(), value_target.clamp(-limit, limit), cut_down)
 
 
 class RestatedValues(Extension):
@@ -207,7 +224,6 @@ class SeparateCritic(Learner, stock=True):
         of_ppo = {name: getattr(ppo.config, name) for name in plain_names(CriticConfig) if name != "schedule"}
         settings = of_ppo | dict(ppo.config.critic_cfg or {})
         super().__init__(policy, fake_batch, ppo.executor.mode, ppo.executor.compile, rnn_kernel=rnn_kernel, **settings)
-        self._generator = ppo._generator  # so that a checkpoint holds one stream for each rank
         extensions: list[Extension] = [LinearDecay(self)] if self.config.schedule == "linear" else []
         if policy.critic.value_normalizer is not None:
             extensions.append(RestatedValues(policy.critic.value_normalizer))
@@ -228,42 +244,15 @@ class SeparateCritic(Learner, stock=True):
         return True
 
 
-class CriticApart(Extension):
-    """Drives a `SeparateCritic`, whose statistics stay on the device for PPO's one read."""
-
-    _not_captured = ("_critic",)
-
-    def __init__(self, critic: SeparateCritic) -> None:
-        self._critic = critic
+class CriticApart(Driven):
+    """Gives a `SeparateCritic` its targets."""
 
     def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
-        missing = self._critic.targets.keys() - entries.keys()
+        missing = self.learner.targets.keys() - entries.keys()
         if missing:
             raise UsageError(f"With critic_cfg, prepare must return {', '.join(sorted(missing))}, as PPO's does.")
-        copy_into(self._critic.targets, entries)
+        copy_into(self.learner.targets, entries)
         return entries
-
-    def after_update(self, batch: TensorDict) -> None:
-        self._critic._learn(batch)
-
-    def statistics(self) -> Statistics:
-        own = self._critic._statistics() | {"learning_rate": self._critic._update.optimizer.learning_rate[0].float()}
-        return {f"critic/{name}": x for name, x in own.items()}
-
-    def learners(self) -> list[Learner]:
-        return [self._critic]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"critic": {key: x for key, x in self._critic.state_dict().items() if key != "generator"}}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._critic.load_state_dict(state["critic"] | {"generator": state["generator"]})
-        # Its rate never adapts, so the configured one is right, also if the user has changed it.
-        self._critic.learning_rate = self._critic.config.learning_rate
-
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        if "critic" in state:
-            self._critic.load_moments(state["critic"]["optimizer"])
 
 
 def extra_terms(function: ExtraLoss, policy: Policy, minibatch: Minibatch, unrolled: dict[str, Unrolled]) -> Statistics:

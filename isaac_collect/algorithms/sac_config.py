@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.learn.update import OPTIMIZERS
+from isaac_collect.learn.update import OPTIMIZERS, parts_that_learn_apart
 from isaac_collect.policy.actor_critic import ActorCritic, run_settings
 from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
 from isaac_collect.settings import FRACTION, POSITIVE, Config, count, number, one_of, setting
@@ -131,6 +131,8 @@ class SACConfig(Config):
 def check_policy(policy: ActorCritic, env: Any) -> None:
     if not isinstance(policy.spec.action_space, Box):
         raise UsageError("SAC needs continuous actions. Use PPO for this task.")
+    if parts_that_learn_apart(policy):
+        raise UsageError("SAC cannot train an estimator. Drop it, or use PPO.")
     if policy.actor.recurrent:
         raise UsageError("SAC cannot train a recurrent policy. Use policy=mlp, or PPO.")
     if not isinstance(policy.actor.distribution, SquashedGaussian) or policy.critic is not None:

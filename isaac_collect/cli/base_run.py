@@ -7,11 +7,11 @@ from isaac_collect.algorithms import ALGORITHMS, REWARD_MODELS
 from isaac_collect.cli.hydra import literal
 from isaac_collect.cli.overrides import Overrides, add_layer, resolved
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.algorithm import Settings, as_algorithm, needs_of
+from isaac_collect.learn.algorithm import Settings, as_algorithm
 from isaac_collect.policy.actor_critic import default_settings
 from isaac_collect.run import trust
 from isaac_collect.run.checkpoints import read_checkpoint
-from isaac_collect.run.config import TrainConfig, family_of, keys_of, learner_class, users_learners
+from isaac_collect.run.config import TrainConfig, family_of, keys_of, learner_class, needs_teacher, users_learners
 from isaac_collect.run.init_from import ACTOR_ONLY, OurCheckpoint, checkpoint_file, open_weights, run_of
 from isaac_collect.settings import Scope
 
@@ -26,8 +26,9 @@ def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
         return {}
     user = given.merged()
     keys = [] if has_env else keys_of(Scope.TASK)
-    is_graduating = bool(base["teacher"]) and not given.get("teacher") and "algorithm" not in user
-    if base["teacher"] and not has_env and not given.get("teacher"):  # Its agent config would ask for a teacher.
+    was_student = bool(base["teacher"]) and base["policy"].get("critic") is False and not given.get("teacher")
+    is_graduating = was_student and "algorithm" not in user
+    if was_student and not has_env:  # Its agent config would ask for a teacher.
         keys.remove("agent")
     if given.get("agent", base["agent"]) == base["agent"]:
         of_the_student = ("algorithm", *REWARD_MODELS) if is_graduating else ()
@@ -53,7 +54,7 @@ def _of_the_learners(base: Settings, given: Overrides) -> Settings:
             keys.append(family)
         if base["final_obs"] != "early":  # Older runs stored what `auto` had picked.
             keys.append("final_obs")
-        if needs_of(learner_class(algorithm)).teacher:
+        if needs_teacher(algorithm, add_layer(base, given.merged())):
             keys.append("teacher")
     return {key: base[key] for key in keys if key in base}
 
@@ -64,7 +65,7 @@ def _may_be_of(family: str, base: Settings) -> bool:
         return family == base["algorithm"]
     needs = ALGORITHMS[family].needs
     has_critic = base["policy"].get("critic") is not False
-    return (needs.teacher, needs.critic) == (bool(base["teacher"]), has_critic)
+    return needs.critic == has_critic and (has_critic or needs.teacher == bool(base["teacher"]))
 
 
 def layers_of_weights(

@@ -23,6 +23,7 @@ from isaac_collect.run.config import (
     keys_of,
     keys_where,
     learner_class,
+    needs_teacher,
     section_of,
     users_learners,
 )
@@ -72,11 +73,12 @@ def for_new_run(given: Overrides, checkpoint: str | int | None = None, env: Env 
     if not needs.critic and settings["policy"]["critic"] is not False:
         problem = f"{algorithm} does not use the policy's critic. Drop the policy.critic settings."
         raise UsageError(f"{problem} {as_algorithm(learner_class(algorithm)).about_critics}".rstrip())
-    if any(needs_of(learner_class(name)).teacher for name in (algorithm, *others)):
+    if any(needs_teacher(name, settings) for name in (algorithm, *others)):
         settings |= about_the_teacher(settings, of_the_task, given)
     elif settings["teacher"] or given.get("teacher_policy"):
         with_one = " or ".join(name for name, kind in ALGORITHMS.items() if kind.needs.teacher)
-        raise UsageError(f"{algorithm} has no teacher. Add algorithm={with_one}, or drop teacher=.")
+        weights = [key for key in SETTINGS if key.endswith(".imitation_coef")]
+        raise UsageError(f"{algorithm} has no teacher. Add algorithm={with_one} or {weights[0]}=1, or drop teacher=.")
     return _config(settings, given)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from isaac_collect.batch import Layout, Source, carrying, standing_for
 from isaac_collect.collect.final_obs import FINAL_OBS, EndRewardWatch, FinalObsBuffer, choose_final_obs, report_missing
 from isaac_collect.collect.rollout import Counts, Rollout, StepBuffers
-from isaac_collect.collect.values import ValuePass
+from isaac_collect.collect.values import value_pass_for
 from isaac_collect.devices import Timer, explaining_memory, load_generator, make_generator
 from isaac_collect.envs.base import Request, check_obs
 from isaac_collect.envs.wrap import wrap
@@ -89,7 +89,7 @@ class Collector:
         check_fits(policy, env.spec)
         self.executor = Executor(execution, env.device, compile)
         self.value_executor = Executor(execution, env.device, compile)
-        self._value_pass = None if policy.critic is None else ValuePass(policy, compile)
+        self._value_pass = value_pass_for(policy, env.spec, compile)
         self.timer = Timer(env.device)
         self._postproc = postproc
         self._stagger = stagger

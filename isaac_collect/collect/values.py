@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isaac_collect.batch import GROUP_VALUES
 from isaac_collect.collect.final_obs import FinalObsBuffer
 from isaac_collect.devices import rows_per_pass
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.tensors import Leaves, below, select
@@ -24,12 +27,18 @@ class ValuePass:
 
     def __call__(self, batch: Leaves, memory: Leaves, final_obs_buffer: FinalObsBuffer | None) -> None:
         """Write `value` and `next_value`, and advance the critic's `memory` to the rollout's end."""
+        outputs = [batch["steps", name].unsqueeze(-1) for name in ("value", "next_value")]
+        self._fill(batch, memory, final_obs_buffer, *outputs)
+
+    def _fill(
+        self, batch: Leaves, memory: Leaves, final_obs_buffer: FinalObsBuffer | None, value: Tensor, next_value: Tensor
+    ) -> None:
+        """Both are [N, T, the critic's outputs]."""
         critic = self._policy.critic
         steps = below(batch, "steps")
-        value = steps["value",]
         truncated = steps["truncated",]
         num_envs = len(value)
-        rows = rows_per_pass(value.device, critic.input_size, value.numel() * critic.image_bytes)
+        rows = rows_per_pass(value.device, critic.input_size, truncated.numel() * critic.image_bytes)
         obs = {key: steps["obs", *key] for key in critic.inputs}
         slot_of_step = truncated.cumsum(1) - 1
         # What follows a step and is not the next step's observation: each final observation, and the last one.
@@ -37,7 +46,7 @@ class ValuePass:
         if final_obs_buffer:
             successors = [{key: final_obs_buffer.obs[key][s] for key in obs} for s in range(final_obs_buffer.used)]
         successors.append({key: batch["last_obs", *key] for key in obs})
-        successor_values = value.new_empty(num_envs, len(successors))
+        successor_values = value.new_empty(num_envs, len(successors), critic.output_dim)
 
         if critic.recurrent:
             moments = [(slot_of_step < s).sum(1) for s in range(len(successors) - 1)]
@@ -50,22 +59,25 @@ class ValuePass:
                     memory[key][envs] = last
         else:
             flat = {key: x.flatten(0, 1) for key, x in obs.items()}
-            for groups, out in [(flat, value.view(-1)), *zip(successors, successor_values.unbind(1))]:
+            for groups, out in [
+                (flat, value.view(-1, critic.output_dim)),
+                *zip(successors, successor_values.unbind(1)),
+            ]:
                 for chunk in _chunks(len(out), rows):
                     out[chunk] = self._step(_rows(groups, chunk), {})
 
         if final_obs_buffer:  # A slot that no time-out claimed, or that an invalid step did, may hold anything.
-            at_timeout = successor_values.gather(1, slot_of_step.clamp(0, len(successors) - 1)).nan_to_num(0, 0, 0)
+            slots = slot_of_step.clamp(0, len(successors) - 1).unsqueeze(-1).expand_as(value)
+            at_timeout = successor_values.gather(1, slots).nan_to_num(0, 0, 0)
         else:  # Without a final observation, a time-out bootstraps from its own step's value, as in rsl_rl.
             at_timeout = value
         shifted = torch.cat([value[:, 1:], successor_values[:, -1:]], 1)
-        next_value = torch.where(truncated, at_timeout, shifted)
-        steps["next_value",].copy_(next_value.masked_fill(steps["terminated",], 0.0))
+        next_value.copy_(select(truncated, at_timeout, shifted).masked_fill(steps["terminated",].unsqueeze(-1), 0.0))
 
     def _unroll(
         self, obs: Leaves, memory: Leaves, is_init: Tensor, value: Tensor, moments: list[Tensor]
     ) -> list[Leaves]:
-        """Fill `value` [B, T]. Return each env's memory after each of the steps `moments` [B], then the last."""
+        """Fill `value`. Return each env's memory after each of the steps `moments` [B], then the last."""
         kept = [memory] * len(moments)
         envs = torch.arange(len(value), device=value.device)
         for block in _chunks(value.shape[1], BLOCK_STEPS):
@@ -83,14 +95,35 @@ class ValuePass:
         return [*kept, memory]
 
     def _one_step(self, obs: Leaves, memory: Leaves) -> Tensor:
-        return self._policy.critic(obs, memory)[0][:, 0]
+        return self._policy.critic(obs, memory)[0]
 
     def _one_block(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, Leaves]:
-        """[B, K, ...] -> the values [B, K], and the memory after each step [K, B, ...]."""
+        """[B, K, ...] -> the values [B, K, outputs], and the memory after each step [K, B, ...]."""
         outputs, memories = self._policy.critic.trace(
             {key: x.transpose(0, 1) for key, x in obs.items()}, memory, is_init.T
         )
-        return outputs[..., 0].T, {key: torch.stack([m[key] for m in memories]) for key in memory}
+        return outputs.transpose(0, 1), {key: torch.stack([m[key] for m in memories]) for key in memory}
+
+
+class GroupedValuePass(ValuePass):
+    """With reward groups, `value` is the sum of theirs."""
+
+    def __call__(self, batch: Leaves, memory: Leaves, final_obs_buffer: FinalObsBuffer | None) -> None:
+        by_group = [batch["steps", *key] for key in GROUP_VALUES]
+        self._fill(batch, memory, final_obs_buffer, *by_group)
+        for name, values in zip(("value", "next_value"), by_group):
+            batch["steps", name].copy_(values.sum(-1))
+
+
+def value_pass_for(policy: Policy, spec: EnvSpec, compile: bool) -> ValuePass | None:
+    if policy.critic is None:
+        return None
+    if policy.spec.reward_groups != spec.reward_groups:
+        raise UsageError(
+            f"The policy has values for the reward groups {policy.spec.reward_groups}, and the env has "
+            f"{spec.reward_groups}. Give the env its groups before you build the policy."
+        )
+    return (GroupedValuePass if spec.reward_groups else ValuePass)(policy, compile)
 
 
 def _chunks(length: int, size: int) -> list[slice]:

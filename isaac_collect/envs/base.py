@@ -17,7 +17,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import forked_rng
-from isaac_collect.envs.spec import WIDER, EnvSpec, Field
+from isaac_collect.envs.spec import REWARD_GROUPS, WIDER, EnvSpec, Field
 from isaac_collect.errors import UsageError, unknown
 from isaac_collect.objects import WRAPPER, EnvAttributes, import_named
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, snapshot
@@ -81,6 +81,7 @@ class Env(ABC):
     def reset(self, inputs: TensorDict | None = None) -> Leaves:
         """Start a new episode in every env."""
         self.restarts += 1
+        self.extra_groups.is_after_reset = True
         return self._reset(inputs)
 
     @abstractmethod
@@ -90,14 +91,12 @@ class Env(ABC):
     def step(self, action: Tensor, request: Request) -> Step:
         """Take one step, and reset the envs that finish. `action` is only lent for the call."""
 
-    def record_extras(self, names: Sequence[str]) -> None:
-        """From now on these entries of `extras` are observation groups. It resets the env, to learn their shapes."""
+    def record_extras(self, groups: "ExtraGroups") -> None:
+        """From now on these are observation groups. It resets the env, to learn their shapes."""
         if not self.has_extras:
-            raise UsageError(
-                f"{type(self.unwrapped).__name__} has no extras. Return the values as an observation group."
-            )
+            raise UsageError(f"{type(self.unwrapped).__name__} has no extras to read. Drop extras= and reward_groups=.")
         before = self.extra_groups
-        self.extra_groups = ExtraGroups(names)
+        self.extra_groups = groups
         try:
             with forked_rng(self.device):
                 obs = self.reset()
@@ -157,6 +156,14 @@ class Env(ABC):
         if manager:
             return {name: manager.get_term(name) for name in manager.active_terms}
         return {}
+
+    def reward_term_names(self) -> list[str]:
+        """Where a task has a reward manager."""
+        return []
+
+    def reward_terms(self) -> Tensor:
+        """What each of those has added to the last step's reward, [N, terms]."""
+        raise NotImplementedError
 
     def read_state(self) -> Leaves:
         """The present state of each env, in the fields of a reset input."""
@@ -379,15 +386,21 @@ class EnvLog:
 
 
 class ExtraGroups:
-    """Entries of an env's `extras`, as observation groups. Each belongs to the observation that it came with."""
+    """Entries of an env's `extras`, as observation groups. Each belongs to the observation that it came with.
 
-    def __init__(self, names: Sequence[str] = ()) -> None:
+    rewards: a RewardReader, whose sums are one more group.
+    """
+
+    def __init__(self, names: Sequence[str] = (), rewards: Any = None) -> None:
         self.names = tuple(names)
+        self.rewards = rewards
+        self.groups = (*names, REWARD_GROUPS) if rewards else self.names
+        self.is_after_reset = False
         self._previous: Leaves = {}
         self._latest: Leaves = {}
 
     def added_to(self, obs: Leaves, extras: Mapping[str, Any]) -> Leaves:
-        if not self.names:
+        if not self.groups:
             return obs
         for name in self.names:
             if name not in extras:
@@ -396,8 +409,11 @@ class ExtraGroups:
                 raise UsageError(f"{name!r} is an observation group already. Drop it from extras=.")
         self._previous = self._latest
         self._latest = snapshot({(name,): extras[name] for name in self.names})
+        if self.rewards:
+            self._latest |= self.rewards.nothing() if self.is_after_reset else self.rewards(extras)
+        self.is_after_reset = False
         return obs | self._latest
 
     def added_to_final(self, final: Leaves | None) -> Leaves | None:
         """Unless the env gives their final values, those from before the last step stand in."""
-        return final if final is None or not self.names else self._previous | final
+        return final if final is None or not self.groups else self._previous | final

@@ -12,6 +12,7 @@ from isaac_collect.errors import UsageError
 from isaac_collect.tensors import Key
 
 WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}  # torch has few ops for these
+REWARD_GROUPS = "reward_groups"  # the observation group that holds each one's reward for the step before
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class EnvSpec:
     @property
     def groups(self) -> list[str]:
         return list(dict.fromkeys(key[0] for key in self.obs))
+
+    @property
+    def reward_groups(self) -> list[str]:
+        return [key[1] for key in self.obs if key[0] == REWARD_GROUPS and len(key) == 2]
 
     @property
     def action(self) -> Field:

@@ -1,7 +1,7 @@
 """`wrap` and `make`: from whatever the user has to an Env."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,9 +10,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import resolve_device
-from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env, Request, Step, as_groups, describe, per_env
+from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env, ExtraGroups, Request, Step, as_groups, describe, per_env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.envs.gym_vector import GymnasiumEnv
+from isaac_collect.envs.reward_groups import RewardReader, as_lists
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.task import Task, TaskEnv
 from isaac_collect.errors import UsageError, check_choice, check_count, check_number, unknown
@@ -44,6 +45,7 @@ def wrap(
     device: str | torch.device | None = None,
     extras: Sequence[str] | None = None,
     finite_horizon: bool | None = None,
+    reward_groups: Mapping[str, Sequence[str]] | None = None,
 ) -> Env:
     """The one wrapper of `env`. Options that are given replace those of an earlier call.
 
@@ -53,6 +55,7 @@ def wrap(
     device: where the tensors of a Gymnasium env or a plain VecEnv go. Other envs have a device of their own.
     extras: entries of the env's `extras` to record as observation groups, under their names.
     finite_horizon: a time-out is a termination, so nothing is bootstrapped. By default as the task's config says.
+    reward_groups: the terms of the reward, by group. A policy for this env then has a value for each group.
     """
     wrapper = env if isinstance(env, Env) else _find_or_build(env, device)
     if device is not None and resolve_device(device) != wrapper.device:
@@ -70,11 +73,20 @@ def wrap(
         if not wrapper.has_scene:
             raise UsageError("apply= is for Isaac Lab and mjlab. A Task gets its inputs in reset(mask, inputs).")
         wrapper.apply = apply
+    _record(wrapper, extras, reward_groups)
+    return wrapper
+
+
+def _record(env: Env, extras: Sequence[str] | None, reward_groups: Mapping[str, Any] | None) -> None:
+    before = env.extra_groups
+    names = before.names
     if extras is not None:
         names = (extras,) if isinstance(extras, str) else tuple(extras)
-        if names != wrapper.extra_groups.names:
-            wrapper.record_extras(names)
-    return wrapper
+    rewards = before.rewards
+    if reward_groups is not None and as_lists(reward_groups) != getattr(rewards, "groups", {}):
+        rewards = RewardReader(env, reward_groups) if reward_groups else None
+    if names != before.names or rewards is not before.rewards:
+        env.record_extras(ExtraGroups(names, rewards))
 
 
 def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", seed: int = 0, **options: Any) -> Env:

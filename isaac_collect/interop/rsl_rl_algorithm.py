@@ -1,6 +1,7 @@
 """rsl_rl's algorithm objects: whether ours can stand in for one, its settings, and its optimizer's state."""
 
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -62,8 +63,7 @@ def check_class(kind: type, is_ported: bool = False) -> str:
 
 def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
     """Read from the object, so that they include what a script has changed. The learning rate is left out."""
-    names = [name for name in plain_names(_CONFIGS[stock]) if name != "learning_rate"]
-    settings = {name: getattr(algorithm, name) for name in names if hasattr(algorithm, name)}
+    settings = {name: getattr(algorithm, name) for name in _names_in_both(stock) if hasattr(algorithm, name)}
     settings["optimizer"] = kind_of(algorithm.optimizer)
     if stock == "Distillation":
         if algorithm.loss_fn not in (nn.functional.mse_loss, nn.functional.huber_loss):
@@ -74,6 +74,13 @@ def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
         settings["schedule"] = "fixed"
     # rsl_rl 3 has one module for both networks, and clips its gradient as a whole.
     return settings | {"joint_grad_norm": hasattr(algorithm, "policy")} | extensions_of(algorithm)
+
+
+@cache
+def _names_in_both(stock: str) -> list[str]:
+    """A lab's own attribute is no setting of ours, even if it has the name of one."""
+    theirs = inspect.signature(getattr(sys.modules["rsl_rl.algorithms"], stock)).parameters
+    return [name for name in plain_names(_CONFIGS[stock]) if name in theirs and name != "learning_rate"]
 
 
 @cache

@@ -286,6 +286,8 @@ def _check_is_stock(role: str, network: Any) -> None:
     ours = network.config.beyond_rsl_rl() if hasattr(network, "config") else []
     obstacles = {
         "the actor's trunk": getattr(network, "trunk_owner", None) is not None,
+        "an estimator": hasattr(network, "estimator"),
+        "a value for each reward group": network.distribution is None and network.output_dim > 1,
         "normalised values": network.value_normalizer is not None,
         f"the setting {', '.join(ours)}": ours,
         "modules of your own": network.has_user_code,

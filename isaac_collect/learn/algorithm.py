@@ -15,7 +15,7 @@ Settings = dict[str, Any]  # as config.yaml holds them
 METHODS = ("update", "state_dict", "load_state_dict")  # all that a learner must have
 # The entries of our own learners' states. `take_over` picks from those, and the rest are a subclass's.
 OWN_STATE = {"optimizer", "optimizers", "generator", "memory", "model", "entropy_coef", "updates", "progress"}
-OWN_STATE |= {"critic", "teacher"}
+OWN_STATE |= {"critic", "teacher", "estimator", "imitation_updates", "warmup_updates"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +72,11 @@ class Algorithm:
 
     def check_weights(self, weights: Mapping[str, Tensor], resuming: bool) -> None:
         """Raise if the run cannot go on from a policy with these weights."""
+
+    @classmethod
+    def needs_teacher(cls, settings: Settings) -> bool:
+        """For a class whose settings decide that."""
+        return cls.needs.teacher
 
     @classmethod
     def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:

@@ -1,5 +1,7 @@
 """Generalised advantage estimation on the batch's shifted values."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -24,14 +26,15 @@ def shifted_gae(batch: TensorDict, gamma: float, lam: float, *, reward_scale: fl
     return gae(batch["steps"], gamma, lam, reward_scale)
 
 
-def gae(steps: TensorDict, gamma: float, lam: float, reward_scale: float) -> tuple[Tensor, Tensor]:
+def gae(steps: Any, gamma: float, lam: float, reward_scale: float) -> tuple[Tensor, Tensor]:
+    """Entries [N, T] may have further dimensions, over which they broadcast."""
     value = steps["value"]
     valid = steps["valid"]
     terminated = steps["terminated"]
     reward = steps["reward"] if reward_scale == 1 else reward_scale * steps["reward"]
     delta = reward + gamma * steps["next_value"].masked_fill(terminated, 0.0) - value
-    delta = torch.where(valid, delta, 0.0).T.contiguous()
-    goes_on = (valid & ~terminated & ~steps["truncated"]).T.contiguous()
+    delta = torch.where(valid, delta, 0.0).transpose(0, 1).contiguous()
+    goes_on = (valid & ~terminated & ~steps["truncated"]).transpose(0, 1).contiguous()
     tails = [delta[-1]]
     for t in reversed(range(len(delta) - 1)):
         tails.append(torch.where(goes_on[t], torch.add(delta[t], tails[-1], alpha=gamma * lam), delta[t]))

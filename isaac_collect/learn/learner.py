@@ -27,6 +27,7 @@ from isaac_collect.learn.update import (
     Schedule,
     Statistics,
     Update,
+    parts_that_learn_apart,
 )
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of, with_auxiliary
 from isaac_collect.policy.network import Network
@@ -89,6 +90,9 @@ class Extension:
     def statistics(self) -> Statistics:
         return {}
 
+    def after_read(self, stats: dict[str, float]) -> None:
+        """With the update's statistics, on the host."""
+
     def learners(self) -> list["Learner"]:
         """Those that it drives."""
         return []
@@ -102,6 +106,39 @@ class Extension:
 
     def take_over(self, state: Mapping[str, Any]) -> None:
         pass
+
+
+class Driven(Extension):
+    """Another learner, which runs after each update. Its statistics stay on the device for the driver's one read."""
+
+    _not_captured: tuple[str, ...] = ("learner",)
+
+    def __init__(self, name: str, learner: "Learner", driver: "Learner") -> None:
+        self.learner: Any = learner
+        self._name = name
+        learner._generator = driver._generator  # so that a checkpoint holds one stream for each rank
+
+    def after_update(self, batch: TensorDict) -> None:
+        self.learner._learn(batch)
+
+    def statistics(self) -> Statistics:
+        own = self.learner._statistics() | {"learning_rate": self.learner.flat_optimizer.learning_rate[0].float()}
+        return {f"{self._name}/{name}": x for name, x in own.items()}
+
+    def learners(self) -> list["Learner"]:
+        return [self.learner]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {self._name: {key: x for key, x in self.learner.state_dict().items() if key != "generator"}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.learner.load_state_dict(state[self._name] | {"generator": state["generator"]})
+        # Its rate never adapts, so the configured one is right, also if the user has changed it.
+        self.learner.learning_rate = self.learner.config.learning_rate
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        if self._name in state:
+            self.learner.load_moments(state[self._name]["optimizer"])
 
 
 class Learner(Algorithm, stock=True):
@@ -123,6 +160,7 @@ class Learner(Algorithm, stock=True):
     _stream = "learner"  # names the random stream that shuffles
     _left_out: tuple[str, ...] = ()  # roles whose networks the loss does not run
     _standardises_each_minibatch = False
+    _reads_it_all = False  # of the batch, and not only the steps' observations that the networks read
     _not_captured: tuple[str, ...] = (
         "executor",
         "_inputs",
@@ -165,7 +203,7 @@ class Learner(Algorithm, stock=True):
 
         networks = {role: network for role, network in self._networks().items() if role in ROLES}
         is_users = not self._loss_is_ours()
-        self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, keep_all=is_users)
+        self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, is_users or self._reads_it_all)
         self._minibatches = Minibatches(
             networks, fake_batch["steps"].shape, device, config.num_mini_batches, config.sequence_length, is_users
         )
@@ -176,6 +214,8 @@ class Learner(Algorithm, stock=True):
         self._update = self._build_update()
         self._logged: Statistics = {}  # beside the statistics of the loss
         self._warnings = DivergenceWarnings(list(networks_of(policy).values()) if model is None else [])
+        apart = parts_that_learn_apart(policy) if model is None and self.advances_policy else []
+        self._of_the_policy: list[Extension] = [part.learner_apart(self, fake_batch) for part in apart]
         self._set_extensions([])
 
     def _build_update(self) -> Update:
@@ -197,7 +237,7 @@ class Learner(Algorithm, stock=True):
         )
 
     def _set_extensions(self, extensions: list[Extension]) -> None:
-        self._extensions = extensions
+        self._extensions = extensions = [*extensions, *self._of_the_policy]
         self._measured = [*self.standardised, *(name for extension in extensions for name in extension.measured)]
         self._moments = torch.zeros(len(self._measured), 3, 1, dtype=torch.float64, device=self.executor.device)
         self._preparation = AcrossRanks("prepare", self.executor, self._load_entries, self._moments, self._standardise)
@@ -230,7 +270,10 @@ class Learner(Algorithm, stock=True):
     def update(self, batch: TensorDict) -> dict[str, float]:
         """Learn from one batch, which is left as it is. It costs one host read."""
         self._learn(batch)
-        return self._warnings.read(self._statistics(), self._update.optimizer.learning_rate)
+        stats = self._warnings.read(self._statistics(), self._update.optimizer.learning_rate)
+        for extension in self._extensions:
+            extension.after_read(stats)
+        return stats
 
     def _learn(self, batch: TensorDict) -> None:
         leaves = self._inputs.accept(batch)
@@ -363,6 +406,10 @@ class Learner(Algorithm, stock=True):
         return None
 
     @property
+    def gradient_step(self) -> Update:
+        return self._update
+
+    @property
     def flat_optimizer(self) -> FlatOptimizer:
         return self._update.optimizer
 
@@ -388,7 +435,10 @@ class Learner(Algorithm, stock=True):
         if self.model is not self.policy:
             state["model"] = snapshot(self.model.state_dict())
         for extension in self._extensions:
-            state |= extension.state_dict()
+            own = extension.state_dict()
+            if "memory" in state and "memory" in own:  # All that differs between ranks is under that one name.
+                own["memory"] |= state["memory"]
+            state |= own
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

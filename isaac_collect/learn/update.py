@@ -53,9 +53,15 @@ _WEIGHT_DECAY = 0.01
 _RMSPROP_ALPHA = 0.99
 
 
+def parts_that_learn_apart(model: nn.Module) -> list[Any]:
+    """Such a part has a method `learner_apart(driver, fake_batch)`, and no other optimizer moves it."""
+    return [part for part in model.modules() if part is not model and hasattr(type(part), "learner_apart")]
+
+
 def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
     """The actor's parameters, the critic's, and any others. One that is shared counts as the first one's."""
-    names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
+    apart = {id(p) for part in parts_that_learn_apart(model) for p in part.parameters()}
+    names = {id(p): name for name, p in model.named_parameters() if p.requires_grad and id(p) not in apart}
     modules = [m for m in (getattr(model, "actor", None), getattr(model, "critic", None), model) if m is not None]
     groups = [{names.pop(id(p)): p for p in module.parameters() if id(p) in names} for module in modules]
     return [group for group in groups if group]
@@ -112,6 +118,9 @@ class FlatOptimizer:
         flat = self.by_parameter.setdefault(option, torch.empty_like(self._delta))
         for name, part in self._by_name(flat).items():
             part.fill_(values[name])
+
+    def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        return zip(self._shapes, self.parameters)
 
     def varied(self, option: str) -> Mapping[str, float]:
         return self._varied.get(option, {})
@@ -274,7 +283,7 @@ class Update:
         self.steps = steps
         self.index = torch.zeros(1, dtype=torch.int64, device=device)  # of the next step
         self._losses = losses
-        self._schedule = schedule
+        self.schedule = schedule
         self._mixed_precision = mixed_precision
         self._after_step = after_step
         self._world_size = joined_ranks()
@@ -316,9 +325,9 @@ class Update:
     def _gradient_of(self, loss: Tensor, statistics: Statistics) -> list[Tensor]:
         grads = torch.autograd.grad(loss, self.optimizer.parameters, self._one.view_as(loss), materialize_grads=True)
         parts = [grad.reshape(-1) for grad in grads]
-        if self._schedule is None:
+        if self.schedule is None:
             return parts
-        name = self._schedule.statistic
+        name = self.schedule.statistic
         if name not in statistics:
             raise UsageError(
                 f"The schedule follows the statistic {name!r}. Return that from loss, or set schedule=fixed."
@@ -334,11 +343,11 @@ class Update:
 
     def _delta(self) -> None:
         optimizer = self.optimizer
-        if self._schedule:
-            self._schedule.before_step(optimizer.learning_rate, self._gradient[optimizer.size], self.index[0])
+        if self.schedule:
+            self.schedule.before_step(optimizer.learning_rate, self._gradient[optimizer.size], self.index[0])
         norm = optimizer.compute_delta(self._gradient[: optimizer.size])
-        if self._schedule:
-            self._schedule.after_step(optimizer.learning_rate, self._gradient[optimizer.size], self.index[0])
+        if self.schedule:
+            self.schedule.after_step(optimizer.learning_rate, self._gradient[optimizer.size], self.index[0])
         self._norms.index_copy_(0, self.index, norm.unsqueeze(0))
         self.index.add_(1).remainder_(self.steps)
 

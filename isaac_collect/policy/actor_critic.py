@@ -19,6 +19,7 @@ from isaac_collect.policy.inputs import InputSpec, read
 from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
 from isaac_collect.tensors import Key, dotted, flatten
 
+_ESTIMATING_ACTOR = "isaac_collect.algorithms.estimator:EstimatingActor"
 ROLES = ("actor", "critic")
 ACTORS_GROUPS: tuple[str, ...] = ("policy", "actor", "observation")  # as Isaac Lab, mjlab and TorchRL call it
 
@@ -43,6 +44,7 @@ class ActorCritic(nn.Module):
     share_trunk: the critic is one more output layer on the actor.
     auxiliary_value: beside the critic, the actor's trunk learns values too, in an output layer that nothing else reads.
     rsl_rl_algorithm: the config of an rsl_rl PPO subclass whose constructor changes those models.
+    estimator: a network in front of the actor learns a group that the actor lacks, as in {"target": "velocity"}.
     """
 
     version: Tensor
@@ -80,6 +82,7 @@ class ActorCritic(nn.Module):
         rnn_after_mlp: bool = False,
         share_trunk: bool = False,
         auxiliary_value: bool = False,
+        estimator: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.spec = env if isinstance(env, EnvSpec) else wrap(env).spec
@@ -108,6 +111,8 @@ class ActorCritic(nn.Module):
         fields = {key: self.spec.obs[key] for names in keys.values() for key in names}
         input_spec = read(fields, *self._how_to_read)
         self.actor = build_network("actor", input_spec.of(keys["actor"]), self.spec, both, actor, noise)
+        if estimator is not None:
+            self.actor = import_named(_ESTIMATING_ACTOR)(self.actor, self.spec, estimator)
         self.critic: Any = None
         for name, is_set in {
             "share_cnn": share_cnn,
@@ -128,6 +133,9 @@ class ActorCritic(nn.Module):
             lender = self.actor if share_cnn else None
             self.critic = build_network("critic", input_spec.of(keys["critic"]), self.spec, both, critic, noise, lender)
         self.auxiliary_critic = StockNetwork.on_the_trunk_of(self.actor, "auxiliary_value") if auxiliary_value else None
+        if self.spec.reward_groups:
+            for network in filter(None, (self.critic, self.auxiliary_critic)):
+                network.value_each(len(self.spec.reward_groups))
         if rsl_rl_algorithm:
             import_named("isaac_collect.interop.rsl_rl_opaque:run_constructor")(
                 rsl_rl_algorithm, self.actor, self.critic
@@ -149,7 +157,7 @@ class ActorCritic(nn.Module):
     def keys_of(self, role: str) -> list[Key]:
         """Unless `obs_groups` says otherwise, a learner's role reads the group of its name, or else the actor's."""
         names = self.obs_groups.get(role, [role] if role in self.spec.groups else self.obs_groups["actor"])
-        return list({key: None for name in names for key in self.spec.obs if _names(name, key)})
+        return keys_named(self.spec, names)
 
     def input_spec_of(self, role: str) -> InputSpec:
         """For a network that a learner builds."""
@@ -201,6 +209,10 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         if not isinstance(settings.get(name) or {}, dict):
             raise UsageError(f"policy.{name} is a group of settings. Write policy.{name}.<name>=<value>.")
     NetworkConfig(**{name: settings.get(name, defaults[name]) for name in NetworkConfig.__dataclass_fields__})
+
+
+def keys_named(spec: EnvSpec, names: Sequence[str]) -> list[Key]:
+    return list({key: None for name in names for key in spec.obs if _names(name, key)})
 
 
 def _names(name: str, key: Key) -> bool:

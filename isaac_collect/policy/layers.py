@@ -149,6 +149,7 @@ class Normalizer(nn.Module):
     var: Tensor
     count: Tensor
     outliers: Tensor  # for each input, how far out the last batch's outlier lay, or 0
+    _not_captured = ("is_frozen",)
 
     def __init__(self, width: int, formula: str = "rsl_rl") -> None:
         super().__init__()

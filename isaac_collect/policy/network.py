@@ -1,7 +1,7 @@
 """One network, actor or critic: our own layers, or a module that is run as it is."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
@@ -134,6 +134,9 @@ class Network(nn.Module):
         if self.normalizer is not None:
             self.normalizer.update(self.vector(obs), valid, distributed)
 
+    def value_each(self, count: int) -> None:
+        raise UsageError("Reward groups need a critic of our plain layers. Drop the critic's own module.")
+
     def normalize_value(self) -> ValueNormalizer:
         """A learner's choice, and not part of the architecture, so a state_dict that has one also brings it."""
         if self.value_normalizer is None:
@@ -230,6 +233,7 @@ class StockNetwork(Network):
     encoder: the user's module, in place of the CNNs.
     head: builds the user's module from its two widths, in place of the MLP.
     side_input: the width of what the caller joins to the features before the MLP, such as an action.
+    extra_features: the width of what a subclass adds in `features`.
     """
 
     cnns: Any
@@ -247,6 +251,7 @@ class StockNetwork(Network):
         head: Callable[[int, int], nn.Module] | None = None,
         layers: Layers | None = None,
         side_input: int = 0,
+        extra_features: int = 0,
         output_dim: int | None = None,
     ) -> None:
         super().__init__(input_spec, config.normalize_obs, distribution, config.normalizer)
@@ -259,7 +264,7 @@ class StockNetwork(Network):
         if layers is not None:
             self.cnns, self.stem, self.rnn, self.mlp = layers
         else:
-            width = self._add_core(self._add_cnns()) + side_input
+            width = self._add_core(self._add_cnns() + extra_features) + side_input
             if head is None:
                 self._add_mlp(width)
             else:
@@ -269,7 +274,7 @@ class StockNetwork(Network):
     @classmethod
     def on_the_trunk_of(cls, actor: Network, setting: str) -> "StockNetwork":
         """A critic that shares all of the actor but its last layer. Beside its actor, `unroll` runs that once."""
-        if not isinstance(actor, StockNetwork) or actor.has_user_code or actor.config.residual:
+        if type(actor) is not StockNetwork or actor.has_user_code or actor.config.residual:
             raise UsageError(f"{setting} needs an actor of our plain layers. Set {setting}=false.")
         *trunk, last = actor.mlp
         layers = Layers(actor.cnns, actor.stem, actor.rnn, nn.Sequential(*trunk, nn.Linear(last.in_features, 1)))
@@ -340,17 +345,17 @@ class StockNetwork(Network):
     def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
         if self._trunk_owner:  # It does that.
             return
-        obs = self._clipped(obs)
+        obs = self._clipped(obs, self.inputs)
         super().update_normalizer(obs, valid, distributed)
         for key, cnn in zip(self.image_keys, self.cnns):
             if isinstance(cnn, CNN):
                 cnn.update_batch_norm(obs[key].flatten(0, 1), distributed)
 
-    def _clipped(self, obs: Leaves) -> Leaves:
+    def _clipped(self, obs: Leaves, keys: Iterable[Key]) -> Leaves:
         limit = self.config.clip_obs
         if limit is None:
             return obs
-        return {key: obs[key].clamp(-limit, limit) if obs[key].is_floating_point() else obs[key] for key in self.inputs}
+        return {key: obs[key].clamp(-limit, limit) if obs[key].is_floating_point() else obs[key] for key in keys}
 
     def fresh_memory(self, n: int) -> Leaves:
         return {} if self.rnn is None else self.rnn.fresh_memory(n)
@@ -362,13 +367,18 @@ class StockNetwork(Network):
     def encode(self, obs: Leaves) -> tuple[Tensor, Extras]:
         if self.encoder is not None:
             return user_modules.encode(self, self.encoder, obs)
-        obs = self._clipped(obs)
-        parts = [cnn(obs[key]) for key, cnn in zip(self.image_keys, self.cnns)]
-        if self.vector_keys:
-            x = self.vector(obs)
-            parts.insert(0, x if self.normalizer is None else self.normalizer(x))
+        parts = self.features(obs)
         features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         return features if self.stem is None else self.stem(features), {}
+
+    def features(self, obs: Leaves) -> list[Tensor]:
+        images = self._clipped(obs, self.image_keys)
+        encoded = [cnn(images[key]) for key, cnn in zip(self.image_keys, self.cnns)]
+        return [self.normalized(obs), *encoded] if self.vector_keys else encoded
+
+    def normalized(self, obs: Leaves) -> Tensor:
+        x = self.vector(self._clipped(obs, self.vector_keys))
+        return x if self.normalizer is None else self.normalizer(x)
 
     def decode(self, features: Tensor) -> tuple[Tensor, Extras]:
         if self.head is not None:
@@ -385,6 +395,18 @@ class StockNetwork(Network):
             x = layer(x)
         leading = features.shape[:-1]
         return self._trunk_owner[0].mlp[-1](x).unflatten(0, leading), last(x).unflatten(0, leading)
+
+    def before_layers(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Leaves, Leaves]:
+        """For a subclass, over all steps [T, B, ...] of an unroll: what `encode` reads, and the memory after that."""
+        return obs, {}
+
+    def value_each(self, count: int) -> None:
+        """Give a critic that many outputs."""
+        if self.has_user_code or self.config.residual or self._trunk_owner:
+            raise UsageError("Reward groups need a critic of our plain layers, with a trunk of its own.")
+        if count != self.output_dim:
+            self.mlp[-1] = nn.Linear(self.mlp[-1].in_features, count)
+            self.output_dim = count
 
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
         x, extras = self.encode(obs)

@@ -61,7 +61,9 @@ class Unroller:
             if network.recurrent and name not in heads and not (has_time and below(memory, name)):
                 raise UsageError(f"The {name} is recurrent. Give sequences [B, T], and its memory under {name!r}.")
 
-        features, extras = self._encode({name: n for name, n in staged.items() if name not in heads}, obs)
+        trunks = {name: network for name, network in staged.items() if name not in heads}
+        fronts = {name: network.before_layers(obs, below(memory, name), is_init) for name, network in trunks.items()}
+        features, extras = self._encode(trunks, {name: own for name, (own, _) in fronts.items()})
         last: dict[str, Leaves] = {}
         if cores:
             inputs = [features[name] for name in cores]
@@ -75,7 +77,9 @@ class Unroller:
         for name, network in networks.items():
             if name in staged:
                 trunk = heads.get(name, name)
-                result = Unrolled(decoded[name][0], extras[trunk] | decoded[name][1], last.get(trunk, {}))
+                output, of_the_head = decoded[name]
+                _, of_the_front = fronts[trunk]
+                result = Unrolled(output, extras[trunk] | of_the_head, last.get(trunk, {}) | of_the_front)
             else:
                 result = _step_by_step(network, obs, below(memory, name), is_init)
             results[name] = _envs_first(result) if has_time else result
@@ -101,8 +105,8 @@ def unroll(networks: Mapping[str, Network], obs: Any, memory: Any, is_init: Tens
     return Unroller(StepwiseLoop(), compile=False)(networks, obs, memory, is_init, last_memory=True)
 
 
-def _encode(networks: dict[str, StockNetwork], obs: Leaves) -> tuple[dict[str, Tensor], dict[str, Extras]]:
-    encoded = {name: network.encode(obs) for name, network in networks.items()}
+def _encode(networks: dict[str, StockNetwork], obs: dict[str, Leaves]) -> tuple[dict[str, Tensor], dict[str, Extras]]:
+    encoded = {name: network.encode(obs[name]) for name, network in networks.items()}
     return {name: x for name, (x, _) in encoded.items()}, {name: extras for name, (_, extras) in encoded.items()}
 
 

@@ -32,6 +32,10 @@ class Report:
     images: Any
     rnd_weight: float | None = None
 
+    def extras(self) -> list[dict[str, torch.Tensor]]:
+        """In place of each step's log, one with the means."""
+        return [{name: torch.tensor([mean]) for name, mean in self.terms.items()}] if self.terms else []
+
 
 class Logs:
     """For rsl_rl 3.2 to 5."""
@@ -84,7 +88,7 @@ class Logs:
     def _log(self, report: Report, **rest: Any) -> None:
         """By keyword, as rsl_rl calls it."""
         logger = self._runner.logger
-        logger.ep_extras[:] = [report.terms] if report.terms else []
+        logger.ep_extras[:] = report.extras()
         logger.log(
             it=report.iteration,
             start_it=report.iterations.start,
@@ -172,7 +176,7 @@ class Version3Logs(Logs):
             "collection_time": report.collect_time,
             "learn_time": report.learn_time,
             "loss_dict": report.result,
-            "ep_infos": [report.terms] if report.terms else [],
+            "ep_infos": report.extras(),
         }
         if report.rnd_weight is not None:
             self._runner.alg.rnd.weight = report.rnd_weight

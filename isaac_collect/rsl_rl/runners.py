@@ -33,9 +33,7 @@ def install(*words: str) -> None:
 
     words: settings such as "resets.path=starts.csv", as after `isaac-collect run`.
     """
-    own = settings.read_settings(words)
-    settings.installed.clear()
-    settings.installed.update(own)
+    settings.install(words)
     patch(require("rsl_rl.runners", "rsl-rl"))
 
 
@@ -154,10 +152,9 @@ class Choice:
                     return self.training.learn(*arguments, **options)
             except HandOver as hand_over:
                 reason = str(hand_over)
-            training = self.training
-            self._leave_to_them(reason, given, "the rest of this")
-            on_the_env.equip_for_runner(runner.env, given, restarts=False)
-            with training.going_on() as remaining:
+            with self.training.going_on() as remaining:
+                self._leave_to_them(reason, given, "the rest of this")
+                on_the_env.equip_for_runner(runner.env, given, restarts=False)
                 return their_learn(runner, remaining)
 
     def _choose(self, their_learn: Any, given: Settings) -> None:
@@ -165,18 +162,18 @@ class Choice:
         is_ported = ":" in given.get("algorithm", "")
         if given.get("learn") == "theirs":
             return self._leave_to_them("you have set learn=theirs", given)
-        objection = None if is_ported else stock.unknown_source()
-        if not objection:
-            is_patched = not stock.is_stock(their_learn) and not stock.unknown_source()
-            objection = "its learn is patched" if is_patched else stock.Inspection(runner, is_ported).objection()
-            objection = of_any_rank(objection, ranks_of(runner)) or self._prepare_ours(given, is_ported)
+        if stock.unknown_source() and not is_ported:
+            return self._leave_to_them(str(stock.unknown_source()), given)
+        ranks = ranks_of(runner)
+        changed = stock.Inspection(runner, is_ported).objection() if stock.is_stock(their_learn) else "learn is patched"
+        objection = of_any_rank(changed, ranks) or of_any_rank(self._prepare_ours(given, is_ported), ranks)
         if objection:
             self._leave_to_them(objection, given)
 
     def _prepare_ours(self, given: Settings, is_ported: bool) -> str | None:
         """Returns what our learner cannot do, if anything."""
         on_the_env.take_off()  # Our collector does that itself.
-        if self.training and self.training.fits():
+        if self.training and self.training.given == given and self.training.fits():
             return None
         self._drop_ours()
         device = resolve_device(self._runner.device)
@@ -214,21 +211,21 @@ class Choice:
                 log.info("%s", " ".join(sentences))
 
     def learn_of_a_subclass(self, /, *arguments: Any, **options: Any) -> Any:
-        """It may do anything around `super().learn`. A loop of its own shows by asking for an action."""
+        """It may do anything around `super().learn`. A loop of its own shows by asking for an update."""
         runner = self._runner
         learn = type(runner).learn
         given = settings.of_the_runner(runner)
         if self.training is None:
             on_the_env.equip_for_runner(runner.env, given, restarts=True)
 
-        def act(their_act: Any, /, *arguments: Any, **options: Any) -> Any:
+        def update(their_update: Any, /, *arguments: Any, **options: Any) -> Any:
             self._watch.close()
             settings.mark_as_used()
             self._leave_to_them(f"{learn.__qualname__} has a training loop of its own", given)
             on_the_env.equip_for_runner(runner.env, given, restarts=False)
-            return their_act(*arguments, **options)
+            return their_update(*arguments, **options)
 
         with self._watch:
-            if not self.is_theirs and hasattr(runner.alg, "act"):
-                self._watch.enter_context(hooked(runner.alg, "act", act))
+            if not self.is_theirs and hasattr(runner.alg, "update"):
+                self._watch.enter_context(hooked(runner.alg, "update", update))
             return learn(runner, *arguments, **options)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,12 @@ _AS_ANY_TRAINER_DOES = {"final_obs": "off", "execution": "eager"}
 installed: Settings = {}  # by `install`
 
 
-def read_settings(words: Sequence[str]) -> Settings:
-    """Plain values, in which paths hold from any folder."""
+def read_settings(words: Sequence[str], below: Settings | None = None) -> Settings:
+    """Plain values, in which paths hold from any folder. They add to those `below`."""
     if isinstance(words, str) or not all(isinstance(word, str) for word in words):
         raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
     if not words:
-        return {}
+        return below or {}
     given = Overrides.read(list(words))
     defaults = TrainConfig().to_dict() | {"learn": "auto"}
     with hydra_state():
@@ -39,6 +40,7 @@ def read_settings(words: Sequence[str]) -> Settings:
             raise UsageError(
                 f"{dotted(path)} is for your script or its agent config to set. Here you can set {', '.join(KEYS)}."
             )
+    settings = _merged(below or {}, settings)
     check_choice("learn", settings.get("learn", "auto"), _LEARN)
     config_with(settings)
     if settings.get("learn") == "theirs":
@@ -47,13 +49,23 @@ def read_settings(words: Sequence[str]) -> Settings:
 
 
 def of_the_process() -> Settings:
-    return _of_the_prefix().get("settings", {}) | installed
+    return _merged(_of_the_prefix().get("settings", {}), installed)
+
+
+def install(words: Sequence[str]) -> None:
+    own = read_settings(words, _of_the_prefix().get("settings"))
+    installed.clear()
+    installed.update(own)
+
+
+def _merged(below: Settings, layer: Settings) -> Settings:
+    return below | {key: below.get(key, {}) | x if isinstance(x, dict) else x for key, x in layer.items()}
 
 
 def of_the_runner(runner: Any) -> Settings:
     config = getattr(runner, "cfg", None)  # A fork may have any other.
     words = config.get("isaac_collect", ()) if isinstance(config, Mapping) else ()
-    return of_the_process() | read_settings(words)
+    return read_settings(words, of_the_process())
 
 
 def _of_the_prefix() -> dict[str, Any]:
@@ -68,9 +80,7 @@ def mark_as_used() -> None:
 
 
 def config_with(*layers: Settings) -> TrainConfig:
-    settings = TrainConfig().to_dict()
-    for layer in layers:  # No value is resolved again, since a path may hold a `${`.
-        settings |= {key: settings.get(key, {}) | x if isinstance(x, dict) else x for key, x in layer.items()}
+    settings = reduce(_merged, layers, TrainConfig().to_dict())  # Nothing is resolved again: a path may hold a `${`.
     settings.pop("learn", None)
     return TrainConfig.from_dict(settings)
 

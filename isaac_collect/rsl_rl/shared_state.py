@@ -116,6 +116,9 @@ class SharedState:
         is_adaptive = self._is_adaptive()
         groups = [(group["lr"], group["weight_decay"]) for group in theirs.optimizer.param_groups]
         rate = float(theirs.learning_rate if is_adaptive else max(rate for rate, _ in groups))
+        ranks = self._trainer.ranks
+        if is_adaptive and ranks.world_size > 1:  # It goes by the first rank's.
+            rate = float(ranks.sum(torch.full((), rate * ranks.is_main, dtype=torch.float64, device=ranks.device)))
         if rate != self._rate or self._groups is None:
             algorithm.learning_rate = self._rate = rate
         relative = [(1.0 if is_adaptive or not rate else float(own) / rate, decay) for own, decay in groups]
@@ -134,6 +137,7 @@ class SharedState:
 
     def note_update(self, rate: float) -> None:
         self._is_ahead = True
+        self._write_normalizers()  # The env's code may call the actor at any time.
         self._optimizer._opt_called = True  # torch's schedulers warn otherwise.
         if self._is_adaptive() or rate != self._rate:
             self._rate = self._theirs.learning_rate = rate
@@ -149,14 +153,17 @@ class SharedState:
         optimizer = trainer.algorithm.flat_optimizer
         parameters = dict(trainer.policy.named_parameters())
         write_optimizer(self._optimizer, parameters, optimizer.state_dict(), optimizer.varied("extra_steps"))
-        for name, ours in self._normalizers.items():
-            if name != "teacher":
-                write_normalizer(ours, their_normalizer(theirs, name))
+        self._write_normalizers()
         rnd = trainer.learners.get("rnd")
         if rnd:
             write_rnd(rnd.model, theirs.rnd)
             parameters = dict(theirs.rnd.named_parameters())
             write_optimizer(optimizer_of_rnd(theirs), parameters, rnd.flat_optimizer.state_dict())
+
+    def _write_normalizers(self) -> None:
+        for name, ours in self._normalizers.items():
+            if name != "teacher":
+                write_normalizer(ours, their_normalizer(self._theirs, name))
 
     def lend(self) -> None:
         """Before the script's code runs, or our learners are built anew."""
@@ -207,7 +214,7 @@ class UnusedStorage:
             storage.observations = stored.apply(lambda x: x.new_zeros(()).expand(x.shape))
 
         def attribute(storage: Any, name: str) -> Any:
-            if not name.startswith("__"):
+            if not name.startswith("__") or name == "__reduce_ex__":
                 self.is_wanted = True
                 self.restore()
                 self.on_use()

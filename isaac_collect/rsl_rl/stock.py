@@ -1,12 +1,11 @@
 """Finds what a lab has changed in the parts of rsl_rl that our learner runs in place of."""
 
-import functools
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import nn
 from isaac_collect.interop.rsl_rl_algorithm import optimizer_of_rnd, stock_class
 from isaac_collect.interop.rsl_rl_models import models_of
 from isaac_collect.objects import class_names, package_of
+from isaac_collect.rsl_rl.words import words_in
 
 # By `digest_of`. Add one after the prefix's tests have passed under it.
 RELEASES = {
@@ -47,7 +47,8 @@ _OF_MODULES = (
 _OF_DISTRIBUTIONS = ("__init__", "sample", "rsample", "log_prob", "entropy")
 _NOT_TRAINING = ("__init__", "as_jit", "as_onnx", "init_weights", "load_state_dict")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_OF_THE_ROLLOUT = {"storage", "transition", "grad"}  # We fill none of them.
+_OF_THE_ROLLOUT = {"storage", "transition", "intrinsic_rewards", "grad", "clip_grad_norm_"}
+_OF_THE_LAST_ACTION = {"output_mean", "output_std", "action_mean", "action_std"}
 _LOCALS_OF_LEARN = {"obs", "actions", "rewards", "dones", "extras", "cur_reward_sum", "cur_episode_length"}
 
 
@@ -160,55 +161,14 @@ class Inspection:
     def _in_listeners(self) -> Iterator[str]:
         runner = self._runner
         owners = [runner, runner.alg, getattr(runner, "logger", None)]
-        classes = [base for owner in owners for base in type(owner).__mro__ if not is_stock(base)]
-        for name, code in self.listeners().items():
-            if id(code) not in self._harmless:
-                lacking = _OF_THE_ROLLOUT | _LOCALS_OF_LEARN if name == "the runner's log" else _OF_THE_ROLLOUT
-                for word in sorted(lacking & words_in(code, classes)):
-                    yield f"{name} uses rsl_rl's {word}"
+        lacking = {"the runner's log": _LOCALS_OF_LEARN, "the wrapper of the env's step": _OF_THE_LAST_ACTION}
+        of_the_env = getattr(runner.env, "__dict__", {}).get("step")
+        for name, code in (self.listeners() | {"the wrapper of the env's step": of_the_env}).items():
+            if not is_stock(code) and id(code) not in self._harmless:
+                words = words_in(code, owners) & (_OF_THE_ROLLOUT | lacking.get(name, set()))
+                if words:
+                    yield f"{name} uses {' and '.join(sorted(words))}, which only rsl_rl's loop fills"
                 self._harmless[id(code)] = code
-
-
-def words_in(code: Any, classes: list[type]) -> set[str]:
-    """The names in a function, and in those that it can reach: in its closure, its module and these classes."""
-    words: set[str] = set()
-    seen = set()
-    pending = [code]
-    while pending:
-        thing = pending.pop()
-        if id(thing) in seen:
-            continue
-        seen.add(id(thing))
-        if "RolloutStorage" in class_names(thing):
-            words.add("storage")
-        elif isinstance(thing, functools.partial):
-            pending += [thing.func, *thing.args, *thing.keywords.values()]
-        elif isinstance(thing, FunctionType):
-            if not _is_ours_or_torchs(thing):
-                names = _names_in(thing.__code__)
-                words |= names
-                pending += _reached_by(thing, names, classes)
-        elif hasattr(type(thing), "__func__"):
-            pending.append(thing.__func__)
-        elif callable(thing) and not isinstance(thing, type):
-            pending.append(vars(type(thing)).get("__call__"))
-    return words
-
-
-def _is_ours_or_torchs(function: FunctionType) -> bool:
-    return package_of(function.__globals__.get("__name__")) in ("isaac_collect", "torch") and is_stock(function)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
-    return {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}.union(*inner)
-
-
-def _reached_by(function: FunctionType, names: set[str], classes: list[type]) -> list[Any]:
-    cells = [cell.cell_contents for cell in function.__closure__ or () if not repr(cell).endswith("empty>")]
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    scopes = [function.__globals__, *map(vars, classes)]
-    return [*cells, *defaults, *(scope[name] for scope in scopes for name in names if name in scope)]
 
 
 def _in_optimizer(optimizer: Any) -> Iterator[str]:

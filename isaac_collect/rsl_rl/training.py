@@ -54,6 +54,7 @@ class Training(Callback):
     reads_metrics = False
 
     def __init__(self, runner: Any, settings: Settings, is_ported: bool) -> None:
+        self.given = settings
         self._runner = runner
         self._logs = logs_of(runner)
         self._inspection = Inspection(runner, is_ported)
@@ -85,6 +86,7 @@ class Training(Callback):
         self._is_saved = False  # the last iteration that has ended
         self._would_spoil_a_save = False  # An iteration that fails leaves weights that are half updated.
         self._stats: Metrics = {"action_std": math.nan}  # of the last update
+        self._last_obs: TensorDict | None = None
         self._result: Any = None  # what rsl_rl's `update` would have returned
         self._clock: Tensor | None = None  # the env's episode lengths when `learn` last returned
         self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)
@@ -98,6 +100,8 @@ class Training(Callback):
         name = settings.get("algorithm", family)
         if family_of(name) != family:
             raise UsageError(f"rsl_rl's checkpoints cannot hold {name}. Derive it from ic.{self._stock}.")
+        for section in settings.keys() & ALGORITHMS.keys() - {family}:
+            raise UsageError(f"This runner learns by {family}, so the {section} settings have no effect. Drop them.")
         of_the_runner = {
             "num_envs": runner.env.num_envs,
             "num_steps_per_env": self._logs.setting("num_steps_per_env"),
@@ -179,8 +183,12 @@ class Training(Callback):
     @contextmanager
     def going_on(self) -> Iterator[int]:
         """For rsl_rl's own `learn`, after a hand-over: the iterations that remain."""
-        with self._logs.going_on(self._iteration):
-            yield self._iterations.stop - self._iteration - 1
+        try:
+            with self._logs.going_on(self._iteration):
+                yield self._iterations.stop - self._iteration - 1
+        except UsageError:
+            self._logs.close(has_failed=True)
+            raise
 
     def before_iteration(self, trainer: Trainer) -> None:
         self._would_spoil_a_save = self._is_saved
@@ -188,39 +196,52 @@ class Training(Callback):
 
     def _around_update(self, learn: Callable[[], Metrics], batch: TensorDict) -> Metrics:
         """A lab's wrapper of `update` runs, and finds our update where rsl_rl's was."""
+        algorithm = self._runner.alg
         stats: Metrics = {}
+        self._last_obs = batch["last_obs"]
+        # rsl_rl has its returns before `update` is called.
+        of_the_returns = {name: getattr(algorithm, name) for name in self._settings.keys() & {"gamma", "lam"}}
+
+        def interrupt() -> NoReturn:
+            """Nothing may learn from the empty storage."""
+            if self.trainer.ranks.world_size > 1:  # The others would not hear of it.
+                raise UsageError("The script's update uses rsl_rl's storage, which we do not fill. Set learn=theirs.")
+            if stats:
+                self._count_iteration()
+            raise HandOver(_USES_THE_STORAGE)
 
         def update() -> Any:
-            self._follow_the_script()
+            self._follow_the_script(of_the_returns)
             stats.update(learn())
             self._stats = stats
             self._state.note_update(stats["learning_rate"])
             if self._inspection.listeners():
-                self._state.lend()
-                self._state.show_distribution(batch["last_obs"])
+                self._lend()
             return self._logs.result_of(stats)
 
         if not self._inspection.has_wrapped_update():
             self._result = update()
             return stats
-        self._state.lend()
-        self._state.show_distribution(batch["last_obs"])
-        with replaced(self._runner.alg, OUR_UPDATE, update), replaced(self._storage, "on_use", self._interrupt):
-            self._result = self._runner.alg.update()
+        self._lend()
+        with replaced(algorithm, OUR_UPDATE, update), replaced(self._storage, "on_use", interrupt):
+            self._result = algorithm.update()
         return stats
 
-    def _interrupt(self) -> NoReturn:
-        """Nothing may learn from the empty storage."""
-        if self.trainer.ranks.world_size > 1:  # The others would not hear of it.
-            raise UsageError("The script's update uses rsl_rl's storage, which we do not fill. Set learn=theirs.")
-        raise HandOver(_USES_THE_STORAGE)
+    def _lend(self) -> None:
+        """Before the script's own code runs."""
+        self._state.lend()
+        if self._last_obs is not None:
+            self._state.show_distribution(self._last_obs)
 
     def after_iteration(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._count_iteration()
+        self._logs.write(self._report())
+
+    def _count_iteration(self) -> None:
         self._iteration += 1
         self._is_saved = False
         self._would_spoil_a_save = False
         self._runner.current_learning_iteration = self._iteration
-        self._logs.write(self._report())
 
     def wants_save(self, trainer: Trainer) -> bool:
         return self._logs.folder is not None and self._iteration % self._logs.setting("save_interval") == 0
@@ -229,7 +250,7 @@ class Training(Callback):
         iteration = self._runner.current_learning_iteration
         if self._logs.folder is not None and iteration is not None and not self._would_spoil_a_save:
             self._is_saved = True
-            self._state.lend()
+            self._lend()
             self._runner.save(os.path.join(self._logs.folder, f"model_{iteration}.pt"))
 
     def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
@@ -237,7 +258,7 @@ class Training(Callback):
         if not isinstance(error, HandOver):
             self._logs.close(has_failed=error is not None)
         elif self._iteration in self._iterations:  # A setting may forbid the hand-over, and end the run.
-            self.on_save(trainer)
+            trainer.save([self])
 
     def _report(self) -> Report:
         latest = self.trainer.latest
@@ -270,14 +291,14 @@ class Training(Callback):
             columns |= {"rewbuffer": extrinsic + intrinsic, "erewbuffer": extrinsic, "irewbuffer": intrinsic}
         return dict(zip(columns, torch.stack(list(columns.values()))[:, -RECENT_EPISODES:].tolist()))
 
-    def _follow_the_script(self) -> None:
+    def _follow_the_script(self, unchanged: Settings | None = None) -> None:
         """It may change anything at any time. What we cannot follow goes on under rsl_rl."""
         self._state.hide_distribution()
         objection = of_any_rank(self._objection(), self.trainer.ranks)
         if objection:
             self._state.write()
             raise HandOver(objection)
-        settings = rsl_rl_algorithm.settings_of(self._runner.alg, self._stock)
+        settings = rsl_rl_algorithm.settings_of(self._runner.alg, self._stock) | (unchanged or {})
         changed = {name for name, value in settings.items() if value != self._settings[name]}
         self._settings = settings
         if changed - {"entropy_coef"} or self._trained_now() != self._trained:

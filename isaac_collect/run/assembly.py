@@ -95,6 +95,7 @@ def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:
         clip_actions=config.clip_actions,
         apply=import_callable("resets.apply", apply) if apply else None,
         extras=config.extras or None,
+        reward_groups=config.reward_groups or None,
     )
     if dataset is not None and dataset.order == "failures":
         dataset.failed = _not_a_success(env, config.resets.success)
@@ -241,6 +242,8 @@ def check_learners(config: TrainConfig) -> None:
     """Before a simulator takes its time to start."""
     if config.postproc is not None:
         import_callable("postproc", config.postproc)
+    if config.reward_groups and not needs_of(learner_class(config.algorithm)).critic:
+        raise UsageError(f"{config.algorithm} has no use for reward groups. Set reward_groups={{}}.")
     for section, planned in plan_learners(config).items():
         _with_code_imported(section, planned)
         as_algorithm(planned.kind).check_run(planned.settings, config.to_dict())
@@ -266,7 +269,7 @@ def build_learners(
         settings |= _with_code_imported(section, planned)
         if section == section_of(config.algorithm):
             settings |= _for_speed(config)
-        if needs.teacher:
+        if as_algorithm(planned.kind).needs_teacher(planned.settings):
             settings["teacher"] = teacher
         _guard_groups(section, needs.groups, policy.spec, fake_batch)
         learners[section] = _build_learner(section, planned.kind, policy, fake_batch, settings)

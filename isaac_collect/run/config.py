@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from isaac_collect.algorithms import ALGORITHMS, COMPANIONS, DEFAULT_ALGORITHM, REWARD_MODELS
+from isaac_collect.algorithms.estimator import EstimatorConfig
 from isaac_collect.collect.final_obs import FINAL_OBS
+from isaac_collect.envs.reward_groups import as_lists
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.guards import NONFINITE
@@ -178,6 +180,14 @@ class TrainConfig(Config):
         prefix=True,
     )
     learners: dict[str, Settings] = field(default_factory=_stock_sections)  # In a dict, each stands at the top.
+    estimator: EstimatorConfig = setting(EstimatorConfig, section=EstimatorConfig, scope=Scope.OBJECTIVE)
+    reward_groups: Settings = setting(
+        dict,
+        "The reward terms of that group, which gets its own value and advantage.",
+        check=lambda _, groups: as_lists(groups),
+        scope=Scope.OBJECTIVE,
+        fixed=True,
+    )
     teacher: str | None = setting(
         None, "A run or a checkpoint to learn from, ours or rsl_rl's.", kind=Kind.PATH, fixed=True
     )
@@ -285,6 +295,8 @@ class TrainConfig(Config):
         for name, about in settings_in(cls).items():
             if about.section:
                 own[name] = about.section(**own[name])
+        if own["estimator"].target is not None:  # It is a part of the policy, which a checkpoint describes whole.
+            own["policy"] = own["policy"] | {"estimator": dict(vars(own["estimator"]))}
         return cls(**own, learners=learners)
 
     def to_dict(self) -> Settings:
@@ -342,6 +354,12 @@ def family_of(algorithm: str) -> str | None:
     """The built-in algorithm that it is, or derives from."""
     kind = as_algorithm(learner_class(algorithm))
     return next((name for name, base in ALGORITHMS.items() if issubclass(kind, base)), None)
+
+
+def needs_teacher(name: str, settings: Settings) -> bool:
+    """`settings` are a whole run's."""
+    own = settings.get(family_of(name) or "", {}) | (settings.get(section_of(name)) or {})
+    return as_algorithm(learner_class(name)).needs_teacher(own)
 
 
 def snake_case(learner: str) -> str:

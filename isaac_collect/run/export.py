@@ -209,6 +209,8 @@ def _export_torchscript(actor: Network, path: Path) -> float:
     """Like rsl_rl's: `module(obs)` keeps its memory inside, and `module.reset()` clears it."""
     model = Deployed(actor, {})
     example = model.example()
+    if len(model.memory_names) > 2:
+        return _export_with_one_memory(model, path)
     names = ("hidden_state", "cell_state")[: len(model.memory_names)]
     kind = WithImages if actor.image_keys else (Stateless, WithHidden, WithHiddenAndCell)[len(names)]
     torch.jit.export(kind.reset)
@@ -226,6 +228,40 @@ def _export_torchscript(actor: Network, path: Path) -> float:
             getattr(loaded, name).copy_(state)
         action = loaded(*(_vector_and_images(actor, obs) if actor.image_keys else obs))
         return [action, *(getattr(loaded, name) for name in names)]
+
+    return model.largest_error(step)
+
+
+def _export_with_one_memory(model: Deployed, path: Path) -> float:
+    """rsl_rl's form has room for two, so an estimator's and the actor's are joined."""
+
+    def joined(memory: list[Tensor]) -> Tensor:
+        return torch.cat([x.flatten() for x in memory])
+
+    obs, *memory = model.example()
+    sizes = [x.numel() for x in memory]
+
+    def parts_of(state: Tensor) -> list[Tensor]:
+        return [part.view(x.shape) for part, x in zip(state.split(sizes), memory)]
+
+    class Joined(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+            action, *new = self.model(obs, *parts_of(state))
+            return action, joined(new)
+
+    torch.jit.export(WithHidden.reset)
+    module = WithHidden(torch.jit.trace(Joined(), (obs, joined(memory))))
+    module.register_buffer("hidden_state", joined(memory))
+    _save_without_sources(torch.jit.script(module), path)
+    loaded = torch.jit.load(str(path))
+
+    def step(obs: list[Tensor], memory: list[Tensor]) -> list[Tensor]:
+        loaded.hidden_state.copy_(joined(memory))
+        return [loaded(*obs), *parts_of(loaded.hidden_state)]
 
     return model.largest_error(step)
 

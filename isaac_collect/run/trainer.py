@@ -160,7 +160,7 @@ class Trainer:
                 for remaining in reversed(range(iterations)):
                     if self._iterate(callbacks, signalled, is_last=not remaining):
                         break
-                self._save(callbacks)
+                self.save(callbacks)
             except BaseException as error:
                 self._after_failure(callbacks, error, has_learned=self.iteration > first)
                 raise
@@ -187,7 +187,7 @@ class Trainer:
             self._log(callbacks, metrics or self._metrics(stats))
         self._guard(callbacks, stats)
         if saves:
-            self._save(callbacks)
+            self.save(callbacks)
         return is_stopping
 
     def run_iteration(self) -> dict[str, float]:
@@ -252,7 +252,7 @@ class Trainer:
         if self._idle_iterations >= _MOST_IDLE_ITERATIONS:
             raise DivergenceError(f"No gradient was finite for {_MOST_IDLE_ITERATIONS} iterations. {DIVERGED}")
 
-    def _save(self, callbacks: Sequence[Callback]) -> None:
+    def save(self, callbacks: Sequence[Callback]) -> None:
         if not torch.stack([parameter.isfinite().all() for parameter in self.policy.parameters()]).all():
             raise DivergenceError(f"The policy's weights are not finite, so they were not saved. {DIVERGED}")
         for callback in callbacks:
@@ -265,7 +265,7 @@ class Trainer:
                 callback.on_divergence(self)
         elif isinstance(error, Exception) and is_alone and has_learned:
             try:
-                self._save(callbacks)
+                self.save(callbacks)
             except Exception as failure:
                 log.warning("The iterations since the last checkpoint could not be saved (%s).", failure)
         for callback in callbacks:

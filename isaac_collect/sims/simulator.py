@@ -113,7 +113,7 @@ class SimulatorEnv(Env):
         """The observation manager's attributes that map a group and a term to an object with state."""
 
     def _final_obs(self, keys: Iterable[Key]) -> Leaves:
-        groups = list(dict.fromkeys(key[0] for key in keys if key[0] not in self.extra_groups.names))
+        groups = list(dict.fromkeys(key[0] for key in keys if key[0] not in self.extra_groups.groups))
         with self._rehearsal(self._stateful(groups)):
             return self._compute(groups)
 
@@ -267,6 +267,16 @@ class SimulatorEnv(Env):
             )
         if example is not None:
             self._scene.check(example, has_other_fields=self.apply is not None)
+
+    def reward_term_names(self) -> list[str]:
+        manager = getattr(self.unwrapped, "reward_manager", None)
+        return list(manager.active_terms) if manager else []
+
+    def reward_terms(self) -> Tensor:
+        """The managers keep them as rates."""
+        manager = self.unwrapped.reward_manager
+        is_scaled = getattr(manager, "_scale_by_dt", True)  # an option of mjlab's
+        return internal(manager, "_step_reward") * (self.unwrapped.step_dt if is_scaled else 1.0)
 
     def read_state(self) -> Leaves:
         return self._scene.read_all()

@@ -203,7 +203,7 @@ def test_what_would_not_run_is_refused_by_name_and_can_be_ported(tmp_path):
     runner = build(ours.OnPolicyRunner, with_settings(train_cfg(), "learn=ours"), tmp_path)
     runner.alg.__class__ = OwnUpdate
     runner.alg.share = 0.37
-    with pytest.raises(ic.UsageError, match="learn=ours cannot hold, since OwnUpdate.update uses rsl_rl's storage"):
+    with pytest.raises(ic.UsageError, match="learn=ours cannot hold, since OwnUpdate.update uses storage"):
         runner.learn(1)
     runner.cfg["isaac_collect"], before = [f"algorithm={__name__}:Ported"], state_of(runner)
     runner.learn(1)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import sys
 import types
 
@@ -188,7 +189,7 @@ def own_storage(runner, patch):
     derive(runner.alg.storage, mini_batch_generator=lambda self, count, epochs: generator(self, count, 1))
 
 
-@goes_to_rsl_rl("PPO.update uses rsl_rl's storage")
+@goes_to_rsl_rl("storage, which only")
 def update_rewritten_in_the_module(runner, patch):
     stock_update = inspect.unwrap(PPO.update)
     source = inspect.getsource(stock_update).replace("loss.backward()", "(-loss).backward()")
@@ -197,7 +198,7 @@ def update_rewritten_in_the_module(runner, patch):
     patch(PPO, "update", scope["Lab"].update)
 
 
-@goes_to_rsl_rl("update uses rsl_rl's storage")
+@goes_to_rsl_rl("update uses storage")
 def update_that_reads_the_rollout_in_a_helper(runner, patch):
     derive(
         runner.alg,
@@ -206,12 +207,34 @@ def update_that_reads_the_rollout_in_a_helper(runner, patch):
     )
 
 
-@goes_to_rsl_rl("uses rsl_rl's grad")
+@goes_to_rsl_rl("uses grad")
 def update_that_reads_gradients(runner, patch):
     after(runner.alg, "update", lambda: std_of(runner).data.sub_(0.1 * std_of(runner).grad.sign()))
 
 
-@goes_to_rsl_rl("log uses rsl_rl's")
+class GradientNorm:
+    def __init__(self, runner):
+        self.runner = runner
+
+    def __call__(self):
+        self.runner.alg.entropy_coef = self.norm(mlp_of(self.runner))
+
+    def norm(self, model):
+        return sum(float(p.grad.norm()) for p in model.parameters() if p.grad is not None)
+
+
+@goes_to_rsl_rl("uses grad")
+def helper_that_reads_gradients(runner, patch):
+    after_logging(runner, GradientNorm(runner))
+
+
+@goes_to_rsl_rl("the env's step uses")
+def env_that_reads_the_mean_action(runner, patch):
+    actor, step = actor_of(runner), runner.env.step
+    runner.env.step = lambda action: step(actor.action_mean if MAJOR == 3 else actor.output_mean)
+
+
+@goes_to_rsl_rl("log uses")
 def log_that_reads_the_rollout(runner, patch):
     after_logging(runner, lambda: setattr(runner.alg, "entropy_coef", float(runner.alg.storage.rewards.std())))
 
@@ -295,6 +318,7 @@ def settings_on_a_ramp(runner):
     def update(self):
         self.entropy_coef, self.clip_param = 3 * self.entropy_coef, 0.1 * self.clip_param
         self.max_grad_norm, self.num_learning_epochs = 0.3 * self.max_grad_norm, self.num_learning_epochs + 1
+        self.gamma *= 0.5
         return PPO.update(self)
 
     derive(runner.alg, update=update)
@@ -392,6 +416,38 @@ def test_a_frozen_normaliser_stays_as_it_is(way):
     assert runner._isaac_collect.training.trainer.policy.critic.normalizer.count > 2 * before["count"] > 0
 
 
+def test_what_scripts_look_at_is_there(tmp_path):
+    class Runner(HOOKED):
+        def learn(self, count):
+            self.alg.act(self.env.get_observations())
+            super().learn(count)
+
+        def save(self, path):
+            seen.append(actor_of(self).action_std if MAJOR == 3 else actor_of(self).output_std)
+
+    seen, counts = [], []
+    runner = build(Runner, train_cfg() | {"save_interval": 50}, tmp_path)
+    after(runner.env, "step", lambda: counts.append(int(normalizer_of(runner).count)))
+    runner.learn(3)
+    assert torch.equal(seen[-1][0], std_of(runner)) and counts[0] < counts[6] < counts[12]
+    assert not runner._isaac_collect.is_theirs
+    assert pickle.loads(pickle.dumps(runner.alg.storage)).observations["policy"].is_contiguous()
+
+
+def test_settings_add_up_and_a_later_learn_follows_new_ones(monkeypatch):
+    monkeypatch.setattr("isaac_collect.rsl_rl.settings.installed", {"resets": {"path": "missing.csv"}})
+    with pytest.raises(ic.UsageError, match="missing.csv"):
+        build(HOOKED, with_settings(train_cfg(), "resets.order=uniform")).learn(1)
+    monkeypatch.undo()
+    runner = build(HOOKED, train_cfg())
+    runner.learn(1)
+    runner.cfg["isaac_collect"] = ["final_obs=off"]
+    runner.learn(1)
+    assert runner._isaac_collect.training.trainer.collector.final_obs == "off"
+    with pytest.raises(ic.UsageError, match="the ppo settings have no effect"):
+        build(ours.DistillationRunner, with_settings(train_cfg(distil=True), "ppo.extra_loss=os:getcwd")).learn(1)
+
+
 def test_a_save_from_anywhere_is_current(tmp_path):
     runner = build(HOOKED, train_cfg() | {"save_interval": 50}, tmp_path)
     after(runner.env, "step", lambda: runner.env.steps == 14 and runner.save(str(tmp_path / "early.pt")))
@@ -435,6 +491,10 @@ def test_a_wrapper_that_reaches_the_storage_unseen_learns_nothing_from_it_while_
     runner.alg.update = lambda: (seen.append(getattr(runner.alg, "egarots"[::-1]).rewards.min().item()), update())[1]
     runner.learn(2)
     assert len(seen) == 2 and max(seen) < -0.1
+    runner = build(HOOKED, train_cfg(), tmp_path)
+    after(runner.alg, "update", lambda: getattr(runner.alg, "egarots"[::-1]).rewards)
+    runner.learn(3)
+    assert runner._isaac_collect.is_theirs and runner.env.steps == 18
 
 
 @from_version_5

@@ -85,3 +85,15 @@ def test_sac_finds_its_bounds_in_the_carts_effort_limit(tmp_path):
 @pytest.mark.parametrize("page", pages_for("isaaclab"), ids=lambda page: page.name)
 def test_the_manuals_commands_run(page, tmp_path, monkeypatch):
     run_the_commands(page, "isaaclab", tmp_path, monkeypatch)
+
+
+def test_reward_groups_hold_the_terms_of_the_reward_manager():
+    with build(MANAGED) as env:
+        with pytest.raises(ic.UsageError, match="pole_vel.* are in no group"):
+            ic.wrap(env, reward_groups={"alive": ["alive"]})
+        others = [name for name in env.unwrapped.reward_manager.active_terms if name != "alive"]
+        ic.wrap(env, reward_groups={"alive": ["alive"], "others": others})
+        steps = ic.Collector(env, small_policy(env), 6).collect()["steps"]
+    groups = steps["obs", "reward_groups"][:, 1:]
+    torch.testing.assert_close(groups["alive"], env.step_dt * ~steps["terminated"][:, :-1])
+    torch.testing.assert_close(groups["alive"] + groups["others"], steps["reward"][:, :-1])

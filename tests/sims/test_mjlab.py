@@ -233,6 +233,23 @@ def test_a_hand_over_keeps_the_start_states_and_failures_steer_them(tmp_path):
     assert not vars(simulator).keys() & {"step", "_reset_idx", "close"}
 
 
+def test_one_command_trains_go1_with_an_estimator_reward_groups_smoothness_and_a_teacher(tmp_path):
+    small = f"task={GO1}", "num_envs=4", "num_steps_per_env=4", "policy.actor.hidden_dims=[16]"
+    small += "policy.critic.hidden_dims=[16]", "ppo.num_learning_epochs=1"
+    run("train", *small, "policy.obs_groups.actor=[critic]", "iterations=1", f"run_dir={tmp_path / 'teacher'}")
+    terms = list(load_env_cfg(GO1).rewards)  # The manual's command has `rest`, and so checks no sum.
+    task = [name for name in terms if name.startswith("track")]
+    words = [f"reward_groups.task=[{','.join(task)}]", "estimator.target=critic", "ppo.smoothness.form=l2c2"]
+    words += f"teacher={tmp_path / 'teacher'}", "ppo.imitation_coef=1", "ppo.critic_warmup_iterations=1"
+    words += "execution=emulated", "step_graphs=true", "iterations=3", f"run_dir={tmp_path / 'run'}"
+    run("train", *small, *words, f"reward_groups.style=[{','.join(name for name in terms if name not in task)}]")
+    last = metrics(tmp_path / "run")[-1]
+    assert last["first_ratio_error"] < 1e-4 and min(last[f"{x}loss"] for x in ("estimator/", "smoothness_")) > 0
+    run("export", f"run={tmp_path / 'run'}")
+    inputs = onnxruntime.InferenceSession(tmp_path / "run/policy.onnx").get_inputs()
+    assert {x.name: x.shape for x in inputs} == {"obs": [1, 48], "estimator_history_in": [4, 1, 48]}
+
+
 def test_cartpole_trains_with_no_setting_but_the_env_count(tmp_path):
     run("train", f"task={CARTPOLE}", "num_envs=64", "iterations=40", f"run_dir={tmp_path}")
     with build(CARTPOLE) as env:

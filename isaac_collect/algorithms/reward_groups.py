@@ -1,0 +1,107 @@
+"""Reward groups in PPO: a value and a normalised advantage for each, and their weighted sum as the advantage."""
+
+from collections.abc import Mapping
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from isaac_collect.algorithms.ppo import PPO, CriticConfig, value_loss
+from isaac_collect.envs.reward_groups import REST, RewardReader
+from isaac_collect.envs.spec import REWARD_GROUPS
+from isaac_collect.errors import UsageError, check_choice
+from isaac_collect.learn.gae import gae
+from isaac_collect.learn.learner import Entries, Extension
+from isaac_collect.learn.minibatches import Minibatch, Minibatches
+from isaac_collect.learn.update import Statistics
+from isaac_collect.policy.network import Network
+
+_ROUNDING = 1e-3  # of the groups' rewards
+
+
+def summed_value_loss(output: Tensor, minibatch: Minibatch, critic: Network, config: CriticConfig) -> Tensor:
+    return value_loss(output.unsqueeze(-1), minibatch, critic, config).sum(-1)
+
+
+class RewardGroups(Extension):
+    _not_captured = ("_reader",)
+
+    def __init__(self, ppo: PPO, reader: RewardReader | None) -> None:
+        self._config = config = ppo.config
+        self._names = ppo.policy.spec.reward_groups
+        self._reader = reader
+        _check(ppo)
+        self._weights = [config.reward_group_weights.get(name, 1.0) for name in self._names]
+        self._rest = reader.group_of_the_rest if reader else None
+        self.measured = tuple(f"advantage/{name}" for name in self._names)
+        self._moments = torch.zeros(len(self._names), 3, 1, dtype=torch.float64, device=ppo.executor.device)
+        self._ungrouped = torch.zeros((), device=ppo.executor.device)  # the largest reward that no group has
+
+    def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
+        steps = batch["steps"]
+        rewards = self._rewards(batch, entries["valid"])
+        by_group = {"reward": rewards, "value": steps["group_value"], "next_value": steps["next_group_value"]}
+        flags = {name: steps[name].unsqueeze(-1) for name in ("valid", "terminated", "truncated")}
+        advantage, value_target = gae(by_group | flags, self._config.gamma, self._config.lam, self._config.reward_scale)
+        entries |= dict(zip(self.measured, advantage.unbind(-1)))
+        valid = entries["valid"] & advantage.isfinite().all(-1)
+        value_target = torch.where(valid.unsqueeze(-1), value_target, 0.0)
+        return entries | {"valid": valid, "old_value": steps["group_value"], "value_target": value_target}
+
+    def _rewards(self, batch: TensorDict, valid: Tensor) -> Tensor:
+        """[N, T, groups]. A step's terms come with the observation after it."""
+        steps = batch["steps"]
+        stored, last = (
+            torch.stack([obs[REWARD_GROUPS, name] for name in self._names], -1)
+            for obs in (steps["obs"], batch["last_obs"])
+        )
+        rewards = torch.cat([stored[:, 1:], last.unsqueeze(1)], 1)
+        rest = steps["reward"] - rewards.sum(-1)
+        if self._rest is None:
+            is_off = valid & (rest.abs() > _ROUNDING * rewards.abs().sum(-1))
+            self._ungrouped.copy_(torch.where(is_off, rest.abs(), 0.0).amax())
+        else:
+            rewards[..., self._names.index(self._rest)] += rest
+        return rewards
+
+    def take_in(self, moments: Tensor) -> None:
+        self._moments.copy_(moments.unsqueeze(-1))
+
+    def rescale(self, minibatches: Minibatches) -> None:
+        total = minibatches.column("advantage").zero_()
+        for name, weight, of_the_batch in zip(self.measured, self._weights, self._moments):
+            if self._config.normalize_advantage_per_mini_batch:
+                minibatches.standardise(name, minibatches.moments(name))
+            elif self._config.normalize_advantage:
+                minibatches.standardise(name, of_the_batch)
+            total.add_(minibatches.column(name), alpha=weight)
+
+    def statistics(self) -> Statistics:
+        return {"ungrouped_reward": self._ungrouped}
+
+    def after_read(self, stats: dict[str, float]) -> None:
+        ungrouped = stats.pop("ungrouped_reward")
+        if ungrouped:
+            unused = self._reader.unused if self._reader else []
+            hint = f"These entries of extras are in no group: {', '.join(unused)}. " if unused else ""
+            raise UsageError(
+                f"The reward differs from the sum of its groups by up to {ungrouped:.3g}. {hint}List each term in a "
+                f"group. The term `{REST}` stands for all else, such as what a wrapper or a reward model adds."
+            )
+
+
+def check_weights(weights: Mapping[str, float], groups: list[str]) -> None:
+    if weights and not groups:
+        raise UsageError("reward_group_weights has no groups to weigh. Add reward_groups.<name>=[terms].")
+    for name in weights:
+        check_choice("group in reward_group_weights:", name, groups)
+
+
+def _check(ppo: PPO) -> None:
+    obstacles = {
+        "normalize_value": ppo.config.normalize_value or ppo.policy.critic.value_normalizer is not None,
+        "critic_cfg": ppo.config.critic_cfg is not None,
+        f"the prepare of {type(ppo).__name__}": type(ppo).prepare is not PPO.prepare,
+    }
+    for name in (name for name, applies in obstacles.items() if applies):
+        raise UsageError(f"Reward groups have a value for each group, and {name} knows only one. Drop one of the two.")
