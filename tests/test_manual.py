@@ -70,22 +70,15 @@ def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monk
         "ppo": "ppo.rnd_cfg.weight=1 ppo.bounds_loss_coef=1 ppo.schedule=rl_games_legacy amp.motions=motion.csv "
         "amp.obs_group=start amp.hidden_dims=[2] amp.replay_buffer_capacity=9 ppo.num_learning_epochs=1 "
         "validation.path=rows.npz",
-        "distillation": "teacher=ppo execution=emulated",
+        "distillation": "algorithm=distillation teacher=ppo execution=emulated",
         "legged": "teacher=ppo ppo.imitation_coef=1 ppo.smoothness.value_coef=1 estimator.target=start",
-        "sac": "sac.num_warmup_transitions=1 sac.replay_buffer_capacity=99 sac.batch_size=4",
+        "sac": "algorithm=sac sac.num_warmup_transitions=1 sac.replay_buffer_capacity=99 sac.batch_size=4",
     }
     logged = set()
-    for algorithm, words in runs.items():
+    for name, words in runs.items():
         small = "task=support:Walk", "num_envs=4", "num_steps_per_env=3", "iterations=1", "policy.hidden_dims=[4]"
-        run(
-            "train",
-            *small,
-            "device=cpu",
-            f"algorithm={algorithm.replace('legged', 'ppo')}",
-            f"run_dir={algorithm}",
-            *words.split(),
-        )
-        logged |= metrics(tmp_path / algorithm)[0].keys()
+        run("train", *small, "device=cpu", f"run_dir={name}", *words.split())
+        logged |= metrics(tmp_path / name)[0].keys()
     listed = {
         name
         for cell in re.findall(r"^\| (`.*?) \|", text_of("metrics"), re.MULTILINE)

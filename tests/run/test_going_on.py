@@ -173,4 +173,4 @@ def test_a_student_of_rsl_rl_without_a_distribution_is_refused_by_that_name():
     config = train_cfg(distil=True)
     del config["student"]["distribution_cfg"]
     with pytest.raises(ic.UsageError, match="student has no distribution_cfg"):
-        build(DistillationRunner, config).learn(1)
+        build(DistillationRunner, config | {"isaac_collect": ["learn=ours"]}).learn(1)
