@@ -25,9 +25,9 @@ test: .venv/.test
 	$(BIN)/pytest -q -n 2 -m "not slow" --dist worksteal $(ARGS)
 
 # Compilation, kills, packaging, Gymnasium's tasks, the manual's examples and the GPU check's CPU steps.
-# The kernels' builds are in test-kernels.
+# The kernels' builds are in test-kernels. QUICK=1 leaves out what is marked long.
 test-slow: .venv/.dev .venv/.rsl-rl
-	$(BIN)/pytest -q -n 2 -m slow -k "not without_spills" --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "slow$(if $(QUICK), and not long)" -k "not without_spills" --dist worksteal $(ARGS)
 
 test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 	OMP_NUM_THREADS=1 $(MAKE) -j 2 --output-sync test-isaac-lab test-mjlab test-kernels test-isaac-lab-2

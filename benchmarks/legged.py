@@ -1,4 +1,4 @@
-"""What the estimator, the smoothness loss and a teacher gain on EnvPool's HalfCheetah.
+"""What the estimator, the smoothness loss and a teacher gain on EnvPool's Hopper.
 
 python -m benchmarks.legged <case> ... [--seeds ...]    trains. `plain` comes before `teacher`, which learns from it.
 python -m benchmarks.legged report
@@ -15,13 +15,13 @@ from benchmarks.learning import RESULTS, scored
 from benchmarks.measure import table
 from benchmarks.walkers import SameStep
 
-TASK, POSITIONS = "HalfCheetah-v5", 8  # The rest of its observation is velocities.
-NUM_ENVS, STEPS, ITERATIONS = 64, 32, 200
-POLICY = {"hidden_dims": (64, 64), "normalize_obs": True, "init_std": 0.6}
-PPO = {"entropy_coef": 0.0, "normalize_value": True, "gamma": 0.98}
+TASK, POSITIONS = "Hopper-v5", 5  # The rest of its observation is velocities.
+NUM_ENVS, STEPS, ITERATIONS = 64, 64, 100
+POLICY = {"hidden_dims": (64, 64), "normalize_obs": True}
+PPO = {"entropy_coef": 0.0, "normalize_value": True}
 BLIND = {"obs_groups": {"actor": ["position"], "critic": ["policy"]}}
 ESTIMATOR = {"target": "velocity", "history": 3, "hidden_dims": [64]}
-TAUGHT = {"imitation_coef": 1.0, "imitation_decay_iterations": 50}
+TAUGHT = {"imitation_coef": 1.0, "imitation_decay_iterations": 30}
 # case: the policy's settings, and PPO's
 CASES = {
     "plain": ({}, {}),
@@ -47,13 +47,15 @@ class InGroups(SameStep):
 
 
 def make(seed):
-    return ic.wrap(InGroups(TASK, NUM_ENVS, seed, max_episode_steps=250))
+    return ic.wrap(InGroups(TASK, NUM_ENVS, seed))
 
 
 def played(policy, seed):
-    """One episode of each env without noise: the return, and the mean size of the action's change in a step."""
-    steps = ic.Collector(make(seed), policy, 250, deterministic=True).collect()["steps"]
-    return steps["reward"].sum(1).mean().item(), steps["action"].clamp(-1, 1).diff(dim=1).abs().mean().item()
+    """Each env's first episode, without noise: the return, and the mean size of the action's change in a step."""
+    steps = ic.Collector(ic.wrap(InGroups(TASK, 16, seed)), policy, 1000, deterministic=True).collect()["steps"]
+    is_first = steps["is_init"].cumsum(1) == 1
+    change = steps["action"].clamp(-1, 1).diff(dim=1).abs()[is_first[:, 1:]]
+    return (steps["reward"] * is_first).sum(1).mean().item(), change.mean().item()
 
 
 def train(case, seed, coef=None):

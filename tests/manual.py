@@ -65,7 +65,7 @@ def pages_for(simulator):
 
 def smaller(command, words, simulator):
     words = [*words, *(word for word in SMALL.get(command, ()) if simulator or not word.startswith("env."))]
-    if command in ("train", "collect") and "iterations=0" not in words:
+    if command in ("train", "collect") and not {"iterations=0", "out=episodes.hdf5"} & {*words}:
         words.append(f"iterations={1 + any(word.startswith('resume=runs') for word in words)}")
     if "run_dir=runs/first" in words:  # It has a best checkpoint only once an episode has ended.
         words.append("env.max_episode_length=2")

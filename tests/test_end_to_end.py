@@ -16,6 +16,7 @@ from benchmarks.gpu_check import PARTS
 from isaac_collect.collect.episodes import Episodes
 
 pytestmark = pytest.mark.slow
+LONG = pytest.mark.long
 ROOT = Path(__file__).parents[1]
 
 
@@ -25,7 +26,7 @@ def python(*words, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize(("task", "solved"), [("CartPole-v1", 475), ("Pendulum-v1", -200)])
+@pytest.mark.parametrize(("task", "solved"), [("CartPole-v1", 475), pytest.param("Pendulum-v1", -200, marks=LONG)])
 def test_gymnasiums_tasks_are_solved_with_the_defaults(task, solved, tmp_path):
     run("train", f"task={task}", "device=cpu", f"run_dir={tmp_path}")
     with ic.launch(task, 25, "cpu", seed=7) as env:

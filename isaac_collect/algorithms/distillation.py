@@ -179,7 +179,7 @@ class Distillation(Learner, stock=True):
 def _teachers_groups(teacher: Any, policy: ActorCritic) -> dict[Key, Key]:
     """For each of the teacher's inputs, the env's group that goes there."""
     if not is_policy(teacher):
-        raise UsageError("A teacher is a trained policy. Pass teacher=ic.load_policy(<its run>).")
+        raise UsageError("Learning from a teacher needs a trained policy. Pass teacher=ic.load_policy(<its run>).")
     spec = policy.spec
     inputs = teacher.actor.inputs
     if not isinstance(spec.action_space, Box) or teacher.spec.action != spec.action:

@@ -285,6 +285,21 @@ def test_together_they_train_in_graphs_as_without_and_resume_exactly(form, rnn, 
     assert_same(resumed.policy.state_dict(), ppo.policy.state_dict())
 
 
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(("form", "history"), [("l2c2", 3), ("gradient", 1)])
+def test_they_compile(form, history):
+    weights = []
+    for compile in (False, True):
+        env = ic.wrap(WithTerms.random(), reward_groups=GROUPS)
+        policy = estimating(env, history=history)
+        options = ONE_STEP | {"smoothness": {"form": form}, "teacher": teacher_for(env), "imitation_coef": 1.0}
+        options |= {"max_grad_norm": 1.0, "critic_warmup_iterations": 1, "compile": compile}
+        train(env, policy, 2, collector_options={"compile": compile}, **options)
+        weights.append(policy.state_dict())
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("form", ["l2c2", "gradient"])
 def test_they_add_no_host_read(form):
     collector, ppo = with_all_four("eager", form)
@@ -319,7 +334,7 @@ def test_the_launcher_trains_resumes_and_goes_on_with_all_four(teacher_run, tmp_
     assert [line["imitation_coef"] for line in metrics(tmp_path / "a")[4:]] == [0] * 5
     run("train", "init_from=a", "num_envs=6", "iterations=1", "ppo.imitation_coef=0", "run_dir=b")
     assert {"estimator/loss", "smoothness_loss"} < metrics(tmp_path / "b")[0].keys()
-    run("evaluate", "run=b")
+    run("play", "run=b", "episodes=2")
     assert ic.load_policy("b").critic.output_dim == 2
 
 

@@ -141,6 +141,7 @@ def test_twenty_kills_each_leave_a_run_that_resumes():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
 def test_memory_stays_flat_over_2000_iterations(monkeypatch):
     resident, iterate = [], Trainer.run_iteration
 

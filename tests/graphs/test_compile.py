@@ -33,6 +33,7 @@ def test_compiled_training_matches_uncompiled(mode, rnn):
     assert max(s["first_ratio_error"] for s in stats) < 1e-4 and not torch._dynamo.utils.counters["graph_break"]
 
 
+@pytest.mark.long
 def test_the_options_from_rl_games_compile():
     """A shared trunk is one program with its loss, which here also writes what the schedule compares."""
     config, results = config_like_factorys(central=False, rnn=None, horizon_length=4, minibatch_size=12), []

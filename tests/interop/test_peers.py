@@ -65,6 +65,8 @@ def test_our_defaults_are_rsl_rls():
     ours = dict(vars(PPOConfig()))
     for name in ("joint_grad_norm", "normalize_value", "bounds_loss_coef", "smooth_clip", "sequence_length"):
         assert not ours.pop(name)
+    assert not any(ours.pop(name) for name in ("smoothness", "reward_group_weights", "critic_warmup_iterations"))
+    assert [ours.pop(name) for name in ("imitation_coef", "imitation_decay_iterations")] == [0, 100]
     assert [ours.pop(name) for name in ("decay_iterations", "extra_loss", "critic_cfg")] == [None] * 3
     assert [ours.pop(name) for name in ("normalize_advantage", "reward_scale", "soft_bound")] == [True, 1.0, 1.1]
     assert ours == {name: theirs[name].default for name in ours}

@@ -146,6 +146,7 @@ def test_a_resume_in_graphs_equals_one_eager_run(agent):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_warmup_two_ranks_export_and_distillation(agent):
     run("warmup", *TASK, agent())
     done = torchrun(TESTS / "two_ranks.py", "words", *TASK, agent(), "run_dir=a")

@@ -64,6 +64,7 @@ def test_the_scan_and_its_gradients_match_torchs_layers(kind, form, seed, monkey
 @needs_triton
 @pytest.mark.cuda
 @pytest.mark.slow
+@pytest.mark.long  # test-kernels runs it too.
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @pytest.mark.parametrize(("envs", "hidden"), [(19, 37), (3, 70), (131, 67)])
 def test_the_kernels_match_with_sizes_that_fill_no_tile(kind, envs, hidden):

@@ -22,7 +22,10 @@ import isaac_collect as ic
 import isaac_collect.rsl_rl as ours
 from isaac_collect.cli.main import main
 
-OLDER = sorted(TESTS.parent.glob(".venv/rsl_rl/[35]*"))
+OLDER = [
+    pytest.param(folder, id=folder.name, marks=[] if folder.name in ("3.1.3", "5.4.2") else pytest.mark.long)
+    for folder in sorted(TESTS.parent.glob(".venv/rsl_rl/[35]*"))
+]
 from_version_5 = pytest.mark.skipif(MAJOR < 5, reason="rsl_rl 3 has no model classes")
 
 if MAJOR >= 5:
@@ -299,7 +302,7 @@ def test_a_bad_agent_file_is_refused(text, message, tmp_path, capsys):
 
 
 def prefixed(*words):
-    command = [sys.executable, "-m", "isaac_collect", "run", *map(str, words)]
+    command = [sys.executable, "-m", "isaac_collect.rsl_rl", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
@@ -328,7 +331,7 @@ def test_two_ranks_stay_in_step(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", OLDER, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", OLDER)
 def test_under_an_older_version(folder):
     files = sorted(Path(__file__).parent.glob("test_rsl_rl_runner*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files, "-m", "not slow"]

@@ -79,6 +79,7 @@ def test_its_bad_settings_are_refused_before_a_folder_is_made(ddpg, arg, message
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_learns_to_swing_a_pendulum_up(ddpg):
     run("train", *ddpg, "task=Pendulum-v1", "run_dir=a")
     returns = [line["episode_return"] for line in metrics(Path("a")) if line["episode_return"]]

@@ -192,7 +192,7 @@ def test_a_warp_env_gives_the_batch_of_stepping_it_directly(task):
             assert torch.equal(reward, steps["reward"][:, t]) and torch.equal(truncated, steps["truncated"][:, t])
 
 
-@pytest.mark.parametrize("task", [MANAGED, DIRECT])
+@pytest.mark.parametrize("task", [MANAGED, pytest.param(DIRECT, marks=pytest.mark.slow)])
 def test_a_warp_env_trains_staggered_and_resumes(task, tmp_path, capsys):
     run("train", f"task={task}", "sim.frontend=warp", "num_envs=256", "iterations=45", f"run_dir={tmp_path}")
     returns = [line["episode_return"] for line in metrics(tmp_path) if line["episode_return"] is not None]
@@ -413,7 +413,7 @@ def test_every_registered_agent_config_converts_or_is_refused_by_name():
     assert outcomes == {"converted": 98, "TaskBalancedPPO": 1}
 
 
-@pytest.mark.parametrize("task", [MANAGED, DIRECT])
+@pytest.mark.parametrize("task", [MANAGED, pytest.param(DIRECT, marks=pytest.mark.slow)])
 def test_a_task_trains_with_no_setting_but_the_env_count(task, tmp_path):
     run("train", f"task={task}", "num_envs=256", "iterations=45", f"run_dir={tmp_path}")
     lengths = [line["episode_return"] for line in metrics(tmp_path) if line["episode_return"] is not None]

@@ -166,7 +166,8 @@ def test_isaac_labs_own_script_trains_under_the_prefix_and_stock_rsl_rl_plays_it
     ("library", "words"),
     [("rl_games", ["agent.params.config.minibatch_size=64", "agent.params.config.device=cpu"]), ("skrl", [])],
 )
-def test_its_scripts_for_other_trainers_get_step_graphs_and_start_states(library, words, tmp_path):
+def test_its_scripts_for_other_trainers_get_step_graphs_and_start_states(library, words, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # rl_games compiles its model, which takes a minute.
     script = f"isaaclab train --rl_library {library} --task {MANAGED} --num_envs 8 --max_iterations 2 --device cpu"
     assert_another_trainer_gets_graphs_and_starts(
         tmp_path, "robot", *script.split(), "env.episode_length_s=0.05", *words

@@ -233,14 +233,14 @@ def test_a_hand_over_keeps_the_start_states_and_failures_steer_them(tmp_path):
     assert not vars(simulator).keys() & {"step", "_reset_idx", "close"}
 
 
-def test_one_command_trains_go1_with_an_estimator_reward_groups_smoothness_and_a_teacher(tmp_path):
+def test_one_command_trains_go1_with_an_estimator_reward_groups_smoothness_and_a_teacher(tmp_path, monkeypatch):
     small = f"task={GO1}", "num_envs=4", "num_steps_per_env=4", "policy.actor.hidden_dims=[16]"
     small += "policy.critic.hidden_dims=[16]", "ppo.num_learning_epochs=1"
-    run("train", *small, "policy.obs_groups.actor=[critic]", "iterations=1", f"run_dir={tmp_path / 'teacher'}")
+    run_the_commands(page_named("legged"), "mjlab", tmp_path, monkeypatch)
     terms = list(load_env_cfg(GO1).rewards)  # The manual's command has `rest`, and so checks no sum.
     task = [name for name in terms if name.startswith("track")]
     words = [f"reward_groups.task=[{','.join(task)}]", "estimator.target=critic", "ppo.smoothness.form=l2c2"]
-    words += f"teacher={tmp_path / 'teacher'}", "ppo.imitation_coef=1", "ppo.critic_warmup_iterations=1"
+    words += "teacher=runs/teacher", "ppo.imitation_coef=1", "ppo.critic_warmup_iterations=1"
     words += "execution=emulated", "step_graphs=true", "iterations=3", f"run_dir={tmp_path / 'run'}"
     run("train", *small, *words, f"reward_groups.style=[{','.join(name for name in terms if name not in task)}]")
     last = metrics(tmp_path / "run")[-1]
@@ -268,14 +268,20 @@ def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(tmp_pat
     assert all(len(metadata[key].split(",")) == 12 for key in ("joint_names", "joint_stiffness", "action_scale"))
 
 
+def page_named(name):
+    pages = {page.stem: page for page in pages_for("mjlab")}
+    assert list(pages) == ["legged", "step_graphs", "walkthrough"], "Give a new page a test."
+    return pages[name]
+
+
 def test_the_page_on_step_graphs_runs(tmp_path, monkeypatch, capsys):
-    page, _ = pages_for("mjlab")
+    page = page_named("step_graphs")
     run_the_commands(page, "mjlab", tmp_path, monkeypatch)
     assert "With step_graphs=true: A step takes" in capsys.readouterr().out
 
 
 def test_the_walkthrough_runs_and_its_mirror_function_fits_the_physics(tmp_path, monkeypatch):
-    _, page = pages_for("mjlab")
+    page = page_named("walkthrough")
     run_the_commands(page, "mjlab", tmp_path, monkeypatch)
     assert metrics(tmp_path / "runs/symmetric")[0]["symmetry_loss"] > 0
     assert onnxruntime.InferenceSession(tmp_path / "runs/student/policy.onnx").get_inputs()[0].shape == [1, 45]
