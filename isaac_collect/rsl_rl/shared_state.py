@@ -52,7 +52,7 @@ class SharedState:
         self._rate = algorithm.optimizer.defaults["lr"]  # the last one that both sides agreed on
         self._groups: Any = None  # the optimizer's settings when we last took them
         self._is_ahead = False  # We have learned since the last `write`.
-        self._is_lent = True  # The script's code has run since the last `read`, and may have loaded something.
+        self.is_lent = True  # The script's code has run since the last `read`, and may have loaded something.
         self._shown = ExitStack()
 
     def _structure_now(self) -> list[int]:
@@ -74,7 +74,7 @@ class SharedState:
         rates = {group["lr"] for group in theirs.optimizer.param_groups}
         if self._is_adaptive() and theirs.learning_rate == self._rate and theirs.optimizer.state and len(rates) == 1:
             theirs.learning_rate = rates.pop()
-        self._is_lent = True
+        self.is_lent = True
 
     def share_rank_zeros(self) -> None:
         rnd = self._trainer.learners.get("rnd")
@@ -84,7 +84,7 @@ class SharedState:
     def read(self) -> None:
         """Take up what the script has changed."""
         theirs = self._theirs
-        if self._is_lent or theirs.optimizer is not self._optimizer:
+        if self.is_lent or theirs.optimizer is not self._optimizer:
             self.write()
             self._read_state()
         self._read_rates()
@@ -97,7 +97,7 @@ class SharedState:
         parameters = dict(trainer.policy.named_parameters())
         self._optimizer = theirs.optimizer
         self._groups = None
-        self._is_lent = False
+        self.is_lent = False
         moments = read_optimizer(theirs.optimizer, parameters)
         trainer.algorithm.load_moments(moments)
         steps = steps_of(theirs.optimizer, parameters)
@@ -168,7 +168,7 @@ class SharedState:
     def lend(self) -> None:
         """Before the script's code runs, or our learners are built anew."""
         self.write()
-        self._is_lent = True
+        self.is_lent = True
 
     @contextmanager
     def current_in_any_save(self) -> Iterator[None]:

@@ -192,7 +192,8 @@ class Training(Callback):
 
     def before_iteration(self, trainer: Trainer) -> None:
         self._would_spoil_a_save = self._is_saved
-        self._follow_the_script()
+        if self._state.is_lent or trainer.ranks.world_size > 1:  # Otherwise none of the script's code has run.
+            self._follow_the_script()
 
     def _around_update(self, learn: Callable[[], Metrics], batch: TensorDict) -> Metrics:
         """A lab's wrapper of `update` runs, and finds our update where rsl_rl's was."""
