@@ -98,7 +98,7 @@ def report():
         [
             name,
             ", ".join(f"{run['return']:.0f}" for run in seeds.values()),
-            ", ".join(f"{run['change']:.2f}" for run in seeds.values()),
+            ", ".join(f"{run['change']:.3f}" for run in seeds.values()),
             ", ".join(time_to_plain(run, seed) for seed, run in seeds.items()),
         ]
         for name, seeds in runs.items()

@@ -19,7 +19,7 @@ from isaac_collect.policy.unroll import Unroller
 from isaac_collect.settings import Config, number, one_of, setting
 from isaac_collect.tensors import Key, Leaves, below, dotted, flatten, select, squared_error
 
-_USUAL_COEFS = {"l2c2": 1.0, "gradient": 0.002}
+_USUAL_COEFS = {"l2c2": 0.1, "gradient": 0.002}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class SmoothnessConfig(Config):
         "the gradient of the log-probability by the observation.",
         check=one_of(_USUAL_COEFS),
     )
-    coef: float | None = setting(None, "Its weight. By default 1 for `l2c2`, and 0.002 for `gradient`.", check=number())
+    coef: float | None = setting(None, "Its weight. By default 0.1 for `l2c2`, 0.002 for `gradient`.", check=number())
     value_coef: float = setting(0.0, "For `l2c2`, the weight of the same loss on the critic's value.", check=number())
 
     def __post_init__(self) -> None:
