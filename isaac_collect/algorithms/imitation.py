@@ -11,7 +11,7 @@ from torch import Tensor
 from isaac_collect.algorithms.distillation import Teacher
 from isaac_collect.algorithms.ppo import PPO
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.learner import Entries, Extension
+from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Schedule, Statistics
 from isaac_collect.tensors import below, flatten, select, snapshot, squared_error

@@ -17,7 +17,8 @@ from isaac_collect.algorithms.symmetry import MirroredBatch, Symmetry
 from isaac_collect.batch import source_of
 from isaac_collect.errors import UsageError
 from isaac_collect.guards import is_sound, without_spikes
-from isaac_collect.learn.learner import Driven, Entries, Extension, Learner
+from isaac_collect.learn.extension import Driven, Entries, Extension
+from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Schedule, Statistics, is_scalar
 from isaac_collect.policy.actor_critic import Policy

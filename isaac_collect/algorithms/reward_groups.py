@@ -10,8 +10,8 @@ from isaac_collect.algorithms.ppo import PPO, CriticConfig, value_loss
 from isaac_collect.envs.reward_groups import REST, RewardReader
 from isaac_collect.envs.spec import REWARD_GROUPS
 from isaac_collect.errors import UsageError, check_choice
+from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.gae import gae
-from isaac_collect.learn.learner import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.network import Network

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.learner import Entries, Extension
+from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import Policy

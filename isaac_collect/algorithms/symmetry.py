@@ -13,7 +13,7 @@ from isaac_collect.batch import source_of
 from isaac_collect.devices import forked_rng, make_generator
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.learner import Entries, Extension
+from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Statistics
 from isaac_collect.objects import import_callable, qualified

@@ -17,6 +17,7 @@ from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
 from isaac_collect.guards import DivergenceWarnings
 from isaac_collect.learn.algorithm import Algorithm, config_class_of
+from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import BatchInputs, Minibatch, Minibatches
 from isaac_collect.learn.update import (
     OPTIMIZERS,
@@ -36,8 +37,6 @@ from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
 from isaac_collect.settings import POSITIVE, Config, count, number, one_of, setting
 from isaac_collect.tensors import load_if_it_fits, snapshot
 
-Entries = dict[str, Tensor]  # what `prepare` returns
-
 log = logging.getLogger("isaac_collect")
 
 
@@ -53,92 +52,6 @@ class LearnerConfig(Config):
     sequence_length: int | None = setting(
         None, "Recurrent minibatches hold sequences of this length, in place of whole rollouts.", check=count()
     )
-
-
-class Extension:
-    """An option of a learner, kept off its plain path. The hooks are called in this order."""
-
-    measured: tuple[str, ...] = ()  # entries whose count, sum and sum of squares over all ranks reach `take_in`
-
-    def before_update(self, batch: TensorDict) -> None:
-        """Outside the graphs."""
-
-    def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
-        return entries
-
-    def take_in(self, moments: Tensor) -> None:
-        pass
-
-    def rescale(self, minibatches: Minibatches) -> None:
-        pass
-
-    def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
-        """More outputs of networks, for the next two hooks."""
-        return {}
-
-    def revise_terms(self, minibatch: Minibatch, outputs: dict[str, Any], terms: Statistics) -> Statistics:
-        """The loss's terms, with one number for each sample."""
-        return terms
-
-    def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
-        """The whole loss, and more statistics."""
-        return loss, {}
-
-    def after_update(self, batch: TensorDict) -> None:
-        """Outside the graphs."""
-
-    def statistics(self) -> Statistics:
-        return {}
-
-    def after_read(self, stats: dict[str, float]) -> None:
-        """With the update's statistics, on the host."""
-
-    def learners(self) -> list["Learner"]:
-        """Those that it drives."""
-        return []
-
-    def state_dict(self) -> dict[str, Any]:
-        """Entries for the learner's own."""
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
-
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        pass
-
-
-class Driven(Extension):
-    """Another learner, which runs after each update. Its statistics stay on the device for the driver's one read."""
-
-    _not_captured: tuple[str, ...] = ("learner",)
-
-    def __init__(self, name: str, learner: "Learner", driver: "Learner") -> None:
-        self.learner: Any = learner
-        self._name = name
-        learner._generator = driver._generator  # so that a checkpoint holds one stream for each rank
-
-    def after_update(self, batch: TensorDict) -> None:
-        self.learner._learn(batch)
-
-    def statistics(self) -> Statistics:
-        own = self.learner._statistics() | {"learning_rate": self.learner.flat_optimizer.learning_rate[0].float()}
-        return {f"{self._name}/{name}": x for name, x in own.items()}
-
-    def learners(self) -> list["Learner"]:
-        return [self.learner]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {self._name: {key: x for key, x in self.learner.state_dict().items() if key != "generator"}}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.learner.load_state_dict(state[self._name] | {"generator": state["generator"]})
-        # Its rate never adapts, so the configured one is right, also if the user has changed it.
-        self.learner.learning_rate = self.learner.config.learning_rate
-
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        if self._name in state:
-            self.learner.load_moments(state[self._name]["optimizer"])
 
 
 class Learner(Algorithm, stock=True):
