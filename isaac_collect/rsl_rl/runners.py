@@ -117,6 +117,11 @@ def ranks_of(runner: Any) -> Ranks:
     return Ranks(runner.gpu_global_rank, runner.gpu_world_size, resolve_device(runner.device))
 
 
+def cannot_follow(error: Exception) -> str:
+    """An error of our learner's, as the reason to leave learning to rsl_rl."""
+    return f"our learner says: {error}".removesuffix(".")
+
+
 def of_any_rank(objection: str | None, ranks: Ranks) -> str | None:
     """All ranks must run the same learner."""
     if ranks.any(objection is not None):
@@ -187,7 +192,7 @@ class Choice:
             if given.get("learn") == "ours" or is_ported:
                 raise
             load_global_streams(streams, device)
-            return f"our learner says: {error}".removesuffix(".")
+            return cannot_follow(error)
         return None
 
     def _drop_ours(self) -> None:

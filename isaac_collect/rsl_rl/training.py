@@ -28,7 +28,7 @@ from isaac_collect.objects import is_plain, replaced
 from isaac_collect.policy.actor_critic import ActorCritic, networks_of
 from isaac_collect.policy.network import StockNetwork
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
-from isaac_collect.rsl_rl.runners import OUR_UPDATE, HandOver, of_any_rank, ranks_of
+from isaac_collect.rsl_rl.runners import OUR_UPDATE, HandOver, cannot_follow, of_any_rank, ranks_of
 from isaac_collect.rsl_rl.settings import config_with
 from isaac_collect.rsl_rl.shared_state import SharedState, UnusedStorage
 from isaac_collect.rsl_rl.stock import Inspection
@@ -295,11 +295,18 @@ class Training(Callback):
     def _follow_the_script(self, unchanged: Settings | None = None) -> None:
         """It may change anything at any time. What we cannot follow goes on under rsl_rl."""
         self._state.hide_distribution()
-        objection = of_any_rank(self._objection(), self.trainer.ranks)
+        settings = self._settings
+        try:
+            objection = self._objection()
+            if not objection:
+                settings = rsl_rl_algorithm.settings_of(self._runner.alg, self._stock) | (unchanged or {})
+                self._state.check()
+        except UsageError as error:
+            objection = cannot_follow(error)
+        objection = of_any_rank(objection, self.trainer.ranks)
         if objection:
             self._state.write()
             raise HandOver(objection)
-        settings = rsl_rl_algorithm.settings_of(self._runner.alg, self._stock) | (unchanged or {})
         changed = {name for name, value in settings.items() if value != self._settings[name]}
         self._settings = settings
         if changed - {"entropy_coef"} or self._trained_now() != self._trained:
@@ -313,11 +320,6 @@ class Training(Callback):
             return _USES_THE_STORAGE
         if not self.fits():
             return "the script has changed the runner's env, algorithm or models"
-        try:
-            rsl_rl_algorithm.settings_of(self._runner.alg, self._stock)
-            self._state.check()
-        except UsageError as error:
-            return f"our learner says: {error}".removesuffix(".")
         return self._inspection.objection()
 
     def _rebuild_learners(self) -> None:
