@@ -16,7 +16,7 @@ from gymnasium.spaces import Box
 from matplotlib.figure import Figure
 
 import isaac_collect as ic
-from benchmarks.measure import DEVICE, FIGURES, hardware, table
+from benchmarks.measure import DEVICE, hardware, table
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
 from isaac_collect.envs.base import Request
@@ -37,7 +37,7 @@ CASES = {
     "isaac-lstm": ("Isaac-Cartpole", HIDDEN, 256, 100, 3, ISAAC | {"rnn": "lstm", "rnn_hidden_dim": 64}),
     "cartpole": ("cartpole", {"hide_velocity": True}, 128, 60, 20, TOY | UNCLIPPED | {"gamma": 0.97}),
     "recall": ("benchmarks.learning:SignedRecall", {}, 64, 30, 5, TOY),
-    "hopper": ("Hopper-v5", {}, 64, 245, 5, {"steps": 64, "hidden_dims": (64, 64)} | UNCLIPPED),
+    "hopper": ("Hopper-v5", {}, 64, 245, 15, {"steps": 64, "hidden_dims": (64, 64)} | UNCLIPPED),
 }
 
 
@@ -94,6 +94,23 @@ def scored(env, staggered):
     yield returns
 
 
+def curve_of(trainer, returns, iterations, steps_per_iteration):
+    """Trains. After each iteration: the steps, the seconds, and the mean of at least the last 100 returns."""
+    curve, started = [], clock()
+    for iteration in range(1, iterations + 1):
+        before = len(returns)
+        trainer.collect()
+        trainer.update()
+        recent = returns[min(before, max(0, len(returns) - 100)) :]
+        curve.append([iteration * steps_per_iteration, clock() - started, np.mean(recent or [0.0])])
+    return curve
+
+
+def scores_of(curves):
+    returns = curves[..., 2]
+    return {"last tenth": returns[:, -returns.shape[1] // 10 :].mean(1), "whole run": returns.mean(1)}
+
+
 def train(case, library, seed):
     task, options, num_envs, iterations, _, settings = CASES[case]
     stagger = task in ("Isaac-Cartpole", "cartpole")
@@ -107,14 +124,7 @@ def train(case, library, seed):
             variant = library.partition("-")[2]
             collector = {"stagger": stagger, "final_obs": variant if variant in ("early", "off") else "bootstrap"}
             trainer = OurTrainer(env, seed=seed, collector=collector, use_mixed_precision=variant == "bf16", **settings)
-        curve, started = [], clock()
-        for iteration in range(1, iterations + 1):
-            before = len(returns)
-            trainer.collect()
-            trainer.update()
-            recent = returns[min(before, max(0, len(returns) - 100)) :]
-            steps, elapsed = iteration * num_envs * settings["steps"], clock() - started
-            curve.append([steps, elapsed, np.mean(recent or [0.0])])
+        curve = curve_of(trainer, returns, iterations, num_envs * settings["steps"])
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{case}_{library}_{seed}.json").write_text(json.dumps({"hardware": hardware(), "curve": curve}))
 
@@ -130,7 +140,7 @@ def report():
             if not len(runs):
                 continue
             returns = runs[..., 2]
-            scores = returns[:, -returns.shape[1] // 10 :].mean(1), returns.mean(1), runs[:, -1, 1]
+            scores = *scores_of(runs).values(), runs[:, -1, 1]
             rows.append(
                 [case, library, len(runs), *(f"{x.mean():.4g} ± {x.std(ddof=min(1, len(x) - 1)):.3g}" for x in scores)]
             )
@@ -141,8 +151,7 @@ def report():
                 axes.ticklabel_format(axis="x", scilimits=(0, 4))
         column[0].set(title=case, ylabel="return")
         column[0].legend()
-    FIGURES.mkdir(exist_ok=True)
-    figure.savefig(FIGURES / "learning.png", dpi=100)
+    figure.savefig(RESULTS / "learning.png", dpi=100)
     header = ["Case", "Library", "Seeds", "Return, last tenth", "Return, whole run", "Seconds"]
     print(table(header, rows))
 

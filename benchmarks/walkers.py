@@ -86,7 +86,7 @@ def report():
     if panels[0].lines:
         panels[0].set(ylabel="return on Ant")
         panels[0].legend()
-        figure.savefig(FIGURES / "ant.png", dpi=100)
+        figure.savefig(RESULTS / "ant.png", dpi=100)
     print(table(["Case", "", "Return, last tenth, by seed", "Mean", "Seconds"], rows))
 
 
