@@ -70,6 +70,12 @@ def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf
         raise UsageError(f"{name}={value!r} is not valid. Set it to a number {bounds}.")
 
 
+def check_range(name: str, limits: Any, strict: bool = False) -> None:
+    is_pair = isinstance(limits, list | tuple) and [isinstance(x, numbers.Real) for x in limits] == [True, True]
+    if not is_pair or limits[0] > limits[1] or (strict and limits[0] == limits[1]):
+        raise UsageError(f"{name}={limits!r} is not valid. Set it to [lowest, highest].")
+
+
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise UsageError(f"{name}={value!r} is not valid. Set it to true or false.")

@@ -22,7 +22,7 @@ from isaac_collect.policy.actor_critic import ActorCritic, is_policy, must_be_fi
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.unroll import RecurrentReplayer, passes_over_envs
 from isaac_collect.settings import POSITIVE, count, one_of, setting
-from isaac_collect.tensors import Key, below, copy_into, dotted, flatten, select, snapshot
+from isaac_collect.tensors import Key, Leaves, below, copy_into, dotted, flatten, select, snapshot
 
 _LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
 _USUAL_LENGTH = 15
@@ -85,6 +85,13 @@ class Teacher:
         labels = self.replayer.network.distribution.mode(self.replayer(obs, steps["is_init"]))
         valid = valid & is_sound(labels)
         return labels if self._clip is None else labels.clamp(-self._clip, self._clip), valid
+
+    def weights(self) -> dict[str, Tensor]:
+        return snapshot(self.replayer.network.state_dict())
+
+    def load(self, weights: Mapping[str, Tensor], memory: Leaves) -> None:
+        self.replayer.network.load_state_dict(weights)
+        self.replayer.load_state_dict(memory)
 
 
 class Distillation(Learner, stock=True):
@@ -164,16 +171,14 @@ class Distillation(Learner, stock=True):
         return loss, {"behavior_loss": loss / self._length}
 
     def state_dict(self) -> dict[str, Any]:
-        teacher = self._teacher.replayer
         return super().state_dict() | {
-            "teacher": snapshot(teacher.network.state_dict()),
-            "memory": teacher.state_dict(),
+            "teacher": self._teacher.weights(),
+            "memory": self._teacher.replayer.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._teacher.replayer.network.load_state_dict(state["teacher"])
-        self._teacher.replayer.load_state_dict(flatten(state["memory"]))
+        self._teacher.load(state["teacher"], flatten(state["memory"]))
 
 
 def _teachers_groups(teacher: Any, policy: ActorCritic) -> dict[Key, Key]:

@@ -14,7 +14,7 @@ from isaac_collect.errors import UsageError
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Schedule, Statistics
-from isaac_collect.tensors import below, flatten, select, snapshot, squared_error
+from isaac_collect.tensors import below, flatten, select, squared_error
 
 
 class Imitation(Extension):
@@ -52,16 +52,14 @@ class Imitation(Extension):
         return {"imitation_coef": self._coef}
 
     def state_dict(self) -> dict[str, Any]:
-        teacher = self._teacher.replayer
-        own = {"teacher": snapshot(teacher.network.state_dict()), "imitation_updates": self._updates}
-        return own | {"memory": flatten({"teacher": teacher.state_dict()})}
+        memory = flatten({"teacher": self._teacher.replayer.state_dict()})
+        return {"teacher": self._teacher.weights(), "imitation_updates": self._updates, "memory": memory}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "teacher" not in state:
             raise UsageError("A teacher cannot be added within a run. Start a new one, with init_from=.")
         self._updates = state["imitation_updates"]
-        self._teacher.replayer.network.load_state_dict(state["teacher"])
-        self._teacher.replayer.load_state_dict(below(state.get("memory", {}), "teacher"))
+        self._teacher.load(state["teacher"], below(state.get("memory", {}), "teacher"))
 
 
 @dataclass(frozen=True)

@@ -139,16 +139,10 @@ class GradientPenalty(Extension):
         by_key = dict(zip(actor.vector_keys, actor.normalizer.var.sqrt().split(widths)))
         return [by_key[key] for key in _numbers_of(actor)]
 
-    @torch.no_grad()
     def _memory_by_step(self, obs: Leaves, minibatch: Minibatch) -> Leaves:
         """Before each step, as rows [B * T, ...]."""
-        actor = self._actor
-        memory = below(flatten(minibatch.memory), "actor")
-        before = []
-        for t, is_init in enumerate(minibatch.is_init.unbind(1)):
-            before.append(actor.clear(memory, is_init))
-            _, memory, _ = actor.run({key: obs[key][:, t] for key in actor.inputs}, before[-1])
-        return {key: torch.stack([each[key] for each in before], 1).flatten(0, 1) for key in memory}
+        before, _ = self._actor.memory_by_step(obs, below(flatten(minibatch.memory), "actor"), minibatch.is_init)
+        return {key: x.flatten(0, 1) for key, x in before.items()}
 
     def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
         penalty = minibatch.mean(outputs["slope"])

@@ -46,7 +46,7 @@ def _name(overrides: list[str]) -> str:
     return re.sub(r"[^\w.,=-]+", "_", ",".join(word.lstrip("+") for word in overrides))[:_LONGEST_NAME]
 
 
-def _referred_to(given: Overrides, args: list[str]) -> int:
+def _count_named_in_run_dir(given: Overrides, args: list[str]) -> int:
     """How many of their keys the folder's name refers to."""
     text = str(given.merged().get("run_dir"))
     return sum(bool(re.search(rf"(?<!\\)\$\{{{re.escape(split(word)[1])}\}}", text)) for word in args)
@@ -89,7 +89,7 @@ class _Job:
 
     def _folder_named_by(self, naming: Overrides, varied: list[str], number: int) -> Path:
         given = Overrides([*naming.files, naming.typed], Overrides.read(varied).typed)
-        is_unique = _referred_to(naming, varied) == len(varied)
+        is_unique = _count_named_in_run_dir(naming, varied) == len(varied)
         folder = Path(given.get("run_dir")).expanduser()
         return folder if is_unique else folder / str(number)
 
@@ -133,7 +133,7 @@ def sweep(command: str, line: CommandLine, config: DictConfig, given: Overrides)
     has_own_folder = command == "train" and not is_resumed
     swept = [word for word in line.args if is_swept(word)]
     swept += [f"{key.lstrip('+')}=" for key in config.hydra.sweeper.get("params") or ()]
-    naming = given if has_own_folder and _referred_to(given, swept) else None
+    naming = given if has_own_folder and _count_named_in_run_dir(given, swept) else None
     run_dir = None if naming else given.get("run_dir")
     if has_own_folder and "WORLD_SIZE" in os.environ:
         raise UsageError("--multirun does not work under torchrun. Start torchrun once for each run.")

@@ -204,7 +204,7 @@ class _EpisodeFile:
             self._publish_a_copy()
 
     def _as_the_recorder_names(self, key: Key) -> Key:
-        if not self._env.has_scene:
+        if not self._env.is_simulator:
             return key
         is_articulation = key[0] in self._env.joint_names()
         return ("articulation" if is_articulation else "rigid_object", *key)

@@ -58,7 +58,7 @@ class Env(ABC):
     final_obs_is_optional = False  # a time-out that comes without one is left out of learning
     has_extras = False
     can_restart = True  # `reset` starts new episodes
-    has_scene = False  # reset inputs are written into its assets, and then passed to `apply`
+    is_simulator = False  # Isaac Lab or mjlab: reset inputs are written into its scene, and then passed to `apply`
     apply: Callable[..., None] | None = None
     finite_horizon = False
     quaternions: str | None = None  # the simulator's order

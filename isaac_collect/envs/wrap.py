@@ -70,7 +70,7 @@ def wrap(
             raise UsageError("clip_actions needs continuous actions. Set it to null.")
         wrapper.clip_actions = clip_actions
     if apply is not None:
-        if not wrapper.has_scene:
+        if not wrapper.is_simulator:
             raise UsageError("apply= is for Isaac Lab and mjlab. A Task gets its inputs in reset(mask, inputs).")
         wrapper.apply = apply
     _record(wrapper, extras, reward_groups)

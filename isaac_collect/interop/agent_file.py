@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from isaac_collect.errors import UsageError, check_count
-from isaac_collect.objects import import_named, qualified
+from isaac_collect.objects import import_named, package_of, qualified
 
 _MOST_BYTES = 2**20
 # by the section that marks each library's configs
@@ -67,19 +67,19 @@ def renamed(source: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 def unsupported(what: str) -> UsageError:
     return UsageError(
         f"The task's agent config needs {what}, which isaac_collect lacks. Run your own script under "
-        "`isaac-collect run`, pick another config with agent=<name>, or use agent=none and set policy.* "
-        "and ppo.* yourself."
+        "`isaac-collect run`, name a class that has it with algorithm=, pick another config with agent=<name>, or "
+        "use agent=none and set policy.* and ppo.* yourself."
     )
 
 
-def is_stock(config: dict[str, Any], *known: str) -> bool:
+def names_stock_class(config: dict[str, Any], *known: str) -> bool:
     module, _, name = qualified(config.get("class_name", known[0])).rpartition(":")
-    return name in known and module.partition(".")[0] in ("", "rsl_rl")
+    return name in known and package_of(module) in ("", "rsl_rl")
 
 
 def check_stock(config: dict[str, Any], *known: str) -> None:
     name = config.get("class_name", known[0])
-    if not is_stock(config, *known):
+    if not names_stock_class(config, *known):
         raise unsupported(f"the custom class {name}")
 
 

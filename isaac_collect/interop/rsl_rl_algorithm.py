@@ -22,7 +22,8 @@ _CONFIGS: dict[str, Any] = {"PPO": PPOConfig, "Distillation": DistillationConfig
 _MOMENTS = {"sgd": {}, "rmsprop": {"square_avg": "exp_avg_sq"}}  # torch's names -> ours
 _ADAMS_MOMENTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
 _ONLY_SPEED = ("lr", "params", "foreach", "fused", "capturable", "initial_lr", "param_names")
-_TRAINING = ("act", "process_env_step", "compute_returns", "update", "reduce_parameters")
+# The methods of an algorithm, beside `update`, that do not run when we learn
+BYPASSED = ("act", "process_env_step", "compute_returns", "reduce_parameters", "broadcast_parameters")
 _OTHER_ARGUMENTS = (
     *("actor", "critic", "policy", "storage", "device", "multi_gpu_cfg", "grad_reduce_bucket_mb"),
     *("student", "teacher", "rnd_cfg", "symmetry_cfg", "kwargs"),
@@ -48,7 +49,7 @@ def check_class(kind: type, is_ported: bool = False) -> str:
         raise UsageError(f"isaac_collect cannot stand in for the algorithm {kind.__name__}. {_HOW_TO_PORT}")
     if is_ported:
         return stock.__name__
-    own = [name for name in _TRAINING if getattr(kind, name, None) is not getattr(stock, name, None)]
+    own = [name for name in (*BYPASSED, "update") if getattr(kind, name, None) is not getattr(stock, name, None)]
     if own:
         raise UsageError(f"{kind.__name__} has its own {' and '.join(own)}, which would not run. {_HOW_TO_PORT}")
     known = (*plain_names(_CONFIGS[stock.__name__]), *_OTHER_ARGUMENTS)

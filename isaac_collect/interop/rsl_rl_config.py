@@ -6,7 +6,7 @@ from typing import Any
 from isaac_collect.algorithms.distillation import DistillationConfig
 from isaac_collect.algorithms.ppo import PPOConfig
 from isaac_collect.errors import UsageError, unknown
-from isaac_collect.interop.agent_file import check_fields, check_stock, is_stock, plain, renamed, unsupported
+from isaac_collect.interop.agent_file import check_fields, check_stock, names_stock_class, plain, renamed, unsupported
 from isaac_collect.interop.rsl_rl_algorithm import check_class
 from isaac_collect.interop.rsl_rl_opaque import find_class
 from isaac_collect.objects import qualified
@@ -27,6 +27,7 @@ _BOOKKEEPING = (
     *("device", "experiment_name", "run_name", "logger", "neptune_project", "wandb_project", "wandb_tags"),
     *("upload_model", "resume", "load_run", "load_checkpoint", "check_for_nan", "multi_gpu"),
 )
+_KNOWN_TO_PPO = (*plain_names(PPOConfig), "share_cnn_encoders", "grad_reduce_bucket_mb", "symmetry_cfg", "rnd_cfg")
 _RUNNERS_FILES = ("save", "load", "export")  # how the names of methods begin that cannot change the training
 NETWORK = {"hidden_dims": "hidden_dims", "activation": "activation", "obs_normalization": "normalize_obs"}
 RNN = {"rnn_type": "rnn", "rnn_hidden_dim": "rnn_hidden_dim", "rnn_num_layers": "rnn_num_layers"}
@@ -87,12 +88,17 @@ def check_runner(runner: type | None) -> None:
 def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, Any]:
     """`user` are the user's own settings. An `algorithm` among them replaces the config's class."""
     agent = plain(agent_config)
-    algorithm = agent.get("algorithm", {})
-    is_ported = ":" in str((user or {}).get("algorithm"))
+    user = user or {}
+    is_ported = ":" in str(user.get("algorithm"))
+    section, names = user.get("port", (None, ()))
+    algorithm = agent["algorithm"] = dict(agent.get("algorithm", {}))
+    of_the_port = {name: algorithm.pop(name) for name in names if name in algorithm}
+    if user.get("algorithm") == "sac":  # It has no use for a fork's additions to PPO.
+        algorithm = agent["algorithm"] = {name: x for name, x in algorithm.items() if name in _KNOWN_TO_PPO}
     check_stock(agent, "OnPolicyRunner", "DistillationRunner")
     check_fields("", agent, (*_RUNNER, *_PARTS, *_OPTIONS, *_BOOKKEEPING))
     family = algorithm.get("class_name", "PPO")
-    has_own_class = not is_stock(algorithm, "PPO", "Distillation")
+    has_own_class = not names_stock_class(algorithm, "PPO", "Distillation")
     if has_own_class:
         family = check_class(find_class(qualified(family), object), is_ported)
     is_distillation = qualified(family).endswith("Distillation")
@@ -103,6 +109,8 @@ def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, 
     if groups:
         settings["policy"]["obs_groups"] = groups
     options = {"stagger": agent.get("init_at_random_ep_len", True), "compile": bool(agent.get("torch_compile_mode"))}
+    if of_the_port:
+        settings[section] = settings.get(section, {}) | of_the_port
     return renamed(agent, _RUNNER) | options | settings
 
 
@@ -137,9 +145,8 @@ def _rnd(saved: dict[str, Any]) -> dict[str, Any]:
 def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dict[str, Any]:
     algorithm = agent.get("algorithm", {})
     ppo = {name: value for name, value in algorithm.items() if name in plain_names(PPOConfig)}
-    known = (*ppo, "share_cnn_encoders", "grad_reduce_bucket_mb", "symmetry_cfg", "rnd_cfg")
     if not has_own_class:
-        check_fields("algorithm.", algorithm, known)
+        check_fields("algorithm.", algorithm, _KNOWN_TO_PPO)
     if ppo.get("desired_kl", 0) is None:
         ppo["schedule"] = "fixed"
     symmetry = algorithm.get("symmetry_cfg")
@@ -152,7 +159,7 @@ def _for_ppo(agent: dict[str, Any], has_own_class: bool, is_ported: bool) -> dic
     runs_constructor = has_own_class and not is_ported
     policy = policy_of(agent, as_classes=runs_constructor)
     if runs_constructor:
-        own = {name: value for name, value in algorithm.items() if name not in known}
+        own = {name: value for name, value in algorithm.items() if name not in _KNOWN_TO_PPO}
         policy["rsl_rl_algorithm"] = own | {"class_name": qualified(algorithm["class_name"])}
     if algorithm.get("share_cnn_encoders"):
         policy["share_cnn"] = True
@@ -215,8 +222,9 @@ def _cnn(cnn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _needs_its_class(model: dict[str, Any]) -> bool:
-    is_known = is_stock(model.get("distribution_cfg") or {}, *_DISTRIBUTIONS)
-    return not (is_known and is_stock(model, "MLPModel", "RNNModel", "CNNModel")) or bool(model.get("network_cfg"))
+    is_known = names_stock_class(model.get("distribution_cfg") or {}, *_DISTRIBUTIONS)
+    is_known &= names_stock_class(model, "MLPModel", "RNNModel", "CNNModel")
+    return not is_known or bool(model.get("network_cfg"))
 
 
 def _for_its_class(model: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.objects import class_names_in, import_named, qualified, require
+from isaac_collect.objects import class_names_in, import_named, package_of, qualified, require
 from isaac_collect.policy.bounded import Beta
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.policy.inputs import InputSpec
@@ -33,7 +33,7 @@ _DISTRIBUTION_METHODS = ("get_output_log_prob", "output_entropy", "get_kl_diverg
 def overrides(thing: object, *names: str) -> list[str]:
     """Those of an object's members that come from outside rsl_rl and torch."""
     homes = {name: next((k.__module__ for k in type(thing).__mro__ if name in vars(k)), "rsl_rl") for name in names}
-    return [n for n, home in homes.items() if home.split(".")[0] not in ("rsl_rl", "torch") or n in vars(thing)]
+    return [n for n, home in homes.items() if package_of(home) not in ("rsl_rl", "torch") or n in vars(thing)]
 
 
 def stock_distribution(model: Any) -> Any:

@@ -271,22 +271,10 @@ class TensorDictNetwork(_TheirNetwork):
                 outputs.setdefault(("log_prob",), outputs[key])
         return outputs
 
-    @torch.no_grad()
     def memory_by_step(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Leaves, Leaves]:
-        """Runs a rollout [N, T] again. Returns the memory before each step, and after it."""
-        before = []
-        after = []
-        with forked_rng(is_init.device):
-            for t in range(is_init.shape[1]):
-                before.append(self.clear(memory, is_init[:, t]))
-                step_obs = {key: obs[key][:, t].clone() for key in self.inputs}
-                _, memory, _ = self.act(step_obs, before[-1])
-                after.append(memory)
-
-        def stacked(memories: list[Leaves]) -> Leaves:
-            return {key: torch.stack([memory[key] for memory in memories], 1) for key in self._memory_fields}
-
-        return stacked(before), stacked(after)
+        with forked_rng(is_init.device):  # The module samples its actions again.
+            before, after = super().memory_by_step(obs, memory, is_init)
+        return {key: before[key] for key in self._memory_fields}, {key: after[key] for key in self._memory_fields}
 
 
 def _count(obs: Leaves) -> int:

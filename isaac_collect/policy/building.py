@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError, check_choice, check_flag, check_number
+from isaac_collect.errors import UsageError, check_choice, check_flag, check_number, check_range
 from isaac_collect.objects import import_named
 from isaac_collect.policy import user_modules
 from isaac_collect.policy.bounded import Beta, SquashedGaussian, StretchedGaussian
@@ -37,7 +37,7 @@ class NoiseConfig:
         check_choice("std_type", self.std_type, ("scalar", "log"))
         check_flag("state_dependent_std", self.state_dependent_std)
         check_flag("learn_std", self.learn_std)
-        _check_range("std_range", self.std_range)
+        check_range("std_range", self.std_range)
         if self.state_dependent_std and not self.learn_std:
             raise UsageError("A deviation that depends on the state is always learned. Drop learn_std=false.")
         if self.action_range is not None and self.distribution not in _ON_A_RANGE:
@@ -50,7 +50,7 @@ class NoiseConfig:
             raise UsageError(f"distribution={self.distribution} needs continuous actions. Drop it.")
         if self.distribution == "beta":
             bounds = self.action_range or (-1.0, 1.0)
-            _check_range("action_range", bounds)
+            check_range("action_range", bounds)
             return Beta(space.shape, bounds)
         if self.distribution == "squashed":
             own = self.changes()
@@ -69,15 +69,6 @@ class NoiseConfig:
         """The settings that differ from the defaults."""
         own = {name: tuple(x) if isinstance(x, list) else x for name, x in vars(self).items()}
         return {name: x for name, x in own.items() if x != getattr(NoiseConfig, name)}
-
-
-def _check_range(name: str, limits: Any) -> None:
-    if (
-        not isinstance(limits, list | tuple)
-        or [isinstance(x, int | float) for x in limits] != [True, True]
-        or limits[0] > limits[1]
-    ):
-        raise UsageError(f"{name}={limits!r} is not valid. Set it to [lowest, highest].")
 
 
 def _users_distribution(space: Any, given: Any) -> Any:

@@ -207,6 +207,22 @@ class Network(nn.Module):
     def stored_outputs(self) -> dict[Key, Field]:
         return {("action_params",): Field((self.distribution.width,), torch.float32)} if self.distribution.width else {}
 
+    @torch.no_grad()
+    def memory_by_step(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Leaves, Leaves]:
+        """Runs sequences [B, T] again. Returns the memory before each step, and after it."""
+        before = []
+        after = []
+        for t in range(is_init.shape[1]):
+            before.append(self.clear(memory, is_init[:, t]))
+            step_obs = {key: obs[key][:, t].clone() for key in self.inputs}  # A user's policy may write to it.
+            _, memory, _ = self.act(step_obs, before[-1])
+            after.append(memory)
+
+        def stacked(memories: list[Leaves]) -> Leaves:
+            return {key: torch.stack([each[key] for each in memories], 1) for key in before[0]}
+
+        return stacked(before), stacked(after)
+
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """Observations [K, B, ...] -> the outputs [K, B, output_dim], and the memory after each step."""
         outputs = []

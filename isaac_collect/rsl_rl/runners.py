@@ -77,7 +77,7 @@ def divert_updates(algorithms: Any) -> None:
     """Early, so that a lab's wrapper of `update` finds ours within."""
     for name in () if stock.unknown_source() else ("PPO", "Distillation"):
         kind = getattr(algorithms, name)
-        if stock.is_stock(kind.update) and not _is_hooked(kind.update):
+        if stock.is_library_code(kind.update) and not _is_hooked(kind.update):
             kind.update = _calling(_update, kind.update)
 
 
@@ -170,7 +170,11 @@ class Choice:
         if stock.unknown_source() and not is_ported:
             return self._leave_to_them(str(stock.unknown_source()), given)
         ranks = ranks_of(runner)
-        changed = stock.Inspection(runner, is_ported).objection() if stock.is_stock(their_learn) else "learn is patched"
+        changed = (
+            stock.Inspection(runner, is_ported).objection()
+            if stock.is_library_code(their_learn)
+            else "learn is patched"
+        )
         objection = of_any_rank(changed, ranks) or of_any_rank(self._prepare_ours(given, is_ported), ranks)
         if objection:
             self._leave_to_them(objection, given)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from isaac_collect.interop.rsl_rl_algorithm import optimizer_of_rnd, stock_class
+from isaac_collect.interop.rsl_rl_algorithm import BYPASSED, optimizer_of_rnd, stock_class
 from isaac_collect.interop.rsl_rl_models import models_of
 from isaac_collect.objects import class_names, package_of
 from isaac_collect.rsl_rl.words import words_in
@@ -39,7 +39,6 @@ RELEASES = {
     "9520a6a4888e60ec": "5.5.2",
     "664d127b090c21c5": "6.1.0",
 }
-_OF_THE_ALGORITHM = ("act", "process_env_step", "compute_returns", "reduce_parameters", "broadcast_parameters")
 _OF_MODULES = (
     *("check_nan", "find_nonfinite", "raise_if_nonfinite", "reduce_gradients_in_buckets"),
     *("split_and_pad_trajectories", "unpad_trajectories", "Normal", "Beta"),
@@ -67,7 +66,7 @@ def unknown_source() -> str | None:
     return f"the source in {package} is not that of a release that we know (3.0 to 3.3, 5.0 to 5.5.2, and 6.1)"
 
 
-def is_stock(code: Any) -> bool:
+def is_library_code(code: Any) -> bool:
     """By where it was written, which `functools.wraps` does not hide. What is absent is stock too."""
     if code is None or isinstance(code, BuiltinFunctionType):
         return True
@@ -79,7 +78,7 @@ def is_stock(code: Any) -> bool:
     module = function.__globals__
     is_of_a_library = package_of(module.get("__name__")) in ("rsl_rl", "torch", "isaac_collect")
     is_in_its_file = function.__code__.co_filename == module.get("__file__")
-    return is_of_a_library and is_in_its_file and is_stock(getattr(function, "__wrapped__", None))
+    return is_of_a_library and is_in_its_file and is_library_code(getattr(function, "__wrapped__", None))
 
 
 def _member(thing: Any, name: str) -> Any:
@@ -92,7 +91,7 @@ def _member(thing: Any, name: str) -> Any:
 def _changed(thing: Any, names: Iterable[str]) -> Iterator[str]:
     owner = thing if isinstance(thing, type) else type(thing)
     for name in names:
-        if not is_stock(_member(thing, name)):
+        if not is_library_code(_member(thing, name)):
             yield f"{owner.__name__}.{name} is overridden or patched"
 
 
@@ -119,7 +118,7 @@ class Inspection:
         return next(self._objections(), None)
 
     def has_wrapped_update(self) -> bool:
-        return not self._is_ported and not is_stock(_member(self._runner.alg, "update"))
+        return not self._is_ported and not is_library_code(_member(self._runner.alg, "update"))
 
     def listeners(self) -> dict[str, Any]:
         """The lab's code that we call in each iteration."""
@@ -129,7 +128,7 @@ class Inspection:
         found |= {f"iteration callback {n}": x for n, x in enumerate(getattr(runner, "iteration_callbacks", ()), 1)}
         if not self._is_ported:
             found[f"{type(runner.alg).__name__}.update"] = _member(runner.alg, "update")
-        return {name: code for name, code in found.items() if not is_stock(code)}
+        return {name: code for name, code in found.items() if not is_library_code(code)}
 
     def _objections(self) -> Iterator[str]:
         algorithm = self._runner.alg
@@ -146,11 +145,11 @@ class Inspection:
         if stock.__name__ not in ("PPO", "Distillation"):
             yield f"the algorithm {type(algorithm).__name__} derives from neither rsl_rl's PPO nor its Distillation"
         if self._is_ported:
-            names = (*_OF_THE_ALGORITHM, "update")
+            names = (*BYPASSED, "update")
             yield from _changed(stock, names)
             yield from _changed(algorithm, vars(algorithm).keys() & names)
             return
-        yield from _changed(algorithm, _OF_THE_ALGORITHM)
+        yield from _changed(algorithm, BYPASSED)
         if isinstance(getattr(type(algorithm), "learning_rate", None), property):
             yield f"{type(algorithm).__name__}.learning_rate is a property"
         storage = algorithm.storage
@@ -164,7 +163,7 @@ class Inspection:
         lacking = {"the runner's log": _LOCALS_OF_LEARN, "the wrapper of the env's step": _OF_THE_LAST_ACTION}
         of_the_env = getattr(runner.env, "__dict__", {}).get("step")
         for name, code in (self.listeners() | {"the wrapper of the env's step": of_the_env}).items():
-            if not is_stock(code) and id(code) not in self._harmless:
+            if not is_library_code(code) and id(code) not in self._harmless:
                 words = words_in(code, owners) & (_OF_THE_ROLLOUT | lacking.get(name, set()))
                 if words:
                     yield f"{name} uses {' and '.join(sorted(words))}, which only rsl_rl's loop fills"
@@ -197,7 +196,7 @@ def _in_models(models: Iterable[nn.Module]) -> Iterator[str]:
             for name, parameter in own["_parameters"].items():
                 if parameter is not None and (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
                     yield f"{type(module).__name__}.{name} has a hook on its gradient"
-    for base in {base for kind in kinds for base in kind.__mro__ if is_stock(base)}:
+    for base in {base for kind in kinds for base in kind.__mro__ if is_library_code(base)}:
         yield from _changed(base, [*_methods_of(base), "forward"])
 
 
@@ -217,9 +216,9 @@ def _in_extensions(algorithm: Any) -> Iterator[str]:
 def _in_libraries() -> Iterator[str]:
     for module in _modules_of_rsl_rl():
         for name in _OF_MODULES:
-            if not is_stock(module.get(name)):
+            if not is_library_code(module.get(name)):
                 yield f"{module['__name__']}.{name} is patched"
-    if not is_stock(nn.utils.clip_grad_norm_):
+    if not is_library_code(nn.utils.clip_grad_norm_):
         yield "torch's clip_grad_norm_ is patched"
     yield from _changed(torch.Tensor, ["backward"])
     for kind in (torch.distributions.Normal, torch.distributions.Beta):

@@ -209,61 +209,50 @@ def _export_torchscript(actor: Network, path: Path) -> float:
     """Like rsl_rl's: `module(obs)` keeps its memory inside, and `module.reset()` clears it."""
     model = Deployed(actor, {})
     example = model.example()
-    if len(model.memory_names) > 2:
-        return _export_with_one_memory(model, path)
-    names = ("hidden_state", "cell_state")[: len(model.memory_names)]
+    fitted = _WithAtMostTwoStates(model)
+    states = fitted.pack(example[len(model.obs_names) :])
+    names = ("hidden_state", "cell_state")[: len(states)]
     kind = WithImages if actor.image_keys else (Stateless, WithHidden, WithHiddenAndCell)[len(names)]
     torch.jit.export(kind.reset)
     if actor.image_keys:
         module = kind(torch.jit.trace(_ImagesAsList(model), _vector_and_images(actor, example)))
     else:
-        module = kind(torch.jit.trace(model, tuple(example)))
-    for name, state in zip(names, example[1:]):
+        module = kind(torch.jit.trace(fitted, (example[0], *states)))
+    for name, state in zip(names, states):
         module.register_buffer(name, state)
     _save_without_sources(torch.jit.script(module), path)
     loaded = torch.jit.load(str(path))
 
     def step(obs: list[Tensor], memory: list[Tensor]) -> list[Tensor]:
-        for name, state in zip(names, memory):
+        for name, state in zip(names, fitted.pack(memory)):
             getattr(loaded, name).copy_(state)
         action = loaded(*(_vector_and_images(actor, obs) if actor.image_keys else obs))
-        return [action, *(getattr(loaded, name) for name in names)]
+        return [action, *fitted.unpack([getattr(loaded, name) for name in names])]
 
     return model.largest_error(step)
 
 
-def _export_with_one_memory(model: Deployed, path: Path) -> float:
-    """rsl_rl's form has room for two, so an estimator's and the actor's are joined."""
+class _WithAtMostTwoStates(nn.Module):
+    """rsl_rl's form has room for two, so an estimator's and the actor's are joined into one."""
 
-    def joined(memory: list[Tensor]) -> Tensor:
-        return torch.cat([x.flatten() for x in memory])
+    def __init__(self, model: Deployed) -> None:
+        super().__init__()
+        self.model = model
+        self._shapes = [x.shape for x in model.example()[len(model.obs_names) :]]
+        self._joins = len(self._shapes) > 2
 
-    obs, *memory = model.example()
-    sizes = [x.numel() for x in memory]
+    def pack(self, memory: list[Tensor]) -> list[Tensor]:
+        return [torch.cat([x.flatten() for x in memory])] if self._joins else memory
 
-    def parts_of(state: Tensor) -> list[Tensor]:
-        return [part.view(x.shape) for part, x in zip(state.split(sizes), memory)]
+    def unpack(self, states: list[Tensor]) -> list[Tensor]:
+        if not self._joins:
+            return states
+        parts = states[0].split([shape.numel() for shape in self._shapes])
+        return [part.view(shape) for part, shape in zip(parts, self._shapes)]
 
-    class Joined(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-            action, *new = self.model(obs, *parts_of(state))
-            return action, joined(new)
-
-    torch.jit.export(WithHidden.reset)
-    module = WithHidden(torch.jit.trace(Joined(), (obs, joined(memory))))
-    module.register_buffer("hidden_state", joined(memory))
-    _save_without_sources(torch.jit.script(module), path)
-    loaded = torch.jit.load(str(path))
-
-    def step(obs: list[Tensor], memory: list[Tensor]) -> list[Tensor]:
-        loaded.hidden_state.copy_(joined(memory))
-        return [loaded(*obs), *parts_of(loaded.hidden_state)]
-
-    return model.largest_error(step)
+    def forward(self, obs: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        action, *memory = self.model(obs, *self.unpack(list(states)))
+        return action, *self.pack(memory)
 
 
 class _ImagesAsList(torch.nn.Module):

@@ -27,7 +27,12 @@ _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command 
 log = logging.getLogger("isaac_collect")
 
 
-class MjlabLoader(TaskLoader):
+class SimulatorLoader(TaskLoader):
+    def shipped_defaults(self) -> list[str]:
+        return ["simulator"]
+
+
+class MjlabLoader(SimulatorLoader):
     def _config(self, play: bool) -> Any:
         registry = importlib.import_module("mjlab.tasks.registry")
         config = registry.load_env_cfg(self.name, play=play)
@@ -56,7 +61,7 @@ class MjlabLoader(TaskLoader):
             yield wrap(made)
 
 
-class IsaacLabLoader(TaskLoader):
+class IsaacLabLoader(SimulatorLoader):
     has_launcher = True
 
     def _configs(self, agent: str | None, play: bool) -> tuple[Any, Any]:
@@ -67,7 +72,7 @@ class IsaacLabLoader(TaskLoader):
         named = [f"env.{dotted(key)}={value}" for key, value in texts.items() if re.fullmatch(r"[a-zA-Z_]\w*", value)]
         try:
             _with_overrides(isaac_versions.load_configs(self.name, None, choices, play)[0], self.env)  # finds typos
-            if isaac_versions.is_legacy():
+            if isaac_versions.is_version_2():
                 named = []
             config, agent_config = isaac_versions.load_configs(self.name, agent, choices + named, play)
         except (ValueError, ImportError) as error:
@@ -148,7 +153,7 @@ def register_isaac_lab_tasks(sim: dict[str, Any], device: torch.device) -> None:
 def launcher_options(sim: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """What Isaac Lab's launcher is told. Without the rank's device, every rank would render on the first GPU."""
     check_choice("sim.frontend", sim.get("frontend", "torch"), ("torch", "warp"))
-    if sim.get("frontend") == "warp" and isaac_versions.is_legacy():
+    if sim.get("frontend") == "warp" and isaac_versions.is_version_2():
         raise UsageError("Isaac Lab 2.3 has no Warp envs. Drop sim.frontend, or upgrade to 3.0.")
     options = {name: value for name, value in sim.items() if name not in ("physics", "renderer", "frontend")}
     # Both launchers take `distributed` to mean a GPU.

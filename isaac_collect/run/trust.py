@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from isaac_collect.errors import UsageError
-from isaac_collect.objects import class_names_in, import_named, qualified
+from isaac_collect.objects import class_names_in, import_named, package_of, qualified
 from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.policy.user_modules import PARTS
 from isaac_collect.run.config import SETTINGS, learner_class, section_of, settings_of_learner
@@ -183,7 +183,7 @@ def _takes_num_envs(factory: Any) -> bool:
 
 
 def _is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
+    return package_of(module) in sys.stdlib_module_names - {"__main__"}
 
 
 def is_installed(module: str) -> bool:

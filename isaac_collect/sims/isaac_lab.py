@@ -72,7 +72,7 @@ class IsaacLabEnv(SimulatorEnv):
         return []
 
     def _stateful_tables(self) -> tuple[str, ...]:
-        delays = () if isaac_versions.is_legacy() else ("_group_obs_term_delay_buffer",)
+        delays = () if isaac_versions.is_version_2() else ("_group_obs_term_delay_buffer",)
         return "_group_obs_term_history_buffer", *delays
 
     def _step_simulator(self, action: Tensor) -> tuple:

@@ -15,22 +15,22 @@ from torch import Tensor
 from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.process import close_last, exit_status, flush_output, noting_failure
 
-_legacy_apps: list[Any] = []  # at most one
+_apps_of_version_2: list[Any] = []  # at most one
 
 
 @cache
-def is_legacy() -> bool:
+def is_version_2() -> bool:
     """2.3 lacks `launch_simulation`. Version numbers do not tell: a source install of 2.3 calls itself 0.5x."""
     return not hasattr(importlib.import_module("isaaclab.app"), "launch_simulation")
 
 
 def quaternion_order() -> str:
-    return "wxyz" if is_legacy() else "xyzw"
+    return "wxyz" if is_version_2() else "xyzw"
 
 
 def direct_observations(env: Any) -> Any:
     """What `DirectRLEnv.step` does to get its observation."""
-    if not is_legacy():
+    if not is_version_2():
         return env._compute_observations()
     obs = env._get_observations()
     if env.cfg.observation_noise_model:
@@ -40,12 +40,12 @@ def direct_observations(env: Any) -> Any:
 
 def read(asset: Any, name: str) -> Tensor:
     value = getattr(asset.data, name)
-    return value if is_legacy() else value.torch
+    return value if is_version_2() else value.torch
 
 
 def write(asset: Any, quantity: str, value: Tensor, env_ids: Tensor) -> None:
     """`quantity` is root_pose, root_velocity, joint_position or joint_velocity."""
-    if is_legacy():
+    if is_version_2():
         getattr(asset, f"write_{quantity}_to_sim")(value, env_ids=env_ids)
         if quantity.startswith("root"):  # The write leaves these as they were computed for the old state.
             asset.data._root_com_pose_w.timestamp = asset.data._root_link_vel_w.timestamp = -1.0
@@ -56,11 +56,11 @@ def write(asset: Any, quantity: str, value: Tensor, env_ids: Tensor) -> None:
 
 def register_tasks(options: dict[str, Any]) -> None:
     """In 2.3 the tasks can be imported only inside a running Isaac Sim, which then lives as long as the process."""
-    if is_legacy() and not _legacy_apps:
+    if is_version_2() and not _apps_of_version_2:
         from isaaclab.app import AppLauncher  # The wheel's `isaaclab.app` is empty. Only this form finds the class.
 
         with _as_local_rank(options):
-            _legacy_apps.append(AppLauncher({"headless": True, **options}).app)
+            _apps_of_version_2.append(AppLauncher({"headless": True, **options}).app)
         atexit.register(_close_legacy_app)
     importlib.import_module("isaaclab_tasks")
 
@@ -71,7 +71,7 @@ def _close_legacy_app() -> None:
     status = exit_status()
     if status:
         os._exit(status)
-    _legacy_apps[0].close()
+    _apps_of_version_2[0].close()
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def _as_local_rank(options: dict[str, Any]) -> Iterator[None]:
 
 def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -> tuple[Any, Any]:
     utils = importlib.import_module("isaaclab_tasks.utils")
-    if not is_legacy():
+    if not is_version_2():
         return utils.resolve_task_config(task, agent, play_mode=play, overrides=presets)
     if presets:
         raise UsageError("Isaac Lab 2.3 has no presets. Drop presets=, or upgrade to 3.0.")
@@ -112,7 +112,7 @@ def check_no_env_is_open() -> None:
 @contextmanager
 def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
     with noting_failure():
-        if not is_legacy():
+        if not is_version_2():
             launcher = importlib.import_module("isaaclab.app").launch_simulation(env_cfg, options)
             with _as_local_rank(options):
                 launcher.__enter__()
@@ -122,7 +122,7 @@ def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
 
 def with_display(options: dict[str, Any], viewer: bool, video: bool) -> dict[str, Any]:
     """The launcher's options, with a visualizer if a window or a video needs one."""
-    if is_legacy():
+    if is_version_2():
         if viewer or video:
             raise UsageError("On Isaac Lab 2.3, open the viewer with sim.headless=false. Video needs 3.0.")
         return options

@@ -33,7 +33,7 @@ class SimulatorEnv(Env):
 
     reports_timeouts = final_obs_is_costly = has_extras = True
 
-    has_scene = True
+    is_simulator = True
 
     def __init__(self, env: Any, scene: SceneState) -> None:
         self.unwrapped = env.unwrapped

@@ -9,7 +9,7 @@ from isaac_collect.errors import UsageError, check_flag
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.executor import resolve_execution
 from isaac_collect.graphs.step.region import Backend, Region
-from isaac_collect.objects import ABSENT, put_back
+from isaac_collect.objects import ABSENT, package_of, put_back
 from isaac_collect.sims.internals import internal, series_of
 
 _TESTED = {"isaaclab": "3.0", "mjlab": "1.6"}
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 def check_has_managers(env: Any) -> None:
-    classes = {(cls.__module__.partition(".")[0], cls.__name__.lower()) for cls in type(env).__mro__}
+    classes = {(package_of(cls.__module__), cls.__name__.lower()) for cls in type(env).__mro__}
     if any("warp" in name for _, name in classes):
         raise UsageError(f"{type(env).__name__} is a Warp env, which has graphs of its own. Drop step_graphs.")
     package = next((package for package in _TESTED if (package, "managerbasedrlenv") in classes), None)
