@@ -88,21 +88,23 @@ bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 forecast: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(STANDIN) $(BIN)/python -m benchmarks.torchrl_policy
 	$(STANDIN) $(MJLAB) -m benchmarks.forecast go1 g1-tracking $(ARGS)
+	$(STANDIN) $(MJLAB) -m benchmarks.forecast --sac
 	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast cartpole $(ARGS)
 
 evidence: export OMP_NUM_THREADS=1
-evidence: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready
+evidence: .venv/.bench .venv-isaaclab/.ready
 	$(ISAAC) -m benchmarks.learning isaac-mlp --libraries ours ours-early ours-bf16 rsl_rl
-	$(ISAAC) -m benchmarks.learning isaac-lstm
-	$(BIN)/python -m benchmarks.learning cartpole --libraries ours ours-off rsl_rl
-	$(BIN)/python -m benchmarks.learning recall hopper report
+	$(BIN)/python -m benchmarks.learning recall
+	$(BIN)/python -m benchmarks.learning hopper report
+	$(ISAAC) -m benchmarks.recurrent isaac-lstm
+	$(BIN)/python -m benchmarks.recurrent cartpole report
 	$(BIN)/python -m benchmarks.final_observations
 	$(BIN)/python -m benchmarks.hard_starts
 	$(ISAAC) -m benchmarks.sim_to_real isaac
 	$(BIN)/python -m benchmarks.sim_to_real mirror rnd
 	$(BIN)/python -m benchmarks.sac hopper
 	$(BIN)/python -m benchmarks.sac hopper --libraries ppo --seeds 0
-	PYTHONPATH=.venv/rsl_rl/6.1.0 $(ISAAC) -m benchmarks.sac cartpole
+	$(ISAAC) -m benchmarks.sac cartpole
 	$(BIN)/python -m benchmarks.sac report
 	$(ISAAC) -m benchmarks.rl_games learning
 	$(BIN)/python -m benchmarks.imitation

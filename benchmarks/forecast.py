@@ -16,6 +16,7 @@ import isaac_collect as ic
 from benchmarks.measure import DEVICE, ON_STANDIN, cost_of, hardware, table, use_tf32
 from benchmarks.ours import OurTrainer, private_step_graphs
 from benchmarks.peer_rsl_rl import RslTrainer
+from benchmarks.peer_sac import OurSac
 from benchmarks.simulators import CARTPOLE_AGENT, GO1, GO1_AGENT, LSTM, model_groups, take_turns
 from isaac_collect.tensors import nest
 
@@ -138,6 +139,23 @@ def measure(case, num_envs, rounds, variants, with_lstm):
     print(table([f"{case.task}, {num_envs:,} envs", *HEADER], rows), *notes, sep="\n\n", flush=True)
 
 
+def measure_sac(case, num_envs):
+    """With its default sizes. To compare with PPO's iterations, divide each by its steps."""
+    os.environ["STANDIN_PHYSICS_MS"] = str(case.physics_ms)
+    with ic.launch(case.task, num_envs, DEVICE) as env:
+        env.reset()
+        if ON_STANDIN:
+            import standin
+
+            standin.set_exact(False)
+        sizes = {"num_warmup_transitions": 0, "replay_buffer_capacity": 64 * num_envs}
+        trainer = OurSac(env, 8, (128, 128), collector={"final_obs": "auto", "stagger": True}, **sizes)
+        costs = [(cost_of(trainer.collect)["ms"], cost_of(trainer.update)["ms"]) for _ in range(3)]
+        if ON_STANDIN:
+            standin.set_exact(True)
+    print("SAC, 8 steps of {:,} envs: {:.0f} ms to collect, and {:.0f} ms to update".format(num_envs, *costs[-1]))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
@@ -145,10 +163,14 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=1 if ON_STANDIN else 5)
     parser.add_argument("--variants", nargs="+", choices=[*OURS, THEIRS], default=[*list(OURS)[:3], THEIRS])
     parser.add_argument("--no-lstm", action="store_true")
+    parser.add_argument("--sac", action="store_true", help="only SAC on Go1, with a quarter of the envs")
     args = parser.parse_args()
     if wrong := set(args.cases) - set(CASES):
         parser.error(f"There is no case {wrong.pop()!r}. Choose from {', '.join(CASES)}.")
     use_tf32()
+    if args.sac:
+        measure_sac(CASES["go1"], args.num_envs // 4)
+        parser.exit()
     for name in args.cases or CASES:
         if args.cases or importlib.util.find_spec(CASES[name].simulator):
             measure(CASES[name], args.num_envs, args.rounds, args.variants, not args.no_lstm)

@@ -3,8 +3,8 @@
 import contextlib
 import io
 
+import rsl_rl.runners
 import torch
-from rsl_rl.runners import OffPolicyRunner
 from tensordict import TensorDict
 
 import isaac_collect as ic
@@ -56,7 +56,7 @@ class RslSac:
         }
         self.env, self.steps = WithFinalObs(env), steps
         with contextlib.redirect_stdout(io.StringIO()):
-            self.algorithm = OffPolicyRunner(self.env, config, device=str(env.device)).alg
+            self.algorithm = rsl_rl.runners.OffPolicyRunner(self.env, config, device=str(env.device)).alg
         self.algorithm.train_mode()
 
     @torch.no_grad()
@@ -83,10 +83,11 @@ class OurSac:
         collector=None,
         execution="auto",
         seed=0,
+        std_range=None,
         **settings,
     ):
         options = {"distribution": "squashed", "action_range": action_range, "residual": residual, "critic": False}
-        self.policy = ic.ActorCritic(env, hidden_dims, **options)
+        self.policy = ic.ActorCritic(env, hidden_dims, **options, **{"std_range": std_range} if std_range else {})
         options = {"final_obs": "all", "execution": execution, "seed": seed} | (collector or {})
         self.collector = ic.Collector(env, self.policy, steps, **options)
         self.algorithm = ic.SAC(self.policy, self.collector.fake_tensordict(), execution, seed=seed, **settings)

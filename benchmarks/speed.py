@@ -16,9 +16,9 @@ CONTENDERS = {
     "rsl_rl": (RslTrainer, {}),
     "TorchRL": (TorchRLTrainer, {}),
     "ours, eager": (OurTrainer, {}),
-    "ours, compiled": (OurTrainer, {"compile": True}),
 }
 OPTIONAL = {
+    "ours, compiled": (OurTrainer, {"compile": True}),
     "rsl_rl, compiled": (RslTrainer, {"compile": True}),
     "ours, bf16": (OurTrainer, {"use_mixed_precision": True}),
 }

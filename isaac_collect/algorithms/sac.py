@@ -14,7 +14,14 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.algorithms.sac_config import SACConfig, check_policy, recipe
+from isaac_collect.algorithms.sac_config import (
+    PRESETS,
+    UPDATES_PER_STEP,
+    SACConfig,
+    check_policy,
+    run_defaults,
+    updates_in,
+)
 from isaac_collect.algorithms.sac_parts import CategoricalValue, ReplayBatch, RewardScale, ScalarValue, output_for
 from isaac_collect.algorithms.symmetry import check_mirror_function
 from isaac_collect.batch import check_batch, source_of
@@ -30,7 +37,7 @@ from isaac_collect.devices import (
 from isaac_collect.errors import UsageError, check_state
 from isaac_collect.graphs.executor import Executor, compiled
 from isaac_collect.guards import DivergenceWarnings
-from isaac_collect.learn.algorithm import Algorithm, Needs, Settings, config_class_of
+from isaac_collect.learn.algorithm import Algorithm, Needs, Settings, config_class_of, declared_defaults
 from isaac_collect.learn.replay import ReplayBuffer
 from isaac_collect.learn.update import FlatOptimizer, Statistics, Update
 from isaac_collect.policy.actor_critic import ActorCritic
@@ -130,7 +137,7 @@ class SAC(Algorithm, stock=True):
         self._running_return = torch.zeros(num_envs, device=device)
         self._entropy = torch.zeros((), device=device)
         self._entropy_target = config.entropy_target(distribution.range_scale)
-        self._num_updates = config.num_updates or 2 * num_steps
+        self._num_updates = config.num_updates or UPDATES_PER_STEP * num_steps
         self._parts = self._build_updates()
         self._warnings = DivergenceWarnings([policy.actor, model.critics[0]])
         self._env_steps = 0
@@ -317,9 +324,25 @@ class SAC(Algorithm, stock=True):
 
     @classmethod
     def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
-        ours = recipe(below, chosen)
         of_a_subclass = super().defaults_for_task(below, chosen)
-        return ours | of_a_subclass | {"policy": ours["policy"] | of_a_subclass.get("policy", {})}
+        _, of_its_config = declared_defaults(cls)
+        own = of_its_config | of_a_subclass.get("sac", {})
+        preset = (below["sac"] | own | chosen("sac", {})).get("preset", SACConfig.preset)
+        ours = run_defaults(preset, below, chosen)
+        merged = {"policy": ours["policy"] | of_a_subclass.get("policy", {}), "sac": ours["sac"] | own}
+        return ours | of_a_subclass | merged
+
+    @classmethod
+    def settings_to_inherit(cls, stored: Settings, chosen: Settings) -> Settings:
+        stored = {"preset": SACConfig.preset} | stored
+        if chosen.get("preset", stored["preset"]) == stored["preset"]:
+            return stored
+        return {name: x for name, x in stored.items() if not any(name in own for own in PRESETS.values())}
+
+    @classmethod
+    def learners_for_run(cls, settings: Settings, run: Settings) -> tuple[Settings, dict[str, tuple[type, Settings]]]:
+        length = settings["num_schedule_updates"] or max(updates_in(run, settings), 1)
+        return settings | {"num_schedule_updates": length}, {}
 
     @classmethod
     def check_run(cls, settings: Settings, run: Settings) -> None:

@@ -1,15 +1,17 @@
 """SAC's settings, and which policies it can train."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from gymnasium.spaces import Box
 
 from isaac_collect.algorithms.symmetry import SymmetryConfig
-from isaac_collect.errors import UsageError, check_count
+from isaac_collect.errors import UsageError, check_choice, check_count, check_range
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.learn.update import OPTIMIZERS, parts_that_learn_apart
 from isaac_collect.policy.actor_critic import ActorCritic, run_settings
@@ -19,20 +21,27 @@ from isaac_collect.settings import FRACTION, POSITIVE, Config, count, number, on
 POLICY = {"hidden_dims": [128, 128], "residual": True, "distribution": "squashed", "critic": False}
 _RATES = ("actor_learning_rate", "critic_learning_rate", "alpha_learning_rate")
 
+# What each changes. flash_sac is from the runs on Isaac Lab that FlashSAC has published.
+PRESETS: dict[str, Settings] = {"rsl_rl": {}, "flash_sac": {"gamma": 0.99, "learning_rate_schedule": "cosine"}}
+FLASH_SAC_STD_RANGE = [math.exp(-10), math.exp(2)]
+_FLASH_SAC_WIDE_TASKS = r"Isaac(Contrib)?-(Lift-Cube|Open-Drawer)-Franka(-Play)?(-v0)?"  # bounded at ±3
+
+UPDATES_PER_STEP = 2
 _MOST_ENVS = 1024
 _STEPS_PER_ROLLOUT = 8
 _STEPS_PER_LINE = 24  # of the metrics
 
 
-def _check_limits(name: str, limits: Any) -> None:
-    if not isinstance(limits, list | tuple) or len(limits) != 2 or not limits[0] < limits[1]:
-        raise UsageError(f"{name}={limits!r} is not valid. Set it to [lowest, highest].")
-
-
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(Config):
-    """rsl_rl 6.1's names and defaults, which are FlashSAC's recipe."""
+    """rsl_rl 6.1's names and defaults."""
 
+    preset: str = setting(
+        "rsl_rl",
+        "Whose defaults apply. On Isaac Lab and mjlab it is `flash_sac`.",
+        check=one_of(PRESETS),
+        fixed=True,
+    )
     num_updates: int | None = setting(None, "For each rollout. By default two for each of its steps.", check=count())
     batch_size: int = setting(2048, "The transitions in one update.", check=count())
     num_return_steps: int = setting(3, "The length of n-step returns.", check=count())
@@ -47,7 +56,9 @@ class SACConfig(Config):
     alpha_learning_rate: float = setting(3e-4, "The temperature's rate.", check=number())
     learning_rate_schedule: str = setting("constant", "Or `cosine`.", check=one_of(["constant", "cosine"]))
     final_learning_rate_ratio: float = setting(0.5, "With `cosine`, the rates fall to this share.", check=FRACTION)
-    num_schedule_updates: int | None = setting(None, "The updates over which they fall.", check=count())
+    num_schedule_updates: int | None = setting(
+        None, "The updates over which they fall. By default those of the whole run.", check=count()
+    )
     max_grad_norm: float | None = setting(None, "Each network's gradient is clipped to this.", check=POSITIVE)
     optimizer: str = setting("adam", "Or `adamw`, `sgd` or `rmsprop`.", check=one_of(OPTIMIZERS))
     weight_decay: float = setting(0.0, "Of the actor and the critics.", check=number())
@@ -66,7 +77,9 @@ class SACConfig(Config):
         check=one_of(["categorical", "mse"]),
     )
     num_bins: int = setting(101, "The number of bins.", check=count(least=2))
-    value_range: Sequence[float] = setting((-5.0, 5.0), "The first and the last one.", check=_check_limits)
+    value_range: Sequence[float] = setting(
+        (-5.0, 5.0), "The first and the last one.", check=partial(check_range, strict=True)
+    )
     reward_normalization: bool = setting(
         True, "With false, rewards are only fitted into the bins, in a way that leaves the objective as it is."
     )
@@ -90,10 +103,14 @@ class SACConfig(Config):
 
     _not_captured = ("symmetry_cfg",)  # It may hold an env.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.learning_rate_schedule == "cosine" and self.num_schedule_updates is None:
+    @classmethod
+    def from_settings(cls, settings: Any) -> Self:
+        of_the_preset = PRESETS.get(str(settings.get("preset", cls.preset)), {})
+        unchanged = [name for name in of_the_preset if getattr(cls, name) == getattr(SACConfig, name)]  # by a subclass
+        config = super().from_settings({name: of_the_preset[name] for name in unchanged} | settings)
+        if config.learning_rate_schedule == "cosine" and config.num_schedule_updates is None:
             raise UsageError("The cosine schedule needs its length. Set num_schedule_updates.")
+        return config
 
     def entropy_target(self, range_scale: torch.Tensor) -> float:
         """For actions in [-1, 1]. `target_entropy` is in the actions' own units."""
@@ -148,14 +165,28 @@ def check_policy(policy: ActorCritic, env: Any) -> None:
             )
 
 
-def recipe(below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
+def updates_in(run: Settings, settings: Settings) -> int:
+    steps = run["num_steps_per_env"]
+    warm_up = math.ceil(settings["num_warmup_transitions"] / (steps * run["num_envs"]))
+    rollouts = run["iterations"] - max(warm_up - 1, 0)  # The one that ends the warm-up is learned from.
+    return rollouts * (settings["num_updates"] or UPDATES_PER_STEP * steps)
+
+
+def run_defaults(preset: str, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
     """A run's defaults, in place of the networks and the rollouts that the task has for PPO."""
     steps = chosen("num_steps_per_env", _STEPS_PER_ROLLOUT)
     check_count("num_steps_per_env", steps)
     log_interval = math.ceil(_STEPS_PER_LINE / steps)
     of_the_task = ("obs_groups", "obs_shapes", "image_channels")
+    policy = {name: x for name, x in (run_settings() | POLICY).items() if name not in of_the_task}
+    check_choice("sac.preset", preset, PRESETS)
+    if preset == "flash_sac":
+        policy["std_range"] = FLASH_SAC_STD_RANGE
+        if re.fullmatch(_FLASH_SAC_WIDE_TASKS, str(chosen("task", ""))):
+            policy["action_range"] = [-3.0, 3.0]
     return {
-        "policy": {name: x for name, x in (run_settings() | POLICY).items() if name not in of_the_task},
+        "policy": policy,
+        "sac": PRESETS[preset] | {"preset": preset},
         "num_envs": min(below["num_envs"], _MOST_ENVS),
         "num_steps_per_env": _STEPS_PER_ROLLOUT,
         "log_interval": log_interval,

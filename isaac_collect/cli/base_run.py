@@ -51,6 +51,7 @@ def _of_the_learners(base: Settings, given: Overrides) -> Settings:
     if algorithm == base["algorithm"] or (family and _may_be_of(family, base)):
         keys += keys_of(Scope.ROLLOUT)
         if family:
+            base = base | {family: ALGORITHMS[family].settings_to_inherit(base[family], given.get(family, {}))}
             keys.append(family)
         if base["final_obs"] != "early":  # Older runs stored what `auto` had picked.
             keys.append("final_obs")
@@ -82,8 +83,9 @@ def layers_of_weights(
         if not weights.has_critic and kind.needs.critic:  # The task describes the new critic.
             layers.append({"policy": {"actor": None}})
             settings = weights.actors_settings()
-        if not same_task and settings["distribution"] in ("squashed", "stretched") and given.get("task"):
-            settings["action_range"] = None
+        is_on_a_range = settings["distribution"] in ("squashed", "stretched")
+        if is_on_a_range and weights.has_bounded_space() and not same_task and given.get("task"):
+            del settings["action_range"]  # It was that task's.
     layers.append({"policy": literal(settings)})
     family = family_of(algorithm)
     if family:

@@ -150,9 +150,13 @@ class Overrides:
     def take(self, key: str, default: Any = None) -> Any:
         """For a key of the command itself, which is no setting of the run."""
         value = self.get(key, default)
-        for layer in (*self.files, self.typed):
-            layer.pop(key, None)
+        self.drop(key)
         return value
+
+    def drop(self, key: str) -> None:
+        for layer in (*self.files, self.typed):
+            owner, name = _place_of(key, layer)
+            owner.pop(name, None)
 
     def _has(self, key: str) -> bool:
         return any(key in layer for layer in (*self.files, self.typed))

@@ -1,6 +1,7 @@
 """From what the user has given to a config. From the weakest: our defaults, the task's, `init_from`'s, the user's."""
 
 from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from isaac_collect.run.checkpoints import Checkpoint
 from isaac_collect.run.config import (
     SETTINGS,
     TrainConfig,
+    added_settings,
     family_of,
     is_agent_file,
     keys_of,
@@ -102,7 +104,8 @@ def for_existing_run(
         settings["run_dir"] = before["run_dir"]
     for key in keys_where(lambda about: about.fixed):
         is_free = defaults is not None and (key == "task" or SETTINGS[key].training_only)
-        if settings[key] != before[key] and not is_free:
+        now, then = (reduce(getitem, key.split("."), own) for own in (settings, before))
+        if now != then and not is_free:
             raise UsageError(f"{key} is fixed once a run has begun. Drop it, or start a new run with init_from=.")
     user = given.merged()
     trust.check_config(settings, folder.path, user)
@@ -117,7 +120,7 @@ def _task_layers(early: Settings, given: Overrides) -> list[Settings]:
     names = [f"task_defaults/{name}" for name in loader.shipped_defaults()]
     layers = [shipped(name) for name in names if (CONFIGS / f"{name}.yaml").is_file()]
     agent = early["agent"]
-    own = given.merged() | {"device": str(device)}
+    own = _for_converters(given) | {"device": str(device)}
     own |= {key: given.get(key) for key in ("num_envs", "num_steps_per_env") if key in own}
     if not is_agent_file(agent):
         return [*layers, literal(loader.agent_defaults(agent, own))]
@@ -128,12 +131,21 @@ def _task_layers(early: Settings, given: Overrides) -> list[Settings]:
 
 def _layers_for(env: Env, early: Settings, given: Overrides) -> list[Settings]:
     """For an env that the user has built, and whose task has no name."""
+    layers = [shipped("task_defaults/simulator")] if env.is_simulator else []
     if early["agent"] in (None, "none"):
-        return []
+        return layers
     if not is_agent_file(early["agent"]):
         raise UsageError(f"agent={early['agent']} names a config of a task. Add task=, or give the path of a file.")
-    own = given.merged() | {"device": str(env.device), "num_envs": env.num_envs}
-    return [_layer_of_file(early["agent"], own, given)]
+    own = _for_converters(given) | {"device": str(env.device), "num_envs": env.num_envs}
+    return [*layers, _layer_of_file(early["agent"], own, given)]
+
+
+def _for_converters(given: Overrides) -> Settings:
+    """The user's settings. For an algorithm of their own, `port` has its section and the settings that it adds."""
+    algorithm = str(given.get("algorithm"))
+    if ":" not in algorithm:
+        return given.merged()
+    return given.merged() | {"port": (section_of(algorithm), added_settings(algorithm))}
 
 
 def _layer_of_file(path: str, own: Settings, given: Overrides) -> Settings:
@@ -188,7 +200,7 @@ def check_keys(given: Overrides, known: Settings) -> None:
                 if key in given.variables():
                     continue
                 nested = [path for path in paths if path.endswith(f".{key}")]
-                if nested:
+                if nested and f"{key}s" not in known:
                     raise UsageError(f"Unknown key {key!r}. Did you mean {nested[0]!r}?")
                 raise unknown("key", key, paths)
             if isinstance(known[key], dict) != isinstance(value, dict) and not str(value).startswith("${"):

@@ -18,6 +18,7 @@ from isaac_collect.devices import Ranks, join_ranks
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError
 from isaac_collect.objects import import_named
+from isaac_collect.policy.bounded import JOINT_LIMITS
 from isaac_collect.process import expendable_output
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import check_learners, open_dataset, open_task
@@ -54,8 +55,10 @@ def training_config(given: Overrides, env: Env | None = None) -> tuple[TrainConf
         folder = RunFolder(given.get("run_dir"))
         if folder.config_path.exists():
             # The same command line as at the first start: only what differs from the run's config is a change.
-            given.take("init_from")
-            given.take("teacher")
+            given.drop("init_from")
+            given.drop("teacher")
+            if given.merged().get("policy", {}).get("action_range") == JOINT_LIMITS:  # The run has their numbers.
+                given.drop("policy.action_range")
             return for_existing_run(folder, given, env=env), Resume("latest", {})
         path = None
     if not path:

@@ -84,6 +84,11 @@ class Algorithm:
         return cls.defaults if isinstance(cls.defaults, dict) else {}
 
     @classmethod
+    def settings_to_inherit(cls, stored: Settings, chosen: Settings) -> Settings:
+        """Of its own settings in the run that `init_from=` names."""
+        return stored
+
+    @classmethod
     def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
         """Its own settings, when it starts from trained weights."""
         return {}

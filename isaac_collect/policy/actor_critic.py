@@ -13,7 +13,7 @@ from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import IdleSettingError, UsageError, check_choice, check_flag, unknown
 from isaac_collect.objects import import_named
-from isaac_collect.policy.bounded import find_action_range
+from isaac_collect.policy.bounded import JOINT_LIMITS, find_action_range
 from isaac_collect.policy.building import NoiseConfig, build_network
 from isaac_collect.policy.inputs import InputSpec, read
 from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
@@ -27,24 +27,38 @@ ACTORS_GROUPS: tuple[str, ...] = ("policy", "actor", "observation")  # as Isaac 
 class ActorCritic(nn.Module):
     """An actor and a critic for `env`.
 
-    The arguments from `hidden_dims` to `cnn` set both networks. `actor` and `critic` each take a dict that overrides
-    them, or a module of the user's own. In the dict, `network`, `encoder` and `head` give the user's modules or their
-    classes, also as "module:Class", with arguments in `network_args` and so on. With `critic=False` there is none.
-    `model` is the config of a model class that was written for rsl_rl, with its `class_name`.
-
-    obs_shapes: the shape in which to read an observation, such as {"scan": [1, 17, 11]} for an image, or flat.
-    image_channels: "first" or "last". "auto" tells by the shape, and warns if that leaves doubt.
-    one_hot: give each choice of a Discrete observation an input.
-    distribution: "beta", "squashed" or "stretched" on `action_range`, or the user's module. By default Gaussian or
-        categorical.
-    residual: blocks with batch norm in place of the plain MLP, as SAC's recipe has them.
-    normalizer: whose formula `normalize_obs` uses. "rl_games" and "skrl" also clamp the result to [-5, 5].
-    clip_obs: clamp raw observations to [-clip_obs, clip_obs].
-    rnn_layer_norm, rnn_after_mlp: a LayerNorm after the RNN; the MLP before the RNN.
+    hidden_dims: the layers of the MLP.
+    rnn: `lstm` or `gru`, in front of the MLP.
+    rnn_hidden_dim: the RNN's width.
+    rnn_num_layers: its depth.
+    normalize_obs: normalises observations, but for images, by their running mean and variance.
+    activation: one of rsl_rl's names.
+    cnn: any of `output_channels`, `kernel_size`, `stride`, `dilation`, `padding`, `norm`, `activation`, `max_pool`
+        and `global_pool`.
+    actor: the settings above for the actor alone, or a module of your own. `network`, `encoder` and `head` name your
+        classes, and `model` is the config of a model class for rsl_rl.
+    critic: the same for the critic, or false for none.
+    obs_groups: the lists of groups that the `actor` and the `critic` read.
+    share_cnn: the critic uses the actor's CNNs.
+    init_std: the actions' standard deviation at the start.
+    std_type: with `log`, its logarithm is learned.
+    state_dependent_std: the network outputs it.
+    std_range: its limits.
+    obs_shapes: by group, the shape in which to read it. `[1,17,11]` sends a flat scan through a CNN.
+    image_channels: `first` or `last`. `auto` warns if the shape leaves doubt.
+    one_hot: each choice of a Discrete observation gets an input.
+    distribution: `beta`, `squashed`, `stretched` as in rl_games, or your class. By default Gaussian or categorical.
+    learn_std: with false, the deviation stays as it starts.
+    action_range: `[lowest,highest]` for those three distributions. `squashed` also takes `joint_limits`.
+    residual: uses SAC's blocks with batch norm in place of the MLP.
+    rsl_rl_algorithm: the config of an rsl_rl PPO subclass whose constructor changes the models.
+    normalizer: whose formula normalises. `rl_games` and `skrl` clamp the result to ±5.
+    clip_obs: clamps raw observations to plus or minus this.
+    rnn_layer_norm: puts a LayerNorm after the RNN.
+    rnn_after_mlp: puts the MLP in front of the RNN.
     share_trunk: the critic is one more output layer on the actor.
-    auxiliary_value: beside the critic, the actor's trunk learns values too, in an output layer that nothing else reads.
-    rsl_rl_algorithm: the config of an rsl_rl PPO subclass whose constructor changes those models.
-    estimator: a network in front of the actor learns a group that the actor lacks, as in {"target": "velocity"}.
+    auxiliary_value: beside the critic, the actor's layers learn values too.
+    estimator: in Python, a dict of the `estimator.*` settings.
     """
 
     version: Tensor
@@ -73,7 +87,7 @@ class ActorCritic(nn.Module):
         one_hot: bool | None = None,
         distribution: Any = None,
         learn_std: bool = True,
-        action_range: Sequence[Any] | None = None,
+        action_range: Any = None,
         residual: bool = False,
         rsl_rl_algorithm: Mapping[str, Any] | None = None,
         normalizer: str = "rsl_rl",
@@ -102,8 +116,8 @@ class ActorCritic(nn.Module):
         )
         self.network_config = both
         self._how_to_read = (obs_shapes or {}, image_channels, one_hot)
-        if distribution == "squashed" and action_range is None and not isinstance(env, EnvSpec):
-            action_range = find_action_range(wrap(env))
+        if distribution == "squashed" and not isinstance(env, EnvSpec):
+            action_range = find_action_range(wrap(env), action_range)
         self.obs_groups = resolve_groups(self.spec, obs_groups or {})
         noise = NoiseConfig(init_std, std_type, state_dependent_std, std_range, distribution, learn_std, action_range)
         own = {role: x for role, x in zip(ROLES, (actor, critic)) if role == "actor" or x is not False}
@@ -208,6 +222,8 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     for name in (*ROLES, "obs_groups", "cnn", "obs_shapes"):
         if not isinstance(settings.get(name) or {}, dict):
             raise UsageError(f"policy.{name} is a group of settings. Write policy.{name}.<name>=<value>.")
+    if isinstance(settings.get("action_range"), str):
+        check_choice("policy.action_range", settings["action_range"], (JOINT_LIMITS, "[lowest,highest]"))
     NetworkConfig(**{name: settings.get(name, defaults[name]) for name in NetworkConfig.__dataclass_fields__})
 
 

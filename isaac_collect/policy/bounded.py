@@ -14,6 +14,8 @@ from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_number
 from isaac_collect.policy.distributions import HALF_LOG_TWO_PI, Gaussian
 
+JOINT_LIMITS = "joint_limits"
+_SIMULATORS_BOUND = 1.0
 _WIDEST_CLIP = 10
 _TRIES = 6  # Each succeeds at least 95 times in 100, so all fail about once in 1e8.
 _MARGIN = 1e-6
@@ -26,26 +28,29 @@ def clipped_to(env: Env) -> tuple[np.ndarray, np.ndarray]:
     return space.low.ravel().clip(min=-limit), space.high.ravel().clip(max=limit)
 
 
-def find_action_range(env: Env) -> list[list[float]]:
-    if not isinstance(env.spec.action_space, Box):
+def find_action_range(env: Env, chosen: Any = None) -> Any:
+    """The bounds of a squashed Gaussian: those that the user has `chosen`, or else the env's."""
+    if chosen is not None and str(chosen) != JOINT_LIMITS:
+        return chosen
+    space = env.spec.action_space
+    if not isinstance(space, Box):
         raise UsageError("A squashed Gaussian needs continuous actions. Use an algorithm that takes discrete ones.")
     low, high = clipped_to(env)
-    space: Any = env.spec.action_space
     reach = env.action_reach()
+    is_wide = np.maximum(-low, high) > _WIDEST_CLIP
     # A wide clip only guards the simulator. rsl_rl's wrappers write it into the space of a task that has joints.
-    is_declared = np.isfinite(space.high - space.low).ravel() & (reach is None)
-    is_guard = ~is_declared & (np.maximum(-low, high) > _WIDEST_CLIP)
-    if reach is not None and (is_guard.any() or not space.is_bounded()):
-        low = np.maximum(low, -reach)
-        high = np.minimum(high, reach)
-        is_guard &= ~np.isfinite(reach)
-    if is_guard.any():
+    is_declared = np.isfinite(space.high - space.low).ravel() & (~is_wide | (reach is None))
+    if chosen == JOINT_LIMITS:
+        widest = np.inf if reach is None else reach
+    else:
+        widest = np.where(is_declared | (not env.is_simulator), np.inf, _SIMULATORS_BOUND)
+    if (is_wide & ~is_declared & np.isinf(widest)).any():
+        nor = ", and none follow from its joints' limits" if chosen else ""
         raise UsageError(
-            f"The task's actions have no bounds within ±{_WIDEST_CLIP}, and none follow from its "
-            "joints' limits. Give them with "
+            f"The task's actions have no bounds within ±{_WIDEST_CLIP}{nor}. Give them with "
             "policy.action_range=[lowest,highest], each a number or a list with one for each action."
         )
-    return [low.tolist(), high.tolist()]
+    return [np.maximum(low, -widest).tolist(), np.minimum(high, widest).tolist()]
 
 
 def _log_beta(a: Tensor, b: Tensor) -> Tensor:

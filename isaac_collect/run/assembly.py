@@ -140,8 +140,9 @@ def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], 
 
 def fitted_to(config: TrainConfig, env: Env) -> TrainConfig:
     """With the settings that only the env can settle. The run keeps them."""
-    if config.policy["distribution"] == "squashed" and config.policy["action_range"] is None:
-        config = replace(config, policy=config.policy | {"action_range": find_action_range(env)})
+    if config.policy["distribution"] == "squashed":
+        bounds = find_action_range(env, config.policy["action_range"])
+        config = replace(config, policy=config.policy | {"action_range": bounds})
     if config.policy["distribution"] == "stretched" and config.policy["action_range"] is None:
         config = _stretched_to_the_space(config, env)
     if any(needs_of(planned.kind).next_obs for planned in plan_learners(config).values()):

@@ -1,5 +1,6 @@
 """A run's settings. To add one, add its line here, or to the `Config` of its algorithm."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -395,6 +396,16 @@ def settings_of_learner(kind: Any) -> dict[str, Setting]:
     return settings_in(described.StockConfig) | own
 
 
+def added_settings(algorithm: str) -> set[str]:
+    """The names of those that a class takes beyond the built-in algorithm that it derives from."""
+
+    def names_of(kind: Any) -> set[str]:
+        return {*inspect.signature(kind).parameters, *settings_of_learner(kind)}
+
+    family = family_of(algorithm)
+    return names_of(learner_class(algorithm)) - names_of(ALGORITHMS[family]) if family else set()
+
+
 def _completed(section: str, kind: Any, chosen: Settings, is_of_a_family: bool) -> Settings:
     """With the defaults of the class's own `Config`, so that a later change of one cannot change the run."""
     described = as_algorithm(kind)
@@ -417,12 +428,13 @@ def shown(value: Any) -> str:
     return "null" if value is None else str(value).lower()
 
 
+def as_typed(key: str, about: Setting) -> str:
+    """The setting with its default."""
+    if about.section or isinstance(about.default, dict):
+        return f"{key}.<name>="
+    return f"{key}={'' if about.default is REQUIRED else shown(about.default)}"
+
+
 def help_lines() -> list[str]:
-    lines = []
-    for key, about in SETTINGS.items():
-        if about.meaning:
-            is_group = about.section or isinstance(about.default, dict)
-            value = "" if about.default is REQUIRED else shown(about.default)
-            typed = f"{key}.<name>=" if is_group else f"{key}={value}"
-            lines.append(f"  {typed}  # {about.meaning.replace('`', '')}")
-    return lines
+    described = {key: about for key, about in SETTINGS.items() if about.meaning}
+    return [f"  {as_typed(key, about)}  # {about.meaning.replace('`', '')}" for key, about in described.items()]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from gymnasium.spaces import Box
 
 from isaac_collect.devices import seeded
 from isaac_collect.envs.base import Env
@@ -72,10 +73,16 @@ class OurCheckpoint:
         del settings["critic"]
         return settings | {"actor": for_both | (settings["actor"] or {}), "obs_groups": {"actor": self.actors_groups()}}
 
+    def _spec(self) -> EnvSpec:
+        return EnvSpec.from_plain(self._checkpoint["spec"], torch.device("cpu"))
+
+    def has_bounded_space(self) -> bool:
+        space = self._spec().action_space
+        return isinstance(space, Box) and space.is_bounded()
+
     def actors_groups(self) -> list[str]:
         """In the order in which it reads them."""
-        spec = EnvSpec.from_plain(self._checkpoint["spec"], torch.device("cpu"))
-        return resolve_groups(spec, self._checkpoint["policy_settings"].get("obs_groups") or {})["actor"]
+        return resolve_groups(self._spec(), self._checkpoint["policy_settings"].get("obs_groups") or {})["actor"]
 
     def order_of_terms(self) -> list[str]:
         """`actors_groups`, with a group of several terms spelt out, since another env may list them otherwise."""

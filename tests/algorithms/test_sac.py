@@ -278,6 +278,79 @@ def test_it_learns_to_walk_home():
     assert rewards[-1] > -0.08 > -0.25 > rewards[1], rewards
 
 
+def stored(folder):
+    config = RunFolder(folder).read_config()
+    return config["sac"]["preset"], config["sac"]["gamma"], math.log(config["policy"]["std_range"][0])
+
+
+def test_the_preset_halves_the_rate_over_the_run_and_stays_with_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run(
+        "train",
+        *WORDS,
+        "sac.preset=flash_sac",
+        "sac.critic_learning_rate=0.004",
+        "log_interval=1",
+        "iterations=5",
+        "run_dir=a",
+    )
+    assert stored("a") == ("flash_sac", 0.99, pytest.approx(-10))
+    twin = torch.optim.lr_scheduler.CosineAnnealingLR(torch.optim.SGD([torch.zeros(1)], 0.004), 4 * 3, 0.002)
+    expected = []
+    for _ in range(4 * 3):  # The second of five rollouts ends the warm-up.
+        expected.append(twin.get_last_lr()[0])
+        twin.optimizer.step()
+        twin.step()
+    assert [line["learning_rate"] for line in metrics(tmp_path / "a")[1:]] == pytest.approx(expected[2::3])
+    assert main(["train", "resume=a", "sac.preset=rsl_rl"]) == 2
+    assert "sac.preset is fixed" in capsys.readouterr().err
+
+    run("train", "init_from=a", "num_envs=6", "iterations=0", "run_dir=same")
+    run("train", "init_from=a", "num_envs=6", "iterations=0", "sac.preset=rsl_rl", "run_dir=other")
+    run("train", *WORDS, "sac.preset=flash_sac", "sac.gamma=0.7", "iterations=2", "run_dir=typed")
+    assert [stored(name)[:2] for name in ("same", "other", "typed")] == [
+        ("flash_sac", 0.99),
+        ("rsl_rl", 0.98),
+        ("flash_sac", 0.7),
+    ]
+    assert RunFolder("other").read_config()["sac"]["batch_size"] == 8
+
+
+class Flashy(ic.SAC):
+    defaults = {"sac": {"preset": "flash_sac", "gamma": 0.6}}
+
+
+class Jointed(Walk):
+    """Its actions have no bounds, and reach its joints' limits at 2 and 3."""
+
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs, action_space=Box(-math.inf, math.inf, (2,)))
+        ic.wrap(self).action_reach = lambda: torch.tensor([2.0, 3.0]).numpy()
+
+
+def test_a_subclass_picks_a_preset_and_wins_over_it(tmp_path):
+    run("train", *WORDS, f"algorithm={__name__}:Flashy", "iterations=2", f"run_dir={tmp_path}")
+    assert stored(tmp_path) == ("flash_sac", 0.6, pytest.approx(-10))
+
+
+def test_bounds_from_the_joints_last_through_a_restart_and_onto_another_task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = *WORDS, f"task={__name__}:Jointed", "policy.action_range=joint_limits", "resume=auto", "run_dir=a"
+    run("train", *job, "iterations=1")
+    run("train", *job, "iterations=2")
+    run("train", *WORDS, "init_from=a", f"task={__name__}:unbounded", "iterations=0", "run_dir=b")
+    for name in "ab":
+        assert RunFolder(name).read_config()["policy"]["action_range"] == [[-2, -3], [2, 3]]
+
+
+def test_the_preset_is_a_keyword_too():
+    trainer = OurSac(Walk(), 3, (4,), **SMALL | {"preset": "flash_sac", "num_schedule_updates": 7, "gamma": 0.6})
+    assert trainer.algorithm.config.gamma == 0.6
+    assert trainer.algorithm.config.learning_rates(7)[0] == pytest.approx(1.5e-4)
+    with pytest.raises(ic.UsageError, match="num_schedule_updates"):
+        OurSac(Walk(), 3, (4,), **SMALL | {"preset": "flash_sac"})
+
+
 def unbounded(num_envs, device):
     return Walk(num_envs, action_space=Box(-math.inf, math.inf, (2,)))
 
@@ -294,6 +367,8 @@ def unbounded(num_envs, device):
         ("sac.replay_buffer_capacity=10", "replay_buffer_capacity=20"),
         ("policy.critic.hidden_dims=[3]", "sac.critic_hidden_dims"),
         ("sac.gama=0.9", "gamma"),
+        ("sac.preset=flashsac", "flash_sac"),
+        (f"task={__name__}:unbounded policy.action_range=joint_limits", "none follow from its joints"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(words, message, tmp_path, capsys):

@@ -73,13 +73,20 @@ def test_a_curriculum_function_goes_on_from_what_it_has_set():
     assert levels[1] - levels[0] == pytest.approx(0.003, abs=1e-5)
 
 
-def test_sac_finds_its_bounds_in_the_carts_effort_limit(tmp_path):
+def test_sac_has_flash_sacs_settings_and_can_find_bounds_in_the_carts_effort_limit(tmp_path):
     words = "algorithm=sac", "num_envs=8", "iterations=2", "policy.hidden_dims=[8]", "sac.batch_size=8"
     sizes = "sac.num_warmup_transitions=70", "sac.replay_buffer_capacity=999", "env.episode_length_s=0.1"
     run("train", f"task={MANAGED}", *words, *sizes, "env.actions.joint_effort.scale=80", f"run_dir={tmp_path}")
     config = RunFolder(tmp_path).read_config()
-    assert config["policy"]["action_range"] == [[-5.0], [5.0]] and config["final_obs"] == "all"  # 400 N over the scale
+    assert config["policy"]["action_range"] == [[-1.0], [1.0]] and config["final_obs"] == "all"
+    assert (config["sac"]["preset"], config["sac"]["gamma"]) == ("flash_sac", 0.99)
     assert metrics(tmp_path)[-1]["critic_loss"] > 0
+    with ic.launch(MANAGED, 2, "cpu", env={"actions": {"joint_effort": {"scale": 80}}}) as env:
+        policy = ic.ActorCritic(env, (4,), distribution="squashed", action_range="joint_limits")
+        assert policy.actor.distribution.bounds() == (-5, 5)  # 400 N over the scale
+        own = "algorithm=sac", "iterations=1", "sac.replay_buffer_capacity=999", "sac.num_warmup_transitions=9"
+        folder = ic.train(*own, "sac.num_updates=1", "sac.batch_size=4", f"run_dir={tmp_path / 'built'}", env=env)
+    assert RunFolder(folder).read_config()["sac"]["gamma"] == 0.99
 
 
 @pytest.mark.parametrize("page", pages_for("isaaclab"), ids=lambda page: page.name)
