@@ -140,11 +140,11 @@ def carrying(batch: TensorDict, source: Source) -> TensorDict:
 
 
 def to_torchrl(batch: TensorDict) -> TensorDict:
-    """The batch in TorchRL's [N, T] layout, with all its entries. It shares memory with `batch`: clone it to keep it.
+    """The batch in TorchRL's [N, T] layout, with all its entries. It shares memory: clone the result to keep it.
 
     "next" has observations only with final_obs="all". The hidden states of a TorchRL policy are worked out again for
     each step, so call this before its weights change, and on the collector's own batch. Otherwise they are NaN but on
-    the first step of each sequence, which is all that TorchRL's recurrent mode reads.
+    the first step of each sequence, which is enough for TorchRL's losses, and not for its GAE.
     """
     check_batch(batch)
     steps = batch["steps"]

@@ -3,6 +3,8 @@
 import dataclasses
 import importlib
 import numbers
+import os
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -107,6 +109,12 @@ def import_callable(key: str, name: object) -> Any:
     if not callable(found):
         raise UsageError(f"{key}={name} is no function or class. Name one as module:name.")
     return found
+
+
+def reach_the_current_folder() -> None:
+    """For the modules that settings name. It comes last, so that it hides no installed package."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def import_named(name: str) -> Any:

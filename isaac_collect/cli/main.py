@@ -33,6 +33,7 @@ from isaac_collect.cli.sweep import JOB, JobFailed, sweep
 from isaac_collect.devices import LESS_MEMORY, is_out_of_memory
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import CaptureError, NonFiniteError, UsageError, check_choice
+from isaac_collect.objects import reach_the_current_folder
 from isaac_collect.process import close_simulators, showing_messages
 
 COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "collect", "export", "tasks")
@@ -95,7 +96,7 @@ def _run(args: list[str]) -> int:
         module = _module_of(command)
         print(f"usage: isaac-collect {command} key=value ...\n\n{module.__doc__}\n\n{module.KEYS}")
     else:
-        launch(command, args)
+        run_command(command, args)
     return 0
 
 
@@ -110,14 +111,13 @@ def train(*overrides: str, env: Any = None, callbacks: Sequence[Any] = ()) -> Pa
     if not isinstance(callbacks, list | tuple):
         raise UsageError("callbacks is a list. Write callbacks=[your_function].")
     wrapped = None if env is None else wrap(env)
-    return launch("train", list(overrides), in_python=True, env=wrapped, callbacks=callbacks)
+    return run_command("train", list(overrides), in_python=True, env=wrapped, callbacks=callbacks)
 
 
-def launch(command: str, arguments: list[str], in_python: bool = False, **options: Any) -> Any:
+def run_command(command: str, arguments: list[str], in_python: bool = False, **options: Any) -> Any:
     line = read_command_line(arguments)
     job = json.loads(os.environ.pop(JOB, "null"))
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for task=module:factory
+    reach_the_current_folder()
     with hydra_state(), showing_messages():
         with reading_configs():
             config, args = Loader(line.config_dir).compose(replace(line, multirun=line.multirun or bool(job)))

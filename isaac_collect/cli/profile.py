@@ -175,7 +175,7 @@ class _Probe:
 def profile_text(plain: Measured, graphs: Measured | None, notes: dict[str, str], obstacle: str = "") -> str:
     """`notes` say why a part is not replayed, and `obstacle` why none is."""
     runs = [plain, graphs] if graphs else [plain]
-    names = _names(plain)
+    names = _names(runs)
     step: Rows = [
         (f"  {name.partition('/')[2]}" if "/" in name else name, [run.cost(name) for run in runs]) for name in names
     ]
@@ -194,12 +194,13 @@ def profile_text(plain: Measured, graphs: Measured | None, notes: dict[str, str]
     return _with_short_paths("\n" + "\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
-def _names(run: Measured) -> list[str]:
-    """The costliest group first, each followed by its parts."""
-    parts = [name for name, x in run.meter.costs.items() if name not in ("", COLLECTOR, UPDATE) and x.launches]
+def _names(runs: list[Measured]) -> list[str]:
+    """The costliest group first, each followed by its parts. With few envs, only one of the runs may see a reset."""
+    costs = [cost for run in runs for cost in run.meter.costs.items()]
+    parts = [name for name, x in costs if name not in ("", COLLECTOR, UPDATE) and x.launches]
 
     def by_cost(names: set[str]) -> list[str]:
-        return sorted(names, key=lambda name: (-(run.cost(name) or Cost()).launches, name))
+        return sorted(names, key=lambda name: (-(runs[0].cost(name) or Cost()).launches, name))
 
     groups = by_cost({name.partition("/")[0] for name in parts})
     return [name for group in groups for name in (group, *by_cost({x for x in parts if x.startswith(f"{group}/")}))]

@@ -13,14 +13,21 @@ from isaac_collect.batch import Layout, Source, carrying, standing_for
 from isaac_collect.collect.final_obs import FINAL_OBS, EndRewardWatch, FinalObsBuffer, choose_final_obs, report_missing
 from isaac_collect.collect.rollout import Counts, Rollout, StepBuffers
 from isaac_collect.collect.values import value_pass_for
-from isaac_collect.devices import Timer, explaining_memory, load_generator, make_generator
+from isaac_collect.devices import (
+    Timer,
+    explaining_memory,
+    global_streams,
+    load_generator,
+    load_global_streams,
+    make_generator,
+)
 from isaac_collect.envs.base import Request, check_obs
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_state
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
 from isaac_collect.guards import NonFiniteGuard
-from isaac_collect.policy.actor_critic import check_fits, is_policy, must_be_finite, networks_of
+from isaac_collect.policy.actor_critic import ActorCritic, check_fits, is_policy, must_be_finite, networks_of
 from isaac_collect.policy.any_policy import TensorDictNetwork, as_policy
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.sampler import (
@@ -79,11 +86,12 @@ class Collector:
         check_count("num_steps", num_steps)
         check_choice("final_obs", final_obs, FINAL_OBS)
         check_flag("deterministic", deterministic)
-        if is_policy(env):
+        if isinstance(env, ActorCritic):
             raise UsageError("Collector takes the env, then an ic.ActorCritic or another policy. Swap the two.")
         self.env = env = wrap(env)
         num_held_out = count_held_out(validation, validation_envs, env.num_envs)
         self.num_envs = env.num_envs - num_held_out  # in the batch
+        self._has_users_policy = not is_policy(policy)
         self.policy = policy = as_policy(policy, env, not deterministic, deterministic or num_held_out > 0)
         self.num_steps = num_steps
         check_fits(policy, env.spec)
@@ -305,7 +313,10 @@ class Collector:
         return self._rollout.episodes.totals(self._envs(held_out))
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next rollout depends on, but for the policy."""
+        """All that the next rollout depends on, but for the policy's weights.
+
+        A policy of your own draws from the global generators, so with one this holds their states too.
+        """
         running = self._started_at == self.env.restarts
         return {
             "generator": self._generator.get_state(),
@@ -315,13 +326,20 @@ class Collector:
             "num_envs": self.num_envs,
             "episodes": snapshot(flatten(self._rollout.carried())) if running else None,
             "end_reward": snapshot(self._end_reward_watch.carried()) if self._end_reward_watch else None,
+            "users_policy": self._state_of_users_policy() if self._has_users_policy else None,
         }
+
+    def _state_of_users_policy(self) -> dict[str, Any]:
+        return {"streams": global_streams(self.env.device), "version": self._rollout.version_watch.state_dict()}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A Task with the same env count goes on in mid-episode. Any other env starts new episodes."""
         check_state("Collector", state, "sampler")
         load_generator(self._generator, state["generator"])
+        if self._has_users_policy and (of_the_policy := state.get("users_policy")):
+            load_global_streams(of_the_policy["streams"], self.env.device)
+            self._rollout.version_watch.load_state_dict(of_the_policy["version"])
         goes_on = self.env.load_state_dict(state["env"])
         if self._sampler:
             goes_on &= state["sampler"] is not None and self._sampler.load_state_dict(state["sampler"])

@@ -112,6 +112,14 @@ class VersionWatch:
         self.checksum.copy_(checksum)
         self._version.copy_(version)
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"version": self._policy.version.clone(), "checksum": self.checksum.clone()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._policy.version.copy_(state["version"])
+        self._version.copy_(state["version"])
+        self.checksum.copy_(state["checksum"])
+
 
 class Rollout:
     def __init__(

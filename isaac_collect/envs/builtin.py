@@ -16,6 +16,7 @@ class Cartpole(Task):
     """Balance a pole on a cart, for 1 per step. The physics and limits are those of Barto, Sutton and Anderson.
 
     The state is (position, velocity, angle, angular velocity). A reset input gives it as the field `state`.
+    The observation has the position and the angle as shares of their limits.
     """
 
     capturable = True
@@ -119,7 +120,8 @@ def _check_only_field(example: TensorDict, task: str, name: str, shape: tuple[in
     if numeric != {name: shape}:
         raise UsageError(
             f"{task} takes one numeric reset field, {name!r}, of shape {list(shape)}, and got "
-            f"{ {key: list(s) for key, s in numeric.items()} }. Pick or join columns with fields={{{name}: [...]}}."
+            f"{ {key: list(s) for key, s in numeric.items()} }. Pick or join columns with fields={{{name}: [...]}}, "
+            "and leave out a label unless it is text."
         )
 
 

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -117,18 +117,31 @@ class ResetDataset:
         return len(self.table if self._numbers is None else self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        """Rows by position, as a TensorDict; a field of all rows; or for a slice, a part that is a dataset too."""
+        """Rows by the numbers in `reset_row`; a field of all rows; or for a slice of positions, a part."""
         if isinstance(index, slice):
             return self._part(torch.arange(len(self))[index])
         if isinstance(index, str):
-            return self[torch.arange(len(self))][index]
-        places = torch.as_tensor(index, device="cpu")
-        if places.numel() and not -len(self) <= int(places.min()) <= int(places.max()) < len(self):
-            raise IndexError(f"Row {index} is outside the dataset's {len(self)} rows.")
-        rows = self.read(self.numbers_at(places.reshape(-1) % len(self))).rows(torch.arange(places.numel()))
-        if places.dim() == 0:
+            return self[self.numbers_at(torch.arange(len(self)))][index]
+        numbers = torch.as_tensor(index, device="cpu")
+        rows = self.read(self._checked(numbers.reshape(-1))).rows(torch.arange(numbers.numel()))
+        if numbers.dim() == 0:
             return rows[0]
-        return rows if places.dim() == 1 else rows.reshape(places.shape)
+        return rows if numbers.dim() == 1 else rows.reshape(numbers.shape)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[number] for number in self.numbers_at(torch.arange(len(self))))
+
+    def _checked(self, numbers: Tensor) -> Tensor:
+        """Negative ones count from the end."""
+        is_negative = (numbers < 0) & (numbers >= -len(self))
+        numbers = torch.where(is_negative, self.numbers_at(numbers % len(self)), numbers)
+        is_here = (numbers >= 0) & (numbers < len(self.table) + len(self.added or ()))
+        if self._numbers is not None:
+            is_here &= (numbers >= len(self.table)) | torch.isin(numbers, self._numbers)
+        if not is_here.all():
+            of_a_part = "" if self._numbers is None else " A part's rows keep the numbers that they had in the whole."
+            raise IndexError(f"Row {int(numbers[~is_here][0])} is outside the dataset's {len(self)} rows.{of_a_part}")
+        return numbers
 
     def __repr__(self) -> str:
         return f"ResetDataset({self.table.origin}, rows={len(self)}, order={self.order!r}, shard={self.shard})"
@@ -235,8 +248,8 @@ class ResetDataset:
         of_added = places - self._own_count + len(self.table)
         return torch.where(places < self._own_count, self._numbers[places.clamp(max=self._own_count - 1)], of_added)
 
-    def of_the_shard(self, by_position: Tensor, shard: Sequence[int] | None = None) -> Tensor:
-        rank, world_size = shard or self.shard
+    def of_the_shard(self, by_position: Tensor) -> Tensor:
+        rank, world_size = self.shard
         own = by_position[rank : self._own_count : world_size]
         return torch.cat([own, by_position[self._own_count :]]) if self.added else own
 

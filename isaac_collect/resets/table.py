@@ -364,7 +364,8 @@ def _join(table: Table, field: Key, keys: list[Key]) -> torch.Tensor:
         raise UsageError(f"{table.origin}: fields gives {dotted(field)!r} no columns. List at least one.")
     for key in keys:
         if key in table.objects:
-            raise table.error(key, 0, f"is {table.objects[key][0]!r:.60}, but {dotted(field)!r} joins numbers only")
+            problem = f"{dotted(field)!r} joins numbers only. Name a column of text without brackets"
+            raise table.error(key, 0, f"is {table.objects[key][0]!r:.60}, but {problem}")
     parts = [table.numbers[key].reshape(len(table), -1) for key in keys]
     if any(part.is_floating_point() for part in parts):
         for key, part in zip(keys, parts):

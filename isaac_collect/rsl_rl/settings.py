@@ -12,6 +12,7 @@ from isaac_collect.cli.overrides import Overrides, resolved
 from isaac_collect.cli.settings import check_keys
 from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.learn.algorithm import Settings
+from isaac_collect.objects import reach_the_current_folder
 from isaac_collect.rsl_rl import PREFIX
 from isaac_collect.run.config import TrainConfig, keys_where, users_learners
 from isaac_collect.tensors import dotted, flatten
@@ -29,6 +30,7 @@ def read_settings(words: Sequence[str], below: Settings | None = None) -> Settin
         raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
     if not words:
         return below or {}
+    reach_the_current_folder()
     given = Overrides.read(list(words))
     defaults = TrainConfig().to_dict() | {"learn": "auto"}
     with hydra_state():
@@ -49,7 +51,10 @@ def read_settings(words: Sequence[str], below: Settings | None = None) -> Settin
 
 
 def of_the_process() -> Settings:
-    return _merged(_of_the_prefix().get("settings", {}), installed)
+    of_the_prefix = _of_the_prefix().get("settings", {})
+    if of_the_prefix:
+        reach_the_current_folder()
+    return _merged(of_the_prefix, installed)
 
 
 def install(words: Sequence[str]) -> None:

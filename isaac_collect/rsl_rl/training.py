@@ -1,6 +1,5 @@
 """A runner's `learn`, as a callback of our trainer. Our networks share the parameters of rsl_rl's models."""
 
-import inspect
 import logging
 import math
 import os
@@ -33,7 +32,7 @@ from isaac_collect.rsl_rl.settings import config_with
 from isaac_collect.rsl_rl.shared_state import SharedState, UnusedStorage
 from isaac_collect.rsl_rl.stock import Inspection
 from isaac_collect.run.assembly import check_learners, open_dataset, set_up, stepping_in_graphs
-from isaac_collect.run.config import TrainConfig, family_of, learner_class, section_of, settings_of_learner
+from isaac_collect.run.config import TrainConfig, added_settings, family_of, section_of
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
 
 _USES_THE_STORAGE = "the script uses rsl_rl's storage"
@@ -111,7 +110,7 @@ class Training(Callback):
             "final_obs": "auto" if family == "ppo" else "off",
             family: self._settings,
         }
-        of_the_lab = {section_of(name): _settings_of_port(learner_class(name), ALGORITHMS[family], runner)}
+        of_the_lab = {section_of(name): _settings_of_port(name, runner)}
         config = config_with(of_the_runner, of_the_lab, settings)
         check_learners(config)
         return config
@@ -337,16 +336,12 @@ class Training(Callback):
         self._trained = self._trained_now()
 
 
-def _settings_of_port(port: Any, ours: Any, runner: Any) -> Settings:
+def _settings_of_port(port: str, runner: Any) -> Settings:
     """Those that it takes beyond ours, as the lab's algorithm or its config has them."""
-
-    def names_of(kind: Any) -> set[str]:
-        return {*inspect.signature(kind).parameters, *settings_of_learner(kind)}
-
     configured = runner.cfg["algorithm"]
     of_the_object = {name: x for name, x in vars(runner.alg).items() if is_plain(x) or isinstance(x, str)}
     known = dict(configured) | of_the_object
-    return {name: known[name] for name in names_of(port) - names_of(ours) if name in known}
+    return {name: known[name] for name in added_settings(port) if name in known}
 
 
 def _adapter(plain: VecEnvAdapter, config: TrainConfig) -> Env:

@@ -173,6 +173,27 @@ def test_a_torchrl_policy_costs_one_host_read_and_resumes_exactly():
     assert_same(second.collect(), expected)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_policy_that_samples_resumes_exactly_after_its_own_update(mode):
+    actors = [recurrent_actor(GRUModule, device_of(mode)) for _ in range(2)]
+    first, second = (ic.Collector(cartpole(mode), actor, 3, execution=mode) for actor in actors)
+    for _ in range(2):
+        first.collect()
+        with torch.no_grad():
+            next(actors[0].parameters()).mul_(0.9)
+    state = first.state_dict()
+    expected = first.collect()
+    actors[1].load_state_dict(actors[0].state_dict())
+    second.load_state_dict(state)
+    assert_same(second.collect(), expected)
+    assert expected["policy_version"][0] == 2
+
+
+def test_a_torchrl_env_need_not_have_started():
+    env = SerialEnv(2, lambda: GymEnv("Pendulum-v1"))
+    assert ic.Collector(env, None, 3).collect()["steps", "action"].shape == (2, 3, 1)
+
+
 def test_a_controller_is_evaluated():
     rows = {"state": [[0, 0, 0.05, 0], [0, 0, 0.2, 3.0]]}
     records = ic.evaluate(ic.make("cartpole", 2, max_episode_length=50), controller, rows)
@@ -234,6 +255,7 @@ def test_to_torchrl_keeps_every_entry_and_needs_no_next_observation():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_example_learns_to_balance_without_velocities():
     script = TESTS.parent / "scripts/torchrl_ppo.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)

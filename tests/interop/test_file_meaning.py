@@ -163,6 +163,24 @@ def test_a_sweep_fills_in_a_folder_that_is_named_after_the_seed():
     assert [RunFolder(f"runs/s{seed}").read_config()["seed"] for seed in (4, 5)] == [4, 5]
 
 
+class LabsPPO(ic.PPO):
+    def __init__(self, policy, fake_batch, penalty=0.0, **settings):
+        super().__init__(policy, fake_batch, **settings)
+        LabsPPO.received = penalty, self.config.gamma
+
+
+def test_a_forks_own_key_reaches_the_class_that_takes_it(capsys):
+    algorithm = {"class_name": "PPO", "gamma": 0.83, "penalty": 0.37}
+    networks = {"actor_hidden_dims": [4], "critic_hidden_dims": [4]}
+    Path("agent.yaml").write_text(yaml.safe_dump({"algorithm": algorithm, "policy": networks}))
+    words = "train", "agent=agent.yaml", "num_envs=4", "iterations=1"
+    assert main(list(words)) == 2
+    assert "algorithm.penalty" in capsys.readouterr().err
+    run(*words, f"algorithm={__name__}:LabsPPO", "run_dir=a")
+    assert LabsPPO.received == (0.37, 0.83)
+    run(*words, "algorithm=sac", "--cfg", "job")
+
+
 def test_clipped_actions_lie_inside_a_float64_box():
     space, seen = Box(-0.1, 0.1, (1,), np.float64), []
 

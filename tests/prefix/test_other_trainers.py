@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import rsl_rl
 import torch
+from manual import MY_TRAIN
 from support import TESTS, assert_same
 
 from isaac_collect.rsl_rl.stock import RELEASES, digest_of
@@ -90,3 +91,14 @@ def test_under_a_vendored_copy_an_idle_setting_stops_the_first_update(setting, m
     copy_of_rsl_rl(tmp_path, "lab_rl")
     done = started(tmp_path, tmp_path, "-m", "isaac_collect.rsl_rl", setting, package="lab_rl")
     assert done.returncode and message in done.stderr and "Learning iteration" not in done.stdout
+
+
+@pytest.mark.slow
+def test_the_prefix_finds_a_module_in_the_current_folder(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "lab.py").write_text("import isaac_collect as ic\nclass Lab(ic.PPO): pass\n")
+    (tmp_path / "scripts/train.py").write_text(MY_TRAIN)
+    command = [Path(sys.executable).with_name("isaac-collect"), "run", "learn=ours", "algorithm=lab:Lab"]
+    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    done = subprocess.run([*command, "scripts/train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -114,6 +114,12 @@ def test_parts_keep_their_rows_numbers_and_share_their_memory(storage, order):
         and first.table is whole.table
         and seen[0] != set(whole.split(0.35)[0].rows_of_shard().tolist())
     )
+    numbers = torch.tensor(sorted(seen[0]))
+    assert torch.equal(first[numbers]["state"], whole[numbers]["state"])
+    assert torch.equal(torch.stack([row["state"] for row in first]), first["state"])
+    assert torch.equal(first[-1]["state"], whole[numbers[-1]]["state"])
+    with pytest.raises(IndexError, match="keep the numbers"):
+        first[min(seen[1])]
     for empty in (lambda: whole.split(0.01), lambda: whole.split(1.0), lambda: whole[30:]):
         with pytest.raises(ic.UsageError, match="no rows"):
             empty()
