@@ -17,15 +17,16 @@ from sim_support import run
 from support import torchrun
 
 import isaac_collect as ic
-from isaac_collect.run.config import SETTINGS, shown
-from isaac_collect.settings import REQUIRED
+from isaac_collect.policy.actor_critic import run_settings
+from isaac_collect.run.config import SETTINGS, as_typed
+from isaac_collect.settings import Setting
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("knowledge_base/*.md"))]
+MANUAL = sorted(ROOT.glob("knowledge_base/*.md"))
+PAGES = [ROOT / "README.md", *MANUAL]
 # Commands that install or test, and what runs them in CI
 ELSEWHERE = {
     r"make test$": ".ci/run",
-    r"make gpu-check": "test_end_to_end.py, as a rehearsal on the CPU",
     r"python3.12 -m venv|pip install isaaclab": "the Makefile, with uv",
     r'pip install "?\.': "sims/test_install.py",
     r"isaac-collect run (isaaclab |step_graphs=true )train": "sims/test_isaac_lab_rsl_rl.py and sims/test_mjlab.py",
@@ -176,46 +177,58 @@ def _signature(name, value):
     return name + str(inspect.Signature([p for p in parameters if p.name != "self"]))
 
 
+def _described(value):
+    """A docstring's prose, and what it says of each argument."""
+    text = inspect.getdoc(value) or ""
+    argument = re.compile(r"^([\w, ]+): (.*(?:\n    .*)*)\n?", re.MULTILINE)
+    meanings = {name: " ".join(meaning.split()) for name, meaning in argument.findall(text)}
+    return re.sub(r"\n{3,}", "\n\n", argument.sub("", text)).strip(), meanings
+
+
 def api_reference():
     lines = [
         "# The Python API",
-        "After `import isaac_collect as ic`, these are all the public names, beside `ic.__version__` and those of "
-        "[the prefix](your_script.md#our-own-settings). This page is generated from the code. The "
-        "[config reference](config.md) explains the settings of the policy and the learners.",
+        "These are the public names after `import isaac_collect as ic`. This page is generated from the code. "
+        "The [settings](config.md) of the policy and the learners are keywords here.",
     ]
     for title, names in API.items():
         lines.append(f"## {title}")
         for name, members in names.items():
             value = getattr(ic, name)
-            text = re.sub(r"^([\w, ]+): ", r"- `\1`: ", inspect.getdoc(value), flags=re.MULTILINE)
-            text = re.sub(r"^(- .*)\n(?=\w)", r"\1\n\n", text, flags=re.MULTILINE)
-            lines += [f"### ic.{name}", f"`{_signature(name, value)}`", text]
+            prose, arguments = _described(value)
+            items = [f"- `{key}`: {text}" for key, text in arguments.items() if value is not ic.ActorCritic]
             for member in members:
                 method = getattr(value, member)
-                lines.append(f"**`{_signature(member, method)}`** {inspect.getdoc(method) or ''}".rstrip())
+                items.append(f"- `.{_signature(member, method)}` {_described(method)[0]}".rstrip())
+            lines += [f"**`ic.{_signature(name, value)}`**", prose, *["\n".join(items)] * bool(items)]
     return "\n\n".join(lines) + "\n"
 
 
-def settings_table(group):
+def described_settings():
+    _, meanings = _described(ic.ActorCritic)
+    of_the_policy = {
+        f"policy.{name}": Setting(meaning=meanings[name][0].upper() + meanings[name][1:], default=default)
+        for name, default in run_settings().items()
+    }
+    return {key: about for key, about in (SETTINGS | of_the_policy).items() if about.meaning}
+
+
+def settings_list(group):
     """Of the settings right below `group`. Those of `run` are the ones at the top, and wandb's."""
     prefix = "" if group == "run" else f"{group}."
-    rows = ["| Key | Default | Meaning |", "| --- | --- | --- |"]
-    for key, about in SETTINGS.items():
-        is_below = key.startswith(prefix) and "." not in key.removeprefix(prefix).removeprefix("wandb.")
-        if is_below and about.meaning:
-            is_group = about.section or isinstance(about.default, dict)
-            default = "" if is_group or about.default is REQUIRED else f"`{shown(about.default)}` "
-            rows.append(f"| `{key}{'.<name>' if is_group else ''}` | {default}| {about.meaning} |")
-    return "\n".join(rows)
+    lines = []
+    for key, about in described_settings().items():
+        if key.startswith(prefix) and "." not in key.removeprefix(prefix).removeprefix("wandb."):
+            lines.append(f"- `{as_typed(key, about)}` {about.meaning}\n")
+    return "".join(lines)
 
 
-def with_current_tables(text):
-    """A table that follows `<!-- settings: ppo -->` is written from the code."""
-    marked = r"(<!-- settings: ([\w.]+) -->\n)(?:\|.*\n)*"
-    return re.sub(marked, lambda match: f"{match[1]}{settings_table(match[2])}\n", text)
+def with_current_settings(text):
+    """A list that follows `<!-- ppo -->` is written from the code."""
+    return re.sub(r"(<!-- ([\w.]+) -->\n)(?:- .*\n)*", lambda match: match[1] + settings_list(match[2]), text)
 
 
 if __name__ == "__main__":
     (ROOT / "knowledge_base/api.md").write_text(api_reference())
-    for page in PAGES:
-        page.write_text(with_current_tables(page.read_text()))
+    page = ROOT / "knowledge_base/config.md"
+    page.write_text(with_current_settings(page.read_text()))

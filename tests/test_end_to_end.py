@@ -76,6 +76,7 @@ def test_the_velocity_estimator_trains_and_exports_as_its_docstring_says(tmp_pat
 def test_the_scripts_run(tmp_path):
     assert "iteration    2" in python(ROOT / "scripts/rnn_ppo.py", "--num-envs", 8, "--iterations", 2, cwd=tmp_path)
     assert "actor.rnn.weight_hh_l0" in torch.load(tmp_path / "rnn_ppo_policy.pt")
+    assert "iteration   2" in python(ROOT / "scripts/torchrl_ppo.py", 2, cwd=tmp_path)
     assert "Finished 1" in python(ROOT / "scripts/train.py", "num_envs=8", "iterations=1", cwd=tmp_path)
     assert "minibatch" in python(ROOT / "scripts/warmup.py", "num_envs=8", "num_steps_per_env=2", cwd=tmp_path)
 

@@ -6,14 +6,23 @@ import sys
 
 import numpy as np
 import pytest
-import yaml
-from manual import API, PAGES, ROOT, api_reference, blocks, pages_for, run_the_commands, with_current_tables
+from manual import (
+    API,
+    MANUAL,
+    PAGES,
+    ROOT,
+    api_reference,
+    blocks,
+    described_settings,
+    pages_for,
+    run_the_commands,
+    with_current_settings,
+)
 from sim_support import metrics, run
 from support import starts
 from surface import config_keys
 
 import isaac_collect as ic
-from isaac_collect.run.config import SETTINGS, TrainConfig
 
 WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "walkthrough.md"]  # That needs mjlab.
 
@@ -44,22 +53,20 @@ def test_the_api_reference_is_current():
     assert text_of("api") == api_reference(), "Run make docs"
 
 
-def test_the_tables_of_settings_are_current_and_have_every_setting():
-    texts = [page.read_text() for page in PAGES]
-    assert list(map(with_current_tables, texts)) == texts, "Run make docs"
-    listed = set(re.findall(r"^\| `([\w.]+?)(?:\.<name>)?` \|", "\n".join(texts), re.MULTILINE))
+def test_the_reference_for_settings_is_current_and_has_every_setting():
+    page = text_of("config")
+    assert with_current_settings(page) == page, "Run make docs"
+    listed = set(re.findall(r"^- `([\w.]+?)(?:\.<name>)?=", page, re.MULTILINE))
     explained_with_their_owner = ("ppo.critic_cfg.", "sac.symmetry_cfg.")
-    keys = {key for key, about in SETTINGS.items() if about.meaning and not key.startswith(explained_with_their_owner)}
-    assert len(keys) > 150 and keys - listed == set()
-    without_effect = {"distillation.num_mini_batches", "distillation.sequence_length"}
-    assert {key for key in config_keys() if not key.startswith("policy.")} - listed == without_effect
+    keys = {key for key in described_settings() if not key.startswith(explained_with_their_owner)}
+    assert len(keys) > 180 and keys - listed == set()
+    assert set(config_keys()) - listed == {"distillation.num_mini_batches", "distillation.sequence_length"}  # no effect
 
 
-def test_the_config_reference_has_every_setting_of_the_policy_with_its_default():
-    page, defaults = text_of("config"), TrainConfig().policy
-    assert [name for name in defaults if f"`policy.{name}" not in page] == []
-    rows = re.findall(r"^\| `policy\.(\w+)` \| `?([^|`]+)`? \|", page, re.MULTILINE)
-    assert len(rows) > 20 and {key: yaml.safe_load(text) for key, text in rows} == {k: defaults[k] for k, _ in rows}
+def test_the_manual_is_short_and_the_readme_leads_to_every_page():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 20_000
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in MANUAL if f"(knowledge_base/{page.name}" not in readme] == []
 
 
 def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monkeypatch):
@@ -79,16 +86,13 @@ def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monk
         small = "task=support:Walk", "num_envs=4", "num_steps_per_env=3", "iterations=1", "policy.hidden_dims=[4]"
         run("train", *small, "device=cpu", f"run_dir={name}", *words.split())
         logged |= metrics(tmp_path / name)[0].keys()
-    listed = {
-        name
-        for cell in re.findall(r"^\| (`.*?) \|", text_of("metrics"), re.MULTILINE)
-        for name in cell.split("`")[1::2]
-    }
+    entries = re.findall(r"^- (`.*?`): ", text_of("metrics"), re.MULTILINE)
+    listed = {name for entry in entries for name in entry.split("`")[1::2]}
     assert {name for name in logged - listed if name.partition("/")[2] not in listed} == set()
     assert listed - logged == {"env/<name>", "critic/<name>", "symmetry_loss", "extra_loss", "extra_loss/<name>"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / file if file else page

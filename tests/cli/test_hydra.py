@@ -147,6 +147,7 @@ def test_a_sweep_through_the_joblib_launcher(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_optuna_sweeper_gets_each_runs_final_return():
     sweeper = {
         "direction": "maximize",

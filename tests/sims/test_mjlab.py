@@ -250,6 +250,7 @@ def test_one_command_trains_go1_with_an_estimator_reward_groups_smoothness_and_a
     assert {x.name: x.shape for x in inputs} == {"obs": [1, 48], "estimator_history_in": [4, 1, 48]}
 
 
+@pytest.mark.slow
 def test_cartpole_trains_with_no_setting_but_the_env_count(tmp_path):
     run("train", f"task={CARTPOLE}", "num_envs=64", "iterations=40", f"run_dir={tmp_path}")
     with build(CARTPOLE) as env:
@@ -270,12 +271,12 @@ def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(tmp_pat
 
 def page_named(name):
     pages = {page.stem: page for page in pages_for("mjlab")}
-    assert list(pages) == ["legged", "step_graphs", "walkthrough"], "Give a new page a test."
+    assert list(pages) == ["faster", "legged", "walkthrough"], "Give a new page a test."
     return pages[name]
 
 
 def test_the_page_on_step_graphs_runs(tmp_path, monkeypatch, capsys):
-    page = page_named("step_graphs")
+    page = page_named("faster")
     run_the_commands(page, "mjlab", tmp_path, monkeypatch)
     assert "With step_graphs=true: A step takes" in capsys.readouterr().out
 
@@ -456,7 +457,9 @@ def test_play_without_a_display_serves_visers_page(tmp_path, monkeypatch, capsys
 
 def test_sacs_bounds_take_each_of_go1s_joints_to_its_further_limit():
     with build(GO1) as env:
-        policy = ic.ActorCritic(env, (8,), residual=True, distribution="squashed", critic=False)
+        policy = ic.ActorCritic(
+            env, (8,), residual=True, distribution="squashed", action_range="joint_limits", critic=False
+        )
         term, robot = env.unwrapped.action_manager.get_term("joint_pos"), env.unwrapped.scene["robot"]
         limits, beyond = robot.data.soft_joint_pos_limits[0, term.target_ids].T, []
         for side, bound in enumerate(policy.actor.distribution.bounds()):
