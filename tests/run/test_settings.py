@@ -26,7 +26,7 @@ USES_IT = """
 import isaac_collect as ic, manual
 from isaac_collect.cli.main import main
 main(["train", "--help"])
-print(manual.settings_table("run"))
+print(manual.settings_list("run"))
 ic.train("num_envs=4", "iterations=1", "device=cpu", "notes=my [1], ${x}.txt", "run_dir=a")
 main(["train", "resume=a", "notes=other.txt"])
 """
@@ -40,9 +40,8 @@ def test_one_line_in_one_file_adds_a_setting():
     config.write_text(config.read_text().replace("    profile: bool", f"{NEW_SETTING}    profile: bool"))
     environment = os.environ | {"PYTHONPATH": str(TESTS)}
     done = subprocess.run([sys.executable, "-c", USES_IT], env=environment, capture_output=True, text=True)
-    assert (
-        "  notes=null  # A file of notes." in done.stdout and "| `notes` | `null` | A file of notes. |" in done.stdout
-    )
+    assert "  notes=null  # A file of notes." in done.stdout
+    assert "- `notes=null` A file of notes." in done.stdout
     assert RunFolder("a").read_config()["notes"] == str(Path("my [1], ${x}.txt").absolute())
     assert "notes is fixed once a run has begun" in done.stderr
 
