@@ -94,6 +94,7 @@ forecast: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready
 evidence: export OMP_NUM_THREADS=1
 evidence: .venv/.bench .venv-isaaclab/.ready
 	$(ISAAC) -m benchmarks.learning isaac-mlp --libraries ours ours-early ours-bf16 rsl_rl
+	$(BIN)/python -m benchmarks.learning cartpole --libraries ours ours-off
 	$(BIN)/python -m benchmarks.learning recall
 	$(BIN)/python -m benchmarks.learning hopper report
 	$(ISAAC) -m benchmarks.recurrent isaac-lstm
