@@ -218,7 +218,7 @@ def output_under_the_prefix(folder, *words):
 
 def prefixed(folder, *words):
     assert "runs this learn()" in output_under_the_prefix(folder, *words)
-    return next(folder.glob("logs/rsl_rl/*/*/params")).parent
+    return max(folder.glob("logs/rsl_rl/*/*/params")).parent  # the newest
 
 
 NOTES_STARTS = """

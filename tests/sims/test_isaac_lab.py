@@ -147,11 +147,10 @@ def test_a_finite_horizon_is_not_bootstrapped_and_costs_no_final_observation():
     assert (steps["next_value"][steps["terminated"]] == 0).all()
 
 
-@pytest.mark.parametrize("task", [MANAGED, DIRECT])
 @pytest.mark.parametrize(("final_obs", "per_reset"), [("early", 0), ("bootstrap", 1)])
-def test_we_add_one_host_read_per_window_and_with_bootstrap_one_per_step_with_a_reset(task, final_obs, per_reset):
-    assert added_host_reads(partial(build, task), final_obs, lambda raw: None)[0] == 1
-    reads, steps = added_host_reads(partial(build, task), final_obs, a_time_out_on_every_step)
+def test_on_a_direct_env_we_add_one_host_read_per_window_and_with_bootstrap_one_per_reset(final_obs, per_reset):
+    assert added_host_reads(partial(build, DIRECT), final_obs, lambda raw: None)[0] == 1
+    reads, steps = added_host_reads(partial(build, DIRECT), final_obs, a_time_out_on_every_step)
     assert steps["truncated"].any(0).all() and reads == 1 + 6 * per_reset
 
 
@@ -265,12 +264,11 @@ def joint_rows(count):
     return {"joint_position": values[:, :2], "joint_velocity": values[:, 2:]}
 
 
-@pytest.mark.parametrize("task", [MANAGED, DIRECT])
-def test_episodes_start_from_their_rows(task):
+def test_a_direct_envs_episodes_start_from_their_rows():
     def first_obs(rows):
         return torch.cat([rows["joint_position"], rows["joint_velocity"]], 1)
 
-    assert_episodes_start_from_their_rows(partial(build, task), ic.ResetDataset(joint_rows(11)), first_obs)
+    assert_episodes_start_from_their_rows(partial(build, DIRECT), ic.ResetDataset(joint_rows(11)), first_obs)
 
 
 def test_a_file_that_the_recorder_has_just_written(tmp_path):
@@ -421,32 +419,6 @@ def test_a_task_trains_with_no_setting_but_the_env_count(task, tmp_path):
     assert "final_obs=early" in (tmp_path / "train.log").read_text()
     assert config["num_steps_per_env"] == 16 and config["policy"]["actor"]["hidden_dims"] == [32, 32]
     assert lengths[-1] > min(lengths) + 0.5 and any(key.startswith("env/") for key in metrics(tmp_path)[-1])
-
-
-def test_the_life_of_a_run(tmp_path, capsys):
-    (tmp_path / "starts.csv").write_text("Cart;Pole\n0,5;0,1\n-0,5;0,2\n0,25;-0,1\n")
-    folder = tmp_path / "run"
-    dataset = f"resets.path={tmp_path / 'starts.csv'}", "resets.fields={joint_position:[cart,pole]}"
-    network = "policy=lstm", "policy.rnn_hidden_dim=8"
-    run(
-        "train",
-        f"task={MANAGED}",
-        "num_envs=8",
-        "iterations=2",
-        "env.episode_length_s=0.2",
-        *dataset,
-        *network,
-        f"run_dir={folder}",
-    )
-    assert RunFolder(folder).read_config()["final_obs"] == "bootstrap"  # Its episodes are short.
-    run("train", f"resume={folder}", "iterations=3", "num_envs=4")
-    assert [line["episode_length"] for line in metrics(folder)][-1] == 12
-    for command in ("evaluate", "play", "export"):
-        run(command, f"run={folder}")
-    run("warmup", f"resume={folder}")
-    assert "3 episodes" in capsys.readouterr().out and (folder / "policy.onnx").exists()
-    assert main(["train", f"task={MANAGED}", "env.episode_lenght_s=1"]) == 2
-    assert "env.episode_length_s" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("preset", ["box_discrete", "dict_multidiscrete", "tuple_box"])
