@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 import isaac_collect as ic
-from benchmarks.measure import DEVICE, ON_STANDIN, cost_of, hardware, table, use_tf32
+from benchmarks.measure import DEVICE, GO2, ON_STANDIN, cost_of, hardware, table, use_local_assets, use_tf32
 from benchmarks.ours import OurTrainer, private_step_graphs
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.peer_sac import OurSac
@@ -26,12 +26,13 @@ class Case:
     task: str
     simulator: str
     agent: dict
-    physics_ms: float  # of one call, in mjlab's nightly benchmark. We know of no such figure for Isaac-Cartpole.
+    physics_ms: float  # of one call, in mjlab's nightly benchmark. We know of no such figure for Isaac Lab.
 
 
 CASES = {
     "go1": Case(GO1, "mjlab", GO1_AGENT, 1.02),
     "g1-tracking": Case("Mjlab-Tracking-Flat-Unitree-G1", "mjlab", GO1_AGENT, 1.4),
+    "go2": Case(GO2, "isaaclab", {"steps": 24, "hidden_dims": (128, 128, 128)}, 0.0),
     "cartpole": Case("Isaac-Cartpole", "isaaclab", CARTPOLE_AGENT, 0.0),
 }
 OURS = {
@@ -47,7 +48,7 @@ OURS = {
 }
 THEIRS = "rsl_rl, step graphs"
 HEADER = ["Collection: launches", "kernels in graphs", "waits", "ms", "Update: launches", "kernels in graphs", "waits"]
-HEADER += ["ms", "Speed-up", "Host time over rsl_rl's, measured"]
+HEADER += ["ms", "Speed-up", "Speed-up with measured host time", "Host time over rsl_rl's, measured"]
 
 
 def env_settings(case, folder):
@@ -97,14 +98,21 @@ def rows_for(network, trainers, rounds):
         for label, trainer in trainers.items():
             runs[label].append((cost_of(trainer.collect), cost_of(trainer.update)))
     medians = {label: [median_cost(costs) for costs in zip(*own[1:])] for label, own in runs.items()}
-    their_ms = sum(cost["ms"] for cost in medians["rsl_rl"])
-    their_host_ms = sum(cost["host_ms"] for cost in medians["rsl_rl"])
+
+    def over_rsl_rls(label, time):
+        """The median over the rounds, in each of which both have met the machine in the same state."""
+        ours, theirs = ([collect[time] + update[time] for collect, update in runs[x][1:]] for x in (label, "rsl_rl"))
+        return statistics.median(a / b for a, b in zip(ours, theirs))
+
     for label, (collect, update) in medians.items():
         cells = [collect["launches"], collect["in_graphs"], collect["waits"], collect["ms"]]
         cells += [update["launches"], update["in_graphs"], update["waits"]]
-        speedup = their_ms / (collect["ms"] + update["ms"])
-        host_share = (collect["host_ms"] + update["host_ms"]) / their_host_ms
-        cells = [*(f"{x:,.0f}" for x in cells), f"{update['ms']:.1f}", f"{speedup:.2f}", f"{host_share:.2f}"]
+        ratios = [
+            1 / over_rsl_rls(label, "ms"),
+            1 / over_rsl_rls(label, "with_host_ms"),
+            over_rsl_rls(label, "host_ms"),
+        ]
+        cells = [*(f"{x:,.0f}" for x in cells), f"{update['ms']:.1f}", *(f"{x:.2f}" for x in ratios)]
         yield [f"{network}, {label}", *cells]
 
 
@@ -160,7 +168,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--num-envs", type=int, default=4096 if torch.cuda.is_available() else 8)
-    parser.add_argument("--rounds", type=int, default=1 if ON_STANDIN else 5)
+    parser.add_argument("--rounds", type=int, default=3 if ON_STANDIN else 5)
     parser.add_argument("--variants", nargs="+", choices=[*OURS, THEIRS], default=[*list(OURS)[:3], THEIRS])
     parser.add_argument("--no-lstm", action="store_true")
     parser.add_argument("--sac", action="store_true", help="only SAC on Go1, with a quarter of the envs")
@@ -168,6 +176,7 @@ if __name__ == "__main__":
     if wrong := set(args.cases) - set(CASES):
         parser.error(f"There is no case {wrong.pop()!r}. Choose from {', '.join(CASES)}.")
     use_tf32()
+    use_local_assets()
     if args.sac:
         measure_sac(CASES["go1"], args.num_envs // 4)
         parser.exit()

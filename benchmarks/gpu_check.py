@@ -18,7 +18,7 @@ TEST_FILES = (
     *("resets", "nonfinite", "meaning", "gymnasium", "memory", "cuda", "sim_to_real", "sac", "rl_games", "amp"),
     *("regions", "end_reward", "bad_numbers", "python_in_graphs"),
 )
-PARTS = ("tests", "training", "iterations", "step_graphs", "forecast", "algorithms", "sac", "kernels", "compile")
+PARTS = ("tests", "training", "go2", "iterations", "step_graphs", "forecast", "algorithms", "sac", "kernels", "compile")
 
 
 def paths_of(names):

@@ -1,14 +1,28 @@
 """The measured parts of `benchmarks.gpu_check`. Without a GPU they run small, to show that their code works."""
 
+import importlib.util
 import statistics
 import sys
 import tempfile
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.measure import DEVICE, ON_GPU, hardware, interleaved, seconds, spread, table, use_tf32
+from benchmarks.measure import (
+    DEVICE,
+    GO2,
+    ON_GPU,
+    ON_STANDIN,
+    hardware,
+    interleaved,
+    seconds,
+    spread,
+    table,
+    use_local_assets,
+    use_tf32,
+)
 from benchmarks.ours import OurTrainer
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.workloads import WORKLOADS, DriftEnv
@@ -48,6 +62,30 @@ def training():
         error = max(line["first_ratio_error"] for line in lines)
         print(f"{kind}, {sizes[0]}: best return {best:.1f}, {speed:,.0f} steps/s, first_ratio_error up to {error:.1e}")
         assert best >= (195 if ON_GPU else 100) and error < 0.1
+
+
+def go2():
+    """The launcher trains an LSTM on Isaac Lab's Go2, in graphs on a GPU, with start states from a file."""
+    if not importlib.util.find_spec("isaaclab"):
+        print("Go2 was not trained, since Isaac Lab is not installed.")
+        return
+    use_local_assets()
+    sizes = ["num_envs=4096", "iterations=100"]
+    if ON_STANDIN or not ON_GPU:
+        sizes = ["num_envs=8", "iterations=2", "num_steps_per_env=4", "env.episode_length_s=0.06"]
+        sizes += ["policy.hidden_dims=[16]", "policy.rnn_hidden_dim=8", "ppo.num_learning_epochs=1"]
+    with tempfile.TemporaryDirectory() as folder:
+        upright = [[0, 0, height, 0, 0, 0, 1] for height in np.linspace(0.4, 0.5, 11)]
+        np.savez(f"{folder}/starts.npz", root_pose=upright)
+        words = f"task={GO2}", "policy=lstm", f"resets.path={folder}/starts.npz", f"run_dir={folder}/run"
+        assert main(["train", *words, *sizes]) == 0
+        run = RunFolder(f"{folder}/run")
+        lines = run.metrics()
+        assert ("cuda_graph" in (run.path / "train.log").read_text()) == ON_GPU
+    speed = statistics.median(line["steps_per_second"] for line in lines)
+    error = max(line["first_ratio_error"] for line in lines)
+    print(f"Go2, {sizes[0]}: return {lines[-1]['episode_return']:.2f}, {speed:,.0f} steps/s, ratio error {error:.1e}")
+    assert error < (1e-3 if ON_STANDIN else 0.1) and all(line["grad_norm"] > 0 for line in lines)
 
 
 def iterations():
@@ -114,4 +152,4 @@ def _milliseconds(modules, forward, upstream):
 if __name__ == "__main__":
     use_tf32()
     print(f"{hardware()}; CUDA {torch.version.cuda}\n")
-    {"training": training, "iterations": iterations, "kernels": kernels}[sys.argv[1]]()
+    {"training": training, "go2": go2, "iterations": iterations, "kernels": kernels}[sys.argv[1]]()

@@ -15,12 +15,19 @@ from isaac_collect.devices import resolve_device, synchronize
 ON_GPU = torch.cuda.is_available()
 ON_STANDIN = "STANDIN_BUILD" in os.environ
 DEVICE = resolve_device("auto")
+ISAAC_ASSETS = Path(__file__).parents[1] / "tests" / "assets" / "isaac-assets"
+GO2 = "Isaac-Velocity-Flat-UnitreeGo2"
 FIGURES = Path(__file__).parents[1] / "knowledge_base" / "figures"
 
 
 def use_tf32():
     """For every contender, as Isaac Lab's and mjlab's training scripts do."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+
+
+def use_local_assets():
+    """Before Isaac Lab is imported. The user's own choice of assets stays."""
+    os.environ.setdefault("ISAACSIM_ASSET_ROOT", str(ISAAC_ASSETS))
 
 
 def seconds(work):
@@ -41,7 +48,11 @@ def cost_of(work):
         launches = seen["launches"] + seen["graph_launches"]
         ms = 1e3 * seen["forecast_seconds"]
         counts = {"launches": launches, "waits": seen["syncs"], "in_graphs": seen["graph_kernels"]}
-        return counts | {"ms": ms, "host_ms": 1e3 * seen["cpu_seconds"]}
+        return counts | {
+            "ms": ms,
+            "with_host_ms": 1e3 * seen["with_host_seconds"],
+            "host_ms": 1e3 * seen["cpu_seconds"],
+        }
     ms = 1e3 * seconds(work)
     with torch.profiler.profile() as profiler:  # It slows the host, so it gets a run of its own.
         work()
@@ -51,7 +62,8 @@ def cost_of(work):
     loose = launches - sum("GraphLaunch" in call for call in calls)
     kernels = sum(event.device_type.name == "CUDA" for event in events)
     waits = sum("StreamSynchronize" in call for call in calls)
-    return {"launches": launches, "waits": waits, "in_graphs": kernels - loose, "ms": ms, "host_ms": ms}
+    counts = {"launches": launches, "waits": waits, "in_graphs": kernels - loose}
+    return counts | {"ms": ms, "with_host_ms": ms, "host_ms": ms}
 
 
 def interleaved(works, rounds):

@@ -21,6 +21,7 @@ FIELDS = [
     "cpu_seconds",
     "device_seconds",
     "forecast_seconds",
+    "with_host_seconds",
 ]
 exact = True
 

@@ -49,6 +49,22 @@ def test_launches_waits_and_uploads_are_counted():
         x + torch.ones(8)
 
 
+def test_python_is_charged_only_where_the_device_would_wait_for_it():
+    def python_and_a_long_kernel(kernel_first):
+        with standin.measured() as seen:
+            if kernel_first:
+                standin.runtime.standin_charge_graph(1, 1000.0)
+            sum(range(10**6))
+            if not kernel_first:
+                standin.runtime.standin_charge_graph(1, 1000.0)
+            torch.cuda.synchronize()
+        assert seen["forecast_seconds"] == pytest.approx(1000, abs=1e-4)
+        return (seen["with_host_seconds"] - 1000) / seen["cpu_seconds"]  # the share of the Python that counts
+
+    assert python_and_a_long_kernel(kernel_first=True) < 0.2
+    assert python_and_a_long_kernel(kernel_first=False) > 0.8
+
+
 def test_a_graph_freezes_python_and_draws_anew():
     x, noise, graph, scale = torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph(), [1.0]
     with torch.cuda.graph(graph):

@@ -14,9 +14,8 @@ from support import assert_same, torchrun
 ROOT = Path(__file__).parents[2]
 SMALL = ["num_envs=8", "num_steps_per_env=4", "iterations=2", "policy.hidden_dims=[16]", "ppo.num_learning_epochs=1"]
 LSTM = ["policy=lstm", "policy.rnn_hidden_dim=8"]
-CARTPOLE, GO1 = "Isaac-Cartpole", "Mjlab-Velocity-Flat-Unitree-Go1"
-TASKS = [pytest.param(CARTPOLE, id="isaac"), pytest.param(GO1, id="mjlab")]
-JOINTS = {CARTPOLE: 2, GO1: 12}
+GO2, GO1 = "Isaac-Velocity-Flat-UnitreeGo2", "Mjlab-Velocity-Flat-Unitree-Go1"
+TASKS = [pytest.param(GO2, id="isaac"), pytest.param(GO1, id="mjlab")]
 
 
 @pytest.fixture(autouse=True)
@@ -36,11 +35,14 @@ def assert_it_learned_in_graphs(said, steps):
     assert all(line["first_ratio_error"] < 1e-3 and line["grad_norm"] > 0 for line in lines)
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_an_lstm_trains_from_a_file_of_start_states(task):
-    joints = np.linspace(-0.1, 0.1, 5 * JOINTS[task]).reshape(5, -1)
-    np.savez("starts.npz", joint_position=joints)
-    said = python("-m", "isaac_collect", "train", f"task={task}", *LSTM, *SMALL, "resets.path=starts.npz", "run_dir=a")
+def test_the_gpu_check_trains_an_lstm_on_isaac_labs_go2_from_a_file_of_start_states(tmp_path):
+    said = python(ROOT / "benchmarks/gpu_check.py", "go2", "--out", tmp_path)
+    assert "cuda_graph" in said and "Go2, num_envs=8: return" in said and "go2: passed" in said
+
+
+def test_an_lstm_trains_on_mjlabs_go1_from_a_file_of_start_states():
+    np.savez("starts.npz", joint_position=np.linspace(-0.1, 0.1, 60).reshape(5, 12))
+    said = python("-m", "isaac_collect", "train", f"task={GO1}", *LSTM, *SMALL, "resets.path=starts.npz", "run_dir=a")
     assert_it_learned_in_graphs(said, 2 * 8 * 4)
 
 
@@ -65,5 +67,5 @@ def test_warmup(task):
 
 @pytest.mark.slow
 def test_the_rnn_example_on_isaac_lab():
-    said = python(ROOT / "scripts/rnn_ppo.py", "--task", CARTPOLE, "--num-envs", 4, "--iterations", 1)
+    said = python(ROOT / "scripts/rnn_ppo.py", "--task", GO2, "--num-envs", 4, "--iterations", 1)
     assert "iteration    1" in said
