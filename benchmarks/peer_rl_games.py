@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 import isaac_collect as ic
 from isaac_collect.envs.base import Request
 from isaac_collect.interop.rl_games import convert
+from isaac_collect.objects import replaced
 
 
 class RlGamesEnv:
@@ -52,7 +53,9 @@ def build_agent(config, vec_env, num_envs, device, folder):
         torch.backends.cudnn.allow_tf32 = tf32
         runner.load(config)
         runner.params["config"] |= {"env_info": vec_env.get_env_info(), "vec_env": vec_env}
-        agent = runner.algo_factory.create(runner.algo_name, base_name="run", params=runner.params)
+        # rl_games scripts its normalisers, which torch 2.16 cannot.
+        with replaced(torch.jit, "script", getattr(torch.jit, "script", lambda module: module)):
+            agent = runner.algo_factory.create(runner.algo_name, base_name="run", params=runner.params)
     agent.init_tensors()
     agent.obs = agent.env_reset()
     return agent

@@ -57,6 +57,14 @@ def rank_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", local_rank if visible > 1 else 0)
 
 
+def uses_tf32() -> bool:
+    """Whether torch's matmuls on a GPU may use TF32."""
+    backend = torch.backends.cuda.matmul
+    if hasattr(backend, "fp32_precision"):  # From torch 2.9. Once a script has set it, reading allow_tf32 raises.
+        return backend.fp32_precision == "tf32"
+    return backend.allow_tf32
+
+
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from support import HAS_TORCHSCRIPT
 
 GAIN = 1.0
 SETTINGS = {"gain": 1.0, "columns": [0, 0], "nested": {"gains": [1.0, 2.0]}}
@@ -371,14 +372,15 @@ def draws_in_torch(env):
     return base(env) + torch.randn_like(base(env))
 
 
-@torch.jit.script
-def scripted(x: torch.Tensor, gain: float) -> torch.Tensor:
-    return (x * gain).sin() + x.size(0)
+if HAS_TORCHSCRIPT:
 
+    @torch.jit.script
+    def scripted(x: torch.Tensor, gain: float) -> torch.Tensor:
+        return (x * gain).sin() + x.size(0)
 
-@replayed
-def calls_torchscript(env):
-    return scripted(base(env), GAIN)
+    @replayed
+    def calls_torchscript(env):
+        return scripted(base(env), GAIN)
 
 
 @plain

@@ -19,6 +19,11 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    """Triton reports each frozen object of its own as a leak."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def few_interpreted_kernels(request, monkeypatch):
     """The stand-in interprets our Triton kernels, which takes a minute for a test. Two files are enough for those."""

@@ -19,6 +19,8 @@ TESTS = Path(__file__).parent
 
 needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ON_STANDIN = "STANDIN_BUILD" in os.environ
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has dropped it.
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 GRAPH_MODES = ["emulated", pytest.param("cuda_graph", marks=needs_cuda)]
 MODES = ["eager", *GRAPH_MODES]
 KINDS = [None, "lstm", "gru"]

@@ -11,7 +11,7 @@ from isaac_collect.errors import UsageError
 from isaac_collect.objects import class_names
 
 _TESTED = {"isaaclab": ("3.0", "2.3"), "mjlab": ("1.6",)}
-_SOURCE_INSTALLS = {("isaaclab", "0.54"): "2.3"}  # what 2.3.2 calls itself there
+_SOURCE_INSTALLS = {("isaaclab", "0.54"): "2.3", ("isaaclab", "28.0"): "3.0"}  # the versions in their checkouts
 _NO_LIMIT = 1e5  # Simulators write a huge number for a joint that has none.
 
 

@@ -6,7 +6,19 @@ import onnxruntime
 import pytest
 import torch
 from sim_support import metrics, run
-from support import KINDS, MODES, Meter, ScriptedEnv, assert_same, device_of, slow_gae, small_policy, torchrun, train
+from support import (
+    HAS_TORCHSCRIPT,
+    KINDS,
+    MODES,
+    Meter,
+    ScriptedEnv,
+    assert_same,
+    device_of,
+    slow_gae,
+    small_policy,
+    torchrun,
+    train,
+)
 from test_ppo import slow_distribution, slow_outputs
 
 import isaac_collect as ic
@@ -344,13 +356,15 @@ def test_the_exports_hold_the_estimator(rnn, tmp_path):
     env = ScriptedEnv.random(1, rate=0)
     policy = estimating(env, rnn, history=3)
     steps = ic.Collector(env, policy, 5).collect()["steps"][0]
-    onnx, script = ic.export(policy, tmp_path)
-    session, module = onnxruntime.InferenceSession(onnx), torch.jit.load(script)
+    onnx, *scripts = ic.export(policy, tmp_path)
+    session, modules = onnxruntime.InferenceSession(onnx), [torch.jit.load(script) for script in scripts]
+    assert len(modules) == HAS_TORCHSCRIPT
     memory = {x.name: torch.zeros(x.shape).numpy() for x in session.get_inputs()[1:]}
     for obs, expected in zip(steps["obs", "policy"][:, None], steps["action_params"][:, None]):
         action, *new = session.run(None, {"obs": obs.numpy(), **memory})
         memory = dict(zip(memory, new))
-        torch.testing.assert_close([torch.from_numpy(action), module(obs)], [expected] * 2, atol=1e-5, rtol=0)
+        for exported in (torch.from_numpy(action), *(module(obs) for module in modules)):
+            torch.testing.assert_close(exported, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.slow

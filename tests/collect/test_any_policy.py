@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from packaging.version import Version
 from support import GRAPH_MODES, MODES, TESTS, Meter, assert_same, device_of, small_policy
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
@@ -29,12 +30,16 @@ def controller(obs):
     return 3 * obs[:, 2:3] + obs[:, 3:]
 
 
-def recurrent_actor(kind, device="cpu"):
+def recurrent_actor(kind, mode="eager"):
+    if kind is GRUModule and mode != "eager" and Version(torchrl.__version__) < Version("0.15"):
+        pytest.skip("its GRUModule reads the device, and so is refused in graphs")
     torch.manual_seed(1)
     rnn = kind(input_size=4, hidden_size=7, num_layers=2, in_key="policy", out_key="features")
     head = TensorDictModule(nn.Sequential(nn.Linear(7, 2), NormalParamExtractor()), ["features"], ["loc", "scale"])
     both = TensorDictSequential(rnn, head)
-    return ProbabilisticActor(both, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True).to(device)
+    return ProbabilisticActor(both, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True).to(
+        device_of(mode)
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -83,7 +88,7 @@ def test_random_actions_are_even_over_the_space(space, mean, std, mode):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", [LSTMModule, GRUModule])
 def test_torchrls_loss_starts_with_ratios_of_one_and_its_memory_is_stored_once(kind, mode):
-    actor = recurrent_actor(kind, device_of(mode))
+    actor = recurrent_actor(kind, mode)
     collector = ic.Collector(cartpole(mode), actor, 6, execution=mode)
     loss = ClipPPOLoss(actor, TensorDictModule(nn.Linear(4, 1), ["policy"], ["state_value"]), functional=False)
     collector.collect()
@@ -108,7 +113,7 @@ def test_deterministic_is_the_mode_and_uses_no_noise(mode):
     ours = small_policy(cartpole(mode), None)
     steps = ic.Collector(cartpole(mode), ours, 3, execution=mode, deterministic=True).collect()["steps"]
     assert torch.equal(steps["action"], steps["action_params"])
-    theirs = recurrent_actor(GRUModule, device_of(mode))
+    theirs = recurrent_actor(GRUModule, mode)
     steps = ic.Collector(cartpole(mode), theirs, 3, execution=mode, deterministic=True).collect()["steps"]
     torch.testing.assert_close(steps["action"], steps["loc"].tanh())
 
@@ -175,7 +180,7 @@ def test_a_torchrl_policy_costs_one_host_read_and_resumes_exactly():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_policy_that_samples_resumes_exactly_after_its_own_update(mode):
-    actors = [recurrent_actor(GRUModule, device_of(mode)) for _ in range(2)]
+    actors = [recurrent_actor(GRUModule, mode) for _ in range(2)]
     first, second = (ic.Collector(cartpole(mode), actor, 3, execution=mode) for actor in actors)
     for _ in range(2):
         first.collect()

@@ -6,7 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Box, Discrete
-from support import GRAPH_MODES, ScriptedEnv, Walk, assert_same, device_of, small_policy, starts, train
+from support import (
+    GRAPH_MODES,
+    ScriptedEnv,
+    Walk,
+    assert_same,
+    device_of,
+    needs_torchscript,
+    small_policy,
+    starts,
+    train,
+)
 from tensordict import TensorDict
 from torch import nn
 
@@ -268,6 +278,7 @@ def bend(x, gain: float = 0.7):
     return (x * gain + 1.0).sin() * x
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 @pytest.mark.parametrize("code", [bend, Bend()], ids=["function", "module"])

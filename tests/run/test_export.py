@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Discrete
-from support import ScriptedEnv, Walk, small_policy, train
+from support import HAS_TORCHSCRIPT, ScriptedEnv, Walk, needs_torchscript, small_policy, train
 from test_graphs import Custom
 from test_meaning import vector as vector_env
 
@@ -24,7 +24,7 @@ def test_exports_reproduce_the_policy_over_100_steps(rnn, names, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert [x.name for x in session.get_inputs()] == ["obs", *(f"{n}_in" for n in names)]
     assert [x.name for x in session.get_outputs()] == ["actions", *(f"{n}_out" for n in names)]
-    scripted = torch.jit.load(tmp_path / "policy.pt") if hasattr(torch.jit, "script") else None
+    scripted = torch.jit.load(tmp_path / "policy.pt") if HAS_TORCHSCRIPT else None
     for _ in range(2):
         memory, state = policy.actor.initial_memory(1), [np.zeros((2, 1, 6), np.float32) for _ in names]
         for obs in torch.randn(100, 1, 8):
@@ -58,9 +58,6 @@ def test_an_export_that_differs_is_not_kept(tmp_path):
     with pytest.raises(ic.UsageError, match="not kept"):
         export_policy(small_policy(Walk(), actor=Drifting(2)), tmp_path, {})
     assert not list(tmp_path.iterdir())
-
-
-needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 @needs_torchscript

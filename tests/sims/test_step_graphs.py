@@ -1,8 +1,11 @@
 """Twin runs of real tasks, with and without step graphs. They use the simulator that is installed."""
 
+import importlib.metadata
 import importlib.util
 import random
+import tomllib
 from contextlib import contextmanager
+from pathlib import Path
 
 import awkward_terms
 import numpy as np
@@ -24,14 +27,18 @@ IS_MJLAB = importlib.util.find_spec("mjlab") is not None
 CARTPOLE = "Mjlab-Cartpole-Balance" if IS_MJLAB else "Isaac-Cartpole"
 GO1, ROUGH = (f"Mjlab-Velocity-{terrain}-Unitree-Go1" for terrain in ("Flat", "Rough"))
 TRACKING = "Mjlab-Tracking-Flat-Unitree-G1"
+GO2, ANYMAL = "Isaac-Velocity-Flat-UnitreeGo2", "Isaac-Velocity-Flat-AnymalD"
 SLOW = [ROUGH, TRACKING, "Mjlab-Velocity-Flat-Unitree-G1", "Mjlab-Lift-Cube-Yam", "Mjlab-Cartpole-Swingup"]
-TASKS = [CARTPOLE, GO1, *(pytest.param(task, marks=pytest.mark.slow) for task in SLOW)] if IS_MJLAB else [CARTPOLE]
+MJLAB_TASKS = [CARTPOLE, GO1, *(pytest.param(task, marks=pytest.mark.slow) for task in SLOW)]
+TASKS = MJLAB_TASKS if IS_MJLAB else [CARTPOLE, GO2, ANYMAL]
 only_mjlab = pytest.mark.skipif(not IS_MJLAB, reason="needs mjlab")
 
 
 def settings_for(task, folder):
     if task == ROUGH:
         return {"scene": {"terrain": {"terrain_generator": {"num_rows": 2, "num_cols": 2, "border_width": 1.0}}}}
+    if task == ANYMAL:
+        return {"sim": {"use_newton_actuators": False}}
     if task == TRACKING:
         from benchmarks.g1_clip import write_clip
 
@@ -178,6 +185,16 @@ def test_profile_names_the_terms_the_waits_and_the_gain(capsys):
     assert float(others[DEVICE == "cuda"]) < 0.7 * float(plain)
     assert ("smooth_reward" if IS_MJLAB else "pole_pos") in said
     assert "self.reset_buf.nonzero" in said
+
+
+@pytest.mark.skipif(IS_MJLAB, reason="needs Isaac Lab")
+def test_isaac_lab_from_its_checkout_gets_step_graphs_without_a_warning(monkeypatch, recwarn):
+    project = Path(importlib.util.find_spec("isaaclab").origin).parent / "source/isaaclab/pyproject.toml"
+    version, installed = tomllib.loads(project.read_text())["project"]["version"], importlib.metadata.version
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version if name == "isaaclab" else installed(name))
+    with launched(CARTPOLE) as env:
+        assert "MiB" in ic.graph_step(env, EXECUTION).report()
+    assert not [warning for warning in recwarn if "untested" in str(warning.message)]
 
 
 def test_what_cannot_have_step_graphs_is_refused(monkeypatch, capsys):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from isaac_collect.devices import uses_tf32
 from isaac_collect.graphs.rules import unfused
 from isaac_collect.graphs.step.effects import Effects
 from isaac_collect.graphs.step.guards import Line
@@ -23,7 +24,7 @@ def modes_of_torch() -> tuple:
         torch.is_inference_mode_enabled(),
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
-        torch.backends.cuda.matmul.fp32_precision,  # Reading allow_tf32 raises once a script has set this.
+        uses_tf32(),
         torch._C._is_any_autocast_enabled(),
     )
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isaac_collect.devices import uses_tf32
 from isaac_collect.policy.rnn.cells import Cell, LSTMCell, State
 from isaac_collect.policy.rnn.scan import Layer
 
@@ -35,13 +36,7 @@ def choose_tile(backward: bool, envs: int, hidden: int, precision: str) -> Tile:
 
 def dot_precision(dtype: torch.dtype) -> str:
     """Follows torch's TF32 setting. Without TF32, three tensor-core products make up one of fp32's precision."""
-    return "tf32" if dtype != torch.float32 or _torch_uses_tf32() else "tf32x3"
-
-
-def _torch_uses_tf32() -> bool:
-    backend = torch.backends.cuda.matmul
-    # From torch 2.9, reading allow_tf32 raises if the precision was set through fp32_precision.
-    return backend.fp32_precision == "tf32" if hasattr(backend, "fp32_precision") else backend.allow_tf32
+    return "tf32" if dtype != torch.float32 or uses_tf32() else "tf32x3"
 
 
 def launch_options(backward: bool, lstm: bool, envs: int, hidden: int, width: int, precision: str) -> dict[str, Any]:
