@@ -3,26 +3,36 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
+OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\(.*\)",/\1/p' pyproject.toml)
 RSL_RL := 2.3.3 3.1.3 3.3.0 4.0.1 5.4.2 5.5.1 6.1.0
 ASSETS := ISAACSIM_ASSET_ROOT="$(CURDIR)/tests/assets/isaac-assets"
 ISAAC := $(ASSETS) .venv-isaaclab/bin/python
 MJLAB := .venv-mjlab/bin/python
+MJLAB_PINS := mjlab==1.6.1 torch==2.11.0
 # The simulators need Python 3.12: one on the PATH, or pyenv's, or else one that uv downloads.
 PYTHON312 ?= $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null \
 	|| ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -n 1 | grep . || echo 3.12)
 
 STANDIN := tests/standin/run
+QUICK_TESTS := -q -n 2 -m "not slow" --dist worksteal
 
 # Packages are installed without bytecode. Unless Python may keep it, each process that a test starts compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow test-sims test-standin check format docs bench bench-sims forecast evidence gpu-check wheels
+.PHONY: train walk test test-oldest test-slow test-sims test-standin check format docs bench bench-sims forecast evidence gpu-check wheels
 
 train: .venv/.base
 	$(BIN)/isaac-collect train task=cartpole policy=lstm env.hide_velocity=true $(ARGS)
 
+walk: .venv-walk/.ready
+	.venv-walk/bin/python scripts/walk.py $(ARGS)
+
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 -m "not slow" --dist worksteal $(ARGS)
+	$(BIN)/pytest $(QUICK_TESTS) $(ARGS)
+
+# The same tests, on the oldest torch that we accept
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pytest $(QUICK_TESTS) $(ARGS)
 
 # Compilation, kills, packaging, Gymnasium's tasks, the manual's examples and the GPU check's CPU steps.
 # The kernels' builds are in test-kernels. QUICK=1 leaves out what is marked long.
@@ -34,11 +44,11 @@ test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 
 .PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
-	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(patsubst %,tests/sims/test_isaac_lab_%.py,extensions rsl_rl rl_games) \
+	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(patsubst %,tests/sims/test_isaac_lab_%.py,extensions legged rsl_rl rl_games) \
 		tests/sims/test_step_graphs.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
-	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py tests/sims/test_step_graphs.py $(ARGS)
+	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py tests/sims/test_c_physics.py tests/sims/test_step_graphs.py $(ARGS)
 
 # With the Triton that comes with the simulators' torch: in its interpreter, and built for four kinds of GPU
 test-kernels: .venv-mjlab/.ready
@@ -84,12 +94,13 @@ bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(ISAAC) -m benchmarks.prefix
 	$(ISAAC) -m benchmarks.rl_games speed
 	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
+	$(MJLAB) -m benchmarks.c_physics
 
 forecast: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(STANDIN) $(BIN)/python -m benchmarks.torchrl_policy
 	$(STANDIN) $(MJLAB) -m benchmarks.forecast go1 g1-tracking $(ARGS)
 	$(STANDIN) $(MJLAB) -m benchmarks.forecast --sac
-	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast cartpole $(ARGS)
+	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast go2 $(ARGS)
 
 evidence: export OMP_NUM_THREADS=1
 evidence: .venv/.bench .venv-isaaclab/.ready
@@ -151,14 +162,26 @@ $(UV):
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/pip install -q uv
 
+.venv-oldest/.ready: pyproject.toml | $(UV)
+	test -x .venv-oldest/bin/python || $(UV) venv -q --python "$(PYTHON)" .venv-oldest
+	$(UV) pip install -q --python .venv-oldest torch==$(OLDEST_TORCH) -e ".[test]"
+	touch $@
+
+.venv-walk/.ready: pyproject.toml | $(UV)
+	test -x .venv-walk/bin/python || $(UV) venv -q --python "$(PYTHON)" .venv-walk
+	$(UV) pip install -q --python .venv-walk $(MJLAB_PINS) -e ".[c-physics,video]"
+	touch $@
+
 # The simulator goes in first. Installing us afterwards must leave each of its packages as it was.
 .venv-isaaclab/.ready: SIMULATOR := isaaclab==3.0.0
-.venv-mjlab/.ready: SIMULATOR := mjlab==1.6.1 torch==2.11.0
+.venv-mjlab/.ready: SIMULATOR := $(MJLAB_PINS)
+.venv-isaaclab/.ready: EXTRAS := export
+.venv-mjlab/.ready: EXTRAS := export,c-physics
 .venv-isaaclab/.ready .venv-mjlab/.ready: %/.ready: pyproject.toml | $(UV)
 	test -x $*/bin/python || $(UV) venv -q --python "$(PYTHON312)" $*
 	$(UV) pip install -q --python $* $(SIMULATOR)
 	$(UV) pip freeze -q --exclude-editable --python $* > $*/before.txt
-	$(UV) pip install -q --python $* -e ".[export]" pytest h5py hypothesis
+	$(UV) pip install -q --python $* -e ".[$(EXTRAS)]" pytest h5py hypothesis
 	$(UV) pip install -q --python $* --no-deps rl-games==1.6.5 skrl==2.1.1 gym==0.26.2 gym-notices tensorboardX
 	$(UV) pip freeze -q --python $* > $*/after.txt
 	! grep -vxFf $*/after.txt $*/before.txt

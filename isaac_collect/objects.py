@@ -146,6 +146,12 @@ class _Slot(NamedTuple):
         return self.container[self.key]
 
 
+def innermost(env: Any) -> Any:
+    """Our adapter may be around an rsl_rl wrapper, and that around the env."""
+    inner = getattr(env, "unwrapped", env)
+    return env if inner is env else innermost(inner)
+
+
 def wrappers_of(env: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):

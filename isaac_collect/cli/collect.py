@@ -60,7 +60,7 @@ def run(given: Overrides) -> None:
 
 def write_episodes(config: TrainConfig, checkpoint: dict[str, Any], out: Path, options: dict[str, Any]) -> None:
     check_count("episodes", options["episodes"])
-    with join_ranks(config.device) as ranks:
+    with join_ranks(config.env_device) as ranks:
         if ranks.world_size > 1:
             out = out.with_stem(f"{out.stem}_rank_{ranks.rank}")
         check_new_file(out)
@@ -75,7 +75,7 @@ def write_episodes(config: TrainConfig, checkpoint: dict[str, Any], out: Path, o
 
 def write_rollouts(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: Path | None) -> None:
     """Write `config.iterations` rollouts. Only one is ever in memory, and the manifest counts only whole ones."""
-    with join_ranks(config.device) as ranks:
+    with join_ranks(config.env_device) as ranks:
         out = out / f"rank_{ranks.rank}" if ranks.world_size > 1 else out
         command = json.dumps([config.to_dict(), checkpoint["iteration"]]).encode()
         unfinished = out / ".unfinished"

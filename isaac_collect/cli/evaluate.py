@@ -56,7 +56,7 @@ def evaluate_run(config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats
     paths = config.resets.path
     for path in paths if isinstance(paths, list) else [paths]:
         _check_out(out, Path(path))
-    with join_ranks(config.device) as ranks, open_task(config, ranks) as (env, dataset):
+    with join_ranks(config.env_device) as ranks, open_task(config, ranks) as (env, dataset):
         env.load_curriculum(env_state(checkpoint))
         own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite, repeats=repeats)
         shards = ranks.gather(own.to_dict())

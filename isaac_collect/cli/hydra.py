@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from isaac_collect.errors import UsageError
-from isaac_collect.run.config import SETTINGS, keys_where
+from isaac_collect.run.config import PHYSICS, SETTINGS, keys_where
 from isaac_collect.settings import Kind, Setting
 
 # Keys of a command itself, which are no settings of a run
@@ -89,10 +89,13 @@ def read_command_line(arguments: list[str]) -> CommandLine:
 
 def _in_our_spelling(word: str) -> str:
     sign, key, text = split(word)
-    return sign + usual_name(key) + ("" if text is None else f"={text}")
+    return sign + usual_name(key, text) + ("" if text is None else f"={text}")
 
 
-def usual_name(key: str) -> str:
+def usual_name(key: str, value: Any) -> str:
+    """Our name for a key that may be Isaac Lab's. `physics` is both, and its value tells which."""
+    if key == "physics" and (value is None or set(str(value).split(",")) <= set(PHYSICS)):
+        return key
     if not key.startswith("agent."):
         return _ISAAC_LAB_NAMES.get(key, key)
     from isaac_collect.interop.rsl_rl_config import our_key

@@ -190,7 +190,7 @@ def _from_yaml(settings: Settings) -> Settings:
     for key, value in settings.items():
         entries = flatten({key: value}) if key == "agent" else {(str(key),): value}
         for path, entry in entries.items():
-            _put(layer, usual_name(dotted(path)), _with_nulls(entry))
+            _put(layer, usual_name(dotted(path), entry), _with_nulls(entry))
     _expand_preset(layer)
     return layer
 

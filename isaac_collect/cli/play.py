@@ -54,7 +54,7 @@ def play(
     if video:
         check_video(video, bool(viewer))
     with (
-        join_ranks(config.device) as ranks,
+        join_ranks(config.env_device) as ranks,
         open_task(config, ranks, play=True, video=bool(video), viewer=bool(viewer)) as (env, dataset),
     ):
         opens_its_own = viewer is True and isinstance(env, IsaacLabEnv | GymnasiumEnv)

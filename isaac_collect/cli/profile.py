@@ -68,7 +68,7 @@ class Measured(NamedTuple):
 
 
 def profile(config: TrainConfig) -> None:
-    with join_ranks(config.device) as ranks:
+    with join_ranks(config.env_device) as ranks:
         if ranks.world_size > 1:
             raise UsageError("profile measures one process. Start it without torchrun.")
         with open_task(replace(config, step_graphs=False), ranks) as (env, dataset):

@@ -20,6 +20,7 @@ from isaac_collect.run.config import (
     SETTINGS,
     TrainConfig,
     added_settings,
+    device_for,
     family_of,
     is_agent_file,
     keys_of,
@@ -115,7 +116,7 @@ def for_existing_run(
 
 
 def _task_layers(early: Settings, given: Overrides) -> list[Settings]:
-    device = rank_device(early["device"])
+    device = rank_device(device_for(early["device"], early["physics"]))
     loader = find_task(str(early["task"]), early["imports"], early["env"], early["presets"], early["sim"], device)
     names = [f"task_defaults/{name}" for name in loader.shipped_defaults()]
     layers = [shipped(name) for name in names if (CONFIGS / f"{name}.yaml").is_file()]

@@ -83,7 +83,7 @@ def train(
     check_learners(config)
     of_the_user = [_as_callback(callback) for callback in (*config.callbacks, *callbacks)]
     # The other ranks leave before the first one closes its loggers, since an upload can outlast their patience.
-    with expendable_output(), ExitStack() as stack, join_ranks(config.device) as ranks:
+    with expendable_output(), ExitStack() as stack, join_ranks(config.env_device) as ranks:
         path = stack.enter_context(claim(config, bool(resume))).path if ranks.is_main else None
         folder = RunFolder(ranks.from_main(path))
         stack.enter_context(_log_file(folder))

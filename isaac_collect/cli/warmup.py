@@ -25,7 +25,7 @@ def run(given: Overrides) -> None:
 
 
 def warm_up(config: TrainConfig) -> None:
-    with join_ranks(config.device) as ranks:
+    with join_ranks(config.env_device) as ranks:
         if config.execution in ("auto", "eager"):
             config = replace(config, execution="cuda_graph" if ranks.device.type == "cuda" else "emulated")
         with open_task(config, ranks) as (env, dataset):

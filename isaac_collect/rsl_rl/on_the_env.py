@@ -1,4 +1,4 @@
-"""Step graphs and start states on a simulator's own env, for a trainer that is not ours. One env has them at a time."""
+"""Step graphs, C physics and start states on a simulator's env, for another trainer. One env has them at a time."""
 
 import logging
 import os
@@ -16,13 +16,12 @@ from isaac_collect.devices import Ranks, resolve_device, world_size
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.objects import hooked
+from isaac_collect.objects import hooked, innermost
 from isaac_collect.process import showing_messages
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.sampler import Ended, Sampler
 from isaac_collect.rsl_rl.settings import check_need_no_learner, config_with, mark_as_used, of_the_env, of_the_process
-from isaac_collect.run.assembly import open_dataset, set_up, stepping_in_graphs
-from isaac_collect.sims.step_graphs import innermost
+from isaac_collect.run.assembly import open_dataset, set_up, stepping_as_configured
 
 _RESETS_PER_REFILL = 24  # Each refill reads the device once.
 
@@ -99,7 +98,7 @@ class Equipment:
         ranks = Ranks(int(os.environ.get("RANK", 0)), world_size(), resolve_device(self.env.device))
         dataset = open_dataset(config, ranks)
         with ExitStack() as hooks:
-            hooks.enter_context(stepping_in_graphs(self.env, config, ranks))
+            hooks.enter_context(stepping_as_configured(self.env, config, ranks))
             if dataset is not None:
                 adapter = wrap(self.env)
                 set_up(adapter, dataset, config)

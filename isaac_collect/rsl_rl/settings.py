@@ -93,6 +93,7 @@ def config_with(*layers: Settings) -> TrainConfig:
 def of_the_env(settings: Settings) -> list[str]:
     """The names of those that work whoever learns."""
     given = {"step_graphs": settings.get("step_graphs"), "resets.path": settings.get("resets", {}).get("path")}
+    given["physics=c"] = settings.get("physics") == "c"
     return [name for name, value in given.items() if value]
 
 
@@ -100,7 +101,9 @@ def check_need_no_learner(settings: Settings, reason: str) -> None:
     """`reason` says why our learner does not run."""
     if settings.get("learn") == "ours":
         raise UsageError(f"learn=ours cannot hold, since {reason}. Undo that, or drop learn=ours.")
-    of_others = ("learn", "resets", "step_graphs", *(("execution", "compile") if settings.get("step_graphs") else ()))
+    of_others = ["learn", "resets", "physics", "step_graphs"]
+    if settings.get("step_graphs"):
+        of_others += ["execution", "compile"]
     defaults = flatten(TrainConfig().to_dict())
     idle = [
         f"{dotted(path)}={value}"

@@ -31,7 +31,7 @@ from isaac_collect.rsl_rl.runners import OUR_UPDATE, HandOver, cannot_follow, of
 from isaac_collect.rsl_rl.settings import config_with
 from isaac_collect.rsl_rl.shared_state import SharedState, UnusedStorage
 from isaac_collect.rsl_rl.stock import Inspection
-from isaac_collect.run.assembly import check_learners, open_dataset, set_up, stepping_in_graphs
+from isaac_collect.run.assembly import check_learners, open_dataset, set_up, stepping_as_configured
 from isaac_collect.run.config import TrainConfig, added_settings, family_of, section_of
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
 
@@ -175,7 +175,7 @@ class Training(Callback):
         self._state.begin()
         self._follow_the_script()
         self._state.share_rank_zeros()
-        with stepping_in_graphs(trainer.env, trainer.config, trainer.ranks), self._state.current_in_any_save():
+        with stepping_as_configured(trainer.env, trainer.config, trainer.ranks), self._state.current_in_any_save():
             trainer.run(num_learning_iterations, [self])
         self._clock = None if clock is None else runner.env.episode_length_buf.clone()
 

@@ -33,7 +33,7 @@ from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.table import as_key
 from isaac_collect.run.config import TrainConfig, family_of, learner_class, section_of, settings_of_learner
-from isaac_collect.run.tasks import Launch, find_task
+from isaac_collect.run.tasks import Launch, find_task, stepping_with
 
 log = logging.getLogger("isaac_collect")
 
@@ -60,12 +60,19 @@ def open_task(
         torch.backends.cudnn.benchmark = True  # Shapes never change.
     with nullcontext(built) if built else _start(config, Launch(config.num_envs, ranks.device, seed, **launch)) as env:
         set_up(env, dataset, config)
-        with stepping_in_graphs(env, config, ranks):
+        with stepping_as_configured(env, config, ranks):
             yield env, dataset
 
 
 @contextmanager
-def stepping_in_graphs(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
+def stepping_as_configured(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
+    """Within this, the env's step follows the settings `physics` and `step_graphs`."""
+    with stepping_with(env, config.physics), _stepping_in_graphs(env, config, ranks):
+        yield
+
+
+@contextmanager
+def _stepping_in_graphs(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
     """Graphs that the user has put on the env are theirs to remove."""
     if not config.step_graphs:
         yield
@@ -104,7 +111,9 @@ def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:
 def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
     if config.task is None:
         raise UsageError("This run's env was built in Python. Say how to build it, with task=<id or module:factory>.")
-    return find_task(config.task, config.imports, config.env, config.presets, config.sim, launch.device).open(launch)
+    loader = find_task(config.task, config.imports, config.env, config.presets, config.sim, launch.device)
+    loader.check_physics(config.physics)
+    return loader.open(launch)
 
 
 def open_dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:

@@ -33,6 +33,17 @@ from isaac_collect.settings import (
     settings_in,
 )
 
+PHYSICS = ("auto", "c")
+
+
+def device_for(device: Any, physics: str) -> Any:
+    """The C engine runs on the CPU, also on a machine that has a GPU."""
+    if physics != "c":
+        return device
+    if str(device) not in ("auto", "cpu"):
+        raise UsageError(f"physics=c runs on the CPU, and not on device={device}. Set device=cpu, or physics=auto.")
+    return "cpu"
+
 
 def is_agent_file(agent: object) -> bool:
     return str(agent).lower().endswith((".yaml", ".yml"))
@@ -136,6 +147,13 @@ class TrainConfig(Config):
     presets: list[str] = setting(list, "Isaac Lab's presets.", kind=Kind.LIST, swept=True, scope=Scope.TASK)
     env: Settings = setting(dict, "A field of the task's config, or an option of a built-in task.", scope=Scope.TASK)
     sim: Settings = setting(dict, "An option of Isaac Lab's launcher.", scope=Scope.TASK)
+    physics: str = setting(
+        "auto",
+        "With `c`, MuJoCo's C engine steps an mjlab task, on the CPU.",
+        check=one_of(PHYSICS),
+        scope=Scope.TASK,
+        prefix=True,
+    )
     extras: list[str] = setting(
         list, "Entries of the env's `extras` to record as observation groups.", kind=Kind.LIST, scope=Scope.OBJECTIVE
     )
@@ -273,6 +291,10 @@ class TrainConfig(Config):
         self._check_datasets()
         for name, kind in _STOCK_LEARNERS.items():
             build(kind.Config, self.learners[name])
+
+    @property
+    def env_device(self) -> str:
+        return device_for(self.device, self.physics)
 
     def _check_datasets(self) -> None:
         resets = self.resets

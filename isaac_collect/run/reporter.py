@@ -68,6 +68,8 @@ class Reporter(Callback):
         for name, text in describe_run(config, trainer.env).items():
             folder.write_text(name, text, resumed_at)
         mode = trainer.collector.executor.mode
+        if config.physics != "auto":
+            mode += f", physics={config.physics}"
         log.info(
             "Training %s: %d envs on %s (%s, final_obs=%s), in %s",
             config.task or type(trainer.env.unwrapped).__name__,

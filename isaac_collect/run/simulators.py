@@ -33,6 +33,8 @@ class SimulatorLoader(TaskLoader):
 
 
 class MjlabLoader(SimulatorLoader):
+    may_be_mjlab = True
+
     def _config(self, play: bool) -> Any:
         registry = importlib.import_module("mjlab.tasks.registry")
         config = registry.load_env_cfg(self.name, play=play)

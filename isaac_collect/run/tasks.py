@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,9 @@ from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.envs.task import TaskEnv
 from isaac_collect.envs.wrap import make, wrap
-from isaac_collect.errors import UsageError, check_count, unknown
-from isaac_collect.objects import import_named
+from isaac_collect.errors import UsageError, check_choice, check_count, unknown
+from isaac_collect.objects import import_named, innermost
+from isaac_collect.run.config import PHYSICS, device_for
 
 _LOADERS = {
     "Isaac Lab": "isaac_collect.run.simulators:IsaacLabLoader",
@@ -48,6 +49,12 @@ class TaskLoader(ABC):
     presets: list[str] = field(default_factory=list)
     sim: dict[str, Any] = field(default_factory=dict)
     has_launcher = False  # which `presets` and `sim` are for
+    may_be_mjlab = False
+
+    def check_physics(self, physics: str) -> None:
+        """Refuses the C engine before another simulator takes its time to start."""
+        if physics == "c" and not self.may_be_mjlab:
+            raise UsageError(f"physics=c is for mjlab's tasks, and {self.name} is none. Use physics=auto.")
 
     def shipped_defaults(self) -> list[str]:
         """The files in configs/task_defaults that apply, if they exist."""
@@ -77,6 +84,7 @@ class BuiltinLoader(TaskLoader):
 @dataclass
 class FactoryLoader(TaskLoader):
     factory: Callable[..., Any] = field(kw_only=True)
+    may_be_mjlab = True
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
@@ -173,6 +181,8 @@ def find_task(
     device: torch.device,
 ) -> TaskLoader:
     loader = _find(name, imports, env, presets, sim, device)
+    if "physics" in sim and not loader.has_launcher:
+        check_choice("physics", sim["physics"], PHYSICS)
     if (presets or sim not in ({}, {"headless": True})) and not loader.has_launcher:
         raise UsageError(f"presets= and sim.* are for Isaac Lab tasks. Set the options of {name} with env.<name>=.")
     return loader
@@ -216,6 +226,15 @@ def _find(
     raise UsageError(f"{error} `isaac-collect tasks` lists them. For a task of your own, add imports=[your_package].")
 
 
+def stepping_with(env: Any, physics: str) -> AbstractContextManager[None]:
+    """Within this, the env's step uses that physics engine."""
+    if physics == "auto":
+        return nullcontext()
+    from isaac_collect.sims.c_physics import c_physics
+
+    return c_physics(innermost(env))
+
+
 @contextmanager
 def launch(
     task: str,
@@ -226,10 +245,14 @@ def launch(
     env: dict[str, Any] | None = None,
     presets: Sequence[str] = (),
     sim: dict[str, Any] | None = None,
+    physics: str = "auto",
 ) -> Iterator[Env]:
     """Start any task that `task=` takes on the command line, and close its env afterwards."""
     check_count("num_envs", num_envs)
+    check_choice("physics", physics, PHYSICS)
+    device = device_for(device, physics)
     device = rank_device(device) if device == "auto" else resolve_device(device)
     loader = find_task(task, (), env or {}, list(presets), sim or {}, device)
-    with loader.open(Launch(num_envs, device, seed)) as opened:
+    loader.check_physics(physics)
+    with loader.open(Launch(num_envs, device, seed)) as opened, stepping_with(opened, physics):
         yield opened

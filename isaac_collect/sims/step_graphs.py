@@ -9,7 +9,7 @@ from isaac_collect.errors import UsageError, check_flag
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.executor import resolve_execution
 from isaac_collect.graphs.step.region import Backend, Region
-from isaac_collect.objects import ABSENT, package_of, put_back
+from isaac_collect.objects import ABSENT, innermost, package_of, put_back
 from isaac_collect.sims.internals import internal, series_of
 
 _TESTED = {"isaaclab": "3.0", "mjlab": "1.6"}
@@ -115,12 +115,6 @@ def graph_step(env: Any, execution: str = "auto", compile: bool = False) -> "Ste
             "on a CPU, use execution=emulated."
         )
     return StepGraphs(env, Backend(device, CudaCapturer(device) if mode == "cuda_graph" else None, compile))
-
-
-def innermost(env: Any) -> Any:
-    """Our adapter may be around an rsl_rl wrapper, and that around the env."""
-    inner = getattr(env, "unwrapped", env)
-    return env if inner is env else innermost(inner)
 
 
 def graphs_of(env: Any) -> "StepGraphs | None":

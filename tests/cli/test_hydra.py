@@ -53,6 +53,7 @@ def configs(in_a_scratch_folder):  # noqa: F811
         ("+experiment=wide", {"policy.rnn": "lstm", "policy.actor.hidden_dims": [99], "run_dir": "runs/cartpole_512"}),
         ("+experiment=wide policy=gru policy.hidden_dims=[7]", {"policy.rnn": "gru", "policy.actor": {}}),
         ("+experiment=wide ~clip_actions ~ppo.gamma", {"clip_actions": None, "ppo.gamma": 0.99}),
+        ("physics=c", {"physics": "c", "sim": {}, "device": "auto"}),
         ("task=tall", {"task": "recall", "env.delay": 9, "num_envs": 256}),
         ("task=recall", {"task": "recall", "env": {}}),
         ("save_interval=${iterations} ++seed='${oc.decode:${oc.env:MY_SEED}}'", {"save_interval": 80, "seed": 31}),
@@ -196,3 +197,17 @@ def test_a_part_of_a_group_that_is_a_reference_can_be_replaced():
     merged = add_layer(weaker, {"policy": {"activation": "relu"}, "seed": "???"})
     assert (merged["policy"], merged["seed"]) == ({"hidden_dims": [9], "activation": "relu"}, 7)
     assert merged["wide"]["activation"] == "tanh"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("physics=c", "physics=c is for mjlab's tasks, and cartpole is none"),
+        ("physics=c task=support:Walk", "physics=c is for mjlab's tasks, and Walk is none"),
+        ("physics=C", "Unknown physics 'C'"),
+        ("physics=c device=cuda:1", "physics=c runs on the CPU"),
+    ],
+)
+def test_physics_that_the_task_cannot_have_is_refused(words, message, capsys):
+    assert main(["train", *words.split()]) == 2
+    assert message in capsys.readouterr().err
