@@ -113,6 +113,7 @@ class Source:
     env: Env | None = None
     observations: Leaves = dataclasses.field(default_factory=dict)  # the real batch's, for graphs to read in place
     guard: Callable[[Iterable[Key]], None] = lambda keys: None  # has NaN in these groups treated as in the policy's
+    may_gain_next_obs: bool = False  # as under final_obs="auto", once the reward of a time-out proves special
     memory_by_step: Callable[[TensorDict], tuple[Leaves, Leaves]] | None = None  # on a real batch, for TorchRL
 
     def __reduce__(self) -> tuple:
@@ -120,9 +121,8 @@ class Source:
         return Source, ()
 
 
-def standing_for(fake: TensorDict, real: TensorDict, env: Env, guard: Callable[[Iterable[Key]], None]) -> TensorDict:
-    observations = {key: x for key, x in flatten(real).items() if key[0] == "steps" and key[1] in _OBSERVATIONS}
-    return carrying(fake, Source(env, observations, guard))
+def observations_in(batch: TensorDict) -> Leaves:
+    return {key: x for key, x in flatten(batch).items() if key[0] == "steps" and key[1] in _OBSERVATIONS}
 
 
 def source_of(fake: TensorDict) -> Source:

@@ -50,7 +50,8 @@ def _named(key: Key) -> str:
 class NonFiniteGuard:
     _not_captured = ("_sick_rollouts", "_reports", "dropped_steps")
 
-    def __init__(self, env: Env, read: Iterable[Key], nonfinite: str, num_held_out: int = 0) -> None:
+    def __init__(self, env: Env, read: Iterable[Key], nonfinite: str, envs: Tensor | None = None) -> None:
+        """`envs` are those of the first rows. The other rows are held out, and must not end the training."""
         check_choice("nonfinite", nonfinite, NONFINITE)
         self.keys = [key for key in read if env.spec.obs[key].dtype.is_floating_point]
         self.dropped_steps = 0  # in the last rollout
@@ -59,7 +60,7 @@ class NonFiniteGuard:
         self._checked = [*map(_named, self.keys), "reward", *map(_named, self._others)]
         self._clean = torch.ones(len(self._checked), env.num_envs, dtype=torch.bool, device=env.device)
         self._zero = torch.zeros((), device=env.device)
-        self._reported = slice(env.num_envs - num_held_out)  # Held-out envs must not end the training.
+        self._envs = torch.arange(env.num_envs, device=env.device) if envs is None else envs
         self._fatal = nonfinite == "raise"
         self._sick_rollouts = self._reports = 0
 
@@ -129,9 +130,9 @@ class NonFiniteGuard:
 
     def summary(self) -> Tensor:
         """For each check, how many envs it broke in and the first of them. Starts the next count."""
-        broken = (~self._clean[:, self._reported]).long()
+        broken = (~self._clean[:, : len(self._envs)]).long()
         self._clean.fill_(True)
-        return torch.stack([broken.sum(1), broken.argmax(1)], 1).flatten()
+        return torch.stack([broken.sum(1), self._envs[broken.argmax(1)]], 1).flatten()
 
     @property
     def summary_size(self) -> int:

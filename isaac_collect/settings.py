@@ -43,6 +43,13 @@ class Scope(Enum):
     ROLLOUT = auto()
 
 
+# Commands that read a setting
+TRAIN = ("train",)
+LEARNING = (*TRAIN, "warmup", "profile")  # They build the learners.
+COLLECTING = (*LEARNING, "collect")  # They build a collector.
+STEPPING = (*COLLECTING, "play", "evaluate")  # They build an env.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setting:
     meaning: str = ""
@@ -54,6 +61,7 @@ class Setting:
     code: bool = False  # it names module:attribute, which a run from a stranger may not choose freely
     fixed: bool = False  # a resume cannot change it
     training_only: bool = False  # play, evaluate and collect use the default, and not the run's own value
+    read_by: tuple[str, ...] | None = None  # the commands. By default those of its section, or else LEARNING.
     prefix: bool = False  # it can be given to the prefix
     swept: bool | None = None  # whether a,b means two runs. By default it does, but for a list.
     merged: bool = True  # a mapping adds to that of a weaker layer, and does not replace it

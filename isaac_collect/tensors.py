@@ -114,3 +114,16 @@ def mean_and_variance(moments: Tensor) -> tuple[Tensor, Tensor]:
     count, total, squares = moments.unbind(-1)
     mean = total / count
     return mean, (squares / count - mean.square()).clamp(min=0)
+
+
+def appended(rows: Tensor, more: Tensor) -> Tensor:
+    """`torch.cat`, into spare room behind `rows`. Nothing else may use that room. When it runs out, it is doubled."""
+    count = len(rows) + len(more)
+    width = rows.shape[1:].numel()
+    room = rows.untyped_storage().nbytes() // rows.itemsize - int(rows.storage_offset())
+    if not rows.is_contiguous() or room < count * width:
+        larger = rows.new_empty(2 * count, *rows.shape[1:])
+        rows = larger[: len(rows)].copy_(rows)
+    result = rows.as_strided((count * width,), (1,)).view(count, *rows.shape[1:])
+    result[len(rows) :] = more
+    return result

@@ -76,7 +76,7 @@ def test_only_the_algorithms_know_their_names():
     assert sorted(text for _, text in found) == other_libraries_names, found
 
 
-@pytest.mark.parametrize(("policy", "most"), [("mlp", 25), ("lstm", 28)])
+@pytest.mark.parametrize(("policy", "most"), [("mlp", 27), ("lstm", 30)])
 def test_an_iteration_enters_few_files(policy, most, tmp_path):
     entered = set()
 

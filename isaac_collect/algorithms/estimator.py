@@ -122,8 +122,11 @@ class EstimatingActor(StockNetwork):
         return super().fresh_memory(n) | _as_the_actors(self.estimator.fresh_memory(n))
 
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
-        estimate, of_estimator = self.estimator(self.normalized(obs), below(memory, "estimator"))
-        output, own, extras = super().run(obs | {_ESTIMATE: estimate.detach()}, memory)
+        inputs = self.normalized(obs)
+        estimate, of_estimator = self.estimator(inputs, below(memory, "estimator"))
+        if not inputs.requires_grad:  # A slope by the observation also passes through the estimate.
+            estimate = estimate.detach()
+        output, own, extras = super().run(obs | {_ESTIMATE: estimate}, memory)
         return output, own | _as_the_actors(of_estimator), extras
 
     def estimates(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, Leaves]:

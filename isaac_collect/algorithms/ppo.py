@@ -104,6 +104,8 @@ class PPOConfig(CriticConfig):
         super().__post_init__()
         if self.normalize_advantage_per_mini_batch and not self.normalize_advantage:
             raise UsageError("normalize_advantage_per_mini_batch needs normalize_advantage=true. Set both, or neither.")
+        if self.critic_cfg is not None and (self.smoothness or {}).get("value_coef"):
+            raise UsageError("A critic with critic_cfg has no smoothness loss. Drop that, or smoothness.value_coef.")
         if self.schedule in _FOLLOW_THE_KL:
             if self.desired_kl is None:
                 raise UsageError(
@@ -311,6 +313,23 @@ class PPO(Learner, stock=True):
             raise UsageError(
                 "ppo.normalize_value cannot be switched on within a run. Start a new one, with init_from=."
             )
+
+    @classmethod
+    def settings_to_inherit(cls, stored: Settings, state: Mapping[str, Any], user: Settings) -> Settings:
+        """Of the critic's warm-up and of imitation, only what the other run had left to do."""
+        warm_up = stored.get("critic_warmup_iterations", 0)
+        settings = stored | {"critic_warmup_iterations": max(0, warm_up - state.get("warmup_updates", 0))}
+        starts_imitation = "teacher" in user or any(key.startswith("imitation") for key in user.get("ppo", {}))
+        if starts_imitation or "imitation_updates" not in state:
+            return settings
+        length = stored["imitation_decay_iterations"]
+        left = length - max(0, state["imitation_updates"] - warm_up)
+        if left <= 0:
+            return settings | {"imitation_coef": 0.0}
+        return settings | {
+            "imitation_coef": stored["imitation_coef"] * left / length,
+            "imitation_decay_iterations": left,
+        }
 
     @classmethod
     def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:

@@ -15,8 +15,10 @@ from isaac_collect.learn.gae import gae
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.network import Network
+from isaac_collect.tensors import finite
 
 _ROUNDING = 1e-3  # of the groups' rewards
+_ROUNDINGS = 16  # that the sum of the terms may have gathered
 
 
 def summed_value_loss(output: Tensor, minibatch: Minibatch, critic: Network, config: CriticConfig) -> Tensor:
@@ -58,11 +60,17 @@ class RewardGroups(Extension):
         rewards = torch.cat([stored[:, 1:], last.unsqueeze(1)], 1)
         rest = steps["reward"] - rewards.sum(-1)
         if self._rest is None:
-            is_off = valid & (rest.abs() > _ROUNDING * rewards.abs().sum(-1))
+            is_off = valid & (rest.abs() > _ROUNDING * rewards.abs().sum(-1) + self._rounding_of_terms())
             self._ungrouped.copy_(torch.where(is_off, rest.abs(), 0.0).amax())
         else:
             rewards[..., self._names.index(self._rest)] += rest
         return rewards
+
+    def _rounding_of_terms(self) -> Tensor | float:
+        """Terms that nearly cancel leave a small sum, with the rounding of large numbers."""
+        if self._reader is None:
+            return 0.0
+        return _ROUNDINGS * self._reader.precision * finite(self._reader.largest_terms).amax()
 
     def take_in(self, moments: Tensor) -> None:
         self._moments.copy_(moments.unsqueeze(-1))

@@ -45,6 +45,8 @@ from isaac_collect.policy.layers import project_weights
 from isaac_collect.policy.network import StockNetwork
 from isaac_collect.tensors import flatten, load_if_it_fits, snapshot
 
+_MOST_BEYOND_BINS = 0.25  # of the targets
+
 log = logging.getLogger("isaac_collect")
 
 
@@ -128,7 +130,9 @@ class SAC(Algorithm, stock=True):
 
         fields = policy.actor.inputs | model.critics[0].inputs
         source.guard(fields)
-        time_limit = getattr(env, "time_limit", None) if "next_obs" in fake_batch["steps"] else math.inf
+        time_limit = getattr(env, "time_limit", None)
+        if "next_obs" not in fake_batch["steps"] and not source.may_gain_next_obs:
+            time_limit = math.inf
         self.replay = ReplayBuffer(
             config.replay_buffer_capacity, num_envs, fields, distribution.actions, time_limit, device
         )
@@ -205,16 +209,18 @@ class SAC(Algorithm, stock=True):
             obs = samples.both_obs()
             action = torch.cat([samples.action, next_action])
             after = torch.stack([output_for(target, obs, action, samples.next) for target in model.targets])
-            lowest = model.value.mean(after).argmin(0).view(1, -1, 1).expand(1, -1, after.shape[-1])
+            next_value, lowest = model.value.mean(after).min(0)
+            lowest = lowest.view(1, -1, 1).expand(1, -1, after.shape[-1])
             reward = model.reward_scale.scaled(samples.reward, self.config.num_return_steps)
             reward = reward - samples.discount * self._entropy_weight() * log_prob
             target = model.value.target(after.gather(0, lowest)[0], reward, samples.discount)
+            is_beyond = model.value.is_beyond(torch.addcmul(reward, samples.discount, next_value))
         outputs = torch.stack([output_for(critic, obs, action, samples.current) for critic in model.critics])
         loss = samples.mean(model.value.error(outputs, target).mean(0))
         q_value = samples.mean(model.value.mean(outputs.detach()).mean(0))
         if not self.config.reward_normalization:
             q_value = q_value * model.reward_scale.value
-        return loss, {"critic_loss": loss, "q_value": q_value}
+        return loss, {"critic_loss": loss, "q_value": q_value, "beyond_bins": samples.mean(is_beyond.float())}
 
     def _entropy_weight(self) -> Tensor:
         """Without normalisation the scale only fits the values into the bins, and must not change the objective."""
@@ -242,7 +248,14 @@ class SAC(Algorithm, stock=True):
         actor, critics, alpha = (part.means() for part in self._parts.values())
         skipped = actor["skipped_updates"] + critics["skipped_updates"] + alpha["skipped_updates"]
         statistics = actor | alpha | critics | {"alpha": self._alpha(), "skipped_updates": skipped}
-        return self._warnings.read(statistics, self._parts["critics"].optimizer.learning_rate)
+        stats = self._warnings.read(statistics, self._parts["critics"].optimizer.learning_rate)
+        if stats.pop("beyond_bins") > _MOST_BEYOND_BINS:
+            warnings.warn(
+                f"Many of the critics' targets lie outside value_range={list(self.config.value_range)}, where they "
+                "cannot tell values apart. Widen it, as to the default of [-5, 5].",
+                stacklevel=1,
+            )
+        return stats
 
     def _is_warm(self) -> bool:
         """On every rank. After a resume on more ranks, only some of them have a buffer."""
@@ -333,9 +346,18 @@ class SAC(Algorithm, stock=True):
         return ours | of_a_subclass | merged
 
     @classmethod
-    def settings_to_inherit(cls, stored: Settings, chosen: Settings) -> Settings:
+    def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
+        if weights.policy_settings().get("distribution") != "squashed":
+            raise UsageError(
+                f"SAC needs bounded actions, and the policy of init_from={weights.path} has none. Drop init_from=, or "
+                "go on with the algorithm that trained it."
+            )
+        return {}
+
+    @classmethod
+    def settings_to_inherit(cls, stored: Settings, state: Mapping[str, Any], user: Settings) -> Settings:
         stored = {"preset": SACConfig.preset} | stored
-        if chosen.get("preset", stored["preset"]) == stored["preset"]:
+        if user.get("sac", {}).get("preset", stored["preset"]) == stored["preset"]:
             return stored
         return {name: x for name, x in stored.items() if not any(name in own for own in PRESETS.values())}
 

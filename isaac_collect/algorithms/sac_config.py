@@ -19,7 +19,6 @@ from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
 from isaac_collect.settings import FRACTION, POSITIVE, Config, count, number, one_of, setting
 
 POLICY = {"hidden_dims": [128, 128], "residual": True, "distribution": "squashed", "critic": False}
-_RATES = ("actor_learning_rate", "critic_learning_rate", "alpha_learning_rate")
 
 # What each changes. flash_sac is from the runs on Isaac Lab that FlashSAC has published.
 PRESETS: dict[str, Settings] = {"rsl_rl": {}, "flash_sac": {"gamma": 0.99, "learning_rate_schedule": "cosine"}}
@@ -131,12 +130,20 @@ class SACConfig(Config):
 
     def learning_rates(self, updates: int) -> list[float]:
         """The actor's, the critics' and the temperature's, after that many updates."""
-        factor = 1.0
+        # FlashSAC moves a schedule only when its own optimizer steps.
+        of_the_actor = updates / self.actor_update_interval if self.preset == "flash_sac" else updates
+        return [
+            self.actor_learning_rate * self._decay(of_the_actor),
+            self.critic_learning_rate * self._decay(updates),
+            self.alpha_learning_rate * self._decay(of_the_actor),
+        ]
+
+    def _decay(self, updates: float) -> float:
+        if self.learning_rate_schedule != "cosine":
+            return 1.0
         final = self.final_learning_rate_ratio
-        if self.learning_rate_schedule == "cosine":
-            progress = min(updates / (self.num_schedule_updates or 1), 1)
-            factor = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
-        return [factor * getattr(self, name) for name in _RATES]
+        progress = min(updates / (self.num_schedule_updates or 1), 1)
+        return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
 
     def hold_cdf(self) -> torch.Tensor | None:
         chances = torch.arange(1.0, self.max_noise_repeat_steps + 1) ** -self.noise_repeat_exponent

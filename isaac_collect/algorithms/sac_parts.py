@@ -54,6 +54,11 @@ class CategoricalValue(nn.Module):
         target = torch.zeros_like(probability).scatter_add_(1, lower, probability - upper_share)
         return target.scatter_add_(1, lower + 1, upper_share)
 
+    def is_beyond(self, value: Tensor) -> Tensor:
+        """Whether no bin is near it."""
+        half_a_bin = (self.high - self.low) / (self.width - 1) / 2
+        return (value < self.low - half_a_bin) | (value > self.high + half_a_bin)
+
     def error(self, output: Tensor, target: Tensor) -> Tensor:
         return -(target * output.log_softmax(-1)).sum(-1)
 
@@ -66,6 +71,9 @@ class ScalarValue(nn.Module):
 
     def target(self, next_output: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
         return reward + discount * next_output.squeeze(-1)
+
+    def is_beyond(self, value: Tensor) -> Tensor:
+        return torch.zeros_like(value, dtype=torch.bool)
 
     def error(self, output: Tensor, target: Tensor) -> Tensor:
         return (output.squeeze(-1) - target).square()

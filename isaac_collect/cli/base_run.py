@@ -16,7 +16,7 @@ from isaac_collect.run.init_from import ACTOR_ONLY, OurCheckpoint, checkpoint_fi
 from isaac_collect.settings import Scope
 
 
-def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
+def inherited_from(init_from: str, which: str | int | None, given: Overrides, has_env: bool) -> Settings:
     """On the base run's task: its options, and all that defines its objective. On another task, nothing."""
     run = run_of(init_from)
     if run is None:
@@ -38,25 +38,27 @@ def inherited_from(init_from: str, given: Overrides, has_env: bool) -> Settings:
     inherited = given.without_replaced(literal({key: base[key] for key in keys}))
     trust.check_config(add_layer(inherited, user), run.path, user)
     if "algorithm" in keys:
-        inherited |= given.without_replaced(literal(_of_the_learners(base, given)))
+        checkpoint = read_checkpoint(Path(checkpoint_file(init_from, which)))
+        state = next(iter(checkpoint["learners"].values())) if checkpoint else {}
+        inherited |= given.without_replaced(literal(_of_the_learners(base, state, given)))
         trust.check_config(add_layer(inherited, user), run.path, user)
     return inherited
 
 
-def _of_the_learners(base: Settings, given: Overrides) -> Settings:
-    """What only makes sense under the base run's algorithm, or one of its family."""
+def _of_the_learners(base: Settings, state: Settings, given: Overrides) -> Settings:
+    """What only makes sense under the base run's algorithm, or one of its family. `state` is that algorithm's."""
     algorithm = given.get("algorithm", base["algorithm"])
     family = family_of(algorithm)
     keys = list(users_learners(base))
     if algorithm == base["algorithm"] or (family and _may_be_of(family, base)):
         keys += keys_of(Scope.ROLLOUT)
         if family:
-            base = base | {family: ALGORITHMS[family].settings_to_inherit(base[family], given.get(family, {}))}
+            base = base | {family: ALGORITHMS[family].settings_to_inherit(base[family], state, given.merged())}
             keys.append(family)
         if base["final_obs"] != "early":  # Older runs stored what `auto` had picked.
             keys.append("final_obs")
-        if needs_teacher(algorithm, add_layer(base, given.merged())):
-            keys.append("teacher")
+        if base["teacher"] and not given.get("teacher") and needs_teacher(algorithm, add_layer(base, given.merged())):
+            keys += ["teacher", "teacher_policy", "teacher_clip_actions"]
     return {key: base[key] for key in keys if key in base}
 
 

@@ -22,6 +22,7 @@ from isaac_collect.devices import join_ranks
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError, check_count
 from isaac_collect.objects import replaced
+from isaac_collect.resets.sources import SOURCE_EPISODE
 from isaac_collect.run.assembly import build_collector, open_task
 from isaac_collect.run.checkpoints import env_state, policy_from
 from isaac_collect.run.config import TrainConfig
@@ -50,11 +51,14 @@ def run(given: Overrides) -> None:
         raise UsageError(f"{key}= has no effect with out={out}. Whole episodes go to a file that ends in .hdf5.")
     if is_for_episodes:
         options = {key: given.take(key, default) for key, default in _OF_EPISODES.items()}
-        write_episodes(config_of(folder, given, {}), checkpoint, out, options)
+        write_episodes(config_of("collect", folder, given, {}), checkpoint, out, options)
     else:
         states = given.take("states")
         write_rollouts(
-            config_of(folder, given, {"iterations": 10}), checkpoint, out, states and Path(states).expanduser()
+            config_of("collect", folder, given, {"iterations": 10}),
+            checkpoint,
+            out,
+            states and Path(states).expanduser(),
         )
 
 
@@ -153,14 +157,18 @@ def recording_states(env: Env, path: Path, steps: int) -> Iterator[None]:
     if size > _MOST_BYTES:
         raise UsageError(f"The states would take {size / 2**30:.1f} GiB, and the limit is 2. Lower iterations=.")
     seen: list[Leaves] = []
+    episode = torch.arange(env.num_envs)
 
     def note_and_step(*arguments: Any) -> Any:
-        seen.append({key: x.to("cpu", copy=True) for key, x in env.read_state().items()})
-        return step(*arguments)
+        nonlocal episode
+        seen.append({key: x.to("cpu", copy=True) for key, x in env.read_state().items()} | {(SOURCE_EPISODE,): episode})
+        result = step(*arguments)
+        episode = episode + env.num_envs * (result.terminated | result.truncated).cpu()
+        return result
 
     with replaced(env, "step", note_and_step), replaced(env, "capturable", False):  # A graph would not take notes.
         yield
-    fields = {dotted(key): torch.cat([state[key] for state in seen]) for key in example}
+    fields = {dotted(key): torch.cat([state[key] for state in seen]) for key in seen[0]}
     is_finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in fields.values()]).all(0)
     arrays: Any = {name: x[is_finite].numpy() for name, x in fields.items()}
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -12,22 +13,25 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from isaac_collect.cli.hydra import literal
 from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
 from isaac_collect.collect.episodes import evaluate
-from isaac_collect.devices import join_ranks
+from isaac_collect.devices import Ranks, join_ranks
 from isaac_collect.errors import UsageError, check_count
+from isaac_collect.learn.algorithm import Settings
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.sources import load
 from isaac_collect.resets.table import names_in, used_columns
-from isaac_collect.run.assembly import open_task
+from isaac_collect.run.assembly import open_dataset, open_task, read_rows, set_up
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
-from isaac_collect.run.config import ResetsConfig, TrainConfig
+from isaac_collect.run.config import ResetsConfig, TrainConfig, ValidationConfig
 from isaac_collect.run.folder import write_atomically
 from isaac_collect.tensors import dotted, flatten
 
 KEYS = f"""{RUN_KEYS}\
   resets.path=<file>  # by default the run's own
+  validation.path=<file>  # or validation.fraction=. Only those rows are played then
   repeats=1  # episodes from each row
   out=<run>/evaluation.csv
 {OVERRIDES}"""
@@ -42,30 +46,91 @@ def run(given: Overrides) -> None:
     names = chain(["evaluation.csv"], (f"evaluation_{number}.csv" for number in count(2)))
     out = take_path(given, "out", next(folder.path / name for name in names if not (folder.path / name).exists()))
     repeats = given.take("repeats", 1)
-    has_own_file = "path" in given.merged().get("resets", {})
-    defaults = {"resets": {"order": "shuffle", "weights": None, "success": None}} if has_own_file else {}
-    evaluate_run(config_of(folder, given, defaults), checkpoint, out, repeats)
+    stored = TrainConfig().to_dict() | folder.read_config()
+    typed = given.merged()
+    defaults: Settings = {}
+    if "path" in typed.get("resets", {}):
+        defaults["resets"] = {"order": "shuffle", "weights": None, "success": None}
+    has_other_rows = given.get("resets", {}).get("path", stored["resets"]["path"]) != stored["resets"]["path"]
+    of_the_run = ValidationConfig(**stored["validation"] | {"num_envs": None})
+    if "validation" in typed:
+        defaults["validation"] = {"by": of_the_run.by}
+    elif not has_other_rows:
+        defaults["validation"] = literal(vars(of_the_run))
+    config = config_of("evaluate", folder, given, defaults)
+    trained_on = replace(
+        config, resets=ResetsConfig(**stored["resets"]), validation=of_the_run, num_envs=stored["num_envs"]
+    )
+    evaluate_run(config, checkpoint, out, repeats, trained_on, only_held_out="validation" in typed)
 
 
-def evaluate_run(config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats: int) -> None:
+def evaluate_run(
+    config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats: int, trained_on: TrainConfig, only_held_out: bool
+) -> None:
+    """`trained_on` has the run's own datasets, by which each row is labelled."""
     check_count("repeats", repeats)
-    if config.resets.path is None:
+    paths = [config.resets.path, config.validation.path]
+    if only_held_out and config.validation.is_on:
+        paths = [config.validation.path or config.resets.path]
+    paths = [path for path in paths if path is not None]
+    if not paths:
         raise UsageError(
             "evaluate runs each row of a dataset. Add resets.path=<file>, or use play for the task's own starts."
         )
-    paths = config.resets.path
-    for path in paths if isinstance(paths, list) else [paths]:
+    for path in chain.from_iterable(path if isinstance(path, list) else [path] for path in paths):
         _check_out(out, Path(path))
-    with join_ranks(config.env_device) as ranks, open_task(config, ranks) as (env, dataset):
-        env.load_curriculum(env_state(checkpoint))
-        own = evaluate(env, policy_from(checkpoint, env.device), dataset, nonfinite=config.nonfinite, repeats=repeats)
-        shards = ranks.gather(own.to_dict())
-    if ranks.is_main and dataset is not None:
-        records: TensorDict = torch.cat([TensorDict(shard, [len(shard["env"])]) for shard in shards])
-        records = records[records["reset_row"].argsort(stable=True)]
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_table(out, _results(records), label_columns(config.resets, dataset, records["reset_row"]))
-        print(f"{summary(records)}\nEach row's result is in {out}")
+    with join_ranks(config.env_device) as ranks:
+        datasets = [read_rows(path, config, ranks, held_out=True) for path in paths]
+        if only_held_out and config.validation.fraction is not None:
+            datasets = [datasets[0].split(1 - config.validation.fraction, by=config.validation.by)[1]]
+        without_rows = replace(config, resets=ResetsConfig(), validation=ValidationConfig())
+        with open_task(without_rows, ranks) as (env, _):
+            set_up(env, None, config)
+            env.load_curriculum(env_state(checkpoint))
+            policy = policy_from(checkpoint, env.device)
+            results = [evaluate(env, policy, rows, nonfinite=config.nonfinite, repeats=repeats) for rows in datasets]
+            records = [_of_all_ranks(own, ranks) for own in results]
+    if not ranks.is_main:
+        return
+    tables = []
+    for path, dataset, own in zip(paths, datasets, records):
+        own["is_held_out"] = _is_held_out(own["reset_row"], path, trained_on, ranks)
+        tables.append(label_columns(replace(config.resets, path=path), dataset, own["reset_row"]))
+    names = dict.fromkeys(chain(*tables))  # The two files may have other labels.
+    labels = {
+        name: [x for own, table in zip(records, tables) for x in table.get(name, [""] * len(own))] for name in names
+    }
+    every: TensorDict = torch.cat(records)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_table(out, _results(every), labels)
+    print(f"{_summary_by_split(every)}\nEach row's result is in {out}")
+
+
+def _of_all_ranks(records: TensorDict, ranks: Ranks) -> Any:
+    """In row order, on the first rank."""
+    shards = ranks.gather(records.to_dict())
+    if not ranks.is_main:
+        return None
+    joined: TensorDict = torch.cat([TensorDict(shard, [len(shard["env"])]) for shard in shards])
+    return joined[joined["reset_row"].argsort(stable=True)].cpu()
+
+
+def _is_held_out(rows: Tensor, path: Any, trained_on: TrainConfig, ranks: Ranks) -> Tensor:
+    """Which of that file's rows the run has not trained on."""
+    if path != trained_on.resets.path:
+        return torch.ones_like(rows, dtype=torch.bool)
+    if trained_on.validation.fraction is None:
+        return torch.zeros_like(rows, dtype=torch.bool)
+    training = open_dataset(trained_on, ranks)
+    assert training is not None
+    return ~torch.isin(rows, training.numbers_at(torch.arange(len(training))))
+
+
+def _summary_by_split(records: TensorDict) -> str:
+    is_held_out = records["is_held_out"]
+    if is_held_out.all() or not is_held_out.any():
+        return summary(records)
+    return f"Training rows, {summary(records[~is_held_out])}\nValidation rows, {summary(records[is_held_out])}"
 
 
 def _check_out(out: Path, dataset: Path) -> None:
@@ -109,7 +174,8 @@ def _results(records: TensorDict) -> dict[str, Any]:
         or ("terminated" if terminated else "time_out")
         for row, terminated in enumerate(records["terminated"].tolist())
     ]
-    return columns | {"repeat": records["repeat"], "termination": names}
+    split = ["validation" if is_held_out else "training" for is_held_out in records["is_held_out"].tolist()]
+    return columns | {"repeat": records["repeat"], "termination": names, "split": split}
 
 
 def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Run deterministic episodes, and print their statistics."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +24,9 @@ from isaac_collect.objects import require
 from isaac_collect.resets.sampler import read_for_env
 from isaac_collect.run.assembly import open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config import ResetsConfig, TrainConfig
+from isaac_collect.run.folder import RunFolder
+from isaac_collect.settings import defaults_of
 from isaac_collect.sims import isaac_versions
 from isaac_collect.sims.isaac_lab import IsaacLabEnv
 from isaac_collect.sims.mjlab import MjlabEnv, choose_viewer, watch
@@ -33,6 +38,8 @@ KEYS = f"""{RUN_KEYS}\
 {OVERRIDES}"""
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
 
+log = logging.getLogger("isaac_collect")
+
 
 def run(given: Overrides) -> None:
     folder, checkpoint = open_run(given)
@@ -42,12 +49,28 @@ def run(given: Overrides) -> None:
     check_choice("viewer", viewer, (False, True, "native", "viser"))
     if str(video).lower() in ("true", "false"):
         video = folder.path / "play.mp4" if str(video).lower() == "true" else None
-    config = config_of(folder, given, {"num_envs": 1 if video or viewer else 32})
-    play(config, checkpoint, episodes, Path(video).expanduser() if video else None, viewer)
+    defaults = {"num_envs": 1 if video or viewer else 32, "resets": _resets_to_play(folder, given)}
+    config = replace(config_of("play", folder, given, defaults), reward_groups={})  # The play config may lack a term.
+    play(config, checkpoint, episodes, Path(video).expanduser() if video else None, viewer, given.get("env", {}))
+
+
+def _resets_to_play(folder: RunFolder, given: Overrides) -> dict[str, Any]:
+    """A run whose file is not on this machine still plays, and another file needs no weights."""
+    paths = folder.read_config()["resets"]["path"] or []
+    missing = [path for path in ([paths] if isinstance(paths, str) else paths) if not Path(path).exists()]
+    if missing and "path" not in given.get("resets", {}):
+        log.warning("The run's start states are not in %s, so the task's own starts are played.", missing[0])
+        return defaults_of(ResetsConfig)
+    return {"order": "shuffle", "weights": None, "success": None} if "path" in given.get("resets", {}) else {}
 
 
 def play(
-    config: TrainConfig, checkpoint: Checkpoint, count: int | None, video: Path | None, viewer: bool | str
+    config: TrainConfig,
+    checkpoint: Checkpoint,
+    count: int | None,
+    video: Path | None,
+    viewer: bool | str,
+    typed_env: dict[str, Any],
 ) -> None:
     if count is not None:
         check_count("episodes", count)
@@ -55,7 +78,10 @@ def play(
         check_video(video, bool(viewer))
     with (
         join_ranks(config.env_device) as ranks,
-        open_task(config, ranks, play=True, video=bool(video), viewer=bool(viewer)) as (env, dataset),
+        open_task(config, ranks, play=True, video=bool(video), viewer=bool(viewer), typed_env=typed_env) as (
+            env,
+            dataset,
+        ),
     ):
         opens_its_own = viewer is True and isinstance(env, IsaacLabEnv | GymnasiumEnv)
         if viewer and not opens_its_own and not isinstance(env, MjlabEnv):

@@ -47,7 +47,7 @@ _WARM_UP_STEPS = 24  # Recordings and the first audits are over by then.
 
 
 def run(given: Overrides) -> None:
-    profile(configure(given))
+    profile(train.config_to_try("profile", given))
 
 
 class Measured(NamedTuple):

@@ -20,6 +20,7 @@ from isaac_collect.run.config import (
     SETTINGS,
     TrainConfig,
     added_settings,
+    commands_that_read,
     device_for,
     family_of,
     is_agent_file,
@@ -33,8 +34,8 @@ from isaac_collect.run.config import (
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.init_from import ACTOR_ONLY, checkpoint_file
 from isaac_collect.run.tasks import find_task
-from isaac_collect.settings import Scope, settings_in
-from isaac_collect.tensors import nest
+from isaac_collect.settings import COLLECTING, LEARNING, Scope, settings_in
+from isaac_collect.tensors import dotted, flatten, nest
 
 _GROUPS = [key for key, about in settings_in(TrainConfig).items() if about.section]
 _LEARNERS = ("algorithm", "reward_models", "extra_learners")
@@ -43,20 +44,25 @@ RUN_KEYS = "  run=<folder>\n  checkpoint=latest  # best, or an iteration\n"
 OVERRIDES = "  and keys of train that replace the run's own, such as num_envs=, device= and env.<path>=\n"
 
 
-def for_new_run(given: Overrides, checkpoint: str | int | None = None, env: Env | None = None) -> TrainConfig:
+def for_new_run(
+    given: Overrides, checkpoint: str | int | None = None, env: Env | None = None, is_simulator: bool = False
+) -> TrainConfig:
+    """`is_simulator` says that the task's factory builds an env of Isaac Lab or mjlab."""
     defaults = TrainConfig().to_dict()
     if env:
         defaults["task"] = None
     init_from = given.get("init_from")
     if checkpoint is not None and not init_from:
         raise UsageError("checkpoint= picks one of a run's checkpoints. Add resume=<folder>, or init_from=<folder>.")
-    inherited = inherited_from(init_from, given, env is not None) if init_from else {}
+    inherited = inherited_from(init_from, checkpoint, given, env is not None) if init_from else {}
     so_far = add_layer(defaults, given.on_top_of(inherited, complete=False))
     early = resolved(so_far, *keys_of(Scope.TASK), "device", "num_envs")
     check_keys(given, add_layer(defaults, inherited))
     check_count("num_envs", early["num_envs"])  # before a simulator takes its time to start
 
     layers = _layers_for(env, early, given) if env and not early["task"] else _task_layers(early, given)
+    if is_simulator or (env and env.is_simulator):
+        layers.insert(0, shipped("task_defaults/simulator"))
     of_the_task: Settings = reduce(add_layer, layers, {})
     below = defaults | of_the_task | inherited
     chosen = {key: given.get(key, below[key]) for key in _LEARNERS}
@@ -77,8 +83,9 @@ def for_new_run(given: Overrides, checkpoint: str | int | None = None, env: Env 
         problem = f"{algorithm} does not use the policy's critic. Drop the policy.critic settings."
         raise UsageError(f"{problem} {as_algorithm(learner_class(algorithm)).about_critics}".rstrip())
     if any(needs_teacher(name, settings) for name in (algorithm, *others)):
-        settings |= about_the_teacher(settings, of_the_task, given)
-    elif settings["teacher"] or given.get("teacher_policy"):
+        if "teacher_policy" not in inherited:  # Otherwise the base run has a copy of its teacher.
+            settings |= about_the_teacher(settings, of_the_task, given)
+    elif settings["teacher"] or given.get("teacher_policy") or given.get("teacher_clip_actions"):
         with_one = " or ".join(name for name, kind in ALGORITHMS.items() if kind.needs.teacher)
         weights = [key for key in SETTINGS if key.endswith(".imitation_coef")]
         raise UsageError(f"{algorithm} has no teacher. Add algorithm={with_one} or {weights[0]}=1, or drop teacher=.")
@@ -94,7 +101,8 @@ def for_existing_run(
     stored["policy"] = complete_settings(stored["policy"])
     if defaults is not None:  # A command that does not train
         stored = {key: value for key, value in stored.items() if key in ours}
-        if (stored.get("validation") or {}).get("path") and not (stored["resets"]["path"] or given.get("resets")):
+        plays_held_out_rows = add_layer(defaults, given.merged()).get("validation", {}).get("path")
+        if not (stored["resets"]["path"] or given.get("resets") or plays_held_out_rows):
             stored["resets"] = ours["resets"]  # Its settings were only for the held-out rows.
     before = resolved(add_layer(ours, stored))
     check_keys(given, before)
@@ -132,13 +140,12 @@ def _task_layers(early: Settings, given: Overrides) -> list[Settings]:
 
 def _layers_for(env: Env, early: Settings, given: Overrides) -> list[Settings]:
     """For an env that the user has built, and whose task has no name."""
-    layers = [shipped("task_defaults/simulator")] if env.is_simulator else []
     if early["agent"] in (None, "none"):
-        return layers
+        return []
     if not is_agent_file(early["agent"]):
         raise UsageError(f"agent={early['agent']} names a config of a task. Add task=, or give the path of a file.")
     own = _for_converters(given) | {"device": str(env.device), "num_envs": env.num_envs}
-    return [*layers, _layer_of_file(early["agent"], own, given)]
+    return [_layer_of_file(early["agent"], own, given)]
 
 
 def _for_converters(given: Overrides) -> Settings:
@@ -229,6 +236,7 @@ def _finished(merged: Settings, given: Overrides, env: Env | None) -> Settings:
 
 def _config(settings: Settings, given: Overrides) -> TrainConfig:
     config = TrainConfig.from_dict(settings)
+    _check_datasets_use(given.typed, config)
     for other in (name for name in ALGORITHMS if given.typed.get(name) and name != family_of(config.algorithm)):
         name = next(iter(given.typed[other]))
         section = section_of(config.algorithm)
@@ -240,6 +248,24 @@ def _config(settings: Settings, given: Overrides) -> TrainConfig:
             f"effect. {fix}"
         )
     return config
+
+
+def _check_datasets_use(typed: Settings, config: TrainConfig) -> None:
+    resets = {name for name, value in typed.get("resets", {}).items() if value != SETTINGS[f"resets.{name}"].default}
+    if resets and config.resets.path is None and config.validation.path is None:
+        raise UsageError(f"resets.{min(resets)} needs a dataset. Add resets.path=<file>, or drop it.")
+    if "floor" in resets and config.resets.order != "failures":
+        raise UsageError("resets.floor is only used by resets.order=failures. Set that order, or drop it.")
+    if "by" in typed.get("validation", {}) and config.validation.fraction is None:
+        raise UsageError("validation.by says how validation.fraction is split off. Add that, or drop it.")
+
+
+def check_read_by(command: str, given: Overrides) -> None:
+    """Refuses typed settings that the command would ignore. A config file may serve several commands."""
+    for key in flatten(given.typed):
+        is_a_setting = key[0] in SETTINGS or command not in LEARNING  # Others may be for a learner, or be variables.
+        if is_a_setting and key[0] not in given.variables() and command not in commands_that_read(key):
+            raise UsageError(f"{dotted(key)} has no effect on {command}. Drop it.")
 
 
 def _complete_cnns(policy: dict[str, Any]) -> None:
@@ -256,11 +282,18 @@ def open_run(given: Overrides) -> tuple[RunFolder, Checkpoint]:
     return folder, folder.load(given.take("checkpoint", "latest"), given.get("imports") or ())
 
 
-def config_of(folder: RunFolder, given: Overrides, defaults: Settings) -> TrainConfig:
+def config_of(command: str, folder: RunFolder, given: Overrides, defaults: Settings) -> TrainConfig:
     """The run may be from another machine, and the code that only its training needed may be gone."""
     keys = keys_where(lambda about: about.training_only)
     without_training = nest({tuple(key.split(".")): SETTINGS[key].default for key in keys})
-    return for_existing_run(folder, given, add_layer(without_training, defaults))
+    check_keys(given, TrainConfig().to_dict())  # first, since it suggests a key for a typo
+    check_read_by(command, given)
+    config = for_existing_run(folder, given, add_layer(without_training, defaults))
+    if command not in COLLECTING and not config.step_graphs:
+        for key, idle in {"execution": ("auto", "eager"), "compile": (False,)}.items():
+            if given.typed.get(key, idle[0]) not in idle:
+                raise UsageError(f"{command} has no graphs but those of step_graphs=true. Add that, or drop {key}.")
+    return config
 
 
 def take_path(given: Overrides, key: str, default: Path) -> Path:

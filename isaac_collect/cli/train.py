@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from isaac_collect.cli.evaluate import write_failure_rates
 from isaac_collect.cli.overrides import Overrides
-from isaac_collect.cli.settings import for_existing_run, for_new_run
+from isaac_collect.cli.settings import check_read_by, for_existing_run, for_new_run
 from isaac_collect.devices import Ranks, join_ranks
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError
@@ -25,6 +26,7 @@ from isaac_collect.run.assembly import check_learners, open_dataset, open_task
 from isaac_collect.run.config import TrainConfig, help_lines
 from isaac_collect.run.folder import RunFolder, claim
 from isaac_collect.run.reporter import Loggers, Reporter, check_installed, save_curves
+from isaac_collect.run.tasks import is_factory
 from isaac_collect.run.trainer import AfterEachIteration, Callback, Metrics, Trainer
 
 KEYS = """\
@@ -71,14 +73,32 @@ def configure(given: Overrides) -> TrainConfig:
     return training_config(given)[0]
 
 
+def config_to_try(command: str, given: Overrides) -> TrainConfig:
+    """For a command that builds all that training does, and writes no run."""
+    finds_its_run = given.get("resume") == "auto"
+    config = configure(given)
+    if finds_its_run:
+        given.drop("run_dir")
+    check_read_by(command, given)
+    return config
+
+
 def run(given: Overrides, env: Env | None = None, callbacks: Sequence[Any] = ()) -> Path:
+    checkpoint = given.get("checkpoint")
     config, resume = training_config(given, env)
-    return train(config, resume, env, callbacks)
+    is_from_a_factory = not (resume or env) and is_factory(str(config.task))
+    for_a_simulator = partial(for_new_run, given, checkpoint, is_simulator=True) if is_from_a_factory else None
+    return train(config, resume, env, callbacks, for_a_simulator)
 
 
 def train(
-    config: TrainConfig, resume: Resume | None = None, env: Env | None = None, callbacks: Sequence[Any] = ()
+    config: TrainConfig,
+    resume: Resume | None = None,
+    env: Env | None = None,
+    callbacks: Sequence[Any] = (),
+    for_a_simulator: Callable[[], TrainConfig] | None = None,
 ) -> Path:
+    """`for_a_simulator` gives the config with a simulator's defaults, for a task that only its env shows to be one."""
     check_installed(config)
     check_learners(config)
     of_the_user = [_as_callback(callback) for callback in (*config.callbacks, *callbacks)]
@@ -93,7 +113,9 @@ def train(
             if ranks.is_main and resume and resume.checkpoint == "latest":
                 _finish_outputs(config, folder, ranks)
             return folder.path
-        env, dataset = stack.enter_context(open_task(config, ranks, env))
+        env, dataset = stack.enter_context(open_task(config, ranks, env, log_dir=str(folder.path)))
+        if for_a_simulator and env.is_simulator:
+            config = for_a_simulator()
         stack.enter_context(expendable_output())  # again, since Isaac Sim's Kit puts the plain streams back
         trainer = Trainer(config, ranks, env, dataset, fresh=checkpoint is None)
         if resume and checkpoint:
@@ -173,12 +195,13 @@ class Saver(Callback):
         self._last_healthy = self._saved_at
         self._is_healthy = True
         self._score: float | None = None
-        best = folder.best_return(trainer.score) if resumed else None
+        best = folder.best_return(trainer.score, trainer.yardstick) if resumed and trainer.keeps_best else None
         if best is not None:
             trainer.best_return = best
+        self._best_is_outdated_at = trainer.iteration if resumed and best is None else None
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
-        self._score = metrics[trainer.score]
+        self._score = trainer.latest_score
 
     def on_divergence(self, trainer: Trainer) -> None:
         self._score = None  # It was earned before the update, so it says nothing for weights that are wrecked.
@@ -204,6 +227,9 @@ class Saver(Callback):
             trainer.best_return = self._score
         state = trainer.state_dict()
         if self._on_saved:
+            if self._best_is_outdated_at is not None:
+                self._folder.set_best_aside(self._best_is_outdated_at)
+                self._best_is_outdated_at = None
             self._on_saved(self._folder.save(state, trainer.config.keep_checkpoints, is_best))
         self._last_healthy = trainer.iteration if self._is_healthy else None
         self._is_healthy = True

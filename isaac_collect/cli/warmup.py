@@ -21,7 +21,7 @@ _TIMED_RUNS = 3
 
 
 def run(given: Overrides) -> None:
-    warm_up(configure(given))
+    warm_up(train.config_to_try("warmup", given))
 
 
 def warm_up(config: TrainConfig) -> None:

@@ -9,9 +9,18 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from isaac_collect.batch import Layout, Source, carrying, standing_for
-from isaac_collect.collect.final_obs import FINAL_OBS, EndRewardWatch, FinalObsBuffer, choose_final_obs, report_missing
-from isaac_collect.collect.rollout import Counts, Rollout, StepBuffers
+from isaac_collect.batch import Layout, Source, carrying, observations_in
+from isaac_collect.collect.buffers import StepBuffers
+from isaac_collect.collect.final_obs import (
+    FINAL_OBS,
+    EndRewardWatch,
+    FinalObsBuffer,
+    choose_final_obs,
+    exact_final_obs,
+    gives_final_obs,
+    report_missing,
+)
+from isaac_collect.collect.rollout import Counts, FinalObsPlan, Rollout
 from isaac_collect.collect.values import value_pass_for
 from isaac_collect.devices import (
     Timer,
@@ -22,6 +31,7 @@ from isaac_collect.devices import (
     make_generator,
 )
 from isaac_collect.envs.base import Request, check_obs
+from isaac_collect.envs.held_out import count_held_out
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_state
 from isaac_collect.graphs.executor import Executor
@@ -35,7 +45,6 @@ from isaac_collect.resets.sampler import (
     Sampler,
     WithHeldOut,
     as_reset_inputs,
-    count_held_out,
     describe_ended,
 )
 from isaac_collect.tensors import Key, Leaves, copy_into, flatten, snapshot
@@ -53,14 +62,15 @@ class Collector:
         random actions.
     reset_inputs: a fixed dict, a callable `ended -> inputs`, or a ResetDataset.
     final_obs: "bootstrap" values the true final observation of a time-out; "all" also stores `next_obs`; "early"
-        needs none, and leaves a time-out's step out of learning; "auto" picks "early" where that saves time, and
-        keeps that step once its reward proves special; "off" bootstraps from that step's own value, as rsl_rl does.
+        needs none, and leaves a time-out's step out of learning; "auto" picks "early" where that saves time, until
+        that step's reward proves special; "off" bootstraps from that step's own value, as rsl_rl does.
     postproc: `batch -> batch`, run on every batch.
     stagger: start each env at a random point of its time limit.
     nonfinite: "skip" leaves steps with NaN or infinity out of learning; "raise" makes them fatal.
     deterministic: act with the distribution's mode.
-    validation: a dataset of held-out rows. The last `validation_envs` envs, by default one in sixteen, play those with
-        deterministic actions. They are no part of the batch.
+    validation: a dataset of held-out rows. `validation_envs` envs, by default one in sixteen, play those with
+        deterministic actions. They are spread over all envs, and are no part of the batch. `training_envs` has the
+        env of each of the batch's rows.
     """
 
     @explaining_memory()
@@ -91,8 +101,11 @@ class Collector:
         self.env = env = wrap(env)
         num_held_out = count_held_out(validation, validation_envs, env.num_envs)
         self.num_envs = env.num_envs - num_held_out  # in the batch
+        self._held_out_envs = held_out_envs = env.held_out_envs(num_held_out) if num_held_out else None
+        self._env_of_row = held_out_envs.env_of_row if held_out_envs else torch.arange(env.num_envs, device=env.device)
+        self.training_envs = self._env_of_row[: self.num_envs]
         self._has_users_policy = not is_policy(policy)
-        self.policy = policy = as_policy(policy, env, not deterministic, deterministic or num_held_out > 0)
+        self.policy = policy = as_policy(policy, env, deterministic, held_out_envs.mask if held_out_envs else None)
         self.num_steps = num_steps
         check_fits(policy, env.spec)
         self.executor = Executor(execution, env.device, compile)
@@ -106,22 +119,50 @@ class Collector:
         self._inputs = as_reset_inputs(reset_inputs, env, num_steps, self.num_envs)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
         self._held_out = None
-        if num_held_out:
-            self._inputs = WithHeldOut(self._inputs, as_dataset(validation), env, num_held_out, num_steps)
+        if held_out_envs:
+            self._inputs = WithHeldOut(self._inputs, as_dataset(validation), env, held_out_envs, num_steps)
             self._held_out = self._inputs.held_out
         self._samplers = [sampler for sampler in (self._sampler, self._held_out) if sampler]
         self.held_out_dropped_steps = 0  # in the last rollout
-        needed_by_resets = bool(self._inputs and self._inputs.needs_final_obs)
-        asks_for_early = final_obs == "early"
-        self.final_obs = final_obs = choose_final_obs(final_obs, env, needed_by_resets)
+        self._needs_every_final_obs = bool(self._inputs and self._inputs.needs_final_obs)
+        self._traj_ids = traj_ids
+        self._buffers: TensorDict | None = None
+        plan = self._plan(choose_final_obs(final_obs, env, self._needs_every_final_obs))
+        may_lack_final_obs = plan.ends_early or (plan.buffer is not None and env.final_obs_is_optional)
+        is_watched = may_lack_final_obs and final_obs != "early"
+        self._end_reward_watch = EndRewardWatch(self.num_envs, env.device) if is_watched else None
+        self._has_end_reward = False
+        self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite, self.training_envs)
+        with torch.no_grad():
+            self._rollout = Rollout(
+                env,
+                policy,
+                flatten(self._buffers),
+                plan=plan,
+                samplers=self._samplers,
+                held_out=held_out_envs,
+                deterministic=deterministic,
+                guard=self.guard,
+                generator=self._generator,
+                resets_late=self.resets_late,
+                end_reward_watch=self._end_reward_watch,
+                compile=compile,
+            )
+        self._started_at: int | None = None  # the env's count of restarts when our episodes began
+        self._interrupted = False
 
-        critic_keys = () if policy.critic is None else tuple(policy.critic.inputs)
+    def _plan(self, final_obs: str) -> FinalObsPlan:
+        """Make the request to the env, and the buffers, for that way of handling time-outs."""
+        env = self.env
+        critic = self.policy.critic
+        self.final_obs = final_obs
+        critic_keys = () if critic is None else tuple(critic.inputs)
         final_keys: tuple[Key, ...] = ()  # the groups whose final observations are kept
         if final_obs == "all":
             final_keys = tuple(env.spec.obs)
         elif final_obs == "bootstrap":
             final_keys = critic_keys
-        needs_every_final_obs = final_obs == "all" or needed_by_resets
+        needs_every_final_obs = final_obs == "all" or self._needs_every_final_obs
         self._request = Request(
             final_keys=tuple(env.spec.obs) if needs_every_final_obs else final_keys,
             on_termination=needs_every_final_obs,
@@ -129,42 +170,32 @@ class Collector:
         )
         layout = Layout.describe(
             env.spec,
-            policy,
+            self.policy,
             env.num_envs,
-            num_steps,
+            self.num_steps,
             next_obs=final_obs == "all",
-            traj_ids=traj_ids,
+            traj_ids=self._traj_ids,
             reset_rows=bool(self._samplers),
         )
-        buffers = layout.zeros()  # of all envs
+        if self._buffers is None:
+            self._buffers = layout.zeros()  # of all envs
+        elif final_obs == "all":  # The other buffers stay, since a learner's graphs read them.
+            self._buffers["steps", "next_obs"] = torch.zeros_like(self._buffers["steps", "obs"])
         self._layout = layout.for_envs(self.num_envs, reset_rows=self._sampler is not None)
-        self._batch = self._layout.part_of(buffers)
-        self._final_obs_buffer = FinalObsBuffer(env, policy.critic, num_steps) if final_keys and critic_keys else None
-        may_lack_final_obs = final_obs == "early" or (self._final_obs_buffer is not None and env.final_obs_is_optional)
-        self._end_reward_watch = (
-            EndRewardWatch(self.num_envs, env.device) if may_lack_final_obs and not asks_for_early else None
-        )
-        self._has_end_reward = False
-        self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite, num_held_out)
-        with torch.no_grad():
-            self._rollout = Rollout(
-                env,
-                policy,
-                flatten(buffers),
-                step_buffers=StepBuffers(env, final_keys),
-                final_obs_buffer=self._final_obs_buffer,
-                samplers=self._samplers,
-                num_held_out=num_held_out,
-                deterministic=deterministic,
-                guard=self.guard,
-                generator=self._generator,
-                resets_late=self.resets_late,
-                ends_early=final_obs == "early",
-                end_reward_watch=self._end_reward_watch,
-                compile=compile,
-            )
-        self._started_at: int | None = None  # the env's count of restarts when our episodes began
-        self._interrupted = False
+        self._batch = self._layout.part_of(self._buffers)
+        self._final_obs_buffer = FinalObsBuffer(env, critic, self.num_steps) if final_keys and critic_keys else None
+        return FinalObsPlan(StepBuffers(env, final_keys), self._final_obs_buffer, ends_early=final_obs == "early")
+
+    def _learn_from_time_outs(self) -> None:
+        """Their reward has proved special, so their steps are no longer left out."""
+        self._has_end_reward = True
+        exact = exact_final_obs(self.env, has_critic=self.policy.critic is not None)
+        if self.final_obs == "early" and self.env.no_final_obs is None:
+            self._rollout.use(flatten(self._buffers), self._plan(exact or "early"))
+        how = "as in rsl_rl, since the env gives no final observation"
+        if exact and gives_final_obs(self.env):
+            how = f"with final_obs={exact}"
+        log.info("The reward on a time-out's step is special, so that step is now learned from, %s.", how)
 
     def __iter__(self) -> Iterator[TensorDict]:
         while True:
@@ -200,7 +231,10 @@ class Collector:
             self.timer.switch(None)
         self._started_at = self.env.restarts
         self.guard.review(nonfinite, counts.dropped_steps, self.num_envs * self.num_steps, counts.largest_output)
-        return self._with_source(self._postprocess(self._batch.copy()))
+        batch = self._batch.copy()
+        if counts.has_end_reward and not self._has_end_reward:
+            self._learn_from_time_outs()
+        return self._with_source(self._postprocess(batch))
 
     def _step_by_step(self) -> None:
         rollout = self._rollout
@@ -218,6 +252,8 @@ class Collector:
                 rollout.step_buffers.check(step)
                 if self._final_obs_buffer and self._final_obs_buffer.expect(step):
                     self._capture(mid_rollout=True)
+                if t == self.num_steps and self._end_reward_watch:
+                    rollout.has_no_exact_way.fill_(self.final_obs != "early" or not gives_final_obs(self.env))
                 with faster():
                     rollout.step_buffers.load(step)
                     run(rollout.store_act if t < self.num_steps else rollout.store_finish)
@@ -250,9 +286,6 @@ class Collector:
             self.held_out_dropped_steps = counts.held_out_dropped_steps
         if counts.missing_final_obs and self._rollout.step_buffers.final_obs:
             report_missing(self.final_obs, self.env)
-        if counts.has_end_reward and not self._has_end_reward:
-            self._has_end_reward = True
-            log.info("The reward on a time-out's step is special, so that step is now learned from, as in rsl_rl.")
         if self._final_obs_buffer:
             self._final_obs_buffer.use(counts.most_timeouts)
 
@@ -263,24 +296,29 @@ class Collector:
         fake = self._layout.zeros()
         if self._postproc is not None:
             fake = zeros_like_result(lambda: self._postprocess(fake.copy()), self.env.device)
-        return standing_for(fake, self._batch, self.env, self.guard.also_check)
+        return self._as_fake(fake)
 
     def outline(self) -> TensorDict:
         """A fake batch whose observations take no memory, and cannot be written."""
         if self._postproc:
             return self.fake_tensordict()
-        return standing_for(self._layout.zeros(hollow=True), self._batch, self.env, self.guard.also_check)
+        return self._as_fake(self._layout.zeros(hollow=True))
+
+    def _as_fake(self, fake: TensorDict) -> TensorDict:
+        """With what a learner must know beyond the shapes."""
+        may_switch = self.final_obs == "early" and self._end_reward_watch is not None and not self.env.no_final_obs
+        return carrying(fake, Source(self.env, observations_in(self._batch), self.guard.also_check, may_switch))
 
     def episodes(self) -> TensorDict:
         """The episodes that ended in the last rollout. It costs one host read."""
         steps = self._rollout.steps if self._sampler else {}
-        return self._rollout.episodes.records(steps, self._envs(held_out=False))
+        return self._rollout.episodes.records(steps, self._envs(held_out=False), self._env_of_row)
 
     def validation_episodes(self) -> TensorDict:
         """The same for the envs that play held-out rows."""
         if self._held_out is None:
             raise UsageError("This collector plays no held-out rows. Build it with validation=<a dataset>.")
-        return self._rollout.episodes.records(self._rollout.steps, self._envs(held_out=True))
+        return self._rollout.episodes.records(self._rollout.steps, self._envs(held_out=True), self._env_of_row)
 
     def _envs(self, held_out: bool) -> slice:
         return slice(self.num_envs, self.env.num_envs) if held_out else slice(0, self.num_envs)
@@ -324,6 +362,7 @@ class Collector:
             "sampler": self._sampler.state_dict() if self._sampler else None,
             "held_out": self._held_out.state_dict() if self._held_out else None,
             "num_envs": self.num_envs,
+            "training_envs": self.training_envs.clone(),
             "episodes": snapshot(flatten(self._rollout.carried())) if running else None,
             "end_reward": snapshot(self._end_reward_watch.carried()) if self._end_reward_watch else None,
             "users_policy": self._state_of_users_policy() if self._has_users_policy else None,
@@ -345,7 +384,8 @@ class Collector:
             goes_on &= state["sampler"] is not None and self._sampler.load_state_dict(state["sampler"])
         if self._held_out:
             goes_on &= state.get("held_out") is not None and self._held_out.load_state_dict(state["held_out"])
-        goes_on &= state.get("num_envs", self.env.num_envs) == self.num_envs  # Held-out episodes stay held out.
+        first_envs = torch.arange(state.get("num_envs", self.env.num_envs))  # which trained in older releases
+        goes_on &= state.get("training_envs", first_envs).tolist() == self.training_envs.tolist()
         carried = flatten(self._rollout.carried())
         saved = state["episodes"] or {}
         goes_on &= {key: x.shape for key, x in carried.items()} == {key: x.shape for key, x in saved.items()}
@@ -355,6 +395,8 @@ class Collector:
         if self._end_reward_watch and (watched := state.get("end_reward")):
             of_the_watch = self._end_reward_watch.carried()
             copy_into({name: x for name, x in of_the_watch.items() if goes_on or x.dim() < 2}, watched)
+            if watched["is_seen"] and not self._has_end_reward:
+                self._learn_from_time_outs()
 
     @property
     def _is_one_graph(self) -> bool:
@@ -399,16 +441,24 @@ class Collector:
         check_obs(obs, self.env.spec.obs, self.env.num_envs)
         if self._stagger:
             self.env.stagger(self._generator)
+        for sampler in self._samplers:
+            sampler.is_staggered.fill_(self._stagger)
         self._rollout.restart(obs, self._stagger)
 
     def _draw(self, reward: Tensor, terminated: Tensor, truncated: Tensor, final_obs: Leaves) -> TensorDict:
         assert self._inputs is not None
-        terminated, truncated = self.env.resolve_flags(terminated, truncated)
+        raw_flags = terminated, truncated
+        terminated, truncated = self.env.resolve_flags(*raw_flags)
+        timed_out = self.env.timed_out(*raw_flags) if self.env.finite_horizon else truncated
 
         def details() -> dict[str, Any]:
-            return describe_ended(terminated, truncated, snapshot(final_obs), *self._rollout.episodes.including(reward))
+            envs = self._held_out_envs
+            totals = self._rollout.episodes.including(envs.by_row(reward) if envs else reward)
+            return describe_ended(
+                terminated, truncated, snapshot(final_obs), *(map(envs.by_env, totals) if envs else totals)
+            )
 
-        return self._inputs.draw(Ended(terminated | truncated, details), terminated)
+        return self._inputs.draw(Ended(terminated | truncated, details, timed_out), terminated)
 
     def _capture(self, mid_rollout: bool = False) -> None:
         """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
@@ -429,7 +479,14 @@ class Collector:
             return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
         task = (env.unwrapped, self._inputs, env.clip_actions) if self._is_one_graph else None
-        frozen = (slots and slots.capacity, env.truncation_wins, env.finite_horizon, self.guard.of_learners)
+        frozen = (
+            self.final_obs,
+            self._has_end_reward,
+            slots and slots.capacity,
+            env.truncation_wins,
+            env.finite_horizon,
+            self.guard.of_learners,
+        )
         self.executor.ensure(functions, self.policy, frozen, task)
 
     def _capture_values(self) -> None:

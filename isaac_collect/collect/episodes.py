@@ -33,7 +33,7 @@ def evaluate(
     check_count("repeats", repeats)
     env = wrap(env)
     dataset = as_dataset(dataset)
-    policy = as_policy(policy, env, samples=False, takes_the_mode=True)
+    policy = as_policy(policy, env, deterministic=True)
     numbers = dataset.rows_of_shard()
     table = read_for_env(dataset, numbers, env)
     rows = numbers.to(env.device).repeat_interleave(repeats)

@@ -50,6 +50,20 @@ def _without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
     return "off" if wanted == "off" else "early"
 
 
+def gives_final_obs(env: Env) -> bool:
+    """As far as its steps have shown."""
+    return env.no_final_obs is None and (env.has_shown_final_obs or not env.final_obs_is_optional)
+
+
+def exact_final_obs(env: Env, has_critic: bool) -> str | None:
+    """The mode in which a time-out's step is learned from exactly. None if the env allows none."""
+    if env.no_final_obs:
+        return None
+    if has_critic:
+        return "bootstrap"
+    return "all" if gives_final_obs(env) else None
+
+
 def report_missing(chosen: str, env: Env) -> None:
     problem = 'The env ended an episode without extras["final_obs"], the observation before the reset.'
     if chosen == "all" or not env.final_obs_is_optional:

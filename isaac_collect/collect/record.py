@@ -56,7 +56,7 @@ def record(
         cutter = _Cutter(collector, episodes)
         in_vain = 0
         while file.count < episodes:
-            for episode in cutter.ended_in(_steps_of(collector.collect(), notes), file):
+            for episode in cutter.ended_in(_steps_of(collector.collect(), notes, collector.training_envs), file):
                 is_sound = bool((episode["valid"] | episode["truncated"]).all())
                 is_success = _is_success(episode, function)
                 if is_sound and (is_success or not only_successes):
@@ -122,13 +122,13 @@ def _noting_steps(env: Env, terms: list[str]) -> Iterator[list[Leaves]]:
         yield notes
 
 
-def _steps_of(batch: TensorDict, notes: list[Leaves]) -> TensorDict:
+def _steps_of(batch: TensorDict, notes: list[Leaves], envs: Tensor) -> TensorDict:
     """[N, T], on the host."""
     steps = batch["steps"]
     entries = flatten(steps.select("obs", "terminated", "truncated", "valid", "reset_row", strict=False))
     entries["rewards",] = steps["reward"]
     entries["dones",] = steps["terminated"] | steps["truncated"]
-    entries |= {key: torch.stack([note[key][: len(steps)] for note in notes], 1) for key in notes[0]}
+    entries |= {key: torch.stack([note[key] for note in notes], 1)[envs] for key in notes[0]}
     notes.clear()
     return TensorDict(nest({key: x.cpu() for key, x in entries.items()}), steps.shape)
 

@@ -1,22 +1,23 @@
 """The per-step work of a rollout. Its methods take no arguments and change buffers in place, for graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
+from isaac_collect.collect.buffers import StepBuffers
+from isaac_collect.collect.episode_stats import EpisodeCounter
 from isaac_collect.collect.final_obs import EndRewardWatch, FinalObsBuffer
-from isaac_collect.envs.base import Env, Step, check_obs, check_per_env
-from isaac_collect.errors import UsageError
+from isaac_collect.envs.base import Env
+from isaac_collect.envs.held_out import HeldOutEnvs
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.guards import NonFiniteGuard, largest_output
 from isaac_collect.policy.actor_critic import Policy, networks_of
 from isaac_collect.resets.sampler import Sampler
-from isaac_collect.tensors import Key, Leaves, below, copy_into, copy_together, select, snapshot
+from isaac_collect.tensors import Leaves, below, copy_into, select, snapshot
 
 
 class _Flags(NamedTuple):
@@ -24,6 +25,7 @@ class _Flags(NamedTuple):
 
     terminated: Tensor
     truncated: Tensor
+    timed_out: Tensor  # also under a finite horizon
     is_init: Tensor
     is_transition: Tensor
     has_final_obs: Tensor
@@ -45,50 +47,6 @@ class Counts(NamedTuple):
 
 _OWN_FLAGS = len(_Flags._fields)
 _COUNTS = len(Counts._fields)
-
-
-class StepBuffers:
-    """The fixed buffers through which an env's results reach the graphs."""
-
-    def __init__(self, env: Env, final_keys: tuple[Key, ...]) -> None:
-        self._num_envs = env.num_envs
-        self._fields = env.spec.obs
-        self._final_fields = {key: env.spec.obs[key] for key in final_keys}
-        self.obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in self._fields.items()}
-        self.final_obs = {key: torch.zeros_like(self.obs[key]) for key in final_keys}
-        self.reward = torch.zeros(env.num_envs, device=env.device)
-        self.terminated = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
-        self.truncated = torch.zeros_like(self.terminated)
-        self.has_final_obs = torch.zeros_like(self.terminated)
-        self._no = self.has_final_obs.clone()
-        self._yes = ~self.has_final_obs
-
-    def check(self, step: Step) -> None:
-        check_obs(step.obs, self._fields, self._num_envs)
-        if len(step.obs) != len(self._fields):
-            added = [".".join(key) for key in step.obs if key not in self._fields]
-            raise UsageError(
-                f"The env's observation has gained the groups {added}. Return the same groups on every step."
-            )
-        check_per_env(self._num_envs, reward=step.reward, terminated=step.terminated, truncated=step.truncated)
-        if step.final_obs is not None:
-            check_obs(step.final_obs, self._final_fields, self._num_envs, "final observation")
-
-    def load(self, step: Step) -> None:
-        pairs = [(self.reward, step.reward), (self.terminated, step.terminated), (self.truncated, step.truncated)]
-        pairs += [(buffer, step.obs[key]) for key, buffer in self.obs.items()]
-        pairs.append((self.has_final_obs, self._no if step.final_obs is None else self._yes))
-        if step.final_obs is not None:
-            pairs += [(buffer, step.final_obs[key]) for key, buffer in self.final_obs.items()]
-        copy_together(pairs)
-
-    def scramble(self, generator: torch.Generator) -> None:
-        """Fill with made-up data, so that comparing a replay with an eager run has something to tell them apart."""
-        for buffer in (self.reward, *self.obs.values(), *self.final_obs.values()):
-            if buffer.is_floating_point():
-                buffer.normal_(generator=generator)
-        self.terminated.bernoulli_(0.25, generator=generator)
-        self.truncated.bernoulli_(0.25, generator=generator)
 
 
 class VersionWatch:
@@ -121,38 +79,43 @@ class VersionWatch:
         self.checksum.copy_(state["checksum"])
 
 
+class FinalObsPlan(NamedTuple):
+    """What a rollout does about time-outs."""
+
+    step_buffers: StepBuffers
+    buffer: FinalObsBuffer | None
+    ends_early: bool
+
+
 class Rollout:
+    """Its buffers have a row for each env. Those of held-out envs come last, and the others are in the env's order."""
+
     def __init__(
         self,
         env: Env,
         policy: Policy,
         batch: Leaves,
-        step_buffers: StepBuffers,
-        final_obs_buffer: FinalObsBuffer | None,
+        plan: FinalObsPlan,
         samplers: Sequence[Sampler],
-        num_held_out: int,
+        held_out: HeldOutEnvs | None,
         deterministic: bool,
         guard: NonFiniteGuard,
         generator: torch.Generator,
         resets_late: bool,
-        ends_early: bool,
         end_reward_watch: EndRewardWatch | None,
         compile: bool,
     ) -> None:
         self.env = env
         self.policy = policy
-        self.batch = batch
-        self.step_buffers = step_buffers
-        self.final_obs_buffer = final_obs_buffer
+        # Then time-outs whose reward is special count without a final observation. Otherwise they wait for one.
+        self.has_no_exact_way = torch.zeros((), dtype=torch.bool, device=env.device)
+        self.use(batch, plan)
+        self._held_out = held_out
         self.samplers = samplers
         self._deterministic = deterministic
         self.guard = guard
         self.generator = generator
-        self.steps = below(batch, "steps")
-        self._stored_obs = below(self.steps, "obs")
-        self._next_obs = below(self.steps, "next_obs")
         self._resets_late = resets_late
-        self._ends_early = ends_early
         self.end_reward_watch = end_reward_watch
         self.version_watch = VersionWatch(policy)
         n, self.num_steps = self.steps["reward",].shape
@@ -160,8 +123,7 @@ class Rollout:
         def zeros(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=env.device)
 
-        self._learned = slice(n - num_held_out)  # The last envs play held-out rows.
-        self._is_held_out = torch.arange(n, device=env.device) >= n - num_held_out if num_held_out else None
+        self._learned = slice(n - (held_out.count if held_out else 0))
 
         # What carries over from one step, and one rollout, to the next.
         self.obs = {key: field.zeros(n, device=env.device) for key, field in env.spec.obs.items()}
@@ -180,7 +142,17 @@ class Rollout:
         # The rollout's first and last step stay uncompiled: they would double the compile time to speed up one step.
         self._compiled_step = compiled(self._store_then_act, compile)
 
+    def use(self, batch: Leaves, plan: FinalObsPlan) -> None:
+        """At the start, or between two rollouts."""
+        self.batch = batch
+        self.steps = below(batch, "steps")
+        self._stored_obs = below(self.steps, "obs")
+        self._next_obs = below(self.steps, "next_obs")
+        self.step_buffers, self.final_obs_buffer, self._ends_early = plan
+
     def restart(self, obs: Leaves, staggered: bool) -> None:
+        if self._held_out:
+            obs = _each(self._held_out.by_row, obs)
         self.is_init.fill_(True)
         self.is_transition.fill_(True)
         finite = torch.stack([*self.guard.screen_into(obs, self.obs), self.is_transition])  # There is no reward yet.
@@ -237,40 +209,52 @@ class Rollout:
         memory = self.memory["actor"]
         for key, stored in self._stored_obs.items():
             self._put(stored, self.obs[key])
-        params, new_memory, outputs = actor.act(self.obs, actor.clear(memory, self.is_init))
-        self.action.copy_(self._choose_action(params))
-        self._put(self.steps["action",], self.action)
+        act = self._act_with_held_out if self._held_out else self._choose_action
+        action, new_memory, outputs = act(self.obs, actor.clear(memory, self.is_init))
+        self._put(self.steps["action",], action)
         for key, output in outputs.items():
             self._put(self.steps[key], output)
         copy_into(memory, new_memory)
         for sampler in self.samplers:
-            self._put(self.steps["reset_row",][sampler.envs], sampler.row[sampler.envs])
+            row = self._held_out.by_row(sampler.row) if self._held_out else sampler.row
+            self._put(self.steps["reset_row",][sampler.envs], row[sampler.envs])
 
-    def _choose_action(self, params: Tensor) -> Tensor:
+    def _choose_action(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Leaves]:
+        """Writes `action`. Returns it, with the new memory and the policy's other outputs."""
         distribution = self.policy.actor.distribution
-        if self._deterministic:
-            return distribution.mode(params)
-        action = distribution.sample(params, self._noise)
-        return action if self._is_held_out is None else select(self._is_held_out, distribution.mode(params), action)
+        params, new_memory, outputs = self.policy.actor.act(obs, memory)
+        action = distribution.mode(params) if self._deterministic else distribution.sample(params, self._noise)
+        if self._held_out and not self._deterministic:
+            action = select(self._held_out.mask, distribution.mode(params), action)
+        return self.action.copy_(action), new_memory, outputs
+
+    def _act_with_held_out(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Leaves]:
+        """The policy gets the envs in their own order, since a user's may also read the env."""
+        envs = self._held_out
+        assert envs is not None
+        read = {key: obs[key] for key in self.policy.actor.inputs}
+        action, new_memory, outputs = self._choose_action(_each(envs.by_env, read), _each(envs.by_env, memory))
+        return envs.by_row(action), _each(envs.by_row, new_memory), _each(envs.by_row, outputs)
 
     def _store(self) -> None:
         """Only what the next step needs is worked out here. The rest waits for `_finish`, which does it once."""
-        step_buffers = self.step_buffers
-        terminated, truncated = self.env.resolve_flags(step_buffers.terminated, step_buffers.truncated)
+        step = self.step_buffers.by_row(self._held_out) if self._held_out else self.step_buffers
+        terminated, truncated = self.env.resolve_flags(step.terminated, step.truncated)
+        timed_out = self.env.timed_out(step.terminated, step.truncated) if self.env.finite_horizon else truncated
         done = terminated | truncated
-        reward, reward_finite = self.guard.screen_reward(step_buffers.reward)
-        final_obs = step_buffers.final_obs
+        reward, reward_finite = self.guard.screen_reward(step.reward)
+        final_obs = step.final_obs
         if self.final_obs_buffer and self.env.final_obs_is_optional:
             # Without one, the step bootstraps as in rsl_rl, if at all.
-            final_obs = {key: select(step_buffers.has_final_obs, x, self.obs[key]) for key, x in final_obs.items()}
-        groups_finite = self.guard.screen_into(step_buffers.obs, self.obs)
+            final_obs = {key: select(step.has_final_obs, x, self.obs[key]) for key, x in final_obs.items()}
+        groups_finite = self.guard.screen_into(step.obs, self.obs)
         flags = _Flags(
-            terminated, truncated, self.is_init, self.is_transition, step_buffers.has_final_obs, self.obs_is_finite
+            terminated, truncated, timed_out, self.is_init, self.is_transition, step.has_final_obs, self.obs_is_finite
         )
         self._flags.index_put_((self._t,), torch.stack([*flags, *groups_finite, reward_finite]))
         self._put(self.steps["reward",], reward)
         for key, stored in self._next_obs.items():
-            self._put(stored, select(done, step_buffers.final_obs[key], self.obs[key]))
+            self._put(stored, select(done, step.final_obs[key], self.obs[key]))
         if self.final_obs_buffer:
             self.final_obs_buffer.store(final_obs, truncated)
         self.episodes.count(self._t, reward, self.is_transition, done)
@@ -310,7 +294,7 @@ class Rollout:
         steps["truncated",].copy_(truncated.T)
         steps["valid",].copy_(valid.T)
         steps["is_init",].copy_(flags.is_init.T)
-        self.episodes.finish(terminated, truncated)
+        self.episodes.finish(terminated, truncated, flags.timed_out)
         params = steps.get(("action_params",))  # A policy that is not ours has none.
         if params is not None:
             steps["log_prob",].copy_(self.policy.actor.distribution.log_prob(params, steps["action",]))
@@ -327,7 +311,7 @@ class Rollout:
             rows_drawn=cursors.get(False, zero),
             held_out_rows_drawn=cursors.get(True, zero),
             dropped_steps=dropped[:, self._learned].sum(),
-            held_out_dropped_steps=zero if self._is_held_out is None else (dropped & self._is_held_out).sum(),
+            held_out_dropped_steps=dropped[:, self._learned.stop :].sum() if self._held_out else zero,
             missing_final_obs=(needs_final_obs & ~flags.has_final_obs).sum(),
             largest_output=largest_output(output[self._learned]),
             has_end_reward=self.end_reward_watch.is_seen if self.end_reward_watch else zero,
@@ -350,7 +334,7 @@ class Rollout:
             return left_out if self._ends_early else torch.zeros_like(left_out)
         done = flags.terminated | flags.truncated | ~flags.is_transition
         self.end_reward_watch.look(*(x[self._learned] for x in (self.steps["reward",], done.T, left_out.T)))
-        return left_out & ~self.end_reward_watch.is_seen
+        return left_out & ~(self.end_reward_watch.is_seen & self.has_no_exact_way)
 
     def carried(self) -> dict[str, Any]:
         """The tensors that a checkpoint must hold for the running episodes to go on."""
@@ -365,55 +349,5 @@ class Rollout:
         return {"obs": self.obs, "memory": self.memory, **flags, **counts, **noise}
 
 
-class EpisodeCounter:
-    """Returns and lengths of episodes, counted on the device."""
-
-    def __init__(self, num_envs: int, num_steps: int, device: torch.device) -> None:
-        # Return and length. float64 keeps long sums exact, and lets one buffer hold both.
-        self.running = torch.zeros(num_envs, 2, dtype=torch.float64, device=device)
-        self.staggered = torch.zeros(num_envs, dtype=torch.bool, device=device)  # still in a shortened first episode
-        self._history = torch.zeros(num_steps, num_envs, 2, dtype=torch.float64, device=device)
-        self._ended = torch.zeros(num_steps, num_envs, dtype=torch.bool, device=device)
-        self._terminated = torch.zeros_like(self._ended)
-        self._cut_short = torch.zeros_like(self._ended)
-
-    def restart(self, staggered: bool) -> None:
-        self.running.zero_()
-        self.staggered.fill_(staggered)
-
-    def including(self, reward: Tensor) -> tuple[Tensor, Tensor]:
-        """Return and length with one more step, which has not been counted yet."""
-        return (self.running[:, 0] + reward.nan_to_num(0.0, 0.0, 0.0)).float(), self.running[:, 1].long() + 1
-
-    def count(self, t: Tensor, reward: Tensor, is_transition: Tensor, done: Tensor) -> None:
-        self.running += torch.stack([reward, is_transition], 1)
-        self._history.index_put_((t,), self.running)
-        self.running.masked_fill_(done.unsqueeze(1), 0.0)
-
-    def finish(self, terminated: Tensor, truncated: Tensor) -> None:
-        """Take the rollout's flags, [T, N]."""
-        done = terminated | truncated
-        self._ended.copy_(done)
-        self._terminated.copy_(terminated)
-        self._cut_short.copy_(truncated & self.staggered & (done.cumsum(0) == 1))
-        self.staggered &= ~done.any(0)
-
-    def totals(self, envs: slice) -> Tensor:
-        whole = (self._ended > self._cut_short)[:, envs].unsqueeze(-1)
-        return torch.cat([whole.sum((0, 1)), torch.where(whole, self._history[:, envs], 0.0).sum((0, 1))])
-
-    def records(self, steps: Leaves, envs: slice) -> TensorDict:
-        """The rollout's finished episodes, by time and then by env. `nonzero` is the one host read."""
-        t, env = self._ended[:, envs].nonzero().unbind(1)
-        env = env + envs.start
-        totals = self._history[t, env]
-        records = {
-            "env": env,
-            "episode_return": totals[:, 0].float(),
-            "episode_length": totals[:, 1].long(),
-            "terminated": self._terminated[t, env],
-            "cut_short": self._cut_short[t, env],
-        }
-        if ("reset_row",) in steps:
-            records["reset_row"] = steps["reset_row",][env, t]
-        return TensorDict(records, [len(env)], env.device)
+def _each(function: Callable[[Tensor], Tensor], leaves: Leaves) -> Leaves:
+    return {key: function(x) for key, x in leaves.items()}

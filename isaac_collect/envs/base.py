@@ -17,14 +17,17 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import forked_rng
+from isaac_collect.envs.attributes import WRAPPER, EnvAttributes
+from isaac_collect.envs.held_out import HeldOutEnvs
+from isaac_collect.envs.plain_data import Loader
 from isaac_collect.envs.spec import REWARD_GROUPS, WIDER, EnvSpec, Field
 from isaac_collect.errors import UsageError, unknown
-from isaac_collect.objects import WRAPPER, EnvAttributes, import_named
+from isaac_collect.objects import import_named
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, snapshot
 
 WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
 # (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset
-# Inputs with fewer rows are for the last envs, and the others start as the task has them start.
+# Inputs with fewer rows are for that many `held_out_envs`, and the others start as the task has them start.
 Draw = Callable[[Tensor, Tensor, Tensor, Leaves], TensorDict]
 
 
@@ -56,6 +59,7 @@ class Env(ABC):
     no_final_obs: str | None = None  # why final observations cannot be computed, if they cannot
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
     final_obs_is_optional = False  # a time-out that comes without one is left out of learning
+    has_shown_final_obs = False  # of such an env
     has_extras = False
     can_restart = True  # `reset` starts new episodes
     is_simulator = False  # Isaac Lab or mjlab: reset inputs are written into its scene, and then passed to `apply`
@@ -77,6 +81,7 @@ class Env(ABC):
         self.log = EnvLog()
         self.extra_groups = ExtraGroups()
         self._attributes = EnvAttributes(dict)
+        self._held_out_envs: dict[int, HeldOutEnvs] = {}
 
     def reset(self, inputs: TensorDict | None = None) -> Leaves:
         """Start a new episode in every env."""
@@ -112,6 +117,15 @@ class Env(ABC):
         if self.truncation_wins:
             return terminated > truncated, truncated  # On flags, `a > b` is `a & ~b` in one kernel.
         return terminated, truncated > terminated
+
+    def timed_out(self, terminated: Tensor, truncated: Tensor) -> Tensor:
+        """From a step's raw flags, the envs that the time limit has ended, also under a finite horizon."""
+        return truncated if self.truncation_wins else truncated > terminated
+
+    def held_out_envs(self, count: int) -> HeldOutEnvs:
+        if count not in self._held_out_envs:
+            self._held_out_envs[count] = HeldOutEnvs(count, self.num_envs, self.device)
+        return self._held_out_envs[count]
 
     def resets_late(self, with_inputs: bool) -> bool:
         """Whether a finished env spends the next step on its reset."""
@@ -191,7 +205,15 @@ class Env(ABC):
         return getattr(self.unwrapped, "episode_length_buf", None), getattr(self.unwrapped, "max_episode_length", None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"outside": self._attributes.changes()}
+        return {"outside": self._attributes.changes(), "num_envs": self.num_envs}
+
+    def unsaved_changes(self) -> list[str]:
+        """The names of what has changed in the env, and `state_dict` cannot hold."""
+        return self._attributes.unsaved_changes()
+
+    def reward_settings(self) -> Any:
+        """What decides the reward, as far as the env shows it. It has no part that training changes."""
+        return self.time_limit
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Restore what can be restored. True if the running episodes can go on."""
@@ -200,20 +222,21 @@ class Env(ABC):
 
     def load_curriculum(self, state: dict[str, Any]) -> None:
         """Only what outlives episodes, for an env with episodes and random streams of its own."""
-        self._restore(state.get("outside", {}))
+        self._restore(state.get("outside", {}), state.get("num_envs"))
 
     @contextmanager
     def holding_curriculum(self) -> Iterator[None]:
         """For episodes that are no part of training. Afterwards, all that outlives episodes is as it was."""
-        with self._attributes.kept(self.device):
+        with self._attributes.kept(self.device, self.num_envs):
             yield
 
     def load_wrappers(self, state: dict[str, Any]) -> None:
         """Only the wrappers' part, such as the statistics without which a policy would see other observations."""
-        self._restore({path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)})
+        of_wrappers = {path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)}
+        self._restore(of_wrappers, state.get("num_envs"))
 
-    def _restore(self, changes: dict[str, Any]) -> None:
-        self._attributes.restore(changes, self.device, self.num_envs)
+    def _restore(self, changes: dict[str, Any], saved_num_envs: int | None) -> None:
+        self._attributes.restore(changes, Loader(self.device, self.num_envs, saved_num_envs), can_wait=True)
 
     def load_step_counter(self, steps: int | None) -> None:  # noqa: B027
         """From another library's checkpoint, for a curriculum."""

@@ -12,10 +12,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import resolve_device
+from isaac_collect.envs.attributes import EnvAttributes, wrappers_of
 from isaac_collect.envs.base import BoxClip, Env, Request, Step, as_groups, describe, leaf_spaces, per_env
 from isaac_collect.envs.spec import WIDER, EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.objects import EnvAttributes, wrappers_of
 from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
 
 
@@ -76,6 +76,8 @@ class GymnasiumEnv(Env):
         else:
             sent = action.to(self._torch_device)
         raw, reward, terminated, truncated, info = self.unwrapped.step(sent)
+        if self._attributes.awaits_step:
+            self._attributes.after_step()
         obs = final = self._tensors(self._groups(raw))
         reward = per_env(self._tensor(reward)).float()
         flags = per_env(torch.as_tensor(terminated)).bool(), per_env(torch.as_tensor(truncated)).bool()
@@ -94,7 +96,7 @@ class GymnasiumEnv(Env):
                 obs = {key: select(terminated | truncated, fresh[key], obs[key]) for key in obs}
         return Step(obs, reward, terminated, truncated, final, timeouts)
 
-    def _restore(self, changes: dict[str, Any]) -> None:
+    def _restore(self, changes: dict[str, Any], saved_num_envs: int | None) -> None:
         """With another env count, the saved envs' wrappers are dealt out in turn."""
         own = {path: re.fullmatch(r"([^/]* of env )(\d+)(/.*)", path) for path in changes}
         count = 1 + max((int(match[2]) for match in own.values() if match), default=0)
@@ -104,7 +106,7 @@ class GymnasiumEnv(Env):
             if match
             for index in range(int(match[2]), self.num_envs, count)
         }
-        super()._restore({path: changes[path] for path, match in own.items() if not match} | dealt)
+        super()._restore({path: changes[path] for path, match in own.items() if not match} | dealt, saved_num_envs)
 
     def _final_from_info(self, info: dict, obs: Leaves, done: np.ndarray) -> Leaves:
         given = info.get("final_obs", info.get("final_observation"))  # the second in ManiSkill
@@ -120,9 +122,9 @@ class GymnasiumEnv(Env):
 
     def _reset_each(self, done: np.ndarray, inputs: TensorDict) -> Leaves:
         """A vector env gives all its envs the same options, so each env gets a call of its own."""
-        first = self.num_envs - len(inputs)
-        for index in np.flatnonzero(done):
-            row = flatten(inputs[int(index - first)].to_dict()) if index >= first else {}
+        envs = range(self.num_envs) if len(inputs) == self.num_envs else self.held_out_envs(len(inputs)).envs.tolist()
+        for index in np.flatnonzero(done).tolist():
+            row = flatten(inputs[envs.index(index)].to_dict()) if index in envs else {}
             options = nest({key: v.cpu().numpy().copy()[()] if isinstance(v, Tensor) else v for key, v in row.items()})
             obs = self._reset_where(np.arange(self.num_envs) == index, options)
         return obs

@@ -35,6 +35,8 @@ class RewardReader:
     def __init__(self, env: Env, groups: Mapping[str, Any]) -> None:
         self.groups = as_lists(groups)
         self.unused: list[str] = []  # entries of `extras` that could be terms
+        self.largest_terms = torch.zeros(env.num_envs, device=env.device)  # so far. They bound the sums' rounding.
+        self.precision = torch.finfo(torch.float32).eps  # of the terms, as the env gives them
         self._env = env
         self._of_the_manager = env.reward_term_names()
         owners = {term: name for name, terms in self.groups.items() for term in terms}
@@ -61,6 +63,8 @@ class RewardReader:
         if not self._terms:
             return self.nothing()
         terms = self._env.reward_terms() if self._of_the_manager else self._from_extras(extras)
+        if self.group_of_the_rest is None:
+            torch.fmax(self.largest_terms, torch.linalg.vector_norm(terms, 1, dim=-1), out=self.largest_terms)
         return self._as_leaves(torch.where(self._is_member, terms, 0.0).sum(-1))
 
     def _as_leaves(self, sums: Tensor) -> Leaves:
@@ -84,5 +88,7 @@ class RewardReader:
         dicts = {key[:-1] for key in found} - {()}
         related = [dotted(key) for key in keys if key[:-1] in dicts or key in found]
         self._check_terms(related, list(map(dotted, found)))
+        dtypes = {entries[key].dtype for key in found if entries[key].is_floating_point()}
+        self.precision = max([self.precision, *(torch.finfo(dtype).eps for dtype in dtypes)])
         self.unused = [dotted(key) for key in keys if key not in found and entries[key].is_floating_point()]
         return found

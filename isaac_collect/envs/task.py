@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import load_generator, make_generator, mix_seed, resolve_device
+from isaac_collect.envs.attributes import EnvAttributes
 from isaac_collect.envs.base import (
     WRAPPER_ATTRIBUTE,
     BoxClip,
@@ -23,7 +24,7 @@ from isaac_collect.envs.base import (
 )
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError, check_count
-from isaac_collect.objects import EnvAttributes
+from isaac_collect.objects import plain_attributes
 from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
 
 
@@ -86,7 +87,8 @@ class TaskEnv(Env):
         super().__init__(task, task.num_envs, EnvSpec(fields, task.single_action_space, task.device))
         self.capturable = task.capturable
         self._clip = BoxClip(self.spec)
-        self._attributes = EnvAttributes(lambda: {"task": task}, skip=("state", "generator"))
+        self._attributes = EnvAttributes(lambda: {"task": task}, skip=("task/state", "task/generator"))
+        self._settings = plain_attributes(task)
         self._elapsed = torch.zeros(task.num_envs, dtype=torch.int64, device=task.device)
 
     def __getattr__(self, name: str) -> Any:
@@ -111,6 +113,8 @@ class TaskEnv(Env):
     def step(self, action: Tensor, request: Request) -> Step:
         task = self.unwrapped
         result = task.step(self.action_that_runs(action))
+        if self._attributes.awaits_step:
+            self._attributes.after_step()
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated).")
         result = per_env(result[0]), per_env(result[1])
@@ -136,15 +140,18 @@ class TaskEnv(Env):
 
     def _reset_where(self, mask: Tensor, inputs: TensorDict | None) -> None:
         if inputs is not None and len(inputs) < self.num_envs:
-            row = torch.arange(len(inputs) - self.num_envs, len(inputs), device=self.device)
-            self.unwrapped.reset(mask & (row < 0), None)
-            mask = mask & (row >= 0)
-            inputs = inputs[row.clamp(min=0)]
+            held_out = self.held_out_envs(len(inputs))
+            self.unwrapped.reset(mask > held_out.mask, None)
+            mask = mask & held_out.mask
+            inputs = inputs[held_out.place]
         self.unwrapped.reset(mask, inputs)
 
     def read_state(self) -> Leaves:
         state = {key: x for key, x in flatten(self.unwrapped.state).items() if isinstance(x, Tensor)}
         return state or super().read_state()
+
+    def reward_settings(self) -> Any:
+        return self._settings
 
     def reseed(self, seed: int) -> None:
         generator = self.unwrapped.generator

@@ -1,7 +1,8 @@
 """`wrap` and `make`: from whatever the user has to an Env."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
@@ -10,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import resolve_device
+from isaac_collect.envs.attributes import EnvAttributes
 from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env, ExtraGroups, Request, Step, as_groups, describe, per_env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.envs.gym_vector import GymnasiumEnv
@@ -17,7 +19,7 @@ from isaac_collect.envs.reward_groups import RewardReader, as_lists
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.task import Task, TaskEnv
 from isaac_collect.errors import UsageError, check_choice, check_count, check_number, unknown
-from isaac_collect.objects import class_names, import_named, package_of
+from isaac_collect.objects import class_names, import_named, package_of, plain_attributes
 from isaac_collect.tensors import Leaves
 
 # By a class that the simulator derives from; the first that matches applies. An adapter is imported when it is needed.
@@ -172,10 +174,20 @@ class ContractEnv(Env):
     def __init__(self, env: Any) -> None:
         check_count("num_envs", env.num_envs)
         device = resolve_device(env.device)
+        settings = plain_attributes(env)
         obs, _ = _unpack(env.reset(), "reset", "obs, extras")
         spec = EnvSpec(describe(as_groups(obs), env.num_envs, device, env), env.single_action_space, device)
         super().__init__(env, env.num_envs, spec)
-        self.not_saved = f"the state of {type(env).__name__}, such as a curriculum"
+        self._settings = settings
+        self._attributes = EnvAttributes(lambda: {"env": env}, has_limit=True)
+
+    def reward_settings(self) -> Any:
+        return self._settings
+
+    @contextmanager
+    def holding_curriculum(self) -> Iterator[None]:
+        """Its attributes are also its physics, which cannot be put back in part."""
+        yield
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         obs, extras = self.unwrapped.reset()
@@ -189,7 +201,10 @@ class ContractEnv(Env):
         )
         extras = extras or {}
         self.log.add(extras)
+        if self._attributes.awaits_step:
+            self._attributes.after_step()
         final = extras.get("final_obs", extras.get("final_observation"))
+        self.has_shown_final_obs |= final is not None
         return Step(
             self.extra_groups.added_to(as_groups(obs), extras),
             per_env(reward),

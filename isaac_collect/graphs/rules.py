@@ -112,11 +112,33 @@ class PythonRules(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+_NUMBERS = {"FloatType": float, "IntType": int, "BoolType": bool}
+
+
 def _interpret(script: Any, *args: Any, **kwargs: Any) -> Any:
     values = [script.owner, *args] if isinstance(script, torch.ScriptMethod) else list(args)
     for argument in script.schema.arguments[len(values) :]:
         values.append(kwargs.get(argument.name, argument.default_value))
+    values = [_as_declared(value, argument.type) for value, argument in zip(values, script.schema.arguments)]
     return torch._C._jit_interpret_graph(script.inlined_graph, tuple(values))  # type: ignore[attr-defined]
+
+
+def _as_declared(value: Any, declared: Any) -> Any:
+    """A call converts its arguments, such as an int for a float. The interpreter takes them as they come."""
+    kind = declared.kind()
+    if kind in _NUMBERS:
+        return _NUMBERS[kind](value)
+    if kind == "OptionalType" and value is not None:
+        return _as_declared(value, declared.getElementType())
+    if kind == "ListType" and declared.getElementType().kind() in _NUMBERS:
+        return [_as_declared(item, declared.getElementType()) for item in value]
+    if kind == "TupleType" and not hasattr(value, "_fields"):
+        return tuple(map(_as_declared, value, declared.elements()))
+    if kind == "DictType":
+        return {key: _as_declared(item, declared.getValueType()) for key, item in value.items()}
+    if kind == "DeviceObjType":
+        return torch.device(value)
+    return value
 
 
 @contextmanager

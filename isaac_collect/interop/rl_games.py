@@ -23,7 +23,7 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     params = top.part("params")
     params.part("algo").choice("name", "a2c_continuous")
     params.part("model").choice("name", "continuous_a2c_logstd")
-    params.ignore("player", "load_path", "torch_threads")
+    params.ignore("player", "load_checkpoint", "load_path", "torch_threads")  # A resumed run has saved the middle two.
     config = params.part("config")
     env = params.part("env")
     config.ignore(*_BOOKKEEPING)

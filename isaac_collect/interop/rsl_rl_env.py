@@ -74,6 +74,7 @@ class VecEnvAdapter(Env):
     def step(self, action: Tensor, request: Request) -> Step:
         obs, reward, terminated, truncated, extras = _step(self.unwrapped, self.action_that_runs(action).to(self._home))
         self.log.add(extras)
+        self.has_shown_final_obs |= "final_obs" in extras
         final = extras.get("final_obs") if request.final_keys else None
         return Step(
             self.extra_groups.added_to(self._groups(obs), extras),

@@ -13,9 +13,6 @@ from isaac_collect.settings import Config, defaults_of
 Settings = dict[str, Any]  # as config.yaml holds them
 
 METHODS = ("update", "state_dict", "load_state_dict")  # all that a learner must have
-# The entries of our own learners' states. `take_over` picks from those, and the rest are a subclass's.
-OWN_STATE = {"optimizer", "optimizers", "generator", "memory", "model", "entropy_coef", "updates", "progress"}
-OWN_STATE |= {"critic", "teacher", "estimator", "imitation_updates", "warmup_updates"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +42,9 @@ class Algorithm:
     is_stock: ClassVar[bool] = False  # one of our own classes, and not a subclass of one
     StockConfig: ClassVar[Any] = Config  # the `Config` of the nearest such class
     about_critics: ClassVar[str] = ""  # advice for a user who sets the policy's critic, if it needs none
+    keys_of_each_rank: ClassVar[tuple[str, ...]] = ("generator", "memory")  # entries of its state in which ranks differ
+    # Settings that are also state. On a resume the saved value wins, unless the user gives another.
+    adjustable: ClassVar[tuple[str, ...]] = ("learning_rate", "entropy_coef")
 
     def __init_subclass__(cls, stock: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -84,8 +84,8 @@ class Algorithm:
         return cls.defaults if isinstance(cls.defaults, dict) else {}
 
     @classmethod
-    def settings_to_inherit(cls, stored: Settings, chosen: Settings) -> Settings:
-        """Of its own settings in the run that `init_from=` names."""
+    def settings_to_inherit(cls, stored: Settings, state: Mapping[str, Any], user: Settings) -> Settings:
+        """Of its settings in the run that `init_from=` names. `state` is its state there. `user` is what is typed."""
         return stored
 
     @classmethod
@@ -110,6 +110,12 @@ def as_algorithm(kind: Any) -> type[Algorithm]:
     config = getattr(kind, "Config", None)
     members = {"Config": config if is_dataclass(config) else Config, "defaults": getattr(kind, "defaults", {})}
     return type("Described", (Algorithm,), members | {"needs": needs_of(kind)})
+
+
+def stock_keys(learner: Any) -> list[str]:
+    """The entries of its state that our own class writes. `take_over` picks from those, and the rest are the user's."""
+    stock: Any = next((kind for kind in type(learner).__mro__ if vars(kind).get("is_stock")), None)
+    return list(stock.state_dict(learner)) if stock else []
 
 
 def needs_of(kind: Any) -> Needs:

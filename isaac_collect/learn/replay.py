@@ -184,8 +184,12 @@ class ReplayBuffer:
         """False, with nothing changed, if the saved one has another size. One without `size` holds empty rows too."""
         saved = state["tensors"]
         ours = self._in_use(state["steps"]) if "size" in state else self._tensors()
+        rows, slots = state.get("size", [self.rows, self._slots])
+        if slots != self._slots and not saved["time_outs",].any():  # It has no final observations, so any room will do.
+            slots = self._slots
+            saved, ours = ({key: x for key, x in own.items() if key[0] != "final_obs"} for own in (saved, ours))
         has_our_shapes = {key: x.shape for key, x in ours.items()} == {key: x.shape for key, x in saved.items()}
-        if not has_our_shapes or state.get("size") not in (None, [self.rows, self._slots]):
+        if not has_our_shapes or (rows, slots) != (self.rows, self._slots):
             return False
         self._ending.fill_(_UNUSABLE)
         copy_into(ours, saved)

@@ -241,6 +241,8 @@ def resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[st
     for role, names in given.items():
         check_choice("key of obs_groups", role, (*ROLES, "teacher", "rnd_state"))
         groups[role] = [names] if isinstance(names, str) else list(names)
+        if "policy" not in spec.groups and "actor" in spec.groups:  # mjlab's name for that group
+            groups[role] = ["actor" if name == "policy" else name for name in groups[role]]
         if not groups[role]:
             raise UsageError(f"obs_groups gives the {role} nothing to read. List some of {spec.groups}.")
         for name in groups[role]:

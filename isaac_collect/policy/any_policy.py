@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.rules import unfused
 from isaac_collect.objects import import_named
 from isaac_collect.policy.actor_critic import ACTORS_GROUPS, Policy, is_policy
+from isaac_collect.policy.exploration import noting_exploring_parts, without_exploration
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network
 from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest
@@ -32,14 +33,14 @@ _LOG_PROBS = (("action_log_prob",), ("sample_log_prob",))
 _OUR_ENTRIES = ("obs", "next_obs", "reward", "terminated", "truncated", "is_init", "valid", "traj_id", "reset_row")
 
 
-def as_policy(policy: Any, env: Env, samples: bool = True, takes_the_mode: bool = False) -> Policy:
-    """`samples` and `takes_the_mode` say how it will be asked to act. It is tried once, and that leaves no trace."""
+def as_policy(policy: Any, env: Env, deterministic: bool = False, held_out: Tensor | None = None) -> Policy:
+    """The policy is tried once, and that leaves no trace. The envs in the mask `held_out` act deterministically."""
     if is_policy(policy):
         return policy
     spec = env.spec
     made_up = {key: field.zeros(env.num_envs, device=env.device) for key, field in spec.obs.items()}
     if policy is None:
-        if takes_the_mode:
+        if deterministic or held_out is not None:
             raise UsageError("Random actions have no deterministic form. Pass a policy in place of None.")
         return _ActorOnly(spec, _RandomNetwork(spec))
     if isinstance(policy, type | Network) or not callable(policy):
@@ -49,7 +50,7 @@ def as_policy(policy: Any, env: Env, samples: bool = True, takes_the_mode: bool 
         )
     with torch.no_grad(), unfused(), undone(spec.device):
         if isinstance(policy, TensorDictModuleBase):
-            return _ActorOnly(spec, TensorDictNetwork(policy, spec, made_up, samples, takes_the_mode))
+            return _ActorOnly(spec, TensorDictNetwork(policy, spec, made_up, deterministic, held_out))
         return _ActorOnly(spec, _FunctionNetwork(policy, spec, made_up))
 
 
@@ -67,22 +68,17 @@ class _ActorOnly(nn.Module):
         pass
 
 
-class _Actions(NamedTuple):
-    sampled: Tensor
-    deterministic: Tensor
-
-
 class _GivenActions:
     """Stands where a distribution would, for a policy that has chosen already."""
 
     width = 0  # So the batch has no action_params.
     size = 0
 
-    def sample(self, actions: _Actions, noise: Tensor) -> Tensor:
-        return actions.sampled
+    def sample(self, actions: Tensor, noise: Tensor) -> Tensor:
+        return actions
 
-    def mode(self, actions: _Actions) -> Tensor:
-        return actions.deterministic
+    def mode(self, actions: Tensor) -> Tensor:
+        return actions
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         pass
@@ -179,14 +175,14 @@ class _FunctionNetwork(_TheirNetwork):
         group = nest({key: obs[key] for key in self.inputs})[self._group]  # a dict, if it has several terms
         with _without_argument_checks():
             action = self._as_action(self.function(group), _count(obs))
-        return _Actions(action, action), memory, {}
+        return action, memory, {}
 
 
 class TensorDictNetwork(_TheirNetwork):
     """What it reads, and also writes under "next", is its memory. That starts at zero, as in TorchRL."""
 
     def __init__(
-        self, module: TensorDictModuleBase, spec: EnvSpec, made_up: Leaves, samples: bool, takes_the_mode: bool
+        self, module: TensorDictModuleBase, spec: EnvSpec, made_up: Leaves, deterministic: bool, held_out: Tensor | None
     ) -> None:
         in_keys = [_as_key(key) for key in module.in_keys]
         out_keys = [_as_key(key) for key in module.out_keys]
@@ -202,8 +198,9 @@ class TensorDictNetwork(_TheirNetwork):
             self._in_a_graphs_form = partial(torchrl.without_host_reads, torchrl.squashing_parts(module), spec.device)
         self.recurrent = bool(remembered)
         self._reads_is_init = _IS_INIT in in_keys
-        self._samples = samples
-        self._takes_the_mode = takes_the_mode
+        self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
+        self._held_out = None if deterministic else held_out
+        self._exploring_parts: list[nn.Module] = []
         self._memory_fields: dict[Key, Field] = {}
         self._output_keys = [key for key in out_keys if key[0] not in ("action", "next", "_") and key not in spec.obs]
         self._find_out_about(remembered, made_up)
@@ -214,7 +211,8 @@ class TensorDictNetwork(_TheirNetwork):
                 raise UsageError(f"The policy writes {dotted(key)!r}, which is an entry of the batch. Rename that key.")
         n = _count(obs)
         try:
-            first = self._call(obs, self.fresh_memory(n), InteractionType.RANDOM)
+            with noting_exploring_parts() as exploring:
+                first = self._call(obs, self.fresh_memory(n))
         except (KeyError, TypeError) as error:
             if not remembered:
                 raise
@@ -222,6 +220,7 @@ class TensorDictNetwork(_TheirNetwork):
                 f"The policy cannot start without {list(map(dotted, remembered))} ({error}). Have it take a missing "
                 "memory for zeros, as TorchRL's LSTMModule does, so that we can learn its shape."
             ) from error
+        self._exploring_parts = [] if self._held_out is None else exploring
         self._memory_fields = {key: _field_of(first["next", *key]) for key in remembered}
         _, _, outputs = self.act(obs, self.fresh_memory(n))
         self._stored_outputs = {key: _field_of(x) for key, x in outputs.items()}
@@ -236,19 +235,16 @@ class TensorDictNetwork(_TheirNetwork):
         return memory
 
     def act(self, obs: Leaves, memory: Leaves) -> tuple[Any, Leaves, Leaves]:
-        result = self._call(obs, memory, InteractionType.RANDOM if self._samples else InteractionType.DETERMINISTIC)
-        action = self._action_in(result)
-        deterministic = action
-        if self._samples and self._takes_the_mode:
-            deterministic = self._action_in(self._call(obs, memory, InteractionType.DETERMINISTIC))
+        with without_exploration(self._exploring_parts, self._held_out):
+            result = self._call(obs, memory)
         new_memory = {key: result["next", *key] for key in self._memory_fields}
         if self._reads_is_init:
             new_memory[_IS_INIT] = torch.zeros_like(memory[_IS_INIT])
-        return _Actions(action, deterministic), new_memory, self._outputs_in(result)
+        return self._action_in(result), new_memory, self._outputs_in(result)
 
-    def _call(self, obs: Leaves, memory: Leaves, interaction: InteractionType) -> Leaves:
+    def _call(self, obs: Leaves, memory: Leaves) -> Leaves:
         inputs = TensorDict(nest({key: obs[key] for key in self.inputs} | memory), [_count(obs)])
-        with set_interaction_type(interaction), _without_argument_checks(), self._in_a_graphs_form():
+        with set_interaction_type(self._interaction), _without_argument_checks(), self._in_a_graphs_form():
             return flatten(self.module(inputs))
 
     def _is_one_hot(self, action: Tensor) -> bool:

@@ -1,7 +1,6 @@
-"""The user's start states, and the order in which episodes get them."""
+"""The user's start states."""
 
 import copy
-import math
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,17 +11,16 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import load_generator, make_generator
+from isaac_collect.devices import make_generator
 from isaac_collect.errors import UsageError, check_choice, check_count, check_number
 from isaac_collect.resets.columns import LazyRows
 from isaac_collect.resets.sources import load
 from isaac_collect.resets.table import Table, as_key, find_columns, names_in, reorder_quaternions, select_fields
-from isaac_collect.tensors import Key, nest, snapshot
+from isaac_collect.tensors import Key, appended, nest, snapshot
 
 ORDERS = ("shuffle", "sequential", "uniform", "weighted", "failures")
+SPLITS = ("episodes", "rows")
 _DEVICE_SHARE = 0.25  # of free GPU memory, above which the rows stay on the host
-_RECENCY = 0.5  # the weight of a row's latest episode in its failure rate
-_LEAST_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
 
 
 class ResetDataset:
@@ -146,16 +144,33 @@ class ResetDataset:
     def __repr__(self) -> str:
         return f"ResetDataset({self.table.origin}, rows={len(self)}, order={self.order!r}, shard={self.shard})"
 
-    def split(self, fraction: float, seed: int = 0) -> tuple["ResetDataset", "ResetDataset"]:
-        """A random `fraction` of the rows, and the rest. Neither is a copy, and their rows keep their numbers."""
+    def split(self, fraction: float, seed: int = 0, by: str = "episodes") -> tuple["ResetDataset", "ResetDataset"]:
+        """A random `fraction` of the rows, and the rest. Neither is a copy, and their rows keep their numbers.
+
+        The rows of one episode or clip stay on one side, unless `by` is "rows".
+        """
+        check_choice("by", by, SPLITS)
         check_number("fraction", fraction, 0.0, 1.0)
         count = round(fraction * len(self))
         if not 0 < count < len(self):
             raise UsageError(
                 f"A split of {len(self)} rows at {fraction:g} leaves one side with no rows. Add rows, or move it."
             )
-        places = torch.randperm(len(self), generator=make_generator("split", seed, torch.device("cpu")))
-        return self._part(places[:count].sort().values), self._part(places[count:].sort().values)
+        episodes = self._episodes() if by == "episodes" else torch.arange(len(self))
+        sizes = episodes.bincount()
+        shuffled = torch.randperm(len(sizes), generator=make_generator("split", seed, torch.device("cpu")))
+        last = (sizes[shuffled].cumsum(0)[:-1] - count).abs().argmin()  # the cut that comes nearest
+        is_first = shuffled.argsort()[episodes] <= last
+        return self._part(is_first.nonzero()[:, 0]), self._part((~is_first).nonzero()[:, 0])
+
+    def _episodes(self) -> Tensor:
+        """Numbers each row's episode from 0. Where there are not two of them, each row is one."""
+        of_the_source = None if self.added else getattr(self.table, "episodes", None)
+        if of_the_source is not None:
+            episodes = of_the_source[self.numbers_at(torch.arange(len(self)))].unique(return_inverse=True)[1]
+            if episodes.any():
+                return episodes
+        return torch.arange(len(self))
 
     def rest(self) -> "ResetDataset":
         """The rows of the source that this part lacks."""
@@ -205,19 +220,28 @@ class ResetDataset:
             raise UsageError("The new rows hold objects that a checkpoint cannot. Give numbers and text.")
         numbers = reorder_quaternions(new.numbers, stored_order, self.quaternions)
         new = Table(new.origin, snapshot({key: x.cpu() for key, x in numbers.items()}), new.objects)
-        self._weights = self._with_weights_of(given, weights)
-        self.added = new if self.added is None else self.added.followed_by(new)
+        self._append(new, self._weights_of(given, weights))
 
-    def _with_weights_of(self, new: Table, weights: Any) -> Tensor | None:
+    def _append(self, new: Table, weights: Tensor | None) -> None:
+        """It takes time for the new rows alone. Without `weights`, they get the mean weight."""
+        if self._weights is not None:
+            weights = self._weights.mean().expand(len(new)) if weights is None else weights
+            self._weights = torch.cat([self._weights, weights])
+        if self.added is None:
+            self.added = new
+            return
+        numbers = {key: appended(column, new.numbers[key]) for key, column in self.added.numbers.items()}
+        objects = {key: column + new.objects[key] for key, column in self.added.objects.items()}
+        self.added = Table(new.origin, numbers, objects)
+
+    def _weights_of(self, new: Table, weights: Any) -> Tensor | None:
         if self._weights is None:
             if weights is not None:
                 raise UsageError("weights= is for a dataset with order='weighted'. Drop it.")
             return None
         if weights is None and self._name_of_weights and as_key(self._name_of_weights) in new.columns:
             weights = self._name_of_weights
-        if weights is None:
-            return torch.cat([self._weights, self._weights.mean().expand(len(new))])
-        return torch.cat([self._weights, _check_weights(new, weights, len(new))])
+        return None if weights is None else _check_weights(new, weights, len(new))
 
     @property
     def weights(self) -> Tensor | None:
@@ -258,8 +282,24 @@ class ResetDataset:
         return self.numbers_at(self.of_the_shard(torch.arange(len(self))))
 
     @property
+    def _own_shard_size(self) -> int:
+        return len(range(self.shard[0], self._own_count, self.shard[1]))
+
+    @property
     def shard_size(self) -> int:
-        return len(range(self.shard[0], self._own_count, self.shard[1])) + len(self.added or ())
+        return self._own_shard_size + len(self.added or ())
+
+    def numbers_in_shard(self, places: Tensor) -> Tensor:
+        """`rows_of_shard()[places]`, without that list."""
+        rank, world_size = self.shard
+        beyond = places - self._own_shard_size
+        return self.numbers_at(torch.where(beyond < 0, rank + places * world_size, self._own_count + beyond))
+
+    def places_in_shard(self, numbers: Tensor) -> Tensor:
+        """The inverse of `numbers_in_shard`."""
+        positions = numbers if self._numbers is None else torch.searchsorted(self._numbers, numbers.contiguous())
+        beyond = numbers - len(self.table)
+        return torch.where(beyond < 0, positions // self.shard[1], self._own_shard_size + beyond)
 
     @property
     def is_whole(self) -> bool:
@@ -281,16 +321,35 @@ class ResetDataset:
 
     def changes(self) -> dict[str, Any]:
         """What its source cannot give again, for a checkpoint."""
-        added = self.added and {"numbers": self.added.numbers, "objects": self.added.objects}
+        added = self.added and {"numbers": snapshot(self.added.numbers), "objects": self.added.objects}
         return {"added": added, "weights": None if self._weights is None else self._weights.clone()}
 
-    def load_changes(self, changes: Mapping[str, Any], with_weights: bool) -> None:
-        """Rows that have been added already stay as they are."""
-        if changes["added"] and self.added is None:
-            self.extend(nest(changes["added"]["numbers"] | changes["added"]["objects"]))
+    def load_changes(self, changes: Mapping[str, Any], with_weights: bool) -> int:
+        """The saved rows get their old numbers, and other added rows follow. Returns the shard's size at the save."""
+        if changes["added"]:
+            present = self.changes()
+            self.added = None
+            self._weights = None if self._weights is None else self._weights[: self._own_count]
+            self.add_saved_rows(changes)
+            size = self.shard_size
+            self.add_saved_rows(present)
+        else:
+            size = self._own_shard_size
         saved = changes["weights"]
-        if with_weights and saved is not None and self._weights is not None and saved.shape == self._weights.shape:
-            self._weights = saved.clone()
+        if with_weights and saved is not None and self._weights is not None and len(saved) >= self._own_count:
+            self._weights = torch.cat([saved[: self._own_count], self._weights[self._own_count :]])
+        return size
+
+    def add_saved_rows(self, changes: Mapping[str, Any]) -> None:
+        """Those of the added rows in `changes` that have not been added here too."""
+        if not changes["added"]:
+            return
+        saved = Table("The run's added rows", **changes["added"]).like(self.example()).to(torch.device("cpu"))
+        present = set(_contents(self.added)) if self.added else set()
+        missing = torch.tensor([row not in present for row in _contents(saved)]).nonzero()[:, 0]
+        weights = changes["weights"]
+        if len(missing):
+            self._append(saved.take(missing), None if weights is None else weights[-len(saved) :][missing])
 
     def fits_on(self, device: torch.device) -> bool:
         if self.added or isinstance(self.table, LazyRows):
@@ -300,6 +359,12 @@ class ResetDataset:
         size = sum(column.nbytes for column in self.table.numbers.values())
         size /= self.shard[1] if self.is_whole else 1
         return size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def _contents(table: Table) -> Iterator[tuple]:
+    """Each row as a value that a set can hold."""
+    numbers = [map(tuple, x.reshape(len(x), -1).tolist()) for _, x in sorted(table.numbers.items())]
+    return zip(*numbers, *(column for _, column in sorted(table.objects.items())))
 
 
 def _is_lazy(source: Any) -> bool:
@@ -333,95 +398,3 @@ def _check_weights(table: Table, weights: Any, rows: int) -> Tensor:
     if bad.numel():
         raise table.error(key, int(bad[0]), f"is {float(values[bad[0]])}. Weights must be finite and not negative")
     return values
-
-
-class Order:
-    """A dataset's order, as an endless stream of row numbers within a shard."""
-
-    def __init__(self, dataset: ResetDataset, device: torch.device, stream: str = "resets") -> None:
-        self.kind = dataset.order
-        self.size = dataset.shard_size
-        self.device = device
-        self._floor = dataset.floor
-        self._generator = make_generator(f"{stream}/{dataset.shard[0]}", dataset.seed, device)
-        self._ahead = torch.zeros(0, dtype=torch.int64, device=device)  # drawn, and not yet handed out
-        # Rows start as failed, so that each is tried before it can be thought easy.
-        self._failure_rate = torch.ones(self.size if self.kind == "failures" else 0, device=device)
-        if dataset.weights is not None:
-            self._cumulative = dataset.of_the_shard(dataset.weights).to(device).cumsum(0)
-        elif self.kind == "failures":
-            self._cumulative = torch.zeros(self.size, dtype=torch.float64, device=device)
-            self._refresh()
-
-    def take(self, count: int) -> Tensor:
-        if count > len(self._ahead):
-            self._ahead = torch.cat([self._ahead, self._draw(count - len(self._ahead))])
-        rows = self._ahead[:count]
-        self._ahead = self._ahead[count:]
-        return rows
-
-    def upcoming(self, count: int) -> Tensor:
-        """As many of the next rows as have been drawn already."""
-        return self._ahead[:count]
-
-    def go_on_from(self, older: "Order", queued: Tensor) -> None:
-        """After the dataset has changed. `queued` are the rows that the older order has given, and nobody has used."""
-        load_generator(self._generator, older._generator.get_state())
-        if self.kind == "sequential":
-            self._ahead = torch.arange(int(queued[0]), self.size, device=self.device)
-        if self.kind == "failures":
-            self._failure_rate[: older.size] = older._failure_rate
-            self._refresh()
-
-    def _draw(self, count: int) -> Tensor:
-        """At least `count` more rows."""
-        passes = math.ceil(count / self.size)
-        random = {"generator": self._generator, "device": self.device}
-        if self.kind == "sequential":
-            return torch.arange(self.size, device=self.device).repeat(passes)
-        if self.kind == "shuffle":
-            if passes == 1:
-                return torch.randperm(self.size, **random)  # type: ignore[call-overload]
-            return torch.rand(passes, self.size, dtype=torch.float64, **random).argsort().flatten()  # type: ignore[call-overload]
-        if self.kind == "uniform":
-            return torch.randint(self.size, (count,), generator=self._generator, device=self.device)
-        return self.in_proportion(torch.ones(count, dtype=torch.bool, device=self.device))
-
-    def in_proportion(self, wanted: Tensor) -> Tensor:
-        """A row for each entry that is `wanted`. The others all search for 0, which stays in the cache."""
-        points = torch.rand(len(wanted), dtype=torch.float64, generator=self._generator, device=self.device)
-        return torch.searchsorted(self._cumulative[:-1], points.mul_(wanted).mul_(self._cumulative[-1]), right=True)
-
-    def _refresh(self) -> None:
-        # Each row gets its rate, plus the share of their sum that gives it floor / rows of the whole.
-        rates = self._failure_rate
-        floor = min(self._floor, 1 - 1e-9)
-        self._cumulative.copy_(rates).add_(rates.sum().double() * (floor / (1 - floor) / self.size)).cumsum_(0)
-
-    def learn(self, rows: Tensor, failed: Tensor) -> None:
-        """Move the failure rates of `rows` towards these outcomes. A row may come several times."""
-        rows, order = rows.sort()
-        first = torch.searchsorted(rows, rows)
-        last = torch.searchsorted(rows, rows, right=True)
-        failures = torch.nn.functional.pad(failed[order].cumsum(0), (1, 0))
-        episodes = last - first
-        observed = (failures[last] - failures[first]) / episodes
-        kept = (math.log(1 - _RECENCY) * episodes).exp()
-        self._failure_rate[rows] = kept * self._failure_rate[rows] + (1 - kept) * observed + _LEAST_RATE
-        self._refresh()
-
-    def state_dict(self, queued: Tensor) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "size": self.size,
-            "ahead": torch.cat([queued.to(self.device), self._ahead]),
-            "failure_rate": self._failure_rate.clone(),
-            "generator": self._generator.get_state(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._ahead = state["ahead"].to(self.device)
-        self._failure_rate.copy_(state["failure_rate"])
-        if self.kind == "failures":
-            self._refresh()
-        load_generator(self._generator, state["generator"])

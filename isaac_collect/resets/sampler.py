@@ -10,18 +10,21 @@ from torch import Tensor
 
 from isaac_collect.devices import upload
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError, check_count
+from isaac_collect.envs.held_out import HeldOutEnvs
+from isaac_collect.errors import UsageError
 from isaac_collect.resets.columns import LazyRows
-from isaac_collect.resets.dataset import Order, ResetDataset
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.order import Order
 from isaac_collect.resets.table import Table, reorder_quaternions
-from isaac_collect.tensors import Leaves, dotted, flatten, nest
+from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
 
 
 class Ended:
     """The episodes that have just ended. The TensorDict that users see is built only if someone asks."""
 
-    def __init__(self, done: Tensor, details: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, done: Tensor, details: Callable[[], dict[str, Any]], timed_out: Tensor | None = None) -> None:
         self.done = done
+        self.timed_out = timed_out  # None where no step has ended them
         self._details = details
 
     @classmethod
@@ -38,7 +41,7 @@ class Ended:
         return cls(~zeros(torch.bool), details)
 
     def only(self, done: Tensor) -> "Ended":
-        return Ended(done, self._details)
+        return Ended(done, self._details, self.timed_out)
 
     def tensordict(self) -> TensorDict:
         return TensorDict({"done": self.done.clone(), **self._details()}, self.done.shape, self.done.device)
@@ -135,11 +138,11 @@ class Sampler(ResetInputs):
     `failures` would have to redraw the whole queue after each rollout, so on the device it draws at the reset itself.
     """
 
-    _not_captured = ("_order", "_dataset", "_env", "_seen", "_first_weights", "_numbers", "_queued_objects")
+    _not_captured = ("_order", "_dataset", "_env", "_seen", "_first_weights", "_numbers", "_queued_objects", "_places")
 
     def __init__(self, dataset: ResetDataset, env: Env, num_steps: int, envs: slice, is_held_out: bool = False) -> None:
         check_env_takes(dataset.example(), dataset, env)
-        self.envs = envs  # It is told only of their episodes' ends.
+        self.envs = envs  # their rows in the collector's buffers. It is told only of their episodes' ends.
         self.is_held_out = is_held_out
         self.needs_final_obs = dataset.failed is not None
         self.capturable = not dataset.example().objects
@@ -154,44 +157,37 @@ class Sampler(ResetInputs):
             return torch.zeros(shape, dtype=torch.int64, device=env.device)
 
         length = (envs.stop - envs.start) * num_steps
-        self._queue = indices(length)  # places in the shard
+        self._queue = indices(length)  # places in the shard, or for rows on the host their numbers
         self.cursor = indices()
         self.row = indices(env.num_envs)  # of each running episode, in the whole dataset
-        self._outcomes = indices(length if self._learns else 0)  # 2 * row + failed
-        self._on_device: bool | None = None
+        self.is_staggered = torch.zeros_like(self.row, dtype=torch.bool)  # That episode has a shortened time limit.
+        self._outcomes = indices(length if self._learns else 0)  # 4 * row + 2 * counts + failed
         self._first_weights = self._weights_now()
-        self._take_up_dataset()
-        self._refill(length)
+        self._start(on_device=dataset.fits_on(env.device))
+        self._refill(0)
 
-    def _allocate(self) -> None:
+    def _start(self, on_device: bool) -> None:
+        """With a new order, and an empty queue."""
         dataset = self._dataset
         device = self._env.device
-        table = for_env(dataset.example(), dataset, self._env)
-        if not self._on_device:
+        self._on_device = on_device
+        self._draws_late = self._learns and on_device
+        stream = "held-out resets" if self.is_held_out else "resets"
+        self._order = Order(dataset, device if on_device else torch.device("cpu"), stream)
+        self._seen = len(dataset.added or ()), self._weights_now()
+        if not on_device:
             length = len(self._queue)
+            table = for_env(dataset.example().take(torch.arange(1)), dataset, self._env)
             self._data = {key: x.new_zeros(length, *x.shape[1:], device=device) for key, x in table.numbers.items()}
-            self._queued_numbers = torch.zeros_like(self._queue)
+            self._places = torch.full((length,), -1)  # of the queue's rows
             self._queued_objects = Table(table.origin, {}, {key: [None] * length for key in table.objects})
             return
+        table = for_env(dataset.example(), dataset, self._env)
         if dataset.is_whole:
             table = table.map(lambda column: column[self._rank :: self._world_size])
         self._data = table.to(device).numbers
         self._numbers: Tensor | None = None if dataset.is_whole else dataset.rows_of_shard().to(device)
         self._queued_objects = Table(table.origin, {}, table.objects)
-
-    def _take_up_dataset(self) -> None:
-        dataset = self._dataset
-        device = self._env.device
-        on_device = dataset.fits_on(device) if self._on_device is None or dataset.added else self._on_device
-        if on_device != self._on_device:
-            self._on_device = on_device
-            self._draws_late = self._learns and on_device
-            self._allocate()
-        if not on_device:  # No graph reads them then, so more rows cost no capture.
-            self._numbers = None if dataset.is_whole else dataset.rows_of_shard()
-        stream = "held-out resets" if self.is_held_out else "resets"
-        self._order = Order(dataset, device if on_device else torch.device("cpu"), stream)
-        self._seen = len(dataset), self._weights_now()
 
     def _weights_now(self) -> tuple[Tensor | None, int]:
         """The tensor, and its count of writes."""
@@ -208,24 +204,33 @@ class Sampler(ResetInputs):
 
     def follow_dataset(self) -> None:
         """Between rollouts: take up new rows and new weights. Running episodes go on."""
-        length, weights = self._seen
-        if length == len(self._dataset) and self._has_weights(weights):
+        dataset = self._dataset
+        known, weights = self._seen
+        count = len(dataset.added or ())
+        if known == count and self._has_weights(weights):
             return
-        if self._dataset.added:
-            check_env_takes(self._dataset.added, self._dataset, self._env)
-        if self._dataset.weights is not None:
-            self._dataset.weights = self._dataset.weights  # which checks what was written in place
-        older = self._order
-        self._take_up_dataset()
-        self._order.go_on_from(older, self._queue)
-        self._refill(len(self._queue))
+        if dataset.added and count > known:
+            check_env_takes(dataset.added.take(torch.arange(known, count)), dataset, self._env)
+        if dataset.weights is not None:
+            dataset.weights = dataset.weights  # which checks what was written in place
+        if dataset.added and self._on_device:  # No graph reads rows on the host, so more of them cost no capture.
+            order = self._order.state_dict()
+            self._start(on_device=False)
+            self._order.load_state_dict(order)
+        else:
+            self._order.follow_dataset()
+        self._seen = count, self._weights_now()
+        self._refill(0, are_moved=True)
 
     def _numbers_at(self, places: Tensor) -> Tensor:
+        """For rows on the device."""
         if self._numbers is not None:
             return self._numbers.index_select(0, places)
         return places * self._world_size + self._rank if self._world_size > 1 else places
 
     def _places_of(self, numbers: Tensor) -> Tensor:
+        if not self._on_device:
+            return self._dataset.places_in_shard(numbers)
         return numbers // self._world_size if self._numbers is None else torch.searchsorted(self._numbers, numbers)
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
@@ -234,20 +239,26 @@ class Sampler(ResetInputs):
         torch.add(position[-1], 1, out=self.cursor)
         position.clamp_(0, len(self._queue) - 1)  # Only a graph's warm-up, which has no refills, reaches the end.
         if self._learns and terminated is not None:
-            failed = terminated if self._failed is None else self._ask_failed(ended)
-            # The other envs add 0, so that it does not matter where.
-            self._outcomes.index_add_(0, position, torch.add(failed, self.row, alpha=2).mul_(done))
+            self._note_outcomes(ended, terminated, position)
         if self._on_device:
             places = self._order.in_proportion(done) if self._draws_late else self._queue.index_select(0, position)
             numbers = self._numbers_at(places)
             of_numbers = places if self._numbers is None else numbers
             of_objects = numbers
         else:
-            numbers = self._queued_numbers.index_select(0, position)
+            numbers = self._queue.index_select(0, position)
             of_numbers = of_objects = position
         torch.where(done, numbers, self.row, out=self.row)
         inputs = {key: data.index_select(0, of_numbers) for key, data in self._data.items()}
         return self._queued_objects.with_objects(inputs, of_objects)
+
+    def _note_outcomes(self, ended: Ended, terminated: Tensor, position: Tensor) -> None:
+        assert ended.timed_out is not None
+        failed = terminated if self._failed is None else self._ask_failed(ended)
+        is_cut_short = self.is_staggered & ended.timed_out  # Such an episode says nothing about its row.
+        self.is_staggered.masked_fill_(ended.done, False)
+        outcome = torch.add(failed, self.row, alpha=4).add_(~is_cut_short, alpha=2)
+        self._outcomes.index_add_(0, position, outcome.mul_(ended.done))  # The other envs add 0, no matter where.
 
     def _ask_failed(self, ended: Ended) -> Tensor:
         assert self._failed is not None
@@ -260,39 +271,57 @@ class Sampler(ResetInputs):
         """Replace the `drawn` rows that a rollout has used. The caller has read that count from `cursor`."""
         if self._learns and with_outcomes and drawn:
             outcomes = self._outcomes[:drawn].to(self._order.device)
-            self._order.learn(self._places_of(outcomes // 2), outcomes % 2)
-            drawn = len(self._queue)  # The rest was drawn with the old probabilities.
+            self._order.learn(self._places_of(outcomes // 4), counts=outcomes // 2 % 2, failed=outcomes % 2)
         self._refill(drawn)
 
-    def _refill(self, count: int) -> None:
+    def _refill(self, drawn: int, are_moved: bool = False) -> None:
+        """With `are_moved`, the rows that the queue holds may be wanted in other places of it."""
         self.cursor.zero_()
         self._outcomes.zero_()
         if self._draws_late:
             return
-        places = self._order.take(count)
-        updates = [(self._queue, places)]
-        if not self._on_device:
-            numbers = self._numbers_at(places)
-            rows = for_env(self._dataset.read(numbers), self._dataset, self._env)
-            updates += [(self._queued_numbers, numbers), *((self._data[key], x) for key, x in rows.numbers.items())]
-            for key, queued in self._queued_objects.objects.items():
-                queued[:] = queued[count:] + rows.objects[key]
-            self._read_ahead(count)
-        for buffer, fresh in updates:
-            buffer.copy_(torch.cat([buffer[count:], upload(fresh, buffer.device)]))
+        self._order.skip(drawn)
+        places = self._order.upcoming(len(self._queue))
+        if self._on_device:
+            self._queue.copy_(places)
+            return
+        if are_moved:
+            known, by_size = self._places.sort()
+            sources = by_size[torch.searchsorted(known, places).clamp_(max=len(known) - 1)]
+        else:
+            sources = torch.arange(drawn, drawn + len(places))
+        self._fetch(places, sources)
+        self._read_ahead(drawn)
+
+    def _fetch(self, places: Tensor, sources: Tensor) -> None:
+        """Fill the queue from the host. A row is read unless the queue has it already, at its place in `sources`."""
+        length = len(places)
+        is_new = (sources >= length) | (self._places[sources.clamp(max=length - 1)] != places)
+        sources[is_new] = length + torch.arange(int(is_new.sum()))
+        numbers = self._dataset.numbers_in_shard(places[is_new])
+        rows = for_env(self._dataset.read(numbers), self._dataset, self._env)
+        self._places = places.clone()
+        index = upload(sources, self._queue.device)
+        for buffer, fresh in [(self._queue, numbers), *((self._data[key], x) for key, x in rows.numbers.items())]:
+            torch.index_select(torch.cat([buffer, upload(fresh, buffer.device)]), 0, index, out=buffer)
+        for key, queued in self._queued_objects.objects.items():
+            both = queued + rows.objects[key]
+            queued[:] = [both[source] for source in sources.tolist()]
 
     def _read_ahead(self, count: int) -> None:
-        """The next rollout will use about as many rows as the last one. The first fill says nothing about that."""
+        """The next rollout will use about as many rows as the last one."""
         table = self._dataset.table
-        if isinstance(table, LazyRows) and count < len(self._queue):
-            numbers = self._numbers_at(self._order.upcoming(count))
+        length = len(self._queue)
+        if isinstance(table, LazyRows) and 0 < count < length:
+            numbers = self._dataset.numbers_in_shard(self._order.drawn()[length : length + count])
             table.read_ahead(numbers[numbers < len(table)])
 
     def state_dict(self) -> dict[str, Any]:
         self.follow_dataset()
         return {
-            "order": self._order.state_dict(self._queue[: 0 if self._draws_late else None]),
+            "order": self._order.state_dict(),
             "row": self.row.clone(),
+            "is_staggered": self.is_staggered.clone(),
             "shard": [self._rank, self._world_size],
             "digest": self._digest,
             "changes": self._dataset.changes(),
@@ -301,49 +330,41 @@ class Sampler(ResetInputs):
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """True if the running episodes' rows were restored too."""
+        dataset = self._dataset
         has_same_rows = state.get("digest", self._digest) == self._digest
+        size = dataset.shard_size
         if "changes" in state:
-            self._dataset.load_changes(state["changes"], with_weights=state["has_new_weights"] and has_same_rows)
-            self.follow_dataset()
+            size = dataset.load_changes(state["changes"], with_weights=state["has_new_weights"] and has_same_rows)
+        if dataset.added or dataset.weights is not None:  # Rows may have other numbers or chances now.
+            self._start(on_device=self._on_device and not dataset.added)
         saved = (state["order"]["kind"], state["order"]["size"], state["shard"])
-        if saved != (self._order.kind, self._order.size, [self._rank, self._world_size]):
+        has_same_order = saved == (dataset.order, size, [self._rank, self._world_size])
+        if not has_same_order:
             warnings.warn("The dataset's size, order or shard has changed, so its order starts anew.", stacklevel=2)
-            return False
-        if not has_same_rows:
+        elif not has_same_rows:
             warnings.warn("The dataset's rows have changed since the save, so its order starts anew.", stacklevel=2)
-            return False
-        self._order.load_state_dict(state["order"])
-        self._refill(len(self._queue))
-        if state["row"].shape != self.row.shape:
+        else:
+            self._order.load_state_dict(state["order"])
+        self._refill(0)
+        if not (has_same_order and has_same_rows) or state["row"].shape != self.row.shape:
             return False
         self.row.copy_(state["row"])
+        self.is_staggered.copy_(state.get("is_staggered", torch.tensor(False)))
         return True
 
 
-def count_held_out(validation: Any, wanted: int | None, num_envs: int) -> int:
-    if validation is None:
-        if wanted is not None:
-            raise UsageError("validation_envs needs held-out rows. Add validation=<a dataset>.")
-        return 0
-    count = max(1, num_envs // 16) if wanted is None else wanted
-    check_count("The number of validation envs", count)
-    if count >= num_envs:
-        raise UsageError(f"{count} validation envs leave none of the {num_envs} to train. Lower that, or add envs.")
-    return count
-
-
 class WithHeldOut(ResetInputs):
-    """The last envs draw held-out rows. Neither side hears of the other's episodes."""
+    """Some envs draw held-out rows. Neither side hears of the other's episodes."""
 
     def __init__(
-        self, training: ResetInputs | None, rows: ResetDataset, env: Env, num_held_out: int, num_steps: int
+        self, training: ResetInputs | None, rows: ResetDataset, env: Env, envs: HeldOutEnvs, num_steps: int
     ) -> None:
-        self._first = env.num_envs - num_held_out
+        self._envs = envs
         self._training = training
-        self.held_out = Sampler(rows.shuffled(), env, num_steps, slice(self._first, env.num_envs), is_held_out=True)
+        last_rows = slice(env.num_envs - envs.count, env.num_envs)
+        self.held_out = Sampler(rows.shuffled(), env, num_steps, last_rows, is_held_out=True)
         self.needs_final_obs = bool(training and training.needs_final_obs)
         self.is_computed = bool(training and training.is_computed)
-        self._is_held_out = torch.arange(env.num_envs, device=env.device) >= self._first
         if isinstance(training, Sampler):
             check_same_fields(training.example(), self.held_out.example())
 
@@ -352,13 +373,18 @@ class WithHeldOut(ResetInputs):
         return self.held_out.capturable and (self._training is None or self._training.capturable)
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
-        held_out = self.held_out.draw(ended.only(ended.done & self._is_held_out), terminated)[self._first :]
+        mask = self._envs.mask
+        held_out = self.held_out.draw(ended.only(ended.done & mask), terminated)
         if self._training is None:
-            return held_out
-        training = self._training.draw(ended.only(ended.done > self._is_held_out), terminated)[: self._first]
+            return held_out[self._envs.envs]
+        training = self._training.draw(ended.only(ended.done > mask), terminated)
         if terminated is None:
             check_same_fields(training, held_out)
-        return torch.cat([training, held_out])
+        if not self.capturable:  # Only indexing picks among objects.
+            return torch.cat([training, held_out])[torch.arange(len(mask), device=mask.device) + len(mask) * mask]
+        of_training = flatten(training)
+        inputs = {key: select(mask, x, of_training[key]) for key, x in flatten(held_out).items()}
+        return TensorDict(nest(inputs), mask.shape, mask.device)
 
 
 def check_same_fields(training: TensorDict, held_out: TensorDict) -> None:

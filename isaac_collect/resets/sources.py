@@ -19,19 +19,45 @@ from isaac_collect.errors import UsageError
 from isaac_collect.objects import require
 from isaac_collect.resets.columns import PERIODS, RATES, from_memory
 from isaac_collect.resets.csv_file import JSON_LINES, read_csv
-from isaac_collect.resets.table import Names, Table, as_key, used_columns
+from isaac_collect.resets.table import Names, Table, as_key, tidy, used_columns
 from isaac_collect.tensors import Key, dotted, flatten
 
 _TEXT = (".csv", ".tsv", ".txt", ".json", *JSON_LINES)
 _HDF5 = (".hdf5", ".h5")
 SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
 _NEWEST_FORMAT = 1
+SOURCE_EPISODE = "source_episode"  # a column that `collect states=` adds. It is no field of the rows.
+_EPISODE_COLUMNS = {
+    SOURCE_EPISODE,
+    *(name + end for name in ("episode", "clip", "demo", "traj", "trajectory") for end in ("", "_id", "_index")),
+}
+_FEWEST_PLAIN_FILES = 4  # Fewer files without a frame rate are more likely kinds of start than clips.
 
 
 def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
     """The table, and the order of its quaternions if the source states it."""
     if isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source):
         return _load_each(source, states, decimal, names)
+    table, quaternions = _load_one(source, states, decimal, names)
+    label = next((key for key in table.offered if tidy(dotted(key)) in _EPISODE_COLUMNS), None)
+    if label is not None:
+        with_label = table if label in table.columns else _load_one(source, states, decimal, [dotted(label)])[0]
+        table.episodes = _numbered(with_label.columns.get(label))
+    if names is None:
+        table.numbers.pop((SOURCE_EPISODE,), None)
+    return table, quaternions
+
+
+def _numbered(labels: Any) -> torch.Tensor | None:
+    """Each row's place among the distinct labels. None unless those are whole numbers or text."""
+    if isinstance(labels, list) and all(isinstance(label, str | int) for label in labels):
+        return torch.from_numpy(np.unique(list(map(str, labels)), return_inverse=True)[1])
+    if isinstance(labels, torch.Tensor) and labels.numel() == len(labels) and (labels == labels.long()).all():
+        return labels.cpu().flatten().unique(return_inverse=True)[1]
+    return None
+
+
+def _load_one(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
     if not isinstance(source, str | os.PathLike):
         return from_memory(source, f"The {type(source).__name__}", names), None
     path = Path(source).expanduser()
@@ -69,7 +95,22 @@ def _load_each(paths: Sequence, states: str, decimal: str | None, names: Names) 
         floats = {key for key, x in table.numbers.items() if x.is_floating_point()}
         whole = replace(whole, numbers={key: x.float() if key in floats else x for key, x in whole.numbers.items()})
         whole = whole.followed_by(table.like(whole))
-    return replace(whole, origin=" + ".join(table.origin for table in tables)), orders[0]
+    origin = " + ".join(table.origin for table in tables)
+    return replace(whole, origin=origin, episodes=_episodes_of_files(tables)), orders[0]
+
+
+def _episodes_of_files(tables: Sequence[Table]) -> torch.Tensor:
+    """A file that names no episodes is one clip, or else each of its rows stands alone."""
+    parts = []
+    count = 0
+    for table in tables:
+        episodes = table.episodes
+        if episodes is None:
+            is_clip = len(tables) >= _FEWEST_PLAIN_FILES or not table.about.keys().isdisjoint((*RATES, *PERIODS))
+            episodes = torch.zeros(len(table), dtype=torch.int64) if is_clip else torch.arange(len(table))
+        parts.append(count + episodes)
+        count += int(episodes.max()) + 1
+    return torch.cat(parts)
 
 
 def _read(path: Path, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
@@ -168,6 +209,7 @@ def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Ta
         raise UsageError(f"{path} has recorder format {version}, newer than {_NEWEST_FORMAT}. Upgrade isaac_collect.")
     table = Table(str(path), {}, {})
     columns = defaultdict[Key, list[np.ndarray]](list)
+    rows_by_demo = []
     for demo in _demos(file):
         for part in ("initial_state", "states") if states == "all" else ("initial_state",):
             if part not in file["data"][demo]:
@@ -183,5 +225,7 @@ def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Ta
                 if columns[key] and arrays[key].shape[1:] != columns[key][0].shape[1:]:
                     raise UsageError(f"{path}: {dotted(key)!r} changes width in {demo}. Record one scene per file.")
                 columns[key].append(arrays[key][()] if part == "states" else arrays[key][:1])
+        rows_by_demo.append(1 + len(columns[used[0]][-1]) if used and states == "all" else 1)
+    table.episodes = torch.repeat_interleave(torch.tensor(rows_by_demo))
     table.add_all({key: np.concatenate(parts) for key, parts in columns.items()})
     return table, "xyzw" if version >= 1 else "wxyz"

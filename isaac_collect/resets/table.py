@@ -34,7 +34,8 @@ class Table:
     lines: Sequence[int] | None = field(default=None, repr=False)  # each row's line in a text file
     positions: list[Key] = field(default_factory=list)  # all of the source's columns, if they have an order
     about: dict[str, Any] = field(default_factory=dict)  # what the source says of all its rows, such as their rate
-
+    offered: Sequence[Key] = field(default=(), repr=False)  # the source's columns, also those that were not read
+    episodes: Tensor | None = field(default=None, repr=False)  # numbers the episode or clip that each row is from
     row_numbers: Sequence[int] | None = field(default=None, repr=False)  # for messages, if these are a few of more
 
     def __len__(self) -> int:
@@ -289,6 +290,7 @@ def names_in(fields: Any, weights: Any) -> Names:
 
 def used_columns(table: Table, keys: Sequence[Key], names: Names) -> list[Key]:
     """Which of a source's `keys` to read into `table`, in the source's order."""
+    table.offered = keys
     used = set(keys) if names is None else {key for name in names for key in find_columns(table, name, keys)}
     found = [key for key in keys if key in used]
     if len(found) > len(used):

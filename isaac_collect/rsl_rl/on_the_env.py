@@ -39,6 +39,7 @@ class StartStates:
         self._resets = 0  # since the last refill
         self._awaits_reset = False  # within a step. A second reset there is one that someone asked for in the viewer.
         self._latest: TensorDict | None = None
+        self._is_before_first_step = True
         hooks.enter_context(adapter.writing(self._draw))
         hooks.enter_context(hooked(adapter.unwrapped, "step", self._step))
 
@@ -48,6 +49,9 @@ class StartStates:
             self._adapter.check_held(self._latest)
 
     def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._is_before_first_step:  # A trainer staggers the episodes after its reset.
+            self._sampler.is_staggered.copy_(self._adapter.unwrapped.episode_length_buf > 0)
+            self._is_before_first_step = False
         self._awaits_reset = True
         try:
             result = step(*arguments, **options)
@@ -69,7 +73,8 @@ class StartStates:
         self._resets += 1
         env = self._adapter.unwrapped
         terminated, truncated = self._adapter.resolve_flags(env.reset_terminated, env.reset_time_outs)
-        return self._sampler.draw(Ended(terminated | truncated, dict), terminated)
+        timed_out = self._adapter.timed_out(env.reset_terminated, env.reset_time_outs)
+        return self._sampler.draw(Ended(terminated | truncated, dict, timed_out), terminated)
 
     def _draw_without_outcomes(self, env_ids: Any) -> TensorDict:
         done = torch.zeros(self._adapter.num_envs, dtype=torch.bool, device=self._adapter.device)
@@ -77,6 +82,7 @@ class StartStates:
         self._refill()
         inputs = self._sampler.draw(Ended(done, dict), None)
         self._latest = inputs if done.all() else None
+        self._is_before_first_step |= self._latest is not None
         self._refill(with_outcomes=False)
         return inputs
 

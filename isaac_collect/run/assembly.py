@@ -58,8 +58,9 @@ def open_task(
     if ranks.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
         torch.backends.cudnn.benchmark = True  # Shapes never change.
+    launch.setdefault("log_dir", config.run_dir)
     with nullcontext(built) if built else _start(config, Launch(config.num_envs, ranks.device, seed, **launch)) as env:
-        set_up(env, dataset, config)
+        set_up(env, dataset, config, launch.get("play", False))
         with stepping_as_configured(env, config, ranks):
             yield env, dataset
 
@@ -91,7 +92,7 @@ def _stepping_in_graphs(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator
         graphs.remove()
 
 
-def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:
+def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig, is_for_play: bool = False) -> None:
     apply = config.resets.apply
     if apply == "motion_frame":
         apply = "isaac_collect:apply_motion_frame"
@@ -104,7 +105,7 @@ def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig) -> None:
         extras=config.extras or None,
         reward_groups=config.reward_groups or None,
     )
-    if dataset is not None and dataset.order == "failures":
+    if dataset is not None and dataset.order == "failures" and not is_for_play:
         dataset.failed = _not_a_success(env, config.resets.success)
 
 
@@ -120,17 +121,18 @@ def open_dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
     """The rows to train on. Those of `validation.fraction` are the same under every seed."""
     if config.resets.path is None:
         return None
-    whole = _read_rows(config.resets.path, config, ranks)
-    return whole if config.validation.fraction is None else whole.split(1 - config.validation.fraction)[0]
+    whole = read_rows(config.resets.path, config, ranks)
+    validation = config.validation
+    return whole if validation.fraction is None else whole.split(1 - validation.fraction, by=validation.by)[0]
 
 
 def open_held_out(config: TrainConfig, ranks: Ranks, training: ResetDataset | None) -> ResetDataset | None:
     if config.validation.path is not None:
-        return _read_rows(config.validation.path, config, ranks, held_out=True)
+        return read_rows(config.validation.path, config, ranks, held_out=True)
     return None if training is None or config.validation.fraction is None else training.rest()
 
 
-def _read_rows(path: Any, config: TrainConfig, ranks: Ranks, held_out: bool = False) -> ResetDataset:
+def read_rows(path: Any, config: TrainConfig, ranks: Ranks, held_out: bool = False) -> ResetDataset:
     left_out = ("path", "success", "apply", *(("order", "weights") if held_out else ()))
     options = {name: x for name, x in vars(config.resets).items() if name not in left_out}
     dataset = ResetDataset(path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
@@ -154,19 +156,20 @@ def fitted_to(config: TrainConfig, env: Env) -> TrainConfig:
         config = replace(config, policy=config.policy | {"action_range": bounds})
     if config.policy["distribution"] == "stretched" and config.policy["action_range"] is None:
         config = _stretched_to_the_space(config, env)
-    if any(needs_of(planned.kind).next_obs for planned in plan_learners(config).values()):
-        config = _with_next_obs(config, env)
+    readers = [planned.kind for planned in plan_learners(config).values() if needs_of(planned.kind).next_obs]
+    if readers:
+        config = _with_next_obs(config, env, can_wait=all(as_algorithm(kind).is_stock for kind in readers))
     return config
 
 
-def _with_next_obs(config: TrainConfig, env: Env) -> TrainConfig:
-    """Where the final observations would be computed anyway."""
+def _with_next_obs(config: TrainConfig, env: Env, can_wait: bool) -> TrainConfig:
+    """With `can_wait`, only where final observations would be computed anyway. Our learners take them up later."""
     if config.final_obs not in ("auto", "bootstrap") or env.no_final_obs:
         return config
     if config.final_obs == "auto" and env.final_obs_is_optional:
         return config
     is_computed = choose_final_obs(config.final_obs, env, needed_by_resets=False) == "bootstrap"
-    return replace(config, final_obs="all") if is_computed else config
+    return replace(config, final_obs="all") if is_computed or not can_wait else config
 
 
 def _stretched_to_the_space(config: TrainConfig, env: Env) -> TrainConfig:

@@ -2,17 +2,28 @@
 
 import os
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from isaac_collect.devices import is_the_machines_fault, reading
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
 from isaac_collect.learn.update import FlatOptimizer
-from isaac_collect.policy.actor_critic import ActorCritic, from_stored
+from isaac_collect.policy.actor_critic import (
+    ActorCritic,
+    from_stored,
+    keys_named,
+    networks_of,
+    resolve_groups,
+    with_auxiliary,
+)
+from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.config import snake_case
+from isaac_collect.tensors import dotted, flatten
 
 FORMAT = 2  # of a run folder, its config and its checkpoints
 Checkpoint = dict[str, Any]
@@ -79,6 +90,9 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
         config["logger"] = ["wandb", "tensorboard"]
     if config.get("keep_checkpoints", "all") is None:
         config["keep_checkpoints"] = "all"
+    validation = config.get("validation") or {}
+    if validation.get("fraction") is not None:  # The rows that it has held out must stay the same.
+        config["validation"] = {"by": "rows"} | validation
     if _has_own_amp(config) and "my_amp" not in config:
         config |= {"my_amp": config.get("amp", {}), "amp": {}}
     return config
@@ -108,8 +122,60 @@ def score_of(checkpoint: Checkpoint) -> str:
     return checkpoint["progress"].get("score", "episode_return")
 
 
+def scored_settings(config: Mapping[str, Any]) -> str:
+    """Those of a run's settings on which an episode's return depends."""
+    validation = config.get("validation") or {}
+    of_the_starts = config["resets"]["path"], validation.get("path"), validation.get("fraction")
+    return repr([sorted(flatten(config["env"]).items()), config.get("presets", []), *of_the_starts])
+
+
+def has_the_same_score(checkpoint: Checkpoint, score: str, yardstick: Mapping[str, str]) -> bool:
+    """Whether its returns can be compared with those of a run now. Older releases have saved less of the yardstick."""
+    saved = checkpoint["progress"].get("yardstick", {})
+    return score_of(checkpoint) == score and all(yardstick[part] == saved[part] for part in saved)
+
+
 def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint["ranks"][0]["collector"]["env"]
+
+
+def teacher_weights(checkpoint: Checkpoint) -> Any:
+    """Those of its teacher's actor. Older releases kept them only in the algorithm's state, if at all."""
+    return checkpoint.get("teacher") or next(iter(checkpoint["learners"].values())).get("teacher", {})
+
+
+def add_rows_of_ranks(checkpoint: Checkpoint, dataset: ResetDataset, first: int = 0) -> None:
+    """The rows that the ranks from `first` on have added. They are dealt out over the ranks that there are now."""
+    rank, world_size = dataset.shard
+    for saved in checkpoint["ranks"][first + rank :: world_size]:
+        sampler = saved["collector"]["sampler"] or {}
+        if "changes" in sampler:
+            dataset.add_saved_rows(sampler["changes"])
+
+
+def with_reward_groups_of(policy: ActorCritic, checkpoint: Checkpoint) -> Checkpoint:
+    """With the critics' outputs in the order of the policy's reward groups. A new group's output is not trained."""
+    before = EnvSpec.from_plain(checkpoint["spec"], torch.device("cpu")).reward_groups
+    now = policy.spec.reward_groups
+    if before == now or not (before and now) or policy.critic is None:
+        return checkpoint
+
+    def by_group(saved: Tensor, fresh: Tensor) -> Tensor:
+        rows = dict(zip(now, fresh.cpu())) | dict(zip(before, saved))
+        return torch.stack([rows[name] for name in now])
+
+    critics: list[Any] = [network for role, network in with_auxiliary(policy).items() if role != "actor"]
+    last_layers = [critic.mlp[-1] for critic in critics]
+    of_outputs = {parameter for layer in last_layers for parameter in layer.parameters()}
+    fresh = {
+        name: x.detach() for name, x in policy.named_parameters() if x in of_outputs and name in checkpoint["policy"]
+    }
+    weights = checkpoint["policy"] | {name: by_group(checkpoint["policy"][name], x) for name, x in fresh.items()}
+    optimizer = optimizer_state(checkpoint)
+    for moments in (optimizer[kind] for kind in ("exp_avg", "exp_avg_sq") if kind in optimizer):
+        for name in fresh.keys() & moments.keys():  # A new group takes the others' mean, so that its steps are usual.
+            moments[name] = by_group(moments[name], moments[name].mean(0).expand_as(fresh[name]))
+    return checkpoint | {"policy": weights}
 
 
 def has_normalized_values(policy_state: dict[str, Any]) -> bool:
@@ -155,3 +221,18 @@ def load_weights(policy: ActorCritic, checkpoint: Checkpoint, fix: str = "Drop t
             "The run's weights do not fit the policy's network as it is set or written now. "
             f"Restore the network's code and its policy.* settings, or start a new run.\n{error}"
         ) from error
+    _check_order_of_inputs(policy, checkpoint)
+
+
+def _check_order_of_inputs(policy: ActorCritic, checkpoint: Checkpoint) -> None:
+    """The same terms in another order would fit the weights, and mean something else."""
+    spec = EnvSpec.from_plain(checkpoint["spec"], torch.device("cpu"))
+    groups = resolve_groups(spec, checkpoint["policy_settings"].get("obs_groups") or {})
+    for role in networks_of(policy):
+        before = list(map(dotted, keys_named(spec, groups[role])))
+        now = list(map(dotted, policy.keys_of(role)))
+        if before != now and sorted(before) == sorted(now):
+            raise UsageError(
+                f"The run's {role} has learned from {before} in that order, and would now read {now}. Start from it "
+                f"with init_from= and policy.obs_groups.{role}=[{','.join(before)}]."
+            )

@@ -9,6 +9,7 @@ from typing import Any
 from isaac_collect.algorithms import ALGORITHMS, COMPANIONS, DEFAULT_ALGORITHM, REWARD_MODELS
 from isaac_collect.algorithms.estimator import EstimatorConfig
 from isaac_collect.collect.final_obs import FINAL_OBS
+from isaac_collect.envs.held_out import count_held_out
 from isaac_collect.envs.reward_groups import as_lists
 from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.graphs.executor import EXECUTIONS
@@ -17,10 +18,14 @@ from isaac_collect.learn.algorithm import METHODS, Settings, as_algorithm, decla
 from isaac_collect.objects import import_callable
 from isaac_collect.policy.actor_critic import check_settings, run_settings
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
-from isaac_collect.resets.sampler import count_held_out
+from isaac_collect.resets.dataset import SPLITS
 from isaac_collect.settings import (
+    COLLECTING,
     FRACTION,
+    LEARNING,
     REQUIRED,
+    STEPPING,
+    TRAIN,
     Config,
     Kind,
     Scope,
@@ -66,12 +71,19 @@ def _check_policy(name: str, policy: Settings) -> None:
 @dataclass(frozen=True, kw_only=True)
 class ResetsConfig(Config):
     path: Any = setting(None, "A file of start states, or a list of them.", kind=Kind.PATHS)
-    order: str = setting("shuffle", "Or `sequential`, `uniform`, `weighted` or `failures`.")
+    order: str = setting("shuffle", "Or `sequential`, `uniform`, `weighted` or `failures`.", read_by=COLLECTING)
     fields: Any = setting(None, "The fields to use, as `[names]` or as `{name:[columns]}`.", merged=False)
-    weights: str | None = setting(None, "For `weighted`, the field that holds the weights.", kind=Kind.TEXT)
-    floor: float = setting(0.1, "For `failures`, the share of draws that is spread evenly over all rows.")
+    weights: str | None = setting(
+        None, "For `weighted`, the field that holds the weights.", kind=Kind.TEXT, read_by=COLLECTING
+    )
+    floor: float = setting(
+        0.1, "For `failures`, the share of draws that is spread evenly over all rows.", read_by=COLLECTING
+    )
     success: list[str] | None = setting(
-        None, "For `failures`, the termination terms that mean success. By default `success`.", kind=Kind.LIST
+        None,
+        "For `failures`, the termination terms that mean success. By default `success`.",
+        kind=Kind.LIST,
+        read_by=COLLECTING,
     )
     apply: str | None = setting(
         None, "A `module:function` that writes the rest of a row into the simulator, or `motion_frame`.", code=True
@@ -79,7 +91,7 @@ class ResetsConfig(Config):
     states: str = setting("initial", "With `all`, every state of a recorder file is a row.")
     quaternions: str | None = setting(None, "The order in the file, `xyzw` or `wxyz`. By default the simulator's.")
     decimal: str | None = setting(None, "The decimal mark of a CSV file, `.` or `,`.", kind=Kind.TEXT)
-    storage: str = setting("auto", "Whether the rows stay on the `device` or on the `host`.")
+    storage: str = setting("auto", "Whether the rows stay on the `device` or on the `host`.", read_by=COLLECTING)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,9 +101,26 @@ class ResetsConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig(Config):
-    path: Any = setting(None, "A file of held-out rows, read as `resets.path` is.", kind=Kind.PATHS, training_only=True)
+    path: Any = setting(
+        None,
+        "A file of held-out rows, read as `resets.path` is.",
+        kind=Kind.PATHS,
+        training_only=True,
+        read_by=(*LEARNING, "evaluate"),
+    )
     fraction: float | None = setting(
-        None, "Or the share of `resets.path` to hold out.", check=FRACTION, training_only=True
+        None,
+        "Or the share of `resets.path` to hold out.",
+        check=FRACTION,
+        training_only=True,
+        read_by=(*LEARNING, "evaluate"),
+    )
+    by: str = setting(
+        "episodes",
+        "That share is made of whole episodes or clips where the rows have them, or with `rows` of single rows.",
+        check=one_of(SPLITS),
+        training_only=True,
+        read_by=(*LEARNING, "evaluate"),
     )
     num_envs: int | None = setting(
         None, "How many of the envs play them. By default one in sixteen.", check=count(), training_only=True
@@ -132,9 +161,14 @@ class TrainConfig(Config):
         scope=Scope.TASK,
         code=True,
         fixed=True,
+        read_by=STEPPING,
     )
     imports: list[str] = setting(
-        list, "Modules to import first, which register your own tasks.", kind=Kind.LIST, scope=Scope.TASK
+        list,
+        "Modules to import first, which register your own tasks.",
+        kind=Kind.LIST,
+        scope=Scope.TASK,
+        read_by=STEPPING,
     )
     agent: str | None = setting(
         None,
@@ -143,35 +177,50 @@ class TrainConfig(Config):
         is_path=is_agent_file,
         scope=Scope.TASK,
         fixed=True,
+        read_by=STEPPING,
     )
-    presets: list[str] = setting(list, "Isaac Lab's presets.", kind=Kind.LIST, swept=True, scope=Scope.TASK)
-    env: Settings = setting(dict, "A field of the task's config, or an option of a built-in task.", scope=Scope.TASK)
-    sim: Settings = setting(dict, "An option of Isaac Lab's launcher.", scope=Scope.TASK)
+    presets: list[str] = setting(
+        list, "Isaac Lab's presets.", kind=Kind.LIST, swept=True, scope=Scope.TASK, read_by=STEPPING
+    )
+    env: Settings = setting(
+        dict, "A field of the task's config, or an option of a built-in task.", scope=Scope.TASK, read_by=STEPPING
+    )
+    sim: Settings = setting(dict, "An option of Isaac Lab's launcher.", scope=Scope.TASK, read_by=STEPPING)
     physics: str = setting(
         "auto",
         "With `c`, MuJoCo's C engine steps an mjlab task, on the CPU.",
         check=one_of(PHYSICS),
         scope=Scope.TASK,
         prefix=True,
+        read_by=STEPPING,
     )
     extras: list[str] = setting(
-        list, "Entries of the env's `extras` to record as observation groups.", kind=Kind.LIST, scope=Scope.OBJECTIVE
+        list,
+        "Entries of the env's `extras` to record as observation groups.",
+        kind=Kind.LIST,
+        scope=Scope.OBJECTIVE,
+        read_by=STEPPING,
     )
-    num_envs: int = setting(1024, "The number of envs on each rank.", check=count())
-    num_steps_per_env: int = setting(24, "The length of a rollout.", check=count(), scope=Scope.ROLLOUT)
-    iterations: int = setting(150, "The total number, also when you resume.")
-    seed: int = setting(0, "It seeds the env, the networks and the sampling.", check=count(least=0))
-    device: str = setting("auto", "`cpu`, `cuda` or `cuda:<index>`.", training_only=True)
+    num_envs: int = setting(
+        1024, "The number of envs on each rank.", check=count(), scope=Scope.ROLLOUT, read_by=STEPPING
+    )
+    num_steps_per_env: int = setting(
+        24, "The length of a rollout.", check=count(), scope=Scope.ROLLOUT, read_by=COLLECTING
+    )
+    iterations: int = setting(150, "The total number, also when you resume.", read_by=COLLECTING)
+    seed: int = setting(0, "It seeds the env, the networks and the sampling.", check=count(least=0), read_by=STEPPING)
+    device: str = setting("auto", "`cpu`, `cuda` or `cuda:<index>`.", training_only=True, read_by=STEPPING)
     execution: str = setting(
         "auto",
         "`cuda_graph` on a GPU, and `eager` on a CPU. `emulated` checks graphs on a CPU.",
         check=one_of(EXECUTIONS),
         training_only=True,
         prefix=True,
+        read_by=STEPPING,
     )
-    compile: bool = setting(False, "Adds `torch.compile`.", training_only=True, prefix=True)
+    compile: bool = setting(False, "Adds `torch.compile`.", training_only=True, prefix=True, read_by=STEPPING)
     step_graphs: bool = setting(
-        False, "Also replays the simulator's own step as graphs.", training_only=True, prefix=True
+        False, "Also replays the simulator's own step as graphs.", training_only=True, prefix=True, read_by=STEPPING
     )
     rnn_kernel: str = setting(
         "auto", "`triton` or `torch`, for LSTM and GRU layers in the update.", check=one_of(RNN_KERNELS), prefix=True
@@ -182,12 +231,13 @@ class TrainConfig(Config):
         check=one_of(["fp32", "bf16"]),
         prefix=True,
     )
-    tf32: bool = setting(True, "Allows TF32 on a GPU. `cudnn.benchmark` is always on there.")
+    tf32: bool = setting(True, "Allows TF32 on a GPU. `cudnn.benchmark` is always on there.", read_by=STEPPING)
     policy: Settings = setting(
         run_settings,
         "The arguments of `ic.ActorCritic`. `policy=mlp`, `policy=lstm` and `policy=gru` are short forms.",
         check=_check_policy,
         fixed=True,
+        read_by=STEPPING,
     )
     algorithm: str = setting(
         DEFAULT_ALGORITHM,
@@ -206,6 +256,7 @@ class TrainConfig(Config):
         check=lambda _, groups: as_lists(groups),
         scope=Scope.OBJECTIVE,
         fixed=True,
+        read_by=STEPPING,
     )
     teacher: str | None = setting(
         None, "A run or a checkpoint to learn from, ours or rsl_rl's.", kind=Kind.PATH, fixed=True
@@ -237,6 +288,7 @@ class TrainConfig(Config):
         code=True,
         training_only=True,
         prefix=True,
+        read_by=COLLECTING,
     )
     callbacks: list[str] = setting(
         list,
@@ -244,6 +296,7 @@ class TrainConfig(Config):
         kind=Kind.LIST,
         code=True,
         training_only=True,
+        read_by=TRAIN,
     )
     init_from: str | None = setting(
         None, "A run or a checkpoint, ours or rsl_rl's, to take the weights from.", kind=Kind.PATH, fixed=True
@@ -255,13 +308,23 @@ class TrainConfig(Config):
         prefix=True,
     )
     truncation_wins: bool | None = setting(
-        None, "With true, a step that both terminates and times out is a time-out.", scope=Scope.OBJECTIVE, prefix=True
+        None,
+        "With true, a step that both terminates and times out is a time-out.",
+        scope=Scope.OBJECTIVE,
+        prefix=True,
+        read_by=STEPPING,
     )
     finite_horizon: bool | None = setting(
-        None, "With true, every time-out is a termination. By default the task's config decides.", scope=Scope.OBJECTIVE
+        None,
+        "With true, every time-out is a termination. By default the task's config decides.",
+        scope=Scope.OBJECTIVE,
+        read_by=STEPPING,
     )
     clip_actions: float | None = setting(
-        None, "Actions are clamped to plus or minus this on their way to the env.", scope=Scope.OBJECTIVE
+        None,
+        "Actions are clamped to plus or minus this on their way to the env.",
+        scope=Scope.OBJECTIVE,
+        read_by=STEPPING,
     )
     stagger: bool = setting(False, "Each env starts at a random point of its time limit.", scope=Scope.ROLLOUT)
     nonfinite: str = setting(
@@ -270,20 +333,32 @@ class TrainConfig(Config):
         check=one_of(NONFINITE),
         scope=Scope.ROLLOUT,
         prefix=True,
+        read_by=STEPPING,
     )
-    resets: ResetsConfig = setting(ResetsConfig, section=ResetsConfig, scope=Scope.OBJECTIVE, prefix=True)
+    resets: ResetsConfig = setting(
+        ResetsConfig, section=ResetsConfig, scope=Scope.OBJECTIVE, prefix=True, read_by=STEPPING
+    )
     validation: ValidationConfig = setting(ValidationConfig, section=ValidationConfig, scope=Scope.OBJECTIVE)
     run_dir: str | None = setting(
-        None, "The run's folder. By default it is `runs/<task>/<time>`.", kind=Kind.TEXT, swept=False, fixed=True
+        None,
+        "The run's folder. By default it is `runs/<task>/<time>`.",
+        kind=Kind.TEXT,
+        swept=False,
+        fixed=True,
+        read_by=TRAIN,
     )
-    save_interval: int = setting(50, "The number of iterations between checkpoints.", check=count())
-    log_interval: int = setting(1, "The iterations for each line of metrics. One that saves also logs.", check=count())
-    keep_checkpoints: int | str = setting(3, "How many are kept beside the best one, or `all`.", check=_check_kept)
+    save_interval: int = setting(50, "The number of iterations between checkpoints.", check=count(), read_by=TRAIN)
+    log_interval: int = setting(
+        1, "The iterations for each line of metrics. One that saves also logs.", check=count(), read_by=TRAIN
+    )
+    keep_checkpoints: int | str = setting(
+        3, "How many are kept beside the best one, or `all`.", check=_check_kept, read_by=TRAIN
+    )
     logger: list[str] = setting(
-        list, "`wandb`, `tensorboard` or `[wandb,tensorboard]`.", kind=Kind.LIST, check=_check_loggers
+        list, "`wandb`, `tensorboard` or `[wandb,tensorboard]`.", kind=Kind.LIST, check=_check_loggers, read_by=TRAIN
     )
-    wandb: WandbConfig = setting(WandbConfig, section=WandbConfig)
-    profile: bool = setting(False, "Writes a profiler trace of one iteration to `trace.json`.")
+    wandb: WandbConfig = setting(WandbConfig, section=WandbConfig, read_by=TRAIN)
+    profile: bool = setting(False, "Writes a profiler trace of one iteration to `trace.json`.", read_by=TRAIN)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -359,6 +434,14 @@ SETTINGS = _describe_all()  # by dotted key
 
 def keys_where(applies: Callable[[Setting], object]) -> list[str]:
     return [key for key, about in SETTINGS.items() if applies(about)]
+
+
+def commands_that_read(key: tuple[str, ...]) -> tuple[str, ...]:
+    for length in range(len(key), 0, -1):
+        about = SETTINGS.get(".".join(key[:length]))
+        if about and about.read_by:
+            return about.read_by
+    return LEARNING
 
 
 def keys_of(scope: Scope) -> list[str]:

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
@@ -25,11 +25,12 @@ from isaac_collect.run.checkpoints import (
     FORMAT,
     Checkpoint,
     check_format,
+    has_the_same_score,
     is_whole,
     migrated_config,
     policy_from,
     read_checkpoint,
-    score_of,
+    scored_settings,
     with_learners_renamed,
 )
 from isaac_collect.run.config import TrainConfig
@@ -159,10 +160,17 @@ class RunFolder:
             return int(self._redone_path.read_bytes())
         return len(_lines(self.dropped_path))
 
-    def best_return(self, score: str) -> float | None:
+    def best_return(self, score: str, yardstick: Mapping[str, str]) -> float | None:
         """That of best.pt, which may be from later than the checkpoint that a run goes back to."""
         best = read_checkpoint(self.best_path) if self.best_path.exists() else None
-        return None if best is None or score_of(best) != score else best["progress"]["best"]
+        return best["progress"]["best"] if best and has_the_same_score(best, score, yardstick) else None
+
+    def set_best_aside(self, iteration: int) -> None:
+        history = self.path / "history"
+        if self.best_path.exists():
+            history.mkdir(exist_ok=True)
+            kept = self.best_path.replace(_unused(history, f"best_until_{iteration}", ".pt"))
+            log.info("Returns are no longer comparable, so best.pt starts anew. The old one is %s.", kept)
 
     def _numbered(self) -> list[tuple[int, Path]]:
         paths = (path for path in self.checkpoint_dir.glob("iteration_*.pt") if path.stem[10:].isdigit())
@@ -195,9 +203,11 @@ class RunFolder:
 
     def load_to_resume(self, which: str | int, imports: Sequence[str]) -> dict[str, Any] | None:
         """None for a run that ended before its first checkpoint."""
-        if self.has_checkpoint() or which != "latest":
-            return with_learners_renamed(self.load(which, imports), self.read_config())
         config = self.read_config()
+        if self.has_checkpoint() or which != "latest":
+            checkpoint = with_learners_renamed(self.load(which, imports), config)
+            checkpoint["progress"].setdefault("yardstick", {"settings": scored_settings(config)})
+            return checkpoint
         done = max((line["iteration"] for line in self.metrics()), default=0)
         should_have_saved = done > config["save_interval"] or done >= config["iterations"]
         if done and should_have_saved and not self.unsaved_path.exists():

@@ -12,25 +12,29 @@ from isaac_collect.devices import seeded
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.learn.algorithm import OWN_STATE, Algorithm
+from isaac_collect.learn.algorithm import stock_keys
 from isaac_collect.learn.learner import Learner
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored, resolve_groups
 from isaac_collect.policy.network import NetworkConfig
+from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run import trust
 from isaac_collect.run.assembly import learner_settings
 from isaac_collect.run.checkpoints import (
     Checkpoint,
+    add_rows_of_ranks,
     env_state,
     has_normalized_values,
     load_weights,
     optimizer_state,
     read_checkpoint,
+    teacher_weights,
     with_learners_renamed,
+    with_reward_groups_of,
 )
 from isaac_collect.run.config import TrainConfig, keys_of, section_of
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.settings import Scope
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.tensors import dotted, flatten, load_if_it_fits
 
 if TYPE_CHECKING:
     from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
@@ -57,10 +61,10 @@ class OurCheckpoint:
         self._checkpoint = checkpoint
         self.clip_actions = checkpoint["deployment"].get("clip_actions")
         self.has_critic = checkpoint["policy_settings"].get("critic") is not False
-        self._optimizer = optimizer_state(checkpoint) if self.has_critic else {}
+        optimizer = self.optimizer_state()
         self.normalizes_value = has_normalized_values(checkpoint["policy"])
         has_decayed = next(iter(checkpoint["learner_settings"].values())).get("schedule") == "linear"
-        self.learning_rate = float(self._optimizer["learning_rate"]) if self._optimizer and not has_decayed else None
+        self.learning_rate = float(optimizer["learning_rate"]) if optimizer and not has_decayed else None
 
     def policy_settings(self) -> dict[str, Any]:
         settings = complete_settings(self._checkpoint["policy_settings"])
@@ -93,6 +97,7 @@ class OurCheckpoint:
         return any(key[0] == group for key, _, _ in self._checkpoint["spec"]["obs"])
 
     def load_into(self, policy: ActorCritic) -> None:
+        self._checkpoint = with_reward_groups_of(policy, self._checkpoint)
         weights = self._checkpoint["policy"] | {"version": torch.zeros((), dtype=torch.int64)}
         if not self.has_critic or policy.critic is None:
             weights = {name: x for name, x in weights.items() if not name.startswith(_CRITICS)}
@@ -112,7 +117,31 @@ class OurCheckpoint:
         return self._checkpoint["learners"]
 
     def optimizer_state(self) -> dict[str, Any]:
-        return self._optimizer
+        return optimizer_state(self._checkpoint) if self.has_critic else {}
+
+    def users_state(self, name: str, learner: Any, rank: int) -> dict[str, Any]:
+        """The entries that the user's class has saved, beside those of ours that it derives from."""
+        ranks = self._checkpoint["ranks"]
+        saved = self.learner_states()[name] | ranks[rank % len(ranks)]["learners"][name]
+        ours = set(stock_keys(learner))
+        if "stock_keys" in self._checkpoint:
+            ours |= set(self._checkpoint["stock_keys"][name])
+        elif ours:  # Older releases did not note them, so only what this learner has too is known to be the user's.
+            ours |= saved.keys() - learner.state_dict().keys()
+        return {key: value for key, value in saved.items() if key not in ours}
+
+    def _setting(self, *key: str) -> Any:
+        run = run_of(self.path)
+        return flatten(run.read_config()).get(key) if run else None
+
+    def teacher_weights(self, path: str | None) -> Mapping[str, Any]:
+        """Its copy, if that was its teacher."""
+        return teacher_weights(self._checkpoint) if self._setting("teacher") == path else {}
+
+    def add_rows_to(self, dataset: ResetDataset, path: Any) -> None:
+        """Those that it has added to the dataset of that path."""
+        if self._setting("resets", "path") == path:
+            add_rows_of_ranks(self._checkpoint, dataset)
 
 
 def run_of(path: str) -> RunFolder | None:
@@ -149,14 +178,21 @@ def open_weights(
     return OurCheckpoint(path, with_learners_renamed(checkpoint, config))
 
 
-def load_base_run(config: TrainConfig, policy: ActorCritic, env: Env) -> "OurCheckpoint | RslRlCheckpoint":
+def load_base_run(
+    config: TrainConfig, policy: ActorCritic, teacher: ActorCritic | None, env: Env, dataset: ResetDataset | None
+) -> "OurCheckpoint | RslRlCheckpoint":
     base = open_weights(str(config.init_from), [*config.imports, *trust.modules_of(config.policy)], config.policy)
+    if teacher and config.teacher:
+        copy = base.teacher_weights(config.teacher) if isinstance(base, OurCheckpoint) else {}
+        load_teacher(teacher, copy, config, env)
     base.load_into(policy)
     base.load_into_env(env)
+    if dataset is not None and isinstance(base, OurCheckpoint):
+        base.add_rows_to(dataset, config.resets.path)
     return base
 
 
-def take_over(learners: dict[str, Any], config: TrainConfig, base: Any) -> None:
+def take_over(learners: dict[str, Any], config: TrainConfig, base: Any, rank: int) -> None:
     algorithm = learners[section_of(config.algorithm)]
     if isinstance(algorithm, Learner) and (moments := base.optimizer_state()):
         algorithm.load_moments(moments)
@@ -166,7 +202,7 @@ def take_over(learners: dict[str, Any], config: TrainConfig, base: Any) -> None:
             section = next(iter(states), name) if learner is algorithm else name  # Its class may be another.
             learner.take_over(states.get(section, {}))
         if name in states:
-            _load_the_users_part(name, learner, states[name])
+            _load_the_users_part(name, learner, base.users_state(name, learner, rank))
     trained = ", ".join(name for name in learners if name in states)
     log.info("The weights are from %s%s.", config.init_from, f", with the state of {trained}" if trained else "")
     kept = _settings_in_common(config)
@@ -174,9 +210,7 @@ def take_over(learners: dict[str, Any], config: TrainConfig, base: Any) -> None:
         log.info("As in that run: %s", " ".join(kept))
 
 
-def _load_the_users_part(name: str, learner: Any, saved: dict[str, Any]) -> None:
-    ours = OWN_STATE if isinstance(learner, Algorithm) else ()
-    theirs = {key: value for key, value in saved.items() if key not in ours}
+def _load_the_users_part(name: str, learner: Any, theirs: dict[str, Any]) -> None:
     if theirs:
         try:
             learner.load_state_dict(dict(learner.state_dict()) | theirs)
@@ -197,8 +231,8 @@ def _settings_in_common(config: TrainConfig) -> list[str]:
     return [f"{dotted(key)}={x}" for key, x in now.items() if x != defaults.get(key) and x == before.get(key)]
 
 
-def build_teacher(config: TrainConfig, env: Env, student: ActorCritic, fresh: bool) -> ActorCritic:
-    """Unless the run is `fresh`, its own checkpoint has the weights, and the teacher's file may be gone."""
+def build_teacher(config: TrainConfig, env: Env, student: ActorCritic) -> ActorCritic:
+    """Without its weights."""
     settings = config.teacher_policy
     trained_on = (settings.get("obs_groups") or {}).get("actor")
     groups: Any = student.obs_groups.get("teacher")
@@ -209,19 +243,25 @@ def build_teacher(config: TrainConfig, env: Env, student: ActorCritic, fresh: bo
     with seeded(0):
         teacher = from_stored(env.spec, settings | {"obs_groups": {"actor": groups} if groups else None})
     teacher.deployment = {"clip_actions": config.teacher_clip_actions}
-    if fresh:
-        weights = open_weights(str(config.teacher), [*config.imports, *trust.modules_of(settings)], settings, "teacher")
-        try:
-            weights.load_into(teacher)
-        except UsageError as error:
-            reads = ", ".join(map(teacher.actor.input_spec.describe, teacher.actor.inputs))
-            raise UsageError(
-                f"The teacher {config.teacher} does not fit this task's actions and its groups {reads}. Name the "
-                f"groups that it was trained on in policy.obs_groups.teacher, from {env.spec.groups}.\n{error}"
-            ) from error
-        weights.load_into_env(env)
     log.info("Teacher: %s", teacher.actor.describe())
     return teacher
+
+
+def load_teacher(teacher: ActorCritic, copy: Mapping[str, Any], config: TrainConfig, env: Env) -> None:
+    """From a run's `copy` if there is one, since the teacher's file may be gone."""
+    if isinstance(copy, Mapping) and all(map(torch.is_tensor, copy.values())) and load_if_it_fits(teacher.actor, copy):
+        return
+    settings = config.teacher_policy
+    weights = open_weights(str(config.teacher), [*config.imports, *trust.modules_of(settings)], settings, "teacher")
+    try:
+        weights.load_into(teacher)
+    except UsageError as error:
+        reads = ", ".join(map(teacher.actor.input_spec.describe, teacher.actor.inputs))
+        raise UsageError(
+            f"The teacher {config.teacher} does not fit this task's actions and its groups {reads}. Name the "
+            f"groups that it was trained on in policy.obs_groups.teacher, from {env.spec.groups}.\n{error}"
+        ) from error
+    weights.load_into_env(env)
 
 
 def _terms(env: Env, groups: list[str]) -> set[str]:

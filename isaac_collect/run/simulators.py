@@ -6,7 +6,8 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import gymnasium
 import torch
@@ -19,7 +20,7 @@ from isaac_collect.interop.agent_file import convert_any
 from isaac_collect.interop.rsl_rl_config import check_runner, convert
 from isaac_collect.run.tasks import Launch, TaskLoader
 from isaac_collect.sims import isaac_versions
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.tensors import dotted, flatten, nest
 
 _DEFAULT_AGENTS = [f"{library}_cfg_entry_point" for library in ("rsl_rl", "rl_games", "skrl_amp", "skrl")]
 _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command line.
@@ -31,18 +32,33 @@ class SimulatorLoader(TaskLoader):
     def shipped_defaults(self) -> list[str]:
         return ["simulator"]
 
+    def _for_play(self, play_config: Any, typed: dict[str, Any]) -> Self:
+        """Without the run's settings of terms that the play config lacks. It changes that config."""
+        kept = {}
+        for key, value in flatten(self.env).items():
+            try:
+                _with_overrides(play_config, {key: value})
+            except UsageError:
+                if key not in flatten(typed):
+                    log.info(
+                        "The task's play config has no env.%s, so that setting of the run is left out.", dotted(key)
+                    )
+                    continue
+            kept[key] = value
+        return replace(self, env=nest(kept))
+
 
 class MjlabLoader(SimulatorLoader):
     may_be_mjlab = True
 
-    def _config(self, play: bool) -> Any:
+    def config(self, play: bool) -> Any:
         registry = importlib.import_module("mjlab.tasks.registry")
         config = registry.load_env_cfg(self.name, play=play)
         config.episode_length_s = registry.load_env_cfg(self.name).episode_length_s  # Play configs never time out.
         return _with_overrides(config, self.env)
 
     def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
-        count = self._config(play=False).scene.num_envs
+        count = self.config(play=False).scene.num_envs
         defaults = super().agent_defaults(agent, user)
         defaults |= {"num_envs": count if count > 1 else _MJLAB_NUM_ENVS, "stagger": True}
         if agent == "none":
@@ -53,7 +69,8 @@ class MjlabLoader(SimulatorLoader):
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
-        config = self._config(launch.play)
+        loader = self._for_play(replace(self, env={}).config(True), launch.typed_env) if launch.play else self
+        config = loader.config(launch.play)
         config.scene.num_envs = launch.num_envs
         config.seed = launch.seed
         if getattr(config.commands.get("motion"), "motion_file", True) == "":
@@ -66,7 +83,7 @@ class MjlabLoader(SimulatorLoader):
 class IsaacLabLoader(SimulatorLoader):
     has_launcher = True
 
-    def _configs(self, agent: str | None, play: bool) -> tuple[Any, Any]:
+    def configs(self, agent: str | None, play: bool) -> tuple[Any, Any]:
         sim = {name: self.sim[name] for name in ("physics", "renderer") if name in self.sim}
         choices = [f"{name}={value}" for name, value in sim.items()] + [f"presets={p}" for p in self.presets]
         # Text may name a preset for that path, which only Isaac Lab can tell.
@@ -88,7 +105,7 @@ class IsaacLabLoader(SimulatorLoader):
         if agent not in (None, "none"):
             check_choice(f"agent config of {self.name}:", agent, [*registered, "none"])
         entry = next((name for name in ([agent] if agent else _DEFAULT_AGENTS) if name in registered), None)
-        config, agent_config = self._configs(entry, play=False)
+        config, agent_config = self.configs(entry, play=False)
         defaults = {"num_envs": config.scene.num_envs, "stagger": True}
         if entry is None:
             others = [key for key, value in entries.items() if key.endswith("_cfg_entry_point") and value]
@@ -109,7 +126,9 @@ class IsaacLabLoader(SimulatorLoader):
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
         isaac_versions.check_no_env_is_open()
-        config, _ = self._configs(None, launch.play)
+        loader = self._for_play(replace(self, env={}).configs(None, True)[0], launch.typed_env) if launch.play else self
+        config, _ = loader.configs(None, launch.play)
+        config.log_dir = config.log_dir or launch.log_dir
         config.scene.num_envs = launch.num_envs
         config.seed = launch.seed
         config.sim.device = str(launch.device)

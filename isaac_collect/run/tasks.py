@@ -40,6 +40,8 @@ class Launch:
     play: bool = False
     video: bool = False
     viewer: bool = False
+    log_dir: str | None = None  # where the env may write files of its own
+    typed_env: dict[str, Any] = field(default_factory=dict)  # For `play`: the env settings that are not the run's
 
 
 @dataclass
@@ -188,6 +190,10 @@ def find_task(
     return loader
 
 
+def is_factory(name: str) -> bool:
+    return name.partition(":")[2].replace(".", "_").isidentifier()
+
+
 def _find(
     name: str,
     imports: Sequence[str],
@@ -197,15 +203,14 @@ def _find(
     device: torch.device,
 ) -> TaskLoader:
     module, colon, attribute = name.partition(":")
-    is_factory = bool(colon) and attribute.replace(".", "_").isidentifier()
-    if name in TASKS or is_factory:  # For the other tasks, the simulators are imported first.
+    if name in TASKS or is_factory(name):  # For the other tasks, the simulators are imported first.
         for package in imports:
             import_named(package)
     if name in TASKS:
         return BuiltinLoader(name, env)
     if name in _gym_ids(isaac_lab=False) and not imports:
         return GymnasiumLoader(name, env)
-    if is_factory:
+    if is_factory(name):
         factory = import_named(name)
         if not callable(factory):
             raise UsageError(f"task={name} is not callable. Name a function or class that takes num_envs and device.")

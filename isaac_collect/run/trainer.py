@@ -12,13 +12,13 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect import __version__
-from isaac_collect.collect.collector import Collector
+from isaac_collect.collect.episode_stats import RecentEpisodes
 from isaac_collect.devices import Ranks, global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.errors import DIVERGED, DivergenceError, UsageError
 from isaac_collect.guards import signs_of_divergence, took_no_step
-from isaac_collect.learn.algorithm import Algorithm, needs_of
+from isaac_collect.learn.algorithm import Algorithm, as_algorithm, needs_of, stock_keys
 from isaac_collect.objects import qualified
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.process import stop_signals
@@ -32,15 +32,21 @@ from isaac_collect.run.assembly import (
     learner_settings,
     rank_seed,
 )
-from isaac_collect.run.checkpoints import Checkpoint, env_state, load_weights, score_of
+from isaac_collect.run.checkpoints import (
+    Checkpoint,
+    add_rows_of_ranks,
+    env_state,
+    has_the_same_score,
+    load_weights,
+    scored_settings,
+    teacher_weights,
+    with_reward_groups_of,
+)
 from isaac_collect.run.config import TrainConfig, family_of, section_of
-from isaac_collect.run.init_from import build_teacher, load_base_run, take_over
-
-_OF_EACH_RANK = ("generator", "memory")  # the entries of a learner's state in which ranks differ
+from isaac_collect.run.init_from import build_teacher, load_base_run, load_teacher, take_over
 
 _MOST_IDLE_ITERATIONS = 10
 
-_RECENT_EPISODES = 100
 
 log = logging.getLogger("isaac_collect")
 
@@ -114,8 +120,12 @@ class Trainer:
         self.env = env
         self.dataset = dataset
         self.policy = build_policy(config, env, is_new=fresh and not config.init_from) if policy is None else policy
-        self._teacher = build_teacher(config, env, self.policy, fresh) if config.teacher else teacher
-        base = load_base_run(config, self.policy, env) if fresh and config.init_from else None
+        self._teacher = build_teacher(config, env, self.policy) if config.teacher else teacher
+        base = None
+        if fresh and config.init_from:
+            base = load_base_run(config, self.policy, self._teacher, env, dataset)
+        elif fresh and self._teacher and config.teacher:
+            load_teacher(self._teacher, {}, config, env)
         loaded = self.policy.state_dict()  # before a learner adds to it
         self.collector = build_collector(config, ranks, env, self.policy, dataset)
         self.collector.timer.enabled = True
@@ -124,7 +134,7 @@ class Trainer:
         self.rebuild_learners(config)
         if base:
             self._check_weights(loaded, resuming=False)
-            take_over(self.learners, config, base)
+            take_over(self.learners, config, base, ranks.rank)
 
         self.iteration = 0
         self.steps = 0
@@ -136,6 +146,10 @@ class Trainer:
         self._episodes = self._recent_episodes({})
         # The metric that chooses the best checkpoint
         self.score = "validation/episode_return" if self.config.validation.is_on else "episode_return"
+        # What that is measured by. Returns under two yardsticks cannot be compared.
+        self.yardstick = {"settings": scored_settings(config.to_dict()), "env": repr(env.reward_settings())}
+        self.keeps_best = True  # False after a resume with another yardstick
+        self._named_as_unsaved: set[str] | None = None
         self._idle_iterations = 0
         self._reads_every_iteration = False
         self._should_stop = False
@@ -145,6 +159,7 @@ class Trainer:
         seed = rank_seed(config, self.ranks)
         self.learners = build_learners(config, self.policy, self.collector.outline(), seed, self._teacher)
         self.algorithm = self.learners[section_of(config.algorithm)]
+        self._stock_keys = {name: stock_keys(learner) for name, learner in self.learners.items()}
         self._reward_models = [model for model in self.learners.values() if hasattr(model, "reward")]
         of_the_user = [qualified(type(x)) for x in self._reward_models if not getattr(x, "is_stock", False)]
         self._changers_of_the_reward = list(filter(None, [config.postproc, *of_the_user]))
@@ -198,13 +213,18 @@ class Trainer:
         collected = time.perf_counter()
         stats = self.learn_from(batch)
         if self.log_interval:
-            for episodes in self._episodes:
-                episodes.add(self.collector)
+            self._count_episodes()
         self.latest = Iteration(batch, collected - started, time.perf_counter() - collected)
         self.iteration += 1
         self.steps += batch["steps"].numel() * self.ranks.world_size
         self.seconds += self.latest.seconds
         return stats
+
+    def _count_episodes(self) -> None:
+        collector = self.collector
+        for episodes in self._episodes:
+            dropped_steps = collector.held_out_dropped_steps if episodes.held_out else collector.guard.dropped_steps
+            episodes.add(collector.episode_totals(episodes.held_out), dropped_steps)
 
     def learn_from(self, batch: TensorDict) -> dict[str, float]:
         self.collector.timer.switch("update")
@@ -283,9 +303,19 @@ class Trainer:
         for executor in (self.collector.executor, *executors_of(self.algorithm)):
             executor.checks_every = self.config.log_interval if is_rare else 1
 
-    def _recent_episodes(self, progress: Mapping[str, Any]) -> list["RecentEpisodes"]:
-        sides = (False, True) if self.config.validation.is_on else (False,)
-        return [RecentEpisodes(self.env.device, progress, held_out) for held_out in sides]
+    def _recent_episodes(self, progress: Mapping[str, Any]) -> list[RecentEpisodes]:
+        """Those of the training envs, and then those of the held-out ones if there are any."""
+        counts = {False: self.collector.num_envs, True: self.env.num_envs - self.collector.num_envs}
+        return [
+            RecentEpisodes(self.env.device, progress, held_out, count * self.ranks.world_size)
+            for held_out, count in counts.items()
+            if count
+        ]
+
+    @property
+    def latest_score(self) -> float | None:
+        """The return that chooses the best checkpoint, as of the last line of metrics."""
+        return self._episodes[-1].score
 
     def _check_weights(self, weights: Mapping[str, Tensor], resuming: bool) -> None:
         if isinstance(self.algorithm, Algorithm):
@@ -293,10 +323,11 @@ class Trainer:
 
     def state_dict(self) -> Checkpoint:
         """Every rank must call it."""
+        self._name_what_is_not_saved()
         learners = {name: dict(learner.state_dict()) for name, learner in self.learners.items()}
         own = {
             "collector": self.collector.state_dict(),
-            "learners": {name: _of_this_rank(state) for name, state in learners.items()},
+            "learners": {name: _of_this_rank(self.learners[name], state) for name, state in learners.items()},
             "rng": global_streams(self.env.device),
         }
         return {
@@ -307,6 +338,7 @@ class Trainer:
                 "seconds": self.seconds,
                 "best": self.best_return,
                 "score": self.score,
+                "yardstick": self.yardstick,
                 **{episodes.name: episodes.state() for episodes in self._episodes},
             },
             "spec": self.env.spec.to_plain(),
@@ -314,46 +346,67 @@ class Trainer:
             "policy": self.policy.state_dict(),
             "learner_settings": learner_settings(self.config),
             "learners": {name: {k: x for k, x in state.items() if k != "memory"} for name, state in learners.items()},
+            "stock_keys": self._stock_keys,
+            "teacher": self._teacher.actor.state_dict() if self._teacher and self.config.teacher else None,
             "ranks": self.ranks.gather(own),
             "deployment": self.env.deployment(self.policy.actor.vector_keys),
         }
 
+    def _name_what_is_not_saved(self) -> None:
+        if self._named_as_unsaved is None:
+            self._named_as_unsaved = set()
+            if self.env.not_saved:
+                log.info("A checkpoint does not hold %s.", self.env.not_saved)
+        unsaved = [name for name in self.env.unsaved_changes() if name not in self._named_as_unsaved]
+        if unsaved:
+            self._named_as_unsaved.update(unsaved)
+            log.warning(
+                "These have changed in the env, and a resume will start them anew: %s. To have them saved, keep "
+                "numbers or tensors on the env or on a term.",
+                ", ".join(unsaved),
+            )
+
     def load_state_dict(self, state: Checkpoint, typed: dict[str, Any]) -> None:
         """`typed` are the settings that the user has given for this resume."""
         self._check_weights(state["policy"], resuming=True)
+        state = with_reward_groups_of(self.policy, state)
         load_weights(self.policy, state)
+        if self._teacher and self.config.teacher:
+            load_teacher(self._teacher, teacher_weights(state), self.config, self.env)
         progress = state["progress"]
         saved_ranks = state["ranks"]
         self.iteration = state["iteration"]
         self.steps = progress["steps"]
         self.seconds = progress["seconds"]
-        self.best_return = progress["best"] if score_of(state) == self.score else None
-        self._episodes = self._recent_episodes(progress)
+        self.keeps_best = has_the_same_score(state, self.score, self.yardstick)
+        self.best_return = progress["best"] if self.keeps_best else None
+        self._episodes = self._recent_episodes(progress if self.keeps_best else {})
         own = saved_ranks[self.ranks.rank] if self.ranks.rank < len(saved_ranks) else None
         if own:
             self.collector.load_state_dict(own["collector"])
             load_global_streams(own["rng"], self.env.device)
         else:  # A new rank keeps its own random streams, and takes over the curriculum.
             self.env.load_curriculum(env_state(state))
+        if self.dataset is not None:  # Those of the ranks that are gone
+            add_rows_of_ranks(state, self.dataset, first=self.ranks.world_size)
         for name, learner in self.learners.items():
             if name not in state["learners"]:
                 log.info("The checkpoint has no %s, so that starts anew.", name)
                 continue
-            of_this_rank = own["learners"][name] if own else _of_this_rank(learner.state_dict())
+            of_this_rank = own["learners"][name] if own else _of_this_rank(learner, learner.state_dict())
             learner.load_state_dict(state["learners"][name] | of_this_rank)
             self._follow_overrides(name, state["learner_settings"][name], typed)
         if "seed" in typed:
             log.warning("The run's saved random streams go on, so seed= reaches only what the simulator builds anew.")
-        if self.env.not_saved:
-            log.info("A checkpoint does not hold %s.", self.env.not_saved)
+        self._name_what_is_not_saved()
 
     def _follow_overrides(self, section: str, saved: dict[str, Any], typed: dict[str, Any]) -> None:
-        """These two are state as well as settings, so the saved values win unless the user says otherwise."""
+        """Some settings are also state, so their saved values win unless the user says otherwise."""
         learner = self.learners[section]
         settings = learner_settings(self.config)[section]
         family = family_of(self.config.algorithm) or section
         given = typed.get(section, {}) | (typed.get(family, {}) if learner is self.algorithm else {})
-        for name in ("learning_rate", "entropy_coef"):
+        for name in as_algorithm(type(learner)).adjustable:
             if name in settings and hasattr(learner, name) and (settings[name] != saved.get(name) or name in given):
                 log.info(
                     "%s.%s goes from the saved %.3g to %.3g.", section, name, getattr(learner, name), settings[name]
@@ -361,53 +414,5 @@ class Trainer:
                 setattr(learner, name, settings[name])
 
 
-def _of_this_rank(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: state[key] for key in _OF_EACH_RANK if key in state}
-
-
-class _Sums(NamedTuple):
-    episodes: float
-    returns: float
-    lengths: float
-
-
-class RecentEpisodes:
-    """The mean return and length that a run logs: over the latest rollouts that together hold 100 episodes."""
-
-    def __init__(self, device: torch.device, progress: Mapping[str, Any], held_out: bool) -> None:
-        self.name = "recent_held_out" if held_out else "recent"  # in a checkpoint's progress
-        self._held_out = held_out
-        self._logged = [_Sums(*sums) for sums in progress.get(self.name, ())]
-        self._read = self._logged
-        self._new = torch.zeros(3, dtype=torch.float64, device=device)
-        self._dropped_steps = 0
-
-    def state(self) -> list[list[float]]:
-        return list(map(list, self._logged))
-
-    def add(self, collector: Collector) -> None:
-        """Without a host read."""
-        self._new += collector.episode_totals(self._held_out)
-        self._dropped_steps += collector.held_out_dropped_steps if self._held_out else collector.guard.dropped_steps
-
-    def read(self, ranks: Ranks) -> dict[str, Any]:
-        *sums, dropped_steps = ranks.sum(torch.cat([self._new, self._new.new_full((1,), self._dropped_steps)])).tolist()
-        new = _Sums(*sums)
-        recent = [*self._logged, new] if new.episodes else list(self._logged)
-        while sum(sums.episodes for sums in recent[1:]) >= _RECENT_EPISODES:
-            recent.pop(0)
-        self._read = recent
-        total = _Sums(*map(sum, zip(*recent))) if recent else None
-        metrics = {
-            "episode_return": total and total.returns / total.episodes,
-            "episode_length": total and total.lengths / total.episodes,
-            "episodes": int(new.episodes),
-            "nonfinite_steps": int(dropped_steps),
-        }
-        return {f"validation/{name}": x for name, x in metrics.items()} if self._held_out else metrics
-
-    def mark_as_logged(self) -> None:
-        """What was last read no longer counts as new."""
-        self._logged = self._read
-        self._new.zero_()
-        self._dropped_steps = 0
+def _of_this_rank(learner: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return {key: state[key] for key in as_algorithm(type(learner)).keys_of_each_rank if key in state}

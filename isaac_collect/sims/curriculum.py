@@ -1,5 +1,6 @@
 """The part of a simulator's state that outlives episodes, for checkpoints."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -7,53 +8,94 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isaac_collect.envs.attributes import EnvAttributes, is_library, wrappers_of
+from isaac_collect.objects import CODE
 from isaac_collect.sims.internals import internal
-from isaac_collect.sims.scene_state import command_terms, is_mjlabs_motion
 
 _COUNTERS = ("common_step_counter", "_sim_step_counter")
-_SAMPLER_STATE = ("bin_failed_count",)  # mjlab's motion command learns which parts of a clip are hard
+_MANAGERS = ("action", "command", "curriculum", "event", "observation", "reward", "termination", "metrics")
+# The env's attributes that each step or reset sets anew, and the methods on which we put hooks
+SET_BY_EACH_STEP = (
+    *("obs_buf", "reward_buf", "reset_buf", "reset_terminated", "reset_time_outs", "episode_length_buf", "extras"),
+    *("_manual_reset_pending", "_command_dt", "step", "reset", "_reset_idx", "close"),
+)
 
 
-def _terms(env: Any) -> Iterator[tuple[str, Any, list[str]]]:
-    """Objects with a state of their own, and the attributes that hold it."""
-    names = _curriculum_names(env)
-    for name, cfg in zip(names, internal(env.curriculum_manager, "_term_cfgs") if names else ()):
-        if hasattr(cfg.func, "__dict__"):
-            plain = [k for k, v in vars(cfg.func).items() if isinstance(v, Tensor) or type(v) in (bool, int, float)]
-            yield f"curriculum/{name}", cfg.func, plain
-    for name, term in command_terms(env).items():
-        yield f"command/{name}", term, [k for k in _SAMPLER_STATE if hasattr(term, k) or is_mjlabs_motion(term)]
-    terrain = getattr(env.scene, "terrain", None)
-    if getattr(terrain, "terrain_origins", None) is not None:
-        yield "terrain", terrain, ["terrain_levels"]
-    yield "env", env, list(_COUNTERS)
+def attributes_of(outer: Any) -> EnvAttributes:
+    """All that a curriculum may edit: the wrappers, the env, its config, and each term and its config."""
+    env = outer.unwrapped
+    return EnvAttributes(
+        lambda: wrappers_of(outer) | _configs(env) | _term_objects(env),
+        skip={f"env/{name}" for name in (*SET_BY_EACH_STEP, *_COUNTERS)},
+        names=lambda: {id(config): name.rpartition("/")[2] for name, config in term_configs(env)},
+        has_limit=True,
+    )
 
 
-def configs_of(env: Any) -> dict[str, Any]:
-    """What a curriculum may edit: the env, its config, and the config of each manager's terms."""
+def _managers(env: Any) -> dict[str, Any]:
+    """A direct env has none, or only one for events."""
+    return {kind: manager for kind in _MANAGERS if (manager := getattr(env, f"{kind}_manager", None))}
+
+
+def _configs(env: Any) -> dict[str, Any]:
     found = {"env": env, "cfg": env.cfg}
-    for name in ("action", "command", "curriculum", "event", "observation", "reward", "termination"):
-        manager = getattr(env, f"{name}_manager", None)
-        if manager:
-            tables = {k: v for k, v in vars(manager).items() if k.endswith("_term_cfgs")}
-            found[name] = tables | {"terms": {k: term.cfg for k, term in vars(manager).get("_terms", {}).items()}}
-    return found | {name: owner for name, owner, _ in _terms(env) if name.startswith("curriculum/")}
+    for kind, manager in _managers(env).items():
+        tables = {name: table for name, table in vars(manager).items() if name.endswith("_term_cfgs")}
+        found[kind] = tables | {"terms": {name: term.cfg for name, term in vars(manager).get("_terms", {}).items()}}
+    return found
+
+
+def term_configs(env: Any) -> Iterator[tuple[str, Any]]:
+    """Each term that has a `func`, as <kind>/<name> or <kind>/<group>/<name>, with its config."""
+    for kind, manager in _managers(env).items():
+        for prefix in ("_term", "_mode_term", "_group_obs_term"):
+            names = vars(manager).get(f"{prefix}_names")
+            configs = vars(manager).get(f"{prefix}_cfgs")
+            if isinstance(names, dict) and configs:
+                for group in names:
+                    yield from zip((f"{kind}/{group}/{name}" for name in names[group]), configs[group])
+            elif names and configs:
+                yield from zip((f"{kind}/{name}" for name in names), configs)
+
+
+def _term_objects(env: Any) -> dict[str, Any]:
+    found = {name: config.func for name, config in term_configs(env)}
+    for kind, manager in _managers(env).items():
+        found |= {f"{kind}/{name}": term for name, term in vars(manager).get("_terms", {}).items()}
+    return {name: term for name, term in found.items() if not isinstance(term, CODE) and hasattr(term, "__dict__")}
+
+
+def globals_of_terms(env: Any) -> EnvAttributes:
+    """The globals, closures and class attributes of the user's terms. No checkpoint holds them, so we only watch."""
+
+    def roots() -> dict[str, Any]:
+        terms = {name: config.func for name, config in term_configs(env)} | _term_objects(env)
+        return {name: _reached_by(term) for name, term in terms.items()}
+
+    return EnvAttributes(roots, has_limit=True)
+
+
+def _reached_by(term: Any) -> dict[str, Any]:
+    owner = term if inspect.isfunction(term) else type(term)
+    if is_library(owner.__module__):
+        return {}
+    found = {} if owner is term else dict(vars(owner))
+    for function in filter(inspect.isfunction, [term, *found.values()]):
+        variables = inspect.getclosurevars(function)
+        found |= {**variables.globals, **variables.nonlocals}
+    return {name: value for name, value in found.items() if not name.startswith("_abc_")}
 
 
 def _curriculum_names(env: Any) -> list[str]:
-    manager = getattr(env, "curriculum_manager", None)  # A direct env has none.
+    manager = getattr(env, "curriculum_manager", None)
     return list(manager.active_terms) if manager else []
 
 
 def not_saved(env: Any) -> str | None:
     names = _curriculum_names(env)
     if names:
-        return (
-            f"what the curriculum ({', '.join(names)}) keeps in globals, closures or tensors of the scene, if anything"
-        )
-    if hasattr(env, "observation_manager"):
-        return None
-    return "a curriculum in the env's own tensors, if it has one"
+        return f"what the curriculum ({', '.join(names)}) writes into the physics, such as masses, if anything"
+    return None
 
 
 def step_counter_state(env: Any, steps: int | None) -> dict[str, Any]:
@@ -66,29 +108,37 @@ def step_counter_state(env: Any, steps: int | None) -> dict[str, Any]:
     return {} if steps is None else {"env": {"common_step_counter": steps}}
 
 
-def save_curriculum(env: Any) -> dict[str, Any]:
-    state: dict[str, Any] = {"num_envs": env.num_envs}
-    for name, owner, attributes in _terms(env):
-        values = {k: internal(owner, k) for k in attributes}
-        state[name] = {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in values.items()}
+def _terrain(env: Any) -> Any:
+    """If it has levels."""
+    terrain = getattr(env.scene, "terrain", None)
+    return None if getattr(terrain, "terrain_origins", None) is None else terrain
+
+
+def save_counters(env: Any) -> dict[str, Any]:
+    """The step counters and the terrain levels."""
+    state = {"env": {name: internal(env, name) for name in _COUNTERS}}
+    terrain = _terrain(env)
+    if terrain:
+        state["terrain"] = {"terrain_levels": internal(terrain, "terrain_levels").clone()}
     return state
 
 
 @torch.no_grad()
-def load_curriculum(env: Any, state: dict[str, Any]) -> None:
-    for name, owner, _ in _terms(env):
-        for attribute, saved in state.get(name, {}).items():
-            live = getattr(owner, attribute, None)
-            if not isinstance(saved, Tensor) or not isinstance(live, Tensor):
-                setattr(owner, attribute, saved.to(env.device) if isinstance(saved, Tensor) else saved)
-                continue
-            if saved.shape[:1] == (state["num_envs"],) and live.shape[:1] == (env.num_envs,):
-                # With another env count, each env takes the value of the saved env at the same relative place.
-                saved = saved[torch.arange(env.num_envs, device=saved.device) * len(saved) // env.num_envs]
-            if saved.shape == live.shape:
-                live.copy_(saved)
-            else:
-                warnings.warn(f"{name}/{attribute} has another shape now, so it is not restored.", stacklevel=2)
-        if name == "terrain" and name in state:
-            owner.terrain_levels.clamp_(max=len(owner.terrain_origins) - 1)
-            owner.env_origins[:] = owner.terrain_origins[owner.terrain_levels, owner.terrain_types]
+def load_counters(env: Any, state: dict[str, Any]) -> None:
+    vars(env).update(state.get("env", {}))
+    terrain = _terrain(env)
+    if terrain and "terrain" in state:
+        levels = state["terrain"]["terrain_levels"]
+        # With another env count, each env takes the level of the saved env at the same relative place.
+        terrain.terrain_levels.copy_(levels[torch.arange(env.num_envs) * len(levels) // env.num_envs])
+        terrain.terrain_levels.clamp_(max=len(terrain.terrain_origins) - 1)
+        terrain.env_origins[:] = terrain.terrain_origins[terrain.terrain_levels, terrain.terrain_types]
+
+
+def with_terms_as_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    """Releases have kept the attributes of curriculum and command terms beside the others, by the term's name."""
+    attributes = dict(state.get("outside", {}))
+    for term in (name for name in state if name.startswith(("curriculum/", "command/"))):
+        for name, value in state[term].items():
+            attributes[f"{term}/{name}"] = {"home": "cuda", "values": value} if isinstance(value, Tensor) else value
+    return state | {"outside": attributes}

@@ -1,10 +1,11 @@
-"""Computes an observation and leaves no trace of it: history, delays, filters and random streams stay as they were."""
+"""Computes an observation and leaves no trace: histories, filters, commands and random streams stay as they were."""
 
 import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from isaac_collect.devices import forked_rng
-from isaac_collect.objects import CODE, class_names
+from isaac_collect.envs.attributes import SIMULATOR_CLASSES
+from isaac_collect.objects import CODE, package_of
+from isaac_collect.tensors import copy_together
 
-# Parts of the simulator itself. Observation code only reads them, and they are far too large to copy.
-_SHARED = frozenset(
-    {"ManagerBasedEnv", "DirectRLEnv", "InteractiveScene", "SimulationContext", "AssetBase", "SensorBase"}
-    | {"ManagerBasedRlEnv", "Scene", "Simulation", "Entity", "Sensor"}
-    | {"ManagerBase", "CommandTerm", "ActionTerm", "TerrainImporter", "Env", "Space", "Logger"}
-)
+_DISPLAYS = ("viser", "pxr", "omni")  # A command keeps handles of those, which other threads may change.
+_FEW_NUMBERS = 4096
 _OPAQUE = (*CODE, str, bytes)
 _MAX_DEPTH = 6
 
@@ -27,13 +26,25 @@ _MAX_DEPTH = 6
 def _is_shared(value: Any) -> bool:
     is_config = dataclasses.is_dataclass(value) and type(value).__name__.endswith("Cfg")
     is_frozen_weight = isinstance(value, nn.Parameter) and not value.requires_grad
-    return is_config or is_frozen_weight or isinstance(value, _OPAQUE) or not _SHARED.isdisjoint(class_names(value))
+    kind: Any = type(value)
+    return is_config or is_frozen_weight or _is_shared_class(kind)
+
+
+@cache
+def _is_shared_class(kind: Any) -> bool:
+    names = {base.__name__ for base in kind.__mro__}
+    is_of_the_simulator = not names.isdisjoint({*SIMULATOR_CLASSES, "VisualizationMarkers"})
+    return is_of_the_simulator or issubclass(kind, _OPAQUE) or package_of(str(kind.__module__)) in _DISPLAYS
 
 
 class Snapshot:
-    """The contents of every tensor, array, generator, container and plain object that `roots` lead to."""
+    """The contents of every tensor, array, generator, container and plain object that `roots` lead to.
 
-    def __init__(self, roots: Iterable[Any], weights: bool = False) -> None:
+    num_envs: if given, a large tensor counts only if it has a row for each env. Others are data, such as a clip.
+    """
+
+    def __init__(self, roots: Iterable[Any], weights: bool = False, num_envs: int | None = None) -> None:
+        self._num_envs = num_envs
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._weights = weights  # Weights are large, so only the start-up probe looks at them.
         self._versions: dict[int, int] = {}
@@ -47,6 +58,8 @@ class Snapshot:
             return
         children: Iterable[Any] = ()
         if isinstance(value, Tensor):
+            if self._num_envs and value.numel() > _FEW_NUMBERS and len(value) != self._num_envs:
+                return
             self._saved[id(value)] = (value, value.detach().clone())
             self._versions[id(value)] = 0 if value.is_inference() else value._version
         elif isinstance(value, torch.Generator):
@@ -79,10 +92,11 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self) -> None:
+        tensors = []
         for key, (live, saved) in self._saved.items():
             if isinstance(live, Tensor):
                 if live.is_inference() or live._version != self._versions[key] or 0 not in live.stride():
-                    live.copy_(saved)
+                    tensors.append((live, saved))
             elif isinstance(live, torch.Generator):
                 live.set_state(saved)
             elif isinstance(live, np.ndarray):
@@ -94,6 +108,7 @@ class Snapshot:
                     live.update(saved)
                 else:
                     live.extend(saved)
+        copy_together(tensors)
 
 
 class SideEffectGuard:

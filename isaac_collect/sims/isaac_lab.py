@@ -47,6 +47,7 @@ class IsaacLabEnv(SimulatorEnv):
     def __init__(self, env: Any) -> None:
         warn_if_untested("isaaclab")
         self._direct = "DirectRLEnv" in class_names(env.unwrapped)
+        self.resets_terms_in_python = not self._direct
         self.quaternions = isaac_versions.quaternion_order()
         super().__init__(env, _Scene(env.unwrapped))
         # These tasks report every time-out as a termination too.
@@ -100,6 +101,7 @@ class IsaacWarpEnv(IsaacLabEnv):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
+        self.resets_terms_in_python = False
         self.log.always_new = self._direct  # Its kernels write the log's tensors, unseen by torch.
 
     def _first_observation(self, device: torch.device) -> Leaves:

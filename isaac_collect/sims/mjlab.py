@@ -15,8 +15,8 @@ from torch import Tensor
 from isaac_collect.envs.base import Env
 from isaac_collect.errors import UsageError
 from isaac_collect.objects import replaced
-from isaac_collect.sims.internals import internal, warn_if_untested
-from isaac_collect.sims.scene_state import SceneState, count_late_failures, motion_command
+from isaac_collect.sims.internals import warn_if_untested
+from isaac_collect.sims.scene_state import SceneState, motion_command
 from isaac_collect.sims.simulator import SimulatorEnv
 from isaac_collect.tensors import Key
 
@@ -69,22 +69,11 @@ class MjlabEnv(SimulatorEnv):
         with replaced(self.unwrapped.cfg, "auto_reset", True):
             return self._outer.step(action)
 
-    def _before_final_obs(self, env_ids: Tensor, hooks: ExitStack) -> None:
-        """mjlab refreshes kinematics, commands and sensors only after its resets, so that is done here once before."""
-        env = self.unwrapped
-        commands = self.unwrapped.command_manager
-        env.sim.forward()
-        with ExitStack() as unmeasured:  # The step's own update, below, counts the commands' metrics.
-            for name in commands.active_terms:
-                term = commands.get_term(name)
-                internal(term, "_update_metrics")
-                unmeasured.enter_context(replaced(term, "_update_metrics", lambda: None))
-            commands.compute(dt=env.step_dt)
-        env.sim.sense()
-        # The other envs' commands have now advanced. What is left for the step is what a reset of these envs does.
-        compute = commands.compute
-        hooks.enter_context(replaced(commands, "compute", lambda dt: compute(dt=0.0, env_ids=env_ids)))
-        hooks.callback(count_late_failures, env)
+    def _advance_to_final_obs(self) -> None:
+        """mjlab also refreshes kinematics and sensors only after its resets."""
+        self.unwrapped.sim.forward()
+        super()._advance_to_final_obs()
+        self.unwrapped.sim.sense()
 
 
 def _of_mjlab(env: Env, read: list[Key]) -> dict[str, Any]:

@@ -103,24 +103,8 @@ def command_terms(env: Any) -> dict[str, Any]:
     return {}
 
 
-def is_mjlabs_motion(term: Any) -> bool:
-    """Projects on Isaac Lab have a MotionCommand of their own."""
-    return any(cls.__name__ == "MotionCommand" and cls.__module__.startswith("mjlab.") for cls in type(term).__mro__)
-
-
 def motion_command(env: Any) -> Any:
     return next((term for term in command_terms(env).values() if "MotionCommand" in class_names(term)), None)
-
-
-def count_late_failures(env: Any) -> None:
-    """Add the failures of a reset that came after the step's command update to mjlab's adaptive sampler.
-
-    That update averages them in, and the next reset would overwrite those that it has missed.
-    """
-    command = motion_command(env)
-    if is_mjlabs_motion(command) and command.cfg.sampling_mode == "adaptive":
-        command.bin_failed_count += command.cfg.adaptive_alpha * command._current_bin_failed
-        command._current_bin_failed.zero_()
 
 
 def apply_motion_frame(env: Any, env_ids: Tensor, inputs: TensorDict) -> None:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,14 +13,15 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.devices import forked_rng, resolve_device
+from isaac_collect.envs.attributes import is_library
 from isaac_collect.envs.base import Env, Request, Step, as_groups, describe, per_env, release
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.errors import UsageError
-from isaac_collect.objects import EnvAttributes, hooked, replaced, wrappers_of
-from isaac_collect.sims.curriculum import configs_of, load_curriculum, not_saved, save_curriculum, step_counter_state
-from isaac_collect.sims.final_obs import SideEffectGuard
+from isaac_collect.objects import hooked, is_plain, plain_attributes, replaced
+from isaac_collect.sims import curriculum
+from isaac_collect.sims.final_obs import SideEffectGuard, Snapshot
 from isaac_collect.sims.internals import internal
-from isaac_collect.sims.scene_state import SceneState, apply_motion_frame, check_frames, motion_command
+from isaac_collect.sims.scene_state import SceneState, apply_motion_frame, check_frames, command_terms, motion_command
 from isaac_collect.sims.wrappers import Wrappers, make_tensors_writable
 from isaac_collect.tensors import Key, Leaves, snapshot
 
@@ -29,21 +30,26 @@ _RESTARTS = WeakKeyDictionary[Any, int]()
 
 
 class SimulatorEnv(Env):
-    """Takes final observations just before the env's own `_reset_idx`, and writes reset inputs just after it."""
+    """Takes final observations just before the env's own `_reset_idx`, and writes reset inputs within it."""
 
     reports_timeouts = final_obs_is_costly = has_extras = True
 
     is_simulator = True
+    resets_terms_in_python = True  # It has managers, and no graph of its own runs their resets.
 
     def __init__(self, env: Any, scene: SceneState) -> None:
         self.unwrapped = env.unwrapped
         self._outer = env
         self._wrappers = Wrappers(env)
-        outside = EnvAttributes(lambda: wrappers_of(env) | configs_of(env.unwrapped), numbers_only=("env",))
+        outside = curriculum.attributes_of(env)
+        self._globals = curriculum.globals_of_terms(self.unwrapped)
+        self._reward_settings = _reward_settings(self.unwrapped)
         device = resolve_device(env.unwrapped.device)
         num_envs = env.unwrapped.num_envs
         self._scene = scene
-        save_curriculum(self.unwrapped)  # A name that it misses should show now, and not at the first checkpoint.
+        curriculum.save_counters(
+            self.unwrapped
+        )  # A name that it misses should show now, and not at the first checkpoint.
         make_tensors_writable(self._outer)  # Another library may have stepped it.
         self._loaded: dict[str, Any] | None = None
         self._last_edited: Leaves | None = None  # kept only under a wrapper that edits observations
@@ -56,7 +62,7 @@ class SimulatorEnv(Env):
         fields = describe(first, num_envs, device, env if self._wrappers.of_the_user else self.unwrapped)
         super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self._action_space(), device))
         self._attributes = outside
-        self.not_saved = not_saved(self.unwrapped)
+        self.not_saved = curriculum.not_saved(self.unwrapped)
 
     @property
     def restarts(self) -> int:  # type: ignore[override]
@@ -114,8 +120,31 @@ class SimulatorEnv(Env):
 
     def _final_obs(self, keys: Iterable[Key]) -> Leaves:
         groups = list(dict.fromkeys(key[0] for key in keys if key[0] not in self.extra_groups.groups))
-        with self._rehearsal(self._stateful(groups)):
+        with self._rehearsal(self._stateful(groups)), self._keeping_commands():
+            self._advance_to_final_obs()
             return self._compute(groups)
+
+    @contextmanager
+    def _keeping_commands(self) -> Iterator[None]:
+        """Undoes what the commands do to themselves and to the env's tensors, since the step will advance them too."""
+        env = self.unwrapped
+        roots = [vars(term) for term in command_terms(env).values()]
+        if roots:
+            own = {name: x for name, x in vars(env).items() if name not in curriculum.SET_BY_EACH_STEP}
+            roots += [x for x in own.values() if isinstance(x, Tensor)]
+        before = Snapshot(roots, num_envs=self.num_envs)
+        try:
+            yield
+        finally:
+            before.restore()
+
+    def _advance_to_final_obs(self) -> None:
+        """Do what the step does between its resets and its observation."""
+        env = self.unwrapped
+        for term in command_terms(env).values():
+            # To draw a command may move the robot, so only the envs that are about to reset draw one.
+            term.time_left.masked_fill_(env.reset_buf.logical_not(), torch.inf)
+            term.compute(env.step_dt)
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         writing = nullcontext() if inputs is None else self.writing(lambda _: inputs)
@@ -155,14 +184,13 @@ class SimulatorEnv(Env):
                 if self.no_final_obs:
                     final = self._last_edited or snapshot(as_groups(env.obs_buf))
                 elif request.on_termination or timeouts.any():
-                    self._before_final_obs(env_ids, hooks)
                     final = self._final_obs(request.final_keys)
             if request.draw is None:
                 return None
             with torch.inference_mode(False), torch.no_grad():  # The user's callables may keep what they compute.
                 return request.draw(per_env(env.reward_buf), env.reset_terminated, env.reset_time_outs, final or {})
 
-        with self.writing(before_reset), ExitStack() as hooks, self._wrappers.watching("step"):
+        with self.writing(before_reset), self._wrappers.watching("step"):
             result = self._step_simulator(action)
         step = self._as_step(result, final, timeouts)
         if request.draw and not resets:
@@ -177,6 +205,8 @@ class SimulatorEnv(Env):
     def _as_step(self, result: tuple, final: Leaves | None, timeouts: Any) -> Step:
         obs, reward, terminated, truncated, extras = result
         self.log.add(extras)
+        if self._attributes.awaits_step:
+            self._attributes.after_step()
         groups = as_groups(obs)
         self._last_edited = self._last_edited and snapshot(groups)
         groups = self.extra_groups.added_to(groups, extras)
@@ -187,9 +217,6 @@ class SimulatorEnv(Env):
 
     def _step_simulator(self, action: Tensor) -> tuple:
         return self._outer.step(action)
-
-    def _before_final_obs(self, env_ids: Tensor, hooks: ExitStack) -> None:
-        """Bring the simulator up to date for an observation. `hooks` lasts until the step ends."""
 
     def check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
         """After a step without a call of `_reset_idx`, for envs that have another way to reset."""
@@ -229,28 +256,58 @@ class SimulatorEnv(Env):
         return replaced(manager, "compute", compute_and_reload)
 
     def writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
-        """Within this, each reset first calls `before_reset`, and ends by writing the inputs that it returns."""
+        """Within this, each reset first calls `before_reset`, and starts the envs from the inputs that it returns."""
         internal(self.unwrapped, "_reset_idx")
 
         def reset_idx(original: Any, env_ids: Any = None, **options: Any) -> None:
             inputs = before_reset(env_ids)
-            original(env_ids, **options)
-            if inputs is not None:
-                ids = torch.arange(self.num_envs, device=self.device)[slice(None) if env_ids is None else env_ids]
-                self._write(ids, inputs)
+            with nullcontext() if inputs is None else self._starting_from(inputs, env_ids):
+                original(env_ids, **options)
 
         return hooked(self.unwrapped, "_reset_idx", reset_idx)
 
-    def _write(self, env_ids: Tensor, inputs: TensorDict) -> None:
-        first = self.num_envs - len(inputs)
-        if first:
-            env_ids = env_ids[env_ids >= first]
-            if not len(env_ids):
-                return
-        rows = inputs[env_ids - first if first else env_ids]
-        self._scene.write_rows(env_ids, rows, has_other_fields=self.apply is not None)
-        if self.apply is not None:
-            self.apply(self.unwrapped, env_ids, rows)
+    def _starting_from(self, inputs: TensorDict, resetting: Any) -> AbstractContextManager[None]:
+        env_ids = torch.arange(self.num_envs, device=self.device)[slice(None) if resetting is None else resetting]
+        if len(inputs) == self.num_envs:
+            return self._writing_rows(inputs[env_ids], env_ids)
+        held_out = self.held_out_envs(len(inputs))
+        env_ids = env_ids[held_out.mask[env_ids]]
+        return self._writing_rows(inputs[held_out.place[env_ids]], env_ids) if len(env_ids) else nullcontext()
+
+    @contextmanager
+    def _writing_rows(self, rows: TensorDict, env_ids: Tensor) -> Iterator[None]:
+        """Around a reset. The rows act as its last event, so that every term which notes the state notes theirs.
+
+        A command may then set the state itself, so they are written once more after it, and `apply` runs then.
+        """
+        env = self.unwrapped
+        is_written = False
+
+        def write() -> None:
+            self._scene.write_rows(env_ids, rows, has_other_fields=self.apply is not None)
+
+        def write_and_apply() -> None:
+            write()
+            if self.apply is not None:
+                self.apply(env, env_ids, rows)
+
+        def after_events(reset_observations: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            nonlocal is_written
+            write()
+            if self.apply is not None and is_library(type(env)._reset_idx.__module__):  # noqa: SLF001
+                # `apply` may set commands, and also the state that the other terms note. So the commands go first.
+                log = env.command_manager.reset(*arguments, **options)
+                hooks.enter_context(replaced(env.command_manager, "reset", lambda *_, **__: log))
+                write_and_apply()
+                is_written = True
+            return reset_observations(*arguments, **options)
+
+        with ExitStack() as hooks:
+            if self.resets_terms_in_python:  # The observation manager is the first to be reset after the events.
+                hooks.enter_context(hooked(env.observation_manager, "reset", after_events))
+            yield
+        if not is_written:
+            write_and_apply()
         self._after_write(env_ids)
 
     def _after_write(self, env_ids: Tensor) -> None:
@@ -286,7 +343,7 @@ class SimulatorEnv(Env):
         return {asset: list(self.unwrapped.scene[asset].joint_names) for asset in jointed}
 
     def state_dict(self) -> dict[str, Any]:
-        return save_curriculum(self.unwrapped) | super().state_dict()
+        return curriculum.save_counters(self.unwrapped) | super().state_dict()
 
     def load_curriculum(self, state: dict[str, Any]) -> None:
         with self._changing():
@@ -312,11 +369,26 @@ class SimulatorEnv(Env):
             self.load_curriculum(state)
 
     def _load(self, state: dict[str, Any]) -> None:
-        super().load_curriculum(state)
-        load_curriculum(self.unwrapped, state)
+        super().load_curriculum(curriculum.with_terms_as_attributes(state))
+        curriculum.load_counters(self.unwrapped, state)
+
+    def unsaved_changes(self) -> list[str]:
+        return [*super().unsaved_changes(), *self._globals.changes(), *self._globals.unsaved_changes()]
+
+    def reward_settings(self) -> Any:
+        return self._reward_settings
 
     def load_step_counter(self, steps: int | None) -> None:
-        load_curriculum(self.unwrapped, step_counter_state(self.unwrapped, steps))
+        curriculum.load_counters(self.unwrapped, curriculum.step_counter_state(self.unwrapped, steps))
 
     def close(self) -> None:
         release(self._wrappers.owner, self)
+
+
+def _reward_settings(env: Any) -> Any:
+    """The config's numbers, such as a direct env's reward scales, and those of each reward and termination term."""
+    settings: dict[str, Any] = plain_attributes(env.cfg) | {"max_episode_length": int(env.max_episode_length)}
+    for name, config in curriculum.term_configs(env):
+        if name.startswith(("reward/", "termination/")):
+            settings[name] = plain_attributes(config) | {k: repr(x) for k, x in config.params.items() if is_plain(x)}
+    return settings

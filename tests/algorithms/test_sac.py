@@ -346,7 +346,8 @@ def test_bounds_from_the_joints_last_through_a_restart_and_onto_another_task(tmp
 def test_the_preset_is_a_keyword_too():
     trainer = OurSac(Walk(), 3, (4,), **SMALL | {"preset": "flash_sac", "num_schedule_updates": 7, "gamma": 0.6})
     assert trainer.algorithm.config.gamma == 0.6
-    assert trainer.algorithm.config.learning_rates(7)[0] == pytest.approx(1.5e-4)
+    # FlashSAC steps the schedules of the actor and the temperature only on their own updates, which are every other.
+    assert trainer.algorithm.config.learning_rates(7) == pytest.approx((2.25e-4, 1.5e-4, 2.25e-4))
     with pytest.raises(ic.UsageError, match="num_schedule_updates"):
         OurSac(Walk(), 3, (4,), **SMALL | {"preset": "flash_sac"})
 

@@ -72,7 +72,8 @@ def test_held_out_episodes_are_those_of_evaluate_and_cost_no_host_read(mode, has
     for _ in range(5):
         batch = collector.collect()
         played.append(collector.validation_episodes())
-        assert batch.shape == collector.fake_tensordict().shape == (5,) and (collector.episodes()["env"] < 5).all()
+        assert batch.shape == collector.fake_tensordict().shape == (5,)
+        assert torch.isin(collector.episodes()["env"], collector.training_envs).all()
         if has_training_rows:
             assert set(batch["steps", "reset_row"].flatten().tolist()) <= set(training.rows_of_shard().tolist())
         else:
@@ -87,7 +88,7 @@ def test_held_out_episodes_are_those_of_evaluate_and_cost_no_host_read(mode, has
     assert played["episode_length"].tolist() == [length_of[row] for row in played["reset_row"].tolist()]
 
 
-def test_on_gymnasium_only_the_last_envs_get_options():
+def test_on_gymnasium_only_the_held_out_envs_get_options():
     env = gymnasium.make_vec("Pendulum-v1", 3, vectorization_mode="sync", max_episode_steps=2)
     collector = ic.Collector(env, lambda obs: obs[:, :1], 5, validation={"x_init": [1e-9], "y_init": [1e-9]})
     assert collector.collect()["steps", "reward"].max() < -0.01

@@ -1,0 +1,175 @@
+"""The order in which episodes get a dataset's rows."""
+
+import math
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from isaac_collect.devices import load_generator, make_generator
+from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.tensors import appended
+
+_RECENCY = 0.5  # the weight of a row's latest episode in its failure rate
+_LEAST_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
+
+
+class Order:
+    """An endless stream of places within a shard.
+
+    The rows that lie ahead may have been read already, so a change of the dataset alters as few of them as it can.
+    """
+
+    def __init__(self, dataset: ResetDataset, device: torch.device, stream: str = "resets") -> None:
+        self.kind = dataset.order
+        self.size = dataset.shard_size
+        self.device = device
+        self._dataset = dataset
+        self._generator = make_generator(f"{stream}/{dataset.shard[0]}", dataset.seed, device)
+        self._ahead = torch.zeros(0, dtype=torch.int64, device=device)  # drawn, and not yet used
+        # Rows start as failed, so that each is tried before it can be thought easy.
+        self._failure_rate = torch.ones(self.size if self.kind == "failures" else 0, device=device)
+        self._cumulative = torch.zeros(0, dtype=torch.float64, device=device)  # of the rows' chances
+        self._refresh()
+
+    def upcoming(self, count: int) -> Tensor:
+        """The next rows. They stay ahead until `skip`."""
+        if count > len(self._ahead):
+            self._ahead = torch.cat([self._ahead, self._draw(count - len(self._ahead))])
+        return self._ahead[:count]
+
+    def drawn(self) -> Tensor:
+        """All the rows ahead that have been drawn so far."""
+        return self._ahead
+
+    def skip(self, count: int) -> None:
+        self._ahead = self._ahead[count:]
+
+    def _draw(self, count: int) -> Tensor:
+        """At least `count` more rows."""
+        passes = math.ceil(count / self.size)
+        if self.kind == "sequential":
+            return torch.arange(self.size, device=self.device).repeat(passes)
+        if self.kind == "shuffle":
+            if passes == 1:
+                return torch.randperm(self.size, generator=self._generator, device=self.device)
+            return self._random(passes, self.size).argsort().flatten()
+        if self.kind == "uniform":
+            return torch.randint(self.size, (count,), generator=self._generator, device=self.device)
+        return self.in_proportion(torch.ones(count, dtype=torch.bool, device=self.device))
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.rand(shape, dtype=torch.float64, generator=self._generator, device=self.device)
+
+    def in_proportion(self, wanted: Tensor) -> Tensor:
+        """A row for each entry that is `wanted`. The others all search for 0, which stays in the cache."""
+        return _rows_at(self._random(len(wanted)).mul_(wanted), self._cumulative)
+
+    def follow_dataset(self) -> None:
+        """Take up the dataset's new rows and new weights."""
+        new = torch.arange(self.size, self._dataset.shard_size, device=self.device)
+        if self.kind in ("sequential", "shuffle"):
+            self._add_to_the_pass(new)
+        elif self.kind == "uniform" and len(new):
+            anywhere = (self._random(len(self._ahead)) * (self.size + len(new))).long()
+            self._ahead = torch.where(anywhere < self.size, self._ahead, anywhere)
+        elif self.kind == "failures":
+            self._failure_rate = pad(self._failure_rate, (0, len(new)), value=1.0)
+        self.size += len(new)
+        self._refresh()
+
+    def _add_to_the_pass(self, new: Tensor) -> None:
+        """The pass that is under way gains the new rows, and so does the next. Later ones are drawn again."""
+        left = len(self._ahead) % self.size or self.size
+        if len(self._ahead) > left:
+            passes = [self._ahead[:left].clone(), self._ahead[left : left + self.size].clone()]
+            self._ahead = torch.cat([self._mixed_in(rows, new) for rows in passes])
+        elif len(self._ahead):
+            self._ahead = self._mixed_in(self._ahead, new)
+
+    def _mixed_in(self, rows: Tensor, new: Tensor) -> Tensor:
+        """Under `shuffle` each new row takes a random place, and the rows that it displaces go to the end."""
+        mixed = appended(rows, new)
+        if self.kind == "sequential" or not len(new):
+            return mixed
+        chance = random.Random(float(self._random(1)))  # torch cannot pick a few of many without shuffling all.
+        places = chance.sample(range(len(mixed)), len(new))
+        taken = [place for place in places if place < len(rows)]
+        free = sorted(set(range(len(rows), len(mixed))) - set(places))
+        mixed[free] = mixed[taken]
+        mixed[places] = new
+        return mixed
+
+    def _refresh(self) -> None:
+        """Work out the rows' chances, where they differ."""
+        if self.kind not in ("weighted", "failures"):
+            return
+        before = _chances(self._cumulative) if len(self._ahead) else None
+        if len(self._cumulative) != self.size:
+            self._cumulative = self._cumulative.new_empty(self.size)
+        if self._dataset.weights is not None:
+            self._cumulative.copy_(self._dataset.of_the_shard(self._dataset.weights)).cumsum_(0)
+        else:
+            # Each row gets its rate, plus the share of their sum that gives it floor / rows of the whole.
+            rates = self._failure_rate
+            floor = min(self._dataset.floor, 1 - 1e-9)
+            self._cumulative.copy_(rates).add_(rates.sum().double() * (floor / (1 - floor) / self.size)).cumsum_(0)
+        if before is not None:
+            self._redraw(pad(before, (0, self.size - len(before))))
+
+    def _redraw(self, before: Tensor) -> None:
+        """Make the rows ahead follow the new chances. A row gives way only as far as its own chance has fallen."""
+        rows = self._ahead
+        now = _chances(self._cumulative)
+        gains = (now - before).clamp_(min=0).cumsum_(0)
+        gives_way = (self._random(len(rows)) * before[rows] >= now[rows]) & (gains[-1] > 0)
+        self._ahead = torch.where(gives_way, _rows_at(self._random(len(rows)), gains), rows)
+
+    def learn(self, rows: Tensor, counts: Tensor, failed: Tensor) -> None:
+        """Move the failure rates of `rows` towards the outcomes that count. A row may come several times."""
+        rows, order = rows.sort()
+        first = torch.searchsorted(rows, rows)
+        last = torch.searchsorted(rows, rows, right=True)
+
+        def sum_by_row(flags: Tensor) -> Tensor:
+            sums = pad(flags[order].cumsum(0), (1, 0))
+            return sums[last] - sums[first]
+
+        episodes = sum_by_row(counts)
+        observed = sum_by_row(failed * counts) / episodes.clamp(min=1)
+        kept = (math.log(1 - _RECENCY) * episodes).exp()
+        self._failure_rate[rows] = kept * self._failure_rate[rows] + (1 - kept) * observed + _LEAST_RATE
+        self._refresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "size": self.size,
+            "ahead": self._ahead.clone(),
+            "failure_rate": self._failure_rate.clone(),
+            "generator": self._generator.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The dataset may have gained rows since."""
+        self._ahead = self._ahead[:0]
+        self._failure_rate[: len(state["failure_rate"])] = state["failure_rate"].to(self.device)
+        self._refresh()
+        load_generator(self._generator, state["generator"])
+        has_grown = state["size"] < self.size
+        if has_grown and self.kind in ("weighted", "failures"):  # The saved rows were drawn by other chances.
+            return
+        self._ahead = state["ahead"].to(self.device, copy=True)
+        if has_grown:
+            self.size = state["size"]
+            self.follow_dataset()
+
+
+def _chances(cumulative: Tensor) -> Tensor:
+    return pad(cumulative, (1, 0)).diff() / cumulative[-1]
+
+
+def _rows_at(shares: Tensor, cumulative: Tensor) -> Tensor:
+    return torch.searchsorted(cumulative[:-1], shares.mul_(cumulative[-1]), right=True)
