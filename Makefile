@@ -19,7 +19,7 @@ QUICK_TESTS := -q -n 2 -m "not slow" --dist worksteal
 # Packages are installed without bytecode. Unless Python may keep it, each process that a test starts compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train walk test test-oldest test-slow test-sims test-standin check format docs bench bench-sims forecast evidence gpu-check wheels
+.PHONY: train walk test test-oldest test-pairs test-slow test-sims test-standin check format docs bench bench-sims forecast evidence gpu-check wheels
 
 train: .venv/.base
 	$(BIN)/isaac-collect train task=cartpole policy=lstm env.hide_velocity=true $(ARGS)
@@ -33,6 +33,9 @@ test: .venv/.test
 # The same tests, on the oldest torch that we accept
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest $(QUICK_TESTS) $(ARGS)
+
+test-pairs: .venv/.test
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/test_pairs.py $(ARGS)
 
 # Compilation, kills, packaging, Gymnasium's tasks, the manual's examples and the GPU check's CPU steps.
 # The kernels' builds are in test-kernels. QUICK=1 leaves out what is marked long.
@@ -48,7 +51,7 @@ test-isaac-lab: .venv-isaaclab/.ready
 		tests/sims/test_step_graphs.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
-	$(MJLAB) -m pytest -q tests/sims/test_mjlab.py tests/sims/test_c_physics.py tests/sims/test_step_graphs.py $(ARGS)
+	$(MJLAB) -m pytest -q $(patsubst %,tests/sims/test_%.py,mjlab mjlab_terms c_physics step_graphs) $(ARGS)
 
 # With the Triton that comes with the simulators' torch: in its interpreter, and built for four kinds of GPU
 test-kernels: .venv-mjlab/.ready

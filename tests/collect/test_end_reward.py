@@ -108,3 +108,20 @@ def test_an_ordinary_reward_is_never_taken_for_a_special_one(kind, seed):
 )
 def test_a_special_reward_is_found_among_noise(bonus):
     assert rollouts_until_seen(noise, bonus, seed=0) < 20
+
+
+class WithFinalObs(Scored):
+    def step(self, action):
+        obs, reward, done, extras = super().step(action)
+        return obs, reward, done, extras | {"final_obs": TensorDict(policy=torch.full_like(obs["policy"], -3.0))}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_where_the_env_gives_final_observations_each_step_that_counts_is_exact(mode):
+    collector = collector_on(WithFinalObs(100, device_of(mode), 9, noise=0.1), mode)
+    wanted = collector.policy.critic({("policy",): torch.full((1, 1), -3.0, device=device_of(mode))}, {})[0].item()
+    for _ in range(3):
+        steps = collector.collect()["steps"]
+        kept = steps["next_value"][steps["truncated"] & steps["valid"]]
+        assert kept.tolist() == pytest.approx([wanted] * len(kept), abs=1e-6)
+    assert len(kept) == 10

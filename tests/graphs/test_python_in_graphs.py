@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import GRAPH_MODES, Walk, device_of, small_policy
+from support import GRAPH_MODES, Walk, device_of, needs_torchscript, small_policy
 
 import isaac_collect as ic
 
@@ -130,3 +130,22 @@ def test_a_learner_of_a_part_of_the_policy_can_unroll_it():
     before = [p.clone() for p in policy.actor.mlp.parameters()]
     OnlyTheActor(policy, collector.fake_tensordict(), model=policy.actor).update(collector.collect())
     assert not any(map(torch.equal, before, policy.actor.mlp.parameters()))
+
+
+@needs_torchscript
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_torchscript_converts_its_arguments_as_in_eager_mode(mode):
+    @torch.jit.script
+    def scaled(x: torch.Tensor, limit: float, weights: list[float], offset: float = 2) -> torch.Tensor:
+        return x * weights[1] / limit + offset
+
+    class Scripted(Walk):
+        def step(self, action):
+            reward, ends = super().step(action)
+            return scaled(reward, self.max_episode_length, weights=[1, 3]), ends
+
+    def rewards(execution):
+        env = Scripted(device=device_of(mode))
+        return ic.Collector(env, small_policy(env), 4, execution=execution).collect()["steps", "reward"]
+
+    torch.testing.assert_close(rewards(mode), rewards("eager"))

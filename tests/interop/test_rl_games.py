@@ -244,3 +244,14 @@ def test_rsl_rls_weights_keep_their_own_normaliser_under_an_rl_games_config(agen
         "run_dir=b",
     )
     assert_same(*(ic.load_policy(name).actor.step(torch.full((1, 2), 3.0), None)[0] for name in "ab"))
+
+
+def test_the_saved_config_of_a_resumed_run_trains_on_mjlabs_groups(agent):
+    class WithActorGroup(Walk):
+        def observe(self):
+            return {"actor": self.state["position"], "critic": self.state["start"]}
+
+    config = config_like_factorys(central=False)
+    config["params"] |= {"load_checkpoint": True, "load_path": "nn/last.pth"}
+    run = ic.train(agent(config), "iterations=1", "run_dir=a", env=WithActorGroup())
+    assert list(ic.load_policy(run).obs_groups["actor"]) == ["actor"]

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from isaaclab.envs import mdp
 from isaaclab.utils.math import quat_apply_inverse
 from isaaclab_rl.rsl_rl import RslRlVecEnvWrapper
 from rsl_rl.runners import OnPolicyRunner
@@ -63,10 +64,8 @@ def standing_joints(env):
 @pytest.mark.parametrize("robot", ROBOTS)
 def test_final_observations_equal_a_twins(robot):
     short, long, t = windows_with_and_without_a_time_out(ROBOTS[robot], final_obs="all")
-    final, expected = short["next_obs", "policy"][::2, t], long["obs", "policy"][::2, t + 1]
-    differs = (final != expected).any(0)
-    assert differs.nonzero().flatten().tolist() == [YAW_COMMAND]  # It follows the heading, after the reset.
-    assert torch.equal(final[:, YAW_COMMAND], long["obs", "policy"][::2, t, YAW_COMMAND])
+    assert torch.equal(short["next_obs", "policy"][::2, t], long["obs", "policy"][::2, t + 1])
+    assert not torch.equal(*long["obs", "policy"][::2, t : t + 2, YAW_COMMAND].unbind(1))  # So its update is shown.
 
 
 @pytest.mark.parametrize("robot", ROBOTS)
@@ -144,7 +143,8 @@ def test_the_life_of_a_run(tmp_path, capsys):
     starts.write_text("x;y;z;qx;qy;qz;qw\n0;0;0,45;0;0;0;1\n0,5;0;0,08;1;0;0;0\n")  # upright, and on its back
     dataset = f"resets.path={starts}", "resets.fields={root_pose:[x,y,z,qx,qy,qz,qw]}"
     sizes = "num_envs=8", "iterations=2", "env.episode_length_s=0.2", "policy.rnn_hidden_dim=8"
-    run("train", f"task={GO2}", "policy=lstm", *dataset, *sizes, f"run_dir={folder}")
+    run("train", f"task={GO2}", "policy=lstm", *dataset, *sizes, "env.export_io_descriptors=true", f"run_dir={folder}")
+    assert list(folder.rglob("IO_descriptors.yaml"))  # They go to the env's log_dir.
     config = RunFolder(folder).read_config()
     assert config["policy"]["actor"]["hidden_dims"] == [128, 128, 128] and config["num_steps_per_env"] == 24
     run("train", f"resume={folder}", "iterations=3", "num_envs=4")
@@ -211,3 +211,21 @@ def test_anymals_distillation_config_takes_a_teacher_from_its_recurrent_config(t
     run("train", *words, agent, f"teacher={teacher}", f"run_dir={student}")
     assert ic.load_policy(teacher).actor.recurrent and ic.load_policy(student).actor.recurrent
     assert metrics(student)[0]["behavior_loss"] > 0
+
+
+def test_a_row_acts_as_a_reset_event_also_on_a_moving_average_action():
+    def smoothed(cfg, with_event):
+        without_noise(cfg)
+        cfg.episode_length_s = 0.08
+        cfg.actions.joint_pos = mdp.EMAJointPositionToLimitsActionCfg(asset_name="robot", joint_names=[".*"], alpha=0.2)
+        if with_event:
+            params = {"position_range": (0.8, 0.8), "velocity_range": (0.0, 0.0)}
+            cfg.events.reset_robot_joints.params |= params
+
+    def observations(with_event):
+        with build(GO2, partial(smoothed, with_event=with_event)) as env:
+            row = None if with_event else {"joint_position": 0.8 * standing_joints(env)}
+            torch.manual_seed(3)
+            return ic.Collector(env, lambda obs: 0 * obs[:, :12], 10, row).collect()["steps", "obs", "policy"]
+
+    torch.testing.assert_close(observations(False), observations(True), atol=1e-4, rtol=0)
