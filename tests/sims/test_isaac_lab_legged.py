@@ -77,8 +77,9 @@ def test_an_actuator_nets_memory_stays_usable_outside_inference_mode():
     assert_steps_under_inference_mode_and_stays_usable(ROBOTS["anymal"])
 
 
-@pytest.mark.parametrize(("final_obs", "per_reset"), [("early", 0), ("bootstrap", 1)])
-def test_we_add_one_host_read_per_window_and_with_bootstrap_one_per_step_with_a_reset(final_obs, per_reset):
+@pytest.mark.parametrize(("final_obs", "per_reset"), [("early", 0), ("bootstrap", 2)])
+def test_we_add_one_host_read_per_window_and_with_bootstrap_two_per_step_with_a_reset(final_obs, per_reset):
+    """One of the two is the command's own, whose update the final observation shows."""
     assert added_host_reads(ROBOTS["go2"], final_obs, lambda raw: None)[0] == 1
     reads, steps = added_host_reads(ROBOTS["go2"], final_obs, a_time_out_on_every_step)
     assert steps["truncated"].any(0).all() and reads == 1 + 6 * per_reset
