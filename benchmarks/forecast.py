@@ -18,7 +18,7 @@ from benchmarks.ours import OurTrainer, private_step_graphs
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.peer_sac import OurSac
 from benchmarks.simulators import CARTPOLE_AGENT, GO1, GO1_AGENT, LSTM, model_groups, take_turns
-from isaac_collect.tensors import nest
+from isaac_collect.utils.tensors import nest
 
 
 @dataclass(frozen=True)

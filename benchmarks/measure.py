@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from isaac_collect.devices import resolve_device, synchronize
+from isaac_collect.utils.devices import resolve_device, synchronize
 
 ON_GPU = torch.cuda.is_available()
 ON_STANDIN = "STANDIN_BUILD" in os.environ

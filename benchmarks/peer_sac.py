@@ -10,7 +10,7 @@ from tensordict import TensorDict
 import isaac_collect as ic
 from isaac_collect.envs.base import Request
 from isaac_collect.policy.bounded import find_action_range
-from isaac_collect.tensors import nest
+from isaac_collect.utils.tensors import nest
 
 
 class WithFinalObs:

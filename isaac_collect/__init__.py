@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from isaac_collect.algorithms.amp import AMP
     from isaac_collect.algorithms.distillation import Distillation
-    from isaac_collect.algorithms.ppo import PPO
+    from isaac_collect.algorithms.ppo.ppo import PPO
     from isaac_collect.algorithms.rnd import RND
     from isaac_collect.algorithms.sac import SAC
     from isaac_collect.batch import to_torchrl
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from isaac_collect.collect.record import record
     from isaac_collect.envs.task import Task
     from isaac_collect.envs.wrap import make, wrap
-    from isaac_collect.errors import CaptureError, NonFiniteError, UsageError
     from isaac_collect.learn.algorithm import Needs
     from isaac_collect.learn.gae import shifted_gae
     from isaac_collect.learn.learner import Learner
@@ -25,11 +24,12 @@ if TYPE_CHECKING:
     from isaac_collect.resets.dataset import ResetDataset
     from isaac_collect.run.export import export
     from isaac_collect.run.folder import load_policy
-    from isaac_collect.run.tasks import launch
+    from isaac_collect.run.tasks.registry import launch
     from isaac_collect.run.trainer import Callback
-    from isaac_collect.settings import setting
     from isaac_collect.sims.scene_state import apply_motion_frame
     from isaac_collect.sims.step_graphs import graph_step
+    from isaac_collect.utils.errors import CaptureError, NonFiniteError, UsageError
+    from isaac_collect.utils.settings import setting
 
 __version__ = "0.1.0"
 __all__ = [
@@ -67,11 +67,11 @@ __all__ = [
 _HOMES = {
     "Callback": "run.trainer",
     "Needs": "learn.algorithm",
-    "setting": "settings",
+    "setting": "utils.settings",
     "record": "collect.record",
     "AMP": "algorithms.amp",
     "Distillation": "algorithms.distillation",
-    "PPO": "algorithms.ppo",
+    "PPO": "algorithms.ppo.ppo",
     "RND": "algorithms.rnd",
     "SAC": "algorithms.sac",
     "to_torchrl": "batch",
@@ -83,16 +83,16 @@ _HOMES = {
     "Task": "envs.task",
     "make": "envs.wrap",
     "wrap": "envs.wrap",
-    "CaptureError": "errors",
-    "NonFiniteError": "errors",
-    "UsageError": "errors",
+    "CaptureError": "utils.errors",
+    "NonFiniteError": "utils.errors",
+    "UsageError": "utils.errors",
     "shifted_gae": "learn.gae",
     "Learner": "learn.learner",
     "ActorCritic": "policy.actor_critic",
     "export": "run.export",
     "unroll": "policy.unroll",
     "ResetDataset": "resets.dataset",
-    "launch": "run.tasks",
+    "launch": "run.tasks.registry",
     "load_policy": "run.folder",
 }
 

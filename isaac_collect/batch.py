@@ -11,10 +11,10 @@ from torch import Tensor
 
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
-from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.policy.any_policy import ONE_HOT_ACTION
-from isaac_collect.tensors import Key, Leaves, below, flatten, nest, select
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Key, Leaves, below, flatten, nest, select
 
 _NUMBER = Field((), torch.float32)
 _FLAG = Field((), torch.bool)

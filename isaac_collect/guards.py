@@ -10,9 +10,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import DIVERGED, DivergenceError, NonFiniteError, check_choice
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import Key, Leaves, dotted, finite
+from isaac_collect.utils.errors import DIVERGED, DivergenceError, NonFiniteError, check_choice
+from isaac_collect.utils.tensors import Key, Leaves, dotted, finite
 
 NONFINITE = ("skip", "raise")
 _LARGEST = 1e19  # Anything larger counts as infinite: its square would overflow.

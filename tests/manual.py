@@ -18,8 +18,8 @@ from support import torchrun
 
 import isaac_collect as ic
 from isaac_collect.policy.actor_critic import run_settings
-from isaac_collect.run.config import SETTINGS, as_typed
-from isaac_collect.settings import Setting
+from isaac_collect.run.config.schema import SETTINGS, as_typed
+from isaac_collect.utils.settings import Setting
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("knowledge_base/*.md"))

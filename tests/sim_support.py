@@ -17,7 +17,7 @@ import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.run.assembly import check_learners
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.schema import TrainConfig
 
 LIMIT = 5  # the step on which half of the envs time out
 INTERNALS = [

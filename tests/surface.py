@@ -10,8 +10,8 @@ from pathlib import Path
 
 import isaac_collect as ic
 from isaac_collect.cli.main import COMMANDS, main
-from isaac_collect.run.config import TrainConfig
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.run.config.schema import TrainConfig
+from isaac_collect.utils.tensors import dotted, flatten
 
 
 def config_keys():

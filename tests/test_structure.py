@@ -102,5 +102,5 @@ def test_an_iteration_enters_few_files(policy, most, tmp_path):
 def test_a_run_on_a_built_in_task_imports_no_adapter(tmp_path):
     code = "import sys, isaac_collect as ic; ic.train('num_envs=4', 'iterations=1', 'device=cpu'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stdout.split()
-    assert "isaac_collect.algorithms.ppo" in modules
+    assert "isaac_collect.algorithms.ppo.ppo" in modules
     assert [name for name in modules if name.startswith(tuple(f"isaac_collect.{part}" for part in ADAPTERS))] == []

@@ -9,8 +9,8 @@ from support import ScriptedEnv, Walk, assert_same, small_policy, starts
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.devices import join_ranks
 from isaac_collect.run.trainer import Trainer
+from isaac_collect.utils.devices import join_ranks
 
 
 class Dies(Walk):

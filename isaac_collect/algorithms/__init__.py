@@ -2,7 +2,7 @@
 
 from isaac_collect.algorithms.amp import AMP
 from isaac_collect.algorithms.distillation import Distillation
-from isaac_collect.algorithms.ppo import PPO
+from isaac_collect.algorithms.ppo.ppo import PPO
 from isaac_collect.algorithms.sac import SAC
 from isaac_collect.learn.algorithm import Algorithm
 

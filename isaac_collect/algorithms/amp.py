@@ -12,10 +12,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import source_of
-from isaac_collect.devices import mix_seed, seeded
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError, check_widths
 from isaac_collect.guards import is_sound
 from isaac_collect.learn.algorithm import Settings, config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
@@ -24,8 +22,10 @@ from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
 from isaac_collect.resets import motions
-from isaac_collect.settings import POSITIVE, Kind, count, number, one_of, plain_names, setting
-from isaac_collect.tensors import masked_mean, select
+from isaac_collect.utils.devices import mix_seed, seeded
+from isaac_collect.utils.errors import UsageError, check_widths
+from isaac_collect.utils.settings import POSITIVE, Kind, count, number, one_of, plain_names, setting
+from isaac_collect.utils.tensors import masked_mean, select
 
 _MOST_REWARD = -math.log(1e-4)
 

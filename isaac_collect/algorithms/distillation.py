@@ -13,7 +13,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import source_of
-from isaac_collect.errors import UsageError
 from isaac_collect.guards import is_sound
 from isaac_collect.learn.algorithm import Needs, config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
@@ -21,8 +20,9 @@ from isaac_collect.learn.update import Loss, Statistics
 from isaac_collect.policy.actor_critic import ActorCritic, is_policy, must_be_finite
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.unroll import RecurrentReplayer, passes_over_envs
-from isaac_collect.settings import POSITIVE, count, one_of, setting
-from isaac_collect.tensors import Key, Leaves, below, copy_into, dotted, flatten, select, snapshot
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.settings import POSITIVE, count, one_of, setting
+from isaac_collect.utils.tensors import Key, Leaves, below, copy_into, dotted, flatten, select, snapshot
 
 _LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
 _USUAL_LENGTH = 15

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from isaac_collect.batch import source_of
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError, check_widths, unknown
 from isaac_collect.guards import is_sound
 from isaac_collect.learn.extension import Driven
 from isaac_collect.learn.learner import Learner
@@ -22,8 +21,9 @@ from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.policy.rnn.scan import StepwiseLoop
 from isaac_collect.policy.user_modules import Extras
-from isaac_collect.settings import Config, Kind, count, defaults_of, number, one_of, setting
-from isaac_collect.tensors import Leaves, below, flatten, select, squared_error
+from isaac_collect.utils.errors import UsageError, check_widths, unknown
+from isaac_collect.utils.settings import Config, Kind, count, defaults_of, number, one_of, setting
+from isaac_collect.utils.tensors import Leaves, below, flatten, select, squared_error
 
 _ESTIMATE = ("", "estimate")  # among the observations. No group has that name.
 _USUAL_HISTORY = 5

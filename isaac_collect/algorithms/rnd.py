@@ -10,8 +10,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import source_of
-from isaac_collect.devices import mix_seed, seeded
-from isaac_collect.errors import UsageError, check_choice, check_number, check_widths
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.guards import is_sound
 from isaac_collect.learn.algorithm import config_class_of
@@ -20,8 +18,10 @@ from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
-from isaac_collect.settings import POSITIVE, count, number, one_of, setting
-from isaac_collect.tensors import finite, masked_mean, mean_and_variance, moments_of, select
+from isaac_collect.utils.devices import mix_seed, seeded
+from isaac_collect.utils.errors import UsageError, check_choice, check_number, check_widths
+from isaac_collect.utils.settings import POSITIVE, count, number, one_of, setting
+from isaac_collect.utils.tensors import finite, masked_mean, mean_and_variance, moments_of, select
 
 _SCHEDULES = {
     "constant": (),

@@ -11,12 +11,12 @@ import torch
 from gymnasium.spaces import Box
 
 from isaac_collect.algorithms.symmetry import SymmetryConfig
-from isaac_collect.errors import UsageError, check_choice, check_count, check_range
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.learn.update import OPTIMIZERS, parts_that_learn_apart
 from isaac_collect.policy.actor_critic import ActorCritic, run_settings
 from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
-from isaac_collect.settings import FRACTION, POSITIVE, Config, count, number, one_of, setting
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_range
+from isaac_collect.utils.settings import FRACTION, POSITIVE, Config, count, number, one_of, setting
 
 POLICY = {"hidden_dims": [128, 128], "residual": True, "distribution": "squashed", "critic": False}
 

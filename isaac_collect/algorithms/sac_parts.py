@@ -9,14 +9,14 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.algorithms.symmetry import Mirror, MirrorLoss, SymmetryConfig
-from isaac_collect.devices import make_generator
 from isaac_collect.envs.spec import Field
 from isaac_collect.guards import is_sound
 from isaac_collect.learn.replay import Transitions
 from isaac_collect.policy.bounded import SquashedGaussian
 from isaac_collect.policy.layers import ResidualMLP
 from isaac_collect.policy.network import Network, StockNetwork
-from isaac_collect.tensors import Key, Leaves, mean_and_variance, moments_of, nest
+from isaac_collect.utils.devices import make_generator
+from isaac_collect.utils.tensors import Key, Leaves, mean_and_variance, moments_of, nest
 
 
 def output_for(network: Network, obs: Leaves, action: Tensor | None = None, rows: slice | None = None) -> Tensor:

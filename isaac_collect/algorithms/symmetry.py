@@ -10,18 +10,18 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.batch import source_of
-from isaac_collect.devices import forked_rng, make_generator
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Statistics
-from isaac_collect.objects import import_callable, qualified
 from isaac_collect.policy.actor_critic import ROLES, Policy, inputs_of
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import RecurrentReplayer, Unroller
-from isaac_collect.settings import Config, number, setting
-from isaac_collect.tensors import Key, Leaves, below, copy_into, dotted, flatten, nest, snapshot
+from isaac_collect.utils.devices import forked_rng, make_generator
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import import_callable, qualified
+from isaac_collect.utils.settings import Config, number, setting
+from isaac_collect.utils.tensors import Key, Leaves, below, copy_into, dotted, flatten, nest, snapshot
 
 _TRIAL_ROWS = 5
 

@@ -15,19 +15,19 @@ import torch
 from tensordict import TensorDict
 from tqdm import trange
 
-from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
 from isaac_collect.collect.record import SUFFIXES, check_new_file, record
-from isaac_collect.devices import join_ranks
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError, check_count
-from isaac_collect.objects import replaced
 from isaac_collect.resets.sources import SOURCE_EPISODE
 from isaac_collect.run.assembly import build_collector, open_task
 from isaac_collect.run.checkpoints import env_state, policy_from
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import write_atomically
-from isaac_collect.tensors import Leaves, dotted
+from isaac_collect.utils.devices import join_ranks
+from isaac_collect.utils.errors import UsageError, check_count
+from isaac_collect.utils.objects import replaced
+from isaac_collect.utils.tensors import Leaves, dotted
 
 KEYS = f"""{RUN_KEYS}\
   iterations=10  # rollouts

@@ -14,20 +14,20 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.cli.hydra import literal
-from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
 from isaac_collect.collect.episodes import evaluate
-from isaac_collect.devices import Ranks, join_ranks
-from isaac_collect.errors import UsageError, check_count
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.sources import load
 from isaac_collect.resets.table import names_in, used_columns
 from isaac_collect.run.assembly import open_dataset, open_task, read_rows, set_up
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
-from isaac_collect.run.config import ResetsConfig, TrainConfig, ValidationConfig
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.run.config.schema import ResetsConfig, TrainConfig, ValidationConfig
 from isaac_collect.run.folder import write_atomically
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.utils.devices import Ranks, join_ranks
+from isaac_collect.utils.errors import UsageError, check_count
+from isaac_collect.utils.tensors import dotted, flatten
 
 KEYS = f"""{RUN_KEYS}\
   resets.path=<file>  # by default the run's own

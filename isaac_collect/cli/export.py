@@ -2,15 +2,15 @@
 
 import torch
 
-from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import RUN_KEYS, open_run, take_path
-from isaac_collect.devices import resolve_device
-from isaac_collect.errors import check_choice
 from isaac_collect.interop.rsl_rl_checkpoint import for_rsl_rl
 from isaac_collect.run.checkpoints import env_state, named_optimizer_state, policy_from
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.run.config.trust import keep_off_the_path
 from isaac_collect.run.export import export_policy
 from isaac_collect.run.folder import write_atomically
-from isaac_collect.run.trust import keep_off_the_path
+from isaac_collect.utils.devices import resolve_device
+from isaac_collect.utils.errors import check_choice
 
 KEYS = f"""{RUN_KEYS}\
   out=<run>

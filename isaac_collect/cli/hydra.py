@@ -24,9 +24,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from isaac_collect.errors import UsageError
-from isaac_collect.run.config import PHYSICS, SETTINGS, keys_where
-from isaac_collect.settings import Kind, Setting
+from isaac_collect.run.config.schema import PHYSICS, SETTINGS, keys_where
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.settings import Kind, Setting
 
 # Keys of a command itself, which are no settings of a run
 _OF_COMMANDS = dict.fromkeys(("resume", "run", "config", "out", "video", "states"), Setting(kind=Kind.PATH))

@@ -28,13 +28,13 @@ from isaac_collect.cli.hydra import (
     reading_configs,
     users_part,
 )
-from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.sweep import JOB, JobFailed, sweep
-from isaac_collect.devices import LESS_MEMORY, is_out_of_memory
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import CaptureError, NonFiniteError, UsageError, check_choice
-from isaac_collect.objects import reach_the_current_folder
-from isaac_collect.process import close_simulators, showing_messages
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.utils.devices import LESS_MEMORY, is_out_of_memory
+from isaac_collect.utils.errors import CaptureError, NonFiniteError, UsageError, check_choice
+from isaac_collect.utils.objects import reach_the_current_folder
+from isaac_collect.utils.process import close_simulators, showing_messages
 
 COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "collect", "export", "tasks")
 

@@ -14,13 +14,10 @@ from typing import Any, NamedTuple
 from torch.utils._python_dispatch import _disable_current_modes
 
 from isaac_collect.cli import train
-from isaac_collect.cli.overrides import Overrides
-from isaac_collect.devices import join_ranks, synchronize
-from isaac_collect.errors import UsageError
 from isaac_collect.graphs.step.meter import Cost, Meter
-from isaac_collect.objects import replaced
 from isaac_collect.run.assembly import executors_of, open_task
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.trainer import Trainer
 from isaac_collect.sims.step_graphs import (
     Part,
@@ -34,6 +31,9 @@ from isaac_collect.sims.step_graphs import (
     plain_parts_of,
     terms_of,
 )
+from isaac_collect.utils.devices import join_ranks, synchronize
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import replaced
 
 KEYS = train.KEYS
 configure = train.configure

@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from isaac_collect.algorithms import ALGORITHMS, REWARD_MODELS
-from isaac_collect.cli.base_run import about_the_teacher, inherited_from, layers_of_weights
 from isaac_collect.cli.hydra import CONFIGS, literal
-from isaac_collect.cli.overrides import Overrides, add_layer, resolved, shipped
-from isaac_collect.devices import rank_device
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError, check_choice, check_count, unknown
 from isaac_collect.learn.algorithm import Needs, Settings, as_algorithm, declared_defaults, needs_of
 from isaac_collect.policy.actor_critic import ROLES, complete_settings
-from isaac_collect.run import trust
 from isaac_collect.run.checkpoints import Checkpoint
-from isaac_collect.run.config import (
+from isaac_collect.run.config import trust
+from isaac_collect.run.config.base_run import about_the_teacher, inherited_from, layers_of_weights
+from isaac_collect.run.config.overrides import Overrides, add_layer, resolved, shipped
+from isaac_collect.run.config.schema import (
     SETTINGS,
     TrainConfig,
     added_settings,
@@ -33,9 +31,11 @@ from isaac_collect.run.config import (
 )
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.init_from import ACTOR_ONLY, checkpoint_file
-from isaac_collect.run.tasks import find_task
-from isaac_collect.settings import COLLECTING, LEARNING, Scope, settings_in
-from isaac_collect.tensors import dotted, flatten, nest
+from isaac_collect.run.tasks.registry import find_task
+from isaac_collect.utils.devices import rank_device
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, unknown
+from isaac_collect.utils.settings import COLLECTING, LEARNING, Scope, settings_in
+from isaac_collect.utils.tensors import dotted, flatten, nest
 
 _GROUPS = [key for key, about in settings_in(TrainConfig).items() if about.section]
 _LEARNERS = ("algorithm", "reward_models", "extra_learners")

@@ -25,10 +25,10 @@ from isaac_collect.cli.hydra import (
     reading_configs,
     split,
 )
-from isaac_collect.cli.overrides import Overrides
-from isaac_collect.errors import UsageError
-from isaac_collect.process import stop_signals
+from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.folder import RunFolder, new_folder
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.process import stop_signals
 
 JOB = "ISAAC_COLLECT_JOB"  # the variable that tells a job its number, its name and its sweep
 _LONGEST_NAME = 100

@@ -1,8 +1,8 @@
 """List the tasks that can be trained here."""
 
-from isaac_collect.cli.overrides import Overrides
-from isaac_collect.errors import check_choice
-from isaac_collect.run.tasks import INSTALL, available_tasks
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.run.tasks.registry import INSTALL, available_tasks
+from isaac_collect.utils.errors import check_choice
 
 KEYS = "  imports=[your_package]\n"
 

@@ -13,21 +13,21 @@ from typing import Any
 import torch
 
 from isaac_collect.cli.evaluate import write_failure_rates
-from isaac_collect.cli.overrides import Overrides
 from isaac_collect.cli.settings import check_read_by, for_existing_run, for_new_run
-from isaac_collect.devices import Ranks, join_ranks
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError
-from isaac_collect.objects import import_named
 from isaac_collect.policy.bounded import JOINT_LIMITS
-from isaac_collect.process import expendable_output
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import check_learners, open_dataset, open_task
-from isaac_collect.run.config import TrainConfig, help_lines
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.run.config.schema import TrainConfig, help_lines
 from isaac_collect.run.folder import RunFolder, claim
 from isaac_collect.run.reporter import Loggers, Reporter, check_installed, save_curves
-from isaac_collect.run.tasks import is_factory
+from isaac_collect.run.tasks.registry import is_factory
 from isaac_collect.run.trainer import AfterEachIteration, Callback, Metrics, Trainer
+from isaac_collect.utils.devices import Ranks, join_ranks
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.process import expendable_output
 
 KEYS = """\
   resume=<folder>  # continue that run. auto continues run_dir if it holds a run, and otherwise starts it

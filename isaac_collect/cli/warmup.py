@@ -8,12 +8,12 @@ from dataclasses import replace
 import torch
 
 from isaac_collect.cli import train
-from isaac_collect.cli.overrides import Overrides
-from isaac_collect.devices import join_ranks, synchronize
 from isaac_collect.run.assembly import executors_of, open_task
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.overrides import Overrides
+from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.trainer import Trainer
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.utils.devices import join_ranks, synchronize
+from isaac_collect.utils.tensors import dotted, flatten
 
 KEYS = train.KEYS
 configure = train.configure

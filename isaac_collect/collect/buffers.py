@@ -7,8 +7,8 @@ from torch import Tensor
 
 from isaac_collect.envs.base import Env, Step, check_obs, check_per_env
 from isaac_collect.envs.held_out import HeldOutEnvs
-from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key, Leaves, copy_together
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Key, Leaves, copy_together
 
 
 class StepRows(NamedTuple):

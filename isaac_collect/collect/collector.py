@@ -22,18 +22,9 @@ from isaac_collect.collect.final_obs import (
 )
 from isaac_collect.collect.rollout import Counts, FinalObsPlan, Rollout
 from isaac_collect.collect.values import value_pass_for
-from isaac_collect.devices import (
-    Timer,
-    explaining_memory,
-    global_streams,
-    load_generator,
-    load_global_streams,
-    make_generator,
-)
 from isaac_collect.envs.base import Request, check_obs
 from isaac_collect.envs.held_out import count_held_out
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_state
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
 from isaac_collect.guards import NonFiniteGuard
@@ -47,7 +38,16 @@ from isaac_collect.resets.sampler import (
     as_reset_inputs,
     describe_ended,
 )
-from isaac_collect.tensors import Key, Leaves, copy_into, flatten, snapshot
+from isaac_collect.utils.devices import (
+    Timer,
+    explaining_memory,
+    global_streams,
+    load_generator,
+    load_global_streams,
+    make_generator,
+)
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag, check_state
+from isaac_collect.utils.tensors import Key, Leaves, copy_into, flatten, snapshot
 
 log = logging.getLogger("isaac_collect")
 

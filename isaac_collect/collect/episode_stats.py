@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import Ranks
-from isaac_collect.tensors import Leaves
+from isaac_collect.utils.devices import Ranks
+from isaac_collect.utils.tensors import Leaves
 
 _RECENT_EPISODES = 100
 _RECENT_EPISODES_PER_ENV = 4  # for the score. With few envs, 100 episodes reach far back.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from isaac_collect.envs.base import Env, Step
-from isaac_collect.errors import UsageError
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import Leaves
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Leaves
 
 FINAL_OBS = ("bootstrap", "early", "auto", "all", "off")
 _LONG_EPISODE = 100  # From this time limit on, "early" leaves out at most one sample in a hundred.

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from isaac_collect.collect.collector import Collector
 from isaac_collect.envs.base import Env, Request, Step
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag
-from isaac_collect.objects import replaced, require
-from isaac_collect.tensors import Key, Leaves, flatten, nest
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag
+from isaac_collect.utils.objects import replaced, require
+from isaac_collect.utils.tensors import Key, Leaves, flatten, nest
 
 SUFFIXES = (".hdf5", ".h5")
 _LONGEST_EPISODE = 100_000

@@ -17,7 +17,7 @@ from isaac_collect.graphs.executor import compiled
 from isaac_collect.guards import NonFiniteGuard, largest_output
 from isaac_collect.policy.actor_critic import Policy, networks_of
 from isaac_collect.resets.sampler import Sampler
-from isaac_collect.tensors import Leaves, below, copy_into, select, snapshot
+from isaac_collect.utils.tensors import Leaves, below, copy_into, select, snapshot
 
 
 class _Flags(NamedTuple):

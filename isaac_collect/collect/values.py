@@ -8,12 +8,12 @@ from torch import Tensor
 
 from isaac_collect.batch import GROUP_VALUES
 from isaac_collect.collect.final_obs import FinalObsBuffer
-from isaac_collect.devices import rows_per_pass
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.policy.actor_critic import Policy
-from isaac_collect.tensors import Leaves, below, select
+from isaac_collect.utils.devices import rows_per_pass
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Leaves, below, select
 
 BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with the rollout.
 

@@ -16,14 +16,14 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import forked_rng
 from isaac_collect.envs.attributes import WRAPPER, EnvAttributes
 from isaac_collect.envs.held_out import HeldOutEnvs
 from isaac_collect.envs.plain_data import Loader
 from isaac_collect.envs.spec import REWARD_GROUPS, WIDER, EnvSpec, Field
-from isaac_collect.errors import UsageError, unknown
-from isaac_collect.objects import import_named
-from isaac_collect.tensors import Key, Leaves, dotted, flatten, snapshot
+from isaac_collect.utils.devices import forked_rng
+from isaac_collect.utils.errors import UsageError, unknown
+from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, snapshot
 
 WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
 # (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset

@@ -8,8 +8,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.task import Task
-from isaac_collect.errors import UsageError, check_count, check_flag
-from isaac_collect.tensors import select
+from isaac_collect.utils.errors import UsageError, check_count, check_flag
+from isaac_collect.utils.tensors import select
 
 
 class Cartpole(Task):

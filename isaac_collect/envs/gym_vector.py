@@ -11,12 +11,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import resolve_device
 from isaac_collect.envs.attributes import EnvAttributes, wrappers_of
 from isaac_collect.envs.base import BoxClip, Env, Request, Step, as_groups, describe, leaf_spaces, per_env
 from isaac_collect.envs.spec import WIDER, EnvSpec
-from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
+from isaac_collect.utils.devices import resolve_device
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest, select
 
 
 class GymnasiumEnv(Env):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isaac_collect.errors import UsageError, check_count
+from isaac_collect.utils.errors import UsageError, check_count
 
 
 def count_held_out(validation: Any, wanted: int | None, num_envs: int) -> int:

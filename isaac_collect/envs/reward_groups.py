@@ -8,8 +8,8 @@ from torch import Tensor
 
 from isaac_collect.envs.base import Env, per_env
 from isaac_collect.envs.spec import REWARD_GROUPS
-from isaac_collect.errors import UsageError, unknown
-from isaac_collect.tensors import Key, Leaves, dotted, flatten
+from isaac_collect.utils.errors import UsageError, unknown
+from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 REST = "rest"  # as a term: all of the reward that no other term has
 _NO_TERMS = ("log", "episode", "final_obs", "final_observation", "observations")  # entries of `extras`

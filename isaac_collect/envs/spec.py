@@ -8,8 +8,8 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from isaac_collect.errors import UsageError
-from isaac_collect.tensors import Key
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Key
 
 WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}  # torch has few ops for these
 REWARD_GROUPS = "reward_groups"  # the observation group that holds each one's reward for the step before

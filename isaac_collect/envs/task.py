@@ -9,7 +9,6 @@ from gymnasium import Space
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import load_generator, make_generator, mix_seed, resolve_device
 from isaac_collect.envs.attributes import EnvAttributes
 from isaac_collect.envs.base import (
     WRAPPER_ATTRIBUTE,
@@ -23,9 +22,10 @@ from isaac_collect.envs.base import (
     per_env,
 )
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError, check_count
-from isaac_collect.objects import plain_attributes
-from isaac_collect.tensors import Leaves, dotted, flatten, snapshot
+from isaac_collect.utils.devices import load_generator, make_generator, mix_seed, resolve_device
+from isaac_collect.utils.errors import UsageError, check_count
+from isaac_collect.utils.objects import plain_attributes
+from isaac_collect.utils.tensors import Leaves, dotted, flatten, snapshot
 
 
 class Task(ABC):

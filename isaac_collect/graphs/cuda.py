@@ -8,9 +8,9 @@ from functools import cache
 
 import torch
 
-from isaac_collect.devices import is_out_of_memory
-from isaac_collect.errors import CaptureError
 from isaac_collect.graphs.journal import generator_id
+from isaac_collect.utils.devices import is_out_of_memory
+from isaac_collect.utils.errors import CaptureError
 
 _WARM_UP_RUNS = 3
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from isaac_collect.errors import CaptureError, UsageError, check_choice, check_flag
 from isaac_collect.graphs.cuda import CudaCapturer, forget_autograd_nodes
 from isaac_collect.graphs.emulator import Recording
 from isaac_collect.graphs.fingerprint import Fingerprint, PythonState, fingerprint, first_change
 from isaac_collect.graphs.journal import FirstCall, Journal
 from isaac_collect.graphs.rules import USE_FUSED, unfused
+from isaac_collect.utils.errors import CaptureError, UsageError, check_choice, check_flag
 
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
 _COMPARED_RUNS = 2

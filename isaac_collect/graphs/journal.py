@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from isaac_collect.errors import CaptureError
 from isaac_collect.graphs.rules import caller, refusal, unfused
-from isaac_collect.tensors import is_zero
+from isaac_collect.utils.errors import CaptureError
+from isaac_collect.utils.tensors import is_zero
 
 _LARGE_BYTES = 2**20
 _HUGE_BYTES = 2**28

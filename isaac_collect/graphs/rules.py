@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from isaac_collect.errors import CaptureError
+from isaac_collect.utils.errors import CaptureError
 
 _LIBRARIES = tuple(
     os.path.dirname(m.__file__ or "") + os.sep for m in (torch, tensordict, np, sys.modules[__package__])

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from isaac_collect.errors import check_count
 from isaac_collect.interop.agent_file import Section
+from isaac_collect.utils.errors import check_count
 
 _ACTIVATIONS = ("elu", "relu", "tanh", "sigmoid", "selu", "swish", "gelu", "softplus", "None")
 _ENDLESS = 1_000_000

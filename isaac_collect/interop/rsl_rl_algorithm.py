@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from isaac_collect.algorithms.distillation import DistillationConfig
-from isaac_collect.algorithms.ppo import PPOConfig
+from isaac_collect.algorithms.ppo.ppo import PPOConfig
 from isaac_collect.algorithms.symmetry import SymmetryConfig
-from isaac_collect.errors import UsageError
 from isaac_collect.interop.rsl_rl_models import read_normalizer, write_normalizer
 from isaac_collect.policy.layers import ACTIVATIONS
-from isaac_collect.settings import plain_names
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.settings import plain_names
 
 OPTIMIZERS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in ("Adam", "AdamW", "SGD", "RMSprop")}
 _CONFIGS: dict[str, Any] = {"PPO": PPOConfig, "Distillation": DistillationConfig}

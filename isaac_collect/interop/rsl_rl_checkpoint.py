@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isaac_collect.devices import is_the_machines_fault, reading
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError
 from isaac_collect.interop.rsl_rl_algorithm import OPTIMIZERS, write_optimizer
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of
 from isaac_collect.policy.bounded import Beta, StretchedGaussian
 from isaac_collect.policy.distributions import Gaussian
+from isaac_collect.utils.devices import is_the_machines_fault, reading
+from isaac_collect.utils.errors import UsageError
 
 # their name -> ours, in this order
 _RENAMES = [

@@ -9,11 +9,11 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.devices import resolve_device
 from isaac_collect.envs.base import Env, Request, Step, as_groups, describe, per_env
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError, check_count
-from isaac_collect.tensors import Leaves
+from isaac_collect.utils.devices import resolve_device
+from isaac_collect.utils.errors import UsageError, check_count
+from isaac_collect.utils.tensors import Leaves
 
 
 def _action_space(env: Any) -> Box:

@@ -8,7 +8,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError
 from isaac_collect.interop.rsl_rl_opaque import (
     GivenNoise,
     ModelNetwork,
@@ -22,7 +21,8 @@ from isaac_collect.policy.layers import ACTIVATIONS, ELU, Normalizer
 from isaac_collect.policy.network import Layers, Network, NetworkConfig, StockNetwork, in_eval_mode
 from isaac_collect.policy.rnn.recurrent import Recurrent
 from isaac_collect.policy.user_modules import Extras
-from isaac_collect.tensors import Leaves, finite, nest
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Leaves, finite, nest
 
 _PLAIN_LAYERS = (nn.Linear, nn.ELU, nn.Unflatten, *ACTIVATIONS.values())
 _CNN_LAYERS = (

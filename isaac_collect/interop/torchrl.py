@@ -13,12 +13,12 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.devices import resolve_device
 from isaac_collect.envs.base import BoxClip, Env, Request, Step, describe, per_env
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError
-from isaac_collect.objects import class_names, replaced
-from isaac_collect.tensors import Leaves
+from isaac_collect.utils.devices import resolve_device
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import class_names, replaced
+from isaac_collect.utils.tensors import Leaves
 
 _IS_CAPTURING = "safe_is_current_stream_capturing"
 _DISTRIBUTIONS = "torchrl.modules.distributions.continuous"

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.graphs.executor import Executor
-from isaac_collect.settings import Config, defaults_of
+from isaac_collect.utils.settings import Config, defaults_of
 
 Settings = dict[str, Any]  # as config.yaml holds them
 

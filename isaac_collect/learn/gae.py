@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.batch import check_batch
-from isaac_collect.errors import UsageError, check_number
+from isaac_collect.utils.errors import UsageError, check_number
 
 
 def shifted_gae(batch: TensorDict, gamma: float, lam: float, *, reward_scale: float = 1.0) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import check_batch
-from isaac_collect.devices import explaining_memory, joined_ranks, load_generator, make_generator, share_rank_zeros
-from isaac_collect.errors import UsageError, check_number, check_state
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
 from isaac_collect.guards import DivergenceWarnings
@@ -34,8 +32,16 @@ from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of, w
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.rnn.recurrent import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
-from isaac_collect.settings import POSITIVE, Config, count, number, one_of, setting
-from isaac_collect.tensors import load_if_it_fits, snapshot
+from isaac_collect.utils.devices import (
+    explaining_memory,
+    joined_ranks,
+    load_generator,
+    make_generator,
+    share_rank_zeros,
+)
+from isaac_collect.utils.errors import UsageError, check_number, check_state
+from isaac_collect.utils.settings import POSITIVE, Config, count, number, one_of, setting
+from isaac_collect.utils.tensors import load_if_it_fits, snapshot
 
 log = logging.getLogger("isaac_collect")
 

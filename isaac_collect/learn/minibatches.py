@@ -9,12 +9,12 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import check_batch, source_of
-from isaac_collect.devices import USUAL_ACTIVATIONS, make_generator, rows_per_pass
-from isaac_collect.errors import UsageError
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import RecurrentReplayer
-from isaac_collect.tensors import (
+from isaac_collect.utils.devices import USUAL_ACTIVATIONS, make_generator, rows_per_pass
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import (
     Key,
     Leaves,
     below,

@@ -12,9 +12,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.spec import Field
-from isaac_collect.errors import UsageError
 from isaac_collect.guards import is_sound
-from isaac_collect.tensors import Key, Leaves, copy_into, finite, flatten, select
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Key, Leaves, copy_into, finite, flatten, select
 
 # How a step ends. From _TIME_OUT on, the rest of the number counts that env's time-outs.
 _UNUSABLE, _GOES_ON, _TERMINATED, _TIME_OUT = range(4)

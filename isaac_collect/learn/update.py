@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from isaac_collect.devices import joined_ranks
-from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import Executor, compiled
-from isaac_collect.tensors import finite
+from isaac_collect.utils.devices import joined_ranks
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import finite
 
 Statistics = dict[str, Tensor]
 Loss = Callable[[], tuple[Tensor, Statistics]]

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import IdleSettingError, UsageError, check_choice, check_flag, unknown
-from isaac_collect.objects import import_named
 from isaac_collect.policy.bounded import JOINT_LIMITS, find_action_range
 from isaac_collect.policy.building import NoiseConfig, build_network
 from isaac_collect.policy.inputs import InputSpec, read
 from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
-from isaac_collect.tensors import Key, dotted, flatten
+from isaac_collect.utils.errors import IdleSettingError, UsageError, check_choice, check_flag, unknown
+from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.tensors import Key, dotted, flatten
 
 _ESTIMATING_ACTOR = "isaac_collect.algorithms.estimator:EstimatingActor"
 ROLES = ("actor", "critic")

@@ -14,18 +14,18 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
 from torch import Tensor, nn
 
-from isaac_collect.devices import forked_rng
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
-from isaac_collect.errors import UsageError
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.rules import unfused
-from isaac_collect.objects import import_named
 from isaac_collect.policy.actor_critic import ACTORS_GROUPS, Policy, is_policy
 from isaac_collect.policy.exploration import noting_exploring_parts, without_exploration
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest
+from isaac_collect.utils.devices import forked_rng
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
 ONE_HOT_ACTION = ("one_hot_action",)  # the output of a policy that gives its choice in that form
 _IS_INIT = ("is_init",)

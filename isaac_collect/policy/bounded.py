@@ -11,8 +11,8 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from isaac_collect.envs.base import Env
-from isaac_collect.errors import UsageError, check_number
 from isaac_collect.policy.distributions import HALF_LOG_TWO_PI, Gaussian
+from isaac_collect.utils.errors import UsageError, check_number
 
 JOINT_LIMITS = "joint_limits"
 _SIMULATORS_BOUND = 1.0

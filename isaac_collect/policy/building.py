@@ -10,13 +10,13 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError, check_choice, check_flag, check_number, check_range
-from isaac_collect.objects import import_named
 from isaac_collect.policy import user_modules
 from isaac_collect.policy.bounded import Beta, SquashedGaussian, StretchedGaussian
 from isaac_collect.policy.distributions import Categorical, Distribution, Gaussian
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network, NetworkConfig, OpaqueNetwork, StockNetwork
+from isaac_collect.utils.errors import UsageError, check_choice, check_flag, check_number, check_range
+from isaac_collect.utils.objects import import_named
 
 _BUILD_RSL_RL_MODEL = "isaac_collect.interop.rsl_rl_opaque:build_model"
 _ON_A_RANGE = ("beta", "squashed", "stretched")

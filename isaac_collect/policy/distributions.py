@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from isaac_collect.tensors import masked_mean, squared_error
+from isaac_collect.utils.tensors import masked_mean, squared_error
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 

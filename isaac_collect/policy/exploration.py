@@ -14,8 +14,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, probabilistic, set_interaction_type
 from torch import Tensor, nn
 
-from isaac_collect.objects import hooked
-from isaac_collect.tensors import select
+from isaac_collect.utils.objects import hooked
+from isaac_collect.utils.tensors import select
 
 
 @contextmanager

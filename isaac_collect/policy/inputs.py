@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isaac_collect.envs.spec import Field
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, unknown
 from isaac_collect.policy.layers import ACTIVATIONS
-from isaac_collect.tensors import Key, dotted, flatten
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag, unknown
+from isaac_collect.utils.tensors import Key, dotted, flatten
 
 IMAGE_CHANNELS = ("auto", "first", "last", "fewest")
 _SMALLEST_IMAGE_SIDE = 8

@@ -9,9 +9,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import is_fused
-from isaac_collect.tensors import mean_and_variance, select
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import mean_and_variance, select
 
 _EXPANSION = 4
 _MOMENTUM = 0.01

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.base import as_groups
 from isaac_collect.envs.spec import Field
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
 from isaac_collect.policy import user_modules
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.inputs import CNN, CNNConfig, InputSpec
@@ -28,7 +27,8 @@ from isaac_collect.policy.layers import (
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.recurrent import Recurrent
 from isaac_collect.policy.user_modules import Extras
-from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest, screened, select
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag, check_number, check_widths
+from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest, screened, select
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isaac_collect.devices import rows_per_pass
-from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.policy.network import Network, StockNetwork
 from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.policy.rnn.scan import Loop, StepwiseLoop
 from isaac_collect.policy.user_modules import Extras
-from isaac_collect.tensors import Leaves, below, copy_into, dotted, flatten, snapshot
+from isaac_collect.utils.devices import rows_per_pass
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Leaves, below, copy_into, dotted, flatten, snapshot
 
 
 class Unrolled(NamedTuple):

@@ -10,10 +10,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.errors import IdleSettingError, UsageError
-from isaac_collect.objects import import_named
 from isaac_collect.policy.inputs import InputSpec
-from isaac_collect.tensors import Leaves, dotted, flatten, nest
+from isaac_collect.utils.errors import IdleSettingError, UsageError
+from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest
 
 if TYPE_CHECKING:
     from isaac_collect.policy.network import Network

@@ -13,7 +13,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from isaac_collect.errors import UsageError
 from isaac_collect.resets.table import (
     Names,
     Table,
@@ -25,7 +24,8 @@ from isaac_collect.resets.table import (
     unnested,
     used_columns,
 )
-from isaac_collect.tensors import Key, dotted, flatten
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Key, dotted, flatten
 
 RATES = ("fps", "frame_rate", "framerate", "frequency", "mocap_framerate")
 PERIODS = ("dt", "frame_duration", "frameduration")

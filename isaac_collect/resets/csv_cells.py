@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from isaac_collect.resets.table import Table
-from isaac_collect.tensors import Key
+from isaac_collect.utils.tensors import Key
 
 _GAPS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 _FLAGS = {"true": True, "false": False}

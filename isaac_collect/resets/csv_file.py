@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from isaac_collect.errors import UsageError
 from isaac_collect.resets.columns import is_json, read_frames, read_json_lines
 from isaac_collect.resets.csv_cells import add_columns, is_number
 from isaac_collect.resets.table import Names, Table, as_key, is_position, tidy, used_columns
-from isaac_collect.tensors import Key, dotted
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Key, dotted
 
 MAX_BYTES = 1 << 30
 JSON_LINES = (".jsonl", ".ndjson")

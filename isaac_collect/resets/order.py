@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isaac_collect.devices import load_generator, make_generator
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.tensors import appended
+from isaac_collect.utils.devices import load_generator, make_generator
+from isaac_collect.utils.tensors import appended
 
 _RECENCY = 0.5  # the weight of a row's latest episode in its failure rate
 _LEAST_RATE = 1e-12  # keeps the rates' sum positive when nothing fails

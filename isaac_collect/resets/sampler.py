@@ -8,15 +8,15 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from isaac_collect.devices import upload
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.held_out import HeldOutEnvs
-from isaac_collect.errors import UsageError
 from isaac_collect.resets.columns import LazyRows
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.order import Order
 from isaac_collect.resets.table import Table, reorder_quaternions
-from isaac_collect.tensors import Leaves, dotted, flatten, nest, select
+from isaac_collect.utils.devices import upload
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest, select
 
 
 class Ended:

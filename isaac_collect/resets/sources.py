@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from isaac_collect.devices import is_out_of_memory, reading
-from isaac_collect.errors import UsageError
-from isaac_collect.objects import require
 from isaac_collect.resets.columns import PERIODS, RATES, from_memory
 from isaac_collect.resets.csv_file import JSON_LINES, read_csv
 from isaac_collect.resets.table import Names, Table, as_key, tidy, used_columns
-from isaac_collect.tensors import Key, dotted, flatten
+from isaac_collect.utils.devices import is_out_of_memory, reading
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import require
+from isaac_collect.utils.tensors import Key, dotted, flatten
 
 _TEXT = (".csv", ".tsv", ".txt", ".json", *JSON_LINES)
 _HDF5 = (".hdf5", ".h5")

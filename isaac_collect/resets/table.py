@@ -14,8 +14,8 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
 from torch import Tensor
 
-from isaac_collect.errors import UsageError, unknown
-from isaac_collect.tensors import Key, Leaves, dotted, flatten, nest
+from isaac_collect.utils.errors import UsageError, unknown
+from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
 _QUATERNION_TOLERANCE = 1e-2  # Files often round to two or three decimals.
 _PICK = "Give each field one value per row, or name the fields to use with fields=."

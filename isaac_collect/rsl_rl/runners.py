@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 
 from isaac_collect import __version__
-from isaac_collect.devices import Ranks, global_streams, load_global_streams, resolve_device, world_size
-from isaac_collect.errors import CaptureError, UsageError
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.objects import hooked, replaced, require
-from isaac_collect.process import showing_messages
 from isaac_collect.rsl_rl import on_the_env, settings, stock
+from isaac_collect.utils.devices import Ranks, global_streams, load_global_streams, resolve_device, world_size
+from isaac_collect.utils.errors import CaptureError, UsageError
+from isaac_collect.utils.objects import hooked, replaced, require
+from isaac_collect.utils.process import showing_messages
 
 OUR_UPDATE = "_isaac_collect_update"  # an attribute of rsl_rl's algorithm, while it stands in for the stock one
 

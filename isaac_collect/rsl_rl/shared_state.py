@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from isaac_collect.devices import forked_rng, share_rank_zeros
 from isaac_collect.interop.rsl_rl_algorithm import (
     check_parameters,
     optimizer_of_rnd,
@@ -27,10 +26,11 @@ from isaac_collect.interop.rsl_rl_models import (
     their_normalizer,
     write_normalizer,
 )
-from isaac_collect.objects import is_plain, replaced
 from isaac_collect.policy.actor_critic import networks_of
 from isaac_collect.policy.network import StockNetwork, in_eval_mode
 from isaac_collect.run.trainer import Trainer
+from isaac_collect.utils.devices import forked_rng, share_rank_zeros
+from isaac_collect.utils.objects import is_plain, replaced
 
 _FOLLOWED = ("training", "until", "obs_normalization")  # how the names of attributes end that freeze a normaliser
 

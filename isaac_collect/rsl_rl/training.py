@@ -18,12 +18,10 @@ from isaac_collect.algorithms import ALGORITHMS
 from isaac_collect.collect.final_obs import choose_final_obs
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError
 from isaac_collect.interop import rsl_rl_algorithm
 from isaac_collect.interop.rsl_rl_env import VecEnvAdapter
 from isaac_collect.interop.rsl_rl_models import network_for
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.objects import is_plain, replaced
 from isaac_collect.policy.actor_critic import ActorCritic, networks_of
 from isaac_collect.policy.network import StockNetwork
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
@@ -32,8 +30,10 @@ from isaac_collect.rsl_rl.settings import config_with
 from isaac_collect.rsl_rl.shared_state import SharedState, UnusedStorage
 from isaac_collect.rsl_rl.stock import Inspection
 from isaac_collect.run.assembly import check_learners, open_dataset, set_up, stepping_as_configured
-from isaac_collect.run.config import TrainConfig, added_settings, family_of, section_of
+from isaac_collect.run.config.schema import TrainConfig, added_settings, family_of, section_of
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import is_plain, replaced
 
 _USES_THE_STORAGE = "the script uses rsl_rl's storage"
 

@@ -19,21 +19,21 @@ from isaac_collect.batch import source_of
 from isaac_collect.collect.collector import Collector
 from isaac_collect.collect.final_obs import choose_final_obs
 from isaac_collect.collect.record import success_terms
-from isaac_collect.devices import Ranks, mix_seed
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.learn.algorithm import Settings, as_algorithm, needs_of
 from isaac_collect.learn.learner import Learner
-from isaac_collect.objects import import_callable, qualified
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.table import as_key
-from isaac_collect.run.config import TrainConfig, family_of, learner_class, section_of, settings_of_learner
-from isaac_collect.run.tasks import Launch, find_task, stepping_with
+from isaac_collect.run.config.schema import TrainConfig, family_of, learner_class, section_of, settings_of_learner
+from isaac_collect.run.tasks.registry import Launch, find_task, stepping_with
+from isaac_collect.utils.devices import Ranks, mix_seed
+from isaac_collect.utils.errors import UsageError, check_choice
+from isaac_collect.utils.objects import import_callable, qualified
 
 log = logging.getLogger("isaac_collect")
 

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isaac_collect.devices import is_the_machines_fault, reading
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError
 from isaac_collect.learn.update import FlatOptimizer
 from isaac_collect.policy.actor_critic import (
     ActorCritic,
@@ -22,8 +20,10 @@ from isaac_collect.policy.actor_critic import (
     with_auxiliary,
 )
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.run.config import snake_case
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.run.config.schema import snake_case
+from isaac_collect.utils.devices import is_the_machines_fault, reading
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import dotted, flatten
 
 FORMAT = 2  # of a run folder, its config and its checkpoints
 Checkpoint = dict[str, Any]

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from isaac_collect.envs.wrap import wrap
-from isaac_collect.errors import UsageError
 from isaac_collect.graphs.executor import uncompiled
-from isaac_collect.objects import require
 from isaac_collect.policy.actor_critic import ActorCritic, is_policy
 from isaac_collect.policy.network import Network, StockNetwork
-from isaac_collect.tensors import Leaves, dotted, flatten, nest
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import require
+from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest
 
 _TOLERANCE = 1e-4
 _OPSET = 18

@@ -17,8 +17,6 @@ import torch
 import yaml
 from filelock import FileLock, Timeout
 
-from isaac_collect.devices import resolve_device
-from isaac_collect.errors import UsageError
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.run import provenance, trust
 from isaac_collect.run.checkpoints import (
@@ -33,7 +31,9 @@ from isaac_collect.run.checkpoints import (
     scored_settings,
     with_learners_renamed,
 )
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.schema import TrainConfig
+from isaac_collect.utils.devices import resolve_device
+from isaac_collect.utils.errors import UsageError
 
 _BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", ".unsaved", "train.log", *provenance.FILES}
 

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from gymnasium.spaces import Box
 
-from isaac_collect.devices import seeded
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.errors import UsageError
 from isaac_collect.learn.algorithm import stock_keys
 from isaac_collect.learn.learner import Learner
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored, resolve_groups
 from isaac_collect.policy.network import NetworkConfig
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.run import trust
 from isaac_collect.run.assembly import learner_settings
 from isaac_collect.run.checkpoints import (
     Checkpoint,
@@ -31,10 +28,13 @@ from isaac_collect.run.checkpoints import (
     with_learners_renamed,
     with_reward_groups_of,
 )
-from isaac_collect.run.config import TrainConfig, keys_of, section_of
+from isaac_collect.run.config import trust
+from isaac_collect.run.config.schema import TrainConfig, keys_of, section_of
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.settings import Scope
-from isaac_collect.tensors import dotted, flatten, load_if_it_fits
+from isaac_collect.utils.devices import seeded
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.settings import Scope
+from isaac_collect.utils.tensors import dotted, flatten, load_if_it_fits
 
 if TYPE_CHECKING:
     from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint

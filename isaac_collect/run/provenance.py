@@ -18,8 +18,8 @@ import torch
 import yaml
 
 from isaac_collect.envs.base import Env
-from isaac_collect.run import trust
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config import trust
+from isaac_collect.run.config.schema import TrainConfig
 
 FILES = ("env.yaml", "versions.yaml", "git.diff")
 _LONGEST_ARRAY = 4096

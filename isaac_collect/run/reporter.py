@@ -17,14 +17,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from isaac_collect.errors import DivergenceError
-from isaac_collect.objects import require
 from isaac_collect.policy.actor_critic import complete_settings, networks_of
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import RunFolder, write_atomically
 from isaac_collect.run.provenance import describe_run
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.utils.errors import DivergenceError
+from isaac_collect.utils.objects import require
+from isaac_collect.utils.tensors import dotted, flatten
 
 _SECONDS_BETWEEN_TABLES = 10
 _SHOWN = ("episode_length", "validation/episode_return", "validation/episode_length")  # beside the losses and the KL

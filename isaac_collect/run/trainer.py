@@ -13,15 +13,11 @@ from torch import Tensor
 
 from isaac_collect import __version__
 from isaac_collect.collect.episode_stats import RecentEpisodes
-from isaac_collect.devices import Ranks, global_streams, load_global_streams
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
-from isaac_collect.errors import DIVERGED, DivergenceError, UsageError
 from isaac_collect.guards import signs_of_divergence, took_no_step
 from isaac_collect.learn.algorithm import Algorithm, as_algorithm, needs_of, stock_keys
-from isaac_collect.objects import qualified
 from isaac_collect.policy.actor_critic import ActorCritic
-from isaac_collect.process import stop_signals
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import (
     build_collector,
@@ -42,8 +38,12 @@ from isaac_collect.run.checkpoints import (
     teacher_weights,
     with_reward_groups_of,
 )
-from isaac_collect.run.config import TrainConfig, family_of, section_of
+from isaac_collect.run.config.schema import TrainConfig, family_of, section_of
 from isaac_collect.run.init_from import build_teacher, load_base_run, load_teacher, take_over
+from isaac_collect.utils.devices import Ranks, global_streams, load_global_streams
+from isaac_collect.utils.errors import DIVERGED, DivergenceError, UsageError
+from isaac_collect.utils.objects import qualified
+from isaac_collect.utils.process import stop_signals
 
 _MOST_IDLE_ITERATIONS = 10
 

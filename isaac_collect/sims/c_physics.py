@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isaac_collect.errors import UsageError
-from isaac_collect.objects import class_names, replaced, require
 from isaac_collect.sims.internals import internal
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import class_names, replaced, require
 
 _STATE = """time qpos qvel act history qacc_warmstart ctrl qfrc_applied xfrc_applied eq_active mocap_pos mocap_quat
     userdata""".split()  # noqa: SIM905

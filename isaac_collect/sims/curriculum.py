@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from isaac_collect.envs.attributes import EnvAttributes, is_library, wrappers_of
-from isaac_collect.objects import CODE
 from isaac_collect.sims.internals import internal
+from isaac_collect.utils.objects import CODE
 
 _COUNTERS = ("common_step_counter", "_sim_step_counter")
 _MANAGERS = ("action", "command", "curriculum", "event", "observation", "reward", "termination", "metrics")

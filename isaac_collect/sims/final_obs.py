@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isaac_collect.devices import forked_rng
 from isaac_collect.envs.attributes import SIMULATOR_CLASSES
-from isaac_collect.objects import CODE, package_of
-from isaac_collect.tensors import copy_together
+from isaac_collect.utils.devices import forked_rng
+from isaac_collect.utils.objects import CODE, package_of
+from isaac_collect.utils.tensors import copy_together
 
 _DISPLAYS = ("viser", "pxr", "omni")  # A command keeps handles of those, which other threads may change.
 _FEW_NUMBERS = 4096

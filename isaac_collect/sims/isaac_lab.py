@@ -10,13 +10,13 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.base import as_groups
-from isaac_collect.errors import UsageError
-from isaac_collect.objects import class_names
 from isaac_collect.sims import isaac_versions
 from isaac_collect.sims.internals import internal, warn_if_untested
 from isaac_collect.sims.scene_state import SceneState
 from isaac_collect.sims.simulator import SimulatorEnv
-from isaac_collect.tensors import Leaves, snapshot
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import class_names
+from isaac_collect.utils.tensors import Leaves, snapshot
 
 _DATA = {
     "root_pose": "root_link_pose_w",

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from isaac_collect.errors import UsageError, check_choice
-from isaac_collect.process import close_last, exit_status, flush_output, noting_failure
+from isaac_collect.utils.errors import UsageError, check_choice
+from isaac_collect.utils.process import close_last, exit_status, flush_output, noting_failure
 
 _apps_of_version_2: list[Any] = []  # at most one
 

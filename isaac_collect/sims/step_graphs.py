@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from isaac_collect.devices import resolve_device
-from isaac_collect.errors import UsageError, check_flag
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.executor import resolve_execution
 from isaac_collect.graphs.step.region import Backend, Region
-from isaac_collect.objects import ABSENT, innermost, package_of, put_back
 from isaac_collect.sims.internals import internal, series_of
+from isaac_collect.utils.devices import resolve_device
+from isaac_collect.utils.errors import UsageError, check_flag
+from isaac_collect.utils.objects import ABSENT, innermost, package_of, put_back
 
 _TESTED = {"isaaclab": "3.0", "mjlab": "1.6"}
 

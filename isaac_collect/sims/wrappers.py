@@ -12,9 +12,9 @@ from gymnasium import Env
 from torch import Tensor
 
 from isaac_collect.envs.base import as_groups
-from isaac_collect.errors import UsageError
-from isaac_collect.objects import CODE, package_of, replaced
-from isaac_collect.tensors import Leaves, snapshot
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import CODE, package_of, replaced
+from isaac_collect.utils.tensors import Leaves, snapshot
 
 _ADDED_BY_MAKE = (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
 _MAX_DEPTH = 10

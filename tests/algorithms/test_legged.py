@@ -22,7 +22,7 @@ from support import (
 from test_ppo import slow_distribution, slow_outputs
 
 import isaac_collect as ic
-from isaac_collect.tensors import flatten
+from isaac_collect.utils.tensors import flatten
 
 # With these, one update is one plain gradient step, whose size shows.
 ONE_STEP = {"optimizer": "sgd", "learning_rate": 0.07, "schedule": "fixed", "max_grad_norm": 99.0}

@@ -21,7 +21,7 @@ from isaac_collect.algorithms.sac_config import SACConfig
 from isaac_collect.cli.main import main
 from isaac_collect.learn.replay import ReplayBuffer
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.tensors import nest
+from isaac_collect.utils.tensors import nest
 
 SMALL = {"batch_size": 16, "num_warmup_transitions": 0, "replay_buffer_capacity": 600, "num_updates": 1}
 UNUSUAL = SMALL | {

@@ -12,7 +12,7 @@ from sim_support import metrics, run
 from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
 
 from isaac_collect.cli.main import main
-from isaac_collect.cli.overrides import add_layer
+from isaac_collect.run.config.overrides import add_layer
 from isaac_collect.run.folder import RunFolder
 
 FILES = {

@@ -13,11 +13,11 @@ from test_run_safety import saved
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.devices import join_ranks
 from isaac_collect.run.assembly import open_task
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.trainer import Trainer
+from isaac_collect.utils.devices import join_ranks
 
 
 def stop_after_three(trainer, metrics):

@@ -14,7 +14,7 @@ from test_launcher import in_a_scratch_folder  # noqa: F401
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.run.config import TrainConfig
+from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import RunFolder
 
 SMALL = ["num_envs=8", "iterations=1"]

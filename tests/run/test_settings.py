@@ -19,7 +19,7 @@ import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.envs.builtin import Cartpole
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.settings import POSITIVE, build
+from isaac_collect.utils.settings import POSITIVE, build
 
 NEW_SETTING = '    notes: str | None = setting(None, "A file of notes.", kind=Kind.PATH, fixed=True)\n'
 USES_IT = """

@@ -39,7 +39,7 @@ import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.run.assembly import _not_a_success
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.run.simulators import IsaacLabLoader
+from isaac_collect.run.tasks.simulators import IsaacLabLoader
 
 MANAGED, DIRECT = "Isaac-Cartpole", "Isaac-Cartpole-Direct"
 

@@ -17,7 +17,7 @@ from sim_support import build_from, metrics, run
 import isaac_collect as ic
 from isaac_collect.interop.agent_file import convert_any, read_agent_file
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.run.simulators import IsaacLabLoader
+from isaac_collect.run.tasks.simulators import IsaacLabLoader
 
 TASKS = Path(isaaclab_tasks.__file__).parent
 RECURRENT = [

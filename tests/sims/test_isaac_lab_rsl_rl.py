@@ -18,7 +18,7 @@ from test_isaac_lab import DIRECT, MANAGED, build
 
 import isaac_collect as ic
 import isaac_collect.rsl_rl
-from isaac_collect.run.simulators import IsaacLabLoader
+from isaac_collect.run.tasks.simulators import IsaacLabLoader
 
 # These robots' assets cannot be had offline. The shapes are those that the tasks' observation terms give.
 KUKA = {"policy": [170], "proprio": [465], "perception": [960], "base_image": [3, 64, 64]}, 23

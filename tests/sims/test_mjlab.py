@@ -41,7 +41,7 @@ import isaac_collect.rsl_rl
 from benchmarks.g1_clip import write_clip
 from isaac_collect.run.checkpoints import env_state
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.run.simulators import MjlabLoader
+from isaac_collect.run.tasks.simulators import MjlabLoader
 
 CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
 

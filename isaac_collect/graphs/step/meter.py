@@ -10,10 +10,10 @@ import torch
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from isaac_collect.devices import synchronize
 from isaac_collect.graphs.journal import storage_id
 from isaac_collect.graphs.rules import caller, objection
 from isaac_collect.graphs.step.tape import is_composite, is_kernel
+from isaac_collect.utils.devices import synchronize
 
 aten = torch.ops.aten
 

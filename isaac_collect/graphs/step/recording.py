@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from isaac_collect.devices import uses_tf32
 from isaac_collect.graphs.rules import unfused
 from isaac_collect.graphs.step.effects import Effects
 from isaac_collect.graphs.step.guards import Line
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.tape import Tape, TensorMethods
 from isaac_collect.graphs.step.tracer import Tracer
+from isaac_collect.utils.devices import uses_tf32
 
 _FILE = "<a replay of isaac_collect>"
 

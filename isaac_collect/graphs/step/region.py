@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isaac_collect.errors import CaptureError
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.step import hooks
 from isaac_collect.graphs.step.audit import Audit
@@ -16,6 +15,7 @@ from isaac_collect.graphs.step.graph import Graph
 from isaac_collect.graphs.step.guards import Line
 from isaac_collect.graphs.step.proof import Place, Refusal
 from isaac_collect.graphs.step.recording import Program, Recording
+from isaac_collect.utils.errors import CaptureError
 
 _MOST_VARIANTS = 16  # such as one for each position of a ring buffer
 _MOST_RECORDINGS = 24  # in a short time. Replays earn them back.

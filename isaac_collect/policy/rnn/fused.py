@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isaac_collect.devices import uses_tf32
 from isaac_collect.policy.rnn.cells import Cell, LSTMCell, State
 from isaac_collect.policy.rnn.scan import Layer
+from isaac_collect.utils.devices import uses_tf32
 
 
 class Tile(NamedTuple):

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isaac_collect.devices import make_generator
-from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.graphs.executor import is_fused
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.fused import FusedLoop, dot_precision
 from isaac_collect.policy.rnn.scan import Layer, Loop, StepwiseLoop, keep_factor, scan
-from isaac_collect.tensors import Leaves
+from isaac_collect.utils.devices import make_generator
+from isaac_collect.utils.errors import UsageError, check_choice
+from isaac_collect.utils.tensors import Leaves
 
 _ALIGNMENT = 8  # Tensor cores want the inner dimension of a matmul in multiples of this.
 RNN_KERNELS = ("auto", "triton", "torch")

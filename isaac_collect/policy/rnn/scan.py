@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from isaac_collect.devices import rows_per_pass
 from isaac_collect.policy.rnn.cells import Cell, LSTMCell, State
+from isaac_collect.utils.devices import rows_per_pass
 
 _TILE = 128
 _TILES_TO_FILL_A_GPU = 256

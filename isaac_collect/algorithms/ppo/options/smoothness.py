@@ -9,15 +9,15 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.errors import UsageError
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import Unroller
-from isaac_collect.settings import Config, number, one_of, setting
-from isaac_collect.tensors import Key, Leaves, below, dotted, flatten, select, squared_error
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.settings import Config, number, one_of, setting
+from isaac_collect.utils.tensors import Key, Leaves, below, dotted, flatten, select, squared_error
 
 _USUAL_COEFS = {"l2c2": 0.1, "gradient": 0.002}
 

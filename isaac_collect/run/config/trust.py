@@ -14,13 +14,13 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from isaac_collect.errors import UsageError
-from isaac_collect.objects import class_names_in, import_named, package_of, qualified
 from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.policy.user_modules import PARTS
-from isaac_collect.run.config import SETTINGS, learner_class, section_of, settings_of_learner
-from isaac_collect.settings import Setting
-from isaac_collect.tensors import dotted, flatten
+from isaac_collect.run.config.schema import SETTINGS, learner_class, section_of, settings_of_learner
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.objects import class_names_in, import_named, package_of, qualified
+from isaac_collect.utils.settings import Setting
+from isaac_collect.utils.tensors import dotted, flatten
 
 _NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
 _IS_CODE = re.compile(

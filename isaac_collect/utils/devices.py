@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from isaac_collect.errors import UsageError, check_count
+from isaac_collect.utils.errors import UsageError, check_count
 
 _TIMEOUT = timedelta(minutes=20)  # long enough for a simulator's first start
 _SMALL_BYTES = 2**16

@@ -5,15 +5,22 @@ from pathlib import Path
 
 from isaac_collect.algorithms import ALGORITHMS, REWARD_MODELS
 from isaac_collect.cli.hydra import literal
-from isaac_collect.cli.overrides import Overrides, add_layer, resolved
-from isaac_collect.errors import UsageError
 from isaac_collect.learn.algorithm import Settings, as_algorithm
 from isaac_collect.policy.actor_critic import default_settings
-from isaac_collect.run import trust
 from isaac_collect.run.checkpoints import read_checkpoint
-from isaac_collect.run.config import TrainConfig, family_of, keys_of, learner_class, needs_teacher, users_learners
+from isaac_collect.run.config import trust
+from isaac_collect.run.config.overrides import Overrides, add_layer, resolved
+from isaac_collect.run.config.schema import (
+    TrainConfig,
+    family_of,
+    keys_of,
+    learner_class,
+    needs_teacher,
+    users_learners,
+)
 from isaac_collect.run.init_from import ACTOR_ONLY, OurCheckpoint, checkpoint_file, open_weights, run_of
-from isaac_collect.settings import Scope
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.settings import Scope
 
 
 def inherited_from(init_from: str, which: str | int | None, given: Overrides, has_env: bool) -> Settings:

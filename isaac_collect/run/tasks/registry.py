@@ -12,19 +12,19 @@ from typing import Any
 import gymnasium
 import torch
 
-from isaac_collect.devices import rank_device, resolve_device
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
 from isaac_collect.envs.task import TaskEnv
 from isaac_collect.envs.wrap import make, wrap
-from isaac_collect.errors import UsageError, check_choice, check_count, unknown
-from isaac_collect.objects import import_named, innermost
-from isaac_collect.run.config import PHYSICS, device_for
+from isaac_collect.run.config.schema import PHYSICS, device_for
+from isaac_collect.utils.devices import rank_device, resolve_device
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, unknown
+from isaac_collect.utils.objects import import_named, innermost
 
 _LOADERS = {
-    "Isaac Lab": "isaac_collect.run.simulators:IsaacLabLoader",
-    "mjlab": "isaac_collect.run.simulators:MjlabLoader",
-    "Gymnasium": "isaac_collect.run.tasks:GymnasiumLoader",
+    "Isaac Lab": "isaac_collect.run.tasks.simulators:IsaacLabLoader",
+    "mjlab": "isaac_collect.run.tasks.simulators:MjlabLoader",
+    "Gymnasium": "isaac_collect.run.tasks.registry:GymnasiumLoader",
 }
 INSTALL = {
     "Isaac Lab": "with Python 3.12, `pip install isaaclab==3.0.0`, then `pip install . torch==2.11.0` in our checkout",
@@ -159,7 +159,7 @@ def available_tasks(
     has_isaac_lab = _installed("isaaclab")
     has_mjlab = _installed("mjlab")
     if has_isaac_lab:
-        from isaac_collect.run.simulators import register_isaac_lab_tasks
+        from isaac_collect.run.tasks.simulators import register_isaac_lab_tasks
 
         register_isaac_lab_tasks(sim or {}, device or rank_device("auto"))
     if has_mjlab:

@@ -35,7 +35,7 @@ def showing_messages() -> Iterator[None]:
     others = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], filename: str, *rest: object) -> None:
-        if Path(filename).is_relative_to(Path(__file__).parent):
+        if Path(filename).is_relative_to(Path(__file__).parents[1]):
             log.warning("%s", message)
         else:
             others(message, category, filename, *rest)  # type: ignore[arg-type]

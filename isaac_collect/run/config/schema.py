@@ -11,15 +11,15 @@ from isaac_collect.algorithms.estimator import EstimatorConfig
 from isaac_collect.collect.final_obs import FINAL_OBS
 from isaac_collect.envs.held_out import count_held_out
 from isaac_collect.envs.reward_groups import as_lists
-from isaac_collect.errors import UsageError, check_choice, check_count
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.guards import NONFINITE
 from isaac_collect.learn.algorithm import METHODS, Settings, as_algorithm, declared_defaults
-from isaac_collect.objects import import_callable
 from isaac_collect.policy.actor_critic import check_settings, run_settings
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
 from isaac_collect.resets.dataset import SPLITS
-from isaac_collect.settings import (
+from isaac_collect.utils.errors import UsageError, check_choice, check_count
+from isaac_collect.utils.objects import import_callable
+from isaac_collect.utils.settings import (
     COLLECTING,
     FRACTION,
     LEARNING,

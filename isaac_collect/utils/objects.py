@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from isaac_collect.errors import UsageError, unknown
+from isaac_collect.utils.errors import UsageError, unknown
 
 CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)  # A search for state does not enter these.
 ABSENT = object()

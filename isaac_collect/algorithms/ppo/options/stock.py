@@ -9,13 +9,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.algorithms.imitation import CriticWarmUp, Imitation
-from isaac_collect.algorithms.ppo import PPO, CriticConfig, ExtraLoss, PPOConfig, probability_ratio, value_loss
-from isaac_collect.algorithms.reward_groups import RewardGroups, check_weights, summed_value_loss
-from isaac_collect.algorithms.smoothness import smoothness_loss
+from isaac_collect.algorithms.ppo.options.imitation import CriticWarmUp, Imitation
+from isaac_collect.algorithms.ppo.options.reward_groups import RewardGroups, check_weights, summed_value_loss
+from isaac_collect.algorithms.ppo.options.smoothness import smoothness_loss
+from isaac_collect.algorithms.ppo.ppo import PPO, CriticConfig, ExtraLoss, PPOConfig, probability_ratio, value_loss
 from isaac_collect.algorithms.symmetry import MirroredBatch, Symmetry
 from isaac_collect.batch import source_of
-from isaac_collect.errors import UsageError
 from isaac_collect.guards import is_sound, without_spikes
 from isaac_collect.learn.extension import Driven, Entries, Extension
 from isaac_collect.learn.learner import Learner
@@ -24,8 +23,9 @@ from isaac_collect.learn.update import Schedule, Statistics, is_scalar
 from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.policy.layers import ValueNormalizer
 from isaac_collect.policy.unroll import Unrolled
-from isaac_collect.settings import plain_names
-from isaac_collect.tensors import at_least, copy_into, flatten, nest, select
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.settings import plain_names
+from isaac_collect.utils.tensors import at_least, copy_into, flatten, nest, select
 
 _LOWEST_RATE = 1e-6  # rl_games'
 

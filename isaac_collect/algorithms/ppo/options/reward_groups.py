@@ -6,16 +6,16 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.algorithms.ppo import PPO, CriticConfig, value_loss
+from isaac_collect.algorithms.ppo.ppo import PPO, CriticConfig, value_loss
 from isaac_collect.envs.reward_groups import REST, RewardReader
 from isaac_collect.envs.spec import REWARD_GROUPS
-from isaac_collect.errors import UsageError, check_choice
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.gae import gae
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.network import Network
-from isaac_collect.tensors import finite
+from isaac_collect.utils.errors import UsageError, check_choice
+from isaac_collect.utils.tensors import finite
 
 _ROUNDING = 1e-3  # of the groups' rewards
 _ROUNDINGS = 16  # that the sum of the terms may have gathered

@@ -9,10 +9,9 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from isaac_collect.algorithms.ppo.options.smoothness import SmoothnessConfig
 from isaac_collect.algorithms.rnd import RND, RNDConfig
-from isaac_collect.algorithms.smoothness import SmoothnessConfig
 from isaac_collect.algorithms.symmetry import SymmetryConfig, check_mirror_function
-from isaac_collect.errors import UsageError, check_number
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.learn.algorithm import Settings, config_class_of
 from isaac_collect.learn.gae import explained_variance, gae
@@ -22,8 +21,9 @@ from isaac_collect.learn.update import Schedule, Statistics
 from isaac_collect.policy.actor_critic import ActorCritic, with_auxiliary
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.policy.network import Network
-from isaac_collect.settings import FRACTION, POSITIVE, count, number, one_of, setting
-from isaac_collect.tensors import at_least, squared_error
+from isaac_collect.utils.errors import UsageError, check_number
+from isaac_collect.utils.settings import FRACTION, POSITIVE, count, number, one_of, setting
+from isaac_collect.utils.tensors import at_least, squared_error
 
 ExtraLoss = Callable[[Any, TensorDict], Tensor | Mapping[str, Tensor]]
 
@@ -273,7 +273,7 @@ class PPO(Learner, stock=True):
         return statistics
 
     def _schedule(self) -> Schedule | None:
-        from isaac_collect.algorithms.ppo_options import rl_games_schedule
+        from isaac_collect.algorithms.ppo.options.stock import rl_games_schedule
 
         if self.config.schedule == "adaptive":
             assert self.config.desired_kl is not None

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, get_args, get_type_hints
 
-from isaac_collect.errors import UsageError, check_choice, check_count, check_flag, check_number
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag, check_number
 
 Check = Callable[[str, Any], None]  # It gets the setting's name and its value, and raises a UsageError.
 
