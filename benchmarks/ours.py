@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import isaac_collect as ic
-from isaac_collect.utils.objects import replaced
+from isaac_collect.utils.patching import replaced
 
 
 def private_step_graphs(simulator, compile):

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 import isaac_collect as ic
 from isaac_collect.envs.base import Request
 from isaac_collect.interop.rl_games import convert
-from isaac_collect.utils.objects import replaced
+from isaac_collect.utils.patching import replaced
 
 
 class RlGamesEnv:

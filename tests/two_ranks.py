@@ -10,7 +10,7 @@ from support import ScriptedEnv, Walk, assert_same, small_policy, starts
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.run.trainer import Trainer
-from isaac_collect.utils.devices import join_ranks
+from isaac_collect.utils.ranks import join_ranks
 
 
 class Dies(Walk):

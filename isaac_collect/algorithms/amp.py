@@ -22,8 +22,8 @@ from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
 from isaac_collect.resets import motions
-from isaac_collect.utils.devices import mix_seed, seeded
 from isaac_collect.utils.errors import UsageError, check_widths
+from isaac_collect.utils.rng import mix_seed, seeded
 from isaac_collect.utils.settings import POSITIVE, Kind, count, number, one_of, plain_names, setting
 from isaac_collect.utils.tensors import masked_mean, select
 

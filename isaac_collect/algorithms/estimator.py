@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from isaac_collect.batch import source_of
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.guards import is_sound
-from isaac_collect.learn.extension import Driven
-from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.learner import Driven, Learner
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import keys_named

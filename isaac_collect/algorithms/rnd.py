@@ -18,8 +18,8 @@ from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import ACTIVATIONS, Normalizer, mlp
-from isaac_collect.utils.devices import mix_seed, seeded
 from isaac_collect.utils.errors import UsageError, check_choice, check_number, check_widths
+from isaac_collect.utils.rng import mix_seed, seeded
 from isaac_collect.utils.settings import POSITIVE, count, number, one_of, setting
 from isaac_collect.utils.tensors import finite, masked_mean, mean_and_variance, moments_of, select
 

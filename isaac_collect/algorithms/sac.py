@@ -28,21 +28,16 @@ from isaac_collect.batch import check_batch, source_of
 from isaac_collect.graphs.executor import Executor, compiled
 from isaac_collect.guards import DivergenceWarnings
 from isaac_collect.learn.algorithm import Algorithm, Needs, Settings, config_class_of, declared_defaults
+from isaac_collect.learn.optimizer import FlatOptimizer
 from isaac_collect.learn.replay import ReplayBuffer
-from isaac_collect.learn.update import FlatOptimizer, Statistics, Update
+from isaac_collect.learn.update import Statistics, Update
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import project_weights
 from isaac_collect.policy.network import StockNetwork
-from isaac_collect.utils.devices import (
-    explaining_memory,
-    joined_ranks,
-    load_generator,
-    make_generator,
-    mix_seed,
-    seeded,
-    share_rank_zeros,
-)
+from isaac_collect.utils.devices import explaining_memory
 from isaac_collect.utils.errors import UsageError, check_state
+from isaac_collect.utils.ranks import joined_ranks, share_rank_zeros
+from isaac_collect.utils.rng import load_generator, make_generator, mix_seed, seeded
 from isaac_collect.utils.tensors import flatten, load_if_it_fits, snapshot
 
 _MOST_BEYOND_BINS = 0.25  # of the targets

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 
 from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.learn.update import OPTIMIZERS, parts_that_learn_apart
+from isaac_collect.learn.optimizer import OPTIMIZERS, parts_that_learn_apart
 from isaac_collect.policy.actor_critic import ActorCritic, run_settings
 from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_range

@@ -15,7 +15,7 @@ from isaac_collect.learn.replay import Transitions
 from isaac_collect.policy.bounded import SquashedGaussian
 from isaac_collect.policy.layers import ResidualMLP
 from isaac_collect.policy.network import Network, StockNetwork
-from isaac_collect.utils.devices import make_generator
+from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import Key, Leaves, mean_and_variance, moments_of, nest
 
 

@@ -17,9 +17,9 @@ from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import ROLES, Policy, inputs_of
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import RecurrentReplayer, Unroller
-from isaac_collect.utils.devices import forked_rng, make_generator
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import import_callable, qualified
+from isaac_collect.utils.imports import import_callable, qualified
+from isaac_collect.utils.rng import forked_rng, make_generator
 from isaac_collect.utils.settings import Config, number, setting
 from isaac_collect.utils.tensors import Key, Leaves, below, copy_into, dotted, flatten, nest, snapshot
 

@@ -24,9 +24,9 @@ from isaac_collect.run.checkpoints import env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import write_atomically
-from isaac_collect.utils.devices import join_ranks
 from isaac_collect.utils.errors import UsageError, check_count
-from isaac_collect.utils.objects import replaced
+from isaac_collect.utils.patching import replaced
+from isaac_collect.utils.ranks import join_ranks
 from isaac_collect.utils.tensors import Leaves, dotted
 
 KEYS = f"""{RUN_KEYS}\

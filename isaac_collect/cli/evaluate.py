@@ -25,8 +25,8 @@ from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import ResetsConfig, TrainConfig, ValidationConfig
 from isaac_collect.run.folder import write_atomically
-from isaac_collect.utils.devices import Ranks, join_ranks
 from isaac_collect.utils.errors import UsageError, check_count
+from isaac_collect.utils.ranks import Ranks, join_ranks
 from isaac_collect.utils.tensors import dotted, flatten
 
 KEYS = f"""{RUN_KEYS}\

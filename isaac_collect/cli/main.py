@@ -33,7 +33,7 @@ from isaac_collect.envs.wrap import wrap
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.utils.devices import LESS_MEMORY, is_out_of_memory
 from isaac_collect.utils.errors import CaptureError, NonFiniteError, UsageError, check_choice
-from isaac_collect.utils.objects import reach_the_current_folder
+from isaac_collect.utils.imports import reach_the_current_folder
 from isaac_collect.utils.process import close_simulators, showing_messages
 
 COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "collect", "export", "tasks")

@@ -17,7 +17,7 @@ from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run
 from isaac_collect.collect.episodes import Episodes
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.gym_vector import GymnasiumEnv
-from isaac_collect.resets.sampler import read_for_env
+from isaac_collect.resets.inputs import read_for_env
 from isaac_collect.run.assembly import open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
@@ -26,9 +26,9 @@ from isaac_collect.run.folder import RunFolder
 from isaac_collect.sims import isaac_versions
 from isaac_collect.sims.isaac_lab import IsaacLabEnv
 from isaac_collect.sims.mjlab import MjlabEnv, choose_viewer, watch
-from isaac_collect.utils.devices import join_ranks
 from isaac_collect.utils.errors import UsageError, check_choice, check_count
-from isaac_collect.utils.objects import require
+from isaac_collect.utils.imports import require
+from isaac_collect.utils.ranks import join_ranks
 from isaac_collect.utils.settings import defaults_of
 
 KEYS = f"""{RUN_KEYS}\

@@ -31,9 +31,10 @@ from isaac_collect.sims.step_graphs import (
     plain_parts_of,
     terms_of,
 )
-from isaac_collect.utils.devices import join_ranks, synchronize
+from isaac_collect.utils.devices import synchronize
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import replaced
+from isaac_collect.utils.patching import replaced
+from isaac_collect.utils.ranks import join_ranks
 
 KEYS = train.KEYS
 configure = train.configure

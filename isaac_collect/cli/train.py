@@ -1,8 +1,6 @@
 """Train a policy, or resume a run."""
 
-import inspect
 import logging
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -10,24 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from isaac_collect.cli.evaluate import write_failure_rates
-from isaac_collect.cli.settings import check_read_by, for_existing_run, for_new_run
+from isaac_collect.cli.settings import check_read_by
 from isaac_collect.envs.base import Env
 from isaac_collect.policy.bounded import JOINT_LIMITS
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import check_learners, open_dataset, open_task
+from isaac_collect.run.callbacks import Profiler, Saver, as_callback
+from isaac_collect.run.config.layers import for_existing_run, for_new_run
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig, help_lines
 from isaac_collect.run.folder import RunFolder, claim
 from isaac_collect.run.reporter import Loggers, Reporter, check_installed, save_curves
 from isaac_collect.run.tasks.registry import is_factory
-from isaac_collect.run.trainer import AfterEachIteration, Callback, Metrics, Trainer
-from isaac_collect.utils.devices import Ranks, join_ranks
+from isaac_collect.run.trainer import Callback, Trainer
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import import_named
 from isaac_collect.utils.process import expendable_output
+from isaac_collect.utils.ranks import Ranks, join_ranks
 
 KEYS = """\
   resume=<folder>  # continue that run. auto continues run_dir if it holds a run, and otherwise starts it
@@ -101,7 +98,7 @@ def train(
     """`for_a_simulator` gives the config with a simulator's defaults, for a task that only its env shows to be one."""
     check_installed(config)
     check_learners(config)
-    of_the_user = [_as_callback(callback) for callback in (*config.callbacks, *callbacks)]
+    of_the_user = [as_callback(callback) for callback in (*config.callbacks, *callbacks)]
     # The other ranks leave before the first one closes its loggers, since an upload can outlast their patience.
     with expendable_output(), ExitStack() as stack, join_ranks(config.env_device) as ranks:
         path = stack.enter_context(claim(config, bool(resume))).path if ranks.is_main else None
@@ -179,99 +176,3 @@ def _log_file(folder: RunFolder) -> Iterator[None]:
         log.removeHandler(handler)
         with suppress(OSError):
             handler.close()
-
-
-class Saver(Callback):
-    """Writes checkpoints, and keeps one that outlasts a divergence. Only a rank that is given `on_saved` writes."""
-
-    reads_metrics = False
-
-    def __init__(
-        self, trainer: Trainer, folder: RunFolder, on_saved: Callable[[Path], None] | None, resumed: bool
-    ) -> None:
-        self._folder = folder
-        self._on_saved = on_saved
-        self._saved_at = trainer.iteration if resumed else None
-        self._last_healthy = self._saved_at
-        self._is_healthy = True
-        self._score: float | None = None
-        best = folder.best_return(trainer.score, trainer.yardstick) if resumed and trainer.keeps_best else None
-        if best is not None:
-            trainer.best_return = best
-        self._best_is_outdated_at = trainer.iteration if resumed and best is None else None
-
-    def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
-        self._score = trainer.latest_score
-
-    def on_divergence(self, trainer: Trainer) -> None:
-        self._score = None  # It was earned before the update, so it says nothing for weights that are wrecked.
-        self._is_healthy = False
-        if self._last_healthy is not None and self._on_saved:
-            self._folder.pin(self._last_healthy)
-            log.warning(
-                "The checkpoint of iteration %d is from before that, and is kept. To go back to it: "
-                "isaac-collect train %s checkpoint=%d",
-                *(self._last_healthy, shlex.quote(f"resume={self._folder.path}"), self._last_healthy),
-            )
-        self._last_healthy = None
-
-    def wants_save(self, trainer: Trainer) -> bool:
-        return trainer.iteration % trainer.config.save_interval == 0
-
-    def on_save(self, trainer: Trainer) -> None:
-        if self._saved_at == trainer.iteration:
-            return
-        self._saved_at = trainer.iteration
-        is_best = self._score is not None and (trainer.best_return is None or self._score > trainer.best_return)
-        if is_best:
-            trainer.best_return = self._score
-        state = trainer.state_dict()
-        if self._on_saved:
-            if self._best_is_outdated_at is not None:
-                self._folder.set_best_aside(self._best_is_outdated_at)
-                self._best_is_outdated_at = None
-            self._on_saved(self._folder.save(state, trainer.config.keep_checkpoints, is_best))
-        self._last_healthy = trainer.iteration if self._is_healthy else None
-        self._is_healthy = True
-
-
-class Profiler(Callback):
-    """Traces the second iteration, since the first one captures the graphs."""
-
-    reads_metrics = False
-
-    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
-        self._iteration = min(trainer.iteration + 2, trainer.config.iterations)
-        self._path = folder.path / "trace.json"
-        self._running: Any = None
-
-    def before_iteration(self, trainer: Trainer) -> None:
-        if trainer.iteration + 1 == self._iteration:
-            self._running = torch.profiler.profile()
-            self._running.start()
-
-    def after_iteration(self, trainer: Trainer, metrics: Metrics) -> None:
-        self.on_end(trainer, None)
-
-    def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
-        if self._running is not None:
-            self._running.stop()
-            self._running.export_chrome_trace(str(self._path))
-            self._running = None
-
-
-def _as_callback(named: Any) -> Callback:
-    """From a function, a `Callback` or its class, or the name of one of those."""
-    found = import_named(named) if isinstance(named, str) and ":" in named else named
-    if isinstance(found, type) and issubclass(found, Callback):
-        return found()
-    if isinstance(found, Callback):
-        return found
-    try:
-        inspect.signature(found).bind("trainer", "metrics")
-    except TypeError as error:
-        raise UsageError(
-            f"The callback {named!r} cannot be called with (trainer, metrics): {error}. Name such a function as "
-            "module:function."
-        ) from error
-    return AfterEachIteration(found)

@@ -12,7 +12,8 @@ from isaac_collect.run.assembly import executors_of, open_task
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.trainer import Trainer
-from isaac_collect.utils.devices import join_ranks, synchronize
+from isaac_collect.utils.devices import synchronize
+from isaac_collect.utils.ranks import join_ranks
 from isaac_collect.utils.tensors import dotted, flatten
 
 KEYS = train.KEYS

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isaac_collect.envs.base import Env, Step, check_obs, check_per_env
+from isaac_collect.envs.base import Env, Step, check_per_env
 from isaac_collect.envs.held_out import HeldOutEnvs
+from isaac_collect.envs.observations import check_obs
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, copy_together
 

@@ -22,8 +22,9 @@ from isaac_collect.collect.final_obs import (
 )
 from isaac_collect.collect.rollout import Counts, FinalObsPlan, Rollout
 from isaac_collect.collect.values import value_pass_for
-from isaac_collect.envs.base import Request, check_obs
+from isaac_collect.envs.base import Request
 from isaac_collect.envs.held_out import count_held_out
+from isaac_collect.envs.observations import check_obs
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
@@ -31,22 +32,11 @@ from isaac_collect.guards import NonFiniteGuard
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits, is_policy, must_be_finite, networks_of
 from isaac_collect.policy.any_policy import TensorDictNetwork, as_policy
 from isaac_collect.resets.dataset import as_dataset
-from isaac_collect.resets.sampler import (
-    Ended,
-    Sampler,
-    WithHeldOut,
-    as_reset_inputs,
-    describe_ended,
-)
-from isaac_collect.utils.devices import (
-    Timer,
-    explaining_memory,
-    global_streams,
-    load_generator,
-    load_global_streams,
-    make_generator,
-)
+from isaac_collect.resets.inputs import Ended, describe_ended
+from isaac_collect.resets.sampler import Sampler, WithHeldOut, as_reset_inputs
+from isaac_collect.utils.devices import Timer, explaining_memory
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag, check_state
+from isaac_collect.utils.rng import global_streams, load_generator, load_global_streams, make_generator
 from isaac_collect.utils.tensors import Key, Leaves, copy_into, flatten, snapshot
 
 log = logging.getLogger("isaac_collect")

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.utils.devices import Ranks
+from isaac_collect.utils.ranks import Ranks
 from isaac_collect.utils.tensors import Leaves
 
 _RECENT_EPISODES = 100

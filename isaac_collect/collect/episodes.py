@@ -16,7 +16,7 @@ from isaac_collect.policy.actor_critic import Policy, check_fits, must_be_finite
 from isaac_collect.policy.any_policy import as_policy
 from isaac_collect.policy.network import in_eval_mode
 from isaac_collect.resets.dataset import as_dataset
-from isaac_collect.resets.sampler import read_for_env
+from isaac_collect.resets.inputs import read_for_env
 from isaac_collect.utils.errors import UsageError, check_count
 from isaac_collect.utils.tensors import Leaves, nest, snapshot
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from isaac_collect.collect.collector import Collector
 from isaac_collect.envs.base import Env, Request, Step
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag
-from isaac_collect.utils.objects import replaced, require
+from isaac_collect.utils.imports import require
+from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.tensors import Key, Leaves, flatten, nest
 
 SUFFIXES = (".hdf5", ".h5")

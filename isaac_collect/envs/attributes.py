@@ -22,7 +22,8 @@ from isaac_collect.envs.plain_data import (
     mark,
     stored,
 )
-from isaac_collect.utils.objects import CODE, class_names, package_of
+from isaac_collect.utils.imports import class_names, package_of
+from isaac_collect.utils.objects import CODE
 
 WRAPPER = "wrapper "  # begins the path of a wrapper's attribute
 # Parts of a simulator itself. They are far too large to copy, and a new episode sets them anew.

@@ -1,29 +1,29 @@
 """The env protocol: what the collector and `evaluate` ask of every simulator."""
 
-import math
 import numbers
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.attributes import WRAPPER, EnvAttributes
+from isaac_collect.envs.extras import ExtraGroups
 from isaac_collect.envs.held_out import HeldOutEnvs
+from isaac_collect.envs.observations import _summary, describe
 from isaac_collect.envs.plain_data import Loader
-from isaac_collect.envs.spec import REWARD_GROUPS, WIDER, EnvSpec, Field
-from isaac_collect.utils.devices import forked_rng
-from isaac_collect.utils.errors import UsageError, unknown
-from isaac_collect.utils.objects import import_named
-from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, snapshot
+from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.imports import import_named
+from isaac_collect.utils.rng import forked_rng
+from isaac_collect.utils.tensors import Key, Leaves, flatten
 
 WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
 # (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset
@@ -286,20 +286,6 @@ def as_groups(obs: Any) -> Leaves:
     return leaves
 
 
-def check_obs(obs: Leaves, fields: dict[Key, Field], num_envs: int, what: str = "observation") -> None:
-    """Copies broadcast and cast, so a changed shape or dtype would otherwise pass unseen."""
-    for key, expected in fields.items():
-        value = obs.get(key)
-        if value is None:
-            raise UsageError(f"The env's {what} lacks the group {dotted(key)!r}. Return the same groups on every step.")
-        shape = (num_envs, *expected.shape)
-        if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype != expected.dtype:
-            raise UsageError(
-                f"The shape or dtype of the env's {what} group {dotted(key)!r} changed: it was "
-                f"{list(shape)} {expected.dtype}, and is now {_summary(value)}. Keep both fixed, or pad."
-            )
-
-
 def per_env(x: Any) -> Any:
     """A reward or a flag of shape [N, 1], as [N]."""
     if isinstance(x, torch.Tensor) and x.dim() == 2 and x.shape[1] == 1:
@@ -311,46 +297,6 @@ def check_per_env(num_envs: int, **values: Any) -> None:
     for name, value in values.items():
         if not isinstance(value, torch.Tensor) or value.shape != (num_envs,):
             raise UsageError(f"The env's {name} is {_summary(value)}. Return a tensor of shape [{num_envs}].")
-
-
-def _summary(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{list(value.shape)} {value.dtype} on {value.device}"
-    return f"a {type(value).__name__}"
-
-
-def leaf_spaces(space: Any) -> dict[Key, Space]:
-    """The parts of an observation space, under the keys that `as_groups` gives their values."""
-
-    def tree(space: Any) -> Any:
-        if isinstance(space, Dict):
-            return {name: tree(part) for name, part in space.items()}
-        return tuple(map(tree, space)) if isinstance(space, Tuple) else space
-
-    return as_groups(tree(space))  # type: ignore[return-value]
-
-
-def _choices(space: Any, shape: torch.Size) -> tuple[range, ...]:
-    if not isinstance(space, Discrete | MultiDiscrete):
-        return ()
-    counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
-    choices = tuple(range(start, start + n) for start, n in zip(np.ravel(space.start).tolist(), counts))
-    return choices if len(choices) == math.prod(shape) else ()
-
-
-def describe(obs: Leaves, num_envs: int, device: torch.device, env: Any) -> dict[Key, Field]:
-    if not obs:
-        raise UsageError("The env's observation is empty. Return a tensor, or a dict of groups.")
-    for key, value in obs.items():
-        if not isinstance(value, torch.Tensor) or value.shape[:1] != (num_envs,) or value.device != device:
-            raise UsageError(
-                f"The observation group {dotted(key)!r} is {_summary(value)}. "
-                f"Return a tensor on {device} with one row for each of the {num_envs} envs."
-            )
-        if value.is_complex() or value.dtype in WIDER:
-            raise UsageError(f"The observation group {dotted(key)!r} is {value.dtype}. Convert it to torch.float32.")
-    spaces = leaf_spaces(getattr(env, "single_observation_space", None))
-    return {key: Field(tuple(x.shape[1:]), x.dtype, _choices(spaces.get(key), x.shape[1:])) for key, x in obs.items()}
 
 
 class EnvLog:
@@ -406,37 +352,3 @@ class EnvLog:
             for name, value in zip(names, torch.cat([stack for _, stack in stacks]).tolist()):
                 values[name].append(value)
         return {name: sum(sums) / self._counts[name] for name, sums in values.items() if self._counts[name]}
-
-
-class ExtraGroups:
-    """Entries of an env's `extras`, as observation groups. Each belongs to the observation that it came with.
-
-    rewards: a RewardReader, whose sums are one more group.
-    """
-
-    def __init__(self, names: Sequence[str] = (), rewards: Any = None) -> None:
-        self.names = tuple(names)
-        self.rewards = rewards
-        self.groups = (*names, REWARD_GROUPS) if rewards else self.names
-        self.is_after_reset = False
-        self._previous: Leaves = {}
-        self._latest: Leaves = {}
-
-    def added_to(self, obs: Leaves, extras: Mapping[str, Any]) -> Leaves:
-        if not self.groups:
-            return obs
-        for name in self.names:
-            if name not in extras:
-                raise UsageError(f"{unknown('entry of extras:', name, extras)} Both reset and step must give it.")
-            if any(key[0] == name for key in obs):
-                raise UsageError(f"{name!r} is an observation group already. Drop it from extras=.")
-        self._previous = self._latest
-        self._latest = snapshot({(name,): extras[name] for name in self.names})
-        if self.rewards:
-            self._latest |= self.rewards.nothing() if self.is_after_reset else self.rewards(extras)
-        self.is_after_reset = False
-        return obs | self._latest
-
-    def added_to_final(self, final: Leaves | None) -> Leaves | None:
-        """Unless the env gives their final values, those from before the last step stand in."""
-        return final if final is None or not self.groups else self._previous | final

@@ -12,7 +12,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.attributes import EnvAttributes, wrappers_of
-from isaac_collect.envs.base import BoxClip, Env, Request, Step, as_groups, describe, leaf_spaces, per_env
+from isaac_collect.envs.base import BoxClip, Env, Request, Step, as_groups, per_env
+from isaac_collect.envs.observations import describe, leaf_spaces
 from isaac_collect.envs.spec import WIDER, EnvSpec
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isaac_collect.utils.devices import load_generator
+from isaac_collect.utils.rng import load_generator
 
 MOST_ITEMS = 2**16  # in one container
 MOST_NUMBERS = 2**24  # in one array

@@ -10,21 +10,13 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.attributes import EnvAttributes
-from isaac_collect.envs.base import (
-    WRAPPER_ATTRIBUTE,
-    BoxClip,
-    Env,
-    Request,
-    Step,
-    as_groups,
-    check_per_env,
-    describe,
-    per_env,
-)
+from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, BoxClip, Env, Request, Step, as_groups, check_per_env, per_env
+from isaac_collect.envs.observations import describe
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.utils.devices import load_generator, make_generator, mix_seed, resolve_device
+from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_count
 from isaac_collect.utils.objects import plain_attributes
+from isaac_collect.utils.rng import load_generator, make_generator, mix_seed
 from isaac_collect.utils.tensors import Leaves, dotted, flatten, snapshot
 
 

@@ -11,15 +11,18 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.attributes import EnvAttributes
-from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env, ExtraGroups, Request, Step, as_groups, describe, per_env
+from isaac_collect.envs.base import WRAPPER_ATTRIBUTE, Env, Request, Step, as_groups, per_env
 from isaac_collect.envs.builtin import TASKS
+from isaac_collect.envs.extras import ExtraGroups
 from isaac_collect.envs.gym_vector import GymnasiumEnv
+from isaac_collect.envs.observations import describe
 from isaac_collect.envs.reward_groups import RewardReader, as_lists
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.task import Task, TaskEnv
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_number, unknown
-from isaac_collect.utils.objects import class_names, import_named, package_of, plain_attributes
+from isaac_collect.utils.imports import class_names, import_named, package_of
+from isaac_collect.utils.objects import plain_attributes
 from isaac_collect.utils.tensors import Leaves
 
 # By a class that the simulator derives from; the first that matches applies. An adapter is imported when it is needed.

@@ -22,7 +22,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from isaac_collect.graphs.rules import is_library, refusal
-from isaac_collect.utils.objects import package_of
+from isaac_collect.utils.imports import package_of
 
 Fingerprint = list[tuple[Any, Any]]  # a name, and what is frozen about its value
 _MAX_DEPTH = 12  # Modules do not count towards it.

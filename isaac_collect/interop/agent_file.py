@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from isaac_collect.utils.errors import UsageError, check_count
-from isaac_collect.utils.objects import import_named, package_of, qualified
+from isaac_collect.utils.imports import import_named, package_of, qualified
 
 _MOST_BYTES = 2**20
 # by the section that marks each library's configs

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from isaac_collect.algorithms.distillation import DistillationConfig
-from isaac_collect.algorithms.ppo.ppo import PPOConfig
+from isaac_collect.algorithms.ppo.config import PPOConfig
 from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.interop.rsl_rl_models import read_normalizer, write_normalizer
 from isaac_collect.policy.layers import ACTIVATIONS

@@ -4,13 +4,13 @@ import warnings
 from typing import Any
 
 from isaac_collect.algorithms.distillation import DistillationConfig
-from isaac_collect.algorithms.ppo.ppo import PPOConfig
+from isaac_collect.algorithms.ppo.config import PPOConfig
 from isaac_collect.interop.agent_file import check_fields, check_stock, names_stock_class, plain, renamed, unsupported
 from isaac_collect.interop.rsl_rl_algorithm import check_class
 from isaac_collect.interop.rsl_rl_opaque import find_class
 from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.utils.errors import UsageError, unknown
-from isaac_collect.utils.objects import qualified
+from isaac_collect.utils.imports import qualified
 from isaac_collect.utils.settings import plain_names
 
 _RUNNER = {

@@ -9,7 +9,8 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.envs.base import Env, Request, Step, as_groups, describe, per_env
+from isaac_collect.envs.base import Env, Request, Step, as_groups, per_env
+from isaac_collect.envs.observations import describe
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_count

@@ -24,7 +24,7 @@ from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network, NetworkConfig, OpaqueNetwork, in_eval_mode
 from isaac_collect.policy.user_modules import Extras
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import class_names_in, import_named, package_of, qualified, require
+from isaac_collect.utils.imports import class_names_in, import_named, package_of, qualified, require
 from isaac_collect.utils.tensors import Leaves, nest
 
 _DISTRIBUTION_METHODS = ("get_output_log_prob", "output_entropy", "get_kl_divergence", "output_distribution_params")

@@ -13,11 +13,13 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.envs.base import BoxClip, Env, Request, Step, describe, per_env
+from isaac_collect.envs.base import BoxClip, Env, Request, Step, per_env
+from isaac_collect.envs.observations import describe
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import class_names, replaced
+from isaac_collect.utils.imports import class_names
+from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.tensors import Leaves
 
 _IS_CAPTURING = "safe_is_current_stream_capturing"

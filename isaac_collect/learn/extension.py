@@ -66,36 +66,3 @@ class Extension:
 
     def take_over(self, state: Mapping[str, Any]) -> None:
         pass
-
-
-class Driven(Extension):
-    """Another learner, which runs after each update. Its statistics stay on the device for the driver's one read."""
-
-    _not_captured: tuple[str, ...] = ("learner",)
-
-    def __init__(self, name: str, learner: "Learner", driver: "Learner") -> None:
-        self.learner: Any = learner
-        self._name = name
-        learner._generator = driver._generator  # so that a checkpoint holds one stream for each rank
-
-    def after_update(self, batch: TensorDict) -> None:
-        self.learner._learn(batch)
-
-    def statistics(self) -> Statistics:
-        own = self.learner._statistics() | {"learning_rate": self.learner.flat_optimizer.learning_rate[0].float()}
-        return {f"{self._name}/{name}": x for name, x in own.items()}
-
-    def learners(self) -> list["Learner"]:
-        return [self.learner]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {self._name: {key: x for key, x in self.learner.state_dict().items() if key != "generator"}}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.learner.load_state_dict(state[self._name] | {"generator": state["generator"]})
-        # Its rate never adapts, so the configured one is right, also if the user has changed it.
-        self.learner.learning_rate = self.learner.config.learning_rate
-
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        if self._name in state:
-            self.learner.load_moments(state[self._name]["optimizer"])

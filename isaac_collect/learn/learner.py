@@ -17,29 +17,16 @@ from isaac_collect.guards import DivergenceWarnings
 from isaac_collect.learn.algorithm import Algorithm, config_class_of
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import BatchInputs, Minibatch, Minibatches
-from isaac_collect.learn.update import (
-    OPTIMIZERS,
-    AcrossRanks,
-    FlatOptimizer,
-    Graphable,
-    Loss,
-    Schedule,
-    Statistics,
-    Update,
-    parts_that_learn_apart,
-)
+from isaac_collect.learn.optimizer import OPTIMIZERS, FlatOptimizer, Schedule, parts_that_learn_apart
+from isaac_collect.learn.update import AcrossRanks, Graphable, Loss, Statistics, Update
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of, with_auxiliary
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.rnn.recurrent import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
-from isaac_collect.utils.devices import (
-    explaining_memory,
-    joined_ranks,
-    load_generator,
-    make_generator,
-    share_rank_zeros,
-)
+from isaac_collect.utils.devices import explaining_memory
 from isaac_collect.utils.errors import UsageError, check_number, check_state
+from isaac_collect.utils.ranks import joined_ranks, share_rank_zeros
+from isaac_collect.utils.rng import load_generator, make_generator
 from isaac_collect.utils.settings import POSITIVE, Config, count, number, one_of, setting
 from isaac_collect.utils.tensors import load_if_it_fits, snapshot
 
@@ -391,3 +378,36 @@ def _allow_backward_through_rnns(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and not module.dropout:
             module.train()
+
+
+class Driven(Extension):
+    """Another learner, which runs after each update. Its statistics stay on the device for the driver's one read."""
+
+    _not_captured: tuple[str, ...] = ("learner",)
+
+    def __init__(self, name: str, learner: "Learner", driver: "Learner") -> None:
+        self.learner: Any = learner
+        self._name = name
+        learner._generator = driver._generator  # so that a checkpoint holds one stream for each rank
+
+    def after_update(self, batch: TensorDict) -> None:
+        self.learner._learn(batch)
+
+    def statistics(self) -> Statistics:
+        own = self.learner._statistics() | {"learning_rate": self.learner.flat_optimizer.learning_rate[0].float()}
+        return {f"{self._name}/{name}": x for name, x in own.items()}
+
+    def learners(self) -> list["Learner"]:
+        return [self.learner]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {self._name: {key: x for key, x in self.learner.state_dict().items() if key != "generator"}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.learner.load_state_dict(state[self._name] | {"generator": state["generator"]})
+        # Its rate never adapts, so the configured one is right, also if the user has changed it.
+        self.learner.learning_rate = self.learner.config.learning_rate
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        if self._name in state:
+            self.learner.load_moments(state[self._name]["optimizer"])

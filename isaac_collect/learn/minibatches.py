@@ -12,8 +12,9 @@ from isaac_collect.batch import check_batch, source_of
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import RecurrentReplayer
-from isaac_collect.utils.devices import USUAL_ACTIVATIONS, make_generator, rows_per_pass
+from isaac_collect.utils.devices import USUAL_ACTIVATIONS, rows_per_pass
 from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import (
     Key,
     Leaves,

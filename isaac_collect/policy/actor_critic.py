@@ -16,7 +16,7 @@ from isaac_collect.policy.building import NoiseConfig, build_network
 from isaac_collect.policy.inputs import InputSpec, read
 from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
 from isaac_collect.utils.errors import IdleSettingError, UsageError, check_choice, check_flag, unknown
-from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.imports import import_named
 from isaac_collect.utils.tensors import Key, dotted, flatten
 
 _ESTIMATING_ACTOR = "isaac_collect.algorithms.estimator:EstimatingActor"

@@ -22,9 +22,9 @@ from isaac_collect.policy.actor_critic import ACTORS_GROUPS, Policy, is_policy
 from isaac_collect.policy.exploration import noting_exploring_parts, without_exploration
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network
-from isaac_collect.utils.devices import forked_rng
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.imports import import_named
+from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
 ONE_HOT_ACTION = ("one_hot_action",)  # the output of a policy that gives its choice in that form

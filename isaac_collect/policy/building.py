@@ -16,7 +16,7 @@ from isaac_collect.policy.distributions import Categorical, Distribution, Gaussi
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network, NetworkConfig, OpaqueNetwork, StockNetwork
 from isaac_collect.utils.errors import UsageError, check_choice, check_flag, check_number, check_range
-from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.imports import import_named
 
 _BUILD_RSL_RL_MODEL = "isaac_collect.interop.rsl_rl_opaque:build_model"
 _ON_A_RANGE = ("beta", "squashed", "stretched")

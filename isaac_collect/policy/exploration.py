@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, probabilistic, set_interaction_type
 from torch import Tensor, nn
 
-from isaac_collect.utils.objects import hooked
+from isaac_collect.utils.patching import hooked
 from isaac_collect.utils.tensors import select
 
 

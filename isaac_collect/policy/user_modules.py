@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.utils.errors import IdleSettingError, UsageError
-from isaac_collect.utils.objects import import_named
+from isaac_collect.utils.imports import import_named
 from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from torch import Tensor
 from isaac_collect.resets.columns import LazyRows
 from isaac_collect.resets.sources import load
 from isaac_collect.resets.table import Table, as_key, find_columns, names_in, reorder_quaternions, select_fields
-from isaac_collect.utils.devices import make_generator
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_number
+from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import Key, appended, nest, snapshot
 
 ORDERS = ("shuffle", "sequential", "uniform", "weighted", "failures")

@@ -17,8 +17,8 @@ from isaac_collect.envs.spec import Field
 from isaac_collect.resets.columns import NAME_LISTS, PERIODS, RATES
 from isaac_collect.resets.sources import SUFFIXES, load
 from isaac_collect.resets.table import Table, find_columns, names_in, select_fields, tidy
-from isaac_collect.utils.devices import forked_rng
 from isaac_collect.utils.errors import UsageError, check_number
+from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, dotted
 
 _MOST_REPEATS = 10

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.utils.devices import load_generator, make_generator
+from isaac_collect.utils.rng import load_generator, make_generator
 from isaac_collect.utils.tensors import appended
 
 _RECENCY = 0.5  # the weight of a row's latest episode in its failure rate

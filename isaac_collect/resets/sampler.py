@@ -1,7 +1,7 @@
 """What `reset_inputs=` may be, behind one interface."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,122 +12,12 @@ from isaac_collect.envs.base import Env
 from isaac_collect.envs.held_out import HeldOutEnvs
 from isaac_collect.resets.columns import LazyRows
 from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.inputs import ComputedInputs, Ended, FixedInputs, ResetInputs, check_env_takes, for_env
 from isaac_collect.resets.order import Order
-from isaac_collect.resets.table import Table, reorder_quaternions
+from isaac_collect.resets.table import Table
 from isaac_collect.utils.devices import upload
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest, select
-
-
-class Ended:
-    """The episodes that have just ended. The TensorDict that users see is built only if someone asks."""
-
-    def __init__(self, done: Tensor, details: Callable[[], dict[str, Any]], timed_out: Tensor | None = None) -> None:
-        self.done = done
-        self.timed_out = timed_out  # None where no step has ended them
-        self._details = details
-
-    @classmethod
-    def nothing(cls, env: Env) -> "Ended":
-        """At the first reset every env is done, and the rest is zero."""
-
-        def zeros(dtype: torch.dtype) -> Tensor:
-            return torch.zeros(env.num_envs, dtype=dtype, device=env.device)
-
-        def details() -> dict[str, Any]:
-            obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in env.spec.obs.items()}
-            return describe_ended(zeros(torch.bool), zeros(torch.bool), obs, zeros(torch.float32), zeros(torch.int64))
-
-        return cls(~zeros(torch.bool), details)
-
-    def only(self, done: Tensor) -> "Ended":
-        return Ended(done, self._details, self.timed_out)
-
-    def tensordict(self) -> TensorDict:
-        return TensorDict({"done": self.done.clone(), **self._details()}, self.done.shape, self.done.device)
-
-
-def describe_ended(terminated: Tensor, truncated: Tensor, obs: Leaves, total: Tensor, length: Tensor) -> dict[str, Any]:
-    flags = {"terminated": terminated.clone(), "truncated": truncated.clone()}
-    return flags | {"obs": nest(obs), "episode_return": total, "episode_length": length}
-
-
-class ResetInputs:
-    """Gives each env that resets its inputs."""
-
-    needs_final_obs = False
-    is_computed = False  # so the env can check them only once there are some
-    capturable = True
-
-    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
-        """Inputs [N], used where `ended.done`. `terminated` is None at the first reset."""
-        raise NotImplementedError
-
-
-class FixedInputs(ResetInputs):
-    def __init__(self, record: Mapping | TensorDictBase, env: Env) -> None:
-        if isinstance(record, TensorDictBase):
-            if record.batch_dims:
-                raise UsageError("A fixed reset input has no batch dimension. For many rows, use ic.ResetDataset(...).")
-            record = record.to_dict()
-        table = Table.from_records([record], "reset_inputs")
-        table.check()
-        self._inputs = table.to(env.device).rows(torch.zeros(env.num_envs, dtype=torch.int64, device=env.device))
-        self.capturable = not table.objects
-        try:
-            env.check_inputs(self._inputs)
-        except ValueError as error:
-            raise UsageError(f"{error} (A dict is one fixed input. For many rows, use ic.ResetDataset.)") from error
-
-    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
-        return self._inputs.clone()  # The env may change what it gets.
-
-
-class ComputedInputs(ResetInputs):
-    needs_final_obs = True
-    is_computed = True
-
-    def __init__(self, function: Callable[[TensorDict], Any]) -> None:
-        self._function = function
-
-    def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
-        inputs = self._function(ended.tensordict())
-        n = len(ended.done)
-        if not isinstance(inputs, Mapping | TensorDictBase):
-            raise UsageError(
-                f"The reset_inputs callable returned a {type(inputs).__name__}. Return a TensorDict [{n}]."
-            )
-        for key, value in flatten(inputs).items():
-            if isinstance(value, Tensor) and (value.shape[:1] != (n,) or value.device != ended.done.device):
-                raise UsageError(
-                    f"The reset_inputs callable returned {dotted(key)!r} with shape {list(value.shape)} on "
-                    f"{value.device}. Return one row for each of the {n} envs, on {ended.done.device}."
-                )
-        if not (isinstance(inputs, TensorDictBase) and inputs.batch_size == (n,)):
-            inputs = TensorDict(dict(inputs.items()), [n])
-        if terminated is None:
-            self.capturable = not Table.from_columns(inputs, "reset_inputs").objects
-        return inputs
-
-
-def for_env(table: Table, dataset: ResetDataset, env: Env) -> Table:
-    """Rows of the dataset, as the env wants them."""
-    numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
-    return Table(table.origin, reorder_quaternions(numbers, dataset.quaternions, env.quaternions), table.objects)
-
-
-def check_env_takes(table: Table, dataset: ResetDataset, env: Env) -> None:
-    numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
-    try:
-        env.check_inputs(TensorDict(nest(numbers), [len(table)]))
-    except ValueError as error:
-        raise UsageError(f"{table.origin}: {error}") from error
-
-
-def read_for_env(dataset: ResetDataset, numbers: Tensor, env: Env) -> Table:
-    table = dataset.read(numbers)
-    check_env_takes(table, dataset, env)
-    return for_env(table, dataset, env)
+from isaac_collect.utils.tensors import dotted, flatten, nest, select
 
 
 class Sampler(ResetInputs):

@@ -19,7 +19,7 @@ from isaac_collect.resets.csv_file import JSON_LINES, read_csv
 from isaac_collect.resets.table import Names, Table, as_key, tidy, used_columns
 from isaac_collect.utils.devices import is_out_of_memory, reading
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import require
+from isaac_collect.utils.imports import require
 from isaac_collect.utils.tensors import Key, dotted, flatten
 
 _TEXT = (".csv", ".tsv", ".txt", ".json", *JSON_LINES)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from isaac_collect.utils.objects import replaced
+from isaac_collect.utils.patching import replaced
 
 RECENT_EPISODES = 100  # as in rsl_rl
 _LOSSES = {f"{name}_loss": name for name in ("value", "surrogate", "symmetry", "behavior")} | {"rnd/loss": "rnd"}

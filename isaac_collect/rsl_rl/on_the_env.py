@@ -15,13 +15,16 @@ from isaac_collect import __version__
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.resets.sampler import Ended, Sampler
+from isaac_collect.resets.inputs import Ended
+from isaac_collect.resets.sampler import Sampler
 from isaac_collect.rsl_rl.settings import check_need_no_learner, config_with, mark_as_used, of_the_env, of_the_process
 from isaac_collect.run.assembly import open_dataset, set_up, stepping_as_configured
-from isaac_collect.utils.devices import Ranks, resolve_device, world_size
+from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import hooked, innermost
+from isaac_collect.utils.objects import innermost
+from isaac_collect.utils.patching import hooked
 from isaac_collect.utils.process import showing_messages
+from isaac_collect.utils.ranks import Ranks, world_size
 
 _RESETS_PER_REFILL = 24  # Each refill reads the device once.
 

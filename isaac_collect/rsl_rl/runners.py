@@ -14,18 +14,16 @@ import torch.distributed as dist
 from isaac_collect import __version__
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.rsl_rl import on_the_env, settings, stock
-from isaac_collect.utils.devices import Ranks, global_streams, load_global_streams, resolve_device, world_size
+from isaac_collect.rsl_rl.handover import OUR_UPDATE, HandOver, cannot_follow, of_any_rank, ranks_of
+from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import CaptureError, UsageError
-from isaac_collect.utils.objects import hooked, replaced, require
+from isaac_collect.utils.imports import require
+from isaac_collect.utils.patching import hooked, replaced
 from isaac_collect.utils.process import showing_messages
-
-OUR_UPDATE = "_isaac_collect_update"  # an attribute of rsl_rl's algorithm, while it stands in for the stock one
+from isaac_collect.utils.ranks import world_size
+from isaac_collect.utils.rng import global_streams, load_global_streams
 
 log = logging.getLogger("isaac_collect")
-
-
-class HandOver(BaseException):
-    """rsl_rl's own `learn` has to go on from here. The message says why. No wrapper should catch it."""
 
 
 def install(*words: str) -> None:
@@ -111,22 +109,6 @@ def _choice_of(runner: Any) -> "Choice":
     if "_isaac_collect" not in vars(runner):
         runner._isaac_collect = Choice(runner)
     return runner._isaac_collect
-
-
-def ranks_of(runner: Any) -> Ranks:
-    return Ranks(runner.gpu_global_rank, runner.gpu_world_size, resolve_device(runner.device))
-
-
-def cannot_follow(error: Exception) -> str:
-    """An error of our learner's, as the reason to leave learning to rsl_rl."""
-    return f"our learner says: {error}".removesuffix(".")
-
-
-def of_any_rank(objection: str | None, ranks: Ranks) -> str | None:
-    """All ranks must run the same learner."""
-    if ranks.any(objection is not None):
-        return objection or "another rank has changed rsl_rl"
-    return None
 
 
 class Choice:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from isaac_collect.cli.hydra import hydra_state
-from isaac_collect.cli.settings import check_keys
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.rsl_rl import PREFIX
+from isaac_collect.run.config.layers import check_keys
 from isaac_collect.run.config.overrides import Overrides, resolved
 from isaac_collect.run.config.schema import TrainConfig, keys_where, users_learners
 from isaac_collect.utils.errors import UsageError, check_choice
-from isaac_collect.utils.objects import reach_the_current_folder
+from isaac_collect.utils.imports import reach_the_current_folder
 from isaac_collect.utils.tensors import dotted, flatten
 
 KEYS = ["learn", *keys_where(lambda about: about.prefix)]

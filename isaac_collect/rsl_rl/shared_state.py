@@ -29,8 +29,10 @@ from isaac_collect.interop.rsl_rl_models import (
 from isaac_collect.policy.actor_critic import networks_of
 from isaac_collect.policy.network import StockNetwork, in_eval_mode
 from isaac_collect.run.trainer import Trainer
-from isaac_collect.utils.devices import forked_rng, share_rank_zeros
-from isaac_collect.utils.objects import is_plain, replaced
+from isaac_collect.utils.objects import is_plain
+from isaac_collect.utils.patching import replaced
+from isaac_collect.utils.ranks import share_rank_zeros
+from isaac_collect.utils.rng import forked_rng
 
 _FOLLOWED = ("training", "until", "obs_normalization")  # how the names of attributes end that freeze a normaliser
 

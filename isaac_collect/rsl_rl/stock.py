@@ -14,7 +14,7 @@ from torch import nn
 from isaac_collect.interop.rsl_rl_algorithm import BYPASSED, optimizer_of_rnd, stock_class
 from isaac_collect.interop.rsl_rl_models import models_of
 from isaac_collect.rsl_rl.words import words_in
-from isaac_collect.utils.objects import class_names, package_of
+from isaac_collect.utils.imports import class_names, package_of
 
 # By `digest_of`. Add one after the prefix's tests have passed under it.
 RELEASES = {

@@ -24,8 +24,8 @@ from isaac_collect.interop.rsl_rl_models import network_for
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.policy.actor_critic import ActorCritic, networks_of
 from isaac_collect.policy.network import StockNetwork
+from isaac_collect.rsl_rl.handover import OUR_UPDATE, HandOver, cannot_follow, of_any_rank, ranks_of
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
-from isaac_collect.rsl_rl.runners import OUR_UPDATE, HandOver, cannot_follow, of_any_rank, ranks_of
 from isaac_collect.rsl_rl.settings import config_with
 from isaac_collect.rsl_rl.shared_state import SharedState, UnusedStorage
 from isaac_collect.rsl_rl.stock import Inspection
@@ -33,7 +33,8 @@ from isaac_collect.run.assembly import check_learners, open_dataset, set_up, ste
 from isaac_collect.run.config.schema import TrainConfig, added_settings, family_of, section_of
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import is_plain, replaced
+from isaac_collect.utils.objects import is_plain
+from isaac_collect.utils.patching import replaced
 
 _USES_THE_STORAGE = "the script uses rsl_rl's storage"
 

@@ -5,7 +5,7 @@ import sys
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from isaac_collect.utils.objects import class_names, package_of
+from isaac_collect.utils.imports import class_names, package_of
 
 _HELD = "<held>"  # in a scope: what is reached under no name
 _LIBRARIES = {"isaac_collect", "rsl_rl", "torch", "tensordict", "numpy", "wandb", "tensorboard", "tqdm", "matplotlib"}

@@ -30,10 +30,12 @@ from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.table import as_key
 from isaac_collect.run.config.schema import TrainConfig, family_of, learner_class, section_of, settings_of_learner
-from isaac_collect.run.tasks.registry import Launch, find_task, stepping_with
-from isaac_collect.utils.devices import Ranks, mix_seed
+from isaac_collect.run.tasks.loader import Launch
+from isaac_collect.run.tasks.registry import find_task, stepping_with
 from isaac_collect.utils.errors import UsageError, check_choice
-from isaac_collect.utils.objects import import_callable, qualified
+from isaac_collect.utils.imports import import_callable, qualified
+from isaac_collect.utils.ranks import Ranks
+from isaac_collect.utils.rng import mix_seed
 
 log = logging.getLogger("isaac_collect")
 

@@ -18,7 +18,7 @@ from isaac_collect.graphs.executor import uncompiled
 from isaac_collect.policy.actor_critic import ActorCritic, is_policy
 from isaac_collect.policy.network import Network, StockNetwork
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import require
+from isaac_collect.utils.imports import require
 from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest
 
 _TOLERANCE = 1e-4

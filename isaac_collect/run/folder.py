@@ -18,20 +18,20 @@ import yaml
 from filelock import FileLock, Timeout
 
 from isaac_collect.policy.actor_critic import ActorCritic
-from isaac_collect.run import provenance, trust
+from isaac_collect.run import provenance
 from isaac_collect.run.checkpoints import (
     FORMAT,
     Checkpoint,
     check_format,
     has_the_same_score,
     is_whole,
-    migrated_config,
     policy_from,
     read_checkpoint,
     scored_settings,
-    with_learners_renamed,
 )
+from isaac_collect.run.config import trust
 from isaac_collect.run.config.schema import TrainConfig
+from isaac_collect.run.migrations import migrated_config, with_learners_renamed
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
 

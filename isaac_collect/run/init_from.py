@@ -25,14 +25,14 @@ from isaac_collect.run.checkpoints import (
     optimizer_state,
     read_checkpoint,
     teacher_weights,
-    with_learners_renamed,
     with_reward_groups_of,
 )
 from isaac_collect.run.config import trust
 from isaac_collect.run.config.schema import TrainConfig, keys_of, section_of
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.utils.devices import seeded
+from isaac_collect.run.migrations import with_learners_renamed
 from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.rng import seeded
 from isaac_collect.utils.settings import Scope
 from isaac_collect.utils.tensors import dotted, flatten, load_if_it_fits
 

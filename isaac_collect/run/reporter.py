@@ -23,7 +23,7 @@ from isaac_collect.run.folder import RunFolder, write_atomically
 from isaac_collect.run.provenance import describe_run
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
 from isaac_collect.utils.errors import DivergenceError
-from isaac_collect.utils.objects import require
+from isaac_collect.utils.imports import require
 from isaac_collect.utils.tensors import dotted, flatten
 
 _SECONDS_BETWEEN_TABLES = 10

@@ -40,10 +40,11 @@ from isaac_collect.run.checkpoints import (
 )
 from isaac_collect.run.config.schema import TrainConfig, family_of, section_of
 from isaac_collect.run.init_from import build_teacher, load_base_run, load_teacher, take_over
-from isaac_collect.utils.devices import Ranks, global_streams, load_global_streams
 from isaac_collect.utils.errors import DIVERGED, DivergenceError, UsageError
-from isaac_collect.utils.objects import qualified
+from isaac_collect.utils.imports import qualified
 from isaac_collect.utils.process import stop_signals
+from isaac_collect.utils.ranks import Ranks
+from isaac_collect.utils.rng import global_streams, load_global_streams
 
 _MOST_IDLE_ITERATIONS = 10
 

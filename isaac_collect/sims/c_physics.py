@@ -15,7 +15,8 @@ from torch import Tensor
 
 from isaac_collect.sims.internals import internal
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import class_names, replaced, require
+from isaac_collect.utils.imports import class_names, require
+from isaac_collect.utils.patching import replaced
 
 _STATE = """time qpos qvel act history qacc_warmstart ctrl qfrc_applied xfrc_applied eq_active mocap_pos mocap_quat
     userdata""".split()  # noqa: SIM905

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from isaac_collect.envs.attributes import SIMULATOR_CLASSES
-from isaac_collect.utils.devices import forked_rng
-from isaac_collect.utils.objects import CODE, package_of
+from isaac_collect.utils.imports import package_of
+from isaac_collect.utils.objects import CODE
+from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import copy_together
 
 _DISPLAYS = ("viser", "pxr", "omni")  # A command keeps handles of those, which other threads may change.

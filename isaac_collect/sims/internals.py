@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import class_names
+from isaac_collect.utils.imports import class_names
 
 _TESTED = {"isaaclab": ("3.0", "2.3"), "mjlab": ("1.6",)}
 _SOURCE_INSTALLS = {("isaaclab", "0.54"): "2.3", ("isaaclab", "28.0"): "3.0"}  # the versions in their checkouts

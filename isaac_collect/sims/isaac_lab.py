@@ -15,7 +15,7 @@ from isaac_collect.sims.internals import internal, warn_if_untested
 from isaac_collect.sims.scene_state import SceneState
 from isaac_collect.sims.simulator import SimulatorEnv
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import class_names
+from isaac_collect.utils.imports import class_names
 from isaac_collect.utils.tensors import Leaves, snapshot
 
 _DATA = {

@@ -17,7 +17,7 @@ from isaac_collect.sims.internals import warn_if_untested
 from isaac_collect.sims.scene_state import SceneState, motion_command
 from isaac_collect.sims.simulator import SimulatorEnv
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import replaced
+from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.tensors import Key
 
 # quantity -> where it is read, and what writes it

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.utils.errors import UsageError, unknown
-from isaac_collect.utils.objects import class_names
+from isaac_collect.utils.imports import class_names
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 QUANTITIES = ("root_pose", "root_velocity", "joint_position", "joint_velocity")  # in the order they are written

@@ -13,16 +13,19 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.attributes import is_library
-from isaac_collect.envs.base import Env, Request, Step, as_groups, describe, per_env, release
+from isaac_collect.envs.base import Env, Request, Step, as_groups, per_env, release
+from isaac_collect.envs.observations import describe
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.sims import curriculum
 from isaac_collect.sims.final_obs import SideEffectGuard, Snapshot
 from isaac_collect.sims.internals import internal
 from isaac_collect.sims.scene_state import SceneState, apply_motion_frame, check_frames, command_terms, motion_command
 from isaac_collect.sims.wrappers import Wrappers, make_tensors_writable
-from isaac_collect.utils.devices import forked_rng, resolve_device
+from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import hooked, is_plain, plain_attributes, replaced
+from isaac_collect.utils.objects import is_plain, plain_attributes
+from isaac_collect.utils.patching import hooked, replaced
+from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, Leaves, snapshot
 
 # A simulator has an adapter for each of its wrappers, and they share the count.

@@ -10,7 +10,9 @@ from isaac_collect.graphs.step.region import Backend, Region
 from isaac_collect.sims.internals import internal, series_of
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_flag
-from isaac_collect.utils.objects import ABSENT, innermost, package_of, put_back
+from isaac_collect.utils.imports import package_of
+from isaac_collect.utils.objects import innermost
+from isaac_collect.utils.patching import ABSENT, put_back
 
 _TESTED = {"isaaclab": "3.0", "mjlab": "1.6"}
 

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from isaac_collect.envs.base import as_groups
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import CODE, package_of, replaced
+from isaac_collect.utils.imports import package_of
+from isaac_collect.utils.objects import CODE
+from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.tensors import Leaves, snapshot
 
 _ADDED_BY_MAKE = (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
-from isaac_collect.algorithms.ppo.ppo import PPOConfig
+from isaac_collect.algorithms.ppo.config import PPOConfig
 from isaac_collect.interop.rsl_rl_config import convert
 
 

@@ -13,8 +13,8 @@ from test_peers import to_old_layout
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
 from isaac_collect.cli.main import main
-from isaac_collect.cli.settings import for_new_run
 from isaac_collect.interop.rsl_rl_config import check_runner, convert
+from isaac_collect.run.config.layers import for_new_run
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.folder import RunFolder
 

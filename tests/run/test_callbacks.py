@@ -17,7 +17,7 @@ from isaac_collect.run.assembly import open_task
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.trainer import Trainer
-from isaac_collect.utils.devices import join_ranks
+from isaac_collect.utils.ranks import join_ranks
 
 
 def stop_after_three(trainer, metrics):

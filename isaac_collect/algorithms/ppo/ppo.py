@@ -1,7 +1,6 @@
 """Proximal policy optimisation. Its options beyond rsl_rl's plain update are in `ppo_options.py`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,134 +8,23 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.algorithms.ppo.options.smoothness import SmoothnessConfig
-from isaac_collect.algorithms.rnd import RND, RNDConfig
-from isaac_collect.algorithms.symmetry import SymmetryConfig, check_mirror_function
+from isaac_collect.algorithms.ppo.config import ExtraLoss, PPOConfig
+from isaac_collect.algorithms.ppo.losses import probability_ratio, surrogate_loss, value_loss
+from isaac_collect.algorithms.rnd import RND
+from isaac_collect.algorithms.symmetry import check_mirror_function
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.learn.algorithm import Settings, config_class_of
 from isaac_collect.learn.gae import explained_variance, gae
-from isaac_collect.learn.learner import Learner, LearnerConfig
+from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.update import Schedule, Statistics
+from isaac_collect.learn.optimizer import Schedule
+from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import ActorCritic, with_auxiliary
 from isaac_collect.policy.distributions import action_std_of
-from isaac_collect.policy.network import Network
 from isaac_collect.utils.errors import UsageError, check_number
-from isaac_collect.utils.settings import FRACTION, POSITIVE, count, number, one_of, setting
-from isaac_collect.utils.tensors import at_least, squared_error
 
-ExtraLoss = Callable[[Any, TensorDict], Tensor | Mapping[str, Tensor]]
-
-_FOLLOW_THE_KL = ("adaptive", "rl_games_legacy", "rl_games_standard")
 _LOWEST_RATE = 1e-5
 _NORMALIZED_VALUES = "critic.value_normalizer.mean"  # in the weights of a critic that has learned them
-
-
-@dataclass(frozen=True, kw_only=True)
-class CriticConfig(LearnerConfig):
-    """What a critic with an optimizer of its own can set for itself."""
-
-    clip_param: float = setting(0.2, "The clip of the probability ratio, and of the value.", check=POSITIVE)
-    use_clipped_value_loss: bool = setting(True, "Limits how far a value moves in one update.")
-    schedule: str = setting("fixed", "Or `linear`.", check=one_of(["fixed", "linear"]))
-    decay_iterations: int | None = setting(
-        None,
-        "The iterations over which `linear` falls to 1e-6, by default the run's. It overwrites a rate that you set.",
-        check=count(),
-    )
-
-
-def _check_weights(name: str, weights: Any) -> None:
-    if not isinstance(weights, Mapping):
-        raise UsageError(f"{name} has a number for each group. Write {name}.<group>=<weight>.")
-    for group, weight in weights.items():
-        check_number(f"{name}.{group}", weight)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PPOConfig(CriticConfig):
-    """rsl_rl's names and defaults, and then options from rl_games. `clip_param` and the epochs are inherited."""
-
-    gamma: float = setting(0.99, "The discount.", check=FRACTION)
-    lam: float = setting(0.95, "GAE's lambda.", check=FRACTION)
-    value_loss_coef: float = setting(1.0, "The weight of the value loss.", check=number())
-    entropy_coef: float = setting(0.01, "The weight of the entropy bonus.", check=number())
-    schedule: str = setting(
-        "adaptive",
-        "Or `fixed` or `linear`. `rl_games_legacy` adapts after each minibatch, and `rl_games_standard` each epoch.",
-        check=one_of([*_FOLLOW_THE_KL, "fixed", "linear"]),
-    )
-    desired_kl: float | None = setting(0.01, "The KL that an adaptive schedule steers towards.")
-    normalize_advantage_per_mini_batch: bool = setting(False, "Normalises advantages within each minibatch.")
-    normalize_advantage: bool = setting(True, "With false, advantages keep the reward's scale.")
-    normalize_value: bool = setting(
-        False, "The critic learns in standard deviations of the returns. The batch stays in the reward's units."
-    )
-    bounds_loss_coef: float = setting(0.0, "The weight of a penalty on mean actions beyond a bound.", check=number())
-    soft_bound: float = setting(1.1, "That bound. With 0, the penalty is the squared mean action.", check=number())
-    smooth_clip: bool = setting(False, "Clips the ratio with a smooth curve, as rl_games' `use_smooth_clamp` does.")
-    reward_scale: float = setting(1.0, "Multiplies the reward for learning, and not in the metrics.", check=POSITIVE)
-    extra_loss: Any = setting(
-        None, "A loss of your own, as `module:function`.", code=True, training_only=True, prefix=True
-    )
-    symmetry_cfg: Mapping[str, Any] | None = setting(
-        None, "Learns from mirrored samples.", section=SymmetryConfig, training_only=True
-    )
-    rnd_cfg: Mapping[str, Any] | None = setting(None, "Adds a reward for new states.", section=RNDConfig)
-    critic_cfg: Mapping[str, Any] | None = setting(
-        None,
-        "Gives the critic an optimizer of its own.",
-        section=CriticConfig,
-    )
-    smoothness: Mapping[str, Any] | None = setting(
-        None, "A loss on how fast the action changes with the observation.", section=SmoothnessConfig
-    )
-    reward_group_weights: Mapping[str, float] = setting(
-        dict, "The weight of a reward group's normalised advantage. By default 1.", check=_check_weights
-    )
-    imitation_coef: float = setting(0.0, "The weight of a loss towards the action of `teacher=`.", check=number())
-    imitation_decay_iterations: int = setting(100, "The updates over which that weight falls to zero.", check=count())
-    critic_warmup_iterations: int = setting(0, "In so many first updates only the critic learns.", check=count(least=0))
-
-    _not_captured = ("symmetry_cfg",)  # It may hold an env.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.normalize_advantage_per_mini_batch and not self.normalize_advantage:
-            raise UsageError("normalize_advantage_per_mini_batch needs normalize_advantage=true. Set both, or neither.")
-        if self.critic_cfg is not None and (self.smoothness or {}).get("value_coef"):
-            raise UsageError("A critic with critic_cfg has no smoothness loss. Drop that, or smoothness.value_coef.")
-        if self.schedule in _FOLLOW_THE_KL:
-            if self.desired_kl is None:
-                raise UsageError(
-                    f"schedule={self.schedule!r} needs a target. Set desired_kl (0.01 is usual) or schedule='fixed'."
-                )
-            check_number("desired_kl", self.desired_kl, above=True)
-
-
-def probability_ratio(log_prob: Tensor, minibatch: Minibatch) -> Tensor:
-    """Of the action now, to that when it was taken. It is 1 on steps that do not count."""
-    old_log_prob = minibatch.old_log_prob
-    return (torch.where(minibatch.valid, log_prob, old_log_prob) - old_log_prob).exp()
-
-
-def surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """max(-advantage * ratio, -advantage * clamp(ratio, 1 - clip, 1 + clip)), for each sample."""
-    cost = -advantage
-    clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # Where it differs from the ratio, it has no gradient.
-    return at_least(cost * ratio, cost * clipped)
-
-
-def value_loss(output: Tensor, minibatch: Minibatch, critic: Network, config: CriticConfig) -> Tensor:
-    """The squared error for each sample. A value gains nothing from moving further than the clip."""
-    value = critic.in_learned_units(output.squeeze(-1))
-    target = critic.in_learned_units(minibatch.value_target)
-    error = squared_error(value, target)
-    if not config.use_clipped_value_loss:
-        return error
-    old_value = critic.in_learned_units(minibatch.old_value)
-    clipped = value.detach().clamp(old_value - config.clip_param, old_value + config.clip_param)
-    return at_least(error, squared_error(clipped, target))
 
 
 class AdaptiveSchedule(Schedule):
@@ -178,7 +66,7 @@ class PPO(Learner, stock=True):
         teacher: Any = None,
         **hyperparameters: Any,
     ) -> None:
-        from isaac_collect.algorithms import ppo_options  # It builds on this file.
+        from isaac_collect.algorithms.ppo.options import stock as ppo_options  # It builds on this file.
 
         settings: Settings = dict(hyperparameters)
         settings.update(extra_loss=extra_loss, symmetry_cfg=symmetry_cfg, critic_cfg=critic_cfg)

@@ -12,8 +12,8 @@ from isaac_collect.graphs.executor import is_fused
 from isaac_collect.policy.rnn.cells import CELLS
 from isaac_collect.policy.rnn.fused import FusedLoop, dot_precision
 from isaac_collect.policy.rnn.scan import Layer, Loop, StepwiseLoop, keep_factor, scan
-from isaac_collect.utils.devices import make_generator
 from isaac_collect.utils.errors import UsageError, check_choice
+from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import Leaves
 
 _ALIGNMENT = 8  # Tensor cores want the inner dimension of a matmul in multiples of this.

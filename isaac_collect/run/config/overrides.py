@@ -14,10 +14,10 @@ from yaml import YAMLError
 from isaac_collect.cli.hydra import CONFIGS, literal, reading_configs, split, usual_name, value_of
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.policy.actor_critic import ROLES
-from isaac_collect.run.checkpoints import migrated_config
 from isaac_collect.run.config import trust
 from isaac_collect.run.config.schema import SETTINGS, TrainConfig, keys_where
 from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.migrations import migrated_config
 from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.tensors import Key, dotted, flatten
 

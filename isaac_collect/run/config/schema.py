@@ -18,7 +18,7 @@ from isaac_collect.policy.actor_critic import check_settings, run_settings
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
 from isaac_collect.resets.dataset import SPLITS
 from isaac_collect.utils.errors import UsageError, check_choice, check_count
-from isaac_collect.utils.objects import import_callable
+from isaac_collect.utils.imports import import_callable
 from isaac_collect.utils.settings import (
     COLLECTING,
     FRACTION,

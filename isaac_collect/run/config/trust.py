@@ -18,7 +18,7 @@ from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.policy.user_modules import PARTS
 from isaac_collect.run.config.schema import SETTINGS, learner_class, section_of, settings_of_learner
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.objects import class_names_in, import_named, package_of, qualified
+from isaac_collect.utils.imports import class_names_in, import_named, package_of, qualified
 from isaac_collect.utils.settings import Setting
 from isaac_collect.utils.tensors import dotted, flatten
 

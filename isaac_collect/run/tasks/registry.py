@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -17,9 +16,12 @@ from isaac_collect.envs.builtin import TASKS
 from isaac_collect.envs.task import TaskEnv
 from isaac_collect.envs.wrap import make, wrap
 from isaac_collect.run.config.schema import PHYSICS, device_for
-from isaac_collect.utils.devices import rank_device, resolve_device
+from isaac_collect.run.tasks.loader import Launch, TaskLoader
+from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, unknown
-from isaac_collect.utils.objects import import_named, innermost
+from isaac_collect.utils.imports import import_named
+from isaac_collect.utils.objects import innermost
+from isaac_collect.utils.ranks import rank_device
 
 _LOADERS = {
     "Isaac Lab": "isaac_collect.run.tasks.simulators:IsaacLabLoader",
@@ -30,46 +32,6 @@ INSTALL = {
     "Isaac Lab": "with Python 3.12, `pip install isaaclab==3.0.0`, then `pip install . torch==2.11.0` in our checkout",
     "mjlab": "`pip install mjlab torch==2.11.0`, then `pip install . torch==2.11.0` in our checkout",
 }
-
-
-@dataclass(frozen=True)
-class Launch:
-    num_envs: int
-    device: torch.device
-    seed: int
-    play: bool = False
-    video: bool = False
-    viewer: bool = False
-    log_dir: str | None = None  # where the env may write files of its own
-    typed_env: dict[str, Any] = field(default_factory=dict)  # For `play`: the env settings that are not the run's
-
-
-@dataclass
-class TaskLoader(ABC):
-    name: str
-    env: dict[str, Any] = field(default_factory=dict)
-    presets: list[str] = field(default_factory=list)
-    sim: dict[str, Any] = field(default_factory=dict)
-    has_launcher = False  # which `presets` and `sim` are for
-    may_be_mjlab = False
-
-    def check_physics(self, physics: str) -> None:
-        """Refuses the C engine before another simulator takes its time to start."""
-        if physics == "c" and not self.may_be_mjlab:
-            raise UsageError(f"physics=c is for mjlab's tasks, and {self.name} is none. Use physics=auto.")
-
-    def shipped_defaults(self) -> list[str]:
-        """The files in configs/task_defaults that apply, if they exist."""
-        return []
-
-    def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
-        if agent not in (None, "none"):
-            raise UsageError(f"{self.name} has no agent configs to pick from. Drop agent=.")
-        return {}
-
-    @abstractmethod
-    @contextmanager
-    def open(self, launch: Launch) -> Iterator[Env]: ...
 
 
 class BuiltinLoader(TaskLoader):

@@ -16,10 +16,10 @@ from isaac_collect.envs.base import Env
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.interop.agent_file import convert_any
 from isaac_collect.interop.rsl_rl_config import check_runner, convert
-from isaac_collect.run.tasks.registry import Launch, TaskLoader
+from isaac_collect.run.tasks.loader import Launch, TaskLoader
 from isaac_collect.sims import isaac_versions
-from isaac_collect.utils.devices import world_size
 from isaac_collect.utils.errors import UsageError, check_choice, unknown
+from isaac_collect.utils.ranks import world_size
 from isaac_collect.utils.tensors import dotted, flatten, nest
 
 _DEFAULT_AGENTS = [f"{library}_cfg_entry_point" for library in ("rsl_rl", "rl_games", "skrl_amp", "skrl")]

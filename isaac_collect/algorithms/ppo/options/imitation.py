@@ -12,7 +12,8 @@ from isaac_collect.algorithms.distillation import Teacher
 from isaac_collect.algorithms.ppo.ppo import PPO
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.update import Schedule, Statistics
+from isaac_collect.learn.optimizer import Schedule
+from isaac_collect.learn.update import Statistics
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import below, flatten, select, squared_error
 

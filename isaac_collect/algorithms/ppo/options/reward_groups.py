@@ -6,7 +6,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.algorithms.ppo.ppo import PPO, CriticConfig, value_loss
+from isaac_collect.algorithms.ppo.config import CriticConfig
+from isaac_collect.algorithms.ppo.losses import value_loss
+from isaac_collect.algorithms.ppo.ppo import PPO
 from isaac_collect.envs.reward_groups import REST, RewardReader
 from isaac_collect.envs.spec import REWARD_GROUPS
 from isaac_collect.learn.extension import Entries, Extension

@@ -9,17 +9,20 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from isaac_collect.algorithms.ppo.config import CriticConfig, ExtraLoss, PPOConfig
+from isaac_collect.algorithms.ppo.losses import probability_ratio, value_loss
 from isaac_collect.algorithms.ppo.options.imitation import CriticWarmUp, Imitation
 from isaac_collect.algorithms.ppo.options.reward_groups import RewardGroups, check_weights, summed_value_loss
 from isaac_collect.algorithms.ppo.options.smoothness import smoothness_loss
-from isaac_collect.algorithms.ppo.ppo import PPO, CriticConfig, ExtraLoss, PPOConfig, probability_ratio, value_loss
+from isaac_collect.algorithms.ppo.ppo import PPO
 from isaac_collect.algorithms.symmetry import MirroredBatch, Symmetry
 from isaac_collect.batch import source_of
 from isaac_collect.guards import is_sound, without_spikes
-from isaac_collect.learn.extension import Driven, Entries, Extension
-from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.extension import Entries, Extension
+from isaac_collect.learn.learner import Driven, Learner
 from isaac_collect.learn.minibatches import Minibatch, Minibatches
-from isaac_collect.learn.update import Schedule, Statistics, is_scalar
+from isaac_collect.learn.optimizer import Schedule
+from isaac_collect.learn.update import Statistics, is_scalar
 from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.policy.layers import ValueNormalizer
 from isaac_collect.policy.unroll import Unrolled

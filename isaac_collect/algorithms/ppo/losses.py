@@ -1,0 +1,34 @@
+"""The terms of PPO's loss, as pure functions."""
+
+import torch
+from torch import Tensor
+
+from isaac_collect.algorithms.ppo.config import CriticConfig
+from isaac_collect.learn.minibatches import Minibatch
+from isaac_collect.policy.network import Network
+from isaac_collect.utils.tensors import at_least, squared_error
+
+
+def probability_ratio(log_prob: Tensor, minibatch: Minibatch) -> Tensor:
+    """Of the action now, to that when it was taken. It is 1 on steps that do not count."""
+    old_log_prob = minibatch.old_log_prob
+    return (torch.where(minibatch.valid, log_prob, old_log_prob) - old_log_prob).exp()
+
+
+def surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """max(-advantage * ratio, -advantage * clamp(ratio, 1 - clip, 1 + clip)), for each sample."""
+    cost = -advantage
+    clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # Where it differs from the ratio, it has no gradient.
+    return at_least(cost * ratio, cost * clipped)
+
+
+def value_loss(output: Tensor, minibatch: Minibatch, critic: Network, config: CriticConfig) -> Tensor:
+    """The squared error for each sample. A value gains nothing from moving further than the clip."""
+    value = critic.in_learned_units(output.squeeze(-1))
+    target = critic.in_learned_units(minibatch.value_target)
+    error = squared_error(value, target)
+    if not config.use_clipped_value_loss:
+        return error
+    old_value = critic.in_learned_units(minibatch.old_value)
+    clipped = value.detach().clamp(old_value - config.clip_param, old_value + config.clip_param)
+    return at_least(error, squared_error(clipped, target))

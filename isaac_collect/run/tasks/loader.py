@@ -1,0 +1,52 @@
+"""The interface through which a run opens a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from isaac_collect.envs.base import Env
+from isaac_collect.utils.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Launch:
+    num_envs: int
+    device: torch.device
+    seed: int
+    play: bool = False
+    video: bool = False
+    viewer: bool = False
+    log_dir: str | None = None  # where the env may write files of its own
+    typed_env: dict[str, Any] = field(default_factory=dict)  # For `play`: the env settings that are not the run's
+
+
+@dataclass
+class TaskLoader(ABC):
+    name: str
+    env: dict[str, Any] = field(default_factory=dict)
+    presets: list[str] = field(default_factory=list)
+    sim: dict[str, Any] = field(default_factory=dict)
+    has_launcher = False  # which `presets` and `sim` are for
+    may_be_mjlab = False
+
+    def check_physics(self, physics: str) -> None:
+        """Refuses the C engine before another simulator takes its time to start."""
+        if physics == "c" and not self.may_be_mjlab:
+            raise UsageError(f"physics=c is for mjlab's tasks, and {self.name} is none. Use physics=auto.")
+
+    def shipped_defaults(self) -> list[str]:
+        """The files in configs/task_defaults that apply, if they exist."""
+        return []
+
+    def agent_defaults(self, agent: str | None, user: dict[str, Any]) -> dict[str, Any]:
+        if agent not in (None, "none"):
+            raise UsageError(f"{self.name} has no agent configs to pick from. Drop agent=.")
+        return {}
+
+    @abstractmethod
+    @contextmanager
+    def open(self, launch: Launch) -> Iterator[Env]: ...
