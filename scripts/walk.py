@@ -13,7 +13,7 @@ import yaml
 import isaac_collect as ic
 
 CONFIG = Path(__file__).resolve().parents[1] / "configs" / "walk.yaml"
-SCORED_ROBOTS = 64
+SCORED_ROBOTS = 256
 VIDEO = [
     "env.episode_length_s=8",
     "env.commands.twist.ranges.lin_vel_x=[-1,1]",  # as in training. The play config asks for up to 2 m/s.
