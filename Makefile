@@ -14,7 +14,7 @@ PYTHON312 ?= $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/nu
 	|| ls -d "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python 2>/dev/null | tail -n 1 | grep . || echo 3.12)
 
 STANDIN := tests/standin/run
-QUICK_TESTS := -q -n 2 -m "not slow" --dist worksteal
+QUICK_TESTS := -q --durations=10 -n 2 -m "not slow" --dist worksteal
 
 # Packages are installed without bytecode. Unless Python may keep it, each process that a test starts compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -40,7 +40,7 @@ test-pairs: .venv/.test
 # Compilation, kills, packaging, Gymnasium's tasks, the manual's examples and the GPU check's CPU steps.
 # The kernels' builds are in test-kernels. QUICK=1 leaves out what is marked long.
 test-slow: .venv/.dev .venv/.rsl-rl
-	$(BIN)/pytest -q -n 2 -m "slow$(if $(QUICK), and not long)" -k "not without_spills" --dist worksteal $(ARGS)
+	$(BIN)/pytest -q --durations=10 -n 2 -m "slow$(if $(QUICK), and not long)" -k "not without_spills" --dist worksteal $(ARGS)
 
 test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 	OMP_NUM_THREADS=1 $(MAKE) -j 2 --output-sync test-isaac-lab test-mjlab test-kernels test-isaac-lab-2

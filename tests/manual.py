@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from sim_support import run
 from support import torchrun
+from support.sims import run
 
 import isaac_collect as ic
 from isaac_collect.policy.actor_critic import run_settings
@@ -39,7 +39,7 @@ SMALL = {
     "play": ["episodes=1", "env.episode_length_s=0.1"],
     "evaluate": ["env.episode_length_s=0.1"],
 }
-MY_TRAIN = """from rsl_rl_support import build, rsl_rl, train_cfg
+MY_TRAIN = """from support.prefix import build, rsl_rl, train_cfg
 build(rsl_rl.runners.OnPolicyRunner, train_cfg(), "logs").learn(1)
 """
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from sim_support import metrics, run
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from benchmarks.gpu_check import PARTS

@@ -18,8 +18,8 @@ from manual import (
     run_the_commands,
     with_current_settings,
 )
-from sim_support import metrics, run
 from support import starts
+from support.sims import metrics, run
 from surface import config_keys
 
 import isaac_collect as ic

@@ -11,15 +11,15 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from features import FEATURES, words_for, write_files
-from sim_support import metrics, run
 from support import assert_same
+from support.features import FEATURES, words_for, write_files
+from support.sims import metrics, run
 from tensordict import TensorDict
 
 import isaac_collect as ic
 from isaac_collect.run.folder import RunFolder
 
-TASK = ["task=features:puck", "num_envs=11", "num_steps_per_env=6", "policy.hidden_dims=[8]", "seed=3"]
+TASK = ["task=support.features:puck", "num_envs=11", "num_steps_per_env=6", "policy.hidden_dims=[8]", "seed=3"]
 ONLY_FOR_PPO = "rnn estimator reward_groups smoothness gradient_penalty teacher rnd separate_critic"
 REFUSED = [{"sac", name} for name in ONLY_FOR_PPO.split()] + [{"reward_groups", "separate_critic"}]
 PAIRS = [pair for pair in combinations(FEATURES, 2) if set(pair) != {"smoothness", "gradient_penalty"}]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from sim_support import metrics, run
+from support.sims import metrics, run
 from surface import public_surface
 from tensordict import TensorDict
 
@@ -55,3 +55,17 @@ def test_it_resumes_to_the_weights_that_its_release_reached(old_run, execution):
     expected = json.loads((old_run / "weights_after_iteration_3.json").read_text())
     found = ic.load_policy(old_run).state_dict()
     torch.testing.assert_close(found, {name: torch.tensor(x) for name, x in expected.items()}, atol=2e-5, rtol=0)
+
+
+def test_a_run_with_held_out_and_added_rows_keeps_both(tmp_path):
+    """Its release split by rows, although the file has a column `episode`."""
+    folder = Path(shutil.copytree(FIXTURES / "validated_run", tmp_path / "old"))
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("/home/user/project", str(folder)))
+    rows = []
+    ic.train(f"resume={folder}", "iterations=3", callbacks=[lambda run, _: rows.extend(run.dataset.rows_of_shard())])
+    assert rows == json.loads((folder / "expected.json").read_text())["training_rows"]
+
+
+def test_every_exported_name_is_pinned():
+    assert set(ic.__all__) <= set(json.loads((FIXTURES / "public_surface.json").read_text()))

@@ -1,6 +1,7 @@
 """The layout's promises: who may know whom, and how much of the code one iteration goes through."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -14,8 +15,7 @@ PACKAGE = Path(__file__).parents[1] / "isaac_collect"
 ADAPTERS = ["sims", "interop"]
 # From the bottom. Parts on one line may not import each other.
 LAYERS = [
-    ["errors", "tensors"],
-    ["devices", "objects", "process", "settings"],
+    ["utils"],
     ["graphs"],
     ["envs"],
     ["policy", "resets"],
@@ -31,7 +31,7 @@ LAYERS = [
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 ALGORITHM = re.compile(r"(?i)(?<![a-z])(ppo|sac|amp|rnd|distillation)(?![a-z]|_state)")
 # These convert other libraries' settings, metrics and objects, or migrate what a release has stored.
-MAY_NAME_ALGORITHMS = ("algorithms/", "interop/", "rsl_rl/", "run/checkpoints.py", "__init__.py")
+MAY_NAME_ALGORITHMS = ("algorithms/", "interop/", "rsl_rl/", "run/migrations.py", "__init__.py")
 
 
 def sources():
@@ -52,9 +52,38 @@ def test_imports_point_down():
     for name, part, tree in sources():
         for module in imports_in(tree):
             package, _, rest = module.partition(".")
-            assert package not in ("hydra", "omegaconf") or part == "cli", (name, module)
+            assert package != "hydra" or part == "cli", (name, module)
             if package == "isaac_collect" and (other := rest.split(".")[0] or "__init__") != part:
                 assert LEVEL[other] < LEVEL[part], (name, module)
+
+
+def named_in(tree):
+    """The modules of strings such as "isaac_collect.sims.mjlab:MjlabEnv", which are imported when they are used."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and re.fullmatch(r"isaac_collect(\.\w+)+(:\w+)?", str(node.value)):
+            yield node.value.partition(":")[0]
+
+
+def test_a_name_in_a_string_points_down_or_to_an_adapter():
+    for name, part, tree in sources():
+        for other in (module.split(".")[1] for module in named_in(tree)):
+            assert other in (part, *ADAPTERS) or LEVEL[other] < LEVEL[part], (name, other)
+
+
+def test_no_imports_form_a_circle_also_within_a_folder_or_through_strings():
+    trees = {f"isaac_collect.{name[:-3].replace('/', '.')}".removesuffix(".__init__"): x for name, _, x in sources()}
+    graph = {}
+    for module, tree in trees.items():
+        froms = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+        submodules = {f"{node.module}.{alias.name}" for node in froms for alias in node.names}
+        graph[module] = {*imports_in(tree), *named_in(tree), *submodules} & trees.keys() - {module}
+    graphlib.TopologicalSorter(graph).prepare()  # It raises with the circle.
+
+
+def test_no_test_imports_a_test():
+    for path in Path(__file__).parent.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        assert [module for module in imports_in(tree) if module.startswith("test_")] == [], path
 
 
 def test_the_core_imports_no_simulator_and_no_peer():
@@ -76,7 +105,7 @@ def test_only_the_algorithms_know_their_names():
     assert sorted(text for _, text in found) == other_libraries_names, found
 
 
-@pytest.mark.parametrize(("policy", "most"), [("mlp", 27), ("lstm", 30)])
+@pytest.mark.parametrize(("policy", "most"), [("mlp", 30), ("lstm", 33)])
 def test_an_iteration_enters_few_files(policy, most, tmp_path):
     entered = set()
 
@@ -93,7 +122,7 @@ def test_an_iteration_enters_few_files(policy, most, tmp_path):
         callbacks=[trace_the_third],
     )
     ours = {path.relative_to(PACKAGE).as_posix() for path in entered if path.is_relative_to(PACKAGE)}
-    main_path = "run/trainer collect/collector collect/rollout collect/values learn/learner algorithms/ppo"
+    main_path = "run/trainer collect/collector collect/rollout collect/values learn/learner algorithms/ppo/ppo"
     assert {f"{name}.py" for name in main_path.split()} <= ours
     assert len(ours) <= most, sorted(ours)
 

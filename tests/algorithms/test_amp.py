@@ -8,8 +8,9 @@ import pytest
 import torch
 import yaml
 from gymnasium.spaces import Box
-from sim_support import metrics, run
 from support import GRAPH_MODES, MODES, TESTS, Meter, ScriptedEnv, Walk, assert_same, device_of, small_policy, torchrun
+from support.configs import skrl_config
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -21,36 +22,6 @@ WORDS = [
     *("task=support:Walk", "num_envs=6", "num_steps_per_env=4", "policy.hidden_dims=[8]", "amp.obs_group=policy"),
     *("amp.motions=walk.npz", "amp.fields=[start]", "amp.hidden_dims=[6]", "amp.replay_buffer_capacity=50"),
 ]
-
-
-def skrl_config():
-    def model(kind, output, layers):
-        network = [{"name": "net", "input": "OBSERVATIONS", "layers": layers, "activations": "elu"}]
-        return {"class": kind, "output": output, "network": network}
-
-    scalers = {f"{name}_preprocessor": "RunningStandardScaler" for name in ("observation", "value", "amp_observation")}
-    memories = {"memory": -1, "motion_dataset": 64, "reply_buffer": 70}
-    agent = {
-        **{"class": "AMP", "rollouts": 5, "learning_epochs": 1, "mini_batches": 1, "discount_factor": 0.9},
-        **{"gae_lambda": 0.8, "learning_rate": 1e-3, "grad_norm_clip": 0.0, "ratio_clip": 0.3, "value_clip": 0.3},
-        **{"entropy_loss_scale": 0.0, "value_loss_scale": 2.0, "discriminator_loss_scale": 3.0, "amp_batch_size": 32},
-        **{"task_reward_scale": 0.3, "style_reward_scale": 1.7, "discriminator_batch_size": 20},
-        "discriminator_logit_regularization_scale": 0.11,
-        "discriminator_gradient_penalty_scale": 0.7,
-        "discriminator_weight_decay_scale": 0.013,
-    }
-    return {
-        "seed": 1,
-        "models": {
-            "separate": True,
-            "policy": model("GaussianMixin", "ACTIONS", [4]) | {"initial_log_std": -1.5, "fixed_log_std": True},
-            "value": model("DeterministicMixin", "ONE", [4]),
-            "discriminator": model("DeterministicMixin", "ONE", [7, 5]),
-        },
-        **{name: {"class": "RandomMemory", "memory_size": size} for name, size in memories.items()},
-        "agent": agent | scalers | {"experiment": {"write_interval": 0, "checkpoint_interval": 0}},
-        "trainer": {"class": "SequentialTrainer", "timesteps": 10, "close_environment_at_exit": False},
-    }
 
 
 class WithMotions(ScriptedEnv):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from sim_support import metrics
 from support import MODES, device_of, small_policy
-from test_launcher import in_a_scratch_folder  # noqa: F401
+from support.launcher import in_a_scratch_folder  # noqa: F401
+from support.sims import metrics
 
 import isaac_collect as ic
 from isaac_collect.envs.builtin import Cartpole

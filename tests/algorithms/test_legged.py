@@ -5,7 +5,6 @@ import copy
 import onnxruntime
 import pytest
 import torch
-from sim_support import metrics, run
 from support import (
     HAS_TORCHSCRIPT,
     KINDS,
@@ -19,7 +18,8 @@ from support import (
     torchrun,
     train,
 )
-from test_ppo import slow_distribution, slow_outputs
+from support.sims import metrics, run
+from support.slow_ppo import slow_distribution, slow_outputs
 
 import isaac_collect as ic
 from isaac_collect.utils.tensors import flatten

@@ -4,9 +4,9 @@ import warnings
 
 import pytest
 import torch
-from features import Puck, words_for
 from gymnasium.spaces import Box
 from support import Walk, small_policy
+from support.features import Puck, words_for
 
 import isaac_collect as ic
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 from gymnasium.spaces import Box
-from sim_support import metrics, run
 from support import GRAPH_MODES, MODES, TESTS, Meter, ScriptedEnv, Walk, assert_same, device_of, torchrun
+from support.sims import metrics, run
+from support.symmetry import SYMMETRY
 from tensordict import TensorDict
-from test_sim_to_real import SYMMETRY
 
 import isaac_collect as ic
 from benchmarks.peer_sac import OurSac, RslSac
@@ -242,7 +242,7 @@ def test_warmup_two_ranks_play_evaluate_export_and_fine_tuning(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "starts.csv").write_text("a,b\n0.1,0.2\n0.3,0.4\n")
     words = *WORDS, "device=cpu", "resets.path=starts.csv", "resets.fields={start:[a,b]}"
-    words += ("sac.symmetry_cfg={data_augmentation_func:'test_sim_to_real:mirror',use_data_augmentation:true}",)
+    words += ("sac.symmetry_cfg={data_augmentation_func:'support.symmetry:mirror',use_data_augmentation:true}",)
     run("warmup", *words)
     done = torchrun(TESTS / "two_ranks.py", "words", *words, "iterations=4", "run_dir=a")
     assert done.returncode == 0, done.stderr

@@ -5,7 +5,6 @@ import shutil
 import pytest
 import torch
 from gymnasium.spaces import Discrete
-from sim_support import metrics, run
 from support import (
     GRAPH_MODES,
     MODES,
@@ -19,29 +18,14 @@ from support import (
     small_policy,
     torchrun,
 )
+from support.sims import metrics, run
+from support.symmetry import SIGNS, SYMMETRY, mirror
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.policy.bounded import Beta
 from isaac_collect.run.folder import RunFolder
 
-SIGNS = (-1.0, 0.5)  # The second copy is no true mirror, so that mixing up the copies shows.
-
-
-def mirror(env, obs, actions):
-    def copies(x):
-        return torch.cat([x, *(sign * x.flip(1) for sign in SIGNS)])
-
-    assert env.unwrapped.num_envs == env.num_envs and env.num_actions == 2
-    return None if obs is None else obs.apply(copies, batch_size=[3 * len(obs)]), copies(actions)
-
-
-SYMMETRY = {
-    "data_augmentation_func": mirror,
-    "use_data_augmentation": True,
-    "use_mirror_loss": True,
-    "mirror_loss_coeff": 0.4,
-}
 STILL = {"learning_rate": 0.0, "schedule": "fixed", "num_learning_epochs": 1, "num_mini_batches": 1}
 
 

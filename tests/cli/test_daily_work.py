@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from sim_support import metrics, run
 from support import TESTS, ScriptedEnv, Walk, assert_same, small_policy
+from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.sims import metrics, run
 from tensordict import TensorDict
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -86,7 +86,7 @@ def test_fine_tuning_on_another_task_of_the_same_shapes_and_from_the_first_relea
 
 
 def test_a_policy_without_a_critic_is_fine_tuned_with_a_new_one():
-    words = ("algorithm=own_parts:Reinforce", "policy.critic=false", "policy.hidden_dims=[5]")
+    words = ("algorithm=support.own_parts:Reinforce", "policy.critic=false", "policy.hidden_dims=[5]")
     run("train", *words, "num_envs=4", "iterations=1", "device=cpu", "run_dir=a")
     run("train", "init_from=a", "num_envs=4", "iterations=0", "device=cpu", "run_dir=b")
     assert_same(ic.load_policy("a").actor.state_dict(), ic.load_policy("b").actor.state_dict())

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from sim_support import metrics, run
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.sims import metrics, run
 
 from isaac_collect.cli.main import main
 from isaac_collect.run.config.overrides import add_layer

@@ -8,11 +8,16 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from sim_support import metrics, run
 from support import TESTS, assert_same, torchrun
+from support.launcher import (
+    TINY,
+    in_a_scratch_folder,  # noqa: F401
+    start,
+    wait_for,
+)
+from support.sims import metrics, run
 from tensordict import TensorDict
 
 import isaac_collect as ic
@@ -21,33 +26,6 @@ from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.trainer import Trainer
 
 ROOT = TESTS.parent
-TINY = (
-    "num_envs=8",
-    "num_steps_per_env=6",
-    "policy.hidden_dims=[8]",
-    "policy.rnn_hidden_dim=6",
-    "ppo.num_learning_epochs=1",
-    "env.max_episode_length=7",
-    "device=cpu",
-)
-
-
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.savez("starts.npz", state=np.random.default_rng(0).uniform(-0.2, 0.2, (30, 4)))
-
-
-def start(*words, **options):
-    return subprocess.Popen(
-        [sys.executable, "-m", "isaac_collect", "train", *words], stderr=subprocess.PIPE, text=True, **options
-    )
-
-
-def wait_for(process, folder, iteration):
-    while not RunFolder(folder).metrics_path.exists() or len(RunFolder(folder).metrics()) < iteration:
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(("execution", "order"), [("eager", "shuffle"), ("emulated", "failures")])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sim_support import run
+from support.sims import run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

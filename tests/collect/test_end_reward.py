@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from sim_support import run
 from support import MODES, Meter, device_of, small_policy
+from support.sims import run
 from tensordict import TensorDict
 
 import isaac_collect as ic

@@ -11,9 +11,9 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from sim_support import run
 from support import MODES, device_of, small_policy
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.sims import run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

@@ -6,9 +6,9 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from sim_support import metrics, run
 from support import MODES, TESTS, Meter, assert_same, device_of, small_policy, torchrun
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from rl_games_support import config_like_factorys
 from support import ScriptedEnv, Walk, device_of, needs_cuda, small_policy, train
+from support.rl_games_peer import config_like_factorys
 
 from benchmarks.peer_rl_games import our_trainer
 

@@ -17,7 +17,7 @@ from support import (
     starts,
     train,
 )
-from tensordict import TensorDict
+from support.graphs import Custom, Probe, assert_same_weights, collect
 from torch import nn
 
 import isaac_collect as ic
@@ -69,20 +69,6 @@ SAFE = {
     "global_random": lambda x: x.add_(torch.rand_like(x)),
     "reshape_in_place": lambda x: x.add_(x.clone().t_().unsqueeze_(0).sum(0).T),
 }
-
-
-class Probe(Walk):
-    def __init__(self, snippet, device):
-        super().__init__(device=device)
-        self.snippet, self.calls = snippet, 0
-
-    def step(self, action):
-        self.snippet(self.state["position"])
-        return super().step(action)
-
-
-def collect(task, mode, **options):
-    return ic.Collector(task, small_policy(task), 3, execution=mode, **options).collect()
 
 
 def line_of(function):
@@ -160,23 +146,6 @@ def test_silent_faults_are_caught_at_start_up(mode, fault):
         collect(task, mode)
 
 
-class Custom(nn.Module):
-    """A user's recurrent network around torch's own LSTM, with a learned first state."""
-
-    def __init__(self, outputs, snippet=lambda x: None):
-        super().__init__()
-        self.lstm, self.head, self.snippet = nn.LSTM(2, 5), nn.Linear(5, outputs), snippet
-        self.first = nn.Parameter(torch.randn(1, 5))
-
-    def initial_memory(self, n):
-        return TensorDict(h=self.first.expand(n, -1), c=torch.ones_like(self.first).expand(n, -1), batch_size=[n])
-
-    def step(self, obs, memory):
-        self.snippet(obs["policy"])
-        out, (h, c) = self.lstm(obs["policy"][None], (memory["h"][None].contiguous(), memory["c"][None].contiguous()))
-        return self.head(out[0]), TensorDict(h=h[0], c=c[0], batch_size=memory.batch_size)
-
-
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 def test_networks_reset_callables_and_extra_losses_get_the_same_checks(mode):
     bad, task = UNSAFE["item"], Walk(device=device_of(mode))
@@ -205,11 +174,6 @@ def build(kind, space, stepped, with_dataset, device):
         networks = {"actor": Custom(2), "critic": Custom(1)}
     dataset = ic.ResetDataset({"start": starts(17)["start"] / 17}, order="failures") if with_dataset else None
     return env, small_policy(env, normalize_obs=True, **networks), {"reset_inputs": dataset}
-
-
-def assert_same_weights(a, b, mode):
-    tolerance = 1e-3 if mode == "cuda_graph" else 0  # cuDNN adds in no fixed order
-    torch.testing.assert_close(a.state_dict(), b.state_dict(), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)

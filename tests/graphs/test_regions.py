@@ -4,11 +4,10 @@ import importlib.util
 import random
 from types import SimpleNamespace
 
-import awkward_terms
 import numpy as np
 import pytest
 import torch
-from support import GRAPH_MODES, Meter, assert_same, device_of
+from support import GRAPH_MODES, Meter, assert_same, awkward_terms, device_of
 
 import isaac_collect as ic
 from isaac_collect.graphs.cuda import CudaCapturer

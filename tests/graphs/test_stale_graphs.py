@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import GRAPH_MODES, Walk, assert_same, device_of, small_policy, train
-from test_graphs import Probe, assert_same_weights, collect
+from support.graphs import Probe, assert_same_weights, collect
 from torch import nn
 
 import isaac_collect as ic

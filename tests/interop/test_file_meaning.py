@@ -10,11 +10,11 @@ import pytest
 import torch
 import yaml
 from gymnasium.spaces import Box
-from rl_games_support import config_like_factorys
-from sim_support import run
 from support import Walk, small_policy
-from test_amp import skrl_config
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.configs import skrl_config
+from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.rl_games_peer import config_like_factorys
+from support.sims import run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

@@ -1,37 +1,18 @@
 """Against the real rsl_rl and TorchRL."""
 
 import inspect
-import re
 
 import pytest
 import torch
-from sim_support import run
 from support import KINDS, ScriptedEnv, small_policy
+from support.configs import to_old_layout
+from support.sims import run
 from tensordict import TensorDict
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
 from isaac_collect.algorithms.ppo.config import PPOConfig
 from isaac_collect.interop.rsl_rl_config import convert
-
-
-def scripted(num_envs, device):
-    return ScriptedEnv.random(num_envs, device=device)
-
-
-def to_old_layout(saved):
-    """As rsl_rl 3 names things."""
-    state = {}
-    for role in ("actor", "critic"):
-        renames = {
-            "^mlp": role,
-            r"^rnn\.": f"memory_{role[0]}.",
-            "^obs_n": f"{role}_obs_n",
-            "^distribution.std_param": "std",
-        }
-        for name, value in saved[f"{role}_state_dict"].items():
-            state[next(re.sub(old, new, name) for old, new in renames.items() if re.match(old, name))] = value
-    return {"model_state_dict": state, "iter": 2, "infos": None}
 
 
 @pytest.mark.parametrize("rnn", KINDS)
@@ -43,7 +24,7 @@ def test_a_checkpoint_that_rsl_rl_trained_gives_the_same_actions(rnn, layout, tm
         theirs.update()
     saved = theirs.algorithm.save()
     torch.save(saved if layout == "current" else to_old_layout(saved), tmp_path / "model.pt")
-    words = "task=test_peers:scripted", "policy.obs_groups.critic=[policy]", "num_envs=8", "iterations=0"
+    words = "task=support.configs:scripted", "policy.obs_groups.critic=[policy]", "num_envs=8", "iterations=0"
     run("train", *words, f"init_from={tmp_path / 'model.pt'}", f"run_dir={tmp_path / 'run'}")
     policy = ic.load_policy(tmp_path / "run")
     for role in ("actor", "critic"):

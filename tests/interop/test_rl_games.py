@@ -3,8 +3,6 @@
 import pytest
 import torch
 import yaml
-from rl_games_support import assert_an_update_equals_rl_games, config_like_factorys
-from sim_support import metrics, run
 from support import (
     GRAPH_MODES,
     MODES,
@@ -19,6 +17,8 @@ from support import (
     torchrun,
     train,
 )
+from support.rl_games_peer import assert_an_update_equals_rl_games, config_like_factorys
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from benchmarks.peer_rl_games import our_trainer

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from sim_support import run
 from support import ScriptedEnv
-from test_peers import to_old_layout
+from support.configs import to_old_layout
+from support.sims import run
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
@@ -18,7 +18,13 @@ from isaac_collect.run.config.layers import for_new_run
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.folder import RunFolder
 
-WORDS = "task=test_peers:scripted", "policy.obs_groups.critic=[policy]", "num_envs=8", "init_from=m.pt", "run_dir=a"
+WORDS = (
+    "task=support.configs:scripted",
+    "policy.obs_groups.critic=[policy]",
+    "num_envs=8",
+    "init_from=m.pt",
+    "run_dir=a",
+)
 
 
 @pytest.fixture(scope="module")

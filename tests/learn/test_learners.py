@@ -4,13 +4,12 @@ import copy
 import inspect
 from pathlib import Path
 
-import own_parts
 import pytest
 import torch
-from sim_support import metrics, run
-from support import KINDS, MODES, ScriptedEnv, SlowNetwork, Walk, assert_same, device_of, small_policy, train
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
-from test_ppo import slow_outputs
+from support import KINDS, MODES, ScriptedEnv, SlowNetwork, Walk, assert_same, device_of, own_parts, small_policy, train
+from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.sims import metrics, run
+from support.slow_ppo import slow_outputs
 from torch import nn
 
 import isaac_collect as ic
@@ -26,7 +25,13 @@ SMALL = [word for word in TINY if not word.startswith("ppo.")]
 @pytest.mark.slow
 def test_a_users_learner_is_captured_logged_saved_and_resumed_bit_for_bit(mode, capsys):
     assert len(inspect.getsourcelines(own_parts.Reinforce)[0]) < 50
-    words = [*SMALL, "policy=gru", "policy.critic=false", "algorithm=own_parts:Reinforce", "reinforce.discount=0.83"]
+    words = [
+        *SMALL,
+        "policy=gru",
+        "policy.critic=false",
+        "algorithm=support.own_parts:Reinforce",
+        "reinforce.discount=0.83",
+    ]
     words += [f"execution={mode}", f"device={device_of(mode)}"]
     run("train", *words, "iterations=6", "run_dir=whole")
     run("train", *words, "iterations=3", "run_dir=parts")
@@ -85,14 +90,19 @@ def test_without_a_critic_there_are_no_values_and_no_final_observations():
 def test_a_subclass_of_ppo_gets_ppos_settings_and_its_own():
     words = (*TINY, "policy=lstm", "iterations=3", "execution=emulated")
     run("train", *words, "run_dir=ppo")
-    run("train", *words, "algorithm=own_parts:CautiousPPO", "run_dir=same")
-    run("train", *words, "algorithm=own_parts:CautiousPPO", "CautiousPPO.penalty=-30", "run_dir=cautious")
+    run("train", *words, "algorithm=support.own_parts:CautiousPPO", "run_dir=same")
+    run("train", *words, "algorithm=support.own_parts:CautiousPPO", "CautiousPPO.penalty=-30", "run_dir=cautious")
     assert_same(ic.load_policy("ppo").state_dict(), ic.load_policy("same").state_dict())
     assert metrics(Path("cautious"))[-1]["effort"] > 2 * metrics(Path("same"))[-1]["effort"]
 
 
 def test_a_reward_model_adds_to_the_reward_and_resumes():
-    words = (*TINY, "reward_models=own_parts:Surprise", "surprise.scale=3", "postproc=own_parts:no_reward")
+    words = (
+        *TINY,
+        "reward_models=support.own_parts:Surprise",
+        "surprise.scale=3",
+        "postproc=support.own_parts:no_reward",
+    )
     run("train", *words, "iterations=4", "execution=emulated", "run_dir=whole")
     run("train", *words, "iterations=2", "run_dir=parts")
     run("train", "resume=parts", "iterations=4")
@@ -103,7 +113,7 @@ def test_a_reward_model_adds_to_the_reward_and_resumes():
 
 
 def test_a_learner_need_not_derive_from_ours():
-    run("train", *SMALL, "algorithm=own_parts:Plain", "plain.start=7", "iterations=1", "run_dir=a")
+    run("train", *SMALL, "algorithm=support.own_parts:Plain", "plain.start=7", "iterations=1", "run_dir=a")
     run("train", "resume=a", "iterations=2")
     assert [line["count"] for line in metrics(Path("a"))] == [8, 9]
 
@@ -112,18 +122,18 @@ def test_a_learner_need_not_derive_from_ours():
     ("words", "message"),
     [
         ("algorithm=pp", "Did you mean 'ppo'"),
-        ("algorithm=own_parts:Encoder", "it lacks update"),
-        ("algorithm=own_parts:Plain plain.begin=1", "'begin'"),
-        ("algorithm=own_parts:Plain plain.unsaveable=true", "cannot hold"),
-        ("algorithm=own_parts:Plain ppo.gamma=0.9", "ppo.gamma has no effect"),
-        ("algorithm=own_parts:Reinforce reinforce.rate=1", "setting 'rate'"),
+        ("algorithm=support.own_parts:Encoder", "it lacks update"),
+        ("algorithm=support.own_parts:Plain plain.begin=1", "'begin'"),
+        ("algorithm=support.own_parts:Plain plain.unsaveable=true", "cannot hold"),
+        ("algorithm=support.own_parts:Plain ppo.gamma=0.9", "ppo.gamma has no effect"),
+        ("algorithm=support.own_parts:Reinforce reinforce.rate=1", "setting 'rate'"),
         ("reinforce.discount=1", "Unknown key"),
-        ("reward_models=own_parts:Plain", "it lacks reward"),
+        ("reward_models=support.own_parts:Plain", "it lacks reward"),
         ("ppo.extra_loss=own_parts", "module:name"),
-        ("postproc=own_parts:nothing", "name in own_parts"),
-        ("policy.actor.encoder=own_parts:Encoder policy.actor.encoder_args.depth=2", "'depth'"),
+        ("postproc=support.own_parts:nothing", "name in own_parts"),
+        ("policy.actor.encoder=support.own_parts:Encoder policy.actor.encoder_args.depth=2", "'depth'"),
         ("policy.actor.head_args.width=2", "actor.head=module:Class"),
-        ("policy.actor.head=own_parts:Plain", "not a torch.nn.Module"),
+        ("policy.actor.head=support.own_parts:Plain", "not a torch.nn.Module"),
         ("policy.distribution=torch.nn:Identity", "no distribution yet"),
         ("extras=amp_obs", "has no extras"),
     ],
@@ -135,8 +145,16 @@ def test_a_mistake_with_a_users_part_is_named(words, message, capsys):
 
 @pytest.mark.slow
 def test_an_encoder_and_named_loss_terms_from_the_command_line():
-    words = ["policy.actor.encoder=own_parts:Encoder", "policy.actor.encoder_args.width=3", "policy=lstm"]
-    run("train", *TINY, *words, "ppo.extra_loss=own_parts:two_terms", "iterations=8", "execution=emulated", "run_dir=a")
+    words = ["policy.actor.encoder=support.own_parts:Encoder", "policy.actor.encoder_args.width=3", "policy=lstm"]
+    run(
+        "train",
+        *TINY,
+        *words,
+        "ppo.extra_loss=support.own_parts:two_terms",
+        "iterations=8",
+        "execution=emulated",
+        "run_dir=a",
+    )
     first, *_, last = metrics(Path("a"))
     assert last["extra_loss"] == pytest.approx(last["extra_loss/code"] + last["extra_loss/size"])
     assert last["extra_loss/code"] < first["extra_loss/code"] and last["first_ratio_error"] < 1e-4

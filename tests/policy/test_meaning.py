@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sim_support import metrics, run
 from support import MODES, ScriptedEnv, Walk, device_of, small_policy, train
+from support.sims import metrics, run
+from support.spaces import vector
 from tensordict import TensorDict
 from torch import nn
 
@@ -24,22 +25,6 @@ class Shows(Walk):
 
     def observe(self):
         return {"policy": self.x}
-
-
-def vector(observations, actions=None):
-    class Env(gym.Env):
-        observation_space, action_space = observations, actions or spaces.Discrete(2)
-
-        def reset(self, seed=None, options=None):
-            self.t = 0
-            return observations.sample(), {}
-
-        def step(self, action):
-            assert self.action_space.contains(action)
-            self.t += 1
-            return observations.sample(), 1.0, False, self.t > 2, {}
-
-    return gym.vector.SyncVectorEnv([Env] * 4, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
 @pytest.mark.parametrize(

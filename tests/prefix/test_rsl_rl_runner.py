@@ -11,10 +11,10 @@ import pytest
 import rsl_rl.algorithms
 import rsl_rl.runners
 import torch
-import yaml
-from rsl_rl_support import MAJOR, STOCK_LEARN, Slider, build, state_of, stock, train_cfg
-from sim_support import run
 from support import KINDS, TESTS, assert_same, small_policy, torchrun
+from support.prefix import MAJOR, STOCK_LEARN, Slider, build, state_of, stock, train_cfg
+from support.runners import actions_of, from_version_5, our_actions, train_from_an_agent_file, with_settings
+from support.sims import run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -26,7 +26,6 @@ OLDER = [
     pytest.param(folder, id=folder.name, marks=[] if folder.name in ("3.1.3", "5.4.2") else pytest.mark.long)
     for folder in sorted(TESTS.parent.glob(".venv/rsl_rl/[35]*"))
 ]
-from_version_5 = pytest.mark.skipif(MAJOR < 5, reason="rsl_rl 3 has no model classes")
 
 if MAJOR >= 5:
     from rsl_rl.models import MLPModel, RNNModel
@@ -66,25 +65,6 @@ def custom(name, monkeypatch):
     if name == "memory":
         return {"rnn": "lstm", "model": {"class_name": f"{__name__}:Doubled"}}
     return {"noise": {"class_name": f"{__name__}:LogitStd", "init_std": 0.2}}
-
-
-def with_settings(config, *words):
-    return config | {"isaac_collect": list(words)}
-
-
-def actions_of(runner, steps=4):
-    policy, env = runner.get_inference_policy(), Slider(seed=5)
-    with torch.inference_mode():
-        getattr(policy, "__self__", policy).reset()
-        return torch.stack([policy(env.step(torch.ones(16, 2) / 9)[0]) for _ in range(steps)])
-
-
-def our_actions(policy, steps=4):
-    env, memory, actions = Slider(seed=5), policy.actor.initial_memory(16), []
-    for _ in range(steps):
-        action, memory = policy.actor.step(env.step(torch.ones(16, 2) / 9)[0], memory)
-        actions.append(action.detach())
-    return torch.stack(actions)
 
 
 @pytest.mark.parametrize("mode", ["eager", "emulated"])
@@ -252,12 +232,6 @@ def slider(num_envs, device):
     return Slider(num_envs)
 
 
-def train_from_an_agent_file(config, folder, *words):
-    (folder / "agent.yaml").write_text(yaml.dump(config | {"max_iterations": 2, "seed": 3}))
-    task = f"task={__name__}:slider", "num_envs=16", "final_obs=early"
-    run("train", *task, f"agent={folder / 'agent.yaml'}", f"run_dir={folder / 'run'}", *words)
-
-
 @pytest.mark.parametrize(
     "name", [*KINDS, *(pytest.param(n, marks=from_version_5) for n in ("model", "memory", "distribution"))]
 )
@@ -308,7 +282,7 @@ def prefixed(*words):
 
 @pytest.mark.slow
 def test_the_prefix_runs_an_unchanged_script(tmp_path):
-    done = prefixed("final_obs=early", TESTS / "rsl_rl_support.py", tmp_path / "a b")
+    done = prefixed("final_obs=early", TESTS / "support/prefix.py", tmp_path / "a b")
     assert done.returncode == 0 and (tmp_path / "a b/model_2.pt").exists(), done.stderr
     output = done.stdout + done.stderr
     assert output.count("isaac_collect") == 1 and "final_obs=early" in output and "Learning iteration 2/3" in output
@@ -325,7 +299,7 @@ def test_the_prefix_says_what_is_wrong():
 
 @pytest.mark.slow
 def test_two_ranks_stay_in_step(tmp_path):
-    done = torchrun("-m", "isaac_collect.rsl_rl", TESTS / "rsl_rl_support.py", tmp_path)
+    done = torchrun("-m", "isaac_collect.rsl_rl", TESTS / "support/prefix.py", tmp_path)
     assert done.returncode == 0, done.stderr
     assert_same(*(torch.load(tmp_path / f"rank_{rank}.pt") for rank in (0, 1)))
 

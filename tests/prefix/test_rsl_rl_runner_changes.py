@@ -10,10 +10,9 @@ import pytest
 import rsl_rl.runners
 import torch
 from rsl_rl.algorithms import PPO
-from rsl_rl_support import MAJOR, build, state_of, stock, train_cfg
 from support import assert_same
-from test_rsl_rl_runner import from_version_5, with_settings
-from test_rsl_rl_runner_extensions import RND, assert_updates_agree
+from support.prefix import MAJOR, build, state_of, stock, train_cfg
+from support.runners import RND, assert_updates_agree, from_version_5, with_settings
 from torch import nn
 
 import isaac_collect as ic

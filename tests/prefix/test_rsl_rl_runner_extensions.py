@@ -4,10 +4,18 @@ import copy
 
 import pytest
 import torch
-from rsl_rl_support import MAJOR, Slider, build, mirror, state_of, stock, train_cfg
-from sim_support import run
 from support import assert_same
-from test_rsl_rl_runner import actions_of, from_version_5, our_actions, train_from_an_agent_file, with_settings
+from support.prefix import MAJOR, Slider, build, mirror, stock, train_cfg
+from support.runners import (
+    RND,
+    actions_of,
+    assert_updates_agree,
+    from_version_5,
+    our_actions,
+    train_from_an_agent_file,
+    without_normalisers,
+)
+from support.sims import run
 
 import isaac_collect as ic
 import isaac_collect.rsl_rl as ours
@@ -15,57 +23,12 @@ import isaac_collect.rsl_rl as ours
 # SGD shows the scale of a gradient, but rsl_rl 3's PPO has only Adam.
 UNUSUAL = {"optimizer": "sgd", "learning_rate": 0.07} if MAJOR >= 5 else {"learning_rate": 3e-3}
 OF_PPO = UNUSUAL | {"schedule": "fixed", "num_mini_batches": 1, "num_learning_epochs": 3, "max_grad_norm": 7.0}
-RND = {
-    "weight": 9.0,
-    "num_outputs": 3,
-    "predictor_hidden_dims": [-1, 5],
-    "target_hidden_dims": [6],
-    "activation": "tanh",
-}
 LINEAR = {"mode": "linear", "initial_step": 2, "final_step": 9, "final_value": 0.1}
 
 
 def symmetry(augment, loss):
     flags = {"use_data_augmentation": augment, "use_mirror_loss": loss}
     return {"symmetry_cfg": flags | {"mirror_loss_coeff": 0.37, "data_augmentation_func": mirror}}
-
-
-def without_normalisers(config):
-    """rsl_rl 3 and 5.4 move them on every step."""
-    for model in (x for x in config.values() if isinstance(x, dict)):
-        model |= {name: False for name in model if name.endswith("obs_normalization")}
-    return config
-
-
-def assert_updates_agree(config, mode, tmp_path, kind="OnPolicyRunner", teacher=None, iterations=1, change=None):
-    """Both runners start from the same weights, and rsl_rl's takes the actions that ours took."""
-    config, actions = without_normalisers(config), []
-    runner = build(getattr(ours, kind), with_settings(copy.deepcopy(config), f"execution={mode}", "final_obs=off"))
-    theirs = build(stock(kind), copy.deepcopy(config), tmp_path)
-    for each in (runner, theirs):
-        if teacher:
-            each.load(teacher)
-        if change:
-            change(each)
-    step, before = runner.env.step, state_of(runner)
-    runner.env.step = lambda action: (actions.append(action.clone()), step(action))[1]
-    runner.learn(iterations)
-    act = theirs.alg.act
-
-    def replay(obs):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.distributions.Normal, "sample", lambda self: actions.pop(0))
-            patch.setattr(torch.distributions.Beta, "sample", lambda self: (actions.pop(0) + 2) / 2.5)
-            return act(obs)
-
-    theirs.alg.act = replay
-    theirs.learn(iterations)
-    found, expected = state_of(runner), state_of(theirs)
-    assert not runner._isaac_collect.is_theirs
-    for name in before.keys() - {"moments", "rate"}:
-        torch.testing.assert_close(found[name], expected[name], atol=1e-5, rtol=1e-5)
-        assert name == "teacher" or max((found[name][key] - x).abs().max() for key, x in before[name].items()) > 1e-3
-    return runner
 
 
 @pytest.mark.parametrize(
@@ -117,13 +80,6 @@ def test_an_update_with_another_distribution_equals_rsl_rls_and_its_run_goes_the
     train_from_an_agent_file(train_cfg(noise=noise), tmp_path, "execution=eager", *again)
     torch.testing.assert_close(actions_of(theirs), our_actions(ic.load_policy(tmp_path / "again")), atol=1e-6, rtol=0)
     assert torch.load(tmp_path / "again/checkpoints/iteration_000000.pt")["learners"]["ppo"]["optimizer"]["step"] == 8
-
-
-@pytest.fixture
-def teacher(tmp_path):
-    runner = build(stock(), without_normalisers(train_cfg(actor_reads="critic")), tmp_path / "teacher", seed=4)
-    runner.learn(1)
-    return str(tmp_path / "teacher/model_0.pt")
 
 
 @pytest.mark.filterwarnings("ignore:.*(not divisible|not learned from)")

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from features import words_for
-from sim_support import metrics, run
 from support import Walk, assert_same
+from support.features import words_for
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.run.folder import RunFolder
 
-PUCK = ["task=features:puck", "num_envs=13", "num_steps_per_env=4", "policy.hidden_dims=[8]", *words_for()]
+PUCK = ["task=support.features:puck", "num_envs=13", "num_steps_per_env=4", "policy.hidden_dims=[8]", *words_for()]
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from gymnasium.spaces import Discrete
 from support import HAS_TORCHSCRIPT, ScriptedEnv, Walk, needs_torchscript, small_policy, train
-from test_graphs import Custom
-from test_meaning import vector as vector_env
+from support.graphs import Custom
+from support.spaces import vector as vector_env
 
 import isaac_collect as ic
 from isaac_collect.run.export import export_policy

@@ -7,10 +7,10 @@ import pytest
 import torch
 import yaml
 from gymnasium.spaces import Box
-from rsl_rl_support import build, stock, train_cfg
-from sim_support import run
 from support import assert_same
-from test_launcher import in_a_scratch_folder  # noqa: F401
+from support.launcher import in_a_scratch_folder  # noqa: F401
+from support.prefix import build, stock, train_cfg
+from support.sims import run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -24,11 +24,11 @@ SAC = ["algorithm=sac", "sac.batch_size=16", "sac.num_warmup_transitions=32", "s
 OBJECTIVES = {
     "ppo": [
         *("ppo.gamma=0.83", "truncation_wins=true", "clip_actions=0.7", "resets.path=starts.npz"),
-        *("ppo.extra_loss=test_going_on:small_actions", "postproc=own_parts:no_reward", "final_obs=off"),
+        *("ppo.extra_loss=test_going_on:small_actions", "postproc=support.own_parts:no_reward", "final_obs=off"),
         "ppo.symmetry_cfg={data_augmentation_func:'test_going_on:mirror',use_mirror_loss:true}",
     ],
-    "reward models": [*AMP, "ppo.rnd_cfg.weight=0.3", "reward_models=[own_parts:Surprise]"],
-    "own class": ["algorithm=own_parts:Reinforce", "reinforce.learning_rate=0.0123"],
+    "reward models": [*AMP, "ppo.rnd_cfg.weight=0.3", "reward_models=[support.own_parts:Surprise]"],
+    "own class": ["algorithm=support.own_parts:Reinforce", "reinforce.learning_rate=0.0123"],
     "sac": [*SAC, "sac.gamma=0.83", "sac.num_updates=2"],
 }
 

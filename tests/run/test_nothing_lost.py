@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from sim_support import metrics, run
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
-from test_run_safety import before_iteration, saved
+from support.launcher import TINY, before_iteration, in_a_scratch_folder, saved  # noqa: F401
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

@@ -12,33 +12,17 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from sim_support import metrics, run
-from test_launcher import TINY, in_a_scratch_folder, start, wait_for  # noqa: F401
+from support.launcher import TINY, before_iteration, in_a_scratch_folder, saved, start, wait_for  # noqa: F401
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.run.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
 def with_this_folder_on_the_path(in_a_scratch_folder, monkeypatch):  # noqa: F811
     monkeypatch.setattr(sys, "path", [*sys.path, os.getcwd()])
-
-
-def before_iteration(monkeypatch, number, action):
-    original = Trainer.run_iteration
-
-    def run_iteration(trainer):
-        if trainer.iteration + 1 == number:
-            action(trainer)
-        return original(trainer)
-
-    monkeypatch.setattr(Trainer, "run_iteration", run_iteration)
-
-
-def saved(folder):
-    return sorted(int(path.stem[-6:]) for path in Path(folder).glob("checkpoints/iteration_*.pt"))
 
 
 def crash(trainer):

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from sim_support import metrics, run
 from support import TESTS, small_policy
-from test_launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

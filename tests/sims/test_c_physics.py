@@ -14,9 +14,9 @@ import torch
 from mjlab.entity import EntityCfg
 from mjlab.envs.mdp import dr
 from mjlab.managers import EventTermCfg, RewardTermCfg, SceneEntityCfg
-from sim_support import metrics, prefixed, run, windows_with_and_without_a_time_out
 from support import assert_same, small_policy
-from test_mjlab import CARTPOLE, GO1, build
+from support.mjlab_tasks import CARTPOLE, GO1, build
+from support.sims import metrics, prefixed, run, windows_with_and_without_a_time_out
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

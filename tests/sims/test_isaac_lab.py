@@ -3,7 +3,6 @@ import subprocess
 import sys
 import warnings
 from collections import Counter, deque
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from isaaclab.app import launch_simulation
 from isaaclab.managers import CurriculumTermCfg, ManagerTermBase, TerminationTermCfg
 from isaaclab.utils.modifiers import DigitalFilterCfg
 from isaaclab.utils.noise import GaussianNoiseCfg, NoiseModelWithAdditiveBiasCfg
-from isaaclab_tasks.utils import resolve_task_config
-from sim_support import (
+from support import small_policy
+from support.isaac_lab import DIRECT, MANAGED, build
+from support.sims import (
     INTERNALS,
     a_time_out_on_every_step,
     added_host_reads,
@@ -32,7 +31,6 @@ from sim_support import (
     run,
     windows_with_and_without_a_time_out,
 )
-from support import small_policy
 from tensordict import TensorDict
 
 import isaac_collect as ic
@@ -40,22 +38,6 @@ from isaac_collect.cli.main import main
 from isaac_collect.run.assembly import _not_a_success
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.tasks.simulators import IsaacLabLoader
-
-MANAGED, DIRECT = "Isaac-Cartpole", "Isaac-Cartpole-Direct"
-
-
-@contextmanager
-def build(task, configure=lambda cfg: None, patch=lambda env: None):
-    cfg, _ = resolve_task_config(task, None, overrides=[])
-    cfg.sim.device, cfg.scene.num_envs, cfg.seed = "cpu", 8, 0
-    configure(cfg)
-    with launch_simulation(cfg, {"device": "cpu"}):
-        env = gym.make(task, cfg=cfg)
-        try:
-            patch(env.unwrapped)
-            yield ic.wrap(env)
-        finally:
-            env.close()
 
 
 def stateful(cfg):
@@ -489,7 +471,8 @@ def test_rows_with_a_mass_train_others_validate_and_the_recorded_episodes_start_
         args += [f"validation.path={tmp_path}/held_out.npz", "validation.num_envs=2", "num_steps_per_env=7"]
         folder = ic.train(*args, "policy.hidden_dims=[8]", f"run_dir={tmp_path}/run", env=env)
         masses = robot.data.body_mass.torch[:, robot.find_bodies("pole")[0][0]]
-        assert (masses[:6] < 1).all() and (masses[6:] >= 2).all()
+        assert (masses >= 2).view(2, 4).sum(1).tolist() == [1, 1]  # One env of each half validates.
+        assert (masses < 1).sum() == 6
         assert metrics(folder)[-1]["validation/episodes"] >= 2 and (folder / "checkpoints/best.pt").exists()
 
         policy = ic.load_policy(folder)

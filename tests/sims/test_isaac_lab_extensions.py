@@ -5,9 +5,9 @@ import pytest
 import torch
 from isaaclab.managers import CurriculumTermCfg
 from manual import pages_for, run_the_commands
-from sim_support import metrics, run
 from support import small_policy
-from test_isaac_lab import DIRECT, MANAGED, build
+from support.isaac_lab import DIRECT, MANAGED, build
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.run.folder import RunFolder

@@ -11,7 +11,9 @@ from isaaclab.envs import mdp
 from isaaclab.utils.math import quat_apply_inverse
 from isaaclab_rl.rsl_rl import RslRlVecEnvWrapper
 from rsl_rl.runners import OnPolicyRunner
-from sim_support import (
+from support import small_policy
+from support.isaac_lab import agent_of, build
+from support.sims import (
     a_time_out_on_every_step,
     added_host_reads,
     assert_episodes_start_from_their_rows,
@@ -22,9 +24,6 @@ from sim_support import (
     run,
     windows_with_and_without_a_time_out,
 )
-from support import small_policy
-from test_isaac_lab import build
-from test_isaac_lab_rsl_rl import agent_of
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main

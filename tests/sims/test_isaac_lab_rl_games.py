@@ -11,8 +11,8 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from isaaclab_tasks.utils import load_cfg_from_registry, resolve_task_config
-from rl_games_support import assert_an_update_equals_rl_games
-from sim_support import build_from, metrics, run
+from support.rl_games_peer import assert_an_update_equals_rl_games
+from support.sims import build_from, metrics, run
 
 import isaac_collect as ic
 from isaac_collect.interop.agent_file import convert_any, read_agent_file

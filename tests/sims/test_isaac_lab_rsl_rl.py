@@ -1,20 +1,15 @@
 """Isaac Lab's own scripts, wrapper, model classes and mirror functions for rsl_rl."""
 
-import copy
-import importlib.metadata
-
 import pytest
 import torch
-from isaaclab.utils import class_to_dict
-from isaaclab_rl.rsl_rl import RslRlVecEnvWrapper, handle_deprecated_rsl_rl_cfg
-from isaaclab_tasks.utils import resolve_task_config
-from sim_support import (
+from isaaclab_rl.rsl_rl import RslRlVecEnvWrapper
+from support import small_policy
+from support.isaac_lab import DIRECT, MANAGED, agent_of, build
+from support.sims import (
     assert_a_custom_config_runs,
     assert_another_trainer_gets_graphs_and_starts,
 )
-from support import small_policy
 from tensordict import TensorDict
-from test_isaac_lab import DIRECT, MANAGED, build
 
 import isaac_collect as ic
 import isaac_collect.rsl_rl
@@ -51,11 +46,6 @@ class StandIn:
 
     def step(self, action):
         return self.get_observations(), action[:, 0], torch.rand(self.num_envs) < 0.1, {}
-
-
-def agent_of(task):
-    config = copy.deepcopy(resolve_task_config(task, "rsl_rl_cfg_entry_point", overrides=[])[1])  # It is shared.
-    return class_to_dict(handle_deprecated_rsl_rl_cfg(config, importlib.metadata.version("rsl-rl-lib")))
 
 
 def words_for(task, folder):

@@ -1,5 +1,5 @@
 import csv
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from http.client import HTTPConnection
@@ -12,11 +12,12 @@ import pytest
 import torch
 import yaml
 from manual import pages_for, run_the_commands
-from mjlab.envs import ManagerBasedRlEnv
 from mjlab.managers import ObservationTermCfg, TerminationTermCfg
 from mjlab.rl import MjlabOnPolicyRunner, RslRlVecEnvWrapper
 from mjlab.tasks.registry import list_tasks, load_env_cfg, load_rl_cfg
-from sim_support import (
+from support import small_policy
+from support.mjlab_tasks import CARTPOLE, GO1, TRACKING, build
+from support.sims import (
     INTERNALS,
     a_time_out_on_every_step,
     added_host_reads,
@@ -33,7 +34,6 @@ from sim_support import (
     run,
     windows_with_and_without_a_time_out,
 )
-from support import small_policy
 from tensordict import TensorDict
 
 import isaac_collect as ic
@@ -42,17 +42,6 @@ from benchmarks.g1_clip import write_clip
 from isaac_collect.run.checkpoints import env_state
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.tasks.simulators import MjlabLoader
-
-CARTPOLE, GO1, TRACKING = "Mjlab-Cartpole-Balance", "Mjlab-Velocity-Flat-Unitree-Go1", "Mjlab-Tracking-Flat-Unitree-G1"
-
-
-@contextmanager
-def build(task, configure=lambda cfg: None):
-    cfg = load_env_cfg(task)
-    cfg.scene.num_envs, cfg.seed = 8, 0
-    configure(cfg)
-    with closing(ManagerBasedRlEnv(cfg, device="cpu")) as env:
-        yield ic.wrap(env)
 
 
 class Smoothed:

@@ -12,9 +12,9 @@ from mjlab.managers import CurriculumTermCfg, EventTermCfg, ObservationTermCfg, 
 from mjlab.managers.command_manager import CommandTerm, CommandTermCfg
 from mjlab.tasks.registry import load_env_cfg
 from mjlab.terrains import BoxFlatTerrainCfg, TerrainEntityCfg, TerrainGeneratorCfg
-from sim_support import a_time_out_on_every_step, added_host_reads, assert_wrapping_changes_no_trajectory, run
 from support import assert_same, small_policy
-from test_mjlab import CARTPOLE, GO1, build
+from support.mjlab_tasks import CARTPOLE, GO1, build
+from support.sims import a_time_out_on_every_step, added_host_reads, assert_wrapping_changes_no_trajectory, run
 
 import isaac_collect as ic
 from isaac_collect.run.folder import RunFolder

@@ -7,12 +7,11 @@ import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
-import awkward_terms
 import numpy as np
 import pytest
 import torch
-from sim_support import metrics, run
-from support import ON_STANDIN, Walk, assert_same, small_policy, torchrun
+from support import ON_STANDIN, Walk, assert_same, awkward_terms, small_policy, torchrun
+from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
@@ -108,7 +107,8 @@ def twins(build, monkeypatch, steps=26, edit=edit_terms):
 def test_twins_are_equal_on_every_step(task, tmp_path, monkeypatch):
     settings = settings_for(task, tmp_path)
     regions, _ = twins(lambda: launched(task, settings), monkeypatch)
-    for name in ("rewards", "terminations", "observations"):
+    reads_through_warp = task in (GO2, ANYMAL)  # Their observations launch Warp kernels, and so run as they are.
+    for name in ("rewards", "terminations", *([] if reads_through_warp else ["observations"])):
         assert max(x.counts["replays"] for key, x in regions.items() if key.startswith(name)) >= 8, name
 
 

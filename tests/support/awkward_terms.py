@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+
 from support import HAS_TORCHSCRIPT
 
 GAIN = 1.0
@@ -486,7 +487,7 @@ def through_globals(env):
 
 @plain
 def imports_late(env):
-    from awkward_terms import GAIN as gain
+    from support.awkward_terms import GAIN as gain
 
     return base(env) * gain
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import isaac_collect as ic
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ON_STANDIN = "STANDIN_BUILD" in os.environ

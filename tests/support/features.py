@@ -12,7 +12,8 @@ FEATURES = {
     "rnn": "policy=gru policy.rnn_hidden_dim=6",
     "start_states": "resets.path=starts.npz resets.order=failures stagger=true",
     "validation": "validation.path=held_out.npz validation.num_envs=3",
-    "symmetry": "{algorithm}.symmetry_cfg={{data_augmentation_func:'features:mirror',use_data_augmentation:true}}",
+    "symmetry": "{algorithm}.symmetry_cfg.data_augmentation_func=support.features:mirror "
+    "{algorithm}.symmetry_cfg.use_data_augmentation=true",
     "estimator": "estimator.target=velocity estimator.hidden_dims=[7] estimator.history=3",
     "reward_groups": "reward_groups.task=[nearness] reward_groups.style=rest",
     "smoothness": "ppo.smoothness.form=l2c2",

@@ -11,13 +11,13 @@ from functools import reduce
 import pytest
 import torch
 from gymnasium.spaces import Box
-from support import Meter, small_policy
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.run.assembly import check_learners
 from isaac_collect.run.config.schema import TrainConfig
+from support import Meter, small_policy
 
 LIMIT = 5  # the step on which half of the envs time out
 INTERNALS = [

@@ -4,9 +4,9 @@ import copy
 
 import torch
 from gymnasium.spaces import Box
-from support import ScriptedEnv
 
 from benchmarks.peer_rl_games import build_agent, our_trainer
+from support import ScriptedEnv
 
 
 def config_like_factorys(central=True, rnn="lstm", before_mlp=True, **changes):
