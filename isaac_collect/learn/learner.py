@@ -1,8 +1,13 @@
-"""Epochs of minibatch gradient descent on a batch, as graphs. An algorithm adds `prepare` and `loss`."""
+"""Epochs of minibatch gradient descent on a batch, as graphs. An algorithm adds `prepare` and `loss`.
+
+Start at `Learner.update`. Some work stays outside the graphs, once per rollout, such as the normalisers' update.
+
+A second learner joins a run in one of two ways. It stands beside the algorithm, and the trainer calls its `update`, as
+with reward models and `extra_learners`. Or it is `Driven` by the algorithm, as a separate critic and an estimator are.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,16 +15,18 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from isaac_collect.batch import check_batch
+from isaac_collect.batch import check_batch, source_of
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
-from isaac_collect.guards import DivergenceWarnings
+from isaac_collect.guards import DivergenceWarnings, is_sound
 from isaac_collect.learn.algorithm import Algorithm, config_class_of
+from isaac_collect.learn.config import LearnerConfig, LearnerOptions
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import BatchInputs, Minibatch, Minibatches
-from isaac_collect.learn.optimizer import OPTIMIZERS, FlatOptimizer, Schedule, parts_that_learn_apart
-from isaac_collect.learn.update import AcrossRanks, Graphable, Loss, Statistics, Update
+from isaac_collect.learn.optimizer import FlatOptimizer, Schedule, parts_that_learn_apart
+from isaac_collect.learn.update import AllReduceGraph, Graphable, Loss, Statistics, Update
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of, with_auxiliary
+from isaac_collect.policy.estimator import StateEstimator
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.rnn.recurrent import choose_loop
 from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
@@ -27,24 +34,9 @@ from isaac_collect.utils.devices import explaining_memory
 from isaac_collect.utils.errors import UsageError, check_number, check_state
 from isaac_collect.utils.ranks import joined_ranks, share_rank_zeros
 from isaac_collect.utils.rng import load_generator, make_generator
-from isaac_collect.utils.settings import POSITIVE, Config, count, number, one_of, setting
-from isaac_collect.utils.tensors import load_if_it_fits, snapshot
+from isaac_collect.utils.tensors import below, flatten, load_if_it_fits, select, snapshot, squared_error
 
 log = logging.getLogger("isaac_collect")
-
-
-@dataclass(frozen=True, kw_only=True)
-class LearnerConfig(Config):
-    num_learning_epochs: int = setting(5, "The passes over each batch.", check=count())
-    num_mini_batches: int = setting(4, "The gradient steps in each pass.", check=count())
-    learning_rate: float = setting(1e-3, "The rate at the start.", check=number())
-    max_grad_norm: float | None = setting(1.0, "Each network's gradient is clipped to this.", check=POSITIVE)
-    joint_grad_norm: bool = setting(False, "Clips the gradient of all networks as a whole, as rsl_rl 3 does.")
-    optimizer: str = setting("adam", "Or `adamw`, `sgd` or `rmsprop`.", check=one_of(OPTIMIZERS))
-    use_mixed_precision: bool = setting(False, "The update's matmuls use bf16.")
-    sequence_length: int | None = setting(
-        None, "Recurrent minibatches hold sequences of this length, in place of whole rollouts.", check=count()
-    )
 
 
 class Learner(Algorithm, stock=True):
@@ -54,6 +46,7 @@ class Learner(Algorithm, stock=True):
 
     model: a module to train in place of the policy, such as a reward model. `state_dict` then holds its weights.
     rnn_kernel: "triton" or "torch", for the LSTM and GRU layers. "auto" is Triton on a GPU.
+    learner_options: for the built-in algorithms.
     settings: the fields of `LearnerConfig`, such as num_learning_epochs, num_mini_batches and learning_rate.
 
     Once torch.distributed is initialised, all ranks start from rank 0's weights and stay in step.
@@ -64,9 +57,6 @@ class Learner(Algorithm, stock=True):
     standardised: tuple[str, ...] = ()  # entries of `prepare` that get mean 0 and deviation 1, over all ranks
     advances_policy = True  # `update` counts the policy's version and moves its normalisers. One learner of a run does.
     _stream = "learner"  # names the random stream that shuffles
-    _left_out: tuple[str, ...] = ()  # roles whose networks the loss does not run
-    _standardises_each_minibatch = False
-    _reads_it_all = False  # of the batch, and not only the steps' observations that the networks read
     _not_captured: tuple[str, ...] = (
         "executor",
         "_inputs",
@@ -90,6 +80,7 @@ class Learner(Algorithm, stock=True):
         *,
         model: nn.Module | None = None,
         rnn_kernel: str = "auto",
+        learner_options: LearnerOptions | None = None,
         **settings: Any,
     ) -> None:
         check_batch(fake_batch)
@@ -99,6 +90,7 @@ class Learner(Algorithm, stock=True):
             raise UsageError(f"{type(self).__name__} learns from single steps. Drop its sequence_length.")
         self.config = config
         self.policy = policy
+        self._learner_options = options = learner_options or LearnerOptions()
         self.model: Any = policy if model is None else model.to(device)
         self.executor = Executor(execution, device, compile, made_up_data=True)
         self._trains_the_policy = model is None or not {*model.parameters()}.isdisjoint(policy.parameters())
@@ -108,10 +100,15 @@ class Learner(Algorithm, stock=True):
         _allow_backward_through_rnns(self.model)
 
         networks = {role: network for role, network in self._networks().items() if role in ROLES}
-        is_users = not self._loss_is_ours()
-        self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, is_users or self._reads_it_all)
+        keep_all = options.needs_full_batch or not options.is_builtin_loss
+        self._inputs = BatchInputs(fake_batch, networks, device, self.executor.captures, keep_all)
         self._minibatches = Minibatches(
-            networks, fake_batch["steps"].shape, device, config.num_mini_batches, config.sequence_length, is_users
+            networks,
+            fake_batch["steps"].shape,
+            device,
+            config.num_mini_batches,
+            config.sequence_length,
+            in_one_pass=not options.is_builtin_loss,
         )
         dtype = torch.bfloat16 if config.use_mixed_precision else torch.float32
         loop = choose_loop(rnn_kernel, list(cores_of(networks).values()), self._minibatches.size, dtype)
@@ -120,15 +117,19 @@ class Learner(Algorithm, stock=True):
         self._update = self._build_update()
         self._logged: Statistics = {}  # beside the statistics of the loss
         self._warnings = DivergenceWarnings(list(networks_of(policy).values()) if model is None else [])
-        apart = parts_that_learn_apart(policy) if model is None and self.advances_policy else []
-        self._of_the_policy: list[Extension] = [part.learner_apart(self, fake_batch) for part in apart]
+
+        self._driven_estimators: list[Driven] = []
+        if model is None and self.advances_policy:
+            for estimator in parts_that_learn_apart(policy):
+                learner = EstimatorLearner(estimator, policy, fake_batch, self.executor.mode, config)
+                self._driven_estimators.append(Driven("estimator", learner, self._generator))
         self._set_extensions([])
 
     def _build_update(self) -> Update:
         config = self.config
         steps, passes = self._steps_and_passes()
         optimizer = FlatOptimizer(
-            self._trained(), config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
+            self._trained_module(), config.optimizer, config.learning_rate, config.max_grad_norm, config.joint_grad_norm
         )
         return Update(
             "minibatch",
@@ -143,24 +144,27 @@ class Learner(Algorithm, stock=True):
         )
 
     def _set_extensions(self, extensions: list[Extension]) -> None:
-        self._extensions = extensions = [*extensions, *self._of_the_policy]
+        """Installs the extensions, and builds the graph that prepares an update. Call it before the capture."""
+        self._extensions = extensions = [*extensions, *self._driven_estimators]
         self._measured = [*self.standardised, *(name for extension in extensions for name in extension.measured)]
         self._moments = torch.zeros(len(self._measured), 3, 1, dtype=torch.float64, device=self.executor.device)
-        self._preparation = AcrossRanks("prepare", self.executor, self._load_entries, self._moments, self._standardise)
+        self._preparation = AllReduceGraph(
+            "prepare", self.executor, self._load_entries, self._moments, self._standardise
+        )
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        """Once per update. Entries [N, T, ...] become attributes of the minibatches, and single numbers are logged.
+        """Runs once per update. Entries [N, T, ...] become minibatch attributes, and single numbers are logged.
 
         An entry `valid` replaces the batch's, and so says which steps count.
         """
         return {}
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
-        """The loss, and named statistics to log. `minibatch.mean` leaves out padding and invalid steps."""
+        """Returns the loss, and statistics to log. `minibatch.mean` leaves out padding and invalid steps."""
         raise UsageError(f"{type(self).__name__} has no loss. Give it a method loss(minibatch).")
 
     def unroll(self, minibatch: Any) -> dict[str, Unrolled]:
-        """The outputs of the policy's networks, by role. A second call on a minibatch costs nothing."""
+        """Returns the outputs of the policy's networks, by role. A second call on a minibatch costs nothing."""
         if not self._networks():
             raise UsageError(
                 f"{type(self).__name__} trains a model that is no part of the policy, so there is nothing to unroll. "
@@ -174,7 +178,7 @@ class Learner(Algorithm, stock=True):
     @explaining_memory()
     @torch.no_grad()
     def update(self, batch: TensorDict) -> dict[str, float]:
-        """Learn from one batch, which is left as it is. It costs one host read."""
+        """Learns from one batch, which is left as it is. It costs one host read."""
         self._learn(batch)
         stats = self._warnings.read(self._statistics(), self._update.optimizer.learning_rate)
         for extension in self._extensions:
@@ -182,6 +186,7 @@ class Learner(Algorithm, stock=True):
         return stats
 
     def _learn(self, batch: TensorDict) -> None:
+        """Runs one update without a host read."""
         leaves = self._inputs.accept(batch)
         self.capture()
         self._inputs.load(leaves)
@@ -191,7 +196,7 @@ class Learner(Algorithm, stock=True):
             self._update.optimizer.bind()
 
         self._minibatches.shuffle(self._generator)
-        self._preparation.run()  # _load_entries, then _standardise
+        self._preparation.step()  # _load_entries, then _standardise
         for _ in range(self._update.steps):
             self._update.step()  # loss, backward, all-reduce, schedule, clip, optimizer
 
@@ -200,9 +205,10 @@ class Learner(Algorithm, stock=True):
         self._after_update(batch)
 
     def _load_entries(self) -> None:
-        self._fill_minibatches(self._entries())
+        self._fill_minibatches(self._prepare_entries())
 
-    def _entries(self) -> Entries:
+    def _prepare_entries(self) -> Entries:
+        """Returns what `prepare` and the extensions compute for the whole batch."""
         batch = self._inputs.batch()
         prepared = self.prepare(batch)
         if not isinstance(prepared, Mapping):
@@ -213,7 +219,7 @@ class Learner(Algorithm, stock=True):
         return entries
 
     def _fill_minibatches(self, entries: Entries) -> None:
-        """Single numbers go to the log, and the rest into the minibatches."""
+        """Logs the single numbers, loads the other entries into the minibatches, and takes this rank's moments."""
         single_numbers = [name for name, x in entries.items() if isinstance(x, Tensor) and x.dim() == 0]
         for name in single_numbers:
             if name not in self._logged:
@@ -226,23 +232,27 @@ class Learner(Algorithm, stock=True):
         self._update.begin()
 
     def _standardise(self) -> None:
-        first = len(self.standardised)
+        """Runs once the moments are summed over all ranks."""
+        start = len(self.standardised)
         for extension in self._extensions:
-            extension.take_in(self._moments[first : first + len(extension.measured), :, 0])
-            first += len(extension.measured)
+            end = start + len(extension.measured)
+            extension.update_running_stats(self._moments[start:end, :, 0])
+            start = end
         self._rescale()
 
     def _rescale(self) -> None:
         minibatches = self._minibatches
         for extension in self._extensions:
             extension.rescale(minibatches)
-        for name, of_the_batch in zip(self.standardised, self._moments):
-            moments = minibatches.moments(name) if self._standardises_each_minibatch else of_the_batch
-            minibatches.standardise(name, moments)
+        for name, batch_moments in zip(self.standardised, self._moments):
+            if self._learner_options.standardise_per_minibatch:
+                minibatches.standardise(name, minibatches.moments(name))
+            else:
+                minibatches.standardise(name, batch_moments)
         minibatches.scale_weights()
 
     def _micro_batch_losses(self) -> Iterable[Loss]:
-        """The pieces of the next minibatch. Each is let go after its pass, and its activations with it."""
+        """Yields the loss of each piece of the next minibatch. A piece is freed with its activations after its pass."""
         pieces = self._minibatches.passes_of(self._inputs.leaves, self._update.index)
         while pieces:
             yield partial(self._compute_loss, pieces.pop(0))
@@ -254,8 +264,10 @@ class Learner(Algorithm, stock=True):
     def _after_update(self, batch: TensorDict) -> None:
         if self.model is self.policy and self.advances_policy:
             self.policy.version += 1
-            options = {"distributed": True} if self._world_size > 1 else {}
-            self.policy.update_normalizer(batch, **options)
+            if self._world_size > 1:
+                self.policy.update_normalizer(batch, distributed=True)
+            else:
+                self.policy.update_normalizer(batch)
 
     def _statistics(self) -> Statistics:
         statistics = self._update.means() | self._logged
@@ -266,23 +278,23 @@ class Learner(Algorithm, stock=True):
     @explaining_memory()
     @torch.no_grad()
     def capture(self) -> None:
-        """Capture the graphs on made-up data, unless they are current. It changes nothing."""
-        lent: list[Tensor] = []
+        """Captures the graphs on made-up data, unless they are current. It changes nothing."""
+        borrowed: list[Tensor] = []
 
         def graphs() -> list[Graphable]:
-            of_a_minibatch = self._update.graphs()
+            minibatch_graphs = self._update.graphs()
             if self.executor.captures:
-                lent.extend(self._inputs.make_up(self.policy.actor.distribution))
+                borrowed.extend(self._inputs.make_up(self.policy.actor.distribution))
                 with undone(self.executor.device):  # `prepare` may keep running statistics.
-                    entries = self._entries()
+                    entries = self._prepare_entries()
                 self._fill_minibatches(entries)
                 self._rescale()
-            return [*self._preparation.graphs, *of_a_minibatch]
+            return [*self._preparation.graphs(), *minibatch_graphs]
 
         try:
             self.executor.ensure(graphs, self, self._inputs.leaves, self.flat_optimizer.by_parameter)
         finally:
-            for buffer in lent:
+            for buffer in borrowed:
                 buffer.zero_()
         for learner in self._driven_learners():
             learner.capture()
@@ -291,29 +303,25 @@ class Learner(Algorithm, stock=True):
         return [self.executor, *(learner.executor for learner in self._driven_learners())]
 
     def _driven_learners(self) -> list["Learner"]:
-        return [learner for extension in self._extensions for learner in extension.learners()]
+        return [extension.learner for extension in self._extensions if isinstance(extension, Driven)]
 
     def _networks(self) -> dict[str, Network]:
-        networks = with_auxiliary(self.policy) if self._trains_the_policy else {}
-        return {role: network for role, network in networks.items() if role not in self._left_out}
+        """Returns the networks that the loss runs, by role."""
+        if not self._trains_the_policy:
+            return {}
+        skipped = self._learner_options.skipped_roles
+        return {role: network for role, network in with_auxiliary(self.policy).items() if role not in skipped}
 
-    def _trained(self) -> nn.Module:
+    def _trained_module(self) -> nn.Module:
+        """Returns the module whose parameters the optimizer moves."""
         return self.model
 
     def _steps_and_passes(self) -> tuple[int, int]:
-        """The gradient steps of an update, and the passes whose gradients add up to one of them."""
+        """Returns how many gradient steps an update has, and how many passes add up to each gradient."""
         return self.config.num_learning_epochs * self._minibatches.count, self._minibatches.passes
-
-    def _loss_is_ours(self) -> bool:
-        """Ours reads only what the networks read, and can be split into passes. Another loss may not."""
-        return False
 
     def _schedule(self) -> Schedule | None:
         return None
-
-    @property
-    def gradient_step(self) -> Update:
-        return self._update
 
     @property
     def flat_optimizer(self) -> FlatOptimizer:
@@ -329,26 +337,27 @@ class Learner(Algorithm, stock=True):
         self._update.optimizer.learning_rate.fill_(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses to set a setting that would have no effect after construction."""
         settings = type(self).StockConfig.__dataclass_fields__
         if name in settings and not hasattr(type(self), name):
-            free = " and ".join(setting for setting in settings if hasattr(type(self), setting))
-            raise UsageError(f"{name} is fixed when {type(self).__name__} is built. Only {free} can be changed.")
+            adjustable = " and ".join(setting for setting in settings if hasattr(type(self), setting))
+            raise UsageError(f"{name} is fixed when {type(self).__name__} is built. Only {adjustable} can be changed.")
         super().__setattr__(name, value)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next update depends on, but for the policy."""
+        """Returns all that the next update depends on, but for the policy."""
         state = {"optimizer": self._update.optimizer.state_dict(), "generator": self._generator.get_state()}
         if self.model is not self.policy:
             state["model"] = snapshot(self.model.state_dict())
         for extension in self._extensions:
-            own = extension.state_dict()
-            if "memory" in state and "memory" in own:  # All that differs between ranks is under that one name.
-                own["memory"] |= state["memory"]
-            state |= own
+            added = extension.state_dict()
+            if "memory" in state and "memory" in added:  # All that differs between ranks is under that one name.
+                added["memory"] |= state["memory"]
+            state |= added
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """It writes in place, so the graphs need no new capture."""
+        """Loads in place, so the graphs need no new capture."""
         check_state(type(self).__name__, state, "optimizer")
         if self.model is not self.policy and not load_if_it_fits(self.model, state["model"]):
             raise UsageError(f"The saved {type(self).__name__} has another size. Keep the settings that shape it.")
@@ -358,7 +367,7 @@ class Learner(Algorithm, stock=True):
             extension.load_state_dict(state)
 
     def take_over(self, state: Mapping[str, Any]) -> None:
-        """For fine-tuning: what another run's learner has trained, as far as it fits. Settings and counts stay ours."""
+        """Loads what another run's learner has trained, as far as it fits. Settings and counts are not loaded."""
         for extension in self._extensions:
             extension.take_over(state)
         if self.model is self.policy:
@@ -369,36 +378,37 @@ class Learner(Algorithm, stock=True):
             log.info("The weights come without a model of this size for %s, so that starts anew.", type(self).__name__)
 
     def load_moments(self, optimizer_state: Mapping[str, Any]) -> bool:
-        """Take over another run's optimizer, if it fits. Without its moments, the first steps are too large."""
+        """Loads another run's optimizer, if it fits. Without its moments, the first steps are too large."""
         return self._update.optimizer.load_moments(optimizer_state)
 
 
 def _allow_backward_through_rnns(model: nn.Module) -> None:
-    """`load_policy` gives eval mode, in which cuDNN's RNNs have no backward pass."""
+    """Puts RNNs into training mode. `load_policy` gives eval mode, in which cuDNN's RNNs have no backward pass."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and not module.dropout:
             module.train()
 
 
 class Driven(Extension):
-    """Another learner, which runs after each update. Its statistics stay on the device for the driver's one read."""
+    """A second learner, which runs after each update of the learner that drives it.
+
+    Its statistics stay on the device for the driver's one read. They and its state are kept under `name`.
+    """
 
     _not_captured: tuple[str, ...] = ("learner",)
 
-    def __init__(self, name: str, learner: "Learner", driver: "Learner") -> None:
+    def __init__(self, name: str, learner: Learner, generator: torch.Generator) -> None:
         self.learner: Any = learner
         self._name = name
-        learner._generator = driver._generator  # so that a checkpoint holds one stream for each rank
+        learner._generator = generator  # the driver's, so that a checkpoint holds one stream for each rank
 
     def after_update(self, batch: TensorDict) -> None:
         self.learner._learn(batch)
 
     def statistics(self) -> Statistics:
-        own = self.learner._statistics() | {"learning_rate": self.learner.flat_optimizer.learning_rate[0].float()}
-        return {f"{self._name}/{name}": x for name, x in own.items()}
-
-    def learners(self) -> list["Learner"]:
-        return [self.learner]
+        statistics = self.learner._statistics()
+        statistics["learning_rate"] = self.learner.flat_optimizer.learning_rate[0].float()
+        return {f"{self._name}/{name}": x for name, x in statistics.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {self._name: {key: x for key, x in self.learner.state_dict().items() if key != "generator"}}
@@ -411,3 +421,59 @@ class Driven(Extension):
     def take_over(self, state: Mapping[str, Any]) -> None:
         if self._name in state:
             self.learner.load_moments(state[self._name]["optimizer"])
+
+
+class EstimatorLearner(Learner, stock=True):
+    """Trains a policy's state estimator. Whichever learner advances the policy drives it, a user's too.
+
+    It runs after the policy's update, which thus sees the estimates that acted.
+    """
+
+    advances_policy = False
+
+    def __init__(
+        self,
+        estimator: StateEstimator,
+        policy: ActorCritic,
+        fake_batch: TensorDict,
+        execution: str,
+        driver_config: LearnerConfig,
+    ) -> None:
+        super().__init__(
+            policy,
+            fake_batch,
+            execution,
+            model=estimator,
+            rnn_kernel="torch",
+            learner_options=LearnerOptions(skipped_roles=("critic", "auxiliary_critic")),
+            learning_rate=estimator.config.learning_rate,
+            num_learning_epochs=driver_config.num_learning_epochs,
+            num_mini_batches=min(driver_config.num_mini_batches, len(fake_batch)),
+        )
+        source_of(fake_batch).guard(estimator.keys)
+
+    def _target(self, steps: TensorDict) -> tuple[Tensor, Tensor]:
+        """Returns the target [N, T, width], and the mask [N, T] of the steps that are fit to learn from."""
+        target = torch.cat([steps["obs"][key].reshape(*steps.shape, -1).float() for key in self.model.keys], -1)
+        valid = steps["valid"] & is_sound(target)
+        return select(valid, target, 0.0), valid
+
+    def _learn(self, batch: TensorDict) -> None:
+        self.model.normalizer.update(*self._target(batch["steps"]), self._world_size > 1)
+        super()._learn(batch)
+
+    def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
+        target, valid = self._target(batch["steps"])
+        return {"valid": valid, "target": self.model.normalizer(target)}
+
+    def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
+        actor: Any = self.policy.actor
+        obs = flatten(minibatch.obs)
+        if minibatch.recurrent:
+            obs = {key: obs[key].transpose(0, 1) for key in actor.vector_keys}
+            estimate, _ = actor.estimates(obs, below(flatten(minibatch.memory), "actor"), minibatch.is_init.T)
+            estimate = estimate.transpose(0, 1)
+        else:
+            estimate, _ = actor.estimates(obs, {}, minibatch.is_init)
+        loss = minibatch.mean(squared_error(estimate, minibatch.target).mean(-1))
+        return loss, {"loss": loss}

@@ -1,4 +1,8 @@
-"""An optimizer on one flat buffer, and its learning-rate schedule. Neither reads the device."""
+"""An optimizer on one flat buffer, and its learning-rate schedule. Neither reads the device.
+
+Unlike torch.optim, it is the same on every device, and can skip a gradient that is not finite without a host read.
+Tests compare the two.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isaac_collect.policy.estimator import StateEstimator
 from isaac_collect.utils.errors import UsageError
 
 _HIGHEST_RATE = 1e-2
@@ -30,6 +35,7 @@ class Schedule:
         pass
 
     def _steer(self, rate: Tensor, lowest: float, too_large: Tensor, too_small: Tensor) -> None:
+        """Lowers or raises `rate` in place, by the factor that rsl_rl and rl_games use."""
         lower = (rate / _FACTOR).clamp(min=lowest)
         higher = (rate * _FACTOR).clamp(max=_HIGHEST_RATE)
         torch.where(too_large, lower, torch.where(too_small, higher, rate), out=rate)
@@ -43,15 +49,15 @@ _WEIGHT_DECAY = 0.01
 _RMSPROP_ALPHA = 0.99
 
 
-def parts_that_learn_apart(model: nn.Module) -> list[Any]:
-    """Such a part has a method `learner_apart(driver, fake_batch)`, and no other optimizer moves it."""
-    return [part for part in model.modules() if part is not model and hasattr(type(part), "learner_apart")]
+def parts_that_learn_apart(model: nn.Module) -> list[StateEstimator]:
+    """Returns the submodules that a learner of their own trains. The optimizer of `model` leaves them alone."""
+    return [part for part in model.modules() if part is not model and isinstance(part, StateEstimator)]
 
 
 def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
-    """The actor's parameters, the critic's, and any others. One that is shared counts as the first one's."""
-    apart = {id(p) for part in parts_that_learn_apart(model) for p in part.parameters()}
-    names = {id(p): name for name, p in model.named_parameters() if p.requires_grad and id(p) not in apart}
+    """Returns the actor's parameters, the critic's, and any others. A shared one is in the first group only."""
+    excluded = {id(p) for part in parts_that_learn_apart(model) for p in part.parameters()}
+    names = {id(p): name for name, p in model.named_parameters() if p.requires_grad and id(p) not in excluded}
     modules = [m for m in (getattr(model, "actor", None), getattr(model, "critic", None), model) if m is not None]
     groups = [{names.pop(id(p)): p for p in module.parameters() if id(p) in names} for module in modules]
     return [group for group in groups if group]
@@ -67,7 +73,7 @@ class FlatOptimizer:
     def __init__(
         self,
         model: nn.Module,
-        kind: str,
+        kind: str,  # one of OPTIMIZERS
         learning_rate: float,
         max_grad_norm: float | None,
         joint_norm: bool = False,
@@ -76,7 +82,9 @@ class FlatOptimizer:
         self._model = model
         self._kind = kind
         self._max_grad_norm = max_grad_norm
-        self._weight_decay = _WEIGHT_DECAY * (kind == "adamw") if weight_decay is None else weight_decay
+        if weight_decay is None:
+            weight_decay = _WEIGHT_DECAY if kind == "adamw" else 0.0
+        self._weight_decay = weight_decay
         groups = _clipping_groups(model)
         if not groups:
             raise UsageError(f"{type(model).__name__} has no parameter to train. Unfreeze some.")
@@ -92,17 +100,17 @@ class FlatOptimizer:
         self._step = torch.zeros(1, dtype=torch.float64, device=self.device)
         self.learning_rate = torch.full((1,), learning_rate, dtype=torch.float64, device=self.device)
         self._betas = torch.tensor(_BETAS, dtype=torch.float64, device=self.device)
-        self._shares = (1 - self._betas).float()  # of a new gradient, in the two moments
+        self._one_minus_betas = (1 - self._betas).float()  # the weights of a new gradient in the two moments
         self._zero = torch.zeros((), device=self.device)
         self.by_parameter: dict[str, Tensor] = {}  # flat, for the options that `vary` has changed
         self._varied: dict[str, Mapping[str, float]] = {}
         self.bind()
 
     def vary(self, option: str, values: Mapping[str, float]) -> None:
-        """Give each parameter, by name, its own rate_factor, weight_decay or extra_steps. No state_dict holds them."""
-        usual = {"rate_factor": 1.0, "weight_decay": self._weight_decay, "extra_steps": 0.0}[option]
+        """Gives each parameter, by name, its own rate_factor, weight_decay or extra_steps. No state_dict holds them."""
+        default = {"rate_factor": 1.0, "weight_decay": self._weight_decay, "extra_steps": 0.0}[option]
         values = {name: values[name] for name in self._shapes}
-        if values == self._varied.get(option, dict.fromkeys(values, usual)):
+        if values == self._varied.get(option, dict.fromkeys(values, default)):
             return
         self._varied[option] = values
         flat = self.by_parameter.setdefault(option, torch.empty_like(self._delta))
@@ -116,34 +124,34 @@ class FlatOptimizer:
         return self._varied.get(option, {})
 
     def bind(self) -> None:
-        """Find the parameters again, since a user may have replaced some."""
+        """Finds the parameters again, since a user may have replaced some."""
         self.parameters = [p for group in _clipping_groups(self._model) for p in group.values()]
-        if [p.shape for p in self.parameters] != list(self._shapes.values()) or any(
-            p.device != self.device or p.dtype != torch.float32 for p in self.parameters
-        ):
+        same_shapes = [p.shape for p in self.parameters] == list(self._shapes.values())
+        same_types = all(p.device == self.device and p.dtype == torch.float32 for p in self.parameters)
+        if not (same_shapes and same_types):
             raise UsageError(
                 "The policy's trainable parameters have changed in shape, dtype or device. Build a new learner."
             )
 
     def compute_delta(self, grad: Tensor) -> Tensor:
-        """Work out the step. Returns the gradient's norm: if that is not finite, the step is skipped."""
+        """Works out the step. Returns the gradient's norm: if that is not finite, the step is skipped."""
         grad, norm = self._clipped(grad)
         is_taken = norm < torch.inf
         if self._kind != "adamw" and (self._weight_decay or "weight_decay" in self.by_parameter):
-            grad = grad + self._decay()
+            grad = grad + self._weight_decay_term()
         grad = torch.where(is_taken, grad, self._zero)
         self._step.add_(is_taken)
         rate = self.learning_rate[0] * is_taken
         direction = self._direction(grad, is_taken)
         if self._kind == "adamw":
-            direction = direction + self._decay()
+            direction = direction + self._weight_decay_term()
         if "rate_factor" in self.by_parameter:
             direction = direction * self.by_parameter["rate_factor"]
         torch.mul(direction, rate, out=self._delta)
         return norm
 
     def _clipped(self, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """Each group is clipped by its own norm. The norm returned is that of all, before clipping."""
+        """Returns the gradient with each group clipped by its own norm, and the norm of all before clipping."""
         parts = grad.split(self._group_sizes)
         norms = torch.stack([torch.linalg.vector_norm(part) for part in parts])
         if self._max_grad_norm is not None:
@@ -154,32 +162,33 @@ class FlatOptimizer:
         return grad, torch.linalg.vector_norm(norms)
 
     def _direction(self, grad: Tensor, is_taken: Tensor) -> Tensor:
-        """It moves the moments, unless the step is skipped."""
+        """Returns the step for a rate of 1. It updates the moments, unless the step is skipped."""
         if self._kind == "sgd":
             return grad
         if self._kind == "rmsprop":
             self._exp_avg_sq.lerp_(grad.square(), is_taken * (1 - _RMSPROP_ALPHA))
             return grad / (self._exp_avg_sq.sqrt() + _EPSILON)
-        first_share, second_share = self._shares * is_taken
-        self._exp_avg.lerp_(grad, first_share)
-        self._exp_avg_sq.lerp_(grad.square(), second_share)
-        first_bias, second_bias = self._biases()
+        first_weight, second_weight = self._one_minus_betas * is_taken
+        self._exp_avg.lerp_(grad, first_weight)
+        self._exp_avg_sq.lerp_(grad.square(), second_weight)
+        first_bias, second_bias = self._bias_corrections()
         return self._exp_avg / first_bias / ((self._exp_avg_sq / second_bias).sqrt() + _EPSILON)
 
-    def _biases(self) -> Tensor:
+    def _bias_corrections(self) -> Tensor:
         if "extra_steps" not in self.by_parameter:
             return 1 - self._betas ** self._step.clamp(min=1)
         steps = self._step + self.by_parameter["extra_steps"]  # Some were frozen for a time.
         return (1 - self._betas[:, None] ** steps.clamp(min=1)).float()
 
-    def _decay(self) -> Tensor:
-        share = self.by_parameter.get("weight_decay", self._weight_decay)
-        return share * torch.cat([p.reshape(-1) for p in self.parameters])
+    def _weight_decay_term(self) -> Tensor:
+        decay = self.by_parameter.get("weight_decay", self._weight_decay)
+        return decay * torch.cat([p.reshape(-1) for p in self.parameters])
 
     def apply_delta(self) -> None:
         torch._foreach_sub_(list(self.parameters), self._deltas)
 
     def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Returns a view of `flat` for each parameter, in its shape."""
         parts = flat.split([shape.numel() for shape in self._shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts)}
 
@@ -198,8 +207,11 @@ class FlatOptimizer:
         self.learning_rate.copy_(state["learning_rate"])
 
     def load_moments(self, state: Mapping[str, Any]) -> bool:
-        """False, with nothing changed, unless `state` covers every parameter. Another kind's moments become zero."""
-        if "exp_avg" not in state:  # Format 1 has only the flat vectors, in the order of our parameters.
+        """Loads the moments, and returns True, if `state` covers every parameter. Otherwise it changes nothing.
+
+        The moments of another kind of optimizer become zero.
+        """
+        if "exp_avg" not in state:  # Format 1 has only the flat vectors, in the order of the parameters.
             if state["first_moment"].shape != (self.size,):
                 return False
             named = {

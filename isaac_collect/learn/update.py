@@ -19,22 +19,29 @@ Graphable = Callable[[], None]  # It takes no arguments and changes buffers in p
 MOST_STATISTICS = 64
 
 
-class AcrossRanks:
-    """One graph, with a sum of `shared` over all ranks in its middle. A graph cannot hold that sum, so it cuts it."""
+class AllReduceGraph:
+    """Runs `before`, sums `shared` over all ranks, and runs `after`.
+
+    With one rank that is one graph. With more it is two, since a graph cannot hold the all-reduce.
+    """
 
     def __init__(self, name: str, executor: Executor, before: Graphable, shared: Tensor, after: Graphable) -> None:
         self._executor = executor
         self._shared = shared
         if joined_ranks() == 1:
-            self.graphs = [_in_sequence(name, before, after)]
+            self._graphs = [_in_sequence(name, before, after)]
         else:
-            self.graphs = [_in_sequence(f"{name}_1", before), _in_sequence(f"{name}_2", after)]
+            self._graphs = [_in_sequence(f"{name}_1", before), _in_sequence(f"{name}_2", after)]
 
-    def run(self) -> None:
-        self._executor.run(self.graphs[0])
-        if len(self.graphs) > 1:
+    def graphs(self) -> list[Graphable]:
+        """Returns the functions for the executor to capture."""
+        return self._graphs
+
+    def step(self) -> None:
+        self._executor.run(self._graphs[0])
+        if len(self._graphs) > 1:
             dist.all_reduce(self._shared)
-            self._executor.run(self.graphs[1])
+            self._executor.run(self._graphs[1])
 
 
 def _in_sequence(name: str, *steps: Graphable) -> Graphable:
@@ -46,8 +53,10 @@ def _in_sequence(name: str, *steps: Graphable) -> Graphable:
     return run
 
 
-class Update:
-    """Each `step` is a backward pass, the all-reduce, the clip, and the optimizer's step unless that is not finite.
+class Update(AllReduceGraph):
+    """The gradient steps on one loss.
+
+    Each `step` is a backward pass, the all-reduce, the clip, and the optimizer's step unless that is not finite.
 
     losses: gives the passes of the next step. Their gradients and their statistics add up.
     steps, passes: how many steps there are between two reads of the statistics, and how many passes each has.
@@ -82,24 +91,21 @@ class Update:
         self._norms = torch.zeros(steps, device=device)  # of the gradients
         self._one = torch.ones((), device=device)  # Autograd would launch a kernel to make it.
         self._compute_delta = compiled(self._delta, executor.compile)
-        self._graph = AcrossRanks(name, executor, self._backward, self._gradient, self._apply)
+        super().__init__(name, executor, self._backward, self._gradient, self._apply)
 
     def graphs(self) -> list[Graphable]:
-        """For the executor to capture."""
         self.optimizer.bind()
-        return self._graph.graphs
+        return super().graphs()
 
     def begin(self) -> None:
         self.index.zero_()
 
-    def step(self) -> None:
-        self._graph.run()
-
     def _backward(self) -> None:
+        """Sums the passes' gradients into the flat buffer, and records their statistics."""
         rows: list[Tensor] = []
-        for compute in self._losses():
+        for compute_loss in self._losses():
             with torch.enable_grad(), self._precision():
-                loss, statistics = _checked(compute())
+                loss, statistics = _checked(compute_loss())
             parts = self._gradient_of(loss, statistics)
             if rows:
                 self._gradient.add_(torch.cat(parts))
@@ -112,6 +118,7 @@ class Update:
         self._history[..., : len(self._names)].index_copy_(0, self.index, table.unsqueeze(0))
 
     def _gradient_of(self, loss: Tensor, statistics: Statistics) -> list[Tensor]:
+        """Returns each parameter's flat gradient, and then the schedule's statistic, so one all-reduce serves both."""
         grads = torch.autograd.grad(loss, self.optimizer.parameters, self._one.view_as(loss), materialize_grads=True)
         parts = [grad.reshape(-1) for grad in grads]
         if self.schedule is None:
@@ -131,6 +138,7 @@ class Update:
         self._after_step()
 
     def _delta(self) -> None:
+        """Works out the parameters' change, and lets the schedule adapt the rate."""
         optimizer = self.optimizer
         if self.schedule:
             self.schedule.before_step(optimizer.learning_rate, self._gradient[optimizer.size], self.index[0])
@@ -147,14 +155,14 @@ class Update:
         return torch.autocast(self.optimizer.device.type, torch.bfloat16, cache_enabled=False)
 
     def history(self, name: str) -> Tensor:
-        """A statistic in each step and pass of the last update, [steps, passes]."""
+        """Returns a statistic in each step and pass of the last update, [steps, passes]."""
         return self._history[..., self._names.index(name)]
 
     def means(self) -> Statistics:
-        """Over the last update. `grad_norm` is from before clipping, and NaN if every step was skipped."""
+        """Returns the last update's means. `grad_norm` is from before clipping, and NaN if every step was skipped."""
         taken = (self._norms < torch.inf).sum(dtype=torch.float32)
-        own = {"grad_norm": finite(self._norms).sum() / taken, "skipped_updates": self.steps - taken}
-        return dict(zip(self._names, self._history.sum(1).mean(0).unbind())) | own
+        step_statistics = {"grad_norm": finite(self._norms).sum() / taken, "skipped_updates": self.steps - taken}
+        return dict(zip(self._names, self._history.sum(1).mean(0).unbind())) | step_statistics
 
 
 def _checked(result: object) -> tuple[Tensor, Statistics]:

@@ -1,4 +1,7 @@
-"""The policy: an actor and a critic, and which observation groups each reads."""
+"""The policy: an actor and a critic, and which observation groups each reads.
+
+Start at `ActorCritic`. `Policy` is the smaller protocol that the collector and the learners rely on.
+"""
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +16,13 @@ from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.policy.bounded import JOINT_LIMITS, find_action_range
 from isaac_collect.policy.building import NoiseConfig, build_network
+from isaac_collect.policy.estimator import EstimatingActor, EstimatorConfig
 from isaac_collect.policy.inputs import InputSpec, read
 from isaac_collect.policy.network import Network, NetworkConfig, StockNetwork
 from isaac_collect.utils.errors import IdleSettingError, UsageError, check_choice, check_flag, unknown
 from isaac_collect.utils.imports import import_named
 from isaac_collect.utils.tensors import Key, dotted, flatten
 
-_ESTIMATING_ACTOR = "isaac_collect.algorithms.estimator:EstimatingActor"
 ROLES = ("actor", "critic")
 ACTORS_GROUPS: tuple[str, ...] = ("policy", "actor", "observation")  # as Isaac Lab, mjlab and TorchRL call it
 
@@ -100,7 +103,7 @@ class ActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.spec = env if isinstance(env, EnvSpec) else wrap(env).spec
-        both = NetworkConfig(
+        shared_config = NetworkConfig(
             hidden_dims=hidden_dims,
             rnn=rnn,
             rnn_hidden_dim=rnn_hidden_dim,
@@ -114,46 +117,53 @@ class ActorCritic(nn.Module):
             rnn_layer_norm=rnn_layer_norm,
             rnn_after_mlp=rnn_after_mlp,
         )
-        self.network_config = both
-        self._how_to_read = (obs_shapes or {}, image_channels, one_hot)
+        self.network_config = shared_config
+        self._read_options = (obs_shapes or {}, image_channels, one_hot)
         if distribution == "squashed" and not isinstance(env, EnvSpec):
             action_range = find_action_range(wrap(env), action_range)
         self.obs_groups = resolve_groups(self.spec, obs_groups or {})
         noise = NoiseConfig(init_std, std_type, state_dependent_std, std_range, distribution, learn_std, action_range)
-        own = {role: x for role, x in zip(ROLES, (actor, critic)) if role == "actor" or x is not False}
-        keys = {role: self.keys_of(role) for role in own}
+        has_critic = critic is not False
+        keys = {"actor": self.keys_of("actor")}
+        if has_critic:
+            keys["critic"] = self.keys_of("critic")
         fields = {key: self.spec.obs[key] for names in keys.values() for key in names}
-        input_spec = read(fields, *self._how_to_read)
-        self.actor = build_network("actor", input_spec.of(keys["actor"]), self.spec, both, actor, noise)
+        input_spec = read(fields, *self._read_options)
+
+        self.actor = build_network("actor", input_spec.of(keys["actor"]), self.spec, shared_config, actor, noise)
         if estimator is not None:
-            self.actor = import_named(_ESTIMATING_ACTOR)(self.actor, self.spec, estimator)
+            estimator_config = EstimatorConfig.from_settings(estimator)
+            target_keys = keys_named(self.spec, [str(estimator_config.target)])
+            self.actor = EstimatingActor(self.actor, self.spec, estimator_config, target_keys)
+
         self.critic: Any = None
-        for name, is_set in {
-            "share_cnn": share_cnn,
-            "share_trunk": share_trunk,
-            "auxiliary_value": auxiliary_value,
-        }.items():
+        critic_flags = {"share_cnn": share_cnn, "share_trunk": share_trunk, "auxiliary_value": auxiliary_value}
+        for name, is_set in critic_flags.items():
             check_flag(name, is_set)
-            if is_set and "critic" not in own:
+            if is_set and not has_critic:
                 raise UsageError(f"{name} needs a critic. Drop it.")
         if share_trunk:
-            if critic or auxiliary_value or (keys["critic"] != keys["actor"] and "critic" in (obs_groups or {})):
+            reads_other_groups = keys["critic"] != keys["actor"] and "critic" in (obs_groups or {})
+            if critic or auxiliary_value or reads_other_groups:
                 raise UsageError(
                     "With share_trunk the critic has the actor's layers and inputs. Drop the critic's own settings, "
                     "obs_groups.critic and auxiliary_value, or set share_trunk=false."
                 )
             self.critic = StockNetwork.on_the_trunk_of(self.actor, "share_trunk")
-        elif "critic" in own:
-            lender = self.actor if share_cnn else None
-            self.critic = build_network("critic", input_spec.of(keys["critic"]), self.spec, both, critic, noise, lender)
-        self.auxiliary_critic = StockNetwork.on_the_trunk_of(self.actor, "auxiliary_value") if auxiliary_value else None
+        elif has_critic:
+            cnn_owner = self.actor if share_cnn else None
+            critic_inputs = input_spec.of(keys["critic"])
+            self.critic = build_network("critic", critic_inputs, self.spec, shared_config, critic, noise, cnn_owner)
+        self.auxiliary_critic: Network | None = None
+        if auxiliary_value:
+            self.auxiliary_critic = StockNetwork.on_the_trunk_of(self.actor, "auxiliary_value")
         if self.spec.reward_groups:
             for network in filter(None, (self.critic, self.auxiliary_critic)):
                 network.value_each(len(self.spec.reward_groups))
+
         if rsl_rl_algorithm:
-            import_named("isaac_collect.interop.rsl_rl_opaque:run_constructor")(
-                rsl_rl_algorithm, self.actor, self.critic
-            )
+            run_constructor = import_named("isaac_collect.interop.rsl_rl_opaque:run_constructor")
+            run_constructor(rsl_rl_algorithm, self.actor, self.critic)
         builtin = [network for network in (self.actor, self.critic) if isinstance(network, StockNetwork)]
         if not input_spec.images and any(network.config.cnn for network in builtin):
             raise IdleSettingError(
@@ -169,17 +179,21 @@ class ActorCritic(nn.Module):
         raise UsageError("A policy is not called. Use action, memory = policy.actor.step(obs, memory).")
 
     def keys_of(self, role: str) -> list[Key]:
-        """Unless `obs_groups` says otherwise, a learner's role reads the group of its name, or else the actor's."""
-        names = self.obs_groups.get(role, [role] if role in self.spec.groups else self.obs_groups["actor"])
-        return keys_named(self.spec, names)
+        """Returns what a role reads: its `obs_groups`, or else the group of its name, or else what the actor reads."""
+        if role in self.obs_groups:
+            return keys_named(self.spec, self.obs_groups[role])
+        if role in self.spec.groups:
+            return keys_named(self.spec, [role])
+        return keys_named(self.spec, self.obs_groups["actor"])
 
     def input_spec_of(self, role: str) -> InputSpec:
-        """For a network that a learner builds."""
+        """Returns the inputs of a network that a learner builds for this role."""
         keys = self.keys_of(role)
-        return read({key: self.spec.obs[key] for key in (*self.keys_of("actor"), *keys)}, *self._how_to_read).of(keys)
+        fields = {key: self.spec.obs[key] for key in (*self.keys_of("actor"), *keys)}
+        return read(fields, *self._read_options).of(keys)
 
     def update_normalizer(self, batch: TensorDict, distributed: bool = False) -> None:
-        """Merge the batch's valid observations into the statistics, which change nowhere else."""
+        """Merges the batch's valid observations into the statistics, which change nowhere else."""
         obs = flatten(batch["steps", "obs"])
         valid = batch["steps", "valid"]
         for network in networks_of(self).values():
@@ -187,35 +201,39 @@ class ActorCritic(nn.Module):
 
 
 def default_settings() -> dict[str, Any]:
-    """ActorCritic's arguments. Runs store them all, so that a later change of a default cannot change an old run."""
+    """Returns ActorCritic's defaults. Runs store them all, so that changing a default cannot change an old run."""
     parameters = list(inspect.signature(ActorCritic).parameters.values())[1:]
     return {p.name: list(p.default) if isinstance(p.default, tuple) else p.default for p in parameters}
 
 
 def run_settings() -> dict[str, Any]:
-    """The defaults of a new run."""
+    """Returns the defaults of a new run."""
     return default_settings() | {"one_hot": True}
 
 
 def complete_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run without `image_channels` is from a release that took the smaller end of a shape for the channels."""
+    """Returns stored settings, with defaults for those that they lack.
+
+    A run without `image_channels` is from a release that took the smaller end of a shape for the channels.
+    """
     return default_settings() | {"image_channels": "fewest"} | dict(stored)
 
 
 def from_stored(spec: EnvSpec, settings: Mapping[str, Any]) -> ActorCritic:
-    """Trained weights have done without any setting that had no effect."""
+    """Builds a stored run's policy. It drops any setting without effect, since the weights were trained without it."""
     settings = complete_settings(settings)
     try:
         return ActorCritic(spec, **settings)
     except IdleSettingError as error:
         settings[error.without] = default_settings()[error.without]
-        for role in (role for role in ROLES if isinstance(settings[role], Mapping)):
-            settings[role] = {name: x for name, x in settings[role].items() if name != error.without}
+        for role in ROLES:
+            if isinstance(settings[role], Mapping):
+                settings[role] = {name: x for name, x in settings[role].items() if name != error.without}
         return from_stored(spec, settings)
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
-    """What can be checked before there is an env."""
+    """Checks the `policy.*` settings, as far as that needs no env."""
     defaults = default_settings()
     for name in settings:
         check_choice("key", f"policy.{name}", (f"policy.{known}" for known in defaults))
@@ -228,17 +246,19 @@ def check_settings(settings: Mapping[str, Any]) -> None:
 
 
 def keys_named(spec: EnvSpec, names: Sequence[str]) -> list[Key]:
-    return list({key: None for name in names for key in spec.obs if _names(name, key)})
+    """Returns the keys of the observations that these groups or terms hold, in order and each once."""
+    return list({key: None for name in names for key in spec.obs if _is_name_of(name, key)})
 
 
-def _names(name: str, key: Key) -> bool:
-    """A name is a group, or a term in it: `policy` or `policy.joint_pos`."""
+def _is_name_of(name: str, key: Key) -> bool:
+    """True if `name` is the key's group, or a term in it: `policy` or `policy.joint_pos`."""
     return any(name == dotted(key[:depth]) for depth in range(1, len(key) + 1))
 
 
-def resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+def resolve_groups(spec: EnvSpec, obs_groups: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Checks `obs_groups`, and returns it with defaults for the actor and the critic."""
     groups = {}
-    for role, names in given.items():
+    for role, names in obs_groups.items():
         check_choice("key of obs_groups", role, (*ROLES, "teacher", "rnd_state"))
         groups[role] = [names] if isinstance(names, str) else list(names)
         if "policy" not in spec.groups and "actor" in spec.groups:  # mjlab's name for that group
@@ -246,7 +266,7 @@ def resolve_groups(spec: EnvSpec, given: Mapping[str, Sequence[str]]) -> dict[st
         if not groups[role]:
             raise UsageError(f"obs_groups gives the {role} nothing to read. List some of {spec.groups}.")
         for name in groups[role]:
-            if not any(_names(name, key) for key in spec.obs):
+            if not any(_is_name_of(name, key) for key in spec.obs):
                 raise unknown(f"observation group in obs_groups.{role}:", name, spec.groups)
     if "actor" not in groups:
         groups["actor"] = [name for name in ACTORS_GROUPS if name in spec.groups][:1]
@@ -275,9 +295,12 @@ def networks_of(policy: Policy) -> dict[str, Network]:
 
 
 def with_auxiliary(policy: Policy) -> dict[str, Network]:
-    """The networks that learn. An auxiliary critic takes no part in collection."""
+    """Returns the networks that learn. An auxiliary critic takes no part in collection."""
+    networks = networks_of(policy)
     auxiliary = getattr(policy, "auxiliary_critic", None)
-    return networks_of(policy) | ({} if auxiliary is None else {"auxiliary_critic": auxiliary})
+    if auxiliary is not None:
+        networks["auxiliary_critic"] = auxiliary
+    return networks
 
 
 def inputs_of(policy: Policy) -> dict[Key, Field]:
@@ -285,7 +308,7 @@ def inputs_of(policy: Policy) -> dict[Key, Field]:
 
 
 def must_be_finite(networks: Iterable[Network]) -> list[Key]:
-    """What these networks read, but for the groups in which each of their readers gives NaN a meaning."""
+    """Returns what these networks read, but for the groups in which each of their readers gives NaN a meaning."""
     return list({key: None for network in networks for key in network.inputs if key not in network.takes_nan})
 
 
@@ -297,18 +320,22 @@ def is_policy(candidate: object) -> bool:
 def check_inputs(inputs: dict[Key, Field], spec: EnvSpec, reader: str) -> None:
     for key, field in inputs.items():
         if key not in spec.obs or spec.obs[key].shape != field.shape:
-            has = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
+            available = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
             raise UsageError(
                 f"The {reader} reads the group {dotted(key)!r} with shape {list(field.shape)}, and the env has "
-                f"{has}. Use the env, with the options, that the {reader} was built for."
+                f"{available}. Use the env, with the options, that the {reader} was built for."
             )
 
 
 def check_fits(policy: Policy, spec: EnvSpec) -> None:
+    """Raises unless the policy's inputs, actions and device are those of the env."""
     check_inputs(inputs_of(policy), spec, "policy")
-    ours = policy.spec.action_space
-    theirs = spec.action_space
-    if policy.spec.action != spec.action or (not isinstance(ours, Box) and ours != theirs):
-        raise UsageError(f"The policy acts in {ours}, and the env in {theirs}. Build the policy for this env.")
+    policy_space = policy.spec.action_space
+    env_space = spec.action_space
+    choices_differ = not isinstance(policy_space, Box) and policy_space != env_space  # A Box's bounds may differ.
+    if policy.spec.action != spec.action or choices_differ:
+        raise UsageError(
+            f"The policy acts in {policy_space}, and the env in {env_space}. Build the policy for this env."
+        )
     if policy.version.device != spec.device:
         raise UsageError(f"The policy is on {policy.version.device}. Move it to the env: policy.to('{spec.device}').")

@@ -15,12 +15,12 @@ from isaac_collect.utils.errors import UsageError, check_number
 from isaac_collect.utils.settings import FRACTION, POSITIVE, count, number, one_of, setting
 
 ExtraLoss = Callable[[Any, TensorDict], Tensor | Mapping[str, Tensor]]
-_FOLLOW_THE_KL = ("adaptive", "rl_games_legacy", "rl_games_standard")
+_KL_SCHEDULES = ("adaptive", "rl_games_legacy", "rl_games_standard")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CriticConfig(LearnerConfig):
-    """What a critic with an optimizer of its own can set for itself."""
+    """The settings of PPO that a separate critic can also set for itself."""
 
     clip_param: float = setting(0.2, "The clip of the probability ratio, and of the value.", check=POSITIVE)
     use_clipped_value_loss: bool = setting(True, "Limits how far a value moves in one update.")
@@ -41,7 +41,7 @@ def _check_weights(name: str, weights: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(CriticConfig):
-    """rsl_rl's names and defaults, and then options from rl_games. `clip_param` and the epochs are inherited."""
+    """PPO's settings: rsl_rl's names and defaults, then options from rl_games. More are in the base classes."""
 
     gamma: float = setting(0.99, "The discount.", check=FRACTION)
     lam: float = setting(0.95, "GAE's lambda.", check=FRACTION)
@@ -50,7 +50,7 @@ class PPOConfig(CriticConfig):
     schedule: str = setting(
         "adaptive",
         "Or `fixed` or `linear`. `rl_games_legacy` adapts after each minibatch, and `rl_games_standard` each epoch.",
-        check=one_of([*_FOLLOW_THE_KL, "fixed", "linear"]),
+        check=one_of([*_KL_SCHEDULES, "fixed", "linear"]),
     )
     desired_kl: float | None = setting(0.01, "The KL that an adaptive schedule steers towards.")
     normalize_advantage_per_mini_batch: bool = setting(False, "Normalises advantages within each minibatch.")
@@ -92,7 +92,7 @@ class PPOConfig(CriticConfig):
             raise UsageError("normalize_advantage_per_mini_batch needs normalize_advantage=true. Set both, or neither.")
         if self.critic_cfg is not None and (self.smoothness or {}).get("value_coef"):
             raise UsageError("A critic with critic_cfg has no smoothness loss. Drop that, or smoothness.value_coef.")
-        if self.schedule in _FOLLOW_THE_KL:
+        if self.schedule in _KL_SCHEDULES:
             if self.desired_kl is None:
                 raise UsageError(
                     f"schedule={self.schedule!r} needs a target. Set desired_kl (0.01 is usual) or schedule='fixed'."

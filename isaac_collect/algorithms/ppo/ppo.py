@@ -1,4 +1,4 @@
-"""Proximal policy optimisation. Its options beyond rsl_rl's plain update are in `ppo_options.py`."""
+"""Proximal policy optimisation. `_objective` is the loss. What goes beyond rsl_rl's plain update is in `options/`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +10,23 @@ from torch import Tensor, nn
 
 from isaac_collect.algorithms.ppo.config import ExtraLoss, PPOConfig
 from isaac_collect.algorithms.ppo.losses import probability_ratio, surrogate_loss, value_loss
+from isaac_collect.algorithms.ppo.options.bounds_loss import BoundsLoss
+from isaac_collect.algorithms.ppo.options.critic_warmup import CriticWarmUp
+from isaac_collect.algorithms.ppo.options.extra_loss import extra_terms
+from isaac_collect.algorithms.ppo.options.imitation import Imitation
+from isaac_collect.algorithms.ppo.options.reward_groups import RewardGroups, check_fits_groups, check_group_weights
+from isaac_collect.algorithms.ppo.options.schedules import EpochKL, LinearDecay, rl_games_schedule
+from isaac_collect.algorithms.ppo.options.separate_critic import DrivenCritic, SeparateCritic, without_critic
+from isaac_collect.algorithms.ppo.options.smoothness import smoothness_loss
+from isaac_collect.algorithms.ppo.options.symmetry import Symmetry
+from isaac_collect.algorithms.ppo.options.value_scale import NormalizedValues, SpikeGuard
 from isaac_collect.algorithms.rnd import RND
 from isaac_collect.algorithms.symmetry import check_mirror_function
+from isaac_collect.batch import source_of
 from isaac_collect.graphs.executor import compiled
 from isaac_collect.learn.algorithm import Settings, config_class_of
+from isaac_collect.learn.config import LearnerOptions
+from isaac_collect.learn.extension import Extension
 from isaac_collect.learn.gae import explained_variance, gae
 from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
@@ -28,7 +41,7 @@ _NORMALIZED_VALUES = "critic.value_normalizer.mean"  # in the weights of a criti
 
 
 class AdaptiveSchedule(Schedule):
-    """rsl_rl's: before each step, the rate falls if the KL is twice its target, and rises if it is half of it."""
+    """rsl_rl's schedule: before each step, the rate falls if the KL is twice its target, and rises if it is half."""
 
     def before_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
         has_moved = kl * index > 0  # Both are above 0, in one kernel less. Before the first step, the KL is rounding.
@@ -66,29 +79,35 @@ class PPO(Learner, stock=True):
         teacher: Any = None,
         **hyperparameters: Any,
     ) -> None:
-        from isaac_collect.algorithms.ppo.options import stock as ppo_options  # It builds on this file.
-
         settings: Settings = dict(hyperparameters)
         settings.update(extra_loss=extra_loss, symmetry_cfg=symmetry_cfg, critic_cfg=critic_cfg)
-        self.config = config = config_class_of(type(self)).from_settings(settings)
+        config = config_class_of(type(self)).from_settings(settings)
         _check_fits(policy, config)
-        if not config.normalize_advantage:
-            self.standardised = tuple(name for name in self.standardised if name != "advantage")
-        self._standardises_each_minibatch = config.normalize_advantage_per_mini_batch
-        self._reads_it_all = config.smoothness is not None or bool(policy.spec.reward_groups)
-        self._critic_roles = [role for role in with_auxiliary(policy) if role != "actor"]
-        if critic_cfg is not None:
-            self._critic_roles.remove("critic")
-            self._left_out = ("critic",) if self._loss_is_ours() else ()  # The user's loss may read it.
-        super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **settings)
+
+        has_groups = bool(policy.spec.reward_groups)
+        is_builtin_loss = extra_loss is None and (type(self).loss, type(self).prepare) == (PPO.loss, PPO.prepare)
+        skips_critic = critic_cfg is not None and is_builtin_loss  # A user's loss may read a separate critic.
+        options = LearnerOptions(
+            skipped_roles=("critic",) if skips_critic else (),
+            is_builtin_loss=is_builtin_loss,
+            needs_full_batch=config.smoothness is not None or has_groups,
+            standardise_per_minibatch=config.normalize_advantage_per_mini_batch,
+        )
+        super().__init__(
+            policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, learner_options=options, **settings
+        )
 
         self._entropy_coef = torch.full((), float(config.entropy_coef), device=self.executor.device)
-        self._surrogate_loss = ppo_options.smooth_surrogate_loss if config.smooth_clip else surrogate_loss
-        self._value_loss = value_loss
-        self._extra_terms = ppo_options.extra_terms
-        self._set_extensions(ppo_options.extensions_for(self, fake_batch, rnn_kernel, teacher))
+        self._has_reward_groups = has_groups
+        self._critic_roles = [role for role in with_auxiliary(policy) if role != "actor"]  # those with a value loss
+        if critic_cfg is not None:
+            self._critic_roles.remove("critic")
+        if has_groups or not config.normalize_advantage:  # `RewardGroups` normalises each group's advantage.
+            self.standardised = tuple(name for name in self.standardised if name != "advantage")
+        self._set_extensions(self._build_extensions(fake_batch, rnn_kernel, teacher))
+
         self._compiled_objective = compiled(self._objective, compile)
-        if self._loss_is_ours() and not any(n.recurrent or n.has_user_code for n in self._networks().values()):
+        if is_builtin_loss and not any(n.recurrent or n.has_user_code for n in self._networks().values()):
             self._compute_loss = compiled(self.loss, compile)  # With no scan in between, it is all one program.
         if self.is_stock and self.executor.captures:  # A subclass has yet to finish its own constructor.
             self.capture()
@@ -116,22 +135,35 @@ class PPO(Learner, stock=True):
         loss, statistics = self._compiled_objective(minibatch, outputs)
         if self.config.extra_loss is None:
             return loss, statistics
-        terms = self._extra_terms(self.config.extra_loss, self.policy, minibatch, unrolled)
+        terms = extra_terms(self.config.extra_loss, self.policy, minibatch, unrolled)
         return loss + terms["extra_loss"], statistics | terms
 
     def _objective(self, minibatch: Minibatch, outputs: dict[str, Any]) -> tuple[Tensor, Statistics]:
-        """mean(surrogate_loss + value_loss_coef * value_loss - entropy_coef * entropy)"""
+        """Returns mean(surrogate_loss + value_loss_coef * value_loss - entropy_coef * entropy), and statistics.
+
+        `outputs` has each network's output by role, and `terms` has one number for each sample.
+        """
         config = self.config
         distribution = self.policy.actor.distribution
         params = outputs["actor"]
 
-        ratio = probability_ratio(distribution.log_prob(params, minibatch.action), minibatch)
-        terms = {"surrogate_loss": self._surrogate_loss(ratio, minibatch.advantage, config.clip_param)}
-        terms |= self._value_terms(minibatch, outputs)
+        # The clipped surrogate.
+        log_prob = distribution.log_prob(params, minibatch.action)
+        ratio = probability_ratio(log_prob, minibatch)
+        terms = {"surrogate_loss": surrogate_loss(ratio, minibatch.advantage, config)}
+
+        # The value loss of the critic, unless that learns separately, and of an auxiliary one.
+        errors = []
+        for role in self._critic_roles:
+            errors.append(value_loss(outputs[role], minibatch, self.policy.critic, config, self._has_reward_groups))
+        if errors:
+            terms["value_loss"] = sum(errors[1:], errors[0])
+
+        # The entropy bonus.
         terms["entropy"] = distribution.entropy(params)
+
         for extension in self._extensions:
             terms = extension.revise_terms(minibatch, outputs, terms)
-
         total = terms["surrogate_loss"]
         if "value_loss" in terms:
             total = total.add(terms["value_loss"], alpha=config.value_loss_coef)
@@ -144,15 +176,9 @@ class PPO(Learner, stock=True):
             terms["clip_fraction"] = ratio_error.gt_(config.clip_param)
             statistics = minibatch.means(**terms) | worst
         for extension in self._extensions:
-            loss, more = extension.add_loss(minibatch, outputs, loss)
-            statistics |= more
+            loss, added = extension.add_loss(minibatch, outputs, loss)
+            statistics |= added
         return loss, statistics
-
-    def _value_terms(self, minibatch: Minibatch, outputs: dict[str, Any]) -> Statistics:
-        """The critic's loss, unless it learns apart, and that of an auxiliary one."""
-        critic = self.policy.critic
-        losses = [self._value_loss(outputs[role], minibatch, critic, self.config) for role in self._critic_roles]
-        return {"value_loss": sum(losses[1:], losses[0])} if losses else {}
 
     def _statistics(self) -> Statistics:
         statistics = super()._statistics()
@@ -161,20 +187,67 @@ class PPO(Learner, stock=True):
         return statistics
 
     def _schedule(self) -> Schedule | None:
-        from isaac_collect.algorithms.ppo.options.stock import rl_games_schedule
-
         if self.config.schedule == "adaptive":
             assert self.config.desired_kl is not None
             return AdaptiveSchedule("kl", self.config.desired_kl)
         return rl_games_schedule(self.config, self.executor.device)
 
-    def _trained(self) -> nn.Module:
+    def _trained_module(self) -> nn.Module:
         if self.config.critic_cfg is None:
             return self.policy
-        return _without_critic(self.policy)
+        return without_critic(self.policy)
 
-    def _loss_is_ours(self) -> bool:
-        return self.config.extra_loss is None and (type(self).loss, type(self).prepare) == (PPO.loss, PPO.prepare)
+    def _build_extensions(self, fake_batch: TensorDict, rnn_kernel: str, teacher: Any) -> list[Extension]:
+        """Returns the options that are switched on, in the order in which their hooks run. Plain PPO has none."""
+        config = self.config
+        policy = self.policy
+        executor = self.executor
+
+        if config.normalize_value:
+            policy.critic.normalize_value()
+        normalizer = policy.critic.value_normalizer  # A critic that has learned in that scale must go on in it.
+        for role in self._critic_roles:
+            getattr(policy, role).value_normalizer = normalizer
+
+        critic = None
+        max_grad_norms = [config.max_grad_norm]
+        if config.critic_cfg is not None:
+            critic = SeparateCritic(policy, fake_batch, config, executor.mode, executor.compile, rnn_kernel)
+            max_grad_norms.append(critic.config.max_grad_norm)
+
+        extensions: list[Extension] = []
+        groups = policy.spec.reward_groups
+        check_group_weights(config.reward_group_weights, groups)
+        if groups:
+            overrides_prepare = type(self).prepare is not PPO.prepare
+            check_fits_groups(config, policy, type(self).__name__ if overrides_prepare else None)
+            env = source_of(fake_batch).env
+            extensions.append(RewardGroups(config, groups, env.extra_groups.rewards if env else None, executor.device))
+        if normalizer is not None or None in max_grad_norms:  # Otherwise the gradient's clip stops a spike.
+            extensions.append(SpikeGuard())
+        if normalizer is not None:
+            extensions.append(NormalizedValues(normalizer))
+        if config.schedule == "linear":
+            extensions.append(LinearDecay(config, self.flat_optimizer.learning_rate))
+        if config.schedule.startswith("rl_games"):
+            extensions.append(EpochKL(policy))
+        if config.bounds_loss_coef:
+            extensions.append(BoundsLoss(policy, config))
+        if config.symmetry_cfg is not None:
+            networks = self._networks()
+            extensions.append(
+                Symmetry(config, policy, networks, self._critic_roles, fake_batch, self._minibatches, self._unroller)
+            )
+        if critic is not None:
+            extensions.append(DrivenCritic("critic", critic, self._generator))
+        if config.smoothness is not None:
+            extensions.append(smoothness_loss(config.smoothness, policy, fake_batch, self._unroller, self._generator))
+        if config.imitation_coef or teacher is not None:
+            extensions.append(Imitation(config, policy, teacher, fake_batch))
+        if config.critic_warmup_iterations:
+            optimizers = [driven.learner.flat_optimizer for driven in self._driven_estimators]
+            extensions.append(CriticWarmUp(policy, config.critic_warmup_iterations, self._update, optimizers))
+        return extensions
 
     @property
     def entropy_coef(self) -> float:
@@ -204,7 +277,7 @@ class PPO(Learner, stock=True):
 
     @classmethod
     def settings_to_inherit(cls, stored: Settings, state: Mapping[str, Any], user: Settings) -> Settings:
-        """Of the critic's warm-up and of imitation, only what the other run had left to do."""
+        """Keeps, of the critic's warm-up and of imitation, only what the other run had left to do."""
         warm_up = stored.get("critic_warmup_iterations", 0)
         settings = stored | {"critic_warmup_iterations": max(0, warm_up - state.get("warmup_updates", 0))}
         starts_imitation = "teacher" in user or any(key.startswith("imitation") for key in user.get("ppo", {}))
@@ -221,8 +294,13 @@ class PPO(Learner, stock=True):
 
     @classmethod
     def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
-        """A rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update."""
-        defaults = {"normalize_value": weights.normalizes_value} if weights.has_critic else {}
+        """Starts from the weights' last learning rate, or else from the lowest.
+
+        A rate that suits a new policy wrecks a trained one, and the adaptive schedule climbs within one update.
+        """
+        defaults: Settings = {}
+        if weights.has_critic:
+            defaults["normalize_value"] = weights.normalizes_value
         schedule = chosen.get("schedule")
         if schedule == "linear" or (schedule == "fixed" and not weights.learning_rate):
             return defaults
@@ -230,6 +308,7 @@ class PPO(Learner, stock=True):
 
     @classmethod
     def learners_for_run(cls, settings: Settings, run: Settings) -> tuple[Settings, dict[str, tuple[type, Settings]]]:
+        """Fills in the length of a linear decay, and turns `rnd_cfg` into a learner beside PPO."""
         settings = dict(settings)
         if "linear" in (settings["schedule"], (settings["critic_cfg"] or {}).get("schedule")):
             settings["decay_iterations"] = settings["decay_iterations"] or max(run["iterations"], 1)
@@ -246,13 +325,6 @@ class PPO(Learner, stock=True):
     @classmethod
     def check_run(cls, settings: Settings, run: Settings) -> None:
         check_mirror_function(settings.get("symmetry_cfg"))
-
-
-def _without_critic(policy: nn.Module) -> nn.Module:
-    rest = nn.ModuleDict({name: module for name, module in policy.named_children() if name != "critic"})
-    for name, parameter in policy.named_parameters(recurse=False):
-        rest.register_parameter(name, parameter)
-    return rest
 
 
 def _check_fits(policy: ActorCritic, config: PPOConfig) -> None:

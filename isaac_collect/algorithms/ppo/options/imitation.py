@@ -1,7 +1,6 @@
-"""PPO from a head start: a first phase in which only the critic learns, and a decaying loss towards a teacher."""
+"""`imitation_coef`: a decaying loss towards a teacher's actions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,27 +8,30 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.algorithms.distillation import Teacher
-from isaac_collect.algorithms.ppo.ppo import PPO
+from isaac_collect.algorithms.ppo.config import PPOConfig
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatch
-from isaac_collect.learn.optimizer import Schedule
 from isaac_collect.learn.update import Statistics
+from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import below, flatten, select, squared_error
 
 
 class Imitation(Extension):
-    """The weight is whole until the warm-up has ended, and then falls to zero in a straight line."""
+    """Adds the squared error between the actor's and the teacher's deterministic actions to the loss.
+
+    The weight is whole until the critic's warm-up has ended, and then falls to zero in a straight line.
+    """
 
     _not_captured = ("_updates",)
 
-    def __init__(self, ppo: PPO, teacher: Any, fake_batch: TensorDict) -> None:
-        if not ppo.config.imitation_coef:
+    def __init__(self, config: PPOConfig, policy: ActorCritic, teacher: Any, fake_batch: TensorDict) -> None:
+        if not config.imitation_coef:
             raise UsageError("The teacher would have no effect. Set imitation_coef, such as to 1.")
-        self._config = ppo.config
-        self._distribution = ppo.policy.actor.distribution
-        self._teacher = Teacher(teacher, ppo.policy, fake_batch)
-        self._coef = torch.full((), float(ppo.config.imitation_coef), device=ppo.executor.device)
+        self._config = config
+        self._distribution = policy.actor.distribution
+        self._teacher = Teacher(teacher, policy, fake_batch)
+        self._coef = torch.full((), float(config.imitation_coef), device=policy.version.device)
         self._updates = 0
 
     def before_update(self, batch: TensorDict) -> None:
@@ -39,9 +41,9 @@ class Imitation(Extension):
         self._updates += 1
 
     def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
-        labels, is_sound = self._teacher.labels(batch["steps"])
-        labels = select(is_sound, labels, 0.0).reshape(*is_sound.shape, -1)
-        return entries | {"teacher_action": labels, "has_label": is_sound.float()}
+        labels, has_label = self._teacher.labels(batch["steps"])
+        labels = select(has_label, labels, 0.0).reshape(*has_label.shape, -1)
+        return entries | {"teacher_action": labels, "has_label": has_label.float()}
 
     def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
         labels = minibatch.teacher_action
@@ -61,59 +63,3 @@ class Imitation(Extension):
             raise UsageError("A teacher cannot be added within a run. Start a new one, with init_from=.")
         self._updates = state["imitation_updates"]
         self._teacher.load(state["teacher"], below(state.get("memory", {}), "teacher"))
-
-
-@dataclass(frozen=True)
-class _Pausable(Schedule):
-    """An actor that stands still has a KL of zero, which would send the rate to its ceiling."""
-
-    schedule: Schedule
-    is_paused: Tensor
-
-    def before_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
-        self.schedule.before_step(rate, kl.masked_fill(self.is_paused, self.target), index)
-
-    def after_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
-        self.schedule.after_step(rate, kl.masked_fill(self.is_paused, self.target), index)
-
-
-class CriticWarmUp(Extension):
-    """Meanwhile all of the actor has a rate of zero, its normaliser is frozen, and the schedule rests."""
-
-    _not_captured = ("_updates", "_ppo", "_learners")
-
-    def __init__(self, ppo: PPO, others: list[Extension]) -> None:
-        self._ppo = ppo
-        self._learners = [ppo, *(learner for extension in others for learner in extension.learners())]
-        self._updates = 0
-        self._is_on = torch.ones((), dtype=torch.bool, device=ppo.executor.device)
-        schedule = ppo.gradient_step.schedule
-        if schedule:
-            ppo.gradient_step.schedule = _Pausable(schedule.statistic, schedule.target, schedule, self._is_on)
-        self._hold_the_actor(True)  # before the capture, whose graphs must have the factors
-
-    def _hold_the_actor(self, is_on: bool) -> None:
-        self._is_on.fill_(is_on)
-        held = {*self._ppo.policy.actor.parameters()} if is_on else set()
-        for learner in self._learners:
-            optimizer = learner.flat_optimizer
-            optimizer.vary("rate_factor", {name: float(p not in held) for name, p in optimizer.named_parameters()})
-
-    def before_update(self, batch: TensorDict) -> None:
-        is_on = self._updates < self._ppo.config.critic_warmup_iterations
-        self._hold_the_actor(is_on)
-        self._freeze_normalizer(is_on)
-        self._updates += 1
-
-    def after_read(self, stats: dict[str, float]) -> None:
-        self._freeze_normalizer(False)
-
-    def _freeze_normalizer(self, is_frozen: bool) -> None:
-        if self._ppo.policy.actor.normalizer is not None:
-            self._ppo.policy.actor.normalizer.is_frozen = is_frozen
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"warmup_updates": self._updates}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._updates = state.get("warmup_updates", 0)

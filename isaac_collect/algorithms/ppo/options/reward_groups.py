@@ -6,40 +6,38 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.algorithms.ppo.config import CriticConfig
-from isaac_collect.algorithms.ppo.losses import value_loss
-from isaac_collect.algorithms.ppo.ppo import PPO
+from isaac_collect.algorithms.ppo.config import PPOConfig
 from isaac_collect.envs.reward_groups import REST, RewardReader
 from isaac_collect.envs.spec import REWARD_GROUPS
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.gae import gae
-from isaac_collect.learn.minibatches import Minibatch, Minibatches
+from isaac_collect.learn.minibatches import Minibatches
 from isaac_collect.learn.update import Statistics
-from isaac_collect.policy.network import Network
+from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.tensors import finite
 
-_ROUNDING = 1e-3  # of the groups' rewards
-_ROUNDINGS = 16  # that the sum of the terms may have gathered
-
-
-def summed_value_loss(output: Tensor, minibatch: Minibatch, critic: Network, config: CriticConfig) -> Tensor:
-    return value_loss(output.unsqueeze(-1), minibatch, critic, config).sum(-1)
+_RELATIVE_TOLERANCE = 1e-3  # as a share of the groups' rewards
+_ROUNDING_ERRORS = 16  # how many the sum of the terms may have gathered
 
 
 class RewardGroups(Extension):
+    """Computes GAE for each reward group, and replaces the advantage with the groups' weighted sum.
+
+    It also checks that the groups add up to the reward.
+    """
+
     _not_captured = ("_reader",)
 
-    def __init__(self, ppo: PPO, reader: RewardReader | None) -> None:
-        self._config = config = ppo.config
-        self._names = ppo.policy.spec.reward_groups
+    def __init__(self, config: PPOConfig, names: list[str], reader: RewardReader | None, device: torch.device) -> None:
+        self._config = config
+        self._names = names
         self._reader = reader
-        _check(ppo)
         self._weights = [config.reward_group_weights.get(name, 1.0) for name in self._names]
-        self._rest = reader.group_of_the_rest if reader else None
+        self._rest_group = reader.group_of_the_rest if reader else None
         self.measured = tuple(f"advantage/{name}" for name in self._names)
-        self._moments = torch.zeros(len(self._names), 3, 1, dtype=torch.float64, device=ppo.executor.device)
-        self._ungrouped = torch.zeros((), device=ppo.executor.device)  # the largest reward that no group has
+        self._moments = torch.zeros(len(self._names), 3, 1, dtype=torch.float64, device=device)
+        self._ungrouped = torch.zeros((), device=device)  # the largest reward that no group has
 
     def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
         steps = batch["steps"]
@@ -53,7 +51,7 @@ class RewardGroups(Extension):
         return entries | {"valid": valid, "old_value": steps["group_value"], "value_target": value_target}
 
     def _rewards(self, batch: TensorDict, valid: Tensor) -> Tensor:
-        """[N, T, groups]. A step's terms come with the observation after it."""
+        """Returns each group's reward, [N, T, groups]. A step's terms come with the observation after it."""
         steps = batch["steps"]
         stored, last = (
             torch.stack([obs[REWARD_GROUPS, name] for name in self._names], -1)
@@ -61,29 +59,29 @@ class RewardGroups(Extension):
         )
         rewards = torch.cat([stored[:, 1:], last.unsqueeze(1)], 1)
         rest = steps["reward"] - rewards.sum(-1)
-        if self._rest is None:
-            is_off = valid & (rest.abs() > _ROUNDING * rewards.abs().sum(-1) + self._rounding_of_terms())
+        if self._rest_group is None:
+            is_off = valid & (rest.abs() > _RELATIVE_TOLERANCE * rewards.abs().sum(-1) + self._rounding_of_terms())
             self._ungrouped.copy_(torch.where(is_off, rest.abs(), 0.0).amax())
         else:
-            rewards[..., self._names.index(self._rest)] += rest
+            rewards[..., self._names.index(self._rest_group)] += rest
         return rewards
 
     def _rounding_of_terms(self) -> Tensor | float:
-        """Terms that nearly cancel leave a small sum, with the rounding of large numbers."""
+        """Returns an absolute tolerance. Terms that nearly cancel leave a small sum with large numbers' rounding."""
         if self._reader is None:
             return 0.0
-        return _ROUNDINGS * self._reader.precision * finite(self._reader.largest_terms).amax()
+        return _ROUNDING_ERRORS * self._reader.precision * finite(self._reader.largest_terms).amax()
 
-    def take_in(self, moments: Tensor) -> None:
+    def update_running_stats(self, moments: Tensor) -> None:
         self._moments.copy_(moments.unsqueeze(-1))
 
     def rescale(self, minibatches: Minibatches) -> None:
         total = minibatches.column("advantage").zero_()
-        for name, weight, of_the_batch in zip(self.measured, self._weights, self._moments):
+        for name, weight, batch_moments in zip(self.measured, self._weights, self._moments):
             if self._config.normalize_advantage_per_mini_batch:
                 minibatches.standardise(name, minibatches.moments(name))
             elif self._config.normalize_advantage:
-                minibatches.standardise(name, of_the_batch)
+                minibatches.standardise(name, batch_moments)
             total.add_(minibatches.column(name), alpha=weight)
 
     def statistics(self) -> Statistics:
@@ -91,27 +89,32 @@ class RewardGroups(Extension):
 
     def after_read(self, stats: dict[str, float]) -> None:
         ungrouped = stats.pop("ungrouped_reward")
-        if ungrouped:
-            unused = self._reader.unused if self._reader else []
-            hint = f"These entries of extras are in no group: {', '.join(unused)}. " if unused else ""
-            raise UsageError(
-                f"The reward differs from the sum of its groups by up to {ungrouped:.3g}. {hint}List each term in a "
-                f"group. The term `{REST}` stands for all else, such as what a wrapper or a reward model adds."
-            )
+        if not ungrouped:
+            return
+        hint = ""
+        if self._reader and self._reader.unused:
+            hint = f"These entries of extras are in no group: {', '.join(self._reader.unused)}. "
+        raise UsageError(
+            f"The reward differs from the sum of its groups by up to {ungrouped:.3g}. {hint}List each term in a "
+            f"group. The term `{REST}` stands for all else, such as what a wrapper or a reward model adds."
+        )
 
 
-def check_weights(weights: Mapping[str, float], groups: list[str]) -> None:
+def check_group_weights(weights: Mapping[str, float], groups: list[str]) -> None:
     if weights and not groups:
         raise UsageError("reward_group_weights has no groups to weigh. Add reward_groups.<name>=[terms].")
     for name in weights:
         check_choice("group in reward_group_weights:", name, groups)
 
 
-def _check(ppo: PPO) -> None:
-    obstacles = {
-        "normalize_value": ppo.config.normalize_value or ppo.policy.critic.value_normalizer is not None,
-        "critic_cfg": ppo.config.critic_cfg is not None,
-        f"the prepare of {type(ppo).__name__}": type(ppo).prepare is not PPO.prepare,
-    }
-    for name in (name for name, applies in obstacles.items() if applies):
-        raise UsageError(f"Reward groups have a value for each group, and {name} knows only one. Drop one of the two.")
+def check_fits_groups(config: PPOConfig, policy: Policy, custom_prepare: str | None) -> None:
+    """Refuses what knows only one value per step. `custom_prepare` names a subclass that overrides `prepare`."""
+    if config.normalize_value or policy.critic.value_normalizer is not None:
+        name = "normalize_value"
+    elif config.critic_cfg is not None:
+        name = "critic_cfg"
+    elif custom_prepare:
+        name = f"the prepare of {custom_prepare}"
+    else:
+        return
+    raise UsageError(f"Reward groups have a value for each group, and {name} knows only one. Drop one of the two.")

@@ -19,16 +19,18 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.settings import Config, number, one_of, setting
 from isaac_collect.utils.tensors import Key, Leaves, below, dotted, flatten, select, squared_error
 
-_USUAL_COEFS = {"l2c2": 0.1, "gradient": 0.002}
+_DEFAULT_COEFS = {"l2c2": 0.1, "gradient": 0.002}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SmoothnessConfig(Config):
+    """The `ppo.smoothness.*` settings."""
+
     form: str = setting(
         "l2c2",
         "`l2c2` compares the action with that at a random point towards the next observation. `gradient` penalises "
         "the gradient of the log-probability by the observation.",
-        check=one_of(_USUAL_COEFS),
+        check=one_of(_DEFAULT_COEFS),
     )
     coef: float | None = setting(None, "Its weight. By default 0.1 for `l2c2`, 0.002 for `gradient`.", check=number())
     value_coef: float = setting(0.0, "For `l2c2`, the weight of the same loss on the critic's value.", check=number())
@@ -42,21 +44,25 @@ class SmoothnessConfig(Config):
 def smoothness_loss(
     settings: Mapping[str, Any], policy: Policy, fake_batch: TensorDict, unroller: Unroller, generator: torch.Generator
 ) -> Extension:
+    """Returns the extension for the form that `settings` name."""
     config = SmoothnessConfig.from_settings(settings)
-    coef = _USUAL_COEFS[config.form] if config.coef is None else config.coef
-    if not isinstance(policy.spec.action_space, Box) or not _numbers_of(policy.actor):
+    coef = _DEFAULT_COEFS[config.form] if config.coef is None else config.coef
+    if not isinstance(policy.spec.action_space, Box) or not _float_keys(policy.actor):
         raise UsageError("A smoothness loss needs continuous actions, and an actor that reads numbers. Drop it.")
     if config.form == "gradient":
         return GradientPenalty(policy.actor, coef)
     return L2C2(policy, coef, config.value_coef, fake_batch, unroller, generator)
 
 
-def _numbers_of(network: Network) -> list[Key]:
+def _float_keys(network: Network) -> list[Key]:
     return [key for key in network.vector_keys if network.inputs[key].dtype.is_floating_point]
 
 
 class L2C2(Extension):
-    """Images and whole numbers stay as they are. A recurrent network runs over the sequence of the moved points."""
+    """Penalises how far the action moves when the observation moves a random share of the way to the next one.
+
+    Images and whole numbers stay as they are. A recurrent network runs over the sequence of the moved points.
+    """
 
     _not_captured = ("_unroller",)
 
@@ -73,8 +79,10 @@ class L2C2(Extension):
         self._value_coef = value_coef
         self._unroller = unroller
         self._generator = generator
-        self._networks = {"actor": policy.actor} | ({"critic": policy.critic} if value_coef else {})
-        keys = [key for network in self._networks.values() for key in _numbers_of(network)]
+        self._networks = {"actor": policy.actor}
+        if value_coef:
+            self._networks["critic"] = policy.critic
+        keys = [key for network in self._networks.values() for key in _float_keys(network)]
         self._entries = {key: f"nearby/{dotted(key)}" for key in keys}
         self._share = torch.zeros_like(fake_batch["steps", "reward"])  # of the way to the next observation
 
@@ -83,12 +91,12 @@ class L2C2(Extension):
 
     def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
         steps = batch["steps"]
-        goes_on = steps["valid"] & ~steps["terminated"] & ~steps["truncated"]
+        continues = steps["valid"] & ~steps["terminated"] & ~steps["truncated"]
         for key, name in self._entries.items():
             now = steps["obs"][key]
             following = torch.cat([now[:, 1:], batch["last_obs"][key].unsqueeze(1)], 1)
             share = self._share.view(*steps.shape, *[1] * (now.dim() - 2))
-            entries[name] = select(goes_on, now + share * (following - now), now).nan_to_num(0, 0, 0)
+            entries[name] = select(continues, now + share * (following - now), now).nan_to_num(0, 0, 0)
         return entries
 
     def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
@@ -111,7 +119,10 @@ class L2C2(Extension):
 
 
 class GradientPenalty(Extension):
-    """By each step's own observation, at the memory that it has. With a normaliser, in its deviations."""
+    """Penalises the gradient of the log-probability by each step's observation, with that step's memory held fixed.
+
+    With a normaliser, the observation is measured in its standard deviations.
+    """
 
     def __init__(self, actor: Network, coef: float) -> None:
         self._actor = actor
@@ -120,13 +131,13 @@ class GradientPenalty(Extension):
     @torch.compiler.disable  # Compiled code has no second derivative.
     def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
         actor = self._actor
-        last = minibatch.weight.dim() - 1
+        last_dim = minibatch.weight.dim() - 1
         obs = flatten(minibatch.obs)
         memory = self._memory_by_step(obs, minibatch) if actor.recurrent else {}
-        rows = {key: obs[key].flatten(0, last) for key in actor.inputs}
-        inputs = [rows[key].requires_grad_() for key in _numbers_of(actor)]
+        rows = {key: obs[key].flatten(0, last_dim) for key in actor.inputs}
+        inputs = [rows[key].requires_grad_() for key in _float_keys(actor)]
         params, _, _ = actor.run(rows, memory)
-        log_prob = actor.distribution.log_prob(params.float(), minibatch.action.flatten(0, last))
+        log_prob = actor.distribution.log_prob(params.float(), minibatch.action.flatten(0, last_dim))
         gradients = torch.autograd.grad(log_prob.sum(), inputs, create_graph=True)
         slopes = [x.reshape(len(x), -1) * scale for x, scale in zip(gradients, self._deviations())]
         return {"slope": torch.cat(slopes, 1).square().sum(1).view_as(minibatch.weight)}
@@ -134,13 +145,13 @@ class GradientPenalty(Extension):
     def _deviations(self) -> list[Tensor | float]:
         actor = self._actor
         if actor.normalizer is None:
-            return [1.0] * len(_numbers_of(actor))
+            return [1.0] * len(_float_keys(actor))
         widths = [actor.input_spec.width(key) for key in actor.vector_keys]
         by_key = dict(zip(actor.vector_keys, actor.normalizer.var.sqrt().split(widths)))
-        return [by_key[key] for key in _numbers_of(actor)]
+        return [by_key[key] for key in _float_keys(actor)]
 
     def _memory_by_step(self, obs: Leaves, minibatch: Minibatch) -> Leaves:
-        """Before each step, as rows [B * T, ...]."""
+        """Returns the actor's memory before each step, as rows [B * T, ...]."""
         before, _ = self._actor.memory_by_step(obs, below(flatten(minibatch.memory), "actor"), minibatch.is_init)
         return {key: x.flatten(0, 1) for key, x in before.items()}
 
