@@ -1,4 +1,7 @@
-"""Adversarial motion priors: a reward for moving in ways that a discriminator takes for the reference motions."""
+"""Adversarial motion priors: a reward for moving in ways that a discriminator takes for the reference motions.
+
+The reward and the writes to the replay buffer run outside the graphs, once per rollout.
+"""
 
 import logging
 import math
@@ -27,14 +30,14 @@ from isaac_collect.utils.rng import mix_seed, seeded
 from isaac_collect.utils.settings import POSITIVE, Kind, count, number, one_of, plain_names, setting
 from isaac_collect.utils.tensors import masked_mean, select
 
-_MOST_REWARD = -math.log(1e-4)
+_MAX_STYLE_REWARD = -math.log(1e-4)
 
 log = logging.getLogger("isaac_collect")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AMPConfig(LearnerConfig):
-    """skrl's names, with the values of Isaac Lab's humanoid tasks, but for `task_reward_scale`."""
+    """AMP's settings: skrl's names, with the values of Isaac Lab's humanoid tasks, but for `task_reward_scale`."""
 
     motions: Any = setting(
         "env",
@@ -92,7 +95,10 @@ class AMPConfig(LearnerConfig):
 
 
 class AMP(Learner, stock=True):
-    """Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`."""
+    """Rewards moving like the reference motions.
+
+    Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`.
+    """
 
     Config = AMPConfig
     config: AMPConfig
@@ -131,7 +137,7 @@ class AMP(Learner, stock=True):
         source.guard(self._terms)
         # The policy's past rows, in a ring. The last row takes the writes of those that do not count.
         self._replay = torch.zeros(config.replay_buffer_capacity + 1, width, device=device)
-        self._stored = torch.zeros((), dtype=torch.int64, device=device)
+        self._num_stored = torch.zeros((), dtype=torch.int64, device=device)
 
     def _read_reference(self, config: AMPConfig, env: Env | None, spec: EnvSpec) -> Tensor:
         if config.is_from_env:
@@ -143,26 +149,28 @@ class AMP(Learner, stock=True):
         step_dt = config.step_dt or (env or spec).step_dt
         return motions.transitions_of(clips, self._terms, config.stride, step_dt)
 
+    def _features(self, obs: TensorDict) -> Tensor:
+        return torch.cat([obs[key].reshape(*obs.shape, -1).float() for key in self._terms], -1)
+
     def _rows(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
-        """What each step led to, [N, T, width], and where that is known. After an episode's end it is not."""
+        """Returns what each step led to, [N, T, width], and where that is known. After an episode's end it is not."""
         steps = batch["steps"]
         groups = (batch["steps", "obs"], batch["last_obs"].unsqueeze(1))
-        obs = torch.cat(
-            [torch.cat([g[key].reshape(*g.shape, -1).float() for key in self._terms], -1) for g in groups], 1
-        )
+        obs = torch.cat([self._features(group) for group in groups], 1)  # [N, T + 1, ...]
         rows = torch.cat([obs[:, :-1], obs[:, 1:]], -1) if self._in_pairs else obs[:, 1:]
         is_known = steps["valid"] & ~steps["terminated"] & ~steps["truncated"] & is_sound(rows)
         return select(is_known, rows, 0.0), is_known
 
     @torch.no_grad()
     def reward(self, batch: TensorDict) -> Tensor:
-        """[N, T]: the style reward, less the part of the batch's reward that `task_reward_scale` takes away."""
+        """Returns the style reward [N, T], less the part of the batch's reward that `task_reward_scale` takes away."""
         rows, is_known = self._rows(batch)
         config = self.config
         logits = self.model.discriminator(self.model.normalizer(rows)).squeeze(-1)
-        style = select(is_known, F.softplus(logits).clamp(max=_MOST_REWARD), 0.0)  # -log(1 - sigmoid)
+        style = select(is_known, F.softplus(logits).clamp(max=_MAX_STYLE_REWARD), 0.0)  # -log(1 - sigmoid)
         self._logged |= {"style_reward": masked_mean(style, is_known)}
-        style = torch.where(is_known, style, style.sum(1, keepdim=True) / is_known.sum(1, keepdim=True).clamp(min=1))
+        env_mean = style.sum(1, keepdim=True) / is_known.sum(1, keepdim=True).clamp(min=1)
+        style = torch.where(is_known, style, env_mean)
         return config.style_reward_scale * style + (config.task_reward_scale - 1) * batch["steps", "reward"]
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
@@ -173,21 +181,23 @@ class AMP(Learner, stock=True):
         used = slice(self.config.discriminator_batch_size or None)
         rows = minibatch.rows[used]
         weight = minibatch.valid[used].float()
-        past = torch.where(self._stored > 0, self._draw(self._replay, self._held(), len(rows)), rows)
-        reference = self._draw(self.reference, len(self.reference), len(rows))
+        replayed = self._sample_rows(self._replay, self._replay_size(), len(rows))
+        past = torch.where(self._num_stored > 0, replayed, rows)
+        reference = self._sample_rows(self.reference, len(self.reference), len(rows))
         return self.discriminator_loss(rows, weight / weight.sum().clamp(min=1), past, reference)
 
     def discriminator_loss(
         self, rows: Tensor, weight: Tensor, past: Tensor, reference: Tensor
     ) -> tuple[Tensor, Statistics]:
+        """Returns the loss for telling the policy's `rows` and `past` rows from the `reference`, with its penalties."""
         config = self.config
         normalizer = self.model.normalizer
         network = self.model.discriminator
         logits, past_logits = network(normalizer(torch.cat([rows, past]))).float().squeeze(-1).chunk(2)
         reference = normalizer(reference).detach().requires_grad_()
         reference_logits = network(reference).float()
-        as_policy = 0.5 * ((weight * F.softplus(logits)).sum() + F.softplus(past_logits).mean())
-        error = 0.5 * (as_policy + F.softplus(-reference_logits).mean())
+        policy_error = 0.5 * ((weight * F.softplus(logits)).sum() + F.softplus(past_logits).mean())
+        error = 0.5 * (policy_error + F.softplus(-reference_logits).mean())
         (slope,) = torch.autograd.grad(reference_logits.sum(), reference, create_graph=True)
         penalty = slope.square().sum(-1).mean()
         squares = [layer.weight.square().sum() for layer in network if isinstance(layer, nn.Linear)]
@@ -201,24 +211,25 @@ class AMP(Learner, stock=True):
             "reference_logit": reference_logits.mean(),
         }
 
-    def _held(self) -> Tensor:
-        return self._stored.clamp(1, len(self._replay) - 1)
+    def _replay_size(self) -> Tensor:
+        return self._num_stored.clamp(1, len(self._replay) - 1)
 
-    def _draw(self, pool: Tensor, size: Tensor | int, count: int) -> Tensor:
+    def _sample_rows(self, pool: Tensor, size: Tensor | int, count: int) -> Tensor:
         return pool[torch.randint(2**62, (count,), generator=self._generator, device=pool.device) % size]
 
     def _after_update(self, batch: TensorDict) -> None:
+        """Updates the normaliser, and writes the batch's rows into the replay buffer."""
         rows, is_known = self._rows(batch)
         capacity = len(self._replay) - 1
         normalizer = self.model.normalizer
         if isinstance(normalizer, Normalizer):
-            reference = self._draw(self.reference, len(self.reference), is_known.numel()).view_as(rows)
+            reference = self._sample_rows(self.reference, len(self.reference), is_known.numel()).view_as(rows)
             normalizer.update(torch.cat([rows, reference]), is_known.repeat(2, 1), self._world_size > 1)
         count = is_known.flatten().cumsum(0)
         is_kept = is_known.flatten() & (count > count[-1] - capacity)
-        places = torch.where(is_kept, (self._stored + count - 1) % capacity, capacity)
+        places = torch.where(is_kept, (self._num_stored + count - 1) % capacity, capacity)
         self._replay.index_copy_(0, places, select(is_kept, rows.flatten(0, 1), 0.0))
-        self._stored += count[-1]
+        self._num_stored += count[-1]
 
     @classmethod
     def check_run(cls, settings: Settings, run: Settings) -> None:
@@ -229,8 +240,8 @@ class AMP(Learner, stock=True):
     def state_dict(self) -> dict[str, Any]:
         replay = {}
         if self.config.save_replay_buffer:  # on the host, since the device may have no room for a copy
-            rows = self._replay[: int(self._held())].to("cpu", copy=True)
-            replay = {"rows": rows, "stored": self._stored.clone(), "size": len(self._replay)}
+            rows = self._replay[: int(self._replay_size())].to("cpu", copy=True)
+            replay = {"rows": rows, "stored": self._num_stored.clone(), "size": len(self._replay)}
         return super().state_dict() | {"memory": replay}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -238,7 +249,7 @@ class AMP(Learner, stock=True):
         saved = state["memory"]
         if saved and saved.get("size", len(saved["rows"])) == len(self._replay):
             self._replay[: len(saved["rows"])].copy_(saved["rows"])
-            self._stored.copy_(saved["stored"])
+            self._num_stored.copy_(saved["stored"])
         else:
-            self._stored.zero_()
+            self._num_stored.zero_()
             log.info("The checkpoint has none of AMP's past rows (amp.save_replay_buffer), so those start anew.")

@@ -25,12 +25,12 @@ from isaac_collect.utils.settings import POSITIVE, count, one_of, setting
 from isaac_collect.utils.tensors import Key, Leaves, below, copy_into, dotted, flatten, select, snapshot
 
 _LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
-_USUAL_LENGTH = 15
+_DEFAULT_LENGTH = 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class DistillationConfig(LearnerConfig):
-    """rsl_rl's names and defaults, but for `gradient_length`."""
+    """Distillation's settings: rsl_rl's names and defaults, but for `gradient_length`."""
 
     num_learning_epochs: int = setting(1, "The passes over each batch.", check=count())
     num_mini_batches: int = 1
@@ -49,8 +49,9 @@ class DistillationConfig(LearnerConfig):
             raise UsageError("Distillation goes through all envs in time order. Set gradient_length, not minibatches.")
 
     def length_for(self, num_steps: int) -> int:
+        """Returns how many steps make one gradient step, for rollouts of `num_steps`."""
         total = self.num_learning_epochs * num_steps
-        length = self.gradient_length or max(n for n in range(1, _USUAL_LENGTH + 1) if num_steps % n == 0)
+        length = self.gradient_length or max(n for n in range(1, _DEFAULT_LENGTH + 1) if num_steps % n == 0)
         if length > total:
             raise UsageError(f"gradient_length={length}, but an update has only {total} steps. Lower it.")
         if total % length:
@@ -66,25 +67,27 @@ class Teacher:
     """Says what a trained policy would have done on the student's steps."""
 
     def __init__(self, teacher: Any, student: ActorCritic, fake_batch: TensorDict) -> None:
-        self._sources = _teachers_groups(teacher, student)
+        self._sources = _teacher_sources(teacher, student)
         self.replayer = RecurrentReplayer(teacher.actor.to(student.version.device).eval(), len(fake_batch))
-        of_the_teacher = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
-        self._checked = list(dict.fromkeys([*must_be_finite([student.actor]), *of_the_teacher]))
+        teacher_keys = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
+        self._checked_keys = list(dict.fromkeys([*must_be_finite([student.actor]), *teacher_keys]))
         source = source_of(fake_batch)
-        source.guard(self._checked)
+        source.guard(self._checked_keys)
         # Under the same clip, the student does what the teacher did by giving the same output.
         clip = getattr(teacher, "deployment", {}).get("clip_actions")
         self._clip = None if clip == getattr(source.env, "clip_actions", None) else clip
 
     def labels(self, steps: TensorDict) -> tuple[Tensor, Tensor]:
-        """For the next rollout, and where they are fit to learn from."""
+        """Returns the teacher's actions [N, T, ...] on the next rollout, and the mask of those fit to learn from."""
         obs = {key: steps["obs"][source] for key, source in self._sources.items()}
         valid = steps["valid"]
-        for key in self._checked:
+        for key in self._checked_keys:
             valid = valid & is_sound(steps["obs"][key])
         labels = self.replayer.network.distribution.mode(self.replayer(obs, steps["is_init"]))
         valid = valid & is_sound(labels)
-        return labels if self._clip is None else labels.clamp(-self._clip, self._clip), valid
+        if self._clip is not None:
+            labels = labels.clamp(-self._clip, self._clip)
+        return labels, valid
 
     def weights(self) -> dict[str, Tensor]:
         return snapshot(self.replayer.network.state_dict())
@@ -148,13 +151,14 @@ class Distillation(Learner, stock=True):
         return (partial(self._behavior_loss, envs) for envs in self._env_groups)
 
     def _behavior_loss(self, envs: slice) -> tuple[Tensor, Statistics]:
-        """The sum, over this gradient step's times, of the mean error over envs."""
+        """Returns the sum, over this gradient step's times, of the mean error over envs."""
         student = self.policy.actor
         batch = self._inputs.leaves
         losses = []
         memory = carried = {key: x[envs] for key, x in self._memory.items()}
-        for times in (self._update.index * self._length + self._pieces) % self._weights.shape[1]:
-            first = below(batch, "memory", "actor")
+        first = below(batch, "memory", "actor")  # at the rollout's start, where each epoch begins
+        num_steps = self._weights.shape[1]
+        for times in (self._update.index * self._length + self._pieces) % num_steps:
             memory = {key: torch.where(times[0] == 0, first[key][envs], x) for key, x in memory.items()}
             obs = {key: batch["steps", "obs", *key][envs].index_select(1, times) for key in student.inputs}
             is_init, labels, weights = (
@@ -181,8 +185,8 @@ class Distillation(Learner, stock=True):
         self._teacher.load(state["teacher"], flatten(state["memory"]))
 
 
-def _teachers_groups(teacher: Any, policy: ActorCritic) -> dict[Key, Key]:
-    """For each of the teacher's inputs, the env's group that goes there."""
+def _teacher_sources(teacher: Any, policy: ActorCritic) -> dict[Key, Key]:
+    """Returns, for each of the teacher's inputs, the env's group that goes there."""
     if not is_policy(teacher):
         raise UsageError("Learning from a teacher needs a trained policy. Pass teacher=ic.load_policy(<its run>).")
     spec = policy.spec
@@ -192,10 +196,13 @@ def _teachers_groups(teacher: Any, policy: ActorCritic) -> dict[Key, Key]:
             f"The teacher acts in {teacher.spec.action_space}, and the student in {spec.action_space}. "
             "Learning from a teacher needs continuous actions of one shape."
         )
-    sources = policy.keys_of("teacher") if "teacher" in getattr(policy, "obs_groups", ()) else list(inputs)
+    sources = list(inputs)
+    if "teacher" in getattr(policy, "obs_groups", ()):
+        sources = policy.keys_of("teacher")
     if set(sources) == set(inputs):  # The teacher knows their order.
         sources = list(inputs)
     if [getattr(spec.obs.get(key), "shape", None) for key in sources] != [field.shape for field in inputs.values()]:
-        wanted, there = ({dotted(key): list(f.shape) for key, f in own.items()} for own in (inputs, spec.obs))
-        raise UsageError(f"The teacher reads {wanted}, and the env has {there}. Name its groups in obs_groups.teacher.")
+        wanted = {dotted(key): list(field.shape) for key, field in inputs.items()}
+        found = {dotted(key): list(field.shape) for key, field in spec.obs.items()}
+        raise UsageError(f"The teacher reads {wanted}, and the env has {found}. Name its groups in obs_groups.teacher.")
     return dict(zip(inputs, sources))

@@ -1,4 +1,7 @@
-"""Random network distillation: a reward for states on which a predictor still misses a fixed random network."""
+"""Random network distillation: a reward for states on which a predictor still misses a fixed random network.
+
+The reward is computed outside the graphs, once per rollout.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,8 +36,9 @@ _SETTLED_COUNT = 10**8  # Past that many samples the statistics stay as they are
 
 
 def _check_widths(name: str, widths: Any) -> None:
-    is_list = isinstance(widths, list | tuple)
-    check_widths(name, [1 if width == -1 else width for width in widths] if is_list else widths)
+    if isinstance(widths, list | tuple):
+        widths = [1 if width == -1 else width for width in widths]  # -1 stands for the state's width.
+    check_widths(name, widths)
 
 
 def _check_schedule(name: str, schedule: Mapping[str, Any]) -> None:
@@ -51,7 +55,7 @@ def _check_schedule(name: str, schedule: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class RNDConfig(LearnerConfig):
-    """rsl_rl's names, and Isaac Lab's defaults."""
+    """RND's settings: rsl_rl's names, and Isaac Lab's defaults."""
 
     max_grad_norm: float | None = setting(None, "The gradient is clipped to this.", check=POSITIVE)
     joint_grad_norm: bool = False
@@ -71,7 +75,7 @@ class RNDConfig(LearnerConfig):
     step_dt: float | None = setting(None, "By default the env's, or 1 if it has none.")
 
     def weight_at(self, step: Tensor) -> Tensor:
-        """`step` counts the steps of one env, from 1."""
+        """Returns the reward's weight. `step` counts the steps of one env, from 1."""
         schedule = self.weight_schedule or {"mode": "constant"}
         if schedule["mode"] == "constant":
             return torch.full_like(step, self.weight, dtype=torch.float32)
@@ -82,6 +86,8 @@ class RNDConfig(LearnerConfig):
 
 
 class _Networks(nn.Module):
+    """The predictor, the fixed target, and the running statistics that are saved with them."""
+
     steps: Tensor
     return_moments: Tensor  # the count, the sum and the sum of squares of the discounted intrinsic return
 
@@ -98,8 +104,9 @@ class _Networks(nn.Module):
 
 
 class RND(Learner, stock=True):
-    """Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`.
+    """Rewards new states.
 
+    Add `reward(batch)` to the batch's reward before the policy's update, and then call `update(batch)`.
     It reads the groups in `policy.obs_groups["rnd_state"]`, or else the group of that name, or else the actor's.
     """
 
@@ -138,15 +145,15 @@ class RND(Learner, stock=True):
     def _state(self, obs: TensorDict) -> Tensor:
         return torch.cat([obs[key].reshape(*obs.shape, -1).float() for key in self._keys], -1)
 
-    def _sound_states(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
-        """The state before each step, and where it is fit to learn from."""
+    def _valid_states(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """Returns the state before each step, and where it is fit to learn from."""
         state = self._state(batch["steps", "obs"])
-        counts = batch["steps", "valid"] & is_sound(state)
-        return select(counts, state, 0.0), counts
+        valid = batch["steps", "valid"] & is_sound(state)
+        return select(valid, state, 0.0), valid
 
     @torch.no_grad()
     def reward(self, batch: TensorDict) -> Tensor:
-        """[N, T], for the observation that follows each step. Call it once for each batch, since it counts steps."""
+        """Returns the reward [N, T] for each step's next observation. Call it once per batch, since it counts steps."""
         steps = batch["steps"]
         model = self.model
         last = self._state(batch["last_obs"]).unsqueeze(1)
@@ -164,7 +171,10 @@ class RND(Learner, stock=True):
         return self.last_reward
 
     def _deviation_of_returns(self, reward: Tensor) -> Tensor:
-        """[T]: as it stands after each step. As in rsl_rl, the discounted sum runs on through the ends of episodes."""
+        """Returns the running deviation of the discounted reward after each step, [T].
+
+        As in rsl_rl, the discounted sum runs on through the ends of episodes.
+        """
         returns = [self._discounted_return]
         for step_reward in reward.unbind(1):
             returns.append(torch.add(step_reward, returns[-1], alpha=_GAMMA))
@@ -179,9 +189,9 @@ class RND(Learner, stock=True):
         return torch.where(variance > 0, variance.sqrt(), 1.0).float()
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
-        raw, counts = self._sound_states(batch)
+        raw, valid = self._valid_states(batch)
         state = self.model.normalizer(raw)
-        return {"valid": counts, "state": state, "embedding": self.model.target(state)}
+        return {"valid": valid, "state": state, "embedding": self.model.target(state)}
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, Statistics]:
         loss = minibatch.mean((self.model.predictor(minibatch.state) - minibatch.embedding).square().mean(-1))
@@ -190,8 +200,8 @@ class RND(Learner, stock=True):
     def _after_update(self, batch: TensorDict) -> None:
         normalizer = self.model.normalizer
         if isinstance(normalizer, Normalizer):
-            state, counts = self._sound_states(batch)
-            normalizer.update(state, counts & (normalizer.count < _SETTLED_COUNT), self._world_size > 1)
+            state, valid = self._valid_states(batch)
+            normalizer.update(state, valid & (normalizer.count < _SETTLED_COUNT), self._world_size > 1)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"memory": self._discounted_return.clone()}

@@ -1,4 +1,8 @@
-"""Which samples form each minibatch. Shapes are fixed, so uneven splits are padded with samples of weight zero."""
+"""Which samples form each minibatch. Shapes are fixed, so uneven splits are padded with samples of weight zero.
+
+A large minibatch, such as one of images, passes the networks in small pieces whose gradients add up. A user's loss
+needs it whole, and so takes more memory.
+"""
 
 import math
 from collections.abc import Mapping
@@ -38,8 +42,11 @@ def sequence_length_for(num_steps: int, wanted: int | None) -> int:
     return min(wanted or num_steps, num_steps)
 
 
-def _activations(networks: Mapping[str, Network]) -> int:
-    """Narrow MLPs can take more samples in a pass, and so need fewer ops. Each unit costs about four numbers."""
+def _activations_per_sample(networks: Mapping[str, Network]) -> int:
+    """Returns how many activations one sample costs, at about four numbers for each unit.
+
+    Narrow MLPs can thus take more samples in a pass, and so need fewer ops.
+    """
     if any(network.has_user_code or network.recurrent or network.image_keys for network in networks.values()):
         return USUAL_ACTIVATIONS
     layers = {x for network in networks.values() for x in network.modules() if isinstance(x, nn.Linear)}
@@ -53,13 +60,13 @@ class Minibatch:
     is each network's at the start of the sequence. `weight` is zero on padding and invalid steps, and sums to one.
     """
 
-    def __init__(self, of: "Minibatches", batch: Leaves, ids: Tensor, columns: Tensor) -> None:
+    def __init__(self, minibatches: "Minibatches", batch: Leaves, ids: Tensor, columns: Tensor) -> None:
         self.ids = ids
-        self.recurrent = of.recurrent
+        self.recurrent = minibatches.recurrent
         self.unrolled = None
         self._batch = batch
-        self._takes_nan = of.takes_nan
-        self._columns = dict(zip(of.names, columns.unbind()))
+        self._takes_nan = minibatches.takes_nan
+        self._columns = dict(zip(minibatches.names, columns.unbind()))
         self.weight = self._columns["weight"]
 
     def __getattr__(self, name: str) -> Any:
@@ -75,14 +82,15 @@ class Minibatch:
         raise AttributeError(f"The minibatch has no {name!r}. It has {[*self._columns, *self.entries()]}.")
 
     def entries(self) -> list[str]:
+        """Returns the names in the batch's `steps`."""
         return list(dict.fromkeys(key[1] for key in self._batch if key[0] == "steps"))
 
     def mean(self, x: Tensor) -> Tensor:
-        """Of one number per sample, over the samples that count."""
+        """Returns the mean of one number per sample, over the samples that count."""
         return (self.weight * x).sum()
 
     def means(self, **terms: Tensor) -> dict[str, Tensor]:
-        """`mean` of each term, in fewer ops."""
+        """Returns the `mean` of each term, in fewer ops."""
         table = torch.stack([x.expand_as(self.weight) for x in terms.values()])
         return dict(zip(terms, (table * self.weight).flatten(1).sum(1).unbind()))
 
@@ -98,7 +106,9 @@ class Minibatch:
 
     @property
     def memory(self) -> dict[str, Any]:
-        memory = below(self._batch, "memory") if self.recurrent else {}
+        if not self.recurrent:
+            return {}
+        memory = below(self._batch, "memory")
         return nest({key: x.index_select(0, self.ids) for key, x in memory.items()})
 
     @property
@@ -112,17 +122,21 @@ class Minibatch:
         return std.index_select(0, self.ids // self._batch["steps", "valid"].shape[1])
 
     def put(self, name: str, x: Tensor) -> None:
-        """Overwrite an entry of `prepare` that has several numbers per step, for the epochs to come."""
-        entry = self._batch["steps", name]
-        (entry if self.recurrent else entry.flatten(0, 1)).index_copy_(0, self.ids, x.detach())
+        """Overwrites an entry of `prepare` that has several numbers per step, for the epochs to come."""
+        self._as_units(self._batch["steps", name]).index_copy_(0, self.ids, x.detach())
 
     def _take(self, x: Tensor) -> Tensor:
-        return (x if self.recurrent else x.flatten(0, 1)).index_select(0, self.ids)
+        return self._as_units(x).index_select(0, self.ids)
+
+    def _as_units(self, x: Tensor) -> Tensor:
+        """Returns a view of an entry whose first dimension `ids` indexes: sequences, or else single steps."""
+        return x if self.recurrent else x.flatten(0, 1)
 
 
 class Minibatches:
-    """A unit is a sequence of one env's steps for a recurrent network, and one step otherwise.
+    """Deals a batch's units into `count` minibatches, and holds the entries that `prepare` adds.
 
+    A unit is a sequence of one env's steps for a recurrent network, and one step otherwise.
     A minibatch goes through the networks in `passes` pieces, whose gradients add up, so memory stays bounded.
     """
 
@@ -139,63 +153,75 @@ class Minibatches:
         self.count = count
         self._shape = shape
         self.length = sequence_length_for(shape[1], sequence_length if recurrent else None)
-        self._sequences = shape[1] // self.length  # of each env
+        self._sequences_per_env = shape[1] // self.length
         steps_per_unit = self.length if recurrent else 1
-        self._units = shape.numel() // steps_per_unit
-        if self._units < count:
+        self._num_units = shape.numel() // steps_per_unit
+        if self._num_units < count:
             what = "envs (or sequences), and a recurrent minibatch holds whole envs" if recurrent else "samples"
             raise UsageError(
-                f"num_mini_batches={count}, but there are only {self._units} {what}. Lower it, or add envs."
+                f"num_mini_batches={count}, but there are only {self._num_units} {what}. Lower it, or add envs."
             )
         self.takes_nan = {key for network in networks.values() for key in network.takes_nan}
-        to_follow = {role: network for role, network in networks.items() if network.recurrent and self._sequences > 1}
-        self._replayers = {role: RecurrentReplayer(network, shape[0]) for role, network in to_follow.items()}
-        size = math.ceil(self._units / count)
+        self._replayers: dict[str, RecurrentReplayer] = {}
+        for role, network in networks.items():
+            if network.recurrent and self._sequences_per_env > 1:
+                self._replayers[role] = RecurrentReplayer(network, shape[0])
+
+        size = math.ceil(self._num_units / count)
         self.passes = 1
         if not in_one_pass:
             # A recurrent pass works on one step of its envs at a time, so it needs as many envs as others need samples.
             row_size = max(network.input_size for network in networks.values()) * steps_per_unit
             image_bytes = shape.numel() * max(network.image_bytes for network in networks.values())
-            self.passes = math.ceil(size / rows_per_pass(device, row_size, image_bytes, _activations(networks)))
+            max_rows = rows_per_pass(device, row_size, image_bytes, _activations_per_sample(networks))
+            self.passes = math.ceil(size / max_rows)
         self.size = size = math.ceil(size / self.passes)
         # Dealt like cards, so that the padding is spread over the minibatches.
-        position = (
-            torch.arange(count * self.passes * size, device=device).view(size, self.passes, count).permute(2, 1, 0)
-        )
-        self._position = (position % self._units).contiguous()
-        self._is_sample = (position < self._units).contiguous()
+        position = torch.arange(count * self.passes * size, device=device)
+        position = position.view(size, self.passes, count).permute(2, 1, 0)
+        self._position = (position % self._num_units).contiguous()
+        self._is_sample = (position < self._num_units).contiguous()
         self.ids = self._position.clone()  # [count, passes, size]
         self.names: list[str] = []  # of the entries with one number per step, which are kept in minibatch order
         self._table = torch.empty(0)  # [count, passes, names, size(, T)]
-        self._own: Leaves = {}  # what replaces the batch's entries, or adds to them
+        self._overrides: Leaves = {}  # what replaces the batch's entries, or adds to them
 
     def shuffle(self, generator: torch.Generator) -> None:
-        order = torch.randperm(self._units, generator=generator, device=self.ids.device)
+        order = torch.randperm(self._num_units, generator=generator, device=self.ids.device)
         self.ids.copy_(order[self._position])
 
     def load(self, entries: Mapping[str, Tensor], valid: Tensor, batch: Leaves) -> None:
-        """Take a learner's own entries [N, T, ...]. Their buffers are made by the first call."""
+        """Loads a learner's entries [N, T, ...]. Their buffers are made by the first call."""
         for name, x in entries.items():
             if not isinstance(x, Tensor) or x.shape[:2] != self._shape:
                 raise UsageError(f"prepare returned {name!r}. Make it a tensor {list(self._shape)}, or one number.")
         numbers = {"weight": valid} | {name: x for name, x in entries.items() if x.dim() == 2 and x.is_floating_point()}
         table = select(valid, torch.stack(list(numbers.values()), -1).float(), 0.0)
-        rows = (self.as_sequences(table) if self.recurrent else table.flatten(0, 1))[self.ids]
-        rows = select(self._is_sample, rows, 0.0).movedim(-1, 2)
-        own: Leaves = {("steps", name): x for name, x in entries.items() if name not in numbers}
-        own |= self._start_of_each_sequence(batch) if self._sequences > 1 else {}
+        units = self.as_sequences(table) if self.recurrent else table.flatten(0, 1)
+        rows = select(self._is_sample, units[self.ids], 0.0).movedim(-1, 2)
+        overrides: Leaves = {("steps", name): x for name, x in entries.items() if name not in numbers}
+        if self._sequences_per_env > 1:
+            overrides |= self._start_of_each_sequence(batch)
         if not self.names:
             self.names = list(numbers)
             self._table = torch.empty_like(rows, memory_format=torch.contiguous_format)
-            self._own = {key: torch.empty_like(x, memory_format=torch.contiguous_format) for key, x in own.items()}
+            self._overrides = {
+                key: torch.empty_like(x, memory_format=torch.contiguous_format) for key, x in overrides.items()
+            }
         self._table.copy_(rows)
-        copy_into(self._own, own)
+        copy_into(self._overrides, overrides)
 
     def as_sequences(self, x: Tensor) -> Tensor:
-        return x if self._sequences == 1 else x.reshape(-1, self.length, *x.shape[2:])
+        """Reshapes [N, T, ...] to [sequences, length, ...]."""
+        if self._sequences_per_env == 1:
+            return x
+        return x.reshape(-1, self.length, *x.shape[2:])
 
     def _start_of_each_sequence(self, batch: Leaves) -> Leaves:
-        """The batch has memory once per rollout. The weights that acted give it again for the steps between."""
+        """Returns the memory and the action's deviation at the start of each sequence.
+
+        The batch has memory once per rollout. The weights that acted give it again for the steps between.
+        """
         obs = below(batch, "steps", "obs")
         starts = Leaves()
         for role, replayer in self._replayers.items():
@@ -204,22 +230,22 @@ class Minibatches:
             starts |= {("memory", role, *key): x for key, x in memory.items()}
         std = batch.get(("action_std",))
         if std is not None:
-            starts["action_std",] = std.unsqueeze(1).expand(-1, self._sequences, -1).flatten(0, 1)
+            starts["action_std",] = std.unsqueeze(1).expand(-1, self._sequences_per_env, -1).flatten(0, 1)
         return starts
 
     def column(self, name: str) -> Tensor:
-        """An entry with one number per step, to be changed in place."""
+        """Returns an entry with one number per step, to be changed in place."""
         if name not in self.names:
             raise UsageError(f"{name!r} cannot be standardised. Have prepare return it, with one number per step.")
         return self._table[:, :, self.names.index(name)]
 
     def moments(self, name: str) -> Tensor:
-        """The count, the sum and the sum of squares of an entry in each minibatch, [3, count]."""
+        """Returns the count, the sum and the sum of squares of an entry in each minibatch, [3, count]."""
         x = self.column(name).double().flatten(1)
         return torch.stack([self.column("weight").flatten(1).sum(1), x.sum(1), x.square().sum(1)])
 
     def standardise(self, name: str, moments: Tensor) -> None:
-        """`moments` are [3, count], or [3, 1] for all minibatches alike."""
+        """Gives an entry mean 0 and deviation 1. `moments` are [3, count], or [3, 1] for all minibatches alike."""
         x = self.column(name)
         count, total, squares = moments.view(3, -1, *[1] * (x.dim() - 1)).unbind()
         mean = total / count.clamp(min=1)
@@ -227,18 +253,23 @@ class Minibatches:
         x.copy_(torch.where(self.column("weight") > 0, (x - mean.float()) / (std.float() + 1e-8), 0.0))
 
     def scale_weights(self) -> None:
+        """Makes each minibatch's weights sum to one."""
         weight = self.column("weight")
         weight /= weight.sum(list(range(1, weight.dim())), keepdim=True).clamp(min=1)
 
     def passes_of(self, batch: Leaves, step: Tensor) -> list[Minibatch]:
-        """The minibatch of a gradient step, whose number is on the device."""
+        """Returns the pieces of the minibatch for a gradient step, whose number is on the device."""
         which = step % self.count
-        batch = batch | self._own
-        if self._sequences > 1:
-            batch = {key: x for key, x in batch.items() if key[0] != "memory" or key in self._own}
+        batch = batch | self._overrides
+        if self._sequences_per_env > 1:
+            batch = {key: x for key, x in batch.items() if key[0] != "memory" or key in self._overrides}
             batch |= {key: self.as_sequences(x) for key, x in batch.items() if key[0] == "steps"}
         pieces = zip(self.ids.index_select(0, which)[0], self._table.index_select(0, which)[0])
         return [Minibatch(self, batch, ids, columns) for ids, columns in pieces]
+
+
+def _memory_shapes(memory: Leaves) -> dict[str, list[int]]:
+    return {dotted(key): list(x.shape[1:]) for key, x in memory.items()}
 
 
 class BatchInputs:
@@ -260,11 +291,11 @@ class BatchInputs:
             key: x for key, x in flatten(fake_batch).items() if isinstance(x, Tensor) and (keep_all or is_read(key))
         }
         for role, network in networks.items():
-            memories = network.fresh_memory(1), below(fake, "memory", role)
-            ours, theirs = ({dotted(key): list(x.shape[1:]) for key, x in memory.items()} for memory in memories)
-            if ours != theirs:
+            expected = _memory_shapes(network.fresh_memory(1))
+            found = _memory_shapes(below(fake, "memory", role))
+            if expected != found:
                 raise UsageError(
-                    f"The {role}'s memory is {ours}, and the batch's {theirs}. Use the collector's policy."
+                    f"The {role}'s memory is {expected}, and the batch's {found}. Use the collector's policy."
                 )
         self._device = device
         self._shapes = {key: (x.shape, x.dtype, device) for key, x in fake.items()}
@@ -274,9 +305,9 @@ class BatchInputs:
         if fixed:
             self._allocate(fake, source_of(fake_batch).observations)
 
-    def _allocate(self, fake: Leaves, of_the_collector: Leaves) -> None:
+    def _allocate(self, fake: Leaves, collector_buffers: Leaves) -> None:
         for key, x in fake.items():
-            buffer = of_the_collector.get(key)
+            buffer = collector_buffers.get(key)
             if buffer is not None and (buffer.shape, buffer.dtype) == (x.shape, x.dtype):
                 self.leaves[key] = buffer
                 self._borrowed.add(key)
@@ -284,11 +315,14 @@ class BatchInputs:
                 self.leaves[key] = x.detach().clone()
 
     def accept(self, batch: TensorDict) -> Leaves:
-        """Check the batch. If its observations lie elsewhere, as a clone's do, take buffers of our own from now on."""
+        """Checks the batch, and returns its leaves.
+
+        If its observations lie elsewhere than the collector's, as a clone's do, they are copied from then on.
+        """
         check_batch(batch)
-        given = flatten(batch)
+        incoming = flatten(batch)
         for key, expected in self._shapes.items():
-            x = given.get(key)
+            x = incoming.get(key)
             if x is None or (x.shape, x.dtype, x.device) != expected:
                 found = "missing" if x is None else f"{list(x.shape)} {x.dtype} on {x.device}"
                 raise UsageError(
@@ -296,16 +330,16 @@ class BatchInputs:
                     f"{expected[1]} on {expected[2]}. Build it from the fake_tensordict() of its own collector."
                 )
         for key in list(self._borrowed):
-            if given[key].data_ptr() != self.leaves[key].data_ptr() or not given[key].is_contiguous():
+            if incoming[key].data_ptr() != self.leaves[key].data_ptr() or not incoming[key].is_contiguous():
                 self.leaves[key] = torch.zeros_like(self.leaves[key])
                 self._borrowed.remove(key)
-        return given
+        return incoming
 
-    def load(self, given: Leaves) -> None:
+    def load(self, incoming: Leaves) -> None:
         if self._fixed:
-            copy_together([(x, given[key]) for key, x in self.leaves.items() if key not in self._borrowed])
+            copy_together([(x, incoming[key]) for key, x in self.leaves.items() if key not in self._borrowed])
         else:
-            self.leaves = {key: given[key] for key in self._shapes}
+            self.leaves = {key: incoming[key] for key in self._shapes}
 
     def batch(self) -> TensorDict:
         tree = nest(self.leaves)
@@ -313,13 +347,13 @@ class BatchInputs:
         return TensorDict(tree | {"steps": TensorDict(tree["steps"], shape)}, shape[:1])
 
     def make_up(self, distribution: Distribution) -> list[Tensor]:
-        """Fill with made-up data. Returns the borrowed buffers among them, which the caller must zero again.
+        """Fills the buffers with made-up data. Returns the borrowed ones that it filled, for the caller to zero.
 
         A borrowed buffer that is not zero holds a real batch, which serves as well and must stay.
         """
         generator = make_generator("warm-up", 0, self._device)
-        chosen = {key: x for key, x in self.leaves.items() if key not in self._borrowed or is_zero(x)}
-        for x in chosen.values():
+        to_fill = {key: x for key, x in self.leaves.items() if key not in self._borrowed or is_zero(x)}
+        for x in to_fill.values():
             if x.is_floating_point():
                 x.uniform_(0.25, 1.0, generator=generator)
             elif x.dtype == torch.uint8:
@@ -330,4 +364,4 @@ class BatchInputs:
         steps["valid",].fill_(True)
         steps["action",].copy_(distribution.mode(steps["action_params",]))
         steps["log_prob",].copy_(distribution.log_prob(steps["action_params",], steps["action",]))
-        return [x for key, x in chosen.items() if key in self._borrowed]
+        return [x for key, x in to_fill.items() if key in self._borrowed]
