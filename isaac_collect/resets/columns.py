@@ -1,4 +1,4 @@
-"""Python objects and JSON as a Table, and datasets whose rows are read one by one."""
+"""Reads Python objects and JSON into a `Table`, and reads lazy datasets row by row."""
 
 import json
 import re
@@ -13,15 +13,15 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from isaac_collect.resets.fields import select_fields
 from isaac_collect.resets.table import (
     Names,
     Table,
     as_key,
     columns_of_records,
     is_position,
-    select_fields,
-    tidy,
-    unnested,
+    normalize_name,
+    unnest,
     used_columns,
 )
 from isaac_collect.utils.errors import UsageError
@@ -30,11 +30,14 @@ from isaac_collect.utils.tensors import Key, dotted, flatten
 RATES = ("fps", "frame_rate", "framerate", "frequency", "mocap_framerate")
 PERIODS = ("dt", "frame_duration", "frameduration")
 NAME_LISTS = ("dof_names", "joint_names", "body_names")
-_ABOUT = {"FrameDuration": "frame_duration", "MotionWeight": "weight"}
+_CLIP_METADATA = {"FrameDuration": "frame_duration", "MotionWeight": "weight"}
 
 
 def from_memory(source: Any, origin: str, names: Names, array_name: str | None = None) -> Table:
-    """A column that is a `partial` is called only if it is used. A bare array is the field `array_name`."""
+    """Returns the `Table` of a dict of columns, a list of rows, a DataFrame or an array.
+
+    A column that is a `partial` is called only if it is used. A bare array is the field `array_name`.
+    """
     table = Table(origin, {}, {})
     if isinstance(source, TensorDictBase) and source.batch_dims > 1:
         raise UsageError(f"{origin} has batch size {list(source.batch_size)}. Flatten it to one dimension of rows.")
@@ -44,37 +47,40 @@ def from_memory(source: Any, origin: str, names: Names, array_name: str | None =
     elif isinstance(source, list | tuple):
         columns = list(columns_of_records(source, origin).items())
     else:
-        columns = _side_by_side(source, origin, names, array_name)
+        columns = _ordered_columns(source, origin, names, array_name)
         table.positions = [key for key, _ in columns]
-    columns = [pair for key, values in columns for pair in unnested(key, values).items()]
+    columns = [pair for key, values in columns for pair in unnest(key, values).items()]
     used = set(used_columns(table, [key for key, _ in columns], names)) if columns else set()
     table.add_all({key: x() if isinstance(x, partial) else x for key, x in columns if key in used})
     return table
 
 
 def _without_metadata(columns: list[tuple[Key, Any]], table: Table, names: Names) -> list[tuple[Key, Any]]:
-    """A clip's frame rate and its joints' names go to `table.about`, unless they are asked for as fields."""
+    """Moves a clip's frame rate and joint names to `table.metadata`, unless they are asked for as fields."""
     rest = []
     for key, values in columns:
-        name = tidy(dotted(key))
+        name = normalize_name(dotted(key))
         if name in (*RATES, *PERIODS, *NAME_LISTS) and dotted(key) not in (names or ()):
             value = _as_metadata(values() if isinstance(values, partial) else values, name in NAME_LISTS)
             if value is not None:
-                table.about[name] = value
+                table.metadata[name] = value
                 continue
         rest.append((key, values))
     return rest
 
 
 def _as_metadata(value: Any, is_list: bool) -> Any:
+    """Returns a list of names with `is_list`, or else a single number. None if `value` is not that."""
     array = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
     if is_list:
         return array.tolist() if array.ndim == 1 and array.dtype.kind in "US" else None
-    return float(array.item()) if array.size == 1 and array.dtype.kind in "iuf" else None
+    if array.size == 1 and array.dtype.kind in "iuf":
+        return float(array.item())
+    return None
 
 
-def _side_by_side(source: Any, origin: str, names: Names, array_name: str | None) -> list[tuple[Key, Any]]:
-    """The sources whose columns can be picked by number."""
+def _ordered_columns(source: Any, origin: str, names: Names, array_name: str | None) -> list[tuple[Key, Any]]:
+    """Returns the columns of a DataFrame or an array, which can also be picked by number."""
     if hasattr(source, "columns") and hasattr(source, "iloc"):
         return [(as_key(name), column.to_numpy()) for name, column in source.items()]
     if isinstance(source, np.ndarray) and source.dtype.names:
@@ -95,13 +101,13 @@ def is_json(text: str) -> bool:
 
 
 def read_frames(path: Path, text: str, names: Names) -> Table:
-    """A clip as legged_gym's forks save it: JSON, with one list of numbers for each frame under "Frames"."""
+    """Reads a clip as legged_gym's forks save it: JSON, with one list of numbers for each frame under "Frames"."""
     clip = json.loads(text)
     if not isinstance(clip, dict) or "Frames" not in clip:
         raise UsageError(f'{path} holds JSON without "Frames". Load it yourself and pass its arrays, or save as .npz.')
     rows = Table.from_columns({"frames": clip["Frames"]}, str(path))  # It names a row that is ragged, or is text.
     table = from_memory(np.asarray(rows.columns["frames",]), str(path), names, array_name="frames")
-    table.about = {ours: clip[theirs] for theirs, ours in _ABOUT.items() if theirs in clip}
+    table.metadata = {name: clip[json_key] for json_key, name in _CLIP_METADATA.items() if json_key in clip}
     return table
 
 
@@ -149,10 +155,12 @@ class LazyRows:
         distinct, places = rows.unique(return_inverse=True)
         numbers = distinct.tolist()
         records = [known[number] if number in known else self._source[number] for number in numbers]
-        return self._as_table(records, numbers).like(self.first).take(places)
+        return self._as_table(records, numbers).cast_like(self.first).take(places)
 
     def _as_table(self, records: list, numbers: list[int]) -> Table:
-        """The entries of a plain tuple, as from a TensorDataset, are numbered."""
+        """Returns the checked fields of these rows. The entries of a plain tuple, as from a TensorDataset, are
+        numbered.
+        """
         records = [dict(enumerate(record)) if type(record) in (tuple, list) else record for record in records]
         table = Table(self.origin, {}, {}, row_numbers=numbers)
         table.add_all(columns_of_records(records, self.origin))

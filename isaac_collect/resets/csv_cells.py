@@ -17,7 +17,7 @@ _BRACKETS = re.compile(r"(?:tensor\(|array\()?[\[(](.*?),?\s*[\])]\)?", re.DOTAL
 _GROUPED = r"[+-]?[1-9]\d{0,2}(%s\d{3})+"
 _ONE_NUMBER = re.compile(rf"""[+-]?\d*[.,]?\d*(e[+-]?\d+)?|{_GROUPED % "[ ',.]"}([.,]\d*)?""", re.IGNORECASE)
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": "'", "\u202f": "'", "\u2019": "'"})
-_EITHER = "If it is one number, set decimal=',' or '.'. If it is a list, put it in brackets"
+_AMBIGUITY_HINT = "If it is one number, set decimal=',' or '.'. If it is a list, put it in brackets"
 Cells = Callable[[], list[str]]  # Only one column at a time is held as a list of strings.
 
 
@@ -30,9 +30,10 @@ def is_gap(cell: str) -> bool:
 
 
 def add_columns(table: Table, columns: dict[Key, Cells], delimiter: str, decimal: str | None, picked: bool) -> None:
+    """Parses the columns into `table`. With `picked`, the user has named them, so an empty one is an error."""
     numeric = {}
     for key, cells in columns.items():
-        values = _unless_numbers(table, key, cells(), picked)
+        values = _parse_non_scalar(table, key, cells(), picked)
         if values is None:
             numeric[key] = lambda cells=cells: _respelled(cells())
         elif isinstance(values, list):
@@ -41,21 +42,23 @@ def add_columns(table: Table, columns: dict[Key, Cells], delimiter: str, decimal
             table.add(key, values)
     mark = decimal or _decimal_mark(table, numeric, delimiter)
     for key, cells in numeric.items():
-        parsed = _parse(table, key, cells(), mark, sure=decimal is not None or mark == ",")
+        parsed = _parse_numbers(table, key, cells(), mark, is_mark_certain=decimal is not None or mark == ",")
         if isinstance(parsed, list):
-            table.objects.update({key: parsed})
+            table.objects[key] = parsed
         else:
             table.add(key, parsed)
     table.numbers = {key: table.numbers[key] for key in columns if key in table.numbers}
 
 
 def _respelled(cells: list[str]) -> list[str]:
+    """Replaces typographic minus signs and thousands separators with ASCII ones."""
     if all(map(str.isascii, cells)):
         return cells
     return [cell.translate(_SPELLINGS) for cell in cells]
 
 
-def _unless_numbers(table: Table, key: Key, cells: list[str], picked: bool) -> np.ndarray | list[str] | None:
+def _parse_non_scalar(table: Table, key: Key, cells: list[str], picked: bool) -> np.ndarray | list[str] | None:
+    """Returns a column of vectors, flags or text. None for single numbers, which need the file's decimal mark."""
     plain = _respelled(cells)
     if _as_list(plain[0]) and not all(map(_ONE_NUMBER.fullmatch, plain)) and all(map(_as_list, plain)):
         return _vectors(table, key, plain)
@@ -64,21 +67,27 @@ def _unless_numbers(table: Table, key: Key, cells: list[str], picked: bool) -> n
         return None
     filled = sum(not is_gap(cell) for cell in cells)
     lists = [bool(_as_list(cell)) for cell in plain]
-    for kind, fits in (("a number", numbers), ("a list of numbers", lists)):
+    for expected, fits in (("a number", numbers), ("a list of numbers", lists)):
         if 2 * sum(fits) >= filled and (filled or picked):
             row = fits.index(False)
-            raise table.error(key, row, f"is {cells[row]!r}, not {kind}. Mend it, or leave the column out with fields=")
+            raise table.error(
+                key, row, f"is {cells[row]!r}, not {expected}. Mend it, or leave the column out with fields="
+            )
     if all(cell.casefold() in _FLAGS for cell in cells):
         return np.array([_FLAGS[cell.casefold()] for cell in cells])
     return cells
 
 
 def _as_list(cell: str) -> list[str] | None:
-    """The numbers of `[1, 2]`, `(1 2)` or `1;2`, as Python, numpy and people write them."""
-    inside = _BRACKETS.fullmatch(cell)
+    """Returns the numbers of `[1, 2]`, `(1 2)` or `1;2`, as Python, numpy and people write them."""
+    bracketed = _BRACKETS.fullmatch(cell)
+    if bracketed:
+        text, min_length = bracketed[1], 1
+    else:
+        text, min_length = cell, 2
     for separator in (",", ";", "|", None):
-        parts = [part.strip() for part in (inside[1] if inside else cell).split(separator)]
-        if len(parts) >= (1 if inside else 2) and all(map(_IN_A_LIST.fullmatch, parts)):
+        parts = [part.strip() for part in text.split(separator)]
+        if len(parts) >= min_length and all(map(_IN_A_LIST.fullmatch, parts)):
             return parts
     return None
 
@@ -100,9 +109,9 @@ def _could_be_lists(cells: list[str], separator: str) -> bool:
 
 
 def _decimal_mark(table: Table, numeric: dict[Key, Any], delimiter: str) -> str:
-    """One mark for the whole file, from the numbers that can be read only one way."""
+    """Returns one decimal mark for the whole file, from the numbers that can be read only one way."""
     proof: dict[str, tuple[Key, int, str]] = {}
-    doubt = None
+    ambiguous = None
     with_commas = 0
     lists = []
     for key, read in numeric.items():
@@ -117,23 +126,26 @@ def _decimal_mark(table: Table, numeric: dict[Key, Any], delimiter: str) -> str:
             if not re.fullmatch(_GROUPED % re.escape(mark), cell):
                 proof[mark] = (key, row, cell)
             elif mark == "," or delimiter == ";":
-                doubt = doubt or (key, row, cell)
+                ambiguous = ambiguous or (key, row, cell)
     if len(proof) == 2:
         key, row, cell = proof[","]
         problem = "and other numbers have a decimal point. Use one mark, and put lists in brackets"
         raise table.error(key, row, f"is {cell!r}, {problem}")
-    if not proof and doubt:
-        key, row, cell = doubt
+    if not proof and ambiguous:
+        key, row, cell = ambiguous
         problem = "which is ambiguous: a decimal mark, or thousands? Set decimal=',' or '.'"
         raise table.error(key, row, f"is {cell!r}, {problem}")
     if lists and len(lists) == with_commas:  # Nothing else in the file shows that its numbers have commas.
-        raise table.error(lists[0][0], 0, f"is {lists[0][1]!r}, which is ambiguous. {_EITHER}")
+        raise table.error(lists[0][0], 0, f"is {lists[0][1]!r}, which is ambiguous. {_AMBIGUITY_HINT}")
     return next(iter(proof), ".")
 
 
-def _parse(table: Table, key: Key, cells: list[str], mark: str, sure: bool) -> np.ndarray | list[int]:
-    if not sure and _could_be_lists(cells, " "):
-        raise table.error(key, 0, f"is {cells[0]!r}, which is ambiguous. {_EITHER}")
+def _parse_numbers(
+    table: Table, key: Key, cells: list[str], mark: str, is_mark_certain: bool
+) -> np.ndarray | list[int]:
+    """Parses a column of single numbers that have the decimal mark `mark`, and perhaps thousands separators."""
+    if not is_mark_certain and _could_be_lists(cells, " "):
+        raise table.error(key, 0, f"is {cells[0]!r}, which is ambiguous. {_AMBIGUITY_HINT}")
     separators = "[ '" + ("," if mark == "." else ".") + "]"
     if re.search(separators, "".join(cells)):
         for row, cell in enumerate(cells):
@@ -143,11 +155,13 @@ def _parse(table: Table, key: Key, cells: list[str], mark: str, sure: bool) -> n
     for row, cell in enumerate(cells):
         if cell.count(mark) > 1:
             raise table.error(key, row, f"is {cell!r}, not a number. Mend it, or leave the column out with fields=")
-    return _plain_numbers(cells if mark == "." else [cell.replace(",", ".") for cell in cells])
+    if mark != ".":
+        cells = [cell.replace(",", ".") for cell in cells]
+    return _plain_numbers(cells)
 
 
 def _plain_numbers(cells: list[str]) -> np.ndarray | list[int]:
-    """Whole numbers too long for int64 are ids, and stay Python's."""
+    """Parses numbers in Python's spelling. Whole numbers too long for int64 are ids, and stay Python ints."""
     if not all(cell.lstrip("+-").isdigit() for cell in cells):
         return np.fromiter(map(float, cells), np.float64, len(cells))
     try:

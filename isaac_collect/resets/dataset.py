@@ -1,4 +1,9 @@
-"""The user's start states."""
+"""`ResetDataset`: the user's start states.
+
+A row has three indices. Its *number* is the one in the whole source, which a part keeps and `reset_row` reports. Its
+*position* counts the rows of this dataset from 0, and its *place* counts those of this rank's shard. Rows that `extend`
+has added come last in all three.
+"""
 
 import copy
 import os
@@ -12,8 +17,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.resets.columns import LazyRows
+from isaac_collect.resets.fields import select_fields
 from isaac_collect.resets.sources import load
-from isaac_collect.resets.table import Table, as_key, find_columns, names_in, reorder_quaternions, select_fields
+from isaac_collect.resets.table import Table, as_key, find_columns, names_in, reorder_quaternions
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_number
 from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import Key, appended, nest, snapshot
@@ -75,18 +81,22 @@ class ResetDataset:
         self.quaternions = quaternions
         self.weight_fields: list[Key] = []  # They are for the sampler, and reach the env only if `fields` names them.
         self._fields = fields
-        self._reading = states, decimal
+        self._read_options = states, decimal
         self._weights: Tensor | None = None  # by position
-        self._name_of_weights = weights if isinstance(weights, str) else None
+        self._weights_name = weights if isinstance(weights, str) else None
         self._numbers: Tensor | None = None  # of a part's rows, ascending
-        self.added: Table | None = None
-        self.table: Any = self._open_lazily(source, weights) if _is_lazy(source) else self._load(source, weights)
+        self.added: Table | None = None  # the rows from `extend`
+        self.table: Any  # a Table, or LazyRows
+        if _is_lazy(source):
+            self.table = self._open_lazily(source, weights)
+        else:
+            self.table = self._load(source, weights)
         self.example().check()
         self.shard = _check_shard(shard, self.table.origin, len(self))
         self._check_shard_has_weight(self._weights)
 
     def _load(self, source: Any, weights: Any) -> Table:
-        table, stored_order = load(source, *self._reading, names_in(self._fields, weights))
+        table, stored_order = load(source, *self._read_options, names_in(self._fields, weights))
         if self.quaternions and stored_order and self.quaternions != stored_order:
             raise UsageError(f"{table.origin} says that its quaternions are {stored_order}. Drop quaternions=.")
         self.quaternions = self.quaternions or stored_order
@@ -107,38 +117,40 @@ class ResetDataset:
         return rows
 
     def __len__(self) -> int:
-        """The rows of the whole dataset, in any shard."""
-        return self._own_count + len(self.added or ())
+        """Returns the count of rows in all shards together."""
+        return self._num_source_rows + len(self.added or ())
 
     @property
-    def _own_count(self) -> int:
+    def _num_source_rows(self) -> int:
         return len(self.table if self._numbers is None else self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        """Rows by the numbers in `reset_row`; a field of all rows; or for a slice of positions, a part."""
+        """Returns rows by the numbers in `reset_row`, a field of all rows by its name, or a part for a slice."""
         if isinstance(index, slice):
             return self._part(torch.arange(len(self))[index])
         if isinstance(index, str):
             return self[self.numbers_at(torch.arange(len(self)))][index]
         numbers = torch.as_tensor(index, device="cpu")
-        rows = self.read(self._checked(numbers.reshape(-1))).rows(torch.arange(numbers.numel()))
+        rows = self.read(self._resolve_numbers(numbers.reshape(-1))).rows(torch.arange(numbers.numel()))
         if numbers.dim() == 0:
             return rows[0]
-        return rows if numbers.dim() == 1 else rows.reshape(numbers.shape)
+        if numbers.dim() == 1:
+            return rows
+        return rows.reshape(numbers.shape)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[number] for number in self.numbers_at(torch.arange(len(self))))
 
-    def _checked(self, numbers: Tensor) -> Tensor:
-        """Negative ones count from the end."""
+    def _resolve_numbers(self, numbers: Tensor) -> Tensor:
+        """Returns checked row numbers. A negative one counts from the end."""
         is_negative = (numbers < 0) & (numbers >= -len(self))
         numbers = torch.where(is_negative, self.numbers_at(numbers % len(self)), numbers)
-        is_here = (numbers >= 0) & (numbers < len(self.table) + len(self.added or ()))
+        exists = (numbers >= 0) & (numbers < len(self.table) + len(self.added or ()))
         if self._numbers is not None:
-            is_here &= (numbers >= len(self.table)) | torch.isin(numbers, self._numbers)
-        if not is_here.all():
-            of_a_part = "" if self._numbers is None else " A part's rows keep the numbers that they had in the whole."
-            raise IndexError(f"Row {int(numbers[~is_here][0])} is outside the dataset's {len(self)} rows.{of_a_part}")
+            exists &= (numbers >= len(self.table)) | torch.isin(numbers, self._numbers)
+        if not exists.all():
+            hint = "" if self._numbers is None else " A part's rows keep the numbers that they had in the whole."
+            raise IndexError(f"Row {int(numbers[~exists][0])} is outside the dataset's {len(self)} rows.{hint}")
         return numbers
 
     def __repr__(self) -> str:
@@ -164,16 +176,16 @@ class ResetDataset:
         return self._part(is_first.nonzero()[:, 0]), self._part((~is_first).nonzero()[:, 0])
 
     def _episodes(self) -> Tensor:
-        """Numbers each row's episode from 0. Where there are not two of them, each row is one."""
-        of_the_source = None if self.added else getattr(self.table, "episodes", None)
-        if of_the_source is not None:
-            episodes = of_the_source[self.numbers_at(torch.arange(len(self)))].unique(return_inverse=True)[1]
+        """Returns each row's episode, numbered from 0. With fewer than two episodes, each row counts as one."""
+        source_episodes = None if self.added else getattr(self.table, "episodes", None)
+        if source_episodes is not None:
+            episodes = source_episodes[self.numbers_at(torch.arange(len(self)))].unique(return_inverse=True)[1]
             if episodes.any():
                 return episodes
         return torch.arange(len(self))
 
     def rest(self) -> "ResetDataset":
-        """The rows of the source that this part lacks."""
+        """Returns the rows of the source that this part lacks."""
         is_left = torch.ones(len(self.table), dtype=torch.bool)
         is_left[self._numbers] = False
         rest = self.shuffled()
@@ -182,25 +194,26 @@ class ResetDataset:
         _check_shard(self.shard, f"The held-out part of {self.table.origin}", len(rest))
         return rest
 
-    def _part(self, places: Tensor) -> "ResetDataset":
-        if not len(places):
+    def _part(self, positions: Tensor) -> "ResetDataset":
+        """Returns the rows at `positions`, as a dataset that shares this one's table."""
+        if not len(positions):
             raise UsageError(f"That part of {len(self)} rows has no rows. Widen it.")
         if self.added:
             raise UsageError("A dataset cannot be split once it has been extended. Split it first.")
         part = copy.copy(self)
-        part._numbers = self.numbers_at(places)
-        part._weights = None if self._weights is None else self._weights[places]
+        part._numbers = self.numbers_at(positions)
+        part._weights = None if self._weights is None else self._weights[positions]
         _check_shard(self.shard, f"That part of {self.table.origin}", len(part))
         part._check_shard_has_weight(part._weights)
         return part
 
     def shuffled(self) -> "ResetDataset":
         """The same rows, each drawn once in every pass."""
-        twin = copy.copy(self)
-        twin.order = "shuffle"
-        twin.failed = None
-        twin._weights = None
-        return twin
+        dataset = copy.copy(self)
+        dataset.order = "shuffle"
+        dataset.failed = None
+        dataset._weights = None
+        return dataset
 
     def extend(self, rows: Any, weights: Any = None) -> None:
         """Add rows, from any source but a lazy one. A collector draws them from its next rollout on, and saves them.
@@ -208,24 +221,25 @@ class ResetDataset:
         They have the dataset's fields, or the columns that `fields` picks those from. They get the next numbers, and
         are this rank's alone. Without `weights` or a field that holds them, each gets the mean weight.
         """
-        given, stored_order = load(rows, *self._reading, None)
-        given = replace(given, origin="The new rows")
-        if not len(given):
+        loaded, stored_order = load(rows, *self._read_options, None)
+        loaded = replace(loaded, origin="The new rows")
+        if not len(loaded):
             return
         example = self.example()
-        is_as_the_source = self._fields is not None and given.columns.keys() != example.columns.keys()
-        new = select_fields(given, self._fields if is_as_the_source else None).like(example)
+        has_source_columns = self._fields is not None and loaded.columns.keys() != example.columns.keys()
+        new = select_fields(loaded, self._fields if has_source_columns else None).cast_like(example)
         new.check()
         if any(not isinstance(x, str | int | float | None) for column in new.objects.values() for x in column):
             raise UsageError("The new rows hold objects that a checkpoint cannot. Give numbers and text.")
         numbers = reorder_quaternions(new.numbers, stored_order, self.quaternions)
         new = Table(new.origin, snapshot({key: x.cpu() for key, x in numbers.items()}), new.objects)
-        self._append(new, self._weights_of(given, weights))
+        self._append(new, self._weights_for_new_rows(loaded, weights))
 
     def _append(self, new: Table, weights: Tensor | None) -> None:
-        """It takes time for the new rows alone. Without `weights`, they get the mean weight."""
+        """Appends to the added rows without copying the source's. Without `weights`, each gets the mean weight."""
         if self._weights is not None:
-            weights = self._weights.mean().expand(len(new)) if weights is None else weights
+            if weights is None:
+                weights = self._weights.mean().expand(len(new))
             self._weights = torch.cat([self._weights, weights])
         if self.added is None:
             self.added = new
@@ -234,14 +248,16 @@ class ResetDataset:
         objects = {key: column + new.objects[key] for key, column in self.added.objects.items()}
         self.added = Table(new.origin, numbers, objects)
 
-    def _weights_of(self, new: Table, weights: Any) -> Tensor | None:
+    def _weights_for_new_rows(self, new: Table, weights: Any) -> Tensor | None:
         if self._weights is None:
             if weights is not None:
                 raise UsageError("weights= is for a dataset with order='weighted'. Drop it.")
             return None
-        if weights is None and self._name_of_weights and as_key(self._name_of_weights) in new.columns:
-            weights = self._name_of_weights
-        return None if weights is None else _check_weights(new, weights, len(new))
+        if weights is None and self._weights_name and as_key(self._weights_name) in new.columns:
+            weights = self._weights_name
+        if weights is None:
+            return None
+        return _check_weights(new, weights, len(new))
 
     @property
     def weights(self) -> Tensor | None:
@@ -256,119 +272,134 @@ class ResetDataset:
         self._weights = checked
 
     def _check_shard_has_weight(self, weights: Tensor | None) -> None:
-        if weights is not None and not self.of_the_shard(weights).any():
+        if weights is not None and not self.select_shard(weights).any():
             raise UsageError(
                 f"{self.table.origin}: all weights of shard {self.shard} are zero. Give some rows a positive weight."
             )
 
     def example(self) -> Table:
-        """Rows that are at hand."""
+        """Returns the rows that need no reading: the whole table, or a lazy dataset's first row."""
         return self.table.first if isinstance(self.table, LazyRows) else self.table
 
-    def numbers_at(self, places: Tensor) -> Tensor:
-        """The numbers of the rows at these positions."""
+    def numbers_at(self, positions: Tensor) -> Tensor:
+        """Returns the numbers of the rows at these positions."""
         if self._numbers is None:
-            return places
-        of_added = places - self._own_count + len(self.table)
-        return torch.where(places < self._own_count, self._numbers[places.clamp(max=self._own_count - 1)], of_added)
+            return positions
+        count = self._num_source_rows
+        added_numbers = positions - count + len(self.table)
+        return torch.where(positions < count, self._numbers[positions.clamp(max=count - 1)], added_numbers)
 
-    def of_the_shard(self, by_position: Tensor) -> Tensor:
+    def select_shard(self, by_position: Tensor) -> Tensor:
+        """Returns this rank's entries of a tensor that has one entry for each position."""
         rank, world_size = self.shard
-        own = by_position[rank : self._own_count : world_size]
-        return torch.cat([own, by_position[self._own_count :]]) if self.added else own
+        from_source = by_position[rank : self._num_source_rows : world_size]
+        if not self.added:
+            return from_source
+        return torch.cat([from_source, by_position[self._num_source_rows :]])
 
     def rows_of_shard(self) -> Tensor:
-        """Their numbers, ascending."""
-        return self.numbers_at(self.of_the_shard(torch.arange(len(self))))
+        """Returns the numbers of this rank's rows, ascending."""
+        return self.numbers_at(self.select_shard(torch.arange(len(self))))
 
     @property
-    def _own_shard_size(self) -> int:
-        return len(range(self.shard[0], self._own_count, self.shard[1]))
+    def _source_shard_size(self) -> int:
+        return len(range(self.shard[0], self._num_source_rows, self.shard[1]))
 
     @property
     def shard_size(self) -> int:
-        return self._own_shard_size + len(self.added or ())
+        return self._source_shard_size + len(self.added or ())
 
     def numbers_in_shard(self, places: Tensor) -> Tensor:
-        """`rows_of_shard()[places]`, without that list."""
+        """Returns `rows_of_shard()[places]`, without building that list."""
         rank, world_size = self.shard
-        beyond = places - self._own_shard_size
-        return self.numbers_at(torch.where(beyond < 0, rank + places * world_size, self._own_count + beyond))
+        beyond = places - self._source_shard_size
+        return self.numbers_at(torch.where(beyond < 0, rank + places * world_size, self._num_source_rows + beyond))
 
     def places_in_shard(self, numbers: Tensor) -> Tensor:
         """The inverse of `numbers_in_shard`."""
-        positions = numbers if self._numbers is None else torch.searchsorted(self._numbers, numbers.contiguous())
+        positions = numbers
+        if self._numbers is not None:
+            positions = torch.searchsorted(self._numbers, numbers.contiguous())
         beyond = numbers - len(self.table)
-        return torch.where(beyond < 0, positions // self.shard[1], self._own_shard_size + beyond)
+        return torch.where(beyond < 0, positions // self.shard[1], self._source_shard_size + beyond)
 
     @property
     def is_whole(self) -> bool:
-        """Neither a part nor extended, so that a shard's numbers follow from a formula."""
+        """True if the dataset is neither a part nor extended, so that a shard's numbers follow from a formula."""
         return self._numbers is None and self.added is None
 
     def read(self, numbers: Tensor) -> Table:
+        """Returns the rows with these numbers, in that order."""
         if self.added is None:
             return self.table.take(numbers)
         is_added = numbers >= len(self.table)
-        table = self.table.take(numbers[~is_added]).followed_by(self.added.take(numbers[is_added] - len(self.table)))
+        table = self.table.take(numbers[~is_added]).concat(self.added.take(numbers[is_added] - len(self.table)))
         return table.take(is_added.argsort(stable=True).argsort())
 
     def digest(self) -> int:
-        """Of all but the added rows. For a lazy dataset, of its first row."""
+        """Returns a checksum of all but the added rows. For a lazy dataset it covers only the first row."""
         if self._numbers is None:
             return self.example().digest()
         return zlib.crc32(self._numbers.contiguous().numpy().data, self.example().digest())
 
     def changes(self) -> dict[str, Any]:
-        """What its source cannot give again, for a checkpoint."""
-        added = self.added and {"numbers": snapshot(self.added.numbers), "objects": self.added.objects}
+        """Returns what a checkpoint needs beyond the source: the added rows and the weights."""
+        added = None
+        if self.added:
+            added = {"numbers": snapshot(self.added.numbers), "objects": self.added.objects}
         return {"added": added, "weights": None if self._weights is None else self._weights.clone()}
 
     def load_changes(self, changes: Mapping[str, Any], with_weights: bool) -> int:
-        """The saved rows get their old numbers, and other added rows follow. Returns the shard's size at the save."""
+        """Restores what `changes` has saved, and returns the shard's size at the save.
+
+        The saved rows get their old numbers, and other added rows follow.
+        """
         if changes["added"]:
             present = self.changes()
             self.added = None
-            self._weights = None if self._weights is None else self._weights[: self._own_count]
+            if self._weights is not None:
+                self._weights = self._weights[: self._num_source_rows]
             self.add_saved_rows(changes)
             size = self.shard_size
             self.add_saved_rows(present)
         else:
-            size = self._own_shard_size
+            size = self._source_shard_size
         saved = changes["weights"]
-        if with_weights and saved is not None and self._weights is not None and len(saved) >= self._own_count:
-            self._weights = torch.cat([saved[: self._own_count], self._weights[self._own_count :]])
+        if with_weights and saved is not None and self._weights is not None and len(saved) >= self._num_source_rows:
+            self._weights = torch.cat([saved[: self._num_source_rows], self._weights[self._num_source_rows :]])
         return size
 
     def add_saved_rows(self, changes: Mapping[str, Any]) -> None:
-        """Those of the added rows in `changes` that have not been added here too."""
+        """Adds those of the added rows in `changes` that this dataset lacks."""
         if not changes["added"]:
             return
-        saved = Table("The run's added rows", **changes["added"]).like(self.example()).to(torch.device("cpu"))
-        present = set(_contents(self.added)) if self.added else set()
-        missing = torch.tensor([row not in present for row in _contents(saved)]).nonzero()[:, 0]
+        saved = Table("The run's added rows", **changes["added"]).cast_like(self.example()).to(torch.device("cpu"))
+        present = set(_hashable_rows(self.added)) if self.added else set()
+        missing = torch.tensor([row not in present for row in _hashable_rows(saved)]).nonzero()[:, 0]
         weights = changes["weights"]
         if len(missing):
             self._append(saved.take(missing), None if weights is None else weights[-len(saved) :][missing])
 
     def fits_on(self, device: torch.device) -> bool:
+        """True if the rows should be kept on `device`, and False if they stay on the host."""
         if self.added or isinstance(self.table, LazyRows):
             return False
         if self._storage != "auto" or device.type != "cuda":
             return self._storage != "host"
-        size = sum(column.nbytes for column in self.table.numbers.values())
-        size /= self.shard[1] if self.is_whole else 1
+        size: float = sum(column.nbytes for column in self.table.numbers.values())
+        if self.is_whole:  # Only then is the table cut down to the shard.
+            size /= self.shard[1]
         return size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
-def _contents(table: Table) -> Iterator[tuple]:
-    """Each row as a value that a set can hold."""
+def _hashable_rows(table: Table) -> Iterator[tuple]:
+    """Returns each row as a value that a set can hold."""
     numbers = [map(tuple, x.reshape(len(x), -1).tolist()) for _, x in sorted(table.numbers.items())]
     return zip(*numbers, *(column for _, column in sorted(table.objects.items())))
 
 
 def _is_lazy(source: Any) -> bool:
-    """torch asks no more of a map-style dataset than these two methods."""
+    """True for a map-style dataset, of which torch asks no more than `__getitem__` and `__len__`."""
     is_in_memory = isinstance(source, str | os.PathLike | Mapping | list | tuple) or hasattr(source, "shape")
     has_rows = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     return isinstance(source, torch.utils.data.Dataset) or (has_rows and not is_in_memory)
@@ -379,8 +410,8 @@ def as_dataset(source: Any) -> ResetDataset:
 
 
 def _check_shard(shard: Any, origin: str, rows: int) -> tuple[int, int]:
-    whole = isinstance(shard, tuple | list) and len(shard) == 2 and all(isinstance(x, int) for x in shard)
-    if not whole or not 0 <= shard[0] < shard[1]:
+    is_int_pair = isinstance(shard, tuple | list) and len(shard) == 2 and all(isinstance(x, int) for x in shard)
+    if not is_int_pair or not 0 <= shard[0] < shard[1]:
         raise UsageError(f"shard={shard!r} is not valid. Give (rank, world_size), with 0 <= rank < world_size.")
     if shard[1] > rows:
         raise UsageError(f"{origin} has {rows} rows, too few for {shard[1]} shards. Use fewer ranks.")
@@ -388,9 +419,13 @@ def _check_shard(shard: Any, origin: str, rows: int) -> tuple[int, int]:
 
 
 def _check_weights(table: Table, weights: Any, rows: int) -> Tensor:
-    key = find_columns(table, weights)[0] if isinstance(weights, str) else ("weights",)
-    given = table if isinstance(weights, str) else Table.from_columns(nest({key: weights}), table.origin)
-    values = given.numbers.get(key)
+    """Returns checked weights [rows] in float64 on the CPU, from an array or the name of a field of `table`."""
+    if isinstance(weights, str):
+        key = find_columns(table, weights)[0]
+        values = table.numbers.get(key)
+    else:
+        key = ("weights",)
+        values = Table.from_columns(nest({key: weights}), table.origin).numbers.get(key)
     if values is None or values.shape not in ((rows,), (rows, 1)):
         raise UsageError(f"{table.origin}: the weights must be one number for each of the {rows} rows.")
     values = values.reshape(-1).to("cpu", torch.float64, copy=True)

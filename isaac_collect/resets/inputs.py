@@ -1,4 +1,4 @@
-"""The interface behind `reset_inputs=`, and its kinds that need no dataset."""
+"""The interface behind `reset_inputs=`, and the implementations that need no dataset."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,7 +24,7 @@ class Ended:
 
     @classmethod
     def nothing(cls, env: Env) -> "Ended":
-        """At the first reset every env is done, and the rest is zero."""
+        """Returns the `Ended` of the first reset: every env is done, and all else is zero."""
 
         def zeros(dtype: torch.dtype) -> Tensor:
             return torch.zeros(env.num_envs, dtype=dtype, device=env.device)
@@ -36,6 +36,7 @@ class Ended:
         return cls(~zeros(torch.bool), details)
 
     def only(self, done: Tensor) -> "Ended":
+        """Returns the same details with a narrower mask `done` [N]."""
         return Ended(done, self._details, self.timed_out)
 
     def tensordict(self) -> TensorDict:
@@ -43,23 +44,26 @@ class Ended:
 
 
 def describe_ended(terminated: Tensor, truncated: Tensor, obs: Leaves, total: Tensor, length: Tensor) -> dict[str, Any]:
+    """Returns the entries, other than `done`, of the TensorDict that a user's callable gets."""
     flags = {"terminated": terminated.clone(), "truncated": truncated.clone()}
     return flags | {"obs": nest(obs), "episode_return": total, "episode_length": length}
 
 
 class ResetInputs:
-    """Gives each env that resets its inputs."""
+    """The interface that gives each resetting env its inputs."""
 
     needs_final_obs = False
     is_computed = False  # so the env can check them only once there are some
-    capturable = True
+    capturable = True  # `draw` can be part of a graph
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
-        """Inputs [N], used where `ended.done`. `terminated` is None at the first reset."""
+        """Returns inputs [N], which are used where `ended.done`. `terminated` is None at the first reset."""
         raise NotImplementedError
 
 
 class FixedInputs(ResetInputs):
+    """The same inputs for every env at every reset."""
+
     def __init__(self, record: Mapping | TensorDictBase, env: Env) -> None:
         if isinstance(record, TensorDictBase):
             if record.batch_dims:
@@ -79,6 +83,8 @@ class FixedInputs(ResetInputs):
 
 
 class ComputedInputs(ResetInputs):
+    """Inputs that a user's function computes from the episodes that have ended."""
+
     needs_final_obs = True
     is_computed = True
 
@@ -87,31 +93,32 @@ class ComputedInputs(ResetInputs):
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
         inputs = self._function(ended.tensordict())
-        n = len(ended.done)
+        num_envs = len(ended.done)
         if not isinstance(inputs, Mapping | TensorDictBase):
             raise UsageError(
-                f"The reset_inputs callable returned a {type(inputs).__name__}. Return a TensorDict [{n}]."
+                f"The reset_inputs callable returned a {type(inputs).__name__}. Return a TensorDict [{num_envs}]."
             )
         for key, value in flatten(inputs).items():
-            if isinstance(value, Tensor) and (value.shape[:1] != (n,) or value.device != ended.done.device):
+            if isinstance(value, Tensor) and (value.shape[:1] != (num_envs,) or value.device != ended.done.device):
                 raise UsageError(
                     f"The reset_inputs callable returned {dotted(key)!r} with shape {list(value.shape)} on "
-                    f"{value.device}. Return one row for each of the {n} envs, on {ended.done.device}."
+                    f"{value.device}. Return one row for each of the {num_envs} envs, on {ended.done.device}."
                 )
-        if not (isinstance(inputs, TensorDictBase) and inputs.batch_size == (n,)):
-            inputs = TensorDict(dict(inputs.items()), [n])
+        if not (isinstance(inputs, TensorDictBase) and inputs.batch_size == (num_envs,)):
+            inputs = TensorDict(dict(inputs.items()), [num_envs])
         if terminated is None:
             self.capturable = not Table.from_columns(inputs, "reset_inputs").objects
         return inputs
 
 
 def for_env(table: Table, dataset: ResetDataset, env: Env) -> Table:
-    """Rows of the dataset, as the env wants them."""
+    """Returns the dataset's rows without the weight fields, and with quaternions in the env's order."""
     numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
     return Table(table.origin, reorder_quaternions(numbers, dataset.quaternions, env.quaternions), table.objects)
 
 
 def check_env_takes(table: Table, dataset: ResetDataset, env: Env) -> None:
+    """Raises if the env cannot start from these rows."""
     numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
     try:
         env.check_inputs(TensorDict(nest(numbers), [len(table)]))
@@ -120,6 +127,7 @@ def check_env_takes(table: Table, dataset: ResetDataset, env: Env) -> None:
 
 
 def read_for_env(dataset: ResetDataset, numbers: Tensor, env: Env) -> Table:
+    """Returns the rows with these numbers, checked and converted for the env."""
     table = dataset.read(numbers)
     check_env_takes(table, dataset, env)
     return for_env(table, dataset, env)

@@ -15,16 +15,18 @@ from torch import Tensor
 
 from isaac_collect.envs.spec import Field
 from isaac_collect.resets.columns import NAME_LISTS, PERIODS, RATES
+from isaac_collect.resets.fields import select_fields
 from isaac_collect.resets.sources import SUFFIXES, load
-from isaac_collect.resets.table import Table, find_columns, names_in, select_fields, tidy
+from isaac_collect.resets.table import Table, find_columns, names_in, normalize_name
 from isaac_collect.utils.errors import UsageError, check_number
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, dotted
 
-_MOST_REPEATS = 10
+_MAX_REPEATS = 10
 
 
 def from_env(env: Any, rows: int, width: int) -> Tensor:
+    """Returns motions [rows, width] from the task's `collect_reference_motions`. Random streams stay as they were."""
     task: Any = getattr(env, "unwrapped", None)
     task = getattr(task, "unwrapped", task)
     if not hasattr(task, "collect_reference_motions"):
@@ -42,22 +44,26 @@ def from_env(env: Any, rows: int, width: int) -> Tensor:
 
 
 class Clips(NamedTuple):
-    """Of one source."""
+    """The frames of one source, and the clip that each belongs to."""
 
     frames: Table
     labels: Tensor  # the clip of each frame
 
 
 def read_clips(sources: Any, fields: Any, clips: str | None) -> list[Clips]:
-    """A list of paths, a folder or a glob is several sources. All get the first one's order of fields."""
+    """Reads each source's clips, with the fields in the first one's order.
+
+    A list of paths, a folder or a glob is several sources.
+    """
     are_paths = isinstance(sources, list | tuple) and all(isinstance(x, str | os.PathLike) for x in sources)
     listed = sources if are_paths and sources else [sources]
     read = [_read(file, fields, clips) for source in listed for file in _files_in(source)]
     first = next((frames for frames, _ in read if len(frames.numbers) > 1), read[0].frames)
-    return [Clips(_matched(frames, first), labels) for frames, labels in read]
+    return [Clips(_match_fields(frames, first), labels) for frames, labels in read]
 
 
 def _files_in(source: Any) -> list[Any]:
+    """Returns the files of a folder or a glob, and any other source as a list of one."""
     if not isinstance(source, str | os.PathLike):
         return [source]
     path = Path(source).expanduser()
@@ -85,34 +91,36 @@ def _read(source: Any, fields: Any, clips: str | None) -> Clips:
     return Clips(frames, torch.as_tensor(np.unique(labels, return_inverse=True)[1]))
 
 
-def _matched(table: Table, first: Table) -> Table:
+def _match_fields(table: Table, first: Table) -> Table:
+    """Returns `table` with its fields in the order of `first`. Raises if their fields or joints differ."""
     for name in NAME_LISTS:
-        if name in table.about and table.about[name] != first.about.get(name, table.about[name]):
+        if name in table.metadata and table.metadata[name] != first.metadata.get(name, table.metadata[name]):
             raise UsageError(
-                f"{table.origin} has the {name} {table.about[name]}, and {first.origin} {first.about[name]}. Save "
-                "both in one order."
+                f"{table.origin} has the {name} {table.metadata[name]}, and {first.origin} {first.metadata[name]}. "
+                "Save both in one order."
             )
     if len(table.numbers) == 1:  # One array has no order of fields, and may be named after its file.
         return table
-    ours, theirs = ({tidy(dotted(key)): key for key in x.numbers} for x in (table, first))
-    if ours.keys() != theirs.keys():
+    found = {normalize_name(dotted(key)): key for key in table.numbers}
+    expected = {normalize_name(dotted(key)): key for key in first.numbers}
+    if found.keys() != expected.keys():
         raise UsageError(
-            f"{table.origin} has the fields {list(ours)}, and {first.origin} {list(theirs)}. Give both the same "
+            f"{table.origin} has the fields {list(found)}, and {first.origin} {list(expected)}. Give both the same "
             "names, or pick those that they share with fields=[...]."
         )
-    return replace(table, numbers={ours[name]: table.numbers[ours[name]] for name in theirs})
+    return replace(table, numbers={found[name]: table.numbers[found[name]] for name in expected})
 
 
 def frames_of(sources: Sequence[Clips], terms: Mapping[Key, Field]) -> Tensor:
-    """[rows, width]"""
-    return _joined([_as_observations(source.frames, terms) for source in sources], sources)
+    """Returns the frames of all sources as observations [rows, width]."""
+    return _concat_weighted([_as_observations(source.frames, terms) for source in sources], sources)
 
 
 def transitions_of(
     sources: Sequence[Clips], terms: Mapping[Key, Field], stride: int | None, step_dt: float | None
 ) -> Tensor:
-    """Pairs of frames [rows, 2 * width] that lie one of the env's steps apart, and never span two clips."""
-    rates = [None if stride else _rate_of(source.frames) for source in sources]
+    """Returns pairs of frames [rows, 2 * width] that lie one env step apart, and never span two clips."""
+    rates = [None if stride else _frame_rate(source.frames) for source in sources]
     if step_dt is None and len({*rates} - {None}) > 1:
         raise UsageError(
             f"The clips have the frame rates {sorted(filter(None, {*rates}))}, and the env does not say how long its "
@@ -120,22 +128,26 @@ def transitions_of(
         )
     parts = []
     for (table, labels), rate in zip(sources, rates):
-        gap = rate * step_dt if rate and step_dt else stride or 1
+        gap: float = stride or 1
+        if rate and step_dt:
+            gap = rate * step_dt
         parts.append(_pairs(_as_observations(table, terms), labels, gap, table.origin))
-    return _joined(parts, sources)
+    return _concat_weighted(parts, sources)
 
 
-def _rate_of(table: Table) -> float | None:
-    for name in (name for name in (*RATES, *PERIODS) if name in table.about):
-        value = table.about[name]
-        check_number(f"{table.origin}: {name}", value, above=True)
-        return round(value if name in RATES else 1 / value, 3)
+def _frame_rate(table: Table) -> float | None:
+    for name in (*RATES, *PERIODS):
+        if name in table.metadata:
+            value = table.metadata[name]
+            check_number(f"{table.origin}: {name}", value, above=True)
+            return round(value if name in RATES else 1 / value, 3)
     return None
 
 
 def _pairs(frames: Tensor, labels: Tensor, gap: float, origin: str) -> Tensor:
-    """The second frame lies `gap` rows later, and between two rows is interpolated."""
-    gap = round(gap) if math.isclose(gap, round(gap), rel_tol=1e-3) else gap
+    """Pairs each frame with the one `gap` rows later, which is interpolated if it lies between two rows."""
+    if math.isclose(gap, round(gap), rel_tol=1e-3):
+        gap = round(gap)
     before = math.floor(gap)
     after = math.ceil(gap)
     _, clip, lengths = labels.unique_consecutive(return_inverse=True, return_counts=True)
@@ -153,22 +165,23 @@ def _pairs(frames: Tensor, labels: Tensor, gap: float, origin: str) -> Tensor:
     return torch.cat([frames[:count], later], 1)[clip[:count] == clip[after:]]
 
 
-def _joined(parts: list[Tensor], sources: Sequence[Clips]) -> Tensor:
-    """Where files have a MotionWeight, their rows are repeated until each has that share of all."""
-    if len(parts) == 1 or not any("weight" in source.frames.about for source in sources):
+def _concat_weighted(parts: list[Tensor], sources: Sequence[Clips]) -> Tensor:
+    """Concatenates the sources' rows. With a MotionWeight, a file's rows are repeated until it has that share."""
+    if len(parts) == 1 or not any("weight" in source.frames.metadata for source in sources):
         return torch.cat(parts)
-    weights = [source.frames.about.get("weight", 1.0) for source in sources]
+    weights = [source.frames.metadata.get("weight", 1.0) for source in sources]
     for source, weight in zip(sources, weights):
         check_number(f"{source.frames.origin}: MotionWeight", weight, high=1e9, above=max(weights) <= 0)
     rows_per_weight = max(len(rows) / weight for rows, weight in zip(parts, weights) if weight)
-    rows_per_weight = min(rows_per_weight, _MOST_REPEATS * sum(map(len, parts)) / sum(weights))
+    rows_per_weight = min(rows_per_weight, _MAX_REPEATS * sum(map(len, parts)) / sum(weights))
     counts = [round(weight * rows_per_weight) for weight in weights]
     return torch.cat([rows[torch.arange(count) * len(rows) // max(count, 1)] for rows, count in zip(parts, counts)])
 
 
 def _as_observations(table: Table, terms: Mapping[Key, Field]) -> Tensor:
-    """Named terms are matched by name. For one vector, the fields are joined in their order."""
-    for key in table.objects:
+    """Returns frames [rows, width]. Several terms are matched by name, and for one the fields are joined in order."""
+    if table.objects:
+        key = next(iter(table.objects))
         raise table.error(key, 0, "is not a number. Name the motion's fields, with fields=[...]")
     columns = {key: x.reshape(len(table), -1).float() for key, x in table.numbers.items()}
     widths = {key: torch.Size(field.shape).numel() for key, field in terms.items()}

@@ -13,11 +13,11 @@ from isaac_collect.utils.rng import load_generator, make_generator
 from isaac_collect.utils.tensors import appended
 
 _RECENCY = 0.5  # the weight of a row's latest episode in its failure rate
-_LEAST_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
+_MIN_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
 
 
 class Order:
-    """An endless stream of places within a shard.
+    """An endless stream of rows, each given as its place within a shard.
 
     The rows that lie ahead may have been read already, so a change of the dataset alters as few of them as it can.
     """
@@ -31,24 +31,24 @@ class Order:
         self._ahead = torch.zeros(0, dtype=torch.int64, device=device)  # drawn, and not yet used
         # Rows start as failed, so that each is tried before it can be thought easy.
         self._failure_rate = torch.ones(self.size if self.kind == "failures" else 0, device=device)
-        self._cumulative = torch.zeros(0, dtype=torch.float64, device=device)  # of the rows' chances
-        self._refresh()
+        self._cumulative = torch.zeros(0, dtype=torch.float64, device=device)  # of unnormalised probabilities
+        self._update_probabilities()
 
     def upcoming(self, count: int) -> Tensor:
-        """The next rows. They stay ahead until `skip`."""
+        """Returns the next `count` rows. They stay ahead until `skip`."""
         if count > len(self._ahead):
             self._ahead = torch.cat([self._ahead, self._draw(count - len(self._ahead))])
         return self._ahead[:count]
 
     def drawn(self) -> Tensor:
-        """All the rows ahead that have been drawn so far."""
+        """Returns all the rows ahead that have been drawn so far."""
         return self._ahead
 
     def skip(self, count: int) -> None:
         self._ahead = self._ahead[count:]
 
     def _draw(self, count: int) -> Tensor:
-        """At least `count` more rows."""
+        """Draws at least `count` more rows."""
         passes = math.ceil(count / self.size)
         if self.kind == "sequential":
             return torch.arange(self.size, device=self.device).repeat(passes)
@@ -58,59 +58,59 @@ class Order:
             return self._random(passes, self.size).argsort().flatten()
         if self.kind == "uniform":
             return torch.randint(self.size, (count,), generator=self._generator, device=self.device)
-        return self.in_proportion(torch.ones(count, dtype=torch.bool, device=self.device))
+        return self.draw_weighted(torch.ones(count, dtype=torch.bool, device=self.device))
 
     def _random(self, *shape: int) -> Tensor:
         return torch.rand(shape, dtype=torch.float64, generator=self._generator, device=self.device)
 
-    def in_proportion(self, wanted: Tensor) -> Tensor:
-        """A row for each entry that is `wanted`. The others all search for 0, which stays in the cache."""
-        return _rows_at(self._random(len(wanted)).mul_(wanted), self._cumulative)
+    def draw_weighted(self, wanted: Tensor) -> Tensor:
+        """Draws a row for each entry of the mask `wanted`. The other entries search for 0, which stays in the cache."""
+        return _inverse_cdf(self._random(len(wanted)).mul_(wanted), self._cumulative)
 
     def follow_dataset(self) -> None:
-        """Take up the dataset's new rows and new weights."""
+        """Takes up the dataset's new rows and new weights."""
         new = torch.arange(self.size, self._dataset.shard_size, device=self.device)
         if self.kind in ("sequential", "shuffle"):
-            self._add_to_the_pass(new)
+            self._extend_passes(new)
         elif self.kind == "uniform" and len(new):
             anywhere = (self._random(len(self._ahead)) * (self.size + len(new))).long()
             self._ahead = torch.where(anywhere < self.size, self._ahead, anywhere)
         elif self.kind == "failures":
             self._failure_rate = pad(self._failure_rate, (0, len(new)), value=1.0)
         self.size += len(new)
-        self._refresh()
+        self._update_probabilities()
 
-    def _add_to_the_pass(self, new: Tensor) -> None:
-        """The pass that is under way gains the new rows, and so does the next. Later ones are drawn again."""
+    def _extend_passes(self, new: Tensor) -> None:
+        """Adds new rows to the pass that is under way, and to the next. Later passes are drawn again."""
         left = len(self._ahead) % self.size or self.size
         if len(self._ahead) > left:
             passes = [self._ahead[:left].clone(), self._ahead[left : left + self.size].clone()]
-            self._ahead = torch.cat([self._mixed_in(rows, new) for rows in passes])
+            self._ahead = torch.cat([self._insert_rows(rows, new) for rows in passes])
         elif len(self._ahead):
-            self._ahead = self._mixed_in(self._ahead, new)
+            self._ahead = self._insert_rows(self._ahead, new)
 
-    def _mixed_in(self, rows: Tensor, new: Tensor) -> Tensor:
-        """Under `shuffle` each new row takes a random place, and the rows that it displaces go to the end."""
+    def _insert_rows(self, rows: Tensor, new: Tensor) -> Tensor:
+        """Returns `rows` with `new`. Under `shuffle` each takes a random place, and displaced rows go to the end."""
         mixed = appended(rows, new)
         if self.kind == "sequential" or not len(new):
             return mixed
-        chance = random.Random(float(self._random(1)))  # torch cannot pick a few of many without shuffling all.
-        places = chance.sample(range(len(mixed)), len(new))
+        rng = random.Random(float(self._random(1)))  # torch cannot pick a few of many without shuffling all.
+        places = rng.sample(range(len(mixed)), len(new))
         taken = [place for place in places if place < len(rows)]
         free = sorted(set(range(len(rows), len(mixed))) - set(places))
         mixed[free] = mixed[taken]
         mixed[places] = new
         return mixed
 
-    def _refresh(self) -> None:
-        """Work out the rows' chances, where they differ."""
+    def _update_probabilities(self) -> None:
+        """Recomputes the rows' probabilities, for the orders in which they differ."""
         if self.kind not in ("weighted", "failures"):
             return
-        before = _chances(self._cumulative) if len(self._ahead) else None
+        before = _probabilities(self._cumulative) if len(self._ahead) else None
         if len(self._cumulative) != self.size:
             self._cumulative = self._cumulative.new_empty(self.size)
         if self._dataset.weights is not None:
-            self._cumulative.copy_(self._dataset.of_the_shard(self._dataset.weights)).cumsum_(0)
+            self._cumulative.copy_(self._dataset.select_shard(self._dataset.weights)).cumsum_(0)
         else:
             # Each row gets its rate, plus the share of their sum that gives it floor / rows of the whole.
             rates = self._failure_rate
@@ -120,15 +120,15 @@ class Order:
             self._redraw(pad(before, (0, self.size - len(before))))
 
     def _redraw(self, before: Tensor) -> None:
-        """Make the rows ahead follow the new chances. A row gives way only as far as its own chance has fallen."""
+        """Makes the rows ahead follow the new probabilities. A row is replaced only as far as its own has fallen."""
         rows = self._ahead
-        now = _chances(self._cumulative)
+        now = _probabilities(self._cumulative)
         gains = (now - before).clamp_(min=0).cumsum_(0)
-        gives_way = (self._random(len(rows)) * before[rows] >= now[rows]) & (gains[-1] > 0)
-        self._ahead = torch.where(gives_way, _rows_at(self._random(len(rows)), gains), rows)
+        is_replaced = (self._random(len(rows)) * before[rows] >= now[rows]) & (gains[-1] > 0)
+        self._ahead = torch.where(is_replaced, _inverse_cdf(self._random(len(rows)), gains), rows)
 
-    def learn(self, rows: Tensor, counts: Tensor, failed: Tensor) -> None:
-        """Move the failure rates of `rows` towards the outcomes that count. A row may come several times."""
+    def update_failure_rates(self, rows: Tensor, counts: Tensor, failed: Tensor) -> None:
+        """Moves the failure rates of `rows` towards the outcomes where `counts` is 1. A row may come several times."""
         rows, order = rows.sort()
         first = torch.searchsorted(rows, rows)
         last = torch.searchsorted(rows, rows, right=True)
@@ -140,8 +140,8 @@ class Order:
         episodes = sum_by_row(counts)
         observed = sum_by_row(failed * counts) / episodes.clamp(min=1)
         kept = (math.log(1 - _RECENCY) * episodes).exp()
-        self._failure_rate[rows] = kept * self._failure_rate[rows] + (1 - kept) * observed + _LEAST_RATE
-        self._refresh()
+        self._failure_rate[rows] = kept * self._failure_rate[rows] + (1 - kept) * observed + _MIN_RATE
+        self._update_probabilities()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -153,13 +153,13 @@ class Order:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The dataset may have gained rows since."""
+        """Restores the stream, also if the dataset has gained rows since the save."""
         self._ahead = self._ahead[:0]
         self._failure_rate[: len(state["failure_rate"])] = state["failure_rate"].to(self.device)
-        self._refresh()
+        self._update_probabilities()
         load_generator(self._generator, state["generator"])
         has_grown = state["size"] < self.size
-        if has_grown and self.kind in ("weighted", "failures"):  # The saved rows were drawn by other chances.
+        if has_grown and self.kind in ("weighted", "failures"):  # The saved rows were drawn by other probabilities.
             return
         self._ahead = state["ahead"].to(self.device, copy=True)
         if has_grown:
@@ -167,9 +167,10 @@ class Order:
             self.follow_dataset()
 
 
-def _chances(cumulative: Tensor) -> Tensor:
+def _probabilities(cumulative: Tensor) -> Tensor:
     return pad(cumulative, (1, 0)).diff() / cumulative[-1]
 
 
-def _rows_at(shares: Tensor, cumulative: Tensor) -> Tensor:
+def _inverse_cdf(shares: Tensor, cumulative: Tensor) -> Tensor:
+    """Returns the row that each of `shares`, in [0, 1), falls on. It overwrites `shares`."""
     return torch.searchsorted(cumulative[:-1], shares.mul_(cumulative[-1]), right=True)

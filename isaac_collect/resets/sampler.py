@@ -1,4 +1,8 @@
-"""What `reset_inputs=` may be, behind one interface."""
+"""Hands a dataset's rows to the envs that reset, and turns the value of `reset_inputs=` into a `ResetInputs`.
+
+A draw is part of a step's graph. Fetching more start states stays outside the graphs, and happens once per rollout.
+`dataset.py` explains a row's number and its place.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -32,7 +36,7 @@ class Sampler(ResetInputs):
 
     def __init__(self, dataset: ResetDataset, env: Env, num_steps: int, envs: slice, is_held_out: bool = False) -> None:
         check_env_takes(dataset.example(), dataset, env)
-        self.envs = envs  # their rows in the collector's buffers. It is told only of their episodes' ends.
+        self.envs = envs  # The envs that it serves, in the collector's buffers. It sees only their episodes end.
         self.is_held_out = is_held_out
         self.needs_final_obs = dataset.failed is not None
         self.capturable = not dataset.example().objects
@@ -41,7 +45,7 @@ class Sampler(ResetInputs):
         self._failed = dataset.failed
         self._rank, self._world_size = dataset.shard
         self._digest = dataset.digest()
-        self._learns = dataset.order == "failures"
+        self._tracks_failures = dataset.order == "failures"
 
         def indices(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int64, device=env.device)
@@ -51,20 +55,20 @@ class Sampler(ResetInputs):
         self.cursor = indices()
         self.row = indices(env.num_envs)  # of each running episode, in the whole dataset
         self.is_staggered = torch.zeros_like(self.row, dtype=torch.bool)  # That episode has a shortened time limit.
-        self._outcomes = indices(length if self._learns else 0)  # 4 * row + 2 * counts + failed
-        self._first_weights = self._weights_now()
+        self._outcomes = indices(length if self._tracks_failures else 0)  # 4 * row + 2 * counts + failed
+        self._first_weights = self._weights_version()
         self._start(on_device=dataset.fits_on(env.device))
         self._refill(0)
 
     def _start(self, on_device: bool) -> None:
-        """With a new order, and an empty queue."""
+        """Starts a new order with an empty queue, and keeps the rows on the device or on the host."""
         dataset = self._dataset
         device = self._env.device
         self._on_device = on_device
-        self._draws_late = self._learns and on_device
+        self._draws_at_reset = self._tracks_failures and on_device
         stream = "held-out resets" if self.is_held_out else "resets"
         self._order = Order(dataset, device if on_device else torch.device("cpu"), stream)
-        self._seen = len(dataset.added or ()), self._weights_now()
+        self._seen = len(dataset.added or ()), self._weights_version()
         if not on_device:
             length = len(self._queue)
             table = for_env(dataset.example().take(torch.arange(1)), dataset, self._env)
@@ -79,78 +83,90 @@ class Sampler(ResetInputs):
         self._numbers: Tensor | None = None if dataset.is_whole else dataset.rows_of_shard().to(device)
         self._queued_objects = Table(table.origin, {}, table.objects)
 
-    def _weights_now(self) -> tuple[Tensor | None, int]:
-        """The tensor, and its count of writes."""
+    def _weights_version(self) -> tuple[Tensor | None, int]:
+        """Returns the dataset's weights, and their count of in-place writes."""
         weights = self._dataset.weights
         return weights, 0 if weights is None else weights._version
 
     def example(self) -> TensorDict:
+        """Returns the first row, as the env would get it."""
         first = torch.zeros(1, dtype=torch.int64)
         return for_env(self._dataset.example().take(first), self._dataset, self._env).rows(first)
 
-    def _has_weights(self, noted: tuple[Tensor | None, int]) -> bool:
-        weights, writes = self._weights_now()
-        return weights is noted[0] and writes == noted[1]
+    def _weights_unchanged(self, version: tuple[Tensor | None, int]) -> bool:
+        weights, writes = self._weights_version()
+        return weights is version[0] and writes == version[1]
 
     def follow_dataset(self) -> None:
-        """Between rollouts: take up new rows and new weights. Running episodes go on."""
+        """Takes up the dataset's new rows and new weights, between rollouts. Running episodes go on."""
         dataset = self._dataset
-        known, weights = self._seen
+        known, weights_version = self._seen
         count = len(dataset.added or ())
-        if known == count and self._has_weights(weights):
+        if known == count and self._weights_unchanged(weights_version):
             return
         if dataset.added and count > known:
             check_env_takes(dataset.added.take(torch.arange(known, count)), dataset, self._env)
         if dataset.weights is not None:
-            dataset.weights = dataset.weights  # which checks what was written in place
+            dataset.weights = dataset.weights  # The setter checks what was written in place.
         if dataset.added and self._on_device:  # No graph reads rows on the host, so more of them cost no capture.
             order = self._order.state_dict()
             self._start(on_device=False)
             self._order.load_state_dict(order)
         else:
             self._order.follow_dataset()
-        self._seen = count, self._weights_now()
-        self._refill(0, are_moved=True)
+        self._seen = count, self._weights_version()
+        self._refill(0, is_reordered=True)
 
     def _numbers_at(self, places: Tensor) -> Tensor:
-        """For rows on the device."""
+        """Returns the numbers of the rows at these places. It is only for rows on the device."""
         if self._numbers is not None:
             return self._numbers.index_select(0, places)
-        return places * self._world_size + self._rank if self._world_size > 1 else places
+        if self._world_size > 1:
+            return places * self._world_size + self._rank
+        return places
 
     def _places_of(self, numbers: Tensor) -> Tensor:
         if not self._on_device:
             return self._dataset.places_in_shard(numbers)
-        return numbers // self._world_size if self._numbers is None else torch.searchsorted(self._numbers, numbers)
+        if self._numbers is None:
+            return numbers // self._world_size
+        return torch.searchsorted(self._numbers, numbers)
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
         done = ended.done
+        # The envs that are done take the queue's next entries, in the order of their indices.
         position = done.cumsum(0).add_(self.cursor - 1)
         torch.add(position[-1], 1, out=self.cursor)
         position.clamp_(0, len(self._queue) - 1)  # Only a graph's warm-up, which has no refills, reaches the end.
-        if self._learns and terminated is not None:
-            self._note_outcomes(ended, terminated, position)
+        if self._tracks_failures and terminated is not None:
+            self._record_outcomes(ended, terminated, position)
         if self._on_device:
-            places = self._order.in_proportion(done) if self._draws_late else self._queue.index_select(0, position)
+            places = self._next_places(done, position)
             numbers = self._numbers_at(places)
-            of_numbers = places if self._numbers is None else numbers
-            of_objects = numbers
+            data_index = places if self._numbers is None else numbers
+            object_index = numbers
         else:
             numbers = self._queue.index_select(0, position)
-            of_numbers = of_objects = position
+            data_index = object_index = position
         torch.where(done, numbers, self.row, out=self.row)
-        inputs = {key: data.index_select(0, of_numbers) for key, data in self._data.items()}
-        return self._queued_objects.with_objects(inputs, of_objects)
+        inputs = {key: data.index_select(0, data_index) for key, data in self._data.items()}
+        return self._queued_objects.with_objects(inputs, object_index)
 
-    def _note_outcomes(self, ended: Ended, terminated: Tensor, position: Tensor) -> None:
+    def _next_places(self, done: Tensor, position: Tensor) -> Tensor:
+        if self._draws_at_reset:
+            return self._order.draw_weighted(done)
+        return self._queue.index_select(0, position)
+
+    def _record_outcomes(self, ended: Ended, terminated: Tensor, position: Tensor) -> None:
+        """Stores each ended episode's row and outcome as one integer, which `advance` unpacks."""
         assert ended.timed_out is not None
-        failed = terminated if self._failed is None else self._ask_failed(ended)
+        failed = terminated if self._failed is None else self._call_failed(ended)
         is_cut_short = self.is_staggered & ended.timed_out  # Such an episode says nothing about its row.
         self.is_staggered.masked_fill_(ended.done, False)
         outcome = torch.add(failed, self.row, alpha=4).add_(~is_cut_short, alpha=2)
         self._outcomes.index_add_(0, position, outcome.mul_(ended.done))  # The other envs add 0, no matter where.
 
-    def _ask_failed(self, ended: Ended) -> Tensor:
+    def _call_failed(self, ended: Ended) -> Tensor:
         assert self._failed is not None
         failed = self._failed(ended.tensordict())
         if not isinstance(failed, Tensor) or failed.shape != ended.done.shape or failed.dtype != torch.bool:
@@ -158,24 +174,29 @@ class Sampler(ResetInputs):
         return failed
 
     def advance(self, drawn: int, with_outcomes: bool = True) -> None:
-        """Replace the `drawn` rows that a rollout has used. The caller has read that count from `cursor`."""
-        if self._learns and with_outcomes and drawn:
+        """Replaces the `drawn` rows that a rollout has used. The caller has read that count from `cursor`."""
+        if self._tracks_failures and with_outcomes and drawn:
             outcomes = self._outcomes[:drawn].to(self._order.device)
-            self._order.learn(self._places_of(outcomes // 4), counts=outcomes // 2 % 2, failed=outcomes % 2)
+            self._order.update_failure_rates(
+                self._places_of(outcomes // 4), counts=outcomes // 2 % 2, failed=outcomes % 2
+            )
         self._refill(drawn)
 
-    def _refill(self, drawn: int, are_moved: bool = False) -> None:
-        """With `are_moved`, the rows that the queue holds may be wanted in other places of it."""
+    def _refill(self, drawn: int, is_reordered: bool = False) -> None:
+        """Drops the `drawn` rows from the queue, and fills it with the upcoming ones.
+
+        With `is_reordered`, the rows that the queue holds may be wanted in other entries of it.
+        """
         self.cursor.zero_()
         self._outcomes.zero_()
-        if self._draws_late:
+        if self._draws_at_reset:
             return
         self._order.skip(drawn)
         places = self._order.upcoming(len(self._queue))
         if self._on_device:
             self._queue.copy_(places)
             return
-        if are_moved:
+        if is_reordered:
             known, by_size = self._places.sort()
             sources = by_size[torch.searchsorted(known, places).clamp_(max=len(known) - 1)]
         else:
@@ -184,7 +205,7 @@ class Sampler(ResetInputs):
         self._read_ahead(drawn)
 
     def _fetch(self, places: Tensor, sources: Tensor) -> None:
-        """Fill the queue from the host. A row is read unless the queue has it already, at its place in `sources`."""
+        """Fills the queue from the host. A row is read unless the queue has it already, at its index in `sources`."""
         length = len(places)
         is_new = (sources >= length) | (self._places[sources.clamp(max=length - 1)] != places)
         sources[is_new] = length + torch.arange(int(is_new.sum()))
@@ -199,7 +220,7 @@ class Sampler(ResetInputs):
             queued[:] = [both[source] for source in sources.tolist()]
 
     def _read_ahead(self, count: int) -> None:
-        """The next rollout will use about as many rows as the last one."""
+        """Starts reading `count` more rows of a lazy dataset. The next rollout will use about as many as the last."""
         table = self._dataset.table
         length = len(self._queue)
         if isinstance(table, LazyRows) and 0 < count < length:
@@ -215,11 +236,11 @@ class Sampler(ResetInputs):
             "shard": [self._rank, self._world_size],
             "digest": self._digest,
             "changes": self._dataset.changes(),
-            "has_new_weights": not self._has_weights(self._first_weights),
+            "has_new_weights": not self._weights_unchanged(self._first_weights),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """True if the running episodes' rows were restored too."""
+        """Restores the order, and returns True if the running episodes' rows were restored too."""
         dataset = self._dataset
         has_same_rows = state.get("digest", self._digest) == self._digest
         size = dataset.shard_size
@@ -244,7 +265,7 @@ class Sampler(ResetInputs):
 
 
 class WithHeldOut(ResetInputs):
-    """Some envs draw held-out rows. Neither side hears of the other's episodes."""
+    """Gives held-out rows to some envs, and the training's inputs to the rest. Neither sees the other's episodes."""
 
     def __init__(
         self, training: ResetInputs | None, rows: ResetDataset, env: Env, envs: HeldOutEnvs, num_steps: int
@@ -267,25 +288,29 @@ class WithHeldOut(ResetInputs):
         held_out = self.held_out.draw(ended.only(ended.done & mask), terminated)
         if self._training is None:
             return held_out[self._envs.envs]
-        training = self._training.draw(ended.only(ended.done > mask), terminated)
+        training = self._training.draw(ended.only(ended.done > mask), terminated)  # done, and not held out
         if terminated is None:
             check_same_fields(training, held_out)
         if not self.capturable:  # Only indexing picks among objects.
-            return torch.cat([training, held_out])[torch.arange(len(mask), device=mask.device) + len(mask) * mask]
-        of_training = flatten(training)
-        inputs = {key: select(mask, x, of_training[key]) for key, x in flatten(held_out).items()}
+            both = torch.cat([training, held_out])
+            return both[torch.arange(len(mask), device=mask.device) + len(mask) * mask]
+        training_leaves = flatten(training)
+        inputs = {key: select(mask, x, training_leaves[key]) for key, x in flatten(held_out).items()}
         return TensorDict(nest(inputs), mask.shape, mask.device)
 
 
 def check_same_fields(training: TensorDict, held_out: TensorDict) -> None:
-    ours, theirs = (
-        {dotted(key): list(x.shape[1:]) for key, x in flatten(rows).items()} for rows in (training, held_out)
-    )
-    if ours != theirs:
-        raise UsageError(f"The held-out rows have the fields {theirs}, and the training's {ours}. Make them equal.")
+    def shapes(rows: TensorDict) -> dict[str, list[int]]:
+        return {dotted(key): list(x.shape[1:]) for key, x in flatten(rows).items()}
+
+    expected = shapes(training)
+    found = shapes(held_out)
+    if found != expected:
+        raise UsageError(f"The held-out rows have the fields {found}, and the training's {expected}. Make them equal.")
 
 
 def as_reset_inputs(reset_inputs: Any, env: Env, num_steps: int, num_envs: int) -> ResetInputs | None:
+    """Returns the `ResetInputs` for a dataset, a dict or a callable."""
     if reset_inputs is None:
         return None
     if isinstance(reset_inputs, ResetDataset):

@@ -16,7 +16,7 @@ import torch
 
 from isaac_collect.resets.columns import PERIODS, RATES, from_memory
 from isaac_collect.resets.csv_file import JSON_LINES, read_csv
-from isaac_collect.resets.table import Names, Table, as_key, tidy, used_columns
+from isaac_collect.resets.table import Names, Table, as_key, normalize_name, used_columns
 from isaac_collect.utils.devices import is_out_of_memory, reading
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import require
@@ -31,25 +31,27 @@ _EPISODE_COLUMNS = {
     SOURCE_EPISODE,
     *(name + end for name in ("episode", "clip", "demo", "traj", "trajectory") for end in ("", "_id", "_index")),
 }
-_FEWEST_PLAIN_FILES = 4  # Fewer files without a frame rate are more likely kinds of start than clips.
+_MIN_FILES_AS_CLIPS = 4  # Fewer files without a frame rate are more likely kinds of start than clips.
 
 
 def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
-    """The table, and the order of its quaternions if the source states it."""
+    """Returns the source's table, and the order of its quaternions if the source states it."""
     if isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source):
         return _load_each(source, states, decimal, names)
     table, quaternions = _load_one(source, states, decimal, names)
-    label = next((key for key in table.offered if tidy(dotted(key)) in _EPISODE_COLUMNS), None)
+    label = next((key for key in table.offered if normalize_name(dotted(key)) in _EPISODE_COLUMNS), None)
     if label is not None:
-        with_label = table if label in table.columns else _load_one(source, states, decimal, [dotted(label)])[0]
-        table.episodes = _numbered(with_label.columns.get(label))
+        with_label = table
+        if label not in table.columns:
+            with_label, _ = _load_one(source, states, decimal, [dotted(label)])
+        table.episodes = _label_indices(with_label.columns.get(label))
     if names is None:
         table.numbers.pop((SOURCE_EPISODE,), None)
     return table, quaternions
 
 
-def _numbered(labels: Any) -> torch.Tensor | None:
-    """Each row's place among the distinct labels. None unless those are whole numbers or text."""
+def _label_indices(labels: Any) -> torch.Tensor | None:
+    """Returns each row's index among the distinct labels. None unless those are whole numbers or text."""
     if isinstance(labels, list) and all(isinstance(label, str | int) for label in labels):
         return torch.from_numpy(np.unique(list(map(str, labels)), return_inverse=True)[1])
     if isinstance(labels, torch.Tensor) and labels.numel() == len(labels) and (labels == labels.long()).all():
@@ -83,7 +85,7 @@ def _load_one(source: Any, states: str, decimal: str | None, names: Names) -> tu
 
 
 def _load_each(paths: Sequence, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
-    """Their rows are numbered on from one file to the next."""
+    """Loads several files as one table, whose rows are numbered on from one file to the next."""
     tables, orders = zip(*(load(path, states, decimal, names) for path in paths))
     if len(set(orders)) > 1 and any(key[-1] == "root_pose" for key in tables[0].numbers):
         raise UsageError(f"The files {list(map(str, paths))} may order their quaternions differently. Save them alike.")
@@ -94,19 +96,19 @@ def _load_each(paths: Sequence, states: str, decimal: str | None, names: Names) 
         # One file may happen to hold only whole numbers.
         floats = {key for key, x in table.numbers.items() if x.is_floating_point()}
         whole = replace(whole, numbers={key: x.float() if key in floats else x for key, x in whole.numbers.items()})
-        whole = whole.followed_by(table.like(whole))
+        whole = whole.concat(table.cast_like(whole))
     origin = " + ".join(table.origin for table in tables)
     return replace(whole, origin=origin, episodes=_episodes_of_files(tables)), orders[0]
 
 
 def _episodes_of_files(tables: Sequence[Table]) -> torch.Tensor:
-    """A file that names no episodes is one clip, or else each of its rows stands alone."""
+    """Returns each row's episode. A file that names none is one clip, or else each of its rows stands alone."""
     parts = []
     count = 0
     for table in tables:
         episodes = table.episodes
         if episodes is None:
-            is_clip = len(tables) >= _FEWEST_PLAIN_FILES or not table.about.keys().isdisjoint((*RATES, *PERIODS))
+            is_clip = len(tables) >= _MIN_FILES_AS_CLIPS or not table.metadata.keys().isdisjoint((*RATES, *PERIODS))
             episodes = torch.zeros(len(table), dtype=torch.int64) if is_clip else torch.arange(len(table))
         parts.append(count + episodes)
         count += int(episodes.max()) + 1
@@ -119,7 +121,9 @@ def _read(path: Path, states: str, decimal: str | None, names: Names) -> tuple[T
         return from_memory(_read_memmap(path), str(path), names), None
     if suffix in _HDF5:
         return _read_hdf5(path, states, names)
-    return read_csv(path, decimal, names) if suffix in _TEXT else _read_binary(path, suffix, names), None
+    if suffix in _TEXT:
+        return read_csv(path, decimal, names), None
+    return _read_binary(path, suffix, names), None
 
 
 def _read_binary(path: Path, suffix: str, names: Names) -> Table:
@@ -141,7 +145,7 @@ def _read_hdf5(path: Path, states: str, names: Names) -> tuple[Table, str | None
     h5py = require("h5py", "data")
     columns = {}
 
-    def note(name: str, node: Any) -> None:
+    def add_dataset(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
             for member in node.dtype.names or ():
                 columns[*as_key(name), member] = partial(node.__getitem__, member)
@@ -152,38 +156,42 @@ def _read_hdf5(path: Path, states: str, names: Names) -> tuple[Table, str | None
     with h5py.File(path, "r") as file:
         if is_recording(file):
             return read_recording(file, path, states, names)
-        file.visititems(note)
+        file.visititems(add_dataset)
         rates = {(name,): value for name, value in file.attrs.items() if name in (*RATES, *PERIODS)}
         return from_memory(rates | columns, str(path), names), None
 
 
 def _read_memmap(folder: Path) -> Any:
-    """The layout of `TensorDict.memmap`. tensordict's own loader would unpickle non-tensor entries."""
+    """Reads a folder that `TensorDict.memmap` wrote. tensordict's loader would unpickle non-tensor entries."""
     if not (folder / "meta.json").is_file():
         raise UsageError(f"{folder} is a folder, but not a memory-mapped TensorDict. Name a file in it.")
     meta = json.loads((folder / "meta.json").read_text())
     if "NonTensor" in meta.get("_type", ""):
         return partial(_plain_objects, meta)
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, entry in meta.items():
         if not isinstance(entry, dict):
             continue
         if Path(name).name != name or name == "..":
             raise ValueError(f"the key {name!r} is not a plain name.")
-        is_tensor = "dtype" in entry
-        columns[name] = partial(_mapped, folder / f"{name}.memmap", entry) if is_tensor else _read_memmap(folder / name)
+        if "dtype" in entry:
+            columns[name] = partial(_map_tensor, folder / f"{name}.memmap", entry)
+        else:
+            columns[name] = _read_memmap(folder / name)
     return columns
 
 
 def _plain_objects(meta: dict[str, Any]) -> list:
-    if not isinstance(meta.get("data"), list) and not (isinstance(meta.get("data"), str) and "batch_size" in meta):
-        raise pickle.UnpicklingError
-    if isinstance(meta["data"], list):
-        return meta["data"]
-    return [meta["data"]] * meta["batch_size"][0]
+    """Returns a non-tensor column that is stored as JSON, and refuses a pickled one."""
+    data = meta.get("data")
+    if isinstance(data, list):
+        return data
+    if isinstance(data, str) and "batch_size" in meta:
+        return [data] * meta["batch_size"][0]
+    raise pickle.UnpicklingError
 
 
-def _mapped(path: Path, entry: dict[str, Any]) -> torch.Tensor:
+def _map_tensor(path: Path, entry: dict[str, Any]) -> torch.Tensor:
     dtype = getattr(torch, entry["dtype"].removeprefix("torch."))
     shape = torch.Size(entry["shape"])
     return torch.from_file(str(path), shared=False, size=shape.numel(), dtype=dtype).view(shape)
@@ -191,7 +199,9 @@ def _mapped(path: Path, entry: dict[str, Any]) -> torch.Tensor:
 
 def _demos(file: Any) -> list[str]:
     group = file.get("data")
-    names = [name for name in group if name.removeprefix("demo_").isdigit()] if isinstance(group, Mapping) else []
+    if not isinstance(group, Mapping):
+        return []
+    names = [name for name in group if name.removeprefix("demo_").isdigit()]
     return sorted(names, key=lambda name: int(name.removeprefix("demo_")))
 
 
@@ -200,7 +210,7 @@ def is_recording(file: Any) -> bool:
 
 
 def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Table, str]:
-    """A file of Isaac Lab's recorder.
+    """Reads a file of Isaac Lab's recorder, and returns its table and the order of its quaternions.
 
     One row per episode, or with states="all" one per recorded state. Fields are <kind>.<asset>.<quantity>.
     """
@@ -210,22 +220,27 @@ def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Ta
     table = Table(str(path), {}, {})
     columns = defaultdict[Key, list[np.ndarray]](list)
     rows_by_demo = []
+    groups = ("initial_state", "states") if states == "all" else ("initial_state",)
     for demo in _demos(file):
-        for part in ("initial_state", "states") if states == "all" else ("initial_state",):
+        for part in groups:
             if part not in file["data"][demo]:
                 raise UsageError(f"{path}: {demo} has no {part!r}. Record with ActionStateRecorderManagerCfg.")
             arrays: dict[Key, Any] = flatten(file["data"][demo][part])
             used = used_columns(table, list(arrays), names)
-            if columns:
-                for key in columns.keys() ^ used:
-                    raise UsageError(
-                        f"{path}: {demo} and earlier ones differ in {dotted(key)!r}. Record one scene per file."
-                    )
+            differing = columns.keys() ^ used
+            if columns and differing:
+                key = next(iter(differing))
+                raise UsageError(
+                    f"{path}: {demo} and earlier ones differ in {dotted(key)!r}. Record one scene per file."
+                )
             for key in used:
                 if columns[key] and arrays[key].shape[1:] != columns[key][0].shape[1:]:
                     raise UsageError(f"{path}: {dotted(key)!r} changes width in {demo}. Record one scene per file.")
                 columns[key].append(arrays[key][()] if part == "states" else arrays[key][:1])
-        rows_by_demo.append(1 + len(columns[used[0]][-1]) if used and states == "all" else 1)
+        num_rows = 1  # the initial state
+        if used and states == "all":
+            num_rows += len(columns[used[0]][-1])
+        rows_by_demo.append(num_rows)
     table.episodes = torch.repeat_interleave(torch.tensor(rows_by_demo))
     table.add_all({key: np.concatenate(parts) for key, parts in columns.items()})
     return table, "xyzw" if version >= 1 else "wxyz"

@@ -1,4 +1,4 @@
-"""Rows of reset inputs, stored by column, and `fields=`, which picks columns and joins them into vectors."""
+"""`Table`: rows of reset inputs, stored by column, and how a column is found by its name or number."""
 
 import dataclasses
 import numbers
@@ -18,7 +18,7 @@ from isaac_collect.utils.errors import UsageError, unknown
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
 _QUATERNION_TOLERANCE = 1e-2  # Files often round to two or three decimals.
-_PICK = "Give each field one value per row, or name the fields to use with fields=."
+_FIELDS_HINT = "Give each field one value per row, or name the fields to use with fields=."
 _ABSENT = object()
 Names = list[Any] | None  # the columns that will be used, if the user has said
 _SPAN = re.compile(r"(\d+):(\d*)")
@@ -26,14 +26,14 @@ _SPAN = re.compile(r"(\d+):(\d*)")
 
 @dataclass
 class Table:
-    """Numbers are tensors, and anything else is a list of objects."""
+    """Rows stored by column. A column of numbers is a tensor [rows, ...], and any other is a list of objects."""
 
     origin: str  # for messages: a file's path, or the kind of source
     numbers: Leaves
     objects: dict[Key, list]
     lines: Sequence[int] | None = field(default=None, repr=False)  # each row's line in a text file
     positions: list[Key] = field(default_factory=list)  # all of the source's columns, if they have an order
-    about: dict[str, Any] = field(default_factory=dict)  # what the source says of all its rows, such as their rate
+    metadata: dict[str, Any] = field(default_factory=dict)  # what holds for all rows, such as their frame rate
     offered: Sequence[Key] = field(default=(), repr=False)  # the source's columns, also those that were not read
     episodes: Tensor | None = field(default=None, repr=False)  # numbers the episode or clip that each row is from
     row_numbers: Sequence[int] | None = field(default=None, repr=False)  # for messages, if these are a few of more
@@ -46,7 +46,7 @@ class Table:
         return {**self.numbers, **self.objects}
 
     def digest(self) -> int:
-        """A checksum of the numbers and the text. Other objects have no form that is the same in every process."""
+        """Returns a checksum of the numbers and the text. Other objects have no form that all processes share."""
         texts = {key: [x for x in column if isinstance(x, str)] for key, column in sorted(self.objects.items())}
         digest = zlib.crc32(ascii(texts).encode())
         for _, column in sorted(self.numbers.items()):
@@ -56,7 +56,10 @@ class Table:
     @classmethod
     def from_columns(cls, source: Mapping | TensorDictBase, origin: str) -> "Table":
         table = cls(origin, {}, {})
-        table.add_all({k: x for key, values in flatten(source).items() for k, x in unnested(key, values).items()})
+        columns: dict[Key, Any] = {}
+        for key, values in flatten(source).items():
+            columns |= unnest(key, values)
+        table.add_all(columns)
         return table
 
     @classmethod
@@ -68,19 +71,22 @@ class Table:
             self.add(key, values)
         lengths = {dotted(key): len(column) for key, column in self.columns.items()}
         if len(set(lengths.values())) > 1:
-            raise UsageError(f"{self.origin}: the fields have different numbers of rows: {lengths}. {_PICK}")
+            raise UsageError(f"{self.origin}: the fields have different numbers of rows: {lengths}. {_FIELDS_HINT}")
 
     def add(self, key: Key, values: Any) -> None:
+        """Adds a column, as numbers if all its values are numeric, and as objects if none is."""
         if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-            raise UsageError(f"{self.origin}: the field {dotted(key)!r} is a single value. {_PICK}")
+            raise UsageError(f"{self.origin}: the field {dotted(key)!r} is a single value. {_FIELDS_HINT}")
         if not isinstance(values, Tensor | list | tuple):
             values = np.asarray(values)
         if isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biuf"):
             self._add_array(key, values)
             return
-        values = values.tolist() if isinstance(values, np.ndarray) and values.dtype.kind in "US" else list(values)
-        for row in (row for row, value in enumerate(values) if value is _ABSENT):
-            raise self.error(key, row, "is missing, although other rows have it. Give all rows the same fields")
+        is_text_array = isinstance(values, np.ndarray) and values.dtype.kind in "US"
+        values = values.tolist() if is_text_array else list(values)
+        for row, value in enumerate(values):
+            if value is _ABSENT:
+                raise self.error(key, row, "is missing, although other rows have it. Give all rows the same fields")
         numeric = [_is_numeric(value) for value in values]
         gaps = [value is None or (isinstance(value, float) and value != value) for value in values]
         if not any(is_number and not gap for is_number, gap in zip(numeric, gaps)) and not all(numeric):
@@ -92,7 +98,7 @@ class Table:
             self._add_array(key, self._stack(key, values))
 
     def _add_array(self, key: Key, values: Tensor | np.ndarray) -> None:
-        """Whole numbers beyond int64 are ids, and stay Python's."""
+        """Adds a numeric column. Whole numbers beyond int64 are ids, and stay Python ints."""
         if isinstance(values, np.ndarray) and values.dtype.kind in "uO" and values.size and abs(values).max() >= 2**63:
             self.objects[key] = values.tolist()
         else:
@@ -115,11 +121,13 @@ class Table:
         return np.array(arrays)
 
     def error(self, key: Key, row: int, problem: str) -> UsageError:
+        """Returns an error that names the source, the field, the row and its line."""
         number = row if self.row_numbers is None else self.row_numbers[row]
         line = "" if self.lines is None else f" (line {self.lines[row]})"
         return UsageError(f"{self.origin}: the field {dotted(key)!r} in row {number}{line} {problem}.")
 
     def check(self) -> None:
+        """Raises if the table is empty, a number is not finite, or a quaternion's length is not 1."""
         if not len(self):
             raise UsageError(f"{self.origin} is empty. Give it at least one row with one field.")
         for key, column in self.numbers.items():
@@ -146,22 +154,24 @@ class Table:
             self.origin, {key: column[rows.to(column.device)] for key, column in self.numbers.items()}, objects
         )
 
-    def like(self, other: "Table") -> "Table":
-        """In the other's types, if it has the same fields and widths."""
-        ours, theirs = (
-            {dotted(key): list(x.shape[1:]) if key in table.numbers else "text" for key, x in table.columns.items()}
-            for table in (self, other)
-        )
-        if ours != theirs:
-            raise UsageError(f"{self.origin} has the fields {ours}, and {other.origin} has {theirs}. Make them equal.")
+    def cast_like(self, other: "Table") -> "Table":
+        """Returns this table in the dtypes and on the devices of `other`, whose fields and widths it must have."""
+        found = _field_shapes(self)
+        expected = _field_shapes(other)
+        if found != expected:
+            raise UsageError(
+                f"{self.origin} has the fields {found}, and {other.origin} has {expected}. Make them equal."
+            )
         numbers = {}
-        for key, model in other.numbers.items():
-            numbers[key] = self.numbers[key].to(model)
-            if not model.is_floating_point() and (numbers[key].cpu() != self.numbers[key].cpu()).any():
-                raise UsageError(f"{self.origin}: {dotted(key)!r} does not fit the {model.dtype} of {other.origin}.")
+        for key, reference in other.numbers.items():
+            numbers[key] = self.numbers[key].to(reference)
+            if not reference.is_floating_point() and (numbers[key].cpu() != self.numbers[key].cpu()).any():
+                raise UsageError(
+                    f"{self.origin}: {dotted(key)!r} does not fit the {reference.dtype} of {other.origin}."
+                )
         return replace(self, numbers=numbers)
 
-    def followed_by(self, other: "Table") -> "Table":
+    def concat(self, other: "Table") -> "Table":
         numbers = {
             key: torch.cat([column, other.numbers[key].to(column.device)]) for key, column in self.numbers.items()
         }
@@ -172,11 +182,12 @@ class Table:
         return self.map(lambda column: column.to(device))
 
     def rows(self, index: Tensor) -> TensorDict:
+        """Returns the rows `index` as a TensorDict, on the device of `index`."""
         numeric = {key: column[index.to(column.device)].to(index.device) for key, column in self.numbers.items()}
         return self.with_objects(numeric, index)
 
     def with_objects(self, numeric: Leaves, index: Tensor) -> TensorDict:
-        """`numeric` and the objects of the rows `index`, as one TensorDict. Objects cost a host read."""
+        """Returns `numeric` and the objects of the rows `index`, as one TensorDict. Objects cost a host read."""
         inputs = TensorDict(nest(numeric), index.shape, index.device)
         positions = index.tolist() if self.objects else []
         for key, column in self.objects.items():
@@ -184,28 +195,37 @@ class Table:
         return inputs
 
 
+def _field_shapes(table: Table) -> dict[str, list[int] | str]:
+    return {dotted(key): list(x.shape[1:]) if key in table.numbers else "text" for key, x in table.columns.items()}
+
+
 def _as_dict(record: Any) -> Any:
-    """A TensorDict, a dataclass or a named tuple as a dict, and anything else as it is."""
+    """Returns a TensorDict, a dataclass or a named tuple as a dict, and anything else as it is."""
     if is_tensor_collection(record):
         return record.to_dict()
     if dataclasses.is_dataclass(record) and not isinstance(record, type):
-        return {own.name: _as_dict(getattr(record, own.name)) for own in dataclasses.fields(record)}
-    return dict(zip(record._fields, record)) if isinstance(record, tuple) and hasattr(record, "_fields") else record
+        return {attribute.name: _as_dict(getattr(record, attribute.name)) for attribute in dataclasses.fields(record)}
+    if isinstance(record, tuple) and hasattr(record, "_fields"):
+        return dict(zip(record._fields, record))
+    return record
 
 
 def columns_of_records(records: Any, origin: str) -> dict[Key, list]:
+    """Turns a list of rows into a list for each field, with `_ABSENT` where a row lacks the field."""
     rows = []
     for row, record in enumerate(records):
         fields = _as_dict(record)
         if not isinstance(fields, Mapping):
             raise UsageError(f"{origin}: row {row} is a {type(record).__name__}. Give each row as a dict of fields.")
         rows.append(flatten(fields))
-    return {key: [row.get(key, _ABSENT) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: [row.get(key, _ABSENT) for row in rows] for key in keys}
 
 
-def unnested(key: Key, values: Any) -> dict[Key, Any]:
-    """A column of dicts, as a column for each of their entries."""
-    values = values.tolist() if is_tensor_collection(values) else values
+def unnest(key: Key, values: Any) -> dict[Key, Any]:
+    """Splits a column of dicts into a column for each of their entries. Any other column stays whole."""
+    if is_tensor_collection(values):
+        values = values.tolist()
     is_sequence = isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.ndim == 1)
     if is_sequence and len(values) and all(isinstance(value, Mapping) for value in values):
         return {key + inner: column for inner, column in columns_of_records(values, dotted(key)).items()}
@@ -213,7 +233,7 @@ def unnested(key: Key, values: Any) -> dict[Key, Any]:
 
 
 def quaternion_of(key: Key, column: Tensor) -> Tensor | None:
-    """A view of the field's quaternions, if its name and width say that it has some."""
+    """Returns a view of the field's quaternions, if its name and width say that it has some."""
     name = key[-1].lower()
     width = column.shape[-1] if column.dim() > 1 else 0
     if name == "root_pose" and width == 7:
@@ -232,66 +252,81 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    nested = isinstance(value, np.ndarray) and value.dtype == object  # how Parquet returns a matrix
-    return np.array([_as_array(part) for part in value]) if nested else np.asarray(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:  # how Parquet returns a matrix
+        return np.array([_as_array(part) for part in value])
+    return np.asarray(value)
 
 
 def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
-    """Simulators work in float32, and torch can index few unsigned types."""
+    """Converts a column to a tensor. Simulators work in float32, and torch can index few unsigned types."""
     if isinstance(values, np.ndarray):
-        wide_unsigned = values.dtype.kind == "u" and values.itemsize > 1
-        dtype = np.int64 if wide_unsigned else values.dtype.newbyteorder("=")
-        values = torch.from_numpy(np.require(values, np.float64 if dtype == np.longdouble else dtype, ["C", "W"]))
+        dtype: Any = values.dtype.newbyteorder("=")
+        if values.dtype.kind == "u" and values.itemsize > 1:
+            dtype = np.int64
+        elif dtype == np.longdouble:
+            dtype = np.float64
+        values = torch.from_numpy(np.require(values, dtype, ["C", "W"]))
     tensor = values.detach().as_subclass(Tensor)
     if not tensor.is_floating_point():
         return tensor
     narrow = tensor.float()  # `check` reports what overflows, with its row.
     # pandas and spreadsheets store ids as floats.
-    if tensor.dtype == torch.float64 and tensor.numel() and 2**24 < max(map(abs, tensor.aminmax())) <= 2**53:
-        if not tensor.frac().any() and (narrow != tensor).any():
-            return tensor.long()
-        return narrow
+    is_large = tensor.dtype == torch.float64 and tensor.numel() and 2**24 < max(map(abs, tensor.aminmax())) <= 2**53
+    if is_large and not tensor.frac().any() and (narrow != tensor).any():
+        return tensor.long()
     return narrow
 
 
 def reorder_quaternions(fields: Leaves, stored: str | None, wanted: str | None) -> Leaves:
+    """Converts each `root_pose` between "xyzw" and "wxyz", if both orders are known."""
     if stored is None or wanted is None or stored == wanted:
         return fields
     shift = 1 if wanted == "wxyz" else -1
-    return {
-        key: torch.cat([x[..., :3], x[..., 3:].roll(shift, -1)], -1) if key[-1] == "root_pose" else x
-        for key, x in fields.items()
-    }
+    reordered = dict(fields)
+    for key, x in fields.items():
+        if key[-1] == "root_pose":
+            reordered[key] = torch.cat([x[..., :3], x[..., 3:].roll(shift, -1)], -1)
+    return reordered
 
 
 def as_key(name: Any) -> Key:
-    """Dots and slashes nest: "robot.root_pose" -> ("robot", "root_pose")."""
+    """Splits a name at its dots and slashes: "robot.root_pose" -> ("robot", "root_pose")."""
     parts = name if isinstance(name, tuple) else [name]
     return tuple(piece for part in parts for piece in re.split(r"[./]", str(part)))
 
 
-def tidy(name: str) -> str:
-    """A name as people type it, in one spelling: " Joint Position " -> "joint_position"."""
+def normalize_name(name: str) -> str:
+    """Returns one spelling for a name as people type it: " Joint Position " -> "joint_position"."""
     return re.sub(r"[\s_-]+", "_", re.sub(r"\s*([./])\s*", r"\1", name.strip())).casefold()
 
 
 def is_position(name: Any) -> bool:
-    """A column's number, or a span of them such as "7:36"."""
+    """True for a column's number, or a span of them such as "7:36"."""
     return isinstance(name, numbers.Integral) or (isinstance(name, str) and bool(_SPAN.fullmatch(name)))
 
 
 def names_in(fields: Any, weights: Any) -> Names:
+    """Returns the columns that `fields=` and `weights=` name, or None if all columns are used."""
     if fields is None:
         return None
     groups = flatten(fields).values() if isinstance(fields, Mapping) else [fields]
-    names = [name for group in groups for name in (group if isinstance(group, list | tuple | range) else [group])]
-    return [*names, weights] if isinstance(weights, str) else names
+    names: list[Any] = []
+    for group in groups:
+        if isinstance(group, list | tuple | range):
+            names.extend(group)
+        else:
+            names.append(group)
+    if isinstance(weights, str):
+        names.append(weights)
+    return names
 
 
 def used_columns(table: Table, keys: Sequence[Key], names: Names) -> list[Key]:
-    """Which of a source's `keys` to read into `table`, in the source's order."""
+    """Returns which of a source's `keys` to read into `table`, in the source's order."""
     table.offered = keys
-    used = set(keys) if names is None else {key for name in names for key in find_columns(table, name, keys)}
+    used = set(keys)
+    if names is not None:
+        used = {key for name in names for key in find_columns(table, name, keys)}
     found = [key for key in keys if key in used]
     if len(found) > len(used):
         for key in found:
@@ -303,10 +338,11 @@ def used_columns(table: Table, keys: Sequence[Key], names: Names) -> list[Key]:
 
 
 def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> list[Key]:
-    """The column of that name, or else all below it. An exact match wins over one in another spelling."""
-    keys = list(table.columns) if keys is None else keys
+    """Returns the column of that name, or else all below it. An exact match wins over another spelling."""
+    if keys is None:
+        keys = list(table.columns)
     wanted = as_key(name)
-    for spelling in (str, tidy):
+    for spelling in (str, normalize_name):
         target = tuple(map(spelling, wanted))
         below = [key for key in keys if tuple(map(spelling, as_key(key)[: len(wanted)])) == target]
         found = [key for key in below if len(as_key(key)) == len(wanted)] or below
@@ -315,63 +351,18 @@ def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> 
         if found:
             return found
     if is_position(name) and table.positions:
-        return _at(table, name)
+        return _columns_at(table, name)
     hint = " Its columns have no names, so pick them by number." if table.positions[:1] == [("0",)] else ""
     raise UsageError(f"{table.origin}: {unknown('field', name, map(dotted, keys))}{hint}")
 
 
-def _at(table: Table, position: Any) -> list[Key]:
+def _columns_at(table: Table, position: Any) -> list[Key]:
     count = len(table.positions)
     span = _SPAN.fullmatch(str(position))
-    start, stop = (int(span[1]), int(span[2] or count)) if span else (position, position + 1)
+    if span:
+        start, stop = int(span[1]), int(span[2] or count)
+    else:
+        start, stop = position, position + 1
     if not 0 <= start < stop <= count:
         raise UsageError(f"{table.origin} has no column {position}. Its {count} columns are numbered from 0.")
     return table.positions[start:stop]
-
-
-def select_fields(table: Table, fields: Sequence[str] | Mapping[str, Any] | str | None) -> Table:
-    if fields is None:
-        return _without_clashes(table)
-    if isinstance(fields, Mapping):
-        wanted = {as_key(name): columns for name, columns in flatten(fields).items()}
-    else:
-        wanted = {as_key(name): name for name in ([fields] if isinstance(fields, str) else fields)}
-    chosen = replace(table, numbers={}, objects={})
-    for joined, columns in wanted.items():
-        if isinstance(columns, str) and is_position(columns):
-            columns = [columns]
-        if isinstance(columns, list | range) or (isinstance(columns, tuple) and isinstance(fields, Mapping)):
-            chosen.numbers[joined] = _join(
-                table, joined, [key for name in columns for key in find_columns(table, name)]
-            )
-            continue
-        for key in find_columns(table, columns):
-            target: Any = chosen.numbers if key in table.numbers else chosen.objects
-            target[joined + (() if is_position(columns) else as_key(key)[len(as_key(columns)) :])] = table.columns[key]
-    return _without_clashes(chosen)
-
-
-def _without_clashes(table: Table) -> Table:
-    """Beside a column `x`, the column `x.err` cannot nest, so it keeps its dot."""
-    taken = table.columns
-
-    def renamed(columns: dict[Key, Any]) -> dict[Key, Any]:
-        return {(dotted(k),) if any(k[:n] in taken for n in range(len(k))) else k: x for k, x in columns.items()}
-
-    return replace(table, numbers=renamed(table.numbers), objects=renamed(table.objects))
-
-
-def _join(table: Table, field: Key, keys: list[Key]) -> torch.Tensor:
-    if not keys:
-        raise UsageError(f"{table.origin}: fields gives {dotted(field)!r} no columns. List at least one.")
-    for key in keys:
-        if key in table.objects:
-            problem = f"{dotted(field)!r} joins numbers only. Name a column of text without brackets"
-            raise table.error(key, 0, f"is {table.objects[key][0]!r:.60}, but {problem}")
-    parts = [table.numbers[key].reshape(len(table), -1) for key in keys]
-    if any(part.is_floating_point() for part in parts):
-        for key, part in zip(keys, parts):
-            if not part.is_floating_point() and (rounded := (part.float().long() != part).nonzero()).numel():
-                problem = f"is {int(part[tuple(rounded[0])])}, which float32 would round. Make it a field of its own"
-                raise table.error(key, int(rounded[0, 0]), problem)
-    return torch.cat(parts, 1)
