@@ -26,13 +26,13 @@ _RESULTS = """qacc act_dot sensordata xpos xquat xmat xipos ximat xanchor xaxis 
     actuator_length actuator_velocity actuator_force qfrc_actuator qfrc_bias qfrc_spring qfrc_damper qfrc_gravcomp
     qfrc_fluid qfrc_passive qfrc_smooth qacc_smooth qfrc_constraint""".split()  # noqa: SIM905
 # The C engine skips collisions by boxes around each body's geoms. It computes them once, from these and body_ipos.
-_IN_THE_BOXES = {"geom_pos", "geom_quat", "geom_size", "geom_margin", "geom_gap", "body_iquat"}
+_BOUNDING_BOX_FIELDS = {"geom_pos", "geom_quat", "geom_size", "geom_margin", "geom_gap", "body_iquat"}
 _USE_WARP = "Use physics=auto."
 
 
 @contextmanager
 def c_physics(env: Any) -> Iterator[None]:
-    """Within this, the physics of mjlab's `env` runs in the C engine, on as many threads as torch has."""
+    """Runs the physics of mjlab's `env` in the C engine within this context, on as many threads as torch has."""
     if "ManagerBasedRlEnv" not in class_names(env):
         raise UsageError(f"physics=c is for mjlab's tasks, and {type(env).__name__} is none. {_USE_WARP}")
     if str(env.device) != "cpu":
@@ -45,7 +45,7 @@ def c_physics(env: Any) -> Iterator[None]:
 
 
 class _Engine:
-    """Has those methods of mjlab's `Simulation` that it replaces."""
+    """MuJoCo's C engine, behind the methods of mjlab's `Simulation` that it replaces."""
 
     def __init__(self, sim: Any) -> None:
         mjbatch = require("mjbatch", "c-physics")
@@ -61,7 +61,7 @@ class _Engine:
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET  # It would hide NaN, in mid-episode.
         if model.opt.jacobian == mujoco.mjtJacobian.mjJAC_AUTO:
             model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # the same solution, found sooner
-        self._no_boxes = int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)
+        self._disable_midphase = int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)
         self._sim = sim
         # Most tasks move a centre of mass once, at their start. Wider boxes cover that.
         self._box_margins = self._mass_centre_shifts()
@@ -86,7 +86,7 @@ class _Engine:
         }
 
     def _bind(self, names: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each field as Warp's array and as the engine's, both in Warp's shape."""
+        """Returns each field as Warp's array and as the engine's, both in Warp's shape."""
         pairs = []
         for name in names:
             array = getattr(self._sim.wp_data, name)
@@ -103,7 +103,7 @@ class _Engine:
         self._run(self._batch.forward)
 
     def reset(self, env_ids: Tensor | None = None) -> None:
-        """As in Warp, the bodies' poses stay as they are until the next `forward`."""
+        """Resets the envs. As in Warp, the bodies' poses stay as they are until the next `forward`."""
         chosen = np.zeros(self._sim.num_envs, bool)
         chosen[slice(None) if env_ids is None else np.asarray(env_ids)] = True
         self._send_model()
@@ -117,6 +117,7 @@ class _Engine:
         self._send_model()
 
     def _run(self, physics: Callable[[], None]) -> None:
+        """Copies the state to the engine, calls `physics`, and copies the state and the results back."""
         self._check_fields_read()
         self._send_model()
         for in_warp, in_engine in self._state:
@@ -126,7 +127,7 @@ class _Engine:
             in_warp[:] = in_engine
 
     def _check_fields_read(self) -> None:
-        """`sim.data` remembers each field that the task has asked for."""
+        """Raises if the task reads a field that is not copied back. `sim.data` remembers each that it was asked for."""
         missing = internal(self._sim.data, "_wrapped_cache").keys() - {*_STATE, *_RESULTS}
         if missing:
             raise UsageError(f"The task reads sim.data.{min(missing)}, which physics=c does not fill. {_USE_WARP}")
@@ -141,8 +142,9 @@ class _Engine:
             is_changed |= (values != sent).reshape(len(values), -1).any(1)
             self._per_env(name)[:] = values
             self._sent[name] = values.copy()
-            if name in _IN_THE_BOXES or (name == "body_ipos" and any(self._mass_centre_shifts() > self._box_margins)):
-                self._batch.expand("disableflags")[:] |= self._no_boxes
+            leaves_box = name == "body_ipos" and any(self._mass_centre_shifts() > self._box_margins)
+            if name in _BOUNDING_BOX_FIELDS or leaves_box:
+                self._batch.expand("disableflags")[:] |= self._disable_midphase
         if not is_changed.any():
             return
         self._batch.set_const(is_changed)
@@ -151,11 +153,12 @@ class _Engine:
             self._sent[name] = self._model[name].copy()
 
     def _mass_centre_shifts(self) -> np.ndarray:
-        """For each body, the furthest that an env has moved its centre of mass."""
+        """Returns the furthest that any env has moved each body's centre of mass."""
         shifts = self._sim.wp_model.body_ipos.numpy() - self._sim.mj_model.body_ipos.astype(np.float32)
         return np.linalg.norm(shifts, axis=-1).max(0)
 
     def _per_env(self, name: str) -> np.ndarray:
+        """Returns the engine's copy of a model field, with one row for each env."""
         values = self._model[name]
         try:
             return self._batch.expand(name, values.dtype).reshape(-1, *values.shape[1:])

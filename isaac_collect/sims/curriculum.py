@@ -1,4 +1,4 @@
-"""The part of a simulator's state that outlives episodes, for checkpoints."""
+"""Saves and loads the part of a simulator's state that outlives episodes, for checkpoints."""
 
 import inspect
 import warnings
@@ -14,7 +14,7 @@ from isaac_collect.utils.objects import CODE
 
 _COUNTERS = ("common_step_counter", "_sim_step_counter")
 _MANAGERS = ("action", "command", "curriculum", "event", "observation", "reward", "termination", "metrics")
-# The env's attributes that each step or reset sets anew, and the methods on which we put hooks
+# The env's attributes that each step or reset sets anew, and the methods that the adapter hooks
 SET_BY_EACH_STEP = (
     *("obs_buf", "reward_buf", "reset_buf", "reset_terminated", "reset_time_outs", "episode_length_buf", "extras"),
     *("_manual_reset_pending", "_command_dt", "step", "reset", "_reset_idx", "close"),
@@ -22,7 +22,7 @@ SET_BY_EACH_STEP = (
 
 
 def attributes_of(outer: Any) -> EnvAttributes:
-    """All that a curriculum may edit: the wrappers, the env, its config, and each term and its config."""
+    """Returns all that a curriculum may edit: the wrappers, the env, its config, and each term and its config."""
     env = outer.unwrapped
     return EnvAttributes(
         lambda: wrappers_of(outer) | _configs(env) | _term_objects(env),
@@ -33,7 +33,7 @@ def attributes_of(outer: Any) -> EnvAttributes:
 
 
 def _managers(env: Any) -> dict[str, Any]:
-    """A direct env has none, or only one for events."""
+    """Returns the env's managers by kind. A direct env has none, or only one for events."""
     return {kind: manager for kind in _MANAGERS if (manager := getattr(env, f"{kind}_manager", None))}
 
 
@@ -46,7 +46,7 @@ def _configs(env: Any) -> dict[str, Any]:
 
 
 def term_configs(env: Any) -> Iterator[tuple[str, Any]]:
-    """Each term that has a `func`, as <kind>/<name> or <kind>/<group>/<name>, with its config."""
+    """Yields the name and config of each term that has a `func`. A name is <kind>/<name> or <kind>/<group>/<name>."""
     for kind, manager in _managers(env).items():
         for prefix in ("_term", "_mode_term", "_group_obs_term"):
             names = vars(manager).get(f"{prefix}_names")
@@ -59,6 +59,7 @@ def term_configs(env: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _term_objects(env: Any) -> dict[str, Any]:
+    """Returns the terms that are objects, and so may have state."""
     found = {name: config.func for name, config in term_configs(env)}
     for kind, manager in _managers(env).items():
         found |= {f"{kind}/{name}": term for name, term in vars(manager).get("_terms", {}).items()}
@@ -66,16 +67,17 @@ def _term_objects(env: Any) -> dict[str, Any]:
 
 
 def globals_of_terms(env: Any) -> EnvAttributes:
-    """The globals, closures and class attributes of the user's terms. No checkpoint holds them, so we only watch."""
+    """Returns the globals, closures and class attributes of the user's terms. They are watched, and never saved."""
 
     def roots() -> dict[str, Any]:
         terms = {name: config.func for name, config in term_configs(env)} | _term_objects(env)
-        return {name: _reached_by(term) for name, term in terms.items()}
+        return {name: _variables_of(term) for name, term in terms.items()}
 
     return EnvAttributes(roots, has_limit=True)
 
 
-def _reached_by(term: Any) -> dict[str, Any]:
+def _variables_of(term: Any) -> dict[str, Any]:
+    """Returns a term's class attributes, and the globals and closure variables of its code. A library's has none."""
     owner = term if inspect.isfunction(term) else type(term)
     if is_library(owner.__module__):
         return {}
@@ -92,6 +94,7 @@ def _curriculum_names(env: Any) -> list[str]:
 
 
 def not_saved(env: Any) -> str | None:
+    """Describes what a checkpoint may miss of the curriculum. None if the task has no curriculum."""
     names = _curriculum_names(env)
     if names:
         return f"what the curriculum ({', '.join(names)}) writes into the physics, such as masses, if anything"
@@ -99,6 +102,7 @@ def not_saved(env: Any) -> str | None:
 
 
 def step_counter_state(env: Any, steps: int | None) -> dict[str, Any]:
+    """Returns a state for `load_counters` from another library's checkpoint, which has at most the step counter."""
     names = _curriculum_names(env)
     if names:
         has = "no step counter" if steps is None else "the step counter, and nothing else"
@@ -109,13 +113,13 @@ def step_counter_state(env: Any, steps: int | None) -> dict[str, Any]:
 
 
 def _terrain(env: Any) -> Any:
-    """If it has levels."""
+    """Returns the scene's terrain if it has levels, and None otherwise."""
     terrain = getattr(env.scene, "terrain", None)
     return None if getattr(terrain, "terrain_origins", None) is None else terrain
 
 
 def save_counters(env: Any) -> dict[str, Any]:
-    """The step counters and the terrain levels."""
+    """Returns the step counters and the terrain levels."""
     state = {"env": {name: internal(env, name) for name in _COUNTERS}}
     terrain = _terrain(env)
     if terrain:
@@ -136,9 +140,15 @@ def load_counters(env: Any, state: dict[str, Any]) -> None:
 
 
 def with_terms_as_attributes(state: dict[str, Any]) -> dict[str, Any]:
-    """Releases have kept the attributes of curriculum and command terms beside the others, by the term's name."""
+    """Returns `state` with the attributes of curriculum and command terms under "outside".
+
+    Checkpoints of older releases keep them at the top level, by the term's name.
+    """
     attributes = dict(state.get("outside", {}))
-    for term in (name for name in state if name.startswith(("curriculum/", "command/"))):
+    terms = [name for name in state if name.startswith(("curriculum/", "command/"))]
+    for term in terms:
         for name, value in state[term].items():
-            attributes[f"{term}/{name}"] = {"home": "cuda", "values": value} if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                value = {"home": "cuda", "values": value}
+            attributes[f"{term}/{name}"] = value
     return state | {"outside": attributes}

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -19,29 +19,34 @@ from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import copy_together
 
 _DISPLAYS = ("viser", "pxr", "omni")  # A command keeps handles of those, which other threads may change.
-_FEW_NUMBERS = 4096
+_MAX_SMALL_NUMEL = 4096
 _OPAQUE = (*CODE, str, bytes)
 _MAX_DEPTH = 6
 
 
 def _is_shared(value: Any) -> bool:
+    """True for what a snapshot leaves out: configs, frozen weights, code, and the simulator's own objects."""
     is_config = dataclasses.is_dataclass(value) and type(value).__name__.endswith("Cfg")
     is_frozen_weight = isinstance(value, nn.Parameter) and not value.requires_grad
-    kind: Any = type(value)
-    return is_config or is_frozen_weight or _is_shared_class(kind)
+    cls: Any = type(value)
+    return is_config or is_frozen_weight or _is_shared_class(cls)
 
 
 @cache
-def _is_shared_class(kind: Any) -> bool:
-    names = {base.__name__ for base in kind.__mro__}
-    is_of_the_simulator = not names.isdisjoint({*SIMULATOR_CLASSES, "VisualizationMarkers"})
-    return is_of_the_simulator or issubclass(kind, _OPAQUE) or package_of(str(kind.__module__)) in _DISPLAYS
+def _is_shared_class(cls: Any) -> bool:
+    names = {base.__name__ for base in cls.__mro__}
+    is_simulator_class = not names.isdisjoint({*SIMULATOR_CLASSES, "VisualizationMarkers"})
+    return is_simulator_class or issubclass(cls, _OPAQUE) or package_of(str(cls.__module__)) in _DISPLAYS
+
+
+def _same_objects(now: Collection[Any], before: Collection[Any]) -> bool:
+    return len(now) == len(before) and all(a is b for a, b in zip(now, before))
 
 
 class Snapshot:
-    """The contents of every tensor, array, generator, container and plain object that `roots` lead to.
+    """A copy of every tensor, array, generator, container and plain object that `roots` lead to.
 
-    num_envs: if given, a large tensor counts only if it has a row for each env. Others are data, such as a clip.
+    num_envs: if set, a large tensor counts only if it has a row for each env. Others are data, such as a clip.
     """
 
     def __init__(self, roots: Iterable[Any], weights: bool = False, num_envs: int | None = None) -> None:
@@ -59,7 +64,7 @@ class Snapshot:
             return
         children: Iterable[Any] = ()
         if isinstance(value, Tensor):
-            if self._num_envs and value.numel() > _FEW_NUMBERS and len(value) != self._num_envs:
+            if self._num_envs and value.numel() > _MAX_SMALL_NUMEL and len(value) != self._num_envs:
                 return
             self._saved[id(value)] = (value, value.detach().clone())
             self._versions[id(value)] = 0 if value.is_inference() else value._version
@@ -67,15 +72,19 @@ class Snapshot:
             self._saved[id(value)] = (value, value.get_state())
         elif isinstance(value, np.ndarray | dict | list | deque):
             self._saved[id(value)] = (value, copy.copy(value))
-            children = () if isinstance(value, np.ndarray) else value.values() if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                children = value.values()
+            elif not isinstance(value, np.ndarray):
+                children = value
         elif isinstance(value, tuple):
             children = value
         elif isinstance(getattr(value, "__dict__", None), dict):
             self._save(vars(value), depth - isinstance(value, nn.Module))
-        for child in children:
+        for child in children:  # Nested modules do not count towards the depth.
             self._save(child, depth + (not isinstance(child, nn.Module)))
 
     def changed(self) -> bool:
+        """True if anything has been changed since the snapshot was taken."""
         for key, (live, saved) in self._saved.items():
             if isinstance(live, Tensor):
                 written = not live.is_inference() and live._version != self._versions[key]
@@ -84,15 +93,17 @@ class Snapshot:
                 same = torch.equal(live.get_state(), saved)
             elif isinstance(live, np.ndarray):
                 same = live.tobytes() == saved.tobytes()
+            elif isinstance(live, dict):
+                same = _same_objects(live.values(), saved.values())
             else:
-                now, before = (live.values(), saved.values()) if isinstance(live, dict) else (live, saved)
-                same = len(now) == len(before) and all(a is b for a, b in zip(now, before))
+                same = _same_objects(live, saved)
             if not same:
                 return True
         return False
 
     @torch.no_grad()
     def restore(self) -> None:
+        """Puts the saved contents back, in place."""
         tensors = []
         for key, (live, saved) in self._saved.items():
             if isinstance(live, Tensor):
@@ -113,7 +124,7 @@ class Snapshot:
 
 
 class SideEffectGuard:
-    """Undoes what observation code does to its own objects, and to the attributes of the env."""
+    """Undoes what observation code does to its stateful objects, to the env's attributes and to random streams."""
 
     def __init__(self, env: Any, device: torch.device) -> None:
         self._env = env
@@ -134,20 +145,20 @@ class SideEffectGuard:
             vars(self._env).update(attributes)
 
     def probe(self, compute: Callable[[], dict], stateful: list[Any]) -> str | None:
-        """Run `compute` at start-up to learn what it changes. Returns what cannot be undone, if anything."""
+        """Runs `compute` at start-up to learn what it changes. Returns what cannot be undone, if anything."""
         known = {id(value) for value in stateful}
-        owned = {name: value for name, value in vars(self._env).items() if id(value) not in known and name != "extras"}
-        snapshots = {name: Snapshot([value], weights=True) for name, value in owned.items()}
+        others = {name: value for name, value in vars(self._env).items() if id(value) not in known and name != "extras"}
+        snapshots = {name: Snapshot([value], weights=True) for name, value in others.items()}
         with self(stateful):
             first = compute()
         changed = [name for name, snapshot in snapshots.items() if snapshot.changed()]
         for name in changed:
             snapshots[name].restore()
-        self._written = [name for name in changed if isinstance(owned[name], Tensor | torch.Generator)]
+        self._written = [name for name in changed if isinstance(others[name], Tensor | torch.Generator)]
         # An object may also act on a schedule, or keep state where no snapshot reaches. It is not safe to call twice.
-        lasting = [name for name in changed if name not in self._written]
-        if lasting:
-            return f"changes self.{lasting[0]}"
+        irreversible = [name for name in changed if name not in self._written]
+        if irreversible:
+            return f"changes self.{irreversible[0]}"
         with self(stateful):
             second = compute()
         if any(not torch.equal(x.nan_to_num(), second[key].nan_to_num()) for key, x in first.items()):

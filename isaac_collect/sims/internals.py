@@ -16,6 +16,7 @@ _NO_LIMIT = 1e5  # Simulators write a huge number for a joint that has none.
 
 
 def internal(owner: Any, name: str) -> Any:
+    """Returns `getattr(owner, name)`, or raises an error that names the tested versions."""
     if not hasattr(owner, name):
         tested = "; ".join(f"{package} {' or '.join(versions)}" for package, versions in _TESTED.items())
         raise UsageError(
@@ -26,7 +27,7 @@ def internal(owner: Any, name: str) -> Any:
 
 
 def series_of(package: str) -> tuple[str, str]:
-    """Its version, and the first two numbers of the release that this is."""
+    """Returns a package's version, and the first two numbers of the release that it belongs to."""
     try:
         version = importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -46,23 +47,26 @@ def warn_if_untested(package: str) -> None:
 
 
 def reach_of(manager: Any) -> np.ndarray:
-    """How large each action of a manager-based task must be to take its joint to a limit.
+    """Returns how large each action of a manager-based task must be to take its joint to a limit.
 
-    Infinite for a term that sets neither joint positions nor efforts.
+    It is infinite for a term that sets neither joint positions nor efforts.
     """
-    return torch.cat([_of_term(manager.get_term(name)).cpu() for name in manager.active_terms]).numpy()
+    return torch.cat([_term_reach(manager.get_term(name)).cpu() for name in manager.active_terms]).numpy()
 
 
-def _of_term(term: Any) -> torch.Tensor:
-    kinds = class_names(term)
+def _term_reach(term: Any) -> torch.Tensor:
+    classes = class_names(term)
     is_mjlab = hasattr(term, "target_ids")
-    if "JointPositionAction" in kinds:
+    if "JointPositionAction" in classes:
         limits = "soft_joint_pos_limits"
-    elif "JointEffortAction" in kinds and not is_mjlab:
+    elif "JointEffortAction" in classes and not is_mjlab:
         limits = "joint_effort_limits"
     else:
         return torch.full((term.action_dim,), torch.inf)
-    robot, joints = (term._entity, term.target_ids) if is_mjlab else (term._asset, term._joint_ids)
+    if is_mjlab:
+        robot, joints = term._entity, term.target_ids
+    else:
+        robot, joints = term._asset, term._joint_ids
     limit = getattr(robot.data, limits)
     limit = getattr(limit, "torch", limit)[:, joints]
     ends = limit.movedim(-1, 0) if limit.dim() == 3 else torch.stack([-limit, limit])

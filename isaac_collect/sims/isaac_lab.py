@@ -1,4 +1,4 @@
-"""Isaac Lab, manager-based and direct."""
+"""The adapters of Isaac Lab's envs: manager-based, direct and Warp."""
 
 import inspect
 from collections.abc import Iterable
@@ -27,6 +27,8 @@ _DATA = {
 
 
 class _Scene(SceneState):
+    """Reads and writes the articulations and rigid objects of an Isaac Lab scene."""
+
     def widths(self) -> dict[str, dict[str, int]]:
         root = {"root_pose": 7, "root_velocity": 6}
         scene = self.env.scene
@@ -44,6 +46,8 @@ class _Scene(SceneState):
 
 
 class IsaacLabEnv(SimulatorEnv):
+    """The adapter of Isaac Lab's manager-based and direct envs."""
+
     def __init__(self, env: Any) -> None:
         warn_if_untested("isaaclab")
         self._direct = "DirectRLEnv" in class_names(env.unwrapped)
@@ -56,18 +60,18 @@ class IsaacLabEnv(SimulatorEnv):
     def _first_observation(self, device: torch.device) -> Leaves:
         if not self._direct:
             return super()._first_observation(device)
-        obs = self._observation_of_a_reset(device)
-        self._probe(lambda: self._compute(()), self._stateful(()))
+        obs = self._reset_and_observe(device)
+        self._probe_side_effects(lambda: self._compute_obs(()), self._stateful_objects(()))
         return obs
 
-    def _compute(self, groups: Iterable[str]) -> Leaves:
+    def _compute_obs(self, groups: Iterable[str]) -> Leaves:
         if self._direct:
             return snapshot(as_groups(isaac_versions.direct_observations(self.unwrapped)))
-        return super()._compute(groups)
+        return super()._compute_obs(groups)
 
-    def _stateful(self, groups: Iterable[str]) -> list[Any]:
+    def _stateful_objects(self, groups: Iterable[str]) -> list[Any]:
         if not self._direct:
-            return super()._stateful(groups)
+            return super()._stateful_objects(groups)
         if self.unwrapped.cfg.observation_noise_model:
             return [internal(self.unwrapped, "_observation_noise_model")]
         return []
@@ -77,7 +81,9 @@ class IsaacLabEnv(SimulatorEnv):
         return "_group_obs_term_history_buffer", *delays
 
     def _step_simulator(self, action: Tensor) -> tuple:
-        return self._outer.step(action[:, None] if isinstance(self.single_action_space, Discrete) else action)
+        if isinstance(self.single_action_space, Discrete):
+            action = action[:, None]
+        return self._outer.step(action)
 
     def check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
         if self._direct and bool((terminated | truncated).any()):
@@ -86,7 +92,7 @@ class IsaacLabEnv(SimulatorEnv):
             )
 
     def _after_write(self, env_ids: Tensor) -> None:
-        """Direct tasks cache values derived from the state, which would mix two states in the first observation."""
+        """Refreshes what a direct task caches of the state, or the first observation would mix two states."""
         refresh = getattr(self.unwrapped, "_compute_intermediate_values", None)
         if refresh is not None:
             parameters = inspect.signature(refresh).parameters
@@ -95,7 +101,10 @@ class IsaacLabEnv(SimulatorEnv):
 
 
 class IsaacWarpEnv(IsaacLabEnv):
-    """Their observation code runs in Warp's own graphs, on state that no rehearsal reaches."""
+    """The adapter of Isaac Lab's Warp envs.
+
+    Their observation code runs in Warp's graphs, on state that `SideEffectGuard` cannot restore.
+    """
 
     no_final_obs = "Isaac Lab's Warp envs give no final observation."
 
@@ -105,7 +114,7 @@ class IsaacWarpEnv(IsaacLabEnv):
         self.log.always_new = self._direct  # Its kernels write the log's tensors, unseen by torch.
 
     def _first_observation(self, device: torch.device) -> Leaves:
-        return self._observation_of_a_reset(device)
+        return self._reset_and_observe(device)
 
     def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
         return not self._direct and super()._needs_hook(final_keys, draws)

@@ -15,12 +15,15 @@ from torch import Tensor
 from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.process import close_last, exit_status, flush_output, noting_failure
 
-_apps_of_version_2: list[Any] = []  # at most one
+_legacy_apps: list[Any] = []  # at most one
 
 
 @cache
 def is_version_2() -> bool:
-    """2.3 lacks `launch_simulation`. Version numbers do not tell: a source install of 2.3 calls itself 0.5x."""
+    """True for Isaac Lab 2.3, which lacks `launch_simulation`.
+
+    Version numbers do not tell: a source install of 2.3 calls itself 0.5x.
+    """
     return not hasattr(importlib.import_module("isaaclab.app"), "launch_simulation")
 
 
@@ -29,7 +32,7 @@ def quaternion_order() -> str:
 
 
 def direct_observations(env: Any) -> Any:
-    """What `DirectRLEnv.step` does to get its observation."""
+    """Computes the observation as `DirectRLEnv.step` does."""
     if not is_version_2():
         return env._compute_observations()
     obs = env._get_observations()
@@ -44,7 +47,7 @@ def read(asset: Any, name: str) -> Tensor:
 
 
 def write(asset: Any, quantity: str, value: Tensor, env_ids: Tensor) -> None:
-    """`quantity` is root_pose, root_velocity, joint_position or joint_velocity."""
+    """Writes an asset's root_pose, root_velocity, joint_position or joint_velocity in the envs `env_ids`."""
     if is_version_2():
         getattr(asset, f"write_{quantity}_to_sim")(value, env_ids=env_ids)
         if quantity.startswith("root"):  # The write leaves these as they were computed for the old state.
@@ -55,28 +58,31 @@ def write(asset: Any, quantity: str, value: Tensor, env_ids: Tensor) -> None:
 
 
 def register_tasks(options: dict[str, Any]) -> None:
-    """In 2.3 the tasks can be imported only inside a running Isaac Sim, which then lives as long as the process."""
-    if is_version_2() and not _apps_of_version_2:
+    """Imports Isaac Lab's tasks. In 2.3 that needs a running Isaac Sim, which then lives as long as the process."""
+    if is_version_2() and not _legacy_apps:
         from isaaclab.app import AppLauncher  # The wheel's `isaaclab.app` is empty. Only this form finds the class.
 
         with _as_local_rank(options):
-            _apps_of_version_2.append(AppLauncher({"headless": True, **options}).app)
+            _legacy_apps.append(AppLauncher({"headless": True, **options}).app)
         atexit.register(_close_legacy_app)
     importlib.import_module("isaaclab_tasks")
 
 
 def _close_legacy_app() -> None:
-    """Its `close` takes no status and ends the process with 0, so after a failure the process ends here."""
+    """Closes 2.3's Isaac Sim. Its `close` ends the process with status 0, so after a failure this exits first."""
     flush_output()
     status = exit_status()
     if status:
         os._exit(status)
-    _apps_of_version_2[0].close()
+    _legacy_apps[0].close()
 
 
 @contextmanager
 def _as_local_rank(options: dict[str, Any]) -> Iterator[None]:
-    """With `distributed`, a launcher ignores `device` and takes the GPU of LOCAL_RANK, visible or not."""
+    """Sets LOCAL_RANK to the index of `device` while a launcher starts.
+
+    With `distributed`, a launcher ignores `device` and takes the GPU of LOCAL_RANK, visible or not.
+    """
     before = os.environ.get("LOCAL_RANK")
     if before is None or not options.get("distributed"):
         yield
@@ -89,6 +95,7 @@ def _as_local_rank(options: dict[str, Any]) -> Iterator[None]:
 
 
 def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -> tuple[Any, Any]:
+    """Returns the task's env config, and its agent config if `agent` names one."""
     utils = importlib.import_module("isaaclab_tasks.utils")
     if not is_version_2():
         return utils.resolve_task_config(task, agent, play_mode=play, overrides=presets)
@@ -97,7 +104,9 @@ def load_configs(task: str, agent: str | None, presets: list[str], play: bool) -
     play_task = task.removesuffix("-v0") + "-Play-v0"
     has_play_task = play and play_task in importlib.import_module("gymnasium").registry
     env_cfg = utils.load_cfg_from_registry(play_task if has_play_task else task, "env_cfg_entry_point")
-    return env_cfg, agent and utils.load_cfg_from_registry(task, agent)
+    if not agent:
+        return env_cfg, agent
+    return env_cfg, utils.load_cfg_from_registry(task, agent)
 
 
 def check_no_env_is_open() -> None:
@@ -121,7 +130,7 @@ def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
 
 
 def with_display(options: dict[str, Any], viewer: bool, video: bool) -> dict[str, Any]:
-    """The launcher's options, with a visualizer if a window or a video needs one."""
+    """Returns the launcher's options, with a visualizer if a window or a video needs one."""
     if is_version_2():
         if viewer or video:
             raise UsageError("On Isaac Lab 2.3, open the viewer with sim.headless=false. Video needs 3.0.")
@@ -151,7 +160,7 @@ def with_display(options: dict[str, Any], viewer: bool, video: bool) -> dict[str
 
 
 def frame(env: Any) -> Any:
-    """An image [H, W, 3] from the first visualizer that gives one."""
+    """Returns an image [H, W, 3] from the first visualizer that gives one."""
     for visualizer in env.sim.visualizers:
         if hasattr(visualizer, "render_rgb_array") and (image := visualizer.render_rgb_array()) is not None:
             return image

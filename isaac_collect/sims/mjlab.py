@@ -31,11 +31,15 @@ MOTION_OUTPUTS = ("joint_pos", "joint_vel", "body_pos_w", "body_quat_w", "body_l
 
 
 class _Scene(SceneState):
+    """Reads and writes the entities of an mjlab scene."""
+
     def widths(self) -> dict[str, dict[str, int]]:
         widths = {}
         for name, entity in self.env.scene.entities.items():
             root = {} if entity.is_fixed_base else {"root_pose": 7, "root_velocity": 6}
-            joints = dict.fromkeys(("joint_position", "joint_velocity") if entity.num_joints else (), entity.num_joints)
+            joints = {}
+            if entity.num_joints:
+                joints = dict.fromkeys(("joint_position", "joint_velocity"), entity.num_joints)
             if root or joints:
                 widths[name] = root | joints
         return widths
@@ -48,6 +52,8 @@ class _Scene(SceneState):
 
 
 class MjlabEnv(SimulatorEnv):
+    """The adapter of mjlab's manager-based env."""
+
     quaternions = "wxyz"
 
     def __init__(self, env: Any) -> None:
@@ -59,8 +65,8 @@ class MjlabEnv(SimulatorEnv):
         return Box(space.low, space.high, space.shape)
 
     def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
-        """With mjlab's ONNX metadata, in its own spelling, and a tracking task's reference motion."""
-        return super().deployment(actor_keys) | _of_mjlab(self, actor_keys)
+        """Adds mjlab's ONNX metadata, in mjlab's spelling, and a tracking task's reference motion."""
+        return super().deployment(actor_keys) | _mjlab_deployment(self, actor_keys)
 
     def _stateful_tables(self) -> tuple[str, ...]:
         return "_group_obs_term_history_buffer", "_group_obs_term_delay_buffer", "_group_obs_class_instances"
@@ -70,16 +76,16 @@ class MjlabEnv(SimulatorEnv):
             return self._outer.step(action)
 
     def _advance_to_final_obs(self) -> None:
-        """mjlab also refreshes kinematics and sensors only after its resets."""
+        """Also refreshes kinematics and sensors, which mjlab does only after its resets."""
         self.unwrapped.sim.forward()
         super()._advance_to_final_obs()
         self.unwrapped.sim.sense()
 
 
-def _of_mjlab(env: Env, read: list[Key]) -> dict[str, Any]:
+def _mjlab_deployment(env: Env, actor_keys: list[Key]) -> dict[str, Any]:
     exporter = importlib.import_module("mjlab.rl.exporter_utils")
     try:
-        metadata = _metadata(exporter, env.unwrapped, read)
+        metadata = _metadata(exporter, env.unwrapped, actor_keys)
     except (KeyError, AssertionError):  # mjlab defines it only for a `robot` with a `joint_pos` action.
         return {}
     deployment: dict[str, Any] = {"describes_the_actor": True}
@@ -91,25 +97,29 @@ def _of_mjlab(env: Env, read: list[Key]) -> dict[str, Any]:
     return deployment | {"metadata": texts}
 
 
-def _metadata(exporter: Any, env: Any, read: list[Key]) -> dict[str, Any]:
-    """mjlab describes the group called `actor`, so it is shown each group that is really read under that name."""
+def _metadata(exporter: Any, env: Any, actor_keys: list[Key]) -> dict[str, Any]:
+    """Returns mjlab's metadata for the observations that the actor reads.
+
+    mjlab describes only the group called `actor`, so it is shown each group that is really read under that name.
+    """
     manager = env.observation_manager
 
-    def described(group: str, terms: list[str]) -> dict[str, Any]:
+    def metadata_for(group: str, terms: list[str]) -> dict[str, Any]:
         view = SimpleNamespace(
             active_terms={"actor": list(terms)}, get_term_cfg=lambda _, term: manager.get_term_cfg(group, term)
         )
         return exporter.get_base_metadata(SimpleNamespace(**vars(env) | {"observation_manager": view}), "local")
 
-    metadata = described("", [])
-    for group, *term in read:
-        for name, values in described(group, term or manager.active_terms[group]).items():
+    metadata = metadata_for("", [])
+    for group, *term in actor_keys:
+        for name, values in metadata_for(group, term or manager.active_terms[group]).items():
             if name.startswith("observation_"):
                 metadata[name] += values
     return metadata
 
 
 def choose_viewer(wanted: bool | str) -> str:
+    """Returns the viewer's name. For True it is "native" if there is a display, and "viser" otherwise."""
     has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if wanted == "native" and not has_display:
         raise UsageError("viewer=native needs a display, and there is none. Use viewer=viser, or video=<file.mp4>.")
@@ -119,7 +129,7 @@ def choose_viewer(wanted: bool | str) -> str:
 
 
 class _Playback:
-    """The env that a viewer sees. Our own loop acts and steps, so the viewer's policy has nothing to do."""
+    """The env that a viewer sees. The iterator from `start` acts and steps, so the viewer's policy does nothing."""
 
     def __init__(self, env: Env, start: Callable[[], Iterator[None]]) -> None:
         self.unwrapped = env.unwrapped
@@ -151,7 +161,7 @@ class _Playback:
 
 
 def watch(env: Env, kind: str, start: Callable[[], Iterator[None]]) -> None:
-    """Returns when the steps that `start()` gives have ended, or the user has closed the viewer."""
+    """Runs the viewer `kind` until the steps of `start()` have ended, or the user has closed it."""
     viewers = importlib.import_module("mjlab.viewer")
     playback = _Playback(env, start)
     with ExitStack() as stack:
@@ -172,7 +182,7 @@ def watch(env: Env, kind: str, start: Callable[[], Iterator[None]]) -> None:
 
 @contextmanager
 def _joining_new_threads() -> Iterator[None]:
-    """Python can hang at exit while the viewer's thread is still closing its window."""
+    """Waits for the threads started within. Python can hang at exit while a viewer is still closing its window."""
     before = set(threading.enumerate())
     try:
         yield

@@ -1,4 +1,4 @@
-"""Start states in a simulator: a scene's assets, or a frame of a tracked motion."""
+"""Reads and writes start states in a simulator: a scene's assets, or a frame of a tracked motion."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -14,21 +14,24 @@ from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 QUANTITIES = ("root_pose", "root_velocity", "joint_position", "joint_velocity")  # in the order they are written
 _KINDS = ("articulation", "rigid_object")
-_JOIN = "Pick or join columns with fields, as in resets.fields={joint_position:[a,b]}"
-_OWN_WRITER = "or write rows yourself with apply"
+_FIELDS_HINT = "Pick or join columns with fields, as in resets.fields={joint_position:[a,b]}"
+_APPLY_HINT = "or write rows yourself with apply"
 
 log = logging.getLogger("isaac_collect")
 
 
 class SceneState(ABC):
-    """A field is `[<kind>.]<asset>.<quantity>`; the asset can be left out if it is the only one, or is `robot`."""
+    """Maps the fields of reset inputs to a scene's assets. Root positions are relative to each env's origin.
+
+    A field is `[<kind>.]<asset>.<quantity>`; the asset can be left out if it is the only one, or is `robot`.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env = env
 
     @abstractmethod
     def widths(self) -> dict[str, dict[str, int]]:
-        """For each asset, the quantities that it has."""
+        """Returns the quantities that each asset has, with their widths."""
 
     @abstractmethod
     def read(self, asset: str, quantity: str) -> Tensor: ...
@@ -37,7 +40,10 @@ class SceneState(ABC):
     def write(self, asset: str, quantity: str, value: Tensor, env_ids: Tensor) -> None: ...
 
     def _targets(self, inputs: TensorDict, has_other_fields: bool = False) -> list[tuple[Key, str, Tensor]]:
-        """With `has_other_fields`, those that are no scene state belong to the user's `apply`."""
+        """Returns (field, asset, value [rows, width]) for each field of scene state, in the order of writing.
+
+        With `has_other_fields`, a field that is no scene state belongs to the user's `apply`, and is no error.
+        """
         widths = self.widths()
         targets = []
         for key, value in flatten(inputs).items():
@@ -49,18 +55,21 @@ class SceneState(ABC):
             if len(path) != 2 or path[1] not in widths.get(path[0], {}):
                 if has_other_fields:
                     continue
-                known = [f"{asset}.{quantity}" for asset, has in widths.items() for quantity in has]
-                raise UsageError(f"{unknown('reset field', dotted(key), known)} {_JOIN}, {_OWN_WRITER}.")
+                known = [f"{asset}.{quantity}" for asset, quantities in widths.items() for quantity in quantities]
+                raise UsageError(f"{unknown('reset field', dotted(key), known)} {_FIELDS_HINT}, {_APPLY_HINT}.")
             width = widths[path[0]][path[1]]
             if value[0].numel() != width:
-                raise UsageError(
-                    f"The field {dotted(key)!r} has width {value[0].numel()} from row 0 on. The scene needs {width}"
-                    + (f", for the joints {self.env.scene[path[0]].joint_names}." if "joint" in path[1] else ".")
-                    + " If the field is only for your apply function, give it another name." * has_other_fields
-                )
+                message = f"The field {dotted(key)!r} has width {value[0].numel()} from row 0 on. "
+                message += f"The scene needs {width}"
+                if "joint" in path[1]:
+                    message += f", for the joints {self.env.scene[path[0]].joint_names}"
+                message += "."
+                if has_other_fields:
+                    message += " If the field is only for your apply function, give it another name."
+                raise UsageError(message)
             targets.append((key, path[0], value.reshape(len(value), width).float()))
         if not targets and not has_other_fields:
-            raise UsageError(f"The reset inputs have no numeric field. Give some of {QUANTITIES}, {_OWN_WRITER}.")
+            raise UsageError(f"The reset inputs have no numeric field. Give some of {QUANTITIES}, {_APPLY_HINT}.")
         return sorted(targets, key=lambda target: QUANTITIES.index(target[0][-1]))
 
     def check(self, example: TensorDict, has_other_fields: bool) -> None:
@@ -76,14 +85,16 @@ class SceneState(ABC):
             self.write(asset, key[-1], value, env_ids)
 
     def read_all(self) -> Leaves:
-        state = {
-            (asset, name): self.read(asset, name) for asset, has in self.widths().items() for name in has if has[name]
-        }
+        state: Leaves = {}
+        for asset, quantities in self.widths().items():
+            for quantity, width in quantities.items():
+                if width:
+                    state[asset, quantity] = self.read(asset, quantity)
         origins = torch.nn.functional.pad(self.env.scene.env_origins, (0, 4))
         return {key: x - origins if key[-1] == "root_pose" else x for key, x in state.items()}
 
     def check_held(self, inputs: TensorDict) -> None:
-        """After a reset of all envs, raise if the task has put something else in the rows' place."""
+        """Raises if the task has put something else in the rows' place, after a reset of all envs."""
         for key, asset, value in self._targets(inputs):
             held = self.read(asset, key[-1])
             if key[-1] == "root_pose":
@@ -113,6 +124,7 @@ def apply_motion_frame(env: Any, env_ids: Tensor, inputs: TensorDict) -> None:
 
 
 def check_frames(env: Any, rows: TensorDict) -> None:
+    """Raises unless the task and the rows suit `apply_motion_frame`."""
     command = motion_command(env)
     if not hasattr(command, "reset_to_frame"):
         raise UsageError("apply_motion_frame needs a task with mjlab's MotionCommand. Drop apply=, or write your own.")

@@ -1,4 +1,4 @@
-"""What the Isaac Lab and mjlab adapters share. Hooks are on the env only for the length of a call."""
+"""`SimulatorEnv`: what the Isaac Lab and mjlab adapters share. Hooks stay on the env only during a call."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -33,7 +33,11 @@ _RESTARTS = WeakKeyDictionary[Any, int]()
 
 
 class SimulatorEnv(Env):
-    """Takes final observations just before the env's own `_reset_idx`, and writes reset inputs within it."""
+    """The base class of the simulators' adapters.
+
+    A simulator resets its envs inside `step`, by calling its `_reset_idx`. The adapter hooks that method, to take final
+    observations just before it and to write reset inputs within it.
+    """
 
     reports_timeouts = final_obs_is_costly = has_extras = True
 
@@ -44,27 +48,27 @@ class SimulatorEnv(Env):
         self.unwrapped = env.unwrapped
         self._outer = env
         self._wrappers = Wrappers(env)
-        outside = curriculum.attributes_of(env)
+        attributes = curriculum.attributes_of(env)
         self._globals = curriculum.globals_of_terms(self.unwrapped)
         self._reward_settings = _reward_settings(self.unwrapped)
         device = resolve_device(env.unwrapped.device)
         num_envs = env.unwrapped.num_envs
         self._scene = scene
-        curriculum.save_counters(
-            self.unwrapped
-        )  # A name that it misses should show now, and not at the first checkpoint.
+        # A missing internal name should raise here, and not at the first checkpoint.
+        curriculum.save_counters(self.unwrapped)
         make_tensors_writable(self._outer)  # Another library may have stepped it.
-        self._loaded: dict[str, Any] | None = None
-        self._last_edited: Leaves | None = None  # kept only under a wrapper that edits observations
-        self._rehearsal = SideEffectGuard(self.unwrapped, device)
+        self._loaded_curriculum: dict[str, Any] | None = None
+        self._wrapper_edits_obs = False
+        self._last_obs: Leaves | None = None  # kept only if a wrapper edits observations
+        self._side_effect_guard = SideEffectGuard(self.unwrapped, device)
         self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
         self.finite_horizon = bool(getattr(self.unwrapped.cfg, "is_finite_horizon", False))
         first = self._first_observation(device)
-        if self._wrappers.of_the_user:
-            first = self._observation_of_a_reset(device)
-        fields = describe(first, num_envs, device, env if self._wrappers.of_the_user else self.unwrapped)
+        if self._wrappers.user_wrappers:
+            first = self._reset_and_observe(device)
+        fields = describe(first, num_envs, device, env if self._wrappers.user_wrappers else self.unwrapped)
         super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self._action_space(), device))
-        self._attributes = outside
+        self._attributes = attributes
         self.not_saved = curriculum.not_saved(self.unwrapped)
 
     @property
@@ -75,38 +79,39 @@ class SimulatorEnv(Env):
     def restarts(self, count: int) -> None:
         _RESTARTS[self.unwrapped] = count
 
-    def _observation_of_a_reset(self, device: torch.device) -> Leaves:
-        """It also shows whether a wrapper edits observations, which a final observation would bypass."""
+    def _reset_and_observe(self, device: torch.device) -> Leaves:
+        """Returns the observation of a reset. If a wrapper edits it, a final observation would bypass that wrapper."""
         with forked_rng(device), self._wrappers.watching("reset"):
             obs = snapshot(as_groups(self._outer.reset()[0]))
         if self._wrappers.edited(obs):
             self.no_final_obs = f"{self._wrappers.names} edits observations, and a final observation would bypass it."
-            self._last_edited = obs
+            self._wrapper_edits_obs = True
+            self._last_obs = obs
         return obs
 
     def _action_space(self) -> gymnasium.Space:
         return self._wrappers.action_space
 
     def _first_observation(self, device: torch.device) -> Leaves:
-        """Learn the shapes, and whether observations can be computed without side effects."""
+        """Returns an observation for its shapes, and finds out if one can be computed without side effects."""
         groups = list(self.unwrapped.observation_manager.active_terms)
-        self._probe(lambda: self._compute(groups), self._stateful(groups))
-        with self._rehearsal(self._stateful(groups)):
-            return self._compute(groups)
+        self._probe_side_effects(lambda: self._compute_obs(groups), self._stateful_objects(groups))
+        with self._side_effect_guard(self._stateful_objects(groups)):
+            return self._compute_obs(groups)
 
-    def _probe(self, compute: Callable[[], Leaves], stateful: list[Any]) -> None:
-        problem = self._rehearsal.probe(compute, stateful)
+    def _probe_side_effects(self, compute: Callable[[], Leaves], stateful: list[Any]) -> None:
+        problem = self._side_effect_guard.probe(compute, stateful)
         if problem:
             self.no_final_obs = (
                 f"The observation code of {type(self.unwrapped).__name__} {problem}, which cannot be undone."
             )
 
-    def _compute(self, groups: Iterable[str]) -> Leaves:
+    def _compute_obs(self, groups: Iterable[str]) -> Leaves:
         manager = self.unwrapped.observation_manager
         return snapshot(as_groups({group: manager.compute_group(group, update_history=True) for group in groups}))
 
-    def _stateful(self, groups: Iterable[str]) -> list[Any]:
-        """The objects that computing these groups advances. For most tasks there are none."""
+    def _stateful_objects(self, groups: Iterable[str]) -> list[Any]:
+        """Returns the objects that computing these groups advances. Most tasks have none."""
         manager = self.unwrapped.observation_manager
         found = []
         for group in groups:
@@ -119,13 +124,14 @@ class SimulatorEnv(Env):
 
     @abstractmethod
     def _stateful_tables(self) -> tuple[str, ...]:
-        """The observation manager's attributes that map a group and a term to an object with state."""
+        """Names the observation manager's attributes that map a group and a term to an object with state."""
 
     def _final_obs(self, keys: Iterable[Key]) -> Leaves:
+        """Computes the groups of `keys` as the step would without its resets, and undoes the side effects."""
         groups = list(dict.fromkeys(key[0] for key in keys if key[0] not in self.extra_groups.groups))
-        with self._rehearsal(self._stateful(groups)), self._keeping_commands():
+        with self._side_effect_guard(self._stateful_objects(groups)), self._keeping_commands():
             self._advance_to_final_obs()
-            return self._compute(groups)
+            return self._compute_obs(groups)
 
     @contextmanager
     def _keeping_commands(self) -> Iterator[None]:
@@ -133,8 +139,8 @@ class SimulatorEnv(Env):
         env = self.unwrapped
         roots = [vars(term) for term in command_terms(env).values()]
         if roots:
-            own = {name: x for name, x in vars(env).items() if name not in curriculum.SET_BY_EACH_STEP}
-            roots += [x for x in own.values() if isinstance(x, Tensor)]
+            attributes = {name: x for name, x in vars(env).items() if name not in curriculum.SET_BY_EACH_STEP}
+            roots += [x for x in attributes.values() if isinstance(x, Tensor)]
         before = Snapshot(roots, num_envs=self.num_envs)
         try:
             yield
@@ -142,7 +148,7 @@ class SimulatorEnv(Env):
             before.restore()
 
     def _advance_to_final_obs(self) -> None:
-        """Do what the step does between its resets and its observation."""
+        """Does what the simulator's step does between its resets and its observation."""
         env = self.unwrapped
         for term in command_terms(env).values():
             # To draw a command may move the robot, so only the envs that are about to reset draw one.
@@ -151,17 +157,18 @@ class SimulatorEnv(Env):
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
         writing = nullcontext() if inputs is None else self.writing(lambda _: inputs)
-        with self._changing(), writing, self._keeping_loaded_curriculum():
+        with self._editing_simulator(), writing, self._keeping_loaded_curriculum():
             obs, extras = self._outer.reset()
         self.log.add(extras, count=False)
         if inputs is not None:
             self.check_held(inputs)
         first = snapshot(as_groups(obs))  # as ordinary tensors
-        self._last_edited = self._last_edited and first
+        if self._wrapper_edits_obs:
+            self._last_obs = first
         return self.extra_groups.added_to(first, extras)
 
     def check_held(self, inputs: TensorDict) -> None:
-        """After a reset of all envs."""
+        """Raises if a reset of all envs has left the scene in another state than `inputs`."""
         if self.apply is None and len(inputs) == self.num_envs:
             self._scene.check_held(inputs)
 
@@ -174,18 +181,18 @@ class SimulatorEnv(Env):
         env = self.unwrapped
         final = None
         timeouts = None
-        resets = 0
+        num_resets = 0
 
         def before_reset(env_ids: Any) -> TensorDict | None:
-            nonlocal final, timeouts, resets
-            resets += 1
-            if resets > 1:  # A second call is a reset that someone asked for in the viewer.
+            nonlocal final, timeouts, num_resets
+            num_resets += 1
+            if num_resets > 1:  # A second call is a reset that someone asked for in the viewer.
                 return None
             if request.final_keys:
                 # The env has just waited for the device to find its resets, so this read costs next to nothing.
                 timeouts = self.resolve_flags(env.reset_terminated, env.reset_time_outs)[1].cpu().numpy()
                 if self.no_final_obs:
-                    final = self._last_edited or snapshot(as_groups(env.obs_buf))
+                    final = self._last_obs or snapshot(as_groups(env.obs_buf))
                 elif request.on_termination or timeouts.any():
                     final = self._final_obs(request.final_keys)
             if request.draw is None:
@@ -196,7 +203,7 @@ class SimulatorEnv(Env):
         with self.writing(before_reset), self._wrappers.watching("step"):
             result = self._step_simulator(action)
         step = self._as_step(result, final, timeouts)
-        if request.draw and not resets:
+        if request.draw and not num_resets:
             self.check_nothing_ended(step.terminated, step.truncated)
         if final is not None and not self.no_final_obs and self._wrappers.edited(as_groups(result[0])):
             raise UsageError(
@@ -211,26 +218,28 @@ class SimulatorEnv(Env):
         if self._attributes.awaits_step:
             self._attributes.after_step()
         groups = as_groups(obs)
-        self._last_edited = self._last_edited and snapshot(groups)
+        if self._wrapper_edits_obs:
+            self._last_obs = snapshot(groups)
         groups = self.extra_groups.added_to(groups, extras)
         return Step(groups, per_env(reward), terminated, truncated, self.extra_groups.added_to_final(final), timeouts)
 
     def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
+        """True if this step must hook `_reset_idx`."""
         return bool(final_keys) or draws
 
     def _step_simulator(self, action: Tensor) -> tuple:
         return self._outer.step(action)
 
     def check_nothing_ended(self, terminated: Tensor, truncated: Tensor) -> None:
-        """After a step without a call of `_reset_idx`, for envs that have another way to reset."""
+        """Raises if episodes ended in a step that never called `_reset_idx`. It is for envs that reset another way."""
 
     def make_writable(self) -> None:
         make_tensors_writable(self._outer)
         self.log.add(self.unwrapped.extras, count=False)  # Its values may be new objects now, but they are not new.
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """What a step has created can be written only under `inference_mode`."""
+    def _editing_simulator(self) -> Iterator[None]:
+        """Enters `inference_mode`, since the tensors that a step has created can be written only there."""
         try:
             with torch.inference_mode():
                 yield
@@ -238,15 +247,17 @@ class SimulatorEnv(Env):
             self.make_writable()
 
     def stagger(self, generator: torch.Generator) -> None:
-        with self._changing():
+        with self._editing_simulator():
             super().stagger(generator)
 
-    def _keeping_loaded_curriculum(self) -> Any:
-        """The first reset after a load runs the curriculum, which sets what follows from the step counter. It would
-        also grade episodes that never ran, so the loaded state is put back straight after.
+    def _keeping_loaded_curriculum(self) -> AbstractContextManager[Any]:
+        """Returns a context that keeps a loaded curriculum through the first reset after the load.
+
+        That reset runs the curriculum, which sets what follows from the step counter. It would also grade episodes that
+        never ran, so the loaded state is put back straight after.
         """
-        state = self._loaded
-        self._loaded = None
+        state = self._loaded_curriculum
+        self._loaded_curriculum = None
         manager = getattr(self.unwrapped, "curriculum_manager", None)
         if state is None or manager is None:
             return nullcontext()
@@ -254,34 +265,41 @@ class SimulatorEnv(Env):
 
         def compute_and_reload(*args: Any, **kwargs: Any) -> None:
             compute(*args, **kwargs)
-            self._load(state)
+            self._restore_curriculum(state)
 
         return replaced(manager, "compute", compute_and_reload)
 
     def writing(self, before_reset: Callable[[Any], TensorDict | None]) -> Any:
-        """Within this, each reset first calls `before_reset`, and starts the envs from the inputs that it returns."""
+        """Returns a context in which each reset first calls `before_reset`, and starts from the inputs it returns."""
         internal(self.unwrapped, "_reset_idx")
 
         def reset_idx(original: Any, env_ids: Any = None, **options: Any) -> None:
             inputs = before_reset(env_ids)
-            with nullcontext() if inputs is None else self._starting_from(inputs, env_ids):
+            if inputs is None:
+                original(env_ids, **options)
+                return
+            with self._starting_from(inputs, env_ids):
                 original(env_ids, **options)
 
         return hooked(self.unwrapped, "_reset_idx", reset_idx)
 
     def _starting_from(self, inputs: TensorDict, resetting: Any) -> AbstractContextManager[None]:
+        """Returns the context for one reset. `inputs` has a row for each env, or for each held-out env."""
         env_ids = torch.arange(self.num_envs, device=self.device)[slice(None) if resetting is None else resetting]
         if len(inputs) == self.num_envs:
             return self._writing_rows(inputs[env_ids], env_ids)
         held_out = self.held_out_envs(len(inputs))
         env_ids = env_ids[held_out.mask[env_ids]]
-        return self._writing_rows(inputs[held_out.place[env_ids]], env_ids) if len(env_ids) else nullcontext()
+        if not len(env_ids):
+            return nullcontext()
+        return self._writing_rows(inputs[held_out.place[env_ids]], env_ids)
 
     @contextmanager
     def _writing_rows(self, rows: TensorDict, env_ids: Tensor) -> Iterator[None]:
-        """Around a reset. The rows act as its last event, so that every term which notes the state notes theirs.
+        """Writes `rows` into the envs `env_ids` during the reset that runs within this context.
 
-        A command may then set the state itself, so they are written once more after it, and `apply` runs then.
+        The rows act as the reset's last event, so that every term which notes the state notes theirs. A command may
+        then set the state itself, so they are written once more after it, and `apply` runs then.
         """
         env = self.unwrapped
         is_written = False
@@ -314,7 +332,7 @@ class SimulatorEnv(Env):
         self._after_write(env_ids)
 
     def _after_write(self, env_ids: Tensor) -> None:
-        pass
+        """Lets a subclass refresh what its task derives from the state that has just been written."""
 
     def check_inputs(self, example: TensorDict | None) -> None:
         if self.apply is not None:
@@ -333,7 +351,7 @@ class SimulatorEnv(Env):
         return list(manager.active_terms) if manager else []
 
     def reward_terms(self) -> Tensor:
-        """The managers keep them as rates."""
+        """Returns each term's reward for the last step [N, terms]. The managers store them as rates."""
         manager = self.unwrapped.reward_manager
         is_scaled = getattr(manager, "_scale_by_dt", True)  # an option of mjlab's
         return internal(manager, "_step_reward") * (self.unwrapped.step_dt if is_scaled else 1.0)
@@ -349,14 +367,14 @@ class SimulatorEnv(Env):
         return curriculum.save_counters(self.unwrapped) | super().state_dict()
 
     def load_curriculum(self, state: dict[str, Any]) -> None:
-        with self._changing():
-            self._load(state)
-        self._loaded = state
+        with self._editing_simulator():
+            self._restore_curriculum(state)
+        self._loaded_curriculum = state
 
     @contextmanager
     def holding_curriculum(self) -> Iterator[None]:
-        """The first reset sets what follows from the step counter. After it, the curriculum stands still."""
-        state = self._loaded or self.state_dict()
+        """Freezes the curriculum after the first reset, which sets what follows from the step counter."""
+        state = self._loaded_curriculum or self.state_dict()
         self.load_curriculum(state)
         manager = getattr(self.unwrapped, "curriculum_manager", None)
         pending = [manager.compute] if manager else []
@@ -366,12 +384,14 @@ class SimulatorEnv(Env):
                 pending.pop()(*args, **kwargs)
 
         try:
-            with super().holding_curriculum(), replaced(manager, "compute", compute_once) if manager else nullcontext():
+            with super().holding_curriculum(), ExitStack() as hooks:
+                if manager:
+                    hooks.enter_context(replaced(manager, "compute", compute_once))
                 yield
         finally:
             self.load_curriculum(state)
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _restore_curriculum(self, state: dict[str, Any]) -> None:
         super().load_curriculum(curriculum.with_terms_as_attributes(state))
         curriculum.load_counters(self.unwrapped, state)
 
@@ -389,7 +409,7 @@ class SimulatorEnv(Env):
 
 
 def _reward_settings(env: Any) -> Any:
-    """The config's numbers, such as a direct env's reward scales, and those of each reward and termination term."""
+    """Returns the numbers of the env's config, such as reward scales, and of each reward and termination term."""
     settings: dict[str, Any] = plain_attributes(env.cfg) | {"max_episode_length": int(env.max_episode_length)}
     for name, config in curriculum.term_configs(env):
         if name.startswith(("reward/", "termination/")):

@@ -1,4 +1,8 @@
-"""Makes a simulator's own step replay graphs."""
+"""Step graphs: makes a simulator's step replay graphs.
+
+This module names the parts of a step and hooks them, and `graphs/step/` records and replays each. Resets pick envs by
+index, so replaying those would take tasks that reset by masks.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -18,12 +22,12 @@ _TESTED = {"isaaclab": "3.0", "mjlab": "1.6"}
 
 
 class Part(NamedTuple):
-    """The step calls `getattr(owner, method)`."""
+    """A part of a step, which the step calls as `getattr(owner, method)`."""
 
     name: str
     owner: Any
     method: str
-    manager: str | None = None  # Its terms are parts of their own, within this one.
+    manager: str | None = None  # the env's attribute for a manager whose terms are parts within this one
 
     @property
     def is_term(self) -> bool:
@@ -31,6 +35,7 @@ class Part(NamedTuple):
 
 
 def check_has_managers(env: Any) -> None:
+    """Raises unless `env` is a manager-based env of a simulator version that step graphs were tested with."""
     classes = {(package_of(cls.__module__), cls.__name__.lower()) for cls in type(env).__mro__}
     if any("warp" in name for _, name in classes):
         raise UsageError(f"{type(env).__name__} is a Warp env, which has graphs of its own. Drop step_graphs.")
@@ -49,7 +54,7 @@ def check_has_managers(env: Any) -> None:
 
 
 def parts_of(env: Any) -> Iterator[Part]:
-    """Those that do the same on every step. Resets and events pick envs, and so stay plain code."""
+    """Yields the parts that do the same on every step. Resets and events pick envs, and so stay plain code."""
     yield Part("actions/process", env.action_manager, "process_action")
     yield Part("actions/apply", env.action_manager, "apply_action")
     yield Part("scene/write", env.scene, "write_data_to_sim")
@@ -73,7 +78,7 @@ def parts_of(env: Any) -> Iterator[Part]:
 
 
 def plain_parts_of(env: Any) -> Iterator[Part]:
-    """The rest of a step, for the profiler."""
+    """Yields the parts of a step that are never replayed, for the profiler."""
     for method in ("step", "forward", "sense"):
         if hasattr(env.sim, method):
             yield Part("physics", env.sim, method)
@@ -83,6 +88,7 @@ def plain_parts_of(env: Any) -> Iterator[Part]:
 
 
 def terms_of(env: Any, part: Part) -> list[Part]:
+    """Returns the terms of a manager's part, each as a part. Other parts have none."""
     if part.manager is None:
         return []
     manager = getattr(env, part.manager)
@@ -116,7 +122,8 @@ def graph_step(env: Any, execution: str = "auto", compile: bool = False) -> "Ste
             f"Step graphs need a GPU and execution=auto, and this is execution={execution} on {device}. To check them "
             "on a CPU, use execution=emulated."
         )
-    return StepGraphs(env, Backend(device, CudaCapturer(device) if mode == "cuda_graph" else None, compile))
+    capturer = CudaCapturer(device) if mode == "cuda_graph" else None
+    return StepGraphs(env, Backend(device, capturer, compile))
 
 
 def graphs_of(env: Any) -> "StepGraphs | None":
@@ -130,7 +137,7 @@ class StepGraphs:
         self.regions: dict[str, Region] = {}
         self._env = env
         self._backend = backend
-        self._own_step = vars(env).get("step", ABSENT)
+        self._replaced_step = vars(env).get("step", ABSENT)
         self._plain_step = env.step
         self._is_removed = False
         self._hook = env.step = self._step
@@ -141,17 +148,20 @@ class StepGraphs:
         return call_with(parts, self.run, self._plain_step, *args, **kwargs)
 
     def run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a part through its region. If a manager's part has been refused, each of its terms gets a region."""
         if part.name not in self.regions:
-            self.regions[part.name] = Region(part.name, self._backend, partial(self._names_of_terms, part))
+            self.regions[part.name] = Region(part.name, self._backend, partial(self._term_names, part))
         region = self.regions[part.name]
         if region.refusal is None or part.manager is None:
             return region(function, *args, **kwargs)
         return call_with(terms_of(self._env, part), self.run, function, *args, **kwargs)
 
     def replays(self, part: Part) -> int:
-        return self.regions[part.name].counts["replays"] if part.name in self.regions else 0
+        if part.name not in self.regions:
+            return 0
+        return self.regions[part.name].counts["replays"]
 
-    def _names_of_terms(self, part: Part) -> dict[int, str]:
+    def _term_names(self, part: Part) -> dict[int, str]:
         return {id(term.owner): term.name for term in terms_of(self._env, part)}
 
     def report(self) -> str:
@@ -165,14 +175,16 @@ class StepGraphs:
         """Leave the env as it was."""
         self._is_removed = True  # for a wrapper that someone has put around our step
         self.regions = {}
-        put_back(self._env, "step", self._hook, self._own_step)
+        put_back(self._env, "step", self._hook, self._replaced_step)
         put_back(self._env, "_step_graphs", self, ABSENT)
 
 
 def describe(region: Region) -> str:
+    """Returns a region's line of the report."""
     if region.refusal:
         reason, (term, line) = region.refusal
-        return f"runs as it is: {term or 'it'} {reason}" + f" ({line})" * bool(line)
+        location = f" ({line})" if line else ""
+        return f"runs as it is: {term or 'it'} {reason}{location}"
     if region.has_little_to_gain:
         return "runs as it is: it has fewer than two ops"
     if not region.variants:
@@ -187,39 +199,42 @@ def describe(region: Region) -> str:
 
 
 def call_with(parts: Iterable[Part], run: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Within `function(...)`, a call of a part becomes `run(part, its own function, ...)`.
+    """Calls `function`, and meanwhile turns each call of a part into `run(part, original, ...)`.
 
     The hooks last for that one call, so nothing else ever meets one on the env.
     """
     hooks = _Hooks(list(parts), run)
-    hooks.put_on()
+    hooks.install()
     try:
         return function(*args, **kwargs)
     finally:
-        hooks.take_off()
+        hooks.uninstall()
 
 
 class _Hooks:
+    """The hooks of one `call_with`."""
+
     def __init__(self, parts: list[Part], run: Callable[..., Any]) -> None:
         self._parts = parts
         self._run = run
         self._placed: list[tuple[Any, str, Any, Any]] = []
 
-    def put_on(self) -> None:
+    def install(self) -> None:
         for part in self._parts:
             attributes = vars(part.owner)
-            hook = partial(self._run_term if part.is_term else self._run, part, getattr(part.owner, part.method))
+            run = self._run_term if part.is_term else self._run
+            hook = partial(run, part, getattr(part.owner, part.method))
             self._placed.append((part.owner, part.method, hook, attributes.get(part.method, ABSENT)))
             attributes[part.method] = hook
 
-    def take_off(self) -> None:
+    def uninstall(self) -> None:
         while self._placed:
             put_back(*self._placed.pop())
 
     def _run_term(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A term may look at another one, which it finds in that one's config."""
-        self.take_off()
+        """Runs a term with the hooks off, since it may look up another term in that one's config."""
+        self.uninstall()
         try:
             return self._run(*args, **kwargs)
         finally:
-            self.put_on()
+            self.install()

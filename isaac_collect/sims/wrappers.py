@@ -1,4 +1,4 @@
-"""The user's side of a simulator: their `gymnasium.Wrapper`s, and an env that they can still use."""
+"""Handles the user's `gymnasium.Wrapper`s around a simulator, and keeps the env usable for the user's code."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -25,20 +25,22 @@ _LIBRARIES = {"warp", "newton", "mujoco", "mujoco_warp", "pxr", "omni", "numpy",
 
 
 class Wrappers:
+    """The wrappers that the user has put around a simulator, without those that `gymnasium.make` adds."""
+
     def __init__(self, env: Any) -> None:
         self._core = env.unwrapped
-        self.of_the_user = []
+        self.user_wrappers = []
         while env is not self._core:
             if not isinstance(env, gymnasium.Wrapper):
                 raise UsageError(
                     f"{type(env).__name__} changes what the env returns. Pass the env itself: env.unwrapped."
                 )
             if type(env) not in _ADDED_BY_MAKE:
-                self.of_the_user.append(env)
+                self.user_wrappers.append(env)
             env = env.env
-        self.layers = [*self.of_the_user, self._core]  # from the outside in
+        self.layers = [*self.user_wrappers, self._core]  # from the outside in
         self.owner = self.layers[0]
-        self.names = " or ".join(type(getattr(wrapper, "vec_env", wrapper)).__name__ for wrapper in self.of_the_user)
+        self.names = " or ".join(type(getattr(wrapper, "vec_env", wrapper)).__name__ for wrapper in self.user_wrappers)
         self._unedited: Leaves = {}
 
     @property
@@ -46,8 +48,10 @@ class Wrappers:
         return next(x.single_action_space for x in self.layers if hasattr(x, "single_action_space"))
 
     def watching(self, method: str) -> AbstractContextManager[None]:
-        """Keeps the observation that the simulator's `step` or `reset` hands to the wrappers."""
-        return self._watching(method) if self.of_the_user else nullcontext()
+        """Returns a context that keeps the observation which the simulator's `step` or `reset` gives the wrappers."""
+        if not self.user_wrappers:
+            return nullcontext()
+        return self._watching(method)
 
     @contextmanager
     def _watching(self, method: str) -> Iterator[None]:
@@ -62,9 +66,11 @@ class Wrappers:
             yield
 
     def edited(self, obs: Leaves) -> bool:
-        """Whether the wrappers have changed that observation. It costs a host read if there are any."""
+        """True if `obs` differs from what `watching` has kept. It costs a host read if there are wrappers."""
+        if not self.user_wrappers:
+            return False
         before = self._unedited
-        return bool(self.of_the_user) and not all(
+        return not all(
             key in before and x.dtype == before[key].dtype and torch.equal(x.nan_to_num(), before[key].nan_to_num())
             for key, x in obs.items()
         )
@@ -77,26 +83,31 @@ def make_tensors_writable(env: Any) -> None:
     error, so the user's own `env.reset()` would fail. Each is replaced by an ordinary tensor on the same memory.
     """
     if not torch.is_inference_mode_enabled():
-        _visit(vars(env), {id(env)}, {}, 0)
+        _replace_inference_tensors(vars(env), {id(env)}, {}, 0)
 
 
-def _visit(container: Any, seen: set[int], ordinary: dict[int, tuple[Tensor, Tensor]], depth: int) -> None:
-    for key, value in container.items() if isinstance(container, dict) else enumerate(list(container)):
-        kind = _kind(type(value))  # type: ignore[arg-type]
-        if kind == "tensor":
+def _replace_inference_tensors(
+    container: Any, seen: set[int], ordinary: dict[int, tuple[Tensor, Tensor]], depth: int
+) -> None:
+    items = container.items() if isinstance(container, dict) else enumerate(list(container))
+    for key, value in items:
+        category = _category(type(value))  # type: ignore[arg-type]
+        if category == "tensor":
             if value.is_inference() and not isinstance(container, tuple):
                 if id(value) not in ordinary:  # The old tensor is held too, so that no other can take its id.
-                    ordinary[id(value)] = value, _on_the_same_memory(value)
+                    ordinary[id(value)] = value, _ordinary_alias(value)
                 container[key] = ordinary[id(value)][1]
-        elif kind and depth < _MAX_DEPTH and id(value) not in seen:
+        elif category and depth < _MAX_DEPTH and id(value) not in seen:
             seen.add(id(value))
-            inner = vars(value) if kind == "object" else value
-            if kind == "object" or len(inner) <= _MAX_ITEMS:
-                _visit(inner, seen, ordinary, depth + (not isinstance(value, Env)))  # Wrappers do not count.
+            inner = vars(value) if category == "object" else value
+            if category == "object" or len(inner) <= _MAX_ITEMS:
+                inner_depth = depth + (not isinstance(value, Env))  # Wrappers do not count.
+                _replace_inference_tensors(inner, seen, ordinary, inner_depth)
 
 
 @cache
-def _kind(cls: type) -> str | None:
+def _category(cls: type) -> str | None:
+    """Returns how the search treats a class: as a "tensor", a "container" or an "object". None skips it."""
     if cls is Tensor:
         return "tensor"
     if issubclass(cls, dict | list | deque | tuple):
@@ -104,9 +115,12 @@ def _kind(cls: type) -> str | None:
     is_foreign = issubclass(cls, (*CODE, Tensor)) or package_of(str(cls.__module__)) in _LIBRARIES
     # A term's config holds the term itself, if that is an object.
     is_config = cls.__name__.endswith("Cfg") and not cls.__name__.endswith("TermCfg")
-    return None if is_foreign or is_config or not cls.__dictoffset__ else "object"
+    if is_foreign or is_config or not cls.__dictoffset__:
+        return None
+    return "object"
 
 
-def _on_the_same_memory(x: Tensor) -> Tensor:
+def _ordinary_alias(x: Tensor) -> Tensor:
+    """Returns an ordinary tensor on the memory of the inference tensor `x`."""
     empty = torch.empty(0, dtype=x.dtype, device=x.device)
     return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
