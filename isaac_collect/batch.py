@@ -1,4 +1,8 @@
-"""The batch layout: the one description from which the collector's buffers and the fake batch both come."""
+"""The batch layout: the one description from which the collector's buffers and the fake batch both come.
+
+A batch is a TensorDict, but only on the public surface. TensorDicts are slow to use on every step, so the code inside
+works on dicts keyed by tuples (`Leaves`) that share the batch's tensors.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -27,6 +31,8 @@ _CONVERTED = (*_OBSERVATIONS, *ONE_HOT_ACTION, "action", "reward", "terminated",
 
 @dataclass(frozen=True)
 class Layout:
+    """The keys, shapes and dtypes of a batch."""
+
     num_envs: int
     num_steps: int
     device: torch.device
@@ -45,27 +51,32 @@ class Layout:
         traj_ids: bool,
         reset_rows: bool,
     ) -> "Layout":
+        """Returns the layout of the batches that `policy` collects from an env with this `spec`."""
         distribution = policy.actor.distribution
-        values = () if policy.critic is None else ("value", "next_value")
-        log_prob = ("log_prob",) if distribution.width else ()
-        per_step = _under("obs", spec.obs) | {
-            ("action",): spec.action,
-            **policy.actor.stored_outputs(),
-            **{(name,): _NUMBER for name in (*log_prob, "reward", *values)},
-            **{(name,): _FLAG for name in ("terminated", "truncated", "is_init", "valid")},
-        }
-        if values and spec.reward_groups:
+        per_step = _with_prefix("obs", spec.obs) | {("action",): spec.action, **policy.actor.stored_outputs()}
+        if distribution.width:
+            per_step["log_prob",] = _NUMBER
+        per_step["reward",] = _NUMBER
+        if policy.critic is not None:
+            per_step["value",] = _NUMBER
+            per_step["next_value",] = _NUMBER
+        for name in ("terminated", "truncated", "is_init", "valid"):
+            per_step[name,] = _FLAG
+        if policy.critic is not None and spec.reward_groups:
             per_step |= dict.fromkeys(GROUP_VALUES, Field((len(spec.reward_groups),), torch.float32))
         if next_obs:
-            per_step |= _under("next_obs", spec.obs)
+            per_step |= _with_prefix("next_obs", spec.obs)
         if traj_ids:
             per_step["traj_id",] = _INDEX
         if reset_rows:
             per_step["reset_row",] = _INDEX
-        per_env = _under("last_obs", spec.obs) | {("policy_version",): _INDEX}
+
+        per_env = _with_prefix("last_obs", spec.obs) | {("policy_version",): _INDEX}
         for role in ("actor", "critic"):
             network = getattr(policy, role)
-            for key, value in ({} if network is None else network.fresh_memory(1)).items():
+            if network is None:
+                continue
+            for key, value in network.fresh_memory(1).items():
                 per_env["memory", role, *key] = Field(tuple(value.shape[1:]), value.dtype)
         std = distribution.shared_std()
         if std is not None:
@@ -73,18 +84,21 @@ class Layout:
         return cls(num_envs, num_steps, spec.device, per_step, per_env)
 
     def for_envs(self, num_envs: int, reset_rows: bool) -> "Layout":
+        """Returns this layout for another env count. It keeps `reset_row` only with `reset_rows`."""
         per_step = {key: field for key, field in self.per_step.items() if reset_rows or key != ("reset_row",)}
         return dataclasses.replace(self, num_envs=num_envs, per_step=per_step)
 
     def part_of(self, larger: TensorDict) -> TensorDict:
-        """Views of the first envs in a batch that has more."""
+        """Returns views of the first envs of a batch that has more."""
         if len(larger) == self.num_envs:
             return larger
         batch = larger[: self.num_envs]
-        return batch if ("reset_row",) in self.per_step else batch.exclude(("steps", "reset_row"))
+        if ("reset_row",) in self.per_step:
+            return batch
+        return batch.exclude(("steps", "reset_row"))
 
     def zeros(self, hollow: bool = False) -> TensorDict:
-        """With `hollow`, all steps of an observation are views of one."""
+        """Returns a new zero-filled batch. With `hollow`, all steps of an observation are views of one."""
         n = self.num_envs
         t = self.num_steps
         device = self.device
@@ -102,7 +116,7 @@ class Layout:
         return batch
 
 
-def _under(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:
+def _with_prefix(name: str, fields: dict[Key, Field]) -> dict[Key, Field]:
     return {(name, *key): field for key, field in fields.items()}
 
 
@@ -122,10 +136,12 @@ class Source:
 
 
 def observations_in(batch: TensorDict) -> Leaves:
+    """Returns the batch's per-step observations, under their full keys."""
     return {key: x for key, x in flatten(batch).items() if key[0] == "steps" and key[1] in _OBSERVATIONS}
 
 
 def source_of(fake: TensorDict) -> Source:
+    """Returns the `Source` that a batch carries, or an empty one."""
     return vars(fake).get("_source", Source())
 
 
@@ -134,13 +150,14 @@ def check_batch(batch: Any) -> None:
         raise UsageError("Expected a batch from collector.collect() or collector.fake_tensordict(): a TensorDict [N].")
 
 
-def carrying(batch: TensorDict, source: Source) -> TensorDict:
+def attach_batch_source(batch: TensorDict, source: Source) -> TensorDict:
+    """Makes the batch carry `source`, and returns the batch."""
     vars(batch)["_source"] = source
     return batch
 
 
 def to_torchrl(batch: TensorDict) -> TensorDict:
-    """The batch in TorchRL's [N, T] layout, with all its entries. It shares memory: clone the result to keep it.
+    """Returns the whole batch in TorchRL's [N, T] layout. It shares memory: clone the result to keep it.
 
     "next" has observations only with final_obs="all". The hidden states of a TorchRL policy are worked out again for
     each step, so call this before its weights change, and on the collector's own batch. Otherwise they are NaN but on
@@ -152,47 +169,51 @@ def to_torchrl(batch: TensorDict) -> TensorDict:
     def columns(*names: str) -> Leaves:
         return {(name,): steps[name].unsqueeze(-1) for name in names}
 
-    following = columns("reward", "terminated", "truncated")
-    following["done",] = following["terminated",] | following["truncated",]
-    following["is_init",] = torch.zeros_like(following["done",])
-    top = columns("is_init", "valid")
-    top |= {(name,): following["is_init",].clone() for name in ("done", "terminated", "truncated")}
-    top["collector", "mask"] = steps["valid"]
-    top["collector", "policy_version"] = _over_time(batch["policy_version"], steps)
-    top["action",] = steps.get(ONE_HOT_ACTION, steps["action"])
+    next_entries = columns("reward", "terminated", "truncated")
+    next_entries["done",] = next_entries["terminated",] | next_entries["truncated",]
+    next_entries["is_init",] = torch.zeros_like(next_entries["done",])
+    entries = columns("is_init", "valid")
+    entries |= {(name,): next_entries["is_init",].clone() for name in ("done", "terminated", "truncated")}
+    entries["collector", "mask"] = steps["valid"]
+    entries["collector", "policy_version"] = _expand_over_time(batch["policy_version"], steps)
+    entries["action",] = steps.get(ONE_HOT_ACTION, steps["action"])
     if "traj_id" in steps:
-        top["collector", "traj_ids"] = steps["traj_id"]
+        entries["collector", "traj_ids"] = steps["traj_id"]
     if "log_prob" in steps:
-        top["action_log_prob",] = steps["log_prob"]
+        entries["action_log_prob",] = steps["log_prob"]
     if "next_value" in steps:
-        top["state_value",] = steps["value"].unsqueeze(-1)
-        following["state_value",] = steps["next_value"].unsqueeze(-1)
-    top |= {key: x for key, x in flatten(steps).items() if key[0] not in _CONVERTED}
+        entries["state_value",] = steps["value"].unsqueeze(-1)
+        next_entries["state_value",] = steps["next_value"].unsqueeze(-1)
+    entries |= {key: x for key, x in flatten(steps).items() if key[0] not in _CONVERTED}
 
     obs = flatten(steps["obs"])
-    clash = {key[0] for key in (*top, *following, ("next",))} & {key[0] for key in obs}
+    clash = {key[0] for key in (*entries, *next_entries, ("next",))} & {key[0] for key in obs}
     if clash:
         raise UsageError(f"TorchRL reserves the name of the observation group {clash.pop()!r}. Rename the group.")
     before, after = _hidden_states(batch)
-    following |= flatten(steps.get("next_obs", {})) | after
-    top |= obs | before | {("next", *key): x for key, x in following.items()}
-    return TensorDict(nest(top), steps.batch_size, steps.device, names=[None, "time"])
+    next_entries |= flatten(steps.get("next_obs", {})) | after
+    entries |= obs | before | {("next", *key): x for key, x in next_entries.items()}
+    return TensorDict(nest(entries), steps.batch_size, steps.device, names=[None, "time"])
 
 
-def _over_time(x: Tensor, steps: TensorDict) -> Tensor:
+def _expand_over_time(x: Tensor, steps: TensorDict) -> Tensor:
+    """Returns x [N, ...] as a view [N, T, ...]."""
     return x.unsqueeze(1).expand(*steps.shape, *x.shape[1:])
 
 
 def _hidden_states(batch: TensorDict) -> tuple[Leaves, Leaves]:
-    """Before and after each step. Those of our own networks are the rollout's first, as an extra loss sees them."""
+    """Returns the hidden states [N, T, ...] before and after each step.
+
+    For the built-in networks, every step has the rollout's first state, as an extra loss sees it.
+    """
     steps = batch["steps"]
     memory = flatten(batch.get("memory", {}))
     if ("actor", "is_init") not in memory and source_of(batch).memory_by_step is None:
-        return {("memory", *key): _over_time(x, steps) for key, x in memory.items()}, {}
+        return {("memory", *key): _expand_over_time(x, steps) for key, x in memory.items()}, {}
     first = {key: x for key, x in below(memory, "actor").items() if key != ("is_init",)}
     before = {}
     for key, x in first.items():
-        before[key] = select(steps["is_init"], torch.zeros_like(_over_time(x, steps)), torch.nan)
+        before[key] = select(steps["is_init"], torch.zeros_like(_expand_over_time(x, steps)), torch.nan)
         before[key][:, 0] = x
     after = {key: torch.full_like(x, torch.nan) for key, x in before.items()}
     replay = source_of(batch).memory_by_step

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isaac_collect.envs.base import Env, Step, check_per_env
+from isaac_collect.envs.base import Env, Step, check_obs, check_per_env
 from isaac_collect.envs.held_out import HeldOutEnvs
-from isaac_collect.envs.observations import check_obs
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, copy_together
 
@@ -24,7 +23,7 @@ class StepRows(NamedTuple):
 
 
 class StepBuffers:
-    """They have a row for each env, in the env's order."""
+    """Fixed copies of the env's last `Step`, for graphs to read. They have a row for each env, in the env's order."""
 
     def __init__(self, env: Env, final_keys: tuple[Key, ...]) -> None:
         self._num_envs = env.num_envs
@@ -36,10 +35,11 @@ class StepBuffers:
         self.terminated = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
         self.truncated = torch.zeros_like(self.terminated)
         self.has_final_obs = torch.zeros_like(self.terminated)
-        self._no = self.has_final_obs.clone()
-        self._yes = ~self.has_final_obs
+        self._all_false = self.has_final_obs.clone()
+        self._all_true = ~self.has_final_obs
 
     def check(self, step: Step) -> None:
+        """Raises unless the step has the groups, shapes and dtypes of the env's spec."""
         check_obs(step.obs, self._fields, self._num_envs)
         if len(step.obs) != len(self._fields):
             added = [".".join(key) for key in step.obs if key not in self._fields]
@@ -51,20 +51,25 @@ class StepBuffers:
             check_obs(step.final_obs, self._final_fields, self._num_envs, "final observation")
 
     def load(self, step: Step) -> None:
+        """Copies a step into the buffers."""
         pairs = [(self.reward, step.reward), (self.terminated, step.terminated), (self.truncated, step.truncated)]
         pairs += [(buffer, step.obs[key]) for key, buffer in self.obs.items()]
-        pairs.append((self.has_final_obs, self._no if step.final_obs is None else self._yes))
-        if step.final_obs is not None:
+        if step.final_obs is None:
+            pairs.append((self.has_final_obs, self._all_false))
+        else:
+            pairs.append((self.has_final_obs, self._all_true))
             pairs += [(buffer, step.final_obs[key]) for key, buffer in self.final_obs.items()]
         copy_together(pairs)
 
     def by_row(self, held_out: HeldOutEnvs) -> StepRows:
-        obs, final_obs = ({key: held_out.by_row(x) for key, x in own.items()} for own in (self.obs, self.final_obs))
+        """Returns the step with the held-out envs last, as in the rollout's buffers."""
+        obs = {key: held_out.by_row(x) for key, x in self.obs.items()}
+        final_obs = {key: held_out.by_row(x) for key, x in self.final_obs.items()}
         per_env = self.reward, self.terminated, self.truncated, self.has_final_obs
         return StepRows(obs, final_obs, *map(held_out.by_row, per_env))
 
     def scramble(self, generator: torch.Generator) -> None:
-        """Fill with made-up data, so that comparing a replay with an eager run has something to tell them apart."""
+        """Fills the buffers with random data, so that a wrong replay would differ from an eager run."""
         for buffer in (self.reward, *self.obs.values(), *self.final_obs.values()):
             if buffer.is_floating_point():
                 buffer.normal_(generator=generator)

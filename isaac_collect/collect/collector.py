@@ -1,4 +1,10 @@
-"""The collector: steps an env with a policy, and returns rollouts of experience."""
+"""The collector: steps an env with a policy, and returns rollouts of experience.
+
+Start at `Collector.collect`. The collector does the host's part: it calls the env, launches the graphs, and reads one
+set of counts per rollout. The tensor work of each step is in `rollout.py`, and the critic's is in `values.py`.
+
+`postproc` and the fetching of more start states stay outside the graphs, and run once per rollout.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +15,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from isaac_collect.batch import Layout, Source, carrying, observations_in
+from isaac_collect.batch import Layout, Source, attach_batch_source, observations_in
 from isaac_collect.collect.buffers import StepBuffers
 from isaac_collect.collect.final_obs import (
     FINAL_OBS,
@@ -20,11 +26,11 @@ from isaac_collect.collect.final_obs import (
     gives_final_obs,
     report_missing,
 )
-from isaac_collect.collect.rollout import Counts, FinalObsPlan, Rollout
+from isaac_collect.collect.rollout import Counts, FinalObsPlan, Rollout, VersionWatch
+from isaac_collect.collect.state import CollectorState
 from isaac_collect.collect.values import value_pass_for
-from isaac_collect.envs.base import Request
+from isaac_collect.envs.base import Request, check_obs
 from isaac_collect.envs.held_out import count_held_out
-from isaac_collect.envs.observations import check_obs
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
@@ -35,9 +41,9 @@ from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.inputs import Ended, describe_ended
 from isaac_collect.resets.sampler import Sampler, WithHeldOut, as_reset_inputs
 from isaac_collect.utils.devices import Timer, explaining_memory
-from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag, check_state
-from isaac_collect.utils.rng import global_streams, load_generator, load_global_streams, make_generator
-from isaac_collect.utils.tensors import Key, Leaves, copy_into, flatten, snapshot
+from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag
+from isaac_collect.utils.rng import make_generator
+from isaac_collect.utils.tensors import Key, Leaves, flatten, snapshot
 
 log = logging.getLogger("isaac_collect")
 
@@ -88,14 +94,24 @@ class Collector:
         check_flag("deterministic", deterministic)
         if isinstance(env, ActorCritic):
             raise UsageError("Collector takes the env, then an ic.ActorCritic or another policy. Swap the two.")
+
+        # The envs. The buffers have a row for each: first the training envs, which are the batch, then the held-out.
         self.env = env = wrap(env)
         num_held_out = count_held_out(validation, validation_envs, env.num_envs)
         self.num_envs = env.num_envs - num_held_out  # in the batch
-        self._held_out_envs = held_out_envs = env.held_out_envs(num_held_out) if num_held_out else None
-        self._env_of_row = held_out_envs.env_of_row if held_out_envs else torch.arange(env.num_envs, device=env.device)
+        if num_held_out:
+            held_out_envs = env.held_out_envs(num_held_out)
+            held_out_mask = held_out_envs.mask
+            self._env_of_row = held_out_envs.env_of_row
+        else:
+            held_out_envs = held_out_mask = None
+            self._env_of_row = torch.arange(env.num_envs, device=env.device)
+        self._held_out_envs = held_out_envs
         self.training_envs = self._env_of_row[: self.num_envs]
-        self._has_users_policy = not is_policy(policy)
-        self.policy = policy = as_policy(policy, env, deterministic, held_out_envs.mask if held_out_envs else None)
+
+        # The policy, and how it runs
+        has_user_policy = not is_policy(policy)
+        self.policy = policy = as_policy(policy, env, deterministic, held_out_mask)
         self.num_steps = num_steps
         check_fits(policy, env.spec)
         self.executor = Executor(execution, env.device, compile)
@@ -106,22 +122,28 @@ class Collector:
         self._stagger = stagger
         self._compile = compile
         self._generator = make_generator("collector", seed, env.device)
+
+        # Where episodes start. A sampler draws the rows of a dataset.
         self._inputs = as_reset_inputs(reset_inputs, env, num_steps, self.num_envs)
         self._sampler = self._inputs if isinstance(self._inputs, Sampler) else None
-        self._held_out = None
+        self._held_out_sampler = None
         if held_out_envs:
             self._inputs = WithHeldOut(self._inputs, as_dataset(validation), env, held_out_envs, num_steps)
-            self._held_out = self._inputs.held_out
-        self._samplers = [sampler for sampler in (self._sampler, self._held_out) if sampler]
+            self._held_out_sampler = self._inputs.held_out
+        self._samplers = [sampler for sampler in (self._sampler, self._held_out_sampler) if sampler]
         self.held_out_dropped_steps = 0  # in the last rollout
-        self._needs_every_final_obs = bool(self._inputs and self._inputs.needs_final_obs)
+
+        # The buffers, which depend on how time-outs are handled
+        self._resets_need_final_obs = bool(self._inputs and self._inputs.needs_final_obs)
         self._traj_ids = traj_ids
         self._buffers: TensorDict | None = None
-        plan = self._plan(choose_final_obs(final_obs, env, self._needs_every_final_obs))
+        plan = self._set_final_obs_mode(choose_final_obs(final_obs, env, self._resets_need_final_obs))
         may_lack_final_obs = plan.ends_early or (plan.buffer is not None and env.final_obs_is_optional)
-        is_watched = may_lack_final_obs and final_obs != "early"
-        self._end_reward_watch = EndRewardWatch(self.num_envs, env.device) if is_watched else None
+        self._end_reward_watch: EndRewardWatch | None = None
+        if may_lack_final_obs and final_obs != "early":
+            self._end_reward_watch = EndRewardWatch(self.num_envs, env.device)
         self._has_end_reward = False
+
         self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite, self.training_envs)
         with torch.no_grad():
             self._rollout = Rollout(
@@ -138,54 +160,11 @@ class Collector:
                 end_reward_watch=self._end_reward_watch,
                 compile=compile,
             )
-        self._started_at: int | None = None  # the env's count of restarts when our episodes began
-        self._interrupted = False
-
-    def _plan(self, final_obs: str) -> FinalObsPlan:
-        """Make the request to the env, and the buffers, for that way of handling time-outs."""
-        env = self.env
-        critic = self.policy.critic
-        self.final_obs = final_obs
-        critic_keys = () if critic is None else tuple(critic.inputs)
-        final_keys: tuple[Key, ...] = ()  # the groups whose final observations are kept
-        if final_obs == "all":
-            final_keys = tuple(env.spec.obs)
-        elif final_obs == "bootstrap":
-            final_keys = critic_keys
-        needs_every_final_obs = final_obs == "all" or self._needs_every_final_obs
-        self._request = Request(
-            final_keys=tuple(env.spec.obs) if needs_every_final_obs else final_keys,
-            on_termination=needs_every_final_obs,
-            draw=self._draw if self._inputs else None,
+        self._state = CollectorState(
+            env, self._rollout, self._sampler, self._held_out_sampler, self.training_envs, has_user_policy
         )
-        layout = Layout.describe(
-            env.spec,
-            self.policy,
-            env.num_envs,
-            self.num_steps,
-            next_obs=final_obs == "all",
-            traj_ids=self._traj_ids,
-            reset_rows=bool(self._samplers),
-        )
-        if self._buffers is None:
-            self._buffers = layout.zeros()  # of all envs
-        elif final_obs == "all":  # The other buffers stay, since a learner's graphs read them.
-            self._buffers["steps", "next_obs"] = torch.zeros_like(self._buffers["steps", "obs"])
-        self._layout = layout.for_envs(self.num_envs, reset_rows=self._sampler is not None)
-        self._batch = self._layout.part_of(self._buffers)
-        self._final_obs_buffer = FinalObsBuffer(env, critic, self.num_steps) if final_keys and critic_keys else None
-        return FinalObsPlan(StepBuffers(env, final_keys), self._final_obs_buffer, ends_early=final_obs == "early")
-
-    def _learn_from_time_outs(self) -> None:
-        """Their reward has proved special, so their steps are no longer left out."""
-        self._has_end_reward = True
-        exact = exact_final_obs(self.env, has_critic=self.policy.critic is not None)
-        if self.final_obs == "early" and self.env.no_final_obs is None:
-            self._rollout.use(flatten(self._buffers), self._plan(exact or "early"))
-        how = "as in rsl_rl, since the env gives no final observation"
-        if exact and gives_final_obs(self.env):
-            how = f"with final_obs={exact}"
-        log.info("The reward on a time-out's step is special, so that step is now learned from, %s.", how)
+        self._started_at: int | None = None  # `env.restarts` when the running episodes began. None forces a reset.
+        self._interrupted = False  # The last rollout did not reach its end.
 
     def __iter__(self) -> Iterator[TensorDict]:
         while True:
@@ -194,12 +173,13 @@ class Collector:
     @explaining_memory()
     @torch.no_grad()
     def collect(self) -> TensorDict:
-        """The next rollout. It costs one host read."""
+        """Returns the next rollout. It costs one host read."""
         for sampler in self._samplers:
             sampler.follow_dataset()
         if self._started_at != self.env.restarts:
             self._restart()
-        self._started_at = None  # Both stay so unless the rollout ends well.
+        # If this rollout raises, these two make the next one start new episodes.
+        self._started_at = None
         self._interrupted = True
         self.env.log.clear()
         self._capture()
@@ -210,9 +190,9 @@ class Collector:
         else:
             self._step_by_step()
         self.timer.switch(None)
-        counts, nonfinite = self._rollout.read_status()
+        counts, guard_summary = self._rollout.read_status()
         self._interrupted = False
-        self._follow(counts)
+        self._apply_counts(counts)
 
         if self._value_pass and not self._is_one_graph:
             self.timer.switch("values")
@@ -220,195 +200,170 @@ class Collector:
             self.value_executor.run(self._values)
             self.timer.switch(None)
         self._started_at = self.env.restarts
-        self.guard.review(nonfinite, counts.dropped_steps, self.num_envs * self.num_steps, counts.largest_output)
+
+        self.guard.review(guard_summary, counts.dropped_steps, self.num_envs * self.num_steps, counts.largest_output)
         batch = self._batch.copy()
         if counts.has_end_reward and not self._has_end_reward:
             self._learn_from_time_outs()
-        return self._with_source(self._postprocess(batch))
+        return self._attach_memory_replay(self._postprocess(batch))
 
     def _step_by_step(self) -> None:
+        """Runs a rollout in which the host calls the env, and one graph runs between each two calls."""
         rollout = self._rollout
         run = self.executor.run
-        switch = self.timer.switch
-        # A user's network may keep what it computes, so only our own run under inference_mode.
-        faster = nullcontext if self.policy.actor.has_user_code or self._compile else torch.inference_mode
-        switch("policy")
+        switch_timer = self.timer.switch
+        # inference_mode is faster, but a user's network may keep the tensors that it computes.
+        use_inference_mode = not (self.policy.actor.has_user_code or self._compile)
+        autograd_mode = torch.inference_mode if use_inference_mode else nullcontext
+
+        switch_timer("policy")
         run(rollout.begin_act)
         try:
-            for t in range(1, self.num_steps + 1):
-                switch("simulator")
+            for t in range(self.num_steps):
+                is_last = t == self.num_steps - 1
+                switch_timer("simulator")
                 step = self.env.step(rollout.action, self._request)
-                switch("policy")
+                switch_timer("policy")
                 rollout.step_buffers.check(step)
-                if self._final_obs_buffer and self._final_obs_buffer.expect(step):
-                    self._capture(mid_rollout=True)
-                if t == self.num_steps and self._end_reward_watch:
-                    rollout.has_no_exact_way.fill_(self.final_obs != "early" or not gives_final_obs(self.env))
-                with faster():
+                if self._final_obs_buffer and self._final_obs_buffer.reserve_for(step):
+                    self._capture(mid_rollout=True)  # The buffer has grown, and the graphs still point at the old one.
+                if is_last and self._end_reward_watch:
+                    can_switch_mode = self.final_obs == "early" and gives_final_obs(self.env)
+                    rollout.accepts_inexact_time_outs.fill_(not can_switch_mode)
+                with autograd_mode():
                     rollout.step_buffers.load(step)
-                    run(rollout.store_act if t < self.num_steps else rollout.store_finish)
+                    run(rollout.store_finish if is_last else rollout.store_act)
         finally:
             self.env.make_writable()
 
     def _whole_rollout(self) -> None:
+        """Runs all steps of a capturable env, and the value pass, as one graph."""
         rollout = self._rollout
         rollout.begin_act()
-        for t in range(1, self.num_steps + 1):
+        for t in range(self.num_steps):
             step = self.env.step(rollout.action, self._request)
             rollout.step_buffers.check(step)
             rollout.step_buffers.load(step)
-            if t < self.num_steps:
+            if t < self.num_steps - 1:
                 rollout.store_act()
             else:
                 rollout.store_finish()
         self._values()
 
     def _values(self) -> None:
+        """Writes `value` and `next_value` into the batch, if the policy has a critic."""
         if self._value_pass:
             self._value_pass(self._rollout.batch, self._rollout.memory["critic"], self._final_obs_buffer)
 
-    def _follow(self, counts: Counts) -> None:
-        """What the host has to do about the rollout that it has just read of."""
+    def _apply_counts(self, counts: Counts) -> None:
+        """Brings the samplers and the final observations' buffer up to date with the rollout that has just run."""
         if self._sampler:
             self._sampler.advance(counts.rows_drawn)
-        if self._held_out:
-            self._held_out.advance(counts.held_out_rows_drawn)
+        if self._held_out_sampler:
+            self._held_out_sampler.advance(counts.held_out_rows_drawn)
             self.held_out_dropped_steps = counts.held_out_dropped_steps
         if counts.missing_final_obs and self._rollout.step_buffers.final_obs:
             report_missing(self.final_obs, self.env)
         if self._final_obs_buffer:
-            self._final_obs_buffer.use(counts.most_timeouts)
+            self._final_obs_buffer.cover(counts.most_timeouts)
+
+    def _postprocess(self, batch: TensorDict) -> TensorDict:
+        if self._postproc is None:
+            return batch
+        result = self._postproc(batch)
+        if not isinstance(result, TensorDictBase):
+            raise UsageError(f"postproc returned {type(result).__name__}. End it with `return batch`.")
+        return result
+
+    def _attach_memory_replay(self, batch: TensorDict) -> TensorDict:
+        """Lets `to_torchrl` recompute each step's hidden states, if the actor is a recurrent TorchRL module."""
+        actor = self.policy.actor
+        if not (isinstance(actor, TensorDictNetwork) and actor.recurrent):
+            return batch
+        return attach_batch_source(batch, Source(memory_by_step=_memory_replay(actor, self._rollout.version_watch)))
+
+    # The batch's structure
 
     @explaining_memory()
     @torch.no_grad()
     def fake_tensordict(self) -> TensorDict:
-        """A new zero-filled batch with the structure of a real one. Asking for it changes nothing."""
+        """Returns a new zero-filled batch with the structure of a real one. Asking for it changes nothing."""
         fake = self._layout.zeros()
         if self._postproc is not None:
             fake = zeros_like_result(lambda: self._postprocess(fake.copy()), self.env.device)
-        return self._as_fake(fake)
+        return self._attach_source(fake)
 
     def outline(self) -> TensorDict:
-        """A fake batch whose observations take no memory, and cannot be written."""
+        """Returns a fake batch whose observations take no memory, and cannot be written."""
         if self._postproc:
             return self.fake_tensordict()
-        return self._as_fake(self._layout.zeros(hollow=True))
+        return self._attach_source(self._layout.zeros(hollow=True))
 
-    def _as_fake(self, fake: TensorDict) -> TensorDict:
-        """With what a learner must know beyond the shapes."""
-        may_switch = self.final_obs == "early" and self._end_reward_watch is not None and not self.env.no_final_obs
-        return carrying(fake, Source(self.env, observations_in(self._batch), self.guard.also_check, may_switch))
+    def _attach_source(self, fake: TensorDict) -> TensorDict:
+        """Attaches to a fake batch what a learner must know beyond the shapes."""
+        may_switch_mode = self.final_obs == "early" and self._end_reward_watch is not None and not self.env.no_final_obs
+        source = Source(self.env, observations_in(self._batch), self.guard.also_check, may_switch_mode)
+        return attach_batch_source(fake, source)
+
+    # Finished episodes
 
     def episodes(self) -> TensorDict:
-        """The episodes that ended in the last rollout. It costs one host read."""
-        steps = self._rollout.steps if self._sampler else {}
-        return self._rollout.episodes.records(steps, self._envs(held_out=False), self._env_of_row)
+        """Returns the episodes that ended in the last rollout. It costs one host read."""
+        steps = self._rollout.steps if self._sampler else {}  # only for `reset_row`
+        return self._rollout.episodes.records(steps, self._rows(held_out=False), self._env_of_row)
 
     def validation_episodes(self) -> TensorDict:
-        """The same for the envs that play held-out rows."""
-        if self._held_out is None:
+        """Returns the episodes on held-out rows that ended in the last rollout. It costs one host read."""
+        if self._held_out_sampler is None:
             raise UsageError("This collector plays no held-out rows. Build it with validation=<a dataset>.")
-        return self._rollout.episodes.records(self._rollout.steps, self._envs(held_out=True), self._env_of_row)
+        return self._rollout.episodes.records(self._rollout.steps, self._rows(held_out=True), self._env_of_row)
 
-    def _envs(self, held_out: bool) -> slice:
-        return slice(self.num_envs, self.env.num_envs) if held_out else slice(0, self.num_envs)
+    def episode_totals(self, held_out: bool = False) -> Tensor:
+        """Returns the count, summed return and summed length of the last rollout's episodes, without a host read.
 
-    def _with_source(self, batch: TensorDict) -> TensorDict:
-        """So that `to_torchrl` can work out the hidden states of each step."""
-        actor = self.policy.actor
-        if not (isinstance(actor, TensorDictNetwork) and actor.recurrent):
-            return batch
-        watch = self._rollout.version_watch
-        that_acted = watch.checksum.clone()
+        Episodes that staggering has cut short are left out.
+        """
+        return self._rollout.episodes.totals(self._rows(held_out))
 
-        def memory_by_step(batch: TensorDict) -> tuple[Leaves, Leaves]:
-            memory = flatten(batch["memory", "actor"])
-            before, after = actor.memory_by_step(flatten(batch["steps", "obs"]), memory, batch["steps", "is_init"])
-            has_changed = watch.checksum_now() != that_acted
-            for x in (*before.values(), *after.values()):
-                x.masked_fill_(has_changed, torch.nan)
-            return before, after
+    def _rows(self, held_out: bool) -> slice:
+        """Returns the buffers' rows of the held-out envs, or of the training envs."""
+        if held_out:
+            return slice(self.num_envs, self.env.num_envs)
+        return slice(0, self.num_envs)
 
-        return carrying(batch, Source(memory_by_step=memory_by_step))
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns all that the next rollout depends on, except the policy's weights.
+
+        A policy of your own draws from the global generators, so with one this holds their states too.
+        """
+        return self._state.save(has_running_episodes=self._started_at == self.env.restarts)
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores a saved state. A Task with the same env count goes on in mid-episode; other envs start anew."""
+        episodes_continue = self._state.load(state)
+        self._started_at = self.env.restarts if episodes_continue else None
+        has_end_reward = self._state.load_end_reward_watch(state, episodes_continue)
+        if has_end_reward and not self._has_end_reward:
+            self._learn_from_time_outs()
+
+    # Resets
 
     @property
     def resets_late(self) -> bool:
         """Whether a finished env spends the next step on its reset."""
         return self.env.resets_late(self._inputs is not None)
 
-    def episode_totals(self, held_out: bool = False) -> Tensor:
-        """The count, the summed return and the summed length of those that staggering did not cut short. No read."""
-        return self._rollout.episodes.totals(self._envs(held_out))
-
-    def state_dict(self) -> dict[str, Any]:
-        """All that the next rollout depends on, but for the policy's weights.
-
-        A policy of your own draws from the global generators, so with one this holds their states too.
-        """
-        running = self._started_at == self.env.restarts
-        return {
-            "generator": self._generator.get_state(),
-            "env": self.env.state_dict(),
-            "sampler": self._sampler.state_dict() if self._sampler else None,
-            "held_out": self._held_out.state_dict() if self._held_out else None,
-            "num_envs": self.num_envs,
-            "training_envs": self.training_envs.clone(),
-            "episodes": snapshot(flatten(self._rollout.carried())) if running else None,
-            "end_reward": snapshot(self._end_reward_watch.carried()) if self._end_reward_watch else None,
-            "users_policy": self._state_of_users_policy() if self._has_users_policy else None,
-        }
-
-    def _state_of_users_policy(self) -> dict[str, Any]:
-        return {"streams": global_streams(self.env.device), "version": self._rollout.version_watch.state_dict()}
-
-    @torch.no_grad()
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A Task with the same env count goes on in mid-episode. Any other env starts new episodes."""
-        check_state("Collector", state, "sampler")
-        load_generator(self._generator, state["generator"])
-        if self._has_users_policy and (of_the_policy := state.get("users_policy")):
-            load_global_streams(of_the_policy["streams"], self.env.device)
-            self._rollout.version_watch.load_state_dict(of_the_policy["version"])
-        goes_on = self.env.load_state_dict(state["env"])
-        if self._sampler:
-            goes_on &= state["sampler"] is not None and self._sampler.load_state_dict(state["sampler"])
-        if self._held_out:
-            goes_on &= state.get("held_out") is not None and self._held_out.load_state_dict(state["held_out"])
-        first_envs = torch.arange(state.get("num_envs", self.env.num_envs))  # which trained in older releases
-        goes_on &= state.get("training_envs", first_envs).tolist() == self.training_envs.tolist()
-        carried = flatten(self._rollout.carried())
-        saved = state["episodes"] or {}
-        goes_on &= {key: x.shape for key, x in carried.items()} == {key: x.shape for key, x in saved.items()}
-        if goes_on:
-            copy_into(carried, saved)
-        self._started_at = self.env.restarts if goes_on else None
-        if self._end_reward_watch and (watched := state.get("end_reward")):
-            of_the_watch = self._end_reward_watch.carried()
-            copy_into({name: x for name, x in of_the_watch.items() if goes_on or x.dim() < 2}, watched)
-            if watched["is_seen"] and not self._has_end_reward:
-                self._learn_from_time_outs()
-
-    @property
-    def _is_one_graph(self) -> bool:
-        return self.executor.captures and self.env.capturable and (self._inputs is None or self._inputs.capturable)
-
-    @torch.no_grad()
-    def capture(self) -> None:
-        """Capture every graph ahead of the first rollout, without stepping a real simulator."""
-        if self.env.capturable and self._started_at is None:
-            self._restart()
-        self._capture()
-        if self._value_pass and not self._is_one_graph:
-            self._capture_values()
-
     def restart(self, stagger: bool) -> None:
-        """Have the next rollout take up the env anew, since someone else has used it."""
+        """Makes the next rollout start new episodes. Call it after other code has used the env."""
         self._started_at = None
         self._stagger = stagger
 
     @contextmanager
     def unstaggered(self) -> Iterator[None]:
-        """Within this, every episode is whole: they all start anew, and none is cut short."""
+        """A context in which every episode is whole: they all start anew, and none is cut short."""
         stagger = self._stagger
         self.restart(stagger=False)
         try:
@@ -417,16 +372,18 @@ class Collector:
             self._stagger = stagger
 
     def _restart(self) -> None:
-        inputs = None
-        if self._interrupted:
+        """Starts a new episode in every env."""
+        if self._interrupted:  # The host has not yet counted the rows that the broken rollout drew.
             for sampler in self._samplers:
                 sampler.advance(int(sampler.cursor), with_outcomes=False)
+        inputs = None
         if self._inputs:
             inputs = self._inputs.draw(Ended.nothing(self.env), None)
-        if self._inputs and self._inputs.is_computed:
-            self.env.check_inputs(inputs)
-        for sampler in self._samplers:
+            if self._inputs.is_computed:
+                self.env.check_inputs(inputs)
+        for sampler in self._samplers:  # Each env has drawn one row.
             sampler.advance(sampler.envs.stop - sampler.envs.start, with_outcomes=False)
+
         obs = self.env.reset(inputs)
         check_obs(obs, self.env.spec.obs, self.env.num_envs)
         if self._stagger:
@@ -435,30 +392,103 @@ class Collector:
             sampler.is_staggered.fill_(self._stagger)
         self._rollout.restart(obs, self._stagger)
 
-    def _draw(self, reward: Tensor, terminated: Tensor, truncated: Tensor, final_obs: Leaves) -> TensorDict:
+    def _draw(self, reward: Tensor, raw_terminated: Tensor, raw_truncated: Tensor, final_obs: Leaves) -> TensorDict:
+        """Returns the reset inputs [N] for the envs that have just ended. The env calls it in the middle of a step."""
         assert self._inputs is not None
-        raw_flags = terminated, truncated
-        terminated, truncated = self.env.resolve_flags(*raw_flags)
-        timed_out = self.env.timed_out(*raw_flags) if self.env.finite_horizon else truncated
+        terminated, truncated = self.env.resolve_flags(raw_terminated, raw_truncated)
+        timed_out = truncated
+        if self.env.finite_horizon:
+            timed_out = self.env.timed_out(raw_terminated, raw_truncated)
 
         def details() -> dict[str, Any]:
-            envs = self._held_out_envs
-            totals = self._rollout.episodes.including(envs.by_row(reward) if envs else reward)
-            return describe_ended(
-                terminated, truncated, snapshot(final_obs), *(map(envs.by_env, totals) if envs else totals)
-            )
+            held_out = self._held_out_envs
+            episodes = self._rollout.episodes
+            if not held_out:
+                returns, lengths = episodes.totals_after(reward)
+                return describe_ended(terminated, truncated, snapshot(final_obs), returns, lengths)
+            returns, lengths = episodes.totals_after(held_out.by_row(reward))
+            obs = snapshot(final_obs)
+            return describe_ended(terminated, truncated, obs, held_out.by_env(returns), held_out.by_env(lengths))
 
         return self._inputs.draw(Ended(terminated | truncated, details, timed_out), terminated)
 
+    # Time-outs
+
+    def _set_final_obs_mode(self, mode: str) -> FinalObsPlan:
+        """Builds the request to the env, and the buffers, for one way of handling time-outs."""
+        env = self.env
+        critic = self.policy.critic
+        self.final_obs = mode
+        critic_keys = () if critic is None else tuple(critic.inputs)
+        final_keys: tuple[Key, ...] = ()  # the groups whose final observations are kept
+        if mode == "all":
+            final_keys = tuple(env.spec.obs)
+        elif mode == "bootstrap":
+            final_keys = critic_keys
+
+        draw = self._draw if self._inputs else None
+        if mode == "all" or self._resets_need_final_obs:
+            self._request = Request(final_keys=tuple(env.spec.obs), on_termination=True, draw=draw)
+        else:
+            self._request = Request(final_keys=final_keys, on_termination=False, draw=draw)
+
+        layout = Layout.describe(
+            env.spec,
+            self.policy,
+            env.num_envs,
+            self.num_steps,
+            next_obs=mode == "all",
+            traj_ids=self._traj_ids,
+            reset_rows=bool(self._samplers),
+        )
+        if self._buffers is None:
+            self._buffers = layout.zeros()  # of all envs
+        elif mode == "all":  # The other buffers stay, since a learner's graphs read them.
+            self._buffers["steps", "next_obs"] = torch.zeros_like(self._buffers["steps", "obs"])
+        self._layout = layout.for_envs(self.num_envs, reset_rows=self._sampler is not None)
+        self._batch = self._layout.part_of(self._buffers)
+
+        self._final_obs_buffer: FinalObsBuffer | None = None
+        if final_keys and critic_keys:
+            self._final_obs_buffer = FinalObsBuffer(env, critic, self.num_steps)
+        return FinalObsPlan(StepBuffers(env, final_keys), self._final_obs_buffer, ends_early=mode == "early")
+
+    def _learn_from_time_outs(self) -> None:
+        """Stops leaving the steps of time-outs out of learning, since their reward has proved special."""
+        self._has_end_reward = True
+        exact_mode = exact_final_obs(self.env, has_critic=self.policy.critic is not None)
+        if self.final_obs == "early" and self.env.no_final_obs is None:
+            self._rollout.set_buffers(flatten(self._buffers), self._set_final_obs_mode(exact_mode or "early"))
+        how = "as in rsl_rl, since the env gives no final observation"
+        if exact_mode and gives_final_obs(self.env):
+            how = f"with final_obs={exact_mode}"
+        log.info("The reward on a time-out's step is special, so that step is now learned from, %s.", how)
+
+    # Graphs
+
+    @property
+    def _is_one_graph(self) -> bool:
+        """Whether the env's steps are captured too, so that a rollout is a single graph."""
+        return self.executor.captures and self.env.capturable and (self._inputs is None or self._inputs.capturable)
+
+    @torch.no_grad()
+    def capture(self) -> None:
+        """Captures every graph ahead of the first rollout, without stepping a real simulator."""
+        if self.env.capturable and self._started_at is None:
+            self._restart()
+        self._capture()
+        if self._value_pass and not self._is_one_graph:
+            self._capture_values()
+
     def _capture(self, mid_rollout: bool = False) -> None:
-        """Capture the rollout, on first use and whenever something that its graphs froze has changed."""
+        """Captures the rollout's graphs, on first use and whenever something that they froze has changed."""
         env = self.env
         rollout = self._rollout
-        slots = self._final_obs_buffer
-        if slots and not mid_rollout:
-            slots.new_rollout(all_at_once=self._is_one_graph)
+        final_obs_buffer = self._final_obs_buffer
+        if final_obs_buffer and not mid_rollout:
+            final_obs_buffer.new_rollout(is_one_graph=self._is_one_graph)
 
-        def functions() -> list[Callable[[], None]]:
+        def functions_to_capture() -> list[Callable[[], None]]:
             check_fits(self.policy, env.spec)
             if self.executor.captures and not mid_rollout:
                 rollout.clear_observations()  # The rollout overwrites them, and a warm-up need keep no copy of zeros.
@@ -468,24 +498,33 @@ class Collector:
                 rollout.step_buffers.scramble(make_generator("warm-up", 0, env.device))
             return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
-        task = (env.unwrapped, self._inputs, env.clip_actions) if self._is_one_graph else None
-        frozen = (
+        frozen_task = None
+        if self._is_one_graph:
+            frozen_task = (env.unwrapped, self._inputs, env.clip_actions)
+        frozen_settings = (
             self.final_obs,
             self._has_end_reward,
-            slots and slots.capacity,
+            final_obs_buffer.capacity if final_obs_buffer else None,
             env.truncation_wins,
             env.finite_horizon,
-            self.guard.of_learners,
+            self.guard.learner_keys,
         )
-        self.executor.ensure(functions, self.policy, frozen, task)
+        self.executor.ensure(functions_to_capture, self.policy, frozen_settings, frozen_task)
 
     def _capture_values(self) -> None:
         self.value_executor.ensure(lambda: [self._values], self.policy, self._final_obs_buffer)
 
-    def _postprocess(self, batch: TensorDict) -> TensorDict:
-        if self._postproc is None:
-            return batch
-        result = self._postproc(batch)
-        if not isinstance(result, TensorDictBase):
-            raise UsageError(f"postproc returned {type(result).__name__}. End it with `return batch`.")
-        return result
+
+def _memory_replay(actor: TensorDictNetwork, watch: VersionWatch) -> Callable[[TensorDict], tuple[Leaves, Leaves]]:
+    """Returns a function that gives a batch's memory before and after each step, or NaN if the weights changed."""
+    checksum_when_acting = watch.checksum.clone()
+
+    def memory_by_step(batch: TensorDict) -> tuple[Leaves, Leaves]:
+        memory = flatten(batch["memory", "actor"])
+        before, after = actor.memory_by_step(flatten(batch["steps", "obs"]), memory, batch["steps", "is_init"])
+        has_changed = watch.checksum_now() != checksum_when_acting
+        for x in (*before.values(), *after.values()):
+            x.masked_fill_(has_changed, torch.nan)
+        return before, after
+
+    return memory_by_step

@@ -15,7 +15,7 @@ _RECENT_EPISODES_PER_ENV = 4  # for the score. With few envs, 100 episodes reach
 
 
 class EpisodeCounter:
-    """It has a row for each row of the collector's buffers."""
+    """Counts each episode's return and length on the device. It has the same N rows as the rollout's buffers."""
 
     def __init__(self, num_envs: int, num_steps: int, device: torch.device) -> None:
         # Return and length. float64 keeps long sums exact, and lets one buffer hold both.
@@ -30,17 +30,18 @@ class EpisodeCounter:
         self.running.zero_()
         self.staggered.fill_(staggered)
 
-    def including(self, reward: Tensor) -> tuple[Tensor, Tensor]:
-        """Return and length with one more step, which has not been counted yet."""
+    def totals_after(self, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each episode's return and length [N] with one more step, which has not been counted yet."""
         return (self.running[:, 0] + reward.nan_to_num(0.0, 0.0, 0.0)).float(), self.running[:, 1].long() + 1
 
     def count(self, t: Tensor, reward: Tensor, is_transition: Tensor, done: Tensor) -> None:
+        """Adds step `t` to the running episodes, and starts those that are `done` from zero. All but `t` are [N]."""
         self.running += torch.stack([reward, is_transition], 1)
         self._history.index_put_((t,), self.running)
         self.running.masked_fill_(done.unsqueeze(1), 0.0)
 
     def finish(self, terminated: Tensor, truncated: Tensor, timed_out: Tensor) -> None:
-        """Take the rollout's flags, [T, N]."""
+        """Notes which episodes ended in the rollout, from its flags [T, N]."""
         done = terminated | truncated
         self._ended.copy_(done)
         self._terminated.copy_(terminated)
@@ -48,11 +49,12 @@ class EpisodeCounter:
         self.staggered &= ~done.any(0)
 
     def totals(self, envs: slice) -> Tensor:
+        """Returns the count, summed return and summed length [3] of the episodes that ended and were not cut short."""
         whole = (self._ended > self._cut_short)[:, envs].unsqueeze(-1)
         return torch.cat([whole.sum((0, 1)), torch.where(whole, self._history[:, envs], 0.0).sum((0, 1))])
 
     def records(self, steps: Leaves, envs: slice, env_of_row: Tensor) -> TensorDict:
-        """The rollout's finished episodes, by time and then by env. `nonzero` is the one host read."""
+        """Returns the rollout's finished episodes, by time and then by env. `nonzero` is the one host read."""
         t, row = self._ended[:, envs].nonzero().unbind(1)
         row = row + envs.start
         totals = self._history[t, row]
@@ -69,13 +71,15 @@ class EpisodeCounter:
 
 
 class _Sums(NamedTuple):
+    """The count, the summed return and the summed length of some episodes."""
+
     episodes: float
     returns: float
     lengths: float
 
 
 def _latest(rollouts: list[_Sums], episodes: int) -> list[_Sums]:
-    """The fewest of the last rollouts that hold that many episodes."""
+    """Returns the fewest of the last rollouts that hold that many episodes."""
     while sum(sums.episodes for sums in rollouts[1:]) >= episodes:
         rollouts = rollouts[1:]
     return rollouts
@@ -102,30 +106,42 @@ class RecentEpisodes:
         self._dropped_steps = 0
 
     def state(self) -> list[list[float]]:
+        """Returns the sums of the logged rollouts, for a checkpoint."""
         return list(map(list, self._logged))
 
     def add(self, totals: Tensor, dropped_steps: int) -> None:
-        """Without a host read."""
+        """Adds a rollout's `EpisodeCounter.totals`, without a host read."""
         self._new += totals
         self._dropped_steps += dropped_steps
 
     def read(self, ranks: Ranks) -> dict[str, Any]:
-        *sums, dropped_steps = ranks.sum(torch.cat([self._new, self._new.new_full((1,), self._dropped_steps)])).tolist()
+        """Returns the metrics over all ranks, and updates `score`. It costs one host read."""
+        local = torch.cat([self._new, self._new.new_full((1,), self._dropped_steps)])
+        *sums, dropped_steps = ranks.sum(local).tolist()
         new = _Sums(*sums)
-        self._read = _latest([*self._logged, new] if new.episodes else self._logged, _RECENT_EPISODES)
-        of_the_score = _total(_latest(self._read, self._episodes_in_score))
-        self.score = of_the_score and of_the_score.returns / of_the_score.episodes
-        total = of_the_score if self.held_out else _total(self._read)
-        metrics = {
-            "episode_return": total and total.returns / total.episodes,
-            "episode_length": total and total.lengths / total.episodes,
+        rollouts = self._logged
+        if new.episodes:
+            rollouts = [*rollouts, new]
+        self._read = _latest(rollouts, _RECENT_EPISODES)
+
+        scored = _total(_latest(self._read, self._episodes_in_score))
+        self.score = scored.returns / scored.episodes if scored else None
+        total = scored if self.held_out else _total(self._read)
+        metrics: dict[str, Any] = {
+            "episode_return": None,
+            "episode_length": None,
             "episodes": int(new.episodes),
             "nonfinite_steps": int(dropped_steps),
         }
-        return {f"validation/{name}": x for name, x in metrics.items()} if self.held_out else metrics
+        if total:
+            metrics["episode_return"] = total.returns / total.episodes
+            metrics["episode_length"] = total.lengths / total.episodes
+        if self.held_out:
+            return {f"validation/{name}": x for name, x in metrics.items()}
+        return metrics
 
     def mark_as_logged(self) -> None:
-        """What was last read no longer counts as new."""
+        """Stops counting what was last read as new."""
         self._logged = self._read
         self._new.zero_()
         self._dropped_steps = 0

@@ -1,4 +1,4 @@
-"""Whole episodes: `evaluate` scores one from each row, and `record` writes them to a file."""
+"""Whole episodes: `evaluate` plays one from each row of a dataset, and scores it."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ from isaac_collect.utils.tensors import Leaves, nest, snapshot
 def evaluate(
     env: Any, policy: Any, dataset: Any, *, max_steps: int = 100_000, nonfinite: str = "skip", repeats: int = 1
 ) -> TensorDict:
-    """Run each row of the dataset's shard `repeats` times. Returns the episodes, with the final `obs`, in row order.
+    """Runs each row of the dataset's shard `repeats` times. Returns the episodes, with the final `obs`, in row order.
 
     An episode that is still running after `max_steps` is an error. A collector on `env` restarts its episodes after.
     An episode with NaN or infinity is marked `nonfinite` and `terminated`, and its return is NaN. With
@@ -44,7 +44,10 @@ def evaluate(
 
 @dataclass
 class Episodes:
-    """The first `count` episodes to start. Taking the first to end would favour short ones."""
+    """Plays `count` episodes with the policy's deterministic actions, and keeps a record of each.
+
+    They are the first `count` to start. Taking the first to end would favour short ones.
+    """
 
     env: Env
     policy: Policy
@@ -55,16 +58,18 @@ class Episodes:
     finished: list[TensorDict] = field(default_factory=list)
 
     def run(self) -> TensorDict:
+        """Plays all episodes, and returns their records."""
         for _ in self.steps():
             pass
         return self.records()
 
     def records(self) -> TensorDict:
+        """Returns the records of the finished episodes, in the order in which they started."""
         records: TensorDict = torch.cat(self.finished)
         return records[records["episode"].argsort()].exclude("episode")
 
     def steps(self) -> Iterator[None]:
-        """Starts anew, and yields after each step."""
+        """Resets the env and plays the episodes. It yields after each step."""
         check_count("max_steps", self.max_steps)
         check_fits(self.policy, self.env.spec)
         if self.env.no_final_obs:
@@ -86,65 +91,77 @@ class Episodes:
         device = env.device
         episode = torch.arange(n, device=device)  # Numbers from `count` on are spare, and not recorded.
         started = n
-        total = torch.zeros(n, dtype=torch.float64, device=device)
+        episode_return = torch.zeros(n, dtype=torch.float64, device=device)
         length = torch.zeros_like(episode)
         is_init = is_transition = torch.ones(n, dtype=torch.bool, device=device)
 
-        def numbered(done: Tensor) -> Tensor:
+        def next_episode_numbers(done: Tensor) -> Tensor:
+            """Returns each env's episode number [N], once the envs that are `done` have started the next ones."""
             return torch.where(done, started - 1 + done.cumsum(0), episode)
 
         def draw(reward: Tensor, terminated: Tensor, truncated: Tensor, final_obs: Leaves) -> TensorDict:
             assert inputs_of is not None
-            return inputs_of(numbered(terminated | truncated).clamp(max=count - 1))
+            return inputs_of(next_episode_numbers(terminated | truncated).clamp(max=count - 1))
 
-        request = Request(tuple(env.spec.obs), True, draw if inputs_of else None)
-        obs = snapshot(env.reset(inputs_of(episode.clamp(max=count - 1)) if inputs_of else None))
+        request = Request(final_keys=tuple(env.spec.obs), on_termination=True, draw=draw if inputs_of else None)
+        first_inputs = inputs_of(episode.clamp(max=count - 1)) if inputs_of else None
+        obs = snapshot(env.reset(first_inputs))
         memory = actor.fresh_memory(n)
         remaining = count
         guard = NonFiniteGuard(env, must_be_finite([actor]), self.nonfinite)
-        seen = snapshot({key: obs[key] for key in actor.inputs})
+        actor_obs = snapshot({key: obs[key] for key in actor.inputs})
         is_broken = torch.zeros_like(is_init)
+
         while remaining:
-            groups_finite = guard.screen_into(obs, seen)
-            params, memory = actor(seen, actor.clear(memory, is_init))
+            groups_finite = guard.screen_into(obs, actor_obs)
+            params, memory = actor(actor_obs, actor.clear(memory, is_init))
             step = env.step(actor.distribution.mode(params), request)
             env.log.clear()
             terminated, truncated = env.resolve_flags(step.terminated.bool(), step.truncated.bool())
             done = terminated | truncated
             reward, reward_finite = guard.screen_reward(step.reward)
-            total = total + reward
+            episode_return = episode_return + reward
             length = length + is_transition
-            wanted = episode < count
+            is_recorded = episode < count
+
             if step.final_obs:
-                at_the_end = guard.screen_into(step.final_obs, {})
-                groups_finite = [before & (after | ~done) for before, after in zip(groups_finite, at_the_end)]
+                final_finite = guard.screen_into(step.final_obs, {})
+                groups_finite = [before & (after | ~done) for before, after in zip(groups_finite, final_finite)]
             finite = torch.stack([*groups_finite, reward_finite])
-            guard.note(finite | ~wanted)
+            guard.note(finite | ~is_recorded)
             is_broken = is_broken | (is_transition & ~finite.all(0))
-            ids = (done & wanted).nonzero()[:, 0]
+
+            ids = (done & is_recorded).nonzero()[:, 0]
             if ids.numel():
-                record = {
+                record: dict[str, Any] = {
                     "episode": episode,
-                    "episode_return": total.float().masked_fill(is_broken, torch.nan),
+                    "episode_return": episode_return.float().masked_fill(is_broken, torch.nan),
                     "episode_length": length,
                     "terminated": terminated | is_broken,
                     "nonfinite": is_broken,
                     "obs": nest(step.final_obs or obs),
-                } | ({"termination": terms} if (terms := env.terminations()) else {})
+                }
+                termination_terms = env.terminations()
+                if termination_terms:
+                    record["termination"] = termination_terms
                 self.finished.append(TensorDict(record, [n], device)[ids].set("env", ids))
                 remaining -= len(ids)
-            if (wanted & ~done & (length >= self.max_steps)).any():
+            if (is_recorded & ~done & (length >= self.max_steps)).any():
                 raise UsageError(
                     f"An episode is still running after {self.max_steps} steps. Give the task a time limit."
                 )
-            episode = numbered(done)
+
+            episode = next_episode_numbers(done)
             started = started + int(done.sum())
-            total = total.masked_fill(done, 0.0)
+            episode_return = episode_return.masked_fill(done, 0.0)
             length = length.masked_fill(done, 0)
             obs = snapshot(step.obs)
             is_broken = is_broken & ~done
-            resets_late = env.resets_late(inputs_of is not None)
-            is_init, is_transition = (~is_transition, ~done) if resets_late else (done, is_transition)
+            if env.resets_late(inputs_of is not None):
+                is_init = ~is_transition
+                is_transition = ~done
+            else:
+                is_init = done
             yield
         found = guard.explain(guard.summary().tolist())
         if found:

@@ -12,31 +12,35 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Leaves
 
 FINAL_OBS = ("bootstrap", "early", "auto", "all", "off")
-_LONG_EPISODE = 100  # From this time limit on, "early" leaves out at most one sample in a hundred.
+_LONG_TIME_LIMIT = 100  # From this time limit on, "early" leaves out at most one sample in a hundred.
 _HISTORY = 3  # rewards, which give two jumps to compare with the last one
-_MEMORY = 20_000  # time-outs, after which the evidence has faded to a third
+_EVIDENCE_TIME_OUTS = 20_000  # time-outs, after which the evidence has faded to a third
 _DEVIATIONS = 5.0  # Chance gets that far about once in a million looks.
-_FADING = 0.99  # of the largest ordinary jump, in each rollout
+_JUMP_DECAY = 0.99  # of the largest ordinary jump, in each rollout
 
 
 def choose_final_obs(wanted: str, env: Env, needed_by_resets: bool) -> str:
-    if env.no_final_obs is None:
-        chosen = _automatic(env, needed_by_resets) if wanted == "auto" else wanted
+    """Returns the mode that a collector runs in: `wanted`, with "auto" resolved, as far as the env allows it."""
+    if env.no_final_obs is not None:
+        chosen = _choose_without_final_obs(wanted, env.no_final_obs, needed_by_resets)
+    elif wanted == "auto":
+        chosen = _choose_automatically(env, needed_by_resets)
     else:
-        chosen = _without_final_obs(wanted, env.no_final_obs, needed_by_resets)
+        chosen = wanted
     if wanted == "early" and env.time_limit == 1 and not env.finite_horizon:
         raise UsageError('Every step is a time-out, so final_obs="early" leaves nothing to learn from. Use "auto".')
     return chosen
 
 
-def _automatic(env: Env, needed_by_resets: bool) -> str:
+def _choose_automatically(env: Env, needed_by_resets: bool) -> str:
     saves_time = env.final_obs_is_costly and not needed_by_resets and not env.finite_horizon
-    if saves_time and (env.time_limit or 0) >= _LONG_EPISODE:
+    if saves_time and (env.time_limit or 0) >= _LONG_TIME_LIMIT:
         return "early"
     return "bootstrap"
 
 
-def _without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
+def _choose_without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
+    """Returns the mode for an env that cannot compute final observations, and warns of what that changes."""
     if wanted == "all":
         raise UsageError(f'{reason} So final_obs="all" is not possible. Use final_obs="early".')
     if needed_by_resets:
@@ -51,12 +55,12 @@ def _without_final_obs(wanted: str, reason: str, needed_by_resets: bool) -> str:
 
 
 def gives_final_obs(env: Env) -> bool:
-    """As far as its steps have shown."""
+    """Whether the env gives final observations, as far as its steps have shown."""
     return env.no_final_obs is None and (env.has_shown_final_obs or not env.final_obs_is_optional)
 
 
 def exact_final_obs(env: Env, has_critic: bool) -> str | None:
-    """The mode in which a time-out's step is learned from exactly. None if the env allows none."""
+    """Returns the mode in which a time-out's step is learned from exactly. None if the env allows none."""
     if env.no_final_obs:
         return None
     if has_critic:
@@ -65,6 +69,7 @@ def exact_final_obs(env: Env, has_critic: bool) -> str | None:
 
 
 def report_missing(chosen: str, env: Env) -> None:
+    """Reports that an episode ended without a final observation: an error if one is required, or else a warning."""
     problem = 'The env ended an episode without extras["final_obs"], the observation before the reset.'
     if chosen == "all" or not env.final_obs_is_optional:
         raise UsageError(
@@ -75,14 +80,15 @@ def report_missing(chosen: str, env: Env) -> None:
     )
 
 
-def _rounded_up(count: int) -> int:
-    """To a power of two, since each growth costs a capture."""
+def _next_power_of_two(count: int) -> int:
+    """Rounds a slot count up to a power of two, since each growth costs a capture."""
     return 1 << max(count - 1, 0).bit_length()
 
 
 class FinalObsBuffer:
-    """Slot s of an env holds the final observation of its s-th time-out in the rollout.
+    """The final observations of a rollout's time-outs, [slots, N, ...], kept for the value pass.
 
+    Slot s of an env holds the final observation of its s-th time-out in the rollout.
     Each step writes every env's next free slot, and a time-out moves the env on, so no mask is needed. There is always
     room: an env either bounds its time-outs, or reports them on the host in time to grow, or gets a slot per step.
     For images a slot per step would double the batch, so their time-outs are read from the device if need be.
@@ -102,13 +108,17 @@ class FinalObsBuffer:
         self.capacity = 0
         self.used = 0  # the slots that the value pass evaluates
         expected = env.expected_timeouts(num_steps)
-        self._reads_flags = expected is None and bool(critic.image_keys)
-        self._grows = env.reports_timeouts or self._reads_flags
-        self.reserve(expected if expected is not None else 1 if self._grows else num_steps)
-        self.used = 1 if expected is None else expected
+        self._reads_timeouts_from_device = expected is None and bool(critic.image_keys)
+        self._grows = env.reports_timeouts or self._reads_timeouts_from_device
+        if expected is None:
+            self.reserve(1 if self._grows else num_steps)
+            self.used = 1
+        else:
+            self.reserve(expected)
+            self.used = expected
 
     def reserve(self, timeouts: int) -> bool:
-        """Make room for this many time-outs per env. True if the buffers moved."""
+        """Makes room for this many time-outs per env. Returns whether the buffers moved."""
         capacity = min(timeouts + 1, self._num_steps)
         if capacity <= self.capacity:
             return False
@@ -120,39 +130,47 @@ class FinalObsBuffer:
         self.capacity = capacity
         return True
 
-    def expect(self, step: Step) -> bool:
-        """Make room for the time-outs that are about to be stored. True if the buffers moved."""
+    def reserve_for(self, step: Step) -> bool:
+        """Makes room for a step's time-outs, before they are stored. Returns whether the buffers moved."""
         timeouts = step.timeouts
-        if self._reads_flags:
-            timeouts = self._env.resolve_flags(step.terminated.bool(), step.truncated.bool())[1].cpu().numpy()
+        if self._reads_timeouts_from_device:
+            _, truncated = self._env.resolve_flags(step.terminated.bool(), step.truncated.bool())
+            timeouts = truncated.cpu().numpy()
         if timeouts is None:
-            return not self._grows and self.reserve(self._bound())  # The step may have shortened the time limit.
+            if self._grows:
+                return False
+            return self.reserve(self._max_timeouts())  # The step may have shortened the time limit.
         self._host_count += timeouts
-        return self.reserve(_rounded_up(int(self._host_count.max())))
+        return self.reserve(_next_power_of_two(int(self._host_count.max())))
 
-    def use(self, timeouts: int) -> None:
-        """Have the value pass cover this many time-outs per env."""
+    def cover(self, timeouts: int) -> None:
+        """Makes the value pass cover this many time-outs per env."""
         if self.capacity < min(timeouts + 1, self._num_steps):
             raise UsageError(
                 f"An env timed out {timeouts} times in one rollout, more than its time limit allows. "
                 "Keep max_episode_length in a tensor, or change it only between rollouts."
             )
         if timeouts > self.used:
-            self.used = min(_rounded_up(timeouts), self.capacity)
+            self.used = min(_next_power_of_two(timeouts), self.capacity)
 
-    def new_rollout(self, all_at_once: bool) -> None:
-        """With `all_at_once`, the value pass is in the rollout's graph, and cannot wait for the count."""
+    def new_rollout(self, is_one_graph: bool) -> None:
+        """Prepares the slots for a rollout.
+
+        With `is_one_graph`, the value pass is in the rollout's graph, and cannot wait for the count of time-outs.
+        """
         self._host_count[:] = 0
-        if not self._grows or all_at_once:
-            self.reserve(self._bound())  # A curriculum may have changed the time limit.
-        if all_at_once:
-            self.used = self._bound()
+        if not self._grows or is_one_graph:
+            self.reserve(self._max_timeouts())  # A curriculum may have changed the time limit.
+        if is_one_graph:
+            self.used = self._max_timeouts()
 
-    def _bound(self) -> int:
+    def _max_timeouts(self) -> int:
+        """Returns the most time-outs that one env can have in a rollout."""
         bound = self._env.expected_timeouts(self._num_steps)
         return self._num_steps if bound is None else bound
 
     def store(self, final: Leaves, truncated: Tensor) -> None:
+        """Writes `final` [N, ...] into each env's next free slot, and keeps it where `truncated` [N] is set."""
         slot = self.count.clamp(max=self.capacity - 1)  # only a graph's warm-up gets that far
         for key, slots in self.obs.items():
             slots.index_put_((slot, self._envs), final[key])
@@ -175,7 +193,7 @@ class EndRewardWatch:
         self._variance = torch.zeros(3, device=device)  # of that sum
 
     def look(self, reward: Tensor, done: Tensor, truncated: Tensor) -> None:
-        """Take a rollout, each [N, T]."""
+        """Updates `is_seen` from a rollout. Each argument is [N, T]."""
         rewards = torch.cat([self._history, reward], 1)
         ended = torch.cat([self._ended, done], 1)
         self._history.copy_(rewards[:, -_HISTORY:])
@@ -189,22 +207,23 @@ class EndRewardWatch:
         self.is_seen |= (truncated & ~has_history).sum() > truncated.numel() / 4  # Episodes are too short to tell.
 
     def _stands_out(self, at_time_outs: Tensor, ordinary: Tensor) -> Tensor:
-        """One jump is enough, if no ordinary step has come near it."""
-        self._largest_jump.copy_(torch.maximum(_FADING * self._largest_jump, ordinary.abs().max()))
+        """Whether a time-out's jump is far larger than any ordinary one. A single such jump is enough."""
+        self._largest_jump.copy_(torch.maximum(_JUMP_DECAY * self._largest_jump, ordinary.abs().max()))
         return at_time_outs.abs().max() > 3 * self._largest_jump
 
     def _differs_often(self, jump: Tensor, ordinary: Tensor, judged: Tensor) -> Tensor:
-        """In direction, in size, or in being one of the rare large ones."""
+        """Whether time-outs' jumps differ from those before: in direction, in size, or in being rare large ones."""
         size = jump.abs()
         share = jump[:, 1:] / (size[:, 1:] + size[:, :-1] + 1e-30)
         is_large = size[:, 1:] > 3 * ordinary.square().mean().sqrt()
         difference = torch.stack([share, share.abs(), is_large]).diff(dim=2) * judged
         count = judged.sum()
-        kept = (-count / _MEMORY).exp()
-        self._evidence.mul_(kept).add_(difference.sum((1, 2)))
-        self._variance.mul_(kept).add_(difference.square().sum((1, 2)))
+        decay = (-count / _EVIDENCE_TIME_OUTS).exp()
+        self._evidence.mul_(decay).add_(difference.sum((1, 2)))
+        self._variance.mul_(decay).add_(difference.square().sum((1, 2)))
         self._variance[:2] += 0.05 * count  # so that a slight and smooth trend is no evidence
         return (self._evidence.square() > _DEVIATIONS**2 * self._variance).any()
 
     def carried(self) -> dict[str, Tensor]:
+        """Returns the live tensors that a checkpoint holds. The attributes' names are its stored keys."""
         return {name.lstrip("_"): x for name, x in vars(self).items()}

@@ -23,8 +23,8 @@ from isaac_collect.utils.tensors import Key, Leaves, flatten, nest
 
 SUFFIXES = (".hdf5", ".h5")
 _LONGEST_EPISODE = 100_000
-_MOST_IN_VAIN = 1000  # episodes in a row
-_SECONDS_PER_SECOND_OF_COPYING = 10
+_MAX_REJECTED = 1000  # episodes in a row
+_SECONDS_PER_SECOND_OF_COPYING = 10  # the pause after publishing a copy
 _SPARE_BYTES = 2**20
 
 Success = Callable[[TensorDict], Any]
@@ -38,7 +38,7 @@ def record(
     only_successes: bool = False,
     success: Sequence[str] | Success | None = None,
 ) -> Path:
-    """Start new episodes, and write that many whole ones to a new HDF5 file. Short ones are not favoured.
+    """Starts new episodes, and writes that many whole ones to a new HDF5 file. Short ones are not favoured.
 
     success: termination terms, by default one called "success". Or a function of an episode [T], which has `obs`,
         `actions`, `rewards`, `dones` and `terminated`.
@@ -49,31 +49,37 @@ def record(
     path = Path(path).expanduser()
     check_new_file(path)
     env = collector.env
-    function = success if callable(success) else None
-    terms = [] if callable(success) else success_terms(env, success)
+    function: Success | None = None
+    terms: list[str] = []
+    if callable(success):
+        function = success
+    else:
+        terms = success_terms(env, success)
     if only_successes and not (terms or function):
         raise UsageError("This task has no termination term called 'success'. Say what counts as one, with success=.")
-    with _EpisodeFile(path, env) as file, _noting_steps(env, terms) as notes, collector.unstaggered():
-        cutter = _Cutter(collector, episodes)
-        in_vain = 0
+    with _EpisodeFile(path, env) as file, _recording_steps(env, terms) as notes, collector.unstaggered():
+        splitter = _EpisodeSplitter(collector, episodes)
+        rejected = 0
         while file.count < episodes:
-            for episode in cutter.ended_in(_steps_of(collector.collect(), notes, collector.training_envs), file):
-                is_sound = bool((episode["valid"] | episode["truncated"]).all())
+            steps = _steps_on_host(collector.collect(), notes, collector.training_envs)
+            for episode in splitter.finished_episodes(steps, file):
+                is_valid = bool((episode["valid"] | episode["truncated"]).all())
                 is_success = _is_success(episode, function)
-                if is_sound and (is_success or not only_successes):
+                if is_valid and (is_success or not only_successes):
                     file.add(episode, is_success)
-                    in_vain = 0
+                    rejected = 0
                 else:
-                    in_vain += 1
-            if in_vain >= max(_MOST_IN_VAIN, 10 * episodes):
+                    rejected += 1
+            if rejected >= max(_MAX_REJECTED, 10 * episodes):
                 raise UsageError(
-                    f"{in_vain} episodes in a row failed or had NaN, so {path} has only {file.count}. Use a better "
+                    f"{rejected} episodes in a row failed or had NaN, so {path} has only {file.count}. Use a better "
                     "policy, or keep the failures too."
                 )
     return path
 
 
 def check_new_file(path: Path) -> None:
+    """Raises unless an HDF5 file can be created at `path` without replacing a file."""
     require("h5py", "data")
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(f"{path} does not name an HDF5 file. End it in .hdf5.")
@@ -82,6 +88,7 @@ def check_new_file(path: Path) -> None:
 
 
 def success_terms(env: Env, names: Sequence[str] | None) -> list[str]:
+    """Returns the termination terms that count as a success: `names`, or else the one called "success"."""
     terms = list(env.terminations())
     if names and not terms:
         raise UsageError("success names termination terms, and this task has none. Drop it.")
@@ -94,14 +101,20 @@ def success_terms(env: Env, names: Sequence[str] | None) -> list[str]:
 
 
 def _is_success(episode: TensorDict, function: Success | None) -> bool | None:
+    """Whether the episode succeeded. None if nothing says what a success is."""
     if function:
         return bool(function(episode))
-    return bool(episode["success"][-1]) if "success" in episode else None
+    if "success" in episode:
+        return bool(episode["success"][-1])
+    return None
 
 
 @contextmanager
-def _noting_steps(env: Env, terms: list[str]) -> Iterator[list[Leaves]]:
-    """For each step, what the batch lacks: the state before it, the action that ran, and whether it succeeded."""
+def _recording_steps(env: Env, terms: list[str]) -> Iterator[list[Leaves]]:
+    """Yields a list that gains an entry on each step.
+
+    An entry has what the batch lacks: the state before the step, the action that ran, and whether it succeeded.
+    """
     try:
         has_state = bool(env.read_state())
     except UsageError:
@@ -123,8 +136,8 @@ def _noting_steps(env: Env, terms: list[str]) -> Iterator[list[Leaves]]:
         yield notes
 
 
-def _steps_of(batch: TensorDict, notes: list[Leaves], envs: Tensor) -> TensorDict:
-    """[N, T], on the host."""
+def _steps_on_host(batch: TensorDict, notes: list[Leaves], envs: Tensor) -> TensorDict:
+    """Returns the batch's steps joined with the `notes`, as [N, T] on the host. It empties `notes`."""
     steps = batch["steps"]
     entries = flatten(steps.select("obs", "terminated", "truncated", "valid", "reset_row", strict=False))
     entries["rewards",] = steps["reward"]
@@ -134,17 +147,22 @@ def _steps_of(batch: TensorDict, notes: list[Leaves], envs: Tensor) -> TensorDic
     return TensorDict(nest({key: x.cpu() for key, x in entries.items()}), steps.shape)
 
 
-class _Cutter:
-    """Follows an episode if it may still be needed when it starts. So its own length has no say in that."""
+class _EpisodeSplitter:
+    """Cuts rollouts into whole episodes.
+
+    It follows an episode if it may still be needed when it starts, so that its length has no say in that choice.
+    """
 
     def __init__(self, collector: Collector, wanted: int) -> None:
         self._wanted = wanted
         self._gap = int(collector.resets_late)  # steps between two episodes
-        followed = range(min(wanted, collector.num_envs) if collector.env.can_restart else 0)
-        self._pieces: dict[int, list[TensorDict]] = {env: [] for env in followed}
+        self._pieces: dict[int, list[TensorDict]] = {}  # by env, the steps so far of each episode that is followed
+        if collector.env.can_restart:  # Otherwise the envs are in mid-episode.
+            self._pieces = {env: [] for env in range(min(wanted, collector.num_envs))}
         self._start = [0] * collector.num_envs  # of each env's episode, in this rollout
 
-    def ended_in(self, steps: TensorDict, file: "_EpisodeFile") -> Iterator[TensorDict]:
+    def finished_episodes(self, steps: TensorDict, file: "_EpisodeFile") -> Iterator[TensorDict]:
+        """Yields each followed episode [length] that ends in `steps` [N, T]."""
         for t, env in steps["dones"].T.nonzero().tolist():
             if env in self._pieces:
                 yield torch.cat([*self._pieces.pop(env), steps[env, self._start[env] : t + 1]])
@@ -161,22 +179,25 @@ class _Cutter:
 
 
 class _EpisodeFile:
-    """A kill can ruin an HDF5 file that is being written. So we write a hidden one, and publish whole copies of it."""
+    """The HDF5 file of the episodes.
+
+    A kill can ruin an HDF5 file that is being written. So this writes a hidden one, and publishes whole copies of it.
+    """
 
     def __init__(self, path: Path, env: Env) -> None:
         self.count = 0
         self._path = path
         self._env = env
-        self._hidden = path.with_name(f".{path.name}.partial")
-        self._is_sound = True
+        self._partial_path = path.with_name(f".{path.name}.partial")
+        self._is_consistent = True  # False in the middle of a write
         self._next_copy = 0.0
 
     def __enter__(self) -> "_EpisodeFile":
         self._path.parent.mkdir(parents=True, exist_ok=True)
         # Through a file of Python's, a full disk is an OSError, and does not crash the library.
-        self._stream = open(self._hidden, "w+b", buffering=0)
+        self._stream = open(self._partial_path, "w+b", buffering=0)
         self._file = require("h5py", "data").File(self._stream, "w")
-        self._file.attrs["format_version"] = 0 if self._env.quaternions == "wxyz" else 1  # as the recorder tells them
+        self._file.attrs["format_version"] = 0 if self._env.quaternions == "wxyz" else 1  # as Isaac Lab's recorder
         task = self._env.unwrapped
         name = getattr(getattr(task, "spec", None), "id", type(task).__name__)
         self._data = self._file.create_group("data")
@@ -186,10 +207,10 @@ class _EpisodeFile:
     def add(self, episode: TensorDict, is_success: bool | None) -> None:
         arrays = flatten(episode.select("obs", "actions", "rewards", "dones", "terminated"))
         for key, x in flatten(episode.get("state", {})).items():
-            arrays["initial_state", *self._as_the_recorder_names(key)] = x[:1]
-            arrays["states", *self._as_the_recorder_names(key)] = x[1:]
+            arrays["initial_state", *self._recorder_key(key)] = x[:1]
+            arrays["states", *self._recorder_key(key)] = x[1:]
         self._check_room(sum(x.nbytes for x in arrays.values()))
-        self._is_sound = False
+        self._is_consistent = False
         demo = self._data.create_group(f"demo_{self.count}")
         for key, x in arrays.items():
             demo["/".join(key)] = x.numpy()
@@ -199,12 +220,13 @@ class _EpisodeFile:
         if "reset_row" in episode:
             demo.attrs["reset_row"] = int(episode["reset_row"][0])
         self._data.attrs["total"] += len(episode)
-        self._is_sound = True
+        self._is_consistent = True
         self.count += 1
         if time.monotonic() > self._next_copy:
-            self._publish_a_copy()
+            self._publish_copy()
 
-    def _as_the_recorder_names(self, key: Key) -> Key:
+    def _recorder_key(self, key: Key) -> Key:
+        """Returns a state's key as Isaac Lab's recorder names it."""
         if not self._env.is_simulator:
             return key
         is_articulation = key[0] in self._env.joint_names()
@@ -214,14 +236,14 @@ class _EpisodeFile:
         if shutil.disk_usage(self._path.parent).free < size + _SPARE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path))
 
-    def _publish_a_copy(self) -> None:
+    def _publish_copy(self) -> None:
         started = time.monotonic()
-        self._is_sound = False
+        self._is_consistent = False
         self._file.flush()
-        self._is_sound = True
-        copy = self._hidden.with_suffix(".copy")
+        self._is_consistent = True
+        copy = self._partial_path.with_suffix(".copy")
         try:
-            shutil.copyfile(self._hidden, copy)
+            shutil.copyfile(self._partial_path, copy)
             with open(copy, "rb+") as file:
                 os.fsync(file.fileno())
             copy.replace(self._path)
@@ -234,7 +256,7 @@ class _EpisodeFile:
             with self._stream:
                 self._file.close()
                 os.fsync(self._stream.fileno())
-            if self._is_sound and self.count:
-                self._hidden.replace(self._path)
+            if self._is_consistent and self.count:
+                self._partial_path.replace(self._path)
         finally:
-            self._hidden.unlink(missing_ok=True)
+            self._partial_path.unlink(missing_ok=True)

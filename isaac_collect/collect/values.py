@@ -19,6 +19,12 @@ BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with 
 
 
 class ValuePass:
+    """Computes `value` and `next_value` for a whole rollout.
+
+    A step's `next_value` is the next step's `value`, so the critic sees each observation once. Only the last
+    observation and the final observations of time-outs need passes of their own.
+    """
+
     def __init__(self, policy: Policy, compile: bool) -> None:
         self._policy = policy
         compile = compile and not policy.critic.has_user_code
@@ -26,14 +32,15 @@ class ValuePass:
         self._block: Callable[..., Any] = compiled(self._one_block, compile)
 
     def __call__(self, batch: Leaves, memory: Leaves, final_obs_buffer: FinalObsBuffer | None) -> None:
-        """Write `value` and `next_value`, and advance the critic's `memory` to the rollout's end."""
-        outputs = [batch["steps", name].unsqueeze(-1) for name in ("value", "next_value")]
-        self._fill(batch, memory, final_obs_buffer, *outputs)
+        """Writes `value` and `next_value`, and advances the critic's `memory` to the rollout's end."""
+        value = batch["steps", "value"].unsqueeze(-1)
+        next_value = batch["steps", "next_value"].unsqueeze(-1)
+        self._fill(batch, memory, final_obs_buffer, value, next_value)
 
     def _fill(
         self, batch: Leaves, memory: Leaves, final_obs_buffer: FinalObsBuffer | None, value: Tensor, next_value: Tensor
     ) -> None:
-        """Both are [N, T, the critic's outputs]."""
+        """Writes `value` and `next_value`, both [N, T, the critic's outputs]."""
         critic = self._policy.critic
         steps = below(batch, "steps")
         truncated = steps["truncated",]
@@ -41,6 +48,7 @@ class ValuePass:
         rows = rows_per_pass(value.device, critic.input_size, truncated.numel() * critic.image_bytes)
         obs = {key: steps["obs", *key] for key in critic.inputs}
         slot_of_step = truncated.cumsum(1) - 1
+
         # What follows a step and is not the next step's observation: each final observation, and the last one.
         successors = []
         if final_obs_buffer:
@@ -49,20 +57,19 @@ class ValuePass:
         successor_values = value.new_empty(num_envs, len(successors), critic.output_dim)
 
         if critic.recurrent:
-            moments = [(slot_of_step < s).sum(1) for s in range(len(successors) - 1)]
+            timeout_steps = [(slot_of_step < s).sum(1) for s in range(len(successors) - 1)]
             for envs in _chunks(num_envs, max(1, rows // BLOCK_STEPS)):
                 inputs = _rows(obs, envs), _rows(memory, envs), steps["is_init",][envs]
-                memories = self._unroll(*inputs, value[envs], [moment[envs] for moment in moments])
-                for s, (successor, after) in enumerate(zip(successors, memories)):
-                    successor_values[envs, s] = self._one_step(_rows(successor, envs), after)
+                memories = self._unroll(*inputs, value[envs], [timeout_step[envs] for timeout_step in timeout_steps])
+                for s, (successor, memory_before) in enumerate(zip(successors, memories)):
+                    successor_values[envs, s] = self._one_step(_rows(successor, envs), memory_before)
                 for key, last in memories[-1].items():
                     memory[key][envs] = last
         else:
             flat = {key: x.flatten(0, 1) for key, x in obs.items()}
-            for groups, out in [
-                (flat, value.view(-1, critic.output_dim)),
-                *zip(successors, successor_values.unbind(1)),
-            ]:
+            inputs_and_outputs = [(flat, value.view(-1, critic.output_dim))]
+            inputs_and_outputs += zip(successors, successor_values.unbind(1))
+            for groups, out in inputs_and_outputs:
                 for chunk in _chunks(len(out), rows):
                     out[chunk] = self._step(_rows(groups, chunk), {})
 
@@ -75,30 +82,33 @@ class ValuePass:
         next_value.copy_(select(truncated, at_timeout, shifted).masked_fill(steps["terminated",].unsqueeze(-1), 0.0))
 
     def _unroll(
-        self, obs: Leaves, memory: Leaves, is_init: Tensor, value: Tensor, moments: list[Tensor]
+        self, obs: Leaves, memory: Leaves, is_init: Tensor, value: Tensor, timeout_steps: list[Tensor]
     ) -> list[Leaves]:
-        """Fill `value`. Return each env's memory after each of the steps `moments` [B], then the last."""
-        kept = [memory] * len(moments)
+        """Runs a recurrent critic over B envs, and writes `value` [B, T, outputs].
+
+        Returns each env's memory after each of the `timeout_steps` [B], and then after the last step.
+        """
+        at_timeouts = [memory] * len(timeout_steps)
         envs = torch.arange(len(value), device=value.device)
         for block in _chunks(value.shape[1], BLOCK_STEPS):
             value[:, block], memories = self._block(
                 {key: x[:, block] for key, x in obs.items()}, memory, is_init[:, block]
             )
             memory = {key: x[-1] for key, x in memories.items()}
-            for s, moment in enumerate(moments):
-                offset = moment - block.start
-                reached = moment >= block.start
-                kept[s] = {
-                    key: select(reached, x[offset.clamp(0, len(x) - 1), envs], kept[s][key])
+            for s, timeout_step in enumerate(timeout_steps):
+                offset = timeout_step - block.start
+                reached = timeout_step >= block.start
+                at_timeouts[s] = {
+                    key: select(reached, x[offset.clamp(0, len(x) - 1), envs], at_timeouts[s][key])
                     for key, x in memories.items()
                 }
-        return [*kept, memory]
+        return [*at_timeouts, memory]
 
     def _one_step(self, obs: Leaves, memory: Leaves) -> Tensor:
         return self._policy.critic(obs, memory)[0]
 
     def _one_block(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, Leaves]:
-        """[B, K, ...] -> the values [B, K, outputs], and the memory after each step [K, B, ...]."""
+        """Returns the values [B, K, outputs] of K steps [B, K, ...], and the memory after each step [K, B, ...]."""
         outputs, memories = self._policy.critic.trace(
             {key: x.transpose(0, 1) for key, x in obs.items()}, memory, is_init.T
         )
@@ -106,7 +116,7 @@ class ValuePass:
 
 
 class GroupedValuePass(ValuePass):
-    """With reward groups, `value` is the sum of theirs."""
+    """The value pass with reward groups. It stores a value for each group, and `value` is their sum."""
 
     def __call__(self, batch: Leaves, memory: Leaves, final_obs_buffer: FinalObsBuffer | None) -> None:
         by_group = [batch["steps", *key] for key in GROUP_VALUES]
@@ -116,6 +126,7 @@ class GroupedValuePass(ValuePass):
 
 
 def value_pass_for(policy: Policy, spec: EnvSpec, compile: bool) -> ValuePass | None:
+    """Returns the value pass that suits the policy and the env, or None for a policy without a critic."""
     if policy.critic is None:
         return None
     if policy.spec.reward_groups != spec.reward_groups:
@@ -123,7 +134,9 @@ def value_pass_for(policy: Policy, spec: EnvSpec, compile: bool) -> ValuePass | 
             f"The policy has values for the reward groups {policy.spec.reward_groups}, and the env has "
             f"{spec.reward_groups}. Give the env its groups before you build the policy."
         )
-    return (GroupedValuePass if spec.reward_groups else ValuePass)(policy, compile)
+    if spec.reward_groups:
+        return GroupedValuePass(policy, compile)
+    return ValuePass(policy, compile)
 
 
 def _chunks(length: int, size: int) -> list[slice]:

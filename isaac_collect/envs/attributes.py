@@ -39,11 +39,13 @@ _DEEPEST = 8
 
 
 def wrappers_of(env: Any) -> dict[str, Any]:
+    """Returns an env's Gymnasium wrappers by name, from the outside in. A repeated name gains a prime."""
     found: dict[str, Any] = {}
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         if type(env).__module__ != _BOOKKEEPING:
             name = WRAPPER + type(env).__name__
-            found[name + "'" * sum(other.startswith(name) for other in found)] = env
+            repeats = sum(other.startswith(name) for other in found)
+            found[name + "'" * repeats] = env
         env = env.env
     return found
 
@@ -54,6 +56,8 @@ def is_library(module: str | None) -> bool:
 
 
 class _Slot(NamedTuple):
+    """The place where a value is kept."""
+
     container: Any  # a dict or a list
     key: Any
 
@@ -66,7 +70,7 @@ class _Slot(NamedTuple):
 
 @dataclasses.dataclass
 class _Scan:
-    """What the roots lead to, by path."""
+    """All that can be reached from the roots, by path."""
 
     containers: dict[str, Any] = dataclasses.field(default_factory=dict)
     slots: dict[str, _Slot] = dataclasses.field(default_factory=dict)
@@ -75,7 +79,7 @@ class _Scan:
 
 
 class EnvAttributes:
-    """The plain data that some objects lead to.
+    """Tracks the plain data that can be reached from some objects, and saves and restores what has changed.
 
     Only what has changed since the env was wrapped is saved, so a setting that is overridden on resume stays as given.
 
@@ -108,6 +112,7 @@ class EnvAttributes:
         self._waiting: dict[str, tuple[Any, Loader]] = {}  # for objects that the task has yet to create
 
     def changes(self) -> dict[str, Any]:
+        """Returns, by path, a stored copy of each value that has changed since the env was wrapped."""
         changes = {path: saved for path, (saved, _) in self._waiting.items()}
         for path, value in self._changed(self._scan()).items():
             if self._is_too_large(value):
@@ -118,14 +123,14 @@ class EnvAttributes:
         return changes
 
     def unsaved_changes(self) -> list[str]:
-        """The paths of what has changed, and `changes` lacks."""
+        """Returns the paths of what has changed, and `changes` lacks."""
         scan = self._scan()
         too_large = [path for path, value in self._changed(scan).items() if self._is_too_large(value)]
         return too_large + [path for path, value in scan.opaque.items() if self._is_new(path, value)]
 
     def _is_new(self, path: str, opaque: Any) -> bool:
-        is_ours = package_of(type(opaque).__module__) == "isaac_collect"
-        return not is_ours and self._opaque.get(path) is not opaque
+        is_from_this_package = package_of(type(opaque).__module__) == "isaac_collect"
+        return not is_from_this_package and self._opaque.get(path) is not opaque
 
     def _changed(self, scan: _Scan) -> dict[str, Any]:
         return {path: value for path, value in scan.data.items() if mark(value) != self._marks.get(path)}
@@ -135,7 +140,7 @@ class EnvAttributes:
 
     @contextmanager
     def kept(self, device: torch.device, num_envs: int) -> Iterator[None]:
-        """Undoes what changes within. A list of tensors is a log, and may grow."""
+        """A context that undoes the changes made in it. A list of tensors is taken for a log, and may grow."""
         data = {path: x for path, x in self._scan().data.items() if not holds_arrays(x) and not is_too_large(x)}
         before = {path: (mark(value), stored(value)) for path, value in data.items()}
         try:
@@ -145,11 +150,12 @@ class EnvAttributes:
             scan = self._scan()
             for path, (old_mark, saved) in before.items():
                 if path in scan.data and mark(scan.data[path]) != old_mark:
-                    resizable = saved | {"was_resized": True} if is_array(data[path]) else saved
-                    _put(scan.slots[path], resizable, load)
+                    if is_array(data[path]):
+                        saved = saved | {"was_resized": True}
+                    _put(scan.slots[path], saved, load)
 
     def restore(self, changes: dict[str, Any], load: Loader, can_wait: bool = False) -> None:
-        """With `can_wait`, a value that has no place yet gets a second try after the next step."""
+        """Puts saved values back. With `can_wait`, one that has no place yet gets a second try after the next step."""
         self._waiting = {}
         self._put_all({path: (saved, load) for path, saved in changes.items()}, can_wait)
 
@@ -174,17 +180,17 @@ class EnvAttributes:
             warnings.warn(message, stacklevel=3)
 
     def after_step(self) -> None:
-        """By now the task has set itself up."""
+        """Finishes what had to wait for a step, by which the task has set itself up."""
         self.awaits_step = False
         if not self._has_stepped:
             self._has_stepped = True
-            self._forget_the_set_up()
+            self._ignore_setup_flags()
         waiting, self._waiting = self._waiting, {}
         if waiting:
             self._put_all(waiting, can_wait=False)
 
-    def _forget_the_set_up(self) -> None:
-        """A flag that is set at once says what this env has set up, and another one will not have."""
+    def _ignore_setup_flags(self) -> None:
+        """Treats flags that the first step changed as unchanged. They mark set-up that a new env has yet to do."""
         scan = self._scan()
         self._opaque = scan.opaque
         for path, value in scan.data.items():
@@ -198,49 +204,62 @@ class EnvAttributes:
         seen = set(map(id, roots.values()))
 
         def walk(path: str, by_index: str, container: dict | list, depth: int, is_in_data: bool) -> None:
-            """Releases have saved `by_index`, the path without `names`, and the entries of any list."""
+            """Adds the entries of a container to the scan.
+
+            Each is also found under `by_index`, the path without `names`, since releases have saved that path, and
+            the entries of any list.
+            """
             scan.containers[path] = scan.containers[by_index] = container
-            for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
-                name = names.get(id(value), key) if isinstance(container, list) else key
-                below = f"{path}/{name}"
-                if below in self._skip:
+            entries = container.items() if isinstance(container, dict) else enumerate(container)
+            for key, value in list(entries):
+                name = key
+                if isinstance(container, list):
+                    name = names.get(id(value), key)
+                child_path = f"{path}/{name}"
+                if child_path in self._skip:
                     continue
-                scan.slots[below] = scan.slots[f"{by_index}/{key}"] = _Slot(container, key)
-                is_whole = not is_in_data and is_data(value) and not self._is_saved_by_entry(below, value)
-                inside = _inside(value) if depth < _DEEPEST else None
+                scan.slots[child_path] = scan.slots[f"{by_index}/{key}"] = _Slot(container, key)
+                is_whole = not is_in_data and is_data(value) and not self._is_saved_by_entry(child_path, value)
+                children = _children(value) if depth < _DEEPEST else None
                 if is_whole:
-                    scan.data[below] = value
-                elif inside is None and not is_in_data:
-                    scan.opaque[below] = value
-                if inside is not None and id(inside) not in seen:
-                    seen.add(id(inside))
-                    walk(below, f"{by_index}/{key}", inside, depth + 1, is_in_data or is_whole)
+                    scan.data[child_path] = value
+                elif children is None and not is_in_data:
+                    scan.opaque[child_path] = value
+                if children is not None and id(children) not in seen:
+                    seen.add(id(children))
+                    walk(child_path, f"{by_index}/{key}", children, depth + 1, is_in_data or is_whole)
 
         for name, root in roots.items():
             walk(name, name, root, 0, False)
         return scan
 
     def _is_saved_by_entry(self, path: str, value: Any) -> bool:
-        """A dict of settings is, so that a change of one entry does not bring back the others."""
-        is_from_the_start = self._first_containers is None or path in self._first_containers
+        """Whether `value` is a dict of settings, whose entries are saved singly so that one does not bring back all."""
+        existed_at_wrap = self._first_containers is None or path in self._first_containers
         has_names = isinstance(value, dict) and all(isinstance(key, str) and "/" not in key for key in value)
-        return is_from_the_start and has_names and len(value) > 0
+        return existed_at_wrap and has_names and len(value) > 0
 
 
-def _inside(value: Any) -> dict | list | None:
-    """Containers, configs and the user's own objects are looked into. The rest leads into a library."""
+def _children(value: Any) -> dict | list | None:
+    """Returns the dict or list to look into for `value`, or None.
+
+    Containers, configs and the user's objects are looked into. The rest leads into a library.
+    """
     if isinstance(value, dict | list):
         return value if len(value) <= MOST_ITEMS else None
     if isinstance(value, _NEVER_ENTERED) or not isinstance(getattr(value, "__dict__", None), dict) or is_data(value):
         return None
     if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
-        return vars(value) if package_of(type(value).__module__) != "isaac_collect" else None
+        if package_of(type(value).__module__) == "isaac_collect":
+            return None
+        return vars(value)
     if is_library(type(value).__module__) or not SIMULATOR_CLASSES.isdisjoint(class_names(value)):
         return None
     return vars(value)
 
 
 def _put(slot: _Slot, saved: Any, load: Loader) -> bool:
+    """Loads a saved value into its slot. Returns whether it fitted."""
     try:
         slot.container[slot.key] = load(saved, slot.value)
     except DoesNotFit:

@@ -1,4 +1,8 @@
-"""The env protocol: what the collector and `evaluate` ask of every simulator."""
+"""The env protocol: what the collector and `evaluate` ask of every simulator.
+
+Start at `Env.step`, which takes a `Request` and returns a `Step`. Below `Env` are the helpers that adapters call on
+every step.
+"""
 
 import numbers
 from abc import ABC, abstractmethod
@@ -17,13 +21,11 @@ from torch import Tensor
 from isaac_collect.envs.attributes import WRAPPER, EnvAttributes
 from isaac_collect.envs.extras import ExtraGroups
 from isaac_collect.envs.held_out import HeldOutEnvs
-from isaac_collect.envs.observations import _summary, describe
 from isaac_collect.envs.plain_data import Loader
-from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import import_named
-from isaac_collect.utils.rng import forked_rng
-from isaac_collect.utils.tensors import Key, Leaves, flatten
+from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
 # (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset
@@ -59,21 +61,23 @@ class Env(ABC):
     no_final_obs: str | None = None  # why final observations cannot be computed, if they cannot
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
     final_obs_is_optional = False  # a time-out that comes without one is left out of learning
-    has_shown_final_obs = False  # of such an env
-    has_extras = False
+    has_shown_final_obs = False  # an env where they are optional has given one
+    has_extras = False  # its steps come with an `extras` dict
     can_restart = True  # `reset` starts new episodes
     is_simulator = False  # Isaac Lab or mjlab: reset inputs are written into its scene, and then passed to `apply`
     apply: Callable[..., None] | None = None
-    finite_horizon = False
-    quaternions: str | None = None  # the simulator's order
-    restarts = 0  # tells a collector that someone else has used the env
+    finite_horizon = False  # a time-out is a termination
+    quaternions: str | None = None  # the simulator's order of components, such as "wxyz"
+    restarts = 0  # counts resets, which tells a collector that other code has used the env
     not_saved: str | None = None  # what a checkpoint cannot hold, for the user
 
     def __init__(self, unwrapped: Any, num_envs: int, spec: EnvSpec) -> None:
         self.unwrapped = unwrapped
         self.num_envs = num_envs
         step_dt = getattr(unwrapped, "step_dt", None)
-        self.spec = replace(spec, step_dt=float(step_dt)) if isinstance(step_dt, numbers.Real) else spec
+        if isinstance(step_dt, numbers.Real):
+            spec = replace(spec, step_dt=float(step_dt))
+        self.spec = spec
         self.device = spec.device
         self.single_action_space = spec.action_space
         self.truncation_wins = False
@@ -84,7 +88,7 @@ class Env(ABC):
         self._held_out_envs: dict[int, HeldOutEnvs] = {}
 
     def reset(self, inputs: TensorDict | None = None) -> Leaves:
-        """Start a new episode in every env."""
+        """Starts a new episode in every env, and returns the first observation."""
         self.restarts += 1
         self.extra_groups.is_after_reset = True
         return self._reset(inputs)
@@ -94,24 +98,10 @@ class Env(ABC):
 
     @abstractmethod
     def step(self, action: Tensor, request: Request) -> Step:
-        """Take one step, and reset the envs that finish. `action` is only lent for the call."""
-
-    def record_extras(self, groups: "ExtraGroups") -> None:
-        """From now on these are observation groups. It resets the env, to learn their shapes."""
-        if not self.has_extras:
-            raise UsageError(f"{type(self.unwrapped).__name__} has no extras to read. Drop extras= and reward_groups=.")
-        before = self.extra_groups
-        self.extra_groups = groups
-        try:
-            with forked_rng(self.device):
-                obs = self.reset()
-        except UsageError:
-            self.extra_groups = before
-            raise
-        self.spec = replace(self.spec, obs=describe(obs, self.num_envs, self.device, self.unwrapped))
+        """Takes one step, and resets the envs that finish. The caller reuses `action`, so do not keep it."""
 
     def resolve_flags(self, terminated: Tensor, truncated: Tensor) -> tuple[Tensor, Tensor]:
-        """Make the two flags exclusive."""
+        """Returns a step's raw flags as (terminated, truncated), with at most one set for each env."""
         if self.finite_horizon:
             return terminated | truncated, torch.zeros_like(truncated)
         if self.truncation_wins:
@@ -119,10 +109,13 @@ class Env(ABC):
         return terminated, truncated > terminated
 
     def timed_out(self, terminated: Tensor, truncated: Tensor) -> Tensor:
-        """From a step's raw flags, the envs that the time limit has ended, also under a finite horizon."""
-        return truncated if self.truncation_wins else truncated > terminated
+        """Returns, from a step's raw flags, the envs that the time limit has ended, also under a finite horizon."""
+        if self.truncation_wins:
+            return truncated
+        return truncated > terminated
 
     def held_out_envs(self, count: int) -> HeldOutEnvs:
+        """Returns the envs that are held out for validation, when there are `count` of them."""
         if count not in self._held_out_envs:
             self._held_out_envs[count] = HeldOutEnvs(count, self.num_envs, self.device)
         return self._held_out_envs[count]
@@ -132,18 +125,18 @@ class Env(ABC):
         return False
 
     def expected_timeouts(self, num_steps: int) -> int | None:
-        """Time-outs per env and rollout: a bound, or a guess if `reports_timeouts`. None if nothing is known."""
+        """Returns the time-outs per env and rollout: a bound, or a guess if `reports_timeouts`. None if unknown."""
         return 1 if self.reports_timeouts else None
 
     def check_inputs(self, example: TensorDict | None) -> None:
-        """Raise unless the env can start episodes from inputs like these, or with None from any at all."""
+        """Raises unless the env can start episodes from inputs like these, or with None from any at all."""
         raise UsageError(
             f"{type(self.unwrapped).__name__} resets itself, so it cannot take reset inputs. "
             "Drop reset_inputs, or write the env as an ic.Task."
         )
 
     def stagger(self, generator: torch.Generator) -> None:
-        """Put each env at a random point of its time limit, so that they do not all time out together."""
+        """Puts each env at a random point of its time limit, so that they do not all time out together."""
         counter, limit = self._clock()
         if counter is None or not limit:
             raise UsageError("This env has no episode counter with a time limit to stagger. Set stagger=false.")
@@ -151,112 +144,117 @@ class Env(ABC):
 
     @property
     def time_limit(self) -> int | None:
+        """The most steps of an episode, if the env says."""
         return self._clock()[1]
 
     @property
     def step_dt(self) -> float | None:
         """The seconds of one step, if the env says."""
         task = getattr(self.unwrapped, "unwrapped", self.unwrapped)
-        one = next(iter(getattr(task, "envs", ())), None)  # of a Gymnasium vector env
-        for owner in (self.unwrapped, task, getattr(one, "unwrapped", None)):
+        first_env = next(iter(getattr(task, "envs", ())), None)  # of a Gymnasium vector env
+        for owner in (self.unwrapped, task, getattr(first_env, "unwrapped", None)):
             seconds = getattr(owner, "step_dt", getattr(owner, "dt", None))
             if isinstance(seconds, numbers.Real):
                 return float(seconds)
         return None
 
     def terminations(self) -> dict[str, Tensor]:
-        """Where a task names its ways to end: which envs each of them has ended in the last step."""
+        """Returns, for each termination term that the task names, which envs [N] it ended in the last step."""
         manager = getattr(self.unwrapped, "termination_manager", None)
         if manager:
             return {name: manager.get_term(name) for name in manager.active_terms}
         return {}
 
     def reward_term_names(self) -> list[str]:
-        """Where a task has a reward manager."""
+        """Returns the names of the reward manager's terms, if the task has one."""
         return []
 
     def reward_terms(self) -> Tensor:
-        """What each of those has added to the last step's reward, [N, terms]."""
+        """Returns what each reward term has added to the last step's reward, [N, terms]."""
         raise NotImplementedError
 
     def read_state(self) -> Leaves:
-        """The present state of each env, in the fields of a reset input."""
+        """Returns the present state of each env, in the fields of a reset input."""
         raise UsageError(f"{type(self.unwrapped).__name__} has no state that could start an episode. Drop states=.")
 
     def joint_names(self) -> dict[str, list[str]]:
-        """By asset, in the order in which a start state gives them."""
+        """Returns each asset's joints, in the order in which a start state gives them."""
         return {}
 
     def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
-        """What code on a robot needs beside the weights. Training saves it, so that export needs no simulator."""
+        """Returns what a robot's code needs beside the weights. Training saves it, so export needs no simulator."""
         return {"clip_actions": self.clip_actions}
 
     def action_reach(self) -> np.ndarray | None:
-        """Where actions drive joints: how large each must be to take its joint to a limit."""
+        """Returns how large each action must be to take its joint to a limit, where actions drive joints."""
         task = getattr(self.unwrapped, "unwrapped", self.unwrapped)
         if getattr(task, "action_manager", None) is None:
             return None
         return import_named("isaac_collect.sims.internals:reach_of")(task.action_manager)
 
     def make_writable(self) -> None:  # noqa: B027
-        """Called after a run of steps, before the user's code can touch the env again."""
+        """Lets the user's code write to the env's tensors again. It is called after a run of steps."""
 
     def _clock(self) -> tuple[Tensor | None, int | None]:
+        """Returns the env's episode counter [N] and its time limit. Either may be None."""
         return getattr(self.unwrapped, "episode_length_buf", None), getattr(self.unwrapped, "max_episode_length", None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"outside": self._attributes.changes(), "num_envs": self.num_envs}
 
     def unsaved_changes(self) -> list[str]:
-        """The names of what has changed in the env, and `state_dict` cannot hold."""
+        """Returns the names of what has changed in the env, and `state_dict` cannot hold."""
         return self._attributes.unsaved_changes()
 
     def reward_settings(self) -> Any:
-        """What decides the reward, as far as the env shows it. It has no part that training changes."""
+        """Returns what decides the reward, as far as the env shows it. It has no part that training changes."""
         return self.time_limit
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Restore what can be restored. True if the running episodes can go on."""
+        """Restores what can be restored. Returns whether the running episodes can continue."""
         self.load_curriculum(state)
         return False
 
     def load_curriculum(self, state: dict[str, Any]) -> None:
-        """Only what outlives episodes, for an env with episodes and random streams of its own."""
+        """Restores only what outlives episodes, for an env that has its own episodes and random streams."""
         self._restore(state.get("outside", {}), state.get("num_envs"))
 
     @contextmanager
     def holding_curriculum(self) -> Iterator[None]:
-        """For episodes that are no part of training. Afterwards, all that outlives episodes is as it was."""
+        """A context for episodes that are no part of training. Afterwards, all that outlives episodes is as it was."""
         with self._attributes.kept(self.device, self.num_envs):
             yield
 
     def load_wrappers(self, state: dict[str, Any]) -> None:
-        """Only the wrappers' part, such as the statistics without which a policy would see other observations."""
-        of_wrappers = {path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)}
-        self._restore(of_wrappers, state.get("num_envs"))
+        """Restores only the wrappers' state, such as the statistics that the policy's observations depend on."""
+        wrapper_changes = {path: x for path, x in state.get("outside", {}).items() if path.startswith(WRAPPER)}
+        self._restore(wrapper_changes, state.get("num_envs"))
 
     def _restore(self, changes: dict[str, Any], saved_num_envs: int | None) -> None:
         self._attributes.restore(changes, Loader(self.device, self.num_envs, saved_num_envs), can_wait=True)
 
     def load_step_counter(self, steps: int | None) -> None:  # noqa: B027
-        """From another library's checkpoint, for a curriculum."""
+        """Sets the task's count of steps, for a curriculum, from another library's checkpoint."""
 
     def close(self) -> None:
-        """Let go of the env, which stays open and is as it was before `wrap`."""
+        """Lets go of the env, which stays open and is as it was before `wrap`."""
         release(self.unwrapped, self)
 
     def action_that_runs(self, action: Tensor) -> Tensor:
-        """After our clips. It is a copy, which the simulator may keep or change."""
-        return action.clone() if self.clip_actions is None else action.clamp(-self.clip_actions, self.clip_actions)
+        """Returns the action after clipping. It is a copy, which the simulator may keep or change."""
+        if self.clip_actions is None:
+            return action.clone()
+        return action.clamp(-self.clip_actions, self.clip_actions)
 
 
 def release(owner: Any, adapter: Env) -> None:
+    """Removes `owner`'s link to `adapter`, by which `wrap` finds it again."""
     if vars(owner).get(WRAPPER_ATTRIBUTE) is adapter:
         delattr(owner, WRAPPER_ATTRIBUTE)
 
 
-def _inwards(bound: np.ndarray, direction: int) -> Tensor:
-    """In float32, whose nearest number may lie outside a float64 Box."""
+def _float32_bound(bound: np.ndarray, direction: int) -> Tensor:
+    """Returns a Box's bound in float32, rounded in `direction`, since the nearest may lie outside a float64 Box."""
     exact = torch.tensor(bound, dtype=torch.float64)
     rounded = exact.float()
     is_outside = direction * (rounded - exact) < 0
@@ -270,33 +268,60 @@ class BoxClip:
         space = spec.action_space
         self._bounds = None
         if isinstance(space, Box):
-            self._bounds = [_inwards(space.low, 1).to(spec.device), _inwards(space.high, -1).to(spec.device)]
+            self._bounds = [
+                _float32_bound(space.low, 1).to(spec.device),
+                _float32_bound(space.high, -1).to(spec.device),
+            ]
 
     def __call__(self, action: Tensor) -> Tensor:
         return action if self._bounds is None else action.clamp(*self._bounds)
 
 
 def as_groups(obs: Any) -> Leaves:
-    """An observation as flat groups. A bare tensor is the group `policy`; the terms of a tuple are numbered."""
+    """Returns an observation as flat groups. A bare tensor is the group `policy`; a tuple's terms are numbered."""
     if not hasattr(obs, "items"):
         obs = {"policy": obs}
     leaves = flatten(obs)
     while tuples := [key for key, value in leaves.items() if isinstance(value, tuple)]:
-        leaves |= flatten(dict(enumerate(leaves.pop(tuples[0]))), tuples[0])
+        key = tuples[0]
+        terms = dict(enumerate(leaves.pop(key)))
+        leaves |= flatten(terms, key)
     return leaves
 
 
 def per_env(x: Any) -> Any:
-    """A reward or a flag of shape [N, 1], as [N]."""
+    """Returns a reward or a flag of shape [N, 1] as [N], and anything else unchanged."""
     if isinstance(x, torch.Tensor) and x.dim() == 2 and x.shape[1] == 1:
         return x[:, 0]
     return x
 
 
+def check_obs(obs: Leaves, fields: dict[Key, Field], num_envs: int, what: str = "observation") -> None:
+    """Raises unless `obs` matches `fields`. Copies broadcast and cast, so a change would otherwise pass unseen."""
+    for key, expected in fields.items():
+        value = obs.get(key)
+        if value is None:
+            raise UsageError(f"The env's {what} lacks the group {dotted(key)!r}. Return the same groups on every step.")
+        shape = (num_envs, *expected.shape)
+        if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype != expected.dtype:
+            raise UsageError(
+                f"The shape or dtype of the env's {what} group {dotted(key)!r} changed: it was "
+                f"{list(shape)} {expected.dtype}, and is now {summarize_value(value)}. Keep both fixed, or pad."
+            )
+
+
+def summarize_value(value: Any) -> str:
+    """Returns a tensor's shape, dtype and device, or another value's type, for an error message."""
+    if isinstance(value, torch.Tensor):
+        return f"{list(value.shape)} {value.dtype} on {value.device}"
+    return f"a {type(value).__name__}"
+
+
 def check_per_env(num_envs: int, **values: Any) -> None:
+    """Raises unless each value is a tensor [N]."""
     for name, value in values.items():
         if not isinstance(value, torch.Tensor) or value.shape != (num_envs,):
-            raise UsageError(f"The env's {name} is {_summary(value)}. Return a tensor of shape [{num_envs}].")
+            raise UsageError(f"The env's {name} is {summarize_value(value)}. Return a tensor of shape [{num_envs}].")
 
 
 class EnvLog:
@@ -318,14 +343,16 @@ class EnvLog:
         self._counts: defaultdict[str, int] = defaultdict(int)  # of the values that the sums above hold
 
     def add(self, extras: Any, count: bool = True) -> None:
-        """Take a step's new values. Without `count`, only remember them as seen."""
+        """Takes a step's new values. Without `count`, it only remembers them as seen."""
         self.images = extras.get("images", self.images)
         terms = extras.get("episode") or extras.get("log")
         if not isinstance(terms, Mapping):
             return
         fresh: defaultdict[torch.device, dict[str, Tensor]] = defaultdict(dict)
         for name, value in terms.items():
-            version = value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+            version = 0  # torch's count of in-place writes
+            if isinstance(value, Tensor) and not value.is_inference():
+                version = value._version
             last, last_version = self._last.get(name, (None, 0))
             self._last[name] = (value, version)
             is_stale = terms is self._last_dict and value is last and version == last_version
@@ -345,7 +372,7 @@ class EnvLog:
             self._stacks[device].append((list(values), torch.stack(list(values.values())).detach()))
 
     def means(self) -> dict[str, float]:
-        """Each term's mean over all of its values since `clear`. One host read."""
+        """Returns each term's mean over all of its values since `clear`. It costs one host read."""
         values = defaultdict(list, {name: list(seen) for name, seen in self._numbers.items()})
         for stacks in self._stacks.values():
             names = [name for step_names, _ in stacks for name in step_names]

@@ -23,6 +23,7 @@ class ExtraGroups:
         self._latest: Leaves = {}
 
     def added_to(self, obs: Leaves, extras: Mapping[str, Any]) -> Leaves:
+        """Returns `obs` with the extra groups, read from the `extras` that came with it."""
         if not self.groups:
             return obs
         for name in self.names:
@@ -33,10 +34,18 @@ class ExtraGroups:
         self._previous = self._latest
         self._latest = snapshot({(name,): extras[name] for name in self.names})
         if self.rewards:
-            self._latest |= self.rewards.nothing() if self.is_after_reset else self.rewards(extras)
+            if self.is_after_reset:
+                self._latest |= self.rewards.zeros()
+            else:
+                self._latest |= self.rewards(extras)
         self.is_after_reset = False
         return obs | self._latest
 
     def added_to_final(self, final: Leaves | None) -> Leaves | None:
-        """Unless the env gives their final values, those from before the last step stand in."""
-        return final if final is None or not self.groups else self._previous | final
+        """Returns a final observation with the extra groups.
+
+        Unless the env gives their final values, those from before the last step stand in.
+        """
+        if final is None or not self.groups:
+            return final
+        return self._previous | final

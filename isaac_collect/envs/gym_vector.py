@@ -21,6 +21,8 @@ from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest, select
 
 
 class GymnasiumEnv(Env):
+    """The adapter of a Gymnasium vector env. It leaves out observations that are not numbers."""
+
     reports_timeouts = True
 
     def __init__(self, env: VectorEnv, device: str | torch.device | None) -> None:
@@ -36,7 +38,7 @@ class GymnasiumEnv(Env):
             if len(self._left_out) == len(spaces):
                 raise UsageError(f"{message} Nothing remains. Encode it as numbers, in a wrapper.")
             warnings.warn(f"{message} To use it, encode it as numbers in a wrapper.", stacklevel=2)
-        outside = EnvAttributes(lambda: _wrappers(env))
+        attributes = EnvAttributes(lambda: _wrappers(env))
         # An unseeded reset continues the env's random stream, so a seed that the user has set still decides the run.
         first = self._groups(env.reset()[0])
         sample = next(iter(first.values()))
@@ -45,11 +47,12 @@ class GymnasiumEnv(Env):
         fields = describe(self._tensors(first), env.num_envs, self.device, env)
         super().__init__(env, env.num_envs, EnvSpec(fields, env.single_action_space, self.device))
         self._clip = BoxClip(self.spec)
-        self._attributes = outside
+        self._attributes = attributes
         self._action_dtype = np.dtype(env.single_action_space.dtype)
-        self._rounds = isinstance(env.single_action_space, Box) and self._action_dtype.kind != "f"
-        in_workers = ", or of their wrappers in the worker processes" * isinstance(env.unwrapped, AsyncVectorEnv)
-        self.not_saved = f"the inner state of Gymnasium's envs{in_workers}"
+        self._rounds_actions = isinstance(env.single_action_space, Box) and self._action_dtype.kind != "f"
+        self.not_saved = "the inner state of Gymnasium's envs"
+        if isinstance(env.unwrapped, AsyncVectorEnv):
+            self.not_saved += ", or of their wrappers in the worker processes"
 
     def resets_late(self, with_inputs: bool) -> bool:
         return self._mode == AutoresetMode.NEXT_STEP and not with_inputs
@@ -68,7 +71,9 @@ class GymnasiumEnv(Env):
 
     def action_that_runs(self, action: Tensor) -> Tensor:
         action = self._clip(super().action_that_runs(action))
-        return action.round() if self._rounds else action  # A cast would cut towards zero.
+        if self._rounds_actions:  # A cast would cut towards zero.
+            return action.round()
+        return action
 
     def step(self, action: Tensor, request: Request) -> Step:
         action = self.action_that_runs(action)
@@ -98,35 +103,43 @@ class GymnasiumEnv(Env):
         return Step(obs, reward, terminated, truncated, final, timeouts)
 
     def _restore(self, changes: dict[str, Any], saved_num_envs: int | None) -> None:
-        """With another env count, the saved envs' wrappers are dealt out in turn."""
-        own = {path: re.fullmatch(r"([^/]* of env )(\d+)(/.*)", path) for path in changes}
-        count = 1 + max((int(match[2]) for match in own.values() if match), default=0)
-        dealt = {
-            f"{match[1]}{index}{match[3]}": changes[path]
-            for path, match in own.items()
-            if match
-            for index in range(int(match[2]), self.num_envs, count)
-        }
-        super()._restore({path: changes[path] for path, match in own.items() if not match} | dealt, saved_num_envs)
+        """Restores the wrappers' state. With another env count, the saved envs' wrappers are dealt out in turn."""
+        restored = {}
+        matches = []
+        for path, saved in changes.items():
+            match = re.fullmatch(r"([^/]* of env )(\d+)(/.*)", path)
+            if match:
+                matches.append((match, saved))
+            else:
+                restored[path] = saved
+        num_saved = 1 + max((int(match[2]) for match, _ in matches), default=0)
+        for match, saved in matches:
+            prefix, saved_index, attribute = match.groups()
+            for index in range(int(saved_index), self.num_envs, num_saved):
+                restored[f"{prefix}{index}{attribute}"] = saved
+        super()._restore(restored, saved_num_envs)
 
     def _final_from_info(self, info: dict, obs: Leaves, done: np.ndarray) -> Leaves:
-        given = info.get("final_obs", info.get("final_observation"))  # the second in ManiSkill
-        if given is None:
+        """Returns the final observation from `info`, which has either one batch or one object for each env."""
+        reported = info.get("final_obs", info.get("final_observation"))  # the second in ManiSkill
+        if reported is None:
             raise UsageError('The env ended an episode without info["final_obs"]. Add it, or use final_obs="early".')
-        if not (isinstance(given, np.ndarray) and given.dtype == object):
-            return self._tensors(self._groups(given))
+        if not (isinstance(reported, np.ndarray) and reported.dtype == object):
+            return self._tensors(self._groups(reported))
         final = {key: value.clone() for key, value in obs.items()}
         for index in np.flatnonzero(done):
-            for key, value in self._groups(given[index]).items():
+            for key, value in self._groups(reported[index]).items():
                 final[key][index] = self._tensor(value)
         return final
 
     def _reset_each(self, done: np.ndarray, inputs: TensorDict) -> Leaves:
-        """A vector env gives all its envs the same options, so each env gets a call of its own."""
-        envs = range(self.num_envs) if len(inputs) == self.num_envs else self.held_out_envs(len(inputs)).envs.tolist()
+        """Resets the envs that are `done` one by one, since a vector env gives all its envs the same options."""
+        envs: range | list[int] = range(self.num_envs)  # the env of each row of `inputs`
+        if len(inputs) != self.num_envs:
+            envs = self.held_out_envs(len(inputs)).envs.tolist()
         for index in np.flatnonzero(done).tolist():
             row = flatten(inputs[envs.index(index)].to_dict()) if index in envs else {}
-            options = nest({key: v.cpu().numpy().copy()[()] if isinstance(v, Tensor) else v for key, v in row.items()})
+            options = nest({key: _as_option(value) for key, value in row.items()})
             obs = self._reset_where(np.arange(self.num_envs) == index, options)
         return obs
 
@@ -136,7 +149,7 @@ class GymnasiumEnv(Env):
         return self._tensors(self._groups(self.unwrapped.reset(options={**options, "reset_mask": sent})[0]))
 
     def _tensor(self, value: Any) -> Tensor:
-        """Always a copy: an env made with copy=False overwrites its arrays in a reset."""
+        """Returns a copy on the device. It must copy: an env made with copy=False overwrites its arrays in a reset."""
         x = value.clone() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         return x.to(self.device, WIDER.get(x.dtype))
 
@@ -148,7 +161,15 @@ class GymnasiumEnv(Env):
         return {key: self._tensor(value) for key, value in groups.items()}
 
 
+def _as_option(value: Any) -> Any:
+    """Returns a tensor as a numpy array or scalar, and anything else unchanged."""
+    if isinstance(value, Tensor):
+        return value.cpu().numpy().copy()[()]
+    return value
+
+
 def _wrappers(env: VectorEnv) -> dict[str, Any]:
+    """Returns the wrappers of the vector env and of each of its envs, by name."""
     found = wrappers_of(env)
     for index, single in enumerate(getattr(env.unwrapped, "envs", ())):
         found |= {f"{name} of env {index}": wrapper for name, wrapper in wrappers_of(single).items()}

@@ -9,6 +9,7 @@ from isaac_collect.utils.errors import UsageError, check_count
 
 
 def count_held_out(validation: Any, wanted: int | None, num_envs: int) -> int:
+    """Returns how many envs play the `validation` dataset: `wanted`, or by default one in sixteen."""
     if validation is None:
         if wanted is not None:
             raise UsageError("validation_envs needs held-out rows. Add validation=<a dataset>.")
@@ -21,8 +22,9 @@ def count_held_out(validation: Any, wanted: int | None, num_envs: int) -> int:
 
 
 class HeldOutEnvs:
-    """One env from each of `count` equal stretches of the envs, since simulators deal terrains out in order.
+    """The `count` envs that play held-out rows.
 
+    There is one from each of `count` equal stretches of the envs, since simulators deal terrains out in order.
     Its place within the stretch moves on by one, since tasks also deal things out in turn.
     The collector's buffers have a row for each env: first the training envs, which are the batch, and then these.
     """
@@ -39,7 +41,9 @@ class HeldOutEnvs:
         self.place = (self.mask.cumsum(0) - 1).clamp(min=0)  # of each env among `envs`, where it is one of them
 
     def by_row(self, by_env: Tensor) -> Tensor:
+        """Reorders [N, ...] from the env's order to that of the collector's rows."""
         return by_env.index_select(0, self.env_of_row)
 
     def by_env(self, by_row: Tensor) -> Tensor:
+        """Reorders [N, ...] from the order of the collector's rows to the env's."""
         return by_row.index_select(0, self.row_of_env)

@@ -1,4 +1,4 @@
-"""Plain data in objects that are not ours: how to tell that it has changed, store it, and put it back.
+"""Plain data in the objects of users and libraries: how to tell that it has changed, store it, and put it back.
 
 It is numbers, text, enums, arrays and random generators, in lists, tuples, sets, deques and dicts.
 """
@@ -34,15 +34,16 @@ def is_array(value: Any) -> bool:
 
 
 def is_data(value: Any, depth: int = 0) -> bool:
+    """Whether `value` is plain data throughout, and so can be stored."""
     if isinstance(value, (*_SCALARS, Enum, *_GENERATORS)) or is_array(value):
         return not isinstance(value, random.SystemRandom)
-    if _kind_of_container(value) is None or len(value) > MOST_ITEMS or depth == _DEEPEST:
+    if _container_name(value) is None or len(value) > MOST_ITEMS or depth == _DEEPEST:
         return False
     return all(is_data(item, depth + 1) for item in _items(value))
 
 
 def holds_arrays(data: Any) -> bool:
-    """Whether it is a container with an array somewhere in it."""
+    """Whether `data` is a container with an array somewhere in it."""
     return any(is_array(item) or holds_arrays(item) for item in _items(data))
 
 
@@ -52,29 +53,33 @@ def is_too_large(data: Any) -> bool:
     return any(map(is_too_large, _items(data)))
 
 
-def _kind_of_container(value: Any) -> str | None:
+def _container_name(value: Any) -> str | None:
     if hasattr(type(value), "_fields"):  # A named tuple could not be built again.
         return None
-    return next((name for name, kind in _CONTAINERS.items() if isinstance(value, kind)), None)
+    return next((name for name, cls in _CONTAINERS.items() if isinstance(value, cls)), None)
 
 
 def _items(value: Any) -> Iterable[Any]:
-    if _kind_of_container(value) is None:
+    if _container_name(value) is None:
         return ()
-    return [*value, *value.values()] if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return value
 
 
 def mark(data: Any) -> Any:
-    """A value that differs once the data has changed. A tensor may be large, so its count of writes stands for it."""
+    """Returns a value that differs once the data has changed. A tensor may be large, so its write count is used."""
     if isinstance(data, Tensor):
-        return object() if data.is_inference() else (data.data_ptr(), data._version)
+        if data.is_inference():  # It has no count of writes, so it always counts as changed.
+            return object()
+        return data.data_ptr(), data._version
     if isinstance(data, np.ndarray):
         return hash(data.tobytes())
     if isinstance(data, torch.Generator):
         return mark(data.get_state().numpy())
     if isinstance(data, _GENERATORS):
         return mark(_state_of(data))
-    if _kind_of_container(data):
+    if _container_name(data):
         return list(map(mark, _items(data)))
     return repr(data)
 
@@ -82,7 +87,9 @@ def mark(data: Any) -> Any:
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state()
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -97,7 +104,7 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def stored(data: Any) -> Any:
-    """A copy in a form that loads with `weights_only`. A dict stands for all but numbers, text, lists and tuples."""
+    """Returns a copy that loads with `weights_only`. A dict stands for all but numbers, text, lists and tuples."""
     if isinstance(data, np.ndarray):
         is_narrow = data.dtype.kind != "u" or data.itemsize == 1  # torch saves no wider unsigned type.
         return {"home": "numpy", "values": torch.from_numpy(data.astype(data.dtype if is_narrow else np.int64))}
@@ -107,7 +114,7 @@ def stored(data: Any) -> Any:
         return {"kind": "enum", "values": data.name}
     if isinstance(data, _GENERATORS):
         return {"kind": "generator", "values": stored(_state_of(data))}
-    kind = _kind_of_container(data)
+    kind = _container_name(data)
     if kind is None:
         return data.item() if isinstance(data, np.generic) else data
     items = [stored(item) for item in (data.items() if kind == "dict" else data)]
@@ -143,32 +150,37 @@ class Loader:
     def _sequence(self, saved: list | tuple, live: Any) -> Any:
         if isinstance(live, list) and len(live) == self._num_envs and len(saved) == self._saved_num_envs:
             saved = [saved[place] for place in self._places(len(saved))]
-        has_the_same_length = isinstance(live, list | tuple) and len(live) == len(saved)
-        items = type(saved)(map(self, saved, live if has_the_same_length else [None] * len(saved)))
+        has_same_length = isinstance(live, list | tuple) and len(live) == len(saved)
+        live_items = live if has_same_length else [None] * len(saved)
+        items = type(saved)(map(self, saved, live_items))
         if not (isinstance(live, list) and isinstance(saved, list)):
             return items
         live[:] = items
         return live
 
     def _container(self, saved: dict[str, Any], live: Any) -> Any:
-        kind = _CONTAINERS[saved["kind"]]
-        if not isinstance(live, kind):
-            live = deque(maxlen=saved["most"]) if kind is deque else kind()
-        if kind is dict:
+        cls = _CONTAINERS[saved["kind"]]
+        if not isinstance(live, cls):
+            live = deque(maxlen=saved["most"]) if cls is deque else cls()
+        if cls is dict:
             keys = [self(key, None) for key, _ in saved["values"]]
             items: Any = {key: self(x, live.get(key)) for key, (_, x) in zip(keys, saved["values"])}
         else:
             items = [self(item, None) for item in saved["values"]]
         live.clear()
-        (live.extend if kind is deque else live.update)(items)
+        if cls is deque:
+            live.extend(items)
+        else:
+            live.update(items)
         return live
 
     def _array(self, saved: dict[str, Any], live: Any) -> Any:
-        values = saved["values"].to("cpu" if saved["home"] in ("numpy", "cpu") else self._device, copy=True)
-        has_a_row_for_each_env = values.shape[:1] == (self._saved_num_envs,)
+        device = "cpu" if saved["home"] in ("numpy", "cpu") else self._device
+        values = saved["values"].to(device, copy=True)
+        is_per_env = values.shape[:1] == (self._saved_num_envs,)
         if is_array(live) and not saved.get("was_resized"):
-            has_a_row_for_each_env = live.shape[:1] == (self._num_envs,) and values.ndim > 0 and len(values) > 0
-        if has_a_row_for_each_env:
+            is_per_env = live.shape[:1] == (self._num_envs,) and values.ndim > 0 and len(values) > 0
+        if is_per_env:
             values = values[self._places(len(values))]
         if saved["home"] == "numpy":
             values = values.numpy()
@@ -176,15 +188,15 @@ class Loader:
             return values
         if live.shape != values.shape:
             raise DoesNotFit
-        return _filled(live, values)
+        return _fill_in_place(live, values)
 
     def _places(self, count: int) -> np.ndarray:
-        """With another env count, each env takes the value of the saved env at the same relative place."""
+        """Returns, for each env, the saved env at the same relative place among `count`, whose value it takes."""
         return np.arange(self._num_envs) * count // self._num_envs
 
 
-def _filled(live: Any, values: Any) -> Any:
-    """`live` with those values, if it can hold them. Others may have a view of it."""
+def _fill_in_place(live: Any, values: Any) -> Any:
+    """Returns `live` filled with `values` if it can hold them, since others may have a view of it. Else `values`."""
     if isinstance(live, np.ndarray) and isinstance(values, np.ndarray) and live.flags.writeable:
         if live.dtype.kind == values.dtype.kind or live.dtype.kind == "u":
             live[...] = values

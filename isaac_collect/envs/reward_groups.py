@@ -16,21 +16,25 @@ _NO_TERMS = ("log", "episode", "final_obs", "final_observation", "observations")
 
 
 def as_lists(groups: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Checked, as far as that takes no env."""
+    """Returns each group's terms as a list, checked as far as that is possible without an env."""
     lists = {str(name): [terms] if isinstance(terms, str) else terms for name, terms in groups.items()}
-    owners: dict[str, str] = {}
+    group_of_term: dict[str, str] = {}
     for name, terms in lists.items():
         if not terms or not isinstance(terms, Sequence) or not all(isinstance(term, str) for term in terms):
             raise UsageError(f"reward_groups.{name}={terms!r} is not valid. List the names of its terms, as [a,b].")
         for term in terms:
-            if term in owners:
-                raise UsageError(f"The reward term {term!r} is in both {owners[term]!r} and {name!r}. Keep it in one.")
-            owners[term] = name
+            if term in group_of_term:
+                other = group_of_term[term]
+                raise UsageError(f"The reward term {term!r} is in both {other!r} and {name!r}. Keep it in one.")
+            group_of_term[term] = name
     return {name: list(terms) for name, terms in lists.items()}
 
 
 class RewardReader:
-    """The terms are those of the simulator's reward manager, or else entries of `extras` with one number per env."""
+    """Reads the reward's terms after each step, and sums them by group.
+
+    The terms are those of the simulator's reward manager, or else entries of `extras` with one number per env.
+    """
 
     def __init__(self, env: Env, groups: Mapping[str, Any]) -> None:
         self.groups = as_lists(groups)
@@ -38,31 +42,35 @@ class RewardReader:
         self.largest_terms = torch.zeros(env.num_envs, device=env.device)  # so far. They bound the sums' rounding.
         self.precision = torch.finfo(torch.float32).eps  # of the terms, as the env gives them
         self._env = env
-        self._of_the_manager = env.reward_term_names()
-        owners = {term: name for name, terms in self.groups.items() for term in terms}
-        self.group_of_the_rest = None if REST in self._of_the_manager else owners.pop(REST, None)
-        self._terms = self._of_the_manager or list(owners)
+        self._manager_terms = env.reward_term_names()
+        group_of_term = {term: name for name, terms in self.groups.items() for term in terms}
+        self.group_of_the_rest: str | None = None  # the group that lists `rest`
+        if REST not in self._manager_terms:
+            self.group_of_the_rest = group_of_term.pop(REST, None)
+        self._terms = self._manager_terms or list(group_of_term)
         self._keys: list[Key] = []  # in `extras`, once a step has shown them
-        if self._of_the_manager:
-            self._check_terms(self._of_the_manager, list(owners))
-        is_member = [[owners.get(term) == name for term in self._terms] for name in self.groups]
+        if self._manager_terms:
+            self._check_terms(self._manager_terms, list(group_of_term))
+        is_member = [[group_of_term.get(term) == name for term in self._terms] for name in self.groups]
         self._is_member = torch.tensor(is_member, dtype=torch.bool, device=env.device).unsqueeze(1)
 
     def _check_terms(self, known: Sequence[str], listed: Sequence[str]) -> None:
-        for term in (term for term in listed if term not in known):
-            raise unknown("reward term", term, known)
+        for term in listed:
+            if term not in known:
+                raise unknown("reward term", term, known)
         left_out = [term for term in known if term not in listed]
         if left_out and self.group_of_the_rest is None:
             raise UsageError(f"The reward terms {', '.join(left_out)} are in no group. List each in reward_groups.")
 
-    def nothing(self) -> Leaves:
-        """For a reset."""
+    def zeros(self) -> Leaves:
+        """Returns sums of zero, for the observation after a reset."""
         return self._as_leaves(torch.zeros(len(self.groups), self._env.num_envs, device=self._env.device))
 
     def __call__(self, extras: Mapping[str, Any]) -> Leaves:
+        """Returns each group's sum [N] for the last step."""
         if not self._terms:
-            return self.nothing()
-        terms = self._env.reward_terms() if self._of_the_manager else self._from_extras(extras)
+            return self.zeros()
+        terms = self._env.reward_terms() if self._manager_terms else self._from_extras(extras)
         if self.group_of_the_rest is None:
             torch.fmax(self.largest_terms, torch.linalg.vector_norm(terms, 1, dim=-1), out=self.largest_terms)
         return self._as_leaves(torch.where(self._is_member, terms, 0.0).sum(-1))
@@ -71,19 +79,26 @@ class RewardReader:
         return {(REWARD_GROUPS, name): x for name, x in zip(self.groups, sums.unbind())}
 
     def _from_extras(self, extras: Mapping[str, Any]) -> Tensor:
+        """Returns the terms [N, terms] from `extras`."""
         entries = flatten({name: x for name, x in extras.items() if name not in _NO_TERMS})
-        self._keys = self._keys or self._find(entries)
-        for key in (key for key in self._keys if key not in entries):
-            raise UsageError(f"The env's extras lack the reward term {dotted(key)!r}. Give it on every step.")
+        if not self._keys:
+            self._keys = self._find_keys(entries)
+        for key in self._keys:
+            if key not in entries:
+                raise UsageError(f"The env's extras lack the reward term {dotted(key)!r}. Give it on every step.")
         return torch.stack([per_env(entries[key]) for key in self._keys], -1).to(self._env.device, torch.float32)
 
-    def _find(self, entries: dict[Key, Any]) -> list[Key]:
-        """A term goes by its dotted path, or by its own name. Those in one dict must all be in a group."""
+    def _find_keys(self, entries: dict[Key, Any]) -> list[Key]:
+        """Returns the key of each term in `extras`.
+
+        A term goes by its dotted path, or by its last name. If one entry of a dict is a term, all must be in a group.
+        """
         shapes = (self._env.num_envs,), (self._env.num_envs, 1)
         keys = [key for key, x in entries.items() if isinstance(x, Tensor) and x.shape in shapes]
         by_name = {key[-1]: key for key in keys} | {dotted(key): key for key in keys}
-        for term in (term for term in self._terms if term not in by_name):
-            raise unknown("reward term in extras:", term, map(dotted, keys))
+        for term in self._terms:
+            if term not in by_name:
+                raise unknown("reward term in extras:", term, map(dotted, keys))
         found = [by_name[term] for term in self._terms]
         dicts = {key[:-1] for key in found} - {()}
         related = [dotted(key) for key in keys if key[:-1] in dicts or key in found]

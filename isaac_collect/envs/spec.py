@@ -12,11 +12,13 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key
 
 WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}  # torch has few ops for these
-REWARD_GROUPS = "reward_groups"  # the observation group that holds each one's reward for the step before
+REWARD_GROUPS = "reward_groups"  # the observation group that holds each reward group's sum for the step before
 
 
 @dataclass(frozen=True)
 class Field:
+    """The shape and dtype of one tensor, without its leading dimensions."""
+
     shape: tuple[int, ...]  # for one env
     dtype: torch.dtype
     choices: tuple[range, ...] = field(default=(), compare=False)  # of each entry, if the space is Discrete
@@ -27,6 +29,8 @@ class Field:
 
 @dataclass(frozen=True)
 class EnvSpec:
+    """An env's observation groups, action space and device."""
+
     obs: dict[Key, Field]
     action_space: Space
     device: torch.device
@@ -43,6 +47,7 @@ class EnvSpec:
 
     @property
     def groups(self) -> list[str]:
+        """The names of the top-level observation groups."""
         return list(dict.fromkeys(key[0] for key in self.obs))
 
     @property
@@ -55,7 +60,7 @@ class EnvSpec:
         return Field(tuple(self.action_space.shape or ()), dtype)
 
     def to_plain(self) -> dict[str, Any]:
-        """Lists, numbers and text only, so that a checkpoint can hold it."""
+        """Returns the spec as lists, numbers and text only, so that a checkpoint can hold it."""
         space: Any = self.action_space
         if isinstance(space, Box):
             action = {"kind": "box", "low": space.low.tolist(), "high": space.high.tolist()}
@@ -69,13 +74,16 @@ class EnvSpec:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "EnvSpec":
+        """Builds the spec that `to_plain` has described."""
         action = plain["action"]
         space: Space
         if action["kind"] == "box":
             space = Box(np.array(action["low"], np.float32), np.array(action["high"], np.float32))
+        elif action["kind"] == "discrete":
+            space = Discrete(action["n"], start=action["start"])
         else:
-            space = (Discrete if action["kind"] == "discrete" else MultiDiscrete)(action["n"], start=action["start"])
-        choices = {key: tuple(range(*ends) for ends in own) for key, own in plain.get("choices", {}).items()}
+            space = MultiDiscrete(action["n"], start=action["start"])
+        choices = {key: tuple(range(*ends) for ends in ranges) for key, ranges in plain.get("choices", {}).items()}
         obs = {
             tuple(key): Field(tuple(shape), getattr(torch, dtype), choices.get(tuple(key), ()))
             for key, shape, dtype in plain["obs"]

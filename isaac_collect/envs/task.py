@@ -65,7 +65,7 @@ class Task(ABC):
 
 
 class TaskEnv(Env):
-    """Adds the time limit, resets and final observations to a Task."""
+    """The adapter of a `Task`. It adds the time limit, resets and final observations."""
 
     def __init__(self, task: Task) -> None:
         if not hasattr(task, "generator"):
@@ -95,9 +95,9 @@ class TaskEnv(Env):
         except (KeyError, IndexError, RuntimeError) as error:
             if inputs is None:
                 raise
-            given = {dotted(key): list(x.shape[1:]) for key, x in flatten(inputs).items()}
+            shapes = {dotted(key): list(x.shape[1:]) for key, x in flatten(inputs).items()}
             raise UsageError(
-                f"{type(self.unwrapped).__name__}.reset cannot use the reset fields {given}: {error}\n"
+                f"{type(self.unwrapped).__name__}.reset cannot use the reset fields {shapes}: {error}\n"
                 "Rename or join a dataset's columns with fields, as in resets.fields={position:[x,y]}."
             ) from error
         return as_groups(self.unwrapped.observe())
@@ -109,28 +109,35 @@ class TaskEnv(Env):
             self._attributes.after_step()
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated).")
-        result = per_env(result[0]), per_env(result[1])
-        check_per_env(self.num_envs, reward=result[0], terminated=result[1])
-        if result[0].dtype == torch.bool and result[1].is_floating_point():
+        reward = per_env(result[0])
+        terminated = per_env(result[1])
+        check_per_env(self.num_envs, reward=reward, terminated=terminated)
+        if reward.dtype == torch.bool and terminated.is_floating_point():
             raise UsageError(f"{type(task).__name__}.step must return (reward, terminated), in that order.")
-        # All three may be views of the state, which the reset is about to overwrite.
-        reward = result[0].clone()
-        terminated = result[1].to(torch.bool, copy=True)
+
+        # These three may be views of the state, which the reset is about to overwrite.
+        reward = reward.clone()
+        terminated = terminated.to(torch.bool, copy=True)
         final = {}
         if request.final_keys:
             final = {key: x.clone() for key, x in as_groups(task.observe()).items() if key in request.final_keys}
+
         self._elapsed += 1
         limit = task.max_episode_length
         truncated = torch.zeros_like(terminated) if limit is None else self._elapsed >= limit
         done = terminated | truncated
         self._elapsed.masked_fill_(done, 0)
-        self._reset_where(done, request.draw(reward, terminated, truncated, final) if request.draw else None)
+        inputs = None
+        if request.draw:
+            inputs = request.draw(reward, terminated, truncated, final)
+        self._reset_where(done, inputs)
         return Step(as_groups(task.observe()), reward, terminated, truncated, final)
 
     def action_that_runs(self, action: Tensor) -> Tensor:
         return self._clip(super().action_that_runs(action))
 
     def _reset_where(self, mask: Tensor, inputs: TensorDict | None) -> None:
+        """Resets the envs in `mask` [N]. Inputs with fewer than N rows are for the held-out envs alone."""
         if inputs is not None and len(inputs) < self.num_envs:
             held_out = self.held_out_envs(len(inputs))
             self.unwrapped.reset(mask > held_out.mask, None)
@@ -146,6 +153,7 @@ class TaskEnv(Env):
         return self._settings
 
     def reseed(self, seed: int) -> None:
+        """Gives the task's generator a new stream, derived from its first seed and `seed`."""
         generator = self.unwrapped.generator
         generator.manual_seed(mix_seed(f"task {generator.initial_seed()}", seed))
 
@@ -153,7 +161,9 @@ class TaskEnv(Env):
         limit = self.unwrapped.max_episode_length
         if isinstance(limit, Tensor):  # It can change within a rollout, unseen.
             return None
-        return 0 if limit is None else math.ceil(num_steps / limit)
+        if limit is None:
+            return 0
+        return math.ceil(num_steps / limit)
 
     def check_inputs(self, example: TensorDict | None) -> None:
         if example is not None:
@@ -165,8 +175,8 @@ class TaskEnv(Env):
     def state_dict(self) -> dict[str, Any]:
         task = self.unwrapped
         state = {key: value for key, value in flatten(task.state).items() if isinstance(value, Tensor)}
-        own = {"state": snapshot(state), "elapsed": self._elapsed.clone(), "generator": task.generator.get_state()}
-        return own | super().state_dict()
+        saved = {"state": snapshot(state), "elapsed": self._elapsed.clone(), "generator": task.generator.get_state()}
+        return saved | super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         task = self.unwrapped

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -23,6 +24,7 @@ from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_number, unknown
 from isaac_collect.utils.imports import class_names, import_named, package_of
 from isaac_collect.utils.objects import plain_attributes
+from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Leaves
 
 # By a class that the simulator derives from; the first that matches applies. An adapter is imported when it is needed.
@@ -38,7 +40,7 @@ _VEC_ENV = "isaac_collect.interop.rsl_rl_env:VecEnvAdapter"
 _VEC_ENV_AROUND_A_SIMULATOR = "isaac_collect.interop.rsl_rl_env:AroundASimulator"
 _TORCHRL_ENV = "isaac_collect.interop.torchrl:TorchRLEnv"
 _VEC_ENV_MEMBERS = ("num_envs", "num_actions", "device", "get_observations", "step")
-MEMBERS = ("num_envs", "device", "single_action_space", "reset", "step")
+_CONTRACT_MEMBERS = ("num_envs", "device", "single_action_space", "reset", "step")
 
 
 def wrap(
@@ -52,7 +54,7 @@ def wrap(
     finite_horizon: bool | None = None,
     reward_groups: Mapping[str, Sequence[str]] | None = None,
 ) -> Env:
-    """The one wrapper of `env`. Options that are given replace those of an earlier call.
+    """Returns the one wrapper of `env`. Options that are given replace those of an earlier call.
 
     truncation_wins: a step with both flags is a time-out, and not a termination.
     apply: `apply(env, env_ids, inputs)` runs after a row's scene state is written into Isaac Lab or mjlab.
@@ -78,24 +80,40 @@ def wrap(
         if not wrapper.is_simulator:
             raise UsageError("apply= is for Isaac Lab and mjlab. A Task gets its inputs in reset(mask, inputs).")
         wrapper.apply = apply
-    _record(wrapper, extras, reward_groups)
+    _update_extra_groups(wrapper, extras, reward_groups)
     return wrapper
 
 
-def _record(env: Env, extras: Sequence[str] | None, reward_groups: Mapping[str, Any] | None) -> None:
-    before = env.extra_groups
-    names = before.names
+def _update_extra_groups(env: Env, extras: Sequence[str] | None, reward_groups: Mapping[str, Any] | None) -> None:
+    """Applies the options `extras` and `reward_groups` of `wrap`, if they differ from what the env has."""
+    current = env.extra_groups
+    names = current.names
     if extras is not None:
         names = (extras,) if isinstance(extras, str) else tuple(extras)
-    rewards = before.rewards
+    rewards = current.rewards
     if reward_groups is not None and as_lists(reward_groups) != getattr(rewards, "groups", {}):
         rewards = RewardReader(env, reward_groups) if reward_groups else None
-    if names != before.names or rewards is not before.rewards:
-        env.record_extras(ExtraGroups(names, rewards))
+    if names != current.names or rewards is not current.rewards:
+        _set_extra_groups(env, ExtraGroups(names, rewards))
+
+
+def _set_extra_groups(env: Env, groups: ExtraGroups) -> None:
+    """Makes `groups` observation groups of the env. It resets the env, to learn their shapes."""
+    if not env.has_extras:
+        raise UsageError(f"{type(env.unwrapped).__name__} has no extras to read. Drop extras= and reward_groups=.")
+    previous = env.extra_groups
+    env.extra_groups = groups
+    try:
+        with forked_rng(env.device):
+            obs = env.reset()
+    except UsageError:
+        env.extra_groups = previous
+        raise
+    env.spec = replace(env.spec, obs=describe(obs, env.num_envs, env.device, env.unwrapped))
 
 
 def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", seed: int = 0, **options: Any) -> Env:
-    """Build a built-in task: `cartpole` or `recall`."""
+    """Builds a built-in task: `cartpole` or `recall`."""
     if name not in TASKS:
         raise UsageError(f"{unknown('built-in task', name, TASKS)} For a simulator's task, use ic.launch or ic.wrap.")
     task: Any = TASKS[name]
@@ -105,51 +123,62 @@ def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", se
 
 
 def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
+    """Returns the wrapper that the env already has, or else builds one and links the env to it."""
     if isinstance(env, type):
         raise UsageError(f"{env.__name__} is a class. Pass an instance of it.")
-    adapter = None if _is_of_torchrl(env) else _adapter_of_simulator(env)
+    adapter = _simulator_adapter(env)
     if adapter and _is_vec_env(env):
         around = import_named(_VEC_ENV_AROUND_A_SIMULATOR)(env)
         env = vars(env).setdefault(f"{WRAPPER_ATTRIBUTE}_layer", around)
-    layers = import_named(_WRAPPERS)(env).layers if adapter else [env]  # from the outside in
-    known, *of_inner_layers = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
-    if known is not None and known.unwrapped is layers[-1]:
-        return known
+
+    layers = [env]  # from the outside in
+    if adapter:
+        layers = import_named(_WRAPPERS)(env).layers
+    existing, *inner_wrappers = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
+    if existing is not None and existing.unwrapped is layers[-1]:
+        return existing
+
     wrapper = import_named(adapter)(env) if adapter else _build(env, device)
-    inner = next(filter(None, of_inner_layers), None)
+    inner = next(filter(None, inner_wrappers), None)
     if inner:  # Options that were given before the env got its wrapper
         wrap(wrapper, truncation_wins=inner.truncation_wins, apply=inner.apply, clip_actions=inner.clip_actions)
     setattr(layers[0], WRAPPER_ATTRIBUTE, wrapper)
     return wrapper
 
 
-def _adapter_of_simulator(env: Any) -> str | None:
+def _simulator_adapter(env: Any) -> str | None:
+    """Returns the "module:Class" of the adapter for an Isaac Lab or mjlab env, or None for other envs."""
+    if _is_torchrl_env(env):
+        return None
     core = getattr(env, "unwrapped", env)
-    kinds = class_names(core)
-    if "DirectMARLEnv" in kinds:
+    classes = class_names(core)
+    if "DirectMARLEnv" in classes:
         raise UsageError(
             f"{type(core).__name__} is a multi-agent env. Wrap it in Isaac Lab's multi_agent_to_single_agent."
         )
-    if _joins_agents(env):
+    if _wraps_multi_agent_env(env):
         return None
-    return next((adapter for kind, adapter in _SIMULATORS.items() if kind in kinds), None)
+    return next((adapter for name, adapter in _SIMULATORS.items() if name in classes), None)
 
 
-def _joins_agents(env: Any) -> bool:
+def _wraps_multi_agent_env(env: Any) -> bool:
+    """Whether the env joins the agents of one of Isaac Lab's multi-agent envs into one."""
     core = getattr(env, "unwrapped", env)
     return "DirectMARLEnv" in class_names(getattr(core, "__dict__", {}).get("env"))
 
 
-def _is_of_torchrl(env: Any) -> bool:
-    return any(kind.__name__ == "EnvBase" and package_of(kind.__module__) == "torchrl" for kind in type(env).__mro__)
+def _is_torchrl_env(env: Any) -> bool:
+    return any(cls.__name__ == "EnvBase" and package_of(cls.__module__) == "torchrl" for cls in type(env).__mro__)
 
 
 def _is_vec_env(env: Any) -> bool:
+    """Whether the env has the members of rsl_rl's VecEnv."""
     return not hasattr(env, "single_action_space") and all(hasattr(env, name) for name in _VEC_ENV_MEMBERS)
 
 
 def _build(env: Any, device: str | torch.device | None) -> Env:
-    if _is_of_torchrl(env):
+    """Builds the adapter for an env that is not a known simulator."""
+    if _is_torchrl_env(env):
         return import_named(_TORCHRL_ENV)(env)
     if isinstance(env, Task):
         return TaskEnv(env)
@@ -157,7 +186,7 @@ def _build(env: Any, device: str | torch.device | None) -> Env:
         return GymnasiumEnv(env, device)
     if _is_vec_env(env):
         return import_named(_VEC_ENV)(env, device)
-    missing = [name for name in MEMBERS if not hasattr(env, name)]
+    missing = [name for name in _CONTRACT_MEMBERS if not hasattr(env, name)]
     if missing:
         raise UsageError(
             f"Cannot wrap a {type(env).__name__}: it has no {', '.join(missing)}. Pass an Isaac Lab or mjlab env, "
@@ -165,12 +194,12 @@ def _build(env: Any, device: str | torch.device | None) -> Env:
             "Isaac Lab's step contract."
         )
     wrapper = ContractEnv(env)
-    wrapper.final_obs_is_costly = wrapper.final_obs_is_optional = _joins_agents(env)
+    wrapper.final_obs_is_costly = wrapper.final_obs_is_optional = _wraps_multi_agent_env(env)
     return wrapper
 
 
 class ContractEnv(Env):
-    """Any object with Isaac Lab's step contract."""
+    """The adapter of any object with Isaac Lab's step contract."""
 
     has_extras = True
 
@@ -189,7 +218,7 @@ class ContractEnv(Env):
 
     @contextmanager
     def holding_curriculum(self) -> Iterator[None]:
-        """Its attributes are also its physics, which cannot be put back in part."""
+        """Restores nothing: this env's attributes are also its physics, which cannot be put back in part."""
         yield
 
     def _reset(self, inputs: TensorDict | None) -> Leaves:
@@ -218,6 +247,7 @@ class ContractEnv(Env):
 
 
 def _unpack(result: Any, method: str, names: str) -> tuple:
+    """Returns what a method of the env has returned, after checking that it has one value for each of `names`."""
     if not isinstance(result, tuple | list) or len(result) != len(names.split()):
         raise UsageError(
             f"The env's {method} must return ({names}). If it is inside an RL wrapper, pass the env itself."
