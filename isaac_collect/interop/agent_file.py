@@ -11,14 +11,14 @@ import yaml
 from isaac_collect.utils.errors import UsageError, check_count
 from isaac_collect.utils.imports import import_named, package_of, qualified
 
-_MOST_BYTES = 2**20
-# by the section that marks each library's configs
+_MAX_BYTES = 2**20
+# Each library's converter module, by the section that marks its configs
 _CONVERTERS = {"algorithm": "rsl_rl_config", "params": "rl_games", "models": "skrl"}
 _MISSING = type(dataclasses.MISSING)  # Configs hold copies of MISSING, so `is` does not find it.
 
 
 class _Loader(yaml.SafeLoader):
-    """Also reads Python's tags that such a file has. A function or an object stays a name."""
+    """A safe loader that also reads the Python tags in a saved agent config. A function or an object stays a name."""
 
     def construct_tuple(self, node: Any) -> list[Any]:
         return self.construct_sequence(node)
@@ -31,8 +31,9 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/object", lambda loader, 
 
 
 def read_agent_file(path: str) -> dict[str, Any]:
+    """Returns the agent config in a YAML file, without running any code that it names."""
     try:
-        if Path(path).stat().st_size > _MOST_BYTES:
+        if Path(path).stat().st_size > _MAX_BYTES:
             raise UsageError(f"agent={path} is larger than 1 MiB. Name an agent config.")
         config = yaml.load(Path(path).read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
@@ -46,22 +47,29 @@ def read_agent_file(path: str) -> dict[str, Any]:
 
 
 def convert_any(config: Any, user: dict[str, Any]) -> dict[str, Any]:
-    """`user` are the user's own settings, with the run's `num_envs` and `device`."""
+    """Converts any library's agent config to our settings.
+
+    user: the user's settings, with the run's `num_envs` and `device`.
+    """
     sections = config if isinstance(config, dict) else ()
-    mark = next((name for name in _CONVERTERS if name in sections), "algorithm")
-    return import_named(f"isaac_collect.interop.{_CONVERTERS[mark]}:convert")(config, user)
+    marker = next((name for name in _CONVERTERS if name in sections), "algorithm")
+    return import_named(f"isaac_collect.interop.{_CONVERTERS[marker]}:convert")(config, user)
 
 
 def plain(value: Any) -> Any:
+    """Returns a config as nested dicts and lists, without the fields that are MISSING."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = vars(value)
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items() if not isinstance(item, _MISSING)}
-    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
 
 
 def renamed(source: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    return {ours: source[theirs] for theirs, ours in names.items() if source.get(theirs) not in (None, {})}
+    """Returns the fields of `source` that `names` lists and that are set, under their new names."""
+    return {new: source[old] for old, new in names.items() if source.get(old) not in (None, {})}
 
 
 def unsupported(what: str) -> UsageError:
@@ -73,6 +81,7 @@ def unsupported(what: str) -> UsageError:
 
 
 def names_stock_class(config: dict[str, Any], *known: str) -> bool:
+    """Whether a config's `class_name` is one of rsl_rl's `known` classes. The first is the default."""
     module, _, name = qualified(config.get("class_name", known[0])).rpartition(":")
     return name in known and package_of(module) in ("", "rsl_rl")
 
@@ -83,10 +92,15 @@ def check_stock(config: dict[str, Any], *known: str) -> None:
         raise unsupported(f"the custom class {name}")
 
 
+def _switches_something_on(value: Any) -> bool:
+    """Whether a field has an effect. One that is None, False or empty has none."""
+    return value is not False and value not in (None, "", [], {})
+
+
 def check_fields(part: str, config: dict[str, Any], known: Collection[str]) -> None:
-    """A field that is None, False or empty switches nothing on."""
+    """Raises for a field outside `known` that switches something on. `part` is its prefix in the message."""
     for name, value in config.items():
-        if name not in (*known, "class_name") and value is not False and value not in (None, "", [], {}):
+        if name not in (*known, "class_name") and _switches_something_on(value):
             raise unsupported(f"the setting {part}{name}")
 
 
@@ -98,12 +112,13 @@ class Section:
             raise UsageError(f"The agent config's {path.rstrip('.')} is {fields!r}. Make it a section with fields.")
         self._fields = dict(fields)
         self._path = path
-        self._parts = list[Section]()
+        self._subsections = list[Section]()
 
     def __contains__(self, name: str) -> bool:
         return self._fields.get(name) is not None
 
     def take(self, name: str, default: Any = dataclasses.MISSING) -> Any:
+        """Removes a field and returns its value. Without a default, the field is required."""
         if name not in self and default is dataclasses.MISSING:
             raise UsageError(f"The agent config lacks {self._path}{name}. Add it.")
         value = self._fields.pop(name, None)
@@ -122,15 +137,19 @@ class Section:
         return value
 
     def choice(self, name: str, *allowed: Any) -> Any:
-        """The first of those is the default."""
+        """Takes a field that must have one of the `allowed` values. The first is the default."""
         value = self.take(name, allowed[0])
         if value not in allowed:
             raise self.refusal(name, value)
         return value
 
     def part(self, name: str, fields: Any = None) -> "Section":
-        self._parts.append(Section(self.take(name, {}) if fields is None else fields, f"{self._path}{name}."))
-        return self._parts[-1]
+        """Takes a field as a subsection, which `finish` checks too. `fields` stands in for the field's value."""
+        if fields is None:
+            fields = self.take(name, {})
+        section = Section(fields, f"{self._path}{name}.")
+        self._subsections.append(section)
+        return section
 
     def ignore(self, *names: str) -> None:
         for name in names:
@@ -143,9 +162,9 @@ class Section:
         )
 
     def finish(self) -> None:
-        """A field that is None, False or empty switches nothing on."""
+        """Raises for any field that is left and switches something on, here or in a subsection."""
         for name, value in self._fields.items():
-            if value is not False and value not in (None, "", [], {}):
+            if _switches_something_on(value):
                 raise self.refusal(name, value)
-        for part in self._parts:
+        for part in self._subsections:
             part.finish()

@@ -1,6 +1,7 @@
-"""An rl_games config for PPO with continuous actions, as our settings. Defaults are those of rl_games 1.6.5."""
+"""Converts an rl_games config for PPO with continuous actions to our settings. Defaults are those of rl_games 1.6.5."""
 
 import math
+from dataclasses import MISSING
 from typing import Any
 
 from isaac_collect.interop.agent_file import Section
@@ -18,6 +19,7 @@ _BOOKKEEPING = (
 
 
 def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
+    """Returns our settings for an rl_games config. `user` has the user's settings, with `num_envs` and `device`."""
     top = Section(agent)
     Section(top.take("pbt", {}), "pbt.").choice("enabled", False)  # The rest of it then has no effect.
     params = top.part("params")
@@ -40,7 +42,7 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
         central = config.part("central_value_config")
         policy |= {"critic": _network(central.part("network"), central), "share_trunk": False}
         policy["auxiliary_value"] = config.take("use_experimental_cv", True)
-        ppo["critic_cfg"] = _optimizer(central, shape) | _critics_schedule(central)
+        ppo["critic_cfg"] = _optimizer(central, shape) | _critic_schedule(central)
         ppo["critic_cfg"]["use_mixed_precision"] = central.take("mixed_precision", False) and _is_gpu(user)
     else:  # rl_games then reads no privileged state.
         policy["obs_groups"]["critic"] = policy["obs_groups"]["actor"]
@@ -65,19 +67,19 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
 
 
 def _iterations(config: Section, steps_per_iteration: int) -> int:
-    """With neither limit, rl_games trains until it is stopped."""
+    """Returns the iterations until the first of the two limits. With neither, rl_games trains until it is stopped."""
     limits = config.number("max_epochs", -1), config.number("max_frames", -1) / steps_per_iteration
     return math.ceil(min((limit for limit in limits if limit > 0), default=_ENDLESS))
 
 
 def _sequence_length(config: Section, steps: int) -> int:
-    """The user may have changed the rollout to one that the config's length does not divide."""
+    """Returns the config's sequence length, or the next that divides the rollout, which the user may have changed."""
     wanted = config.count("seq_length", 4)
     return next(length for length in range(min(wanted, steps), steps + 1) if steps % length == 0)
 
 
 def _is_gpu(user: dict[str, Any]) -> bool:
-    """rl_games mixes precision only there."""
+    """Whether the run is on a GPU, the only place where rl_games mixes precision."""
     return user["device"].startswith("cuda")
 
 
@@ -86,6 +88,8 @@ def _ppo(config: Section) -> dict[str, Any]:
     schedule = config.choice("lr_schedule", "fixed", "adaptive", "linear", "None", "none", "constant", "identity")
     if schedule == "adaptive":
         schedule = "rl_games_" + config.choice("schedule_type", "legacy", "standard")
+    elif schedule != "linear":
+        schedule = "fixed"
     config.ignore("schedule_type")
     return {
         "gamma": config.number("gamma"),
@@ -98,44 +102,52 @@ def _ppo(config: Section) -> dict[str, Any]:
         "reward_scale": config.part("reward_shaper").number("scale_value", 1.0),
         "normalize_advantage": config.take("normalize_advantage"),
         "normalize_value": config.take("normalize_value", False),
-        "schedule": schedule if schedule.startswith(("rl_games", "linear")) else "fixed",
+        "schedule": schedule,
         "desired_kl": config.number("kl_threshold", 0.008),
         "joint_grad_norm": True,
     }
 
 
 def _optimizer(config: Section, shape: tuple[int, int]) -> dict[str, Any]:
-    """A minibatch keeps its size when the user changes the number of envs."""
+    """Returns the settings of an update. A minibatch keeps its size when the user changes the number of envs."""
     num_envs, steps = shape
-    most_norm = config.number("grad_norm", 1.0)
+    max_norm = config.number("grad_norm", 1.0)
     per_env = config.count("minibatch_size_per_env", 0, least=0)
-    size = config.count("minibatch_size", per_env * num_envs) if per_env else config.count("minibatch_size")
+    default_size = per_env * num_envs if per_env else MISSING  # Without it, the field is required.
+    size = config.count("minibatch_size", default_size)
     config.choice("weight_decay", 0)
     config.choice("zero_rnn_on_done", True)
     return {
         "learning_rate": config.number("learning_rate"),
         "num_learning_epochs": config.count("mini_epochs"),
         "num_mini_batches": max(1, round(num_envs * steps / size)),
-        "max_grad_norm": most_norm if config.take("truncate_grads", False) else None,
+        "max_grad_norm": max_norm if config.take("truncate_grads", False) else None,
         "clip_param": config.number("e_clip", 0.2),
         "use_clipped_value_loss": config.take("clip_value"),
     }
 
 
-def _critics_schedule(central: Section) -> dict[str, Any]:
-    """A critic has no KL, so rl_games keeps its rate fixed under `adaptive`."""
+def _critic_schedule(central: Section) -> dict[str, Any]:
+    """Returns the critic's schedule. A critic has no KL, so rl_games keeps its rate fixed under `adaptive`."""
     central.ignore("kl_threshold", "schedule_type")
     return {"schedule": "linear" if central.take("lr_schedule", None) == "linear" else "fixed"}
 
 
 def _actions(config: Section, env: Section) -> tuple[float | None, dict[str, Any]]:
-    """The clip, and the policy's settings. rl_games' own `clip_actions` stretches [-1, 1] to the env's space."""
+    """Returns our `clip_actions` and the policy's settings.
+
+    The `clip_actions` of rl_games stretches [-1, 1] to the env's space.
+    """
     limit = env.number("clip_actions", math.inf)  # Isaac Lab's wrapper makes that the space.
     if not config.take("clip_actions", True) or limit == 1:
-        return limit if math.isfinite(limit) else None, {}
+        return _finite_or_none(limit), {}
     if math.isfinite(limit):
         return limit, {"distribution": "stretched", "action_range": [-limit, limit]}
     return 1.0, {"distribution": "stretched"}
+
+
+def _finite_or_none(limit: float) -> float | None:
+    return limit if math.isfinite(limit) else None
 
 
 def _policy(network: Section, config: Section, env: Section) -> dict[str, Any]:
@@ -146,7 +158,8 @@ def _policy(network: Section, config: Section, env: Section) -> dict[str, Any]:
     sigma = space.part("sigma_init")
     is_shared = space.take("fixed_sigma")
     sigma.choice("name", "const_initializer")
-    log_std = sigma.number("val", 0) if is_shared else sigma.choice("val", 0)  # Otherwise it sets a layer's weights.
+    # Unless the deviation is shared, the value sets a layer's weights, and must be zero.
+    log_std = sigma.number("val", 0) if is_shared else sigma.choice("val", 0)
     groups = env.part("obs_groups")
     limit = env.number("clip_observations", math.inf)
     env.choice("concate_obs_groups", True)
@@ -158,7 +171,7 @@ def _policy(network: Section, config: Section, env: Section) -> dict[str, Any]:
         | {
             "share_trunk": not network.take("separate", False),
             "obs_groups": {role: names for role, names in obs_groups.items() if names},
-            "clip_obs": limit if math.isfinite(limit) else None,
+            "clip_obs": _finite_or_none(limit),
             "normalizer": "rl_games",
             "init_std": math.exp(log_std),
             "std_type": "log",
@@ -182,7 +195,9 @@ def _network(network: Section, config: Section) -> dict[str, Any]:
         return settings
     rnn = network.part("rnn")
     comes_first = rnn.take("before_mlp", False)
-    rnn.ignore("zero_rnn_on_done", *["concat_input"] * comes_first)  # rl_games reads neither here.
+    rnn.ignore("zero_rnn_on_done")  # rl_games does not read it here.
+    if comes_first:
+        rnn.ignore("concat_input")  # rl_games reads it only for an RNN after the MLP.
     return settings | {
         "rnn": rnn.choice("name", "lstm", "gru"),
         "rnn_hidden_dim": rnn.take("units"),
@@ -206,7 +221,7 @@ def _cnn(network: Section, normalizes: bool) -> dict[str, Any]:
     if "cnn" not in network:
         return {}
     cnn = network.part("cnn")
-    if normalizes:  # Ours leaves images as they are.
+    if normalizes:  # Our normaliser leaves images as they are.
         raise network.refusal("cnn with normalize_input", True)
     _check_plain(cnn)
     cnn.choice("type", "conv2d")
@@ -214,7 +229,7 @@ def _cnn(network: Section, normalizes: bool) -> dict[str, Any]:
     for conv in convs:
         conv.choice("padding", 0)
     names = {"output_channels": "filters", "kernel_size": "kernel_size", "stride": "strides"}
-    layers = {ours: [conv.take(theirs) for conv in convs] for ours, theirs in names.items()}
+    layers = {setting: [conv.take(field) for conv in convs] for setting, field in names.items()}
     return {
         "cnn": layers | {"activation": cnn.choice("activation", *_ACTIVATIONS).replace("None", "identity")},
         "image_channels": "last" if cnn.take("permute_input", True) else "first",

@@ -1,4 +1,4 @@
-"""rsl_rl's algorithm objects: whether ours can stand in for one, its settings, and its optimizer's state."""
+"""Reads rsl_rl's algorithm objects: whether our learner can stand in for one, its settings, and its state."""
 
 import inspect
 import sys
@@ -20,8 +20,8 @@ from isaac_collect.utils.settings import plain_names
 OPTIMIZERS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in ("Adam", "AdamW", "SGD", "RMSprop")}
 _CONFIGS: dict[str, Any] = {"PPO": PPOConfig, "Distillation": DistillationConfig}
 _MOMENTS = {"sgd": {}, "rmsprop": {"square_avg": "exp_avg_sq"}}  # torch's names -> ours
-_ADAMS_MOMENTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
-_ONLY_SPEED = ("lr", "params", "foreach", "fused", "capturable", "initial_lr", "param_names")
+_ADAM_MOMENTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+_HARMLESS_OPTIONS = ("lr", "params", "foreach", "fused", "capturable", "initial_lr", "param_names")
 # The methods of an algorithm, beside `update`, that do not run when we learn
 BYPASSED = ("act", "process_env_step", "compute_returns", "reduce_parameters", "broadcast_parameters")
 _OTHER_ARGUMENTS = (
@@ -34,24 +34,24 @@ _HOW_TO_PORT = (
 )
 
 
-def stock_class(kind: type) -> Any:
-    """rsl_rl's class that it derives from, or None."""
-    return next((base for base in kind.__mro__ if base.__module__.startswith("rsl_rl.")), None)
+def stock_class(cls: type) -> Any:
+    """Returns the class of rsl_rl's that `cls` derives from, or None."""
+    return next((base for base in cls.__mro__ if base.__module__.startswith("rsl_rl.")), None)
 
 
-def check_class(kind: type, is_ported: bool = False) -> str:
-    """For the launcher, which runs in place of its training methods. Returns the name of its stock class.
+def check_class(cls: type, is_ported: bool = False) -> str:
+    """Returns the name of an algorithm's stock class, and raises if the launcher would skip any of its changes.
 
-    Its constructor, `save` and `load` are its own business.
+    The launcher runs in place of its training methods. Its constructor, `save` and `load` may be overridden.
     """
-    stock = stock_class(kind)
+    stock = stock_class(cls)
     if stock is None or stock.__name__ not in _CONFIGS:
-        raise UsageError(f"isaac_collect cannot stand in for the algorithm {kind.__name__}. {_HOW_TO_PORT}")
+        raise UsageError(f"isaac_collect cannot stand in for the algorithm {cls.__name__}. {_HOW_TO_PORT}")
     if is_ported:
         return stock.__name__
-    own = [name for name in (*BYPASSED, "update") if getattr(kind, name, None) is not getattr(stock, name, None)]
-    if own:
-        raise UsageError(f"{kind.__name__} has its own {' and '.join(own)}, which would not run. {_HOW_TO_PORT}")
+    overridden = [name for name in (*BYPASSED, "update") if getattr(cls, name, None) is not getattr(stock, name, None)]
+    if overridden:
+        raise UsageError(f"{cls.__name__} has its own {' and '.join(overridden)}, which would not run. {_HOW_TO_PORT}")
     known = (*plain_names(_CONFIGS[stock.__name__]), *_OTHER_ARGUMENTS)
     added = [name for name in inspect.signature(stock).parameters if name not in known]
     if added:
@@ -63,9 +63,12 @@ def check_class(kind: type, is_ported: bool = False) -> str:
 
 
 def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
-    """Read from the object, so that they include what a script has changed. The learning rate is left out."""
-    settings = {name: getattr(algorithm, name) for name in _names_in_both(stock) if hasattr(algorithm, name)}
-    settings["optimizer"] = kind_of(algorithm.optimizer)
+    """Returns an algorithm's settings, without the learning rate.
+
+    They are read from the object, so that they include what a script has changed.
+    """
+    settings = {name: getattr(algorithm, name) for name in _shared_setting_names(stock) if hasattr(algorithm, name)}
+    settings["optimizer"] = optimizer_kind(algorithm.optimizer)
     if stock == "Distillation":
         if algorithm.loss_fn not in (nn.functional.mse_loss, nn.functional.huber_loss):
             raise UsageError("The algorithm's loss_fn has been replaced, and would not run. Use mse or huber.")
@@ -78,22 +81,26 @@ def settings_of(algorithm: Any, stock: str) -> dict[str, Any]:
 
 
 @cache
-def _names_in_both(stock: str) -> list[str]:
-    """A lab's own attribute is no setting of ours, even if it has the name of one."""
-    theirs = inspect.signature(getattr(sys.modules["rsl_rl.algorithms"], stock)).parameters
-    return [name for name in plain_names(_CONFIGS[stock]) if name in theirs and name != "learning_rate"]
+def _shared_setting_names(stock: str) -> list[str]:
+    """Returns the settings that both the stock class and our config take.
+
+    An attribute that a subclass adds is no setting of ours, even if it has the name of one.
+    """
+    arguments = inspect.signature(getattr(sys.modules["rsl_rl.algorithms"], stock)).parameters
+    return [name for name in plain_names(_CONFIGS[stock]) if name in arguments and name != "learning_rate"]
 
 
 @cache
-def _defaults(kind: str) -> dict[str, Any]:
+def _optimizer_defaults(kind: str) -> dict[str, Any]:
     return OPTIMIZERS[kind]([torch.zeros(1)]).defaults
 
 
-def kind_of(optimizer: Any, followed: tuple[str, ...] = (*_ONLY_SPEED, "weight_decay")) -> str:
+def optimizer_kind(optimizer: Any, followed: tuple[str, ...] = (*_HARMLESS_OPTIONS, "weight_decay")) -> str:
+    """Returns our name for a torch optimizer. Raises if an option outside `followed` differs from its default."""
     name = type(optimizer).__name__
     if type(optimizer) not in OPTIMIZERS.values():
         raise UsageError(f"isaac_collect lacks the optimizer {name}, and has only {', '.join(OPTIMIZERS)}.")
-    defaults = _defaults(name.lower())
+    defaults = _optimizer_defaults(name.lower())
     for group in optimizer.param_groups:
         changed = [key for key, x in defaults.items() if key not in followed and group.get(key, x) != x]
         if changed:
@@ -102,10 +109,13 @@ def kind_of(optimizer: Any, followed: tuple[str, ...] = (*_ONLY_SPEED, "weight_d
 
 
 def check_parameters(optimizer: Any, *models: nn.Module) -> None:
-    """After the trained model come those that rsl_rl's optimizer may hold without training them."""
-    theirs = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+    """Raises unless rsl_rl's optimizer holds exactly the trainable parameters of the first model.
+
+    It may also hold those of the other models, which it does not train.
+    """
+    optimized = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
     trained, *others = ({id(p) for p in model.parameters() if p.requires_grad} for model in models)
-    if not trained <= theirs <= trained.union(*others):
+    if not trained <= optimized <= trained.union(*others):
         raise UsageError(
             "rsl_rl's optimizer does not hold just the models' trainable parameters. "
             "Register each one in a model, and freeze those that should not train with requires_grad_(False)."
@@ -113,23 +123,26 @@ def check_parameters(optimizer: Any, *models: nn.Module) -> None:
 
 
 def read_optimizer(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> dict[str, Any]:
-    """Its moments in our optimizer's form. `parameters` are its own, under our names."""
-    kind = kind_of(optimizer)
+    """Returns a torch optimizer's moments in our optimizer's form. `parameters` are its parameters, under our names."""
+    kind = optimizer_kind(optimizer)
     states = {name: optimizer.state.get(p, {}) for name, p in parameters.items()}
-    moments = {ours: {name: torch.zeros_like(p) for name, p in parameters.items()} for ours in _ADAMS_MOMENTS}
-    for theirs, ours in _MOMENTS.get(kind, _ADAMS_MOMENTS).items():
-        moments[ours] |= {name: state[theirs] for name, state in states.items() if theirs in state}
+    moments = {key: {name: torch.zeros_like(p) for name, p in parameters.items()} for key in _ADAM_MOMENTS}
+    for torch_key, key in _MOMENTS.get(kind, _ADAM_MOMENTS).items():
+        moments[key] |= {name: state[torch_key] for name, state in states.items() if torch_key in state}
     steps = [count for name, count in steps_of(optimizer, parameters).items() if parameters[name].requires_grad]
     return moments | {"kind": kind, "step": min(filter(None, steps), default=0.0)}
 
 
 def steps_of(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> dict[str, float]:
-    """They differ where some were frozen, and where rsl_rl 5 has stepped a shared one twice."""
+    """Returns each parameter's step count.
+
+    The counts differ where some were frozen, and where rsl_rl 5 has stepped a shared parameter twice.
+    """
     return {name: float(optimizer.state.get(p, {}).get("step", 0)) for name, p in parameters.items()}
 
 
 def options_of(optimizer: Any, parameters: Mapping[str, nn.Parameter], values: Sequence[float]) -> dict[str, float]:
-    """From a value for each of its groups, one for each parameter."""
+    """Spreads a value for each of the optimizer's groups into one for each parameter, by name."""
     by_id = {id(p): value for group, value in zip(optimizer.param_groups, values) for p in group["params"]}
     return {name: by_id[id(p)] for name, p in parameters.items() if id(p) in by_id}
 
@@ -137,36 +150,43 @@ def options_of(optimizer: Any, parameters: Mapping[str, nn.Parameter], values: S
 def write_optimizer(
     optimizer: Any, parameters: Mapping[str, Any], state: Mapping[str, Any], extra_steps: Mapping[str, float] = {}
 ) -> None:
-    names = _MOMENTS.get(state["kind"], _ADAMS_MOMENTS)
+    """Copies our optimizer's `state` into a torch optimizer. `extra_steps` adds to single parameters' step counts."""
+    names = _MOMENTS.get(state["kind"], _ADAM_MOMENTS)
     step = float(state["step"])
     if names:
         for name in state["exp_avg"]:
-            moments = {theirs: state[ours][name].clone() for theirs, ours in names.items()}
+            moments = {torch_key: state[key][name].clone() for torch_key, key in names.items()}
             optimizer.state[parameters[name]] = {"step": torch.tensor(step + extra_steps.get(name, 0)), **moments}
 
 
 def extensions_of(algorithm: Any) -> dict[str, Any]:
+    """Returns the settings of a PPO's symmetry and RND, with None for one that is off."""
+    settings: dict[str, Any] = {"symmetry_cfg": None, "rnd_cfg": None}
     symmetry = algorithm.symmetry
     rnd = algorithm.rnd
     if rnd:
         _check_rnd(rnd, optimizer_of_rnd(algorithm))
-    return {"symmetry_cfg": _symmetry_cfg(symmetry) if symmetry else None, "rnd_cfg": _rnd_cfg(rnd) if rnd else None}
+        settings["rnd_cfg"] = _rnd_cfg(rnd)
+    if symmetry:
+        settings["symmetry_cfg"] = _symmetry_cfg(symmetry)
+    return settings
 
 
 def _check_rnd(rnd: Any, optimizer: Any) -> None:
     is_frozen = not all(p.requires_grad for p in rnd.predictor.parameters())
     is_frozen |= rnd.training and not (rnd.state_normalizer.training and rnd.reward_normalizer.training)
-    if is_frozen or kind_of(optimizer, _ONLY_SPEED) != "adam" or len(optimizer.param_groups) > 1:
+    if is_frozen or optimizer_kind(optimizer, _HARMLESS_OPTIONS) != "adam" or len(optimizer.param_groups) > 1:
         raise UsageError("RND has frozen parts or an optimizer of its own, which isaac_collect lacks.")
 
 
 def _symmetry_cfg(symmetry: Any) -> dict[str, Any]:
-    fields = symmetry | {"env": symmetry["_env"]} if isinstance(symmetry, dict) else vars(symmetry)  # a dict in 3
+    is_version_3 = isinstance(symmetry, dict)
+    fields = symmetry | {"env": symmetry["_env"]} if is_version_3 else vars(symmetry)
     return {name: fields[name] for name in SymmetryConfig.__dataclass_fields__ if name in fields}
 
 
 def _rnd_cfg(rnd: Any) -> dict[str, Any]:
-    names = {kind: name for name, kind in ACTIVATIONS.items()} | {nn.ELU: "elu"}
+    names = {cls: name for name, cls in ACTIVATIONS.items()} | {nn.ELU: "elu"}
     dims = {
         f"{name}_hidden_dims": [x.out_features for x in getattr(rnd, name) if isinstance(x, nn.Linear)][:-1]
         for name in ("predictor", "target")
@@ -185,29 +205,31 @@ def optimizer_of_rnd(algorithm: Any) -> Any:
 
 
 @torch.no_grad()
-def read_rnd(ours: Any, theirs: Any) -> None:
+def read_rnd(model: Any, rsl_rnd: Any) -> None:
+    """Copies the weights, the step count and the normalisers of rsl_rl's RND into `model`."""
     for name in ("predictor", "target"):
-        getattr(ours, name).load_state_dict(getattr(theirs, name).state_dict())
-    ours.steps.fill_(theirs.update_counter)
-    if theirs.state_normalization:
-        read_normalizer(ours.normalizer, theirs.state_normalizer)
-    if theirs.reward_normalization:
-        state = {name: x.double().sum() for name, x in theirs.reward_normalizer.emp_norm.state_dict().items()}
+        getattr(model, name).load_state_dict(getattr(rsl_rnd, name).state_dict())
+    model.steps.fill_(rsl_rnd.update_counter)
+    if rsl_rnd.state_normalization:
+        read_normalizer(model.normalizer, rsl_rnd.state_normalizer)
+    if rsl_rnd.reward_normalization:
+        state = {name: x.double().sum() for name, x in rsl_rnd.reward_normalizer.emp_norm.state_dict().items()}
         mean = state["_mean"]
         count = state["count"]
-        ours.return_moments.copy_(torch.stack([count, count * mean, count * (state["_var"] + mean.square())]))
+        model.return_moments.copy_(torch.stack([count, count * mean, count * (state["_var"] + mean.square())]))
 
 
 @torch.inference_mode()
-def write_rnd(ours: Any, theirs: Any) -> None:
+def write_rnd(model: Any, rsl_rnd: Any) -> None:
+    """Copies the weights, the step count and the normalisers of `model` into rsl_rl's RND."""
     for name in ("predictor", "target"):
-        getattr(theirs, name).load_state_dict(getattr(ours, name).state_dict())
-    theirs.update_counter = int(ours.steps)
-    if theirs.state_normalization:
-        write_normalizer(ours.normalizer, theirs.state_normalizer)
-    count, total, squares = ours.return_moments.view(3, 1)
-    if theirs.reward_normalization and count:
+        getattr(rsl_rnd, name).load_state_dict(getattr(model, name).state_dict())
+    rsl_rnd.update_counter = int(model.steps)
+    if rsl_rnd.state_normalization:
+        write_normalizer(model.normalizer, rsl_rnd.state_normalizer)
+    count, total, squares = model.return_moments.view(3, 1)
+    if rsl_rnd.reward_normalization and count:
         mean = total / count
         var = (squares / count - (total / count).square()).clamp(min=0)
         state = {"_mean": mean, "_var": var, "_std": var.sqrt(), "count": count[0]}
-        theirs.reward_normalizer.emp_norm.load_state_dict(state)
+        rsl_rnd.reward_normalizer.emp_norm.load_state_dict(state)

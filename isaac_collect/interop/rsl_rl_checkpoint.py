@@ -1,4 +1,4 @@
-"""rsl_rl's checkpoints: reading their weights, and writing ours in their form."""
+"""Reads the weights in rsl_rl's checkpoints, and writes a policy as such a checkpoint."""
 
 import importlib.metadata
 import re
@@ -18,7 +18,7 @@ from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.utils.devices import is_the_machines_fault, reading
 from isaac_collect.utils.errors import UsageError
 
-# their name -> ours, in this order
+# (pattern in rsl_rl's name for a weight, replacement), applied in this order
 _RENAMES = [
     (r"_orig_mod\.", ""),
     (r"^student(?=[._])", "actor"),
@@ -30,7 +30,7 @@ _RENAMES = [
     (r"\.rnn\.rnn\.", ".rnn."),
     (r"\.obs_normalizer\._?", ".normalizer."),
 ]
-_KNOWN = (
+_KNOWN_WEIGHT = (
     r"(actor|critic)\.(mlp\.\d+\.\w+|rnn\.\w+|cnns\..+|normalizer\.(mean|var|count)|distribution\.(log_)?std_param)"
 )
 _STD = "actor.distribution.std_param"
@@ -41,8 +41,8 @@ _SEPARATE_NORMALIZERS = {  # before rsl_rl 3
     "privileged_obs_norm_state_dict": "critic",
 }
 _SETTLED_COUNT = 10**8  # for a normaliser that saved no count: one batch must not replace its statistics
-_SCALAR = np.float32(0).__reduce__()[0]
-_NUMPY_NUMBERS: list[Any] = [(_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+_NUMPY_SCALAR = np.float32(0).__reduce__()[0]
+_NUMPY_NUMBERS: list[Any] = [(_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
 _NUMPY_NUMBERS += [np.dtype, *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64"))]
 _VERSION_3_PREFIXES = {  # by the first part of a newer name
     "distribution": "",
@@ -54,6 +54,7 @@ _VERSION_3_PREFIXES = {  # by the first part of a newer name
 
 
 def _load(path: str) -> dict[str, Any]:
+    """Loads a checkpoint without running code. Beside tensors and plain values, it allows numpy's numbers."""
     try:
         with reading(path), torch.serialization.safe_globals(_NUMPY_NUMBERS):
             saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -67,7 +68,8 @@ def _load(path: str) -> dict[str, Any]:
     return saved if isinstance(saved, dict) else {}
 
 
-def _their_tensors(saved: dict[str, Any], path: str) -> dict[str, Tensor]:
+def _saved_tensors(saved: dict[str, Any], path: str) -> dict[str, Tensor]:
+    """Returns the weights of all models in a checkpoint of any version of rsl_rl, as one state dict."""
     if "log_alpha" in saved:
         raise UsageError(f"{path} is a checkpoint of rsl_rl's SAC. init_from takes those of PPO and distillation.")
     if {"model", "epoch"} <= saved.keys() or {"policy", "optimizer"} <= saved.keys():
@@ -88,9 +90,10 @@ def _their_tensors(saved: dict[str, Any], path: str) -> dict[str, Tensor]:
     raise UsageError(f"{path} is not a checkpoint of ours, nor of rsl_rl's PPO. Name one of those.")
 
 
-def _under_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    for pattern, ours in _RENAMES:
-        state = {re.sub(pattern, ours, name): x for name, x in state.items()}
+def _rename_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns rsl_rl's weights under the names, and in the shapes, of our policy's state dict."""
+    for pattern, replacement in _RENAMES:
+        state = {re.sub(pattern, replacement, name): x for name, x in state.items()}
     for role in ROLES:
         groups = dict.fromkeys(name.split(".")[2] for name in state if name.startswith(f"{role}.cnns."))
         for index, group in enumerate(groups):
@@ -104,59 +107,80 @@ def _under_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-# What a task's rl_games config may have switched on
+# Settings that rsl_rl lacks, and that a task's rl_games config may have switched on
 _NOT_IN_RSL_RL: dict[str, Any] = {"normalizer": "rsl_rl", "clip_obs": None} | dict.fromkeys(
     ("rnn_layer_norm", "rnn_after_mlp", "share_trunk", "auxiliary_value"), False
 )
 
 
+def _teacher_as_actor(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the teacher's weights in a distillation checkpoint, under the names of an actor."""
+    kept = {name: x for name, x in tensors.items() if not name.startswith(("student", "memory_s", "actor."))}
+    # Before rsl_rl 3 the normalisers lie apart, and the privileged one is the teacher's.
+    renamed = {re.sub("^(teacher|critic)", "actor", name): x for name, x in kept.items()}
+    return {re.sub("^memory_t", "memory_a", name): x for name, x in renamed.items()}
+
+
 class RslRlCheckpoint:
-    """A distillation checkpoint gives only an actor: its student for `init_from`, and its teacher for `teacher`."""
+    """A checkpoint of rsl_rl's PPO or distillation, with its weights under our names.
+
+    A distillation checkpoint gives only an actor: its student for `init_from`, and its teacher for `teacher`.
+    """
 
     def __init__(self, path: str, chosen: Mapping[str, Any], key: str = "init_from") -> None:
-        """Where the policy's `chosen` settings name a model class of rsl_rl's, its weights keep their names."""
+        """Reads the file for the setting `key`.
+
+        chosen: the policy's settings. Where they name a model class of rsl_rl's, its weights keep their names.
+        """
         saved = _load(path)
-        theirs = _their_tensors(saved, path)
+        tensors = _saved_tensors(saved, path)
         self.path = path
-        self.is_student = any(name.startswith("student") for name in theirs)
+        self.is_student = any(name.startswith("student") for name in tensors)
         self._is_teacher = key == "teacher"
         if self._is_teacher and self.is_student:
-            # Before rsl_rl 3 the normalisers lie apart, and the privileged one is the teacher's.
-            own = {name: x for name, x in theirs.items() if not name.startswith(("student", "memory_s", "actor."))}
-            theirs = {re.sub("^(teacher|critic)", "actor", name): x for name, x in own.items()}
-            theirs = {re.sub("^memory_t", "memory_a", name): x for name, x in theirs.items()}
+            tensors = _teacher_as_actor(tensors)
             self.is_student = False
         self.roles = ("actor",) if self.is_student or self._is_teacher else ROLES
-        self._chosen = chosen
+        self._policy_settings = chosen
         self.has_critic = not self.is_student
         self.normalizes_value = False
-        self._as_is = tuple(role for role in self.roles if (chosen.get(role) or {}).get("model"))
-        self.weights: dict[str, Tensor] = {}
-        self._parameters: set[str] = set()
-        unused = () if "critic" in self.roles else ("teacher", "memory_t", "critic", "memory_c")
-        used = {name: x for name, x in theirs.items() if not name.startswith(unused)}
-        for role in self.roles:
-            if role in self._as_is:
-                prefix = "student." if self.is_student else f"{role}."
-                own = {name.removeprefix(prefix): x for name, x in used.items() if name.startswith(prefix)}
-                self.weights |= {f"{role}.model.{name}": x for name, x in own.items()}
-            else:
-                others = tuple(other for other in self.roles if other != role)
-                self.weights |= {name: x for name, x in _under_our_names(used).items() if not name.startswith(others)}
+        self._opaque_roles = tuple(role for role in self.roles if (chosen.get(role) or {}).get("model"))
+        self.weights = self._weights_from(tensors)
+        self._trainable_names: set[str] = set()
         self._refuse_other_networks()
         optimizer = {} if self.is_student else saved.get("optimizer_state_dict") or {}
         rates = [group["lr"] for group in optimizer.get("param_groups", ())]
         self.learning_rate = float(rates[0]) if rates else None
         self._optimizer_state = optimizer.get("state", {})
         infos = saved.get("infos")  # mjlab's runner keeps the env's step counter there.
-        self._step_counter = infos.get("env_state", {}).get("common_step_counter") if isinstance(infos, dict) else None
+        self._step_counter = None
+        if isinstance(infos, dict):
+            self._step_counter = infos.get("env_state", {}).get("common_step_counter")
+
+    def _weights_from(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the saved weights of `roles`, under the names of our policy's state dict."""
+        if "critic" not in self.roles:
+            unused = ("teacher", "memory_t", "critic", "memory_c")
+            tensors = {name: x for name, x in tensors.items() if not name.startswith(unused)}
+        weights: dict[str, Tensor] = {}
+        for role in self.roles:
+            if role in self._opaque_roles:
+                prefix = "student." if self.is_student else f"{role}."
+                model = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+                weights |= _prefixed(f"{role}.model", model)
+            else:
+                others = tuple(other for other in self.roles if other != role)
+                weights |= {name: x for name, x in _rename_weights(tensors).items() if not name.startswith(others)}
+        return weights
 
     def _refuse_other_networks(self) -> None:
         foreign = [
             name
             for name, x in self.weights.items()
-            if not name.startswith(self._as_is)
-            and (not re.fullmatch(_KNOWN, name) or (re.fullmatch(r"\w+\.mlp\.\d+\.weight", name) and x.dim() != 2))
+            if not name.startswith(self._opaque_roles)
+            and (
+                not re.fullmatch(_KNOWN_WEIGHT, name) or (re.fullmatch(r"\w+\.mlp\.\d+\.weight", name) and x.dim() != 2)
+            )
         ]
         if foreign:
             what = "a squashed Gaussian" if any("range_scale" in name for name in foreign) else "a network of its own"
@@ -166,19 +190,19 @@ class RslRlCheckpoint:
             )
 
     def policy_settings(self) -> dict[str, Any]:
-        """What the weights reveal. The activation and a CNN's strides are not among it."""
+        """Returns the policy's settings that the weights reveal. They do not reveal activations or a CNN's strides."""
         settings: dict[str, Any] = _NOT_IN_RSL_RL | {
-            role: self._network_settings(role) for role in self.roles if role not in self._as_is
+            role: self._network_settings(role) for role in self.roles if role not in self._opaque_roles
         }
-        if self._chosen.get("distribution") == "stretched":
+        if self._policy_settings.get("distribution") == "stretched":
             settings |= {"distribution": None, "action_range": None}
-        if "actor" in self._as_is:
+        if "actor" in self._opaque_roles:
             return settings
         if _STD in self.weights or _LOG_STD in self.weights:
             return settings | {"state_dependent_std": False, "std_type": "scalar" if _STD in self.weights else "log"}
-        if self._chosen.get("distribution") == "beta":
+        if self._policy_settings.get("distribution") == "beta":
             return settings
-        if "std_type" not in self._chosen:
+        if "std_type" not in self._policy_settings:
             raise UsageError(
                 f"{self.path} has no deviation of its own, so its actor outputs one. The file does not say whether as "
                 "a log, so set policy.std_type to scalar or log, as it was trained. For a Beta distribution, set "
@@ -198,19 +222,22 @@ class RslRlCheckpoint:
         layers = [x for name, x in self.weights.items() if name.startswith(f"{role}.rnn.weight_hh")]
         if layers:
             gates, hidden = layers[0].shape
-            kind = "lstm" if gates == 4 * hidden else "gru"
-            return settings | {"rnn": kind, "rnn_hidden_dim": hidden, "rnn_num_layers": len(layers)}
+            rnn_type = "lstm" if gates == 4 * hidden else "gru"
+            return settings | {"rnn": rnn_type, "rnn_hidden_dim": hidden, "rnn_num_layers": len(layers)}
         return settings
 
     def load_into(self, policy: ActorCritic) -> None:
-        ours = policy.state_dict()
-        self._parameters = {name for name, p in policy.named_parameters(remove_duplicate=False) if p.requires_grad}
-        kept = {name: x for name, x in ours.items() if not name.startswith(self.roles)}
-        state = self._with_std_for(policy.actor.distribution) | kept
-        for name in sorted(ours.keys() | state.keys()):
-            here, there = (list(side[name].shape) if name in side else "absent" for side in (ours, state))
+        """Loads the weights into the policy, and raises if any name or shape differs."""
+        current = policy.state_dict()
+        self._trainable_names = {name for name, p in policy.named_parameters(remove_duplicate=False) if p.requires_grad}
+        kept = {name: x for name, x in current.items() if not name.startswith(self.roles)}
+        state = self._weights_with_std_for(policy.actor.distribution) | kept
+        for name in sorted(current.keys() | state.keys()):
+            here, there = (list(side[name].shape) if name in side else "absent" for side in (current, state))
             if here != there:
-                what = "The student of the distillation checkpoint " * self.is_student + self.path
+                what = self.path
+                if self.is_student:
+                    what = f"The student of the distillation checkpoint {self.path}"
                 raise UsageError(
                     f"{what} does not fit this policy: {name} is {there} there, and {here} here. "
                     "Use the task, observation groups and policy settings that it was trained with."
@@ -226,14 +253,17 @@ class RslRlCheckpoint:
     def load_into_env(self, env: Env) -> None:
         env.load_step_counter(self._step_counter)
 
-    def _with_std_for(self, gaussian: Any) -> dict[str, Tensor]:
+    def _weights_with_std_for(self, gaussian: Any) -> dict[str, Tensor]:
+        """Returns the weights, with the deviation as that distribution stores it: as it is, or as its log."""
         state = dict(self.weights)
         if not isinstance(gaussian, Gaussian) or not state.keys() & {_STD, _LOG_STD}:
             return state
         if (_LOG_STD in state) == gaussian.log:
             raw = state.pop(_LOG_STD if gaussian.log else _STD)
+        elif gaussian.log:
+            raw = state.pop(_STD).clamp(min=1e-30).log()
         else:
-            raw = state.pop(_STD).clamp(min=1e-30).log() if gaussian.log else state.pop(_LOG_STD).exp()
+            raw = state.pop(_LOG_STD).exp()
         if not self._is_teacher and not torch.equal(raw, raw.clamp(*gaussian.bounds)):
             warnings.warn(
                 f"The deviation in {self.path} lies outside policy.std_range, and is clamped to it.", stacklevel=3
@@ -241,14 +271,14 @@ class RslRlCheckpoint:
         return state | {_STD: raw}
 
     def optimizer_state(self) -> dict[str, Any]:
-        """In our optimizer's form. Empty unless the file has Adam's moments for just these parameters."""
-        names = [name for name in self.weights if (_STD if name == _LOG_STD else name) in self._parameters]
+        """Returns Adam's state in our optimizer's form, or {} unless the file has it for just these parameters."""
+        policy_names = {name: name for name in self.weights} | {_LOG_STD: _STD}
+        names = [name for name in self.weights if policy_names[name] in self._trainable_names]
         entries = [self._optimizer_state[index] for index in sorted(self._optimizer_state)]
-        if [getattr(entry.get("exp_avg"), "shape", None) for entry in entries] != [
-            self.weights[n].shape for n in names
-        ]:
+        saved_shapes = [getattr(entry.get("exp_avg"), "shape", None) for entry in entries]
+        if saved_shapes != [self.weights[name].shape for name in names]:
             return {}
-        named = {_STD if name == _LOG_STD else name: entry for name, entry in zip(names, entries)}
+        named = {policy_names[name]: entry for name, entry in zip(names, entries)}
         moments = {
             moment: {name: entry[moment] for name, entry in named.items()} for moment in ("exp_avg", "exp_avg_sq")
         }
@@ -256,40 +286,46 @@ class RslRlCheckpoint:
 
 
 def installed_version() -> tuple[int, ...] | None:
+    """Returns the major and minor version of the installed rsl_rl, or None."""
     try:
         return tuple(map(int, importlib.metadata.version("rsl-rl-lib").split(".")[:2]))
     except importlib.metadata.PackageNotFoundError:
         return None
 
 
-def _tensors(role: str, network: Any) -> dict[str, Tensor]:
-    """Under rsl_rl's names and in its order, by which its optimizer knows them."""
+def _rsl_rl_tensors(role: str, network: Any) -> dict[str, Tensor]:
+    """Returns a network's tensors under rsl_rl's names and in its order, by which its optimizer knows them."""
     if hasattr(network, "model"):
         return network.model.state_dict(keep_vars=True)
     _check_is_stock(role, network)
-    tensors = {} if network.normalizer is None else _below("obs_normalizer", network.normalizer.in_rsl_rls_form())
+    tensors: dict[str, Tensor] = {}
+    if network.normalizer is not None:
+        tensors |= _prefixed("obs_normalizer", network.normalizer.in_rsl_rls_form())
     if getattr(network.distribution, "std_param", None) is not None:
-        tensors[f"distribution.{'log_' * network.distribution.log}std_param"] = network.distribution.std_param
+        std_name = "log_std_param" if network.distribution.log else "std_param"
+        tensors[f"distribution.{std_name}"] = network.distribution.std_param
     modules = {"mlp": network.mlp, "rnn.rnn": network.rnn}
     modules |= {f"cnns.{key[0]}": cnn for key, cnn in zip(network.image_keys, network.cnns)}
     for name, module in modules.items():
-        tensors |= {} if module is None else _below(name, module.state_dict(keep_vars=True))
+        if module is not None:
+            tensors |= _prefixed(name, module.state_dict(keep_vars=True))
     return tensors
 
 
-def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{prefix}.{name}": x for name, x in tensors.items()}
 
 
 def _check_is_stock(role: str, network: Any) -> None:
+    """Raises if a network has anything that rsl_rl's stock models lack."""
     images = network.input_spec.images
-    ours = network.config.beyond_rsl_rl() if hasattr(network, "config") else []
+    extra_settings = network.config.beyond_rsl_rl() if hasattr(network, "config") else []
     obstacles = {
         "the actor's trunk": getattr(network, "trunk_owner", None) is not None,
         "an estimator": hasattr(network, "estimator"),
         "a value for each reward group": network.distribution is None and network.output_dim > 1,
         "normalised values": network.value_normalizer is not None,
-        f"the setting {', '.join(ours)}": ours,
+        f"the setting {', '.join(extra_settings)}": extra_settings,
         "modules of your own": network.has_user_code,
         "a distribution that is neither Gaussian nor Beta": not isinstance(
             network.distribution, Gaussian | Beta | None
@@ -303,25 +339,29 @@ def _check_is_stock(role: str, network: Any) -> None:
             for key, image in images.items()
         ),
     }
-    for what in (what for what, is_there in obstacles.items() if is_there):
-        raise UsageError(f"The {role} has {what}, for which rsl_rl has no model. Drop format=rsl_rl, and use ONNX.")
+    for what, is_present in obstacles.items():
+        if is_present:
+            raise UsageError(f"The {role} has {what}, for which rsl_rl has no model. Drop format=rsl_rl, and use ONNX.")
 
 
 def _for_version_3(models: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Joins the models' tensors into the one state dict of rsl_rl 3's policy."""
     renamed = {}
     for role, tensors in models.items():
         for part, prefix in _VERSION_3_PREFIXES.items():
-            for name in (name for name in tensors if name.startswith(f"{part}.")):
-                renamed[prefix.format(role=role) + name.partition(".")[2].removesuffix("_param")] = tensors[name]
+            for name, x in tensors.items():
+                if name.startswith(f"{part}."):
+                    rest = name.partition(".")[2].removesuffix("_param")
+                    renamed[prefix.format(role=role) + rest] = x
     return renamed
 
 
 def for_rsl_rl(policy: ActorCritic, optimizer_state: Mapping[str, Any], iteration: int, infos: Any) -> dict[str, Any]:
-    """In the layout of the installed version, or with none installed in that of 5."""
+    """Returns a checkpoint in the layout of the installed rsl_rl, or of rsl_rl 5 if none is installed."""
     if policy.critic is None:
         raise UsageError("rsl_rl's PPO needs a critic. Add one first: train init_from=<this run> iterations=0.")
     major = (installed_version() or (5,))[0]
-    models = {role: _tensors(role, network) for role, network in networks_of(policy).items()}
+    models = {role: _rsl_rl_tensors(role, network) for role, network in networks_of(policy).items()}
     if major < 4:
         models = {"model": _for_version_3(models)}
     names = {id(p): name for name, p in policy.named_parameters()}
@@ -332,5 +372,5 @@ def for_rsl_rl(policy: ActorCritic, optimizer_state: Mapping[str, Any], iteratio
     if major == 5:  # It lists a shared parameter twice.
         optimizer.param_groups[0]["params"] = parameters
     write_optimizer(optimizer, dict(policy.named_parameters()), optimizer_state)
-    saved = {f"{role}_state_dict": {name: x.detach() for name, x in own.items()} for role, own in models.items()}
+    saved = {f"{role}_state_dict": {name: x.detach() for name, x in state.items()} for role, state in models.items()}
     return saved | {"optimizer_state_dict": optimizer.state_dict(), "iter": iteration, "infos": infos}

@@ -1,4 +1,4 @@
-"""rsl_rl's `VecEnv`."""
+"""Adapters for envs that follow rsl_rl's `VecEnv` contract."""
 
 from typing import Any
 
@@ -22,7 +22,10 @@ def _action_space(env: Any) -> Box:
 
 
 def _step(env: Any, action: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Any]:
-    """The observation, the reward, terminations, time-outs and the extras. Flags may be bool, long or float."""
+    """Steps a `VecEnv`, and returns the observations, reward, terminated, truncated and extras.
+
+    The env's flags may be bool, long or float.
+    """
     result = env.step(action)
     if not isinstance(result, tuple | list) or len(result) != 4:
         raise UsageError(f"{type(env).__name__}.step must return (obs, reward, dones, extras), as rsl_rl 3 asks.")
@@ -38,9 +41,10 @@ def _step(env: Any, action: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Any]:
 
 
 class VecEnvAdapter(Env):
-    """Needs nothing but the `VecEnv` contract. Such an env cannot be reset, so its running episodes go on.
+    """An `Env` that needs nothing but the `VecEnv` contract.
 
-    It is always stepped itself, since users put recorders and patches on it.
+    Such an env cannot be reset, so its running episodes go on. The `VecEnv` itself is always stepped, since users put
+    recorders and patches on it.
     """
 
     can_restart = False
@@ -49,8 +53,8 @@ class VecEnvAdapter(Env):
     def __init__(self, env: Any, device: str | torch.device | None = None) -> None:
         check_count("num_envs", env.num_envs)
         self.unwrapped = env
-        self._home = resolve_device(env.device)
-        self.device = self._home if device is None else resolve_device(device)
+        self._env_device = resolve_device(env.device)
+        self.device = self._env_device if device is None else resolve_device(device)
         fields = describe(self._observe(), env.num_envs, self.device, None)
         super().__init__(env, env.num_envs, EnvSpec(fields, _action_space(env), self.device))
         self.not_saved = f"the state of {type(env).__name__}, such as a curriculum"
@@ -64,7 +68,7 @@ class VecEnvAdapter(Env):
 
     def _groups(self, obs: Any) -> Leaves:
         groups = as_groups(obs)
-        if self._home == self.device:
+        if self._env_device == self.device:
             return groups
         return {key: x.to(self.device) for key, x in groups.items()}
 
@@ -73,10 +77,12 @@ class VecEnvAdapter(Env):
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:
-        obs, reward, terminated, truncated, extras = _step(self.unwrapped, self.action_that_runs(action).to(self._home))
+        obs, reward, terminated, truncated, extras = _step(
+            self.unwrapped, self.action_that_runs(action).to(self._env_device)
+        )
         self.log.add(extras)
         self.has_shown_final_obs |= "final_obs" in extras
-        final = extras.get("final_obs") if request.final_keys else None
+        final = extras.get("final_obs") if request.final_keys else None  # Only some envs provide it.
         return Step(
             self.extra_groups.added_to(self._groups(obs), extras),
             reward.to(self.device),
@@ -86,7 +92,10 @@ class VecEnvAdapter(Env):
         )
 
     def stagger(self, generator: torch.Generator) -> None:
-        """By assignment, as rsl_rl does it, since wrappers forward that. Each env may have its own time limit."""
+        """Randomises the episode lengths by assignment, as rsl_rl does, since wrappers forward that.
+
+        Each env may have its own time limit.
+        """
         counter, limit = super()._clock()
         if counter is None or limit is None:
             return super().stagger(generator)
@@ -95,7 +104,9 @@ class VecEnvAdapter(Env):
 
     def _clock(self) -> tuple[Tensor | None, int | None]:
         counter, limit = super()._clock()
-        return counter, None if limit is None else int(torch.as_tensor(limit).min())
+        if limit is None:
+            return counter, None
+        return counter, int(torch.as_tensor(limit).min())
 
 
 class AroundASimulator(gymnasium.Wrapper):
@@ -108,10 +119,11 @@ class AroundASimulator(gymnasium.Wrapper):
 
     def reset(self, **options: Any) -> tuple[Any, Any]:
         # rsl_rl never calls `reset`, so a user's subclass need not edit the observations that it returns.
-        extras = (self.vec_env if hasattr(self.vec_env, "reset") else self.env).reset()[1]
+        resettable = self.vec_env if hasattr(self.vec_env, "reset") else self.env
+        extras = resettable.reset()[1]
         return self.vec_env.get_observations(), extras
 
     def step(self, action: Tensor) -> Any:
         obs, reward, terminated, truncated, extras = _step(self.vec_env, action)
-        both = truncated & getattr(self.env, "reset_terminated", False)  # which `dones` cannot tell
+        both = truncated & getattr(self.env, "reset_terminated", False)  # `dones` cannot tell that both happened.
         return obs, reward, terminated | both, truncated, extras

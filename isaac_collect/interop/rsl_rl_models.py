@@ -1,4 +1,7 @@
-"""Our networks on the parameters of rsl_rl's live models, so that training ours trains theirs."""
+"""Builds our networks on the parameters of rsl_rl's live models, so that training the one trains the other.
+
+A stock model becomes a `StockNetwork` on the same layers. Any other model runs as it is, as a `ModelNetwork`.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.interop.rsl_rl_opaque import (
-    GivenNoise,
+    FixedNoise,
     ModelNetwork,
     attributes_restored,
     overrides,
@@ -40,12 +43,14 @@ _VERSION_3_METHODS = (
     *("act", "act_inference", "evaluate", "_update_distribution", "update_distribution", "update_normalization"),
     *(f"get_{name}_obs" for name in ("actor", "critic", "student", "teacher")),
 )
-_EPSILON = 1e-2  # of rsl_rl's normaliser
-_ROUNDING = 1e-2  # of TF32
+_NORMALIZER_EPS = 1e-2  # rsl_rl's default
+_TF32_TOLERANCE = 1e-2
 
 
 @dataclass
-class _Parts:
+class _ModelParts:
+    """The parts of an actor or a critic of rsl_rl's, in the same form for every version."""
+
     normalizer: Any
     cnns: Any
     rnn: Any
@@ -53,24 +58,31 @@ class _Parts:
     distribution: Any
 
     def are_stock(self) -> bool:
+        """Whether a `StockNetwork` can run all of these parts."""
         normalizer = self.normalizer
+        is_empirical = type(normalizer).__module__.startswith("rsl_rl.") and normalizer.eps == _NORMALIZER_EPS
+        if not is_empirical and type(normalizer) is not nn.Identity:
+            return False
+        if not _has_only(self.mlp, _PLAIN_LAYERS):
+            return False
+        if not all(_has_only(cnn, _CNN_LAYERS) for cnn in self.cnns.values()):
+            return False
         rnn = self.rnn
-        is_empirical = type(normalizer).__module__.startswith("rsl_rl.") and normalizer.eps == _EPSILON
-        return (
-            (is_empirical or type(normalizer) is nn.Identity)
-            and _has_only(self.mlp, _PLAIN_LAYERS)
-            and all(_has_only(cnn, _CNN_LAYERS) for cnn in self.cnns.values())
-            and (rnn is None or (type(rnn) in (nn.LSTM, nn.GRU) and not rnn.dropout and rnn.bias and not rnn.proj_size))
-        )
+        if rnn is None:
+            return True
+        return type(rnn) in (nn.LSTM, nn.GRU) and not rnn.dropout and rnn.bias and not rnn.proj_size
 
 
-def _has_only(module: Any, kinds: tuple[type, ...]) -> bool:
-    return (
-        isinstance(module, nn.Sequential) and not overrides(module, "forward") and all(type(x) in kinds for x in module)
-    )
+def _has_only(module: Any, layer_classes: tuple[type, ...]) -> bool:
+    """Whether a module is a plain `nn.Sequential` of layers of exactly those classes."""
+    if not isinstance(module, nn.Sequential) or overrides(module, "forward"):
+        return False
+    return all(type(layer) in layer_classes for layer in module)
 
 
-class _OverImages(nn.Module):
+class _ImageEncoder(nn.Module):
+    """Runs a CNN of rsl_rl's on images [..., C, H, W] with any leading dimensions."""
+
     def __init__(self, cnn: nn.Module) -> None:
         super().__init__()
         self.cnn = cnn
@@ -79,21 +91,21 @@ class _OverImages(nn.Module):
         return self.cnn(images.flatten(0, -4)).unflatten(0, images.shape[:-3])
 
 
-def _on_their_layers(input_spec: InputSpec, parts: _Parts) -> StockNetwork:
-    """Our fast network, made of a stock model's layers. Only the normaliser is a copy, and must be kept in step."""
+def _network_sharing_layers(input_spec: InputSpec, parts: _ModelParts) -> StockNetwork:
+    """Returns our fast network, made of a stock model's layers. Only the normaliser is a copy, to be kept in step."""
     layers = [layer for layer in parts.mlp if not isinstance(layer, nn.Unflatten)]
     mlp = nn.Sequential(*(ELU() if isinstance(x, nn.ELU) and x.alpha == 1 else x for x in layers))
     config = NetworkConfig(
         hidden_dims=[layer.out_features for layer in layers[:-1] if isinstance(layer, nn.Linear)],
-        activation=next((name for name, kind in ACTIVATIONS.items() if kind in map(type, mlp)), "identity"),
+        activation=next((name for name, cls in ACTIVATIONS.items() if cls in map(type, mlp)), "identity"),
         rnn=None if parts.rnn is None else type(parts.rnn).__name__.lower(),
         rnn_hidden_dim=getattr(parts.rnn, "hidden_size", 1),
         rnn_num_layers=getattr(parts.rnn, "num_layers", 1),
         normalize_obs=not isinstance(parts.normalizer, nn.Identity),
         cnn=None,
     )
-    cnns = nn.ModuleList(_OverImages(parts.cnns[key[0]]) for key in input_spec.images)
-    rnn = None if parts.rnn is None else _on_their_rnn(parts.rnn)
+    cnns = nn.ModuleList(_ImageEncoder(parts.cnns[key[0]]) for key in input_spec.images)
+    rnn = None if parts.rnn is None else _rnn_sharing_weights(parts.rnn)
     network = StockNetwork(input_spec, config, parts.distribution, layers=Layers(cnns, None, rnn, mlp))
     network.to(next(mlp.parameters()).device)
     if network.normalizer is not None:
@@ -101,27 +113,30 @@ def _on_their_layers(input_spec: InputSpec, parts: _Parts) -> StockNetwork:
     return network
 
 
-def _on_their_rnn(theirs: nn.RNNBase) -> Recurrent:
+def _rnn_sharing_weights(source: nn.RNNBase) -> Recurrent:
+    """Returns a `Recurrent` that holds the parameters of a torch LSTM or GRU."""
     with torch.device("meta"):
-        rnn = Recurrent(type(theirs).__name__.lower(), theirs.input_size, theirs.hidden_size, theirs.num_layers)
-    for name, parameter in theirs.named_parameters():
+        rnn = Recurrent(type(source).__name__.lower(), source.input_size, source.hidden_size, source.num_layers)
+    for name, parameter in source.named_parameters():
         setattr(rnn, name, parameter)
     return rnn
 
 
 @torch.no_grad()
-def read_normalizer(ours: Normalizer, theirs: nn.Module) -> None:
-    state = theirs.state_dict()
-    ours.load_state_dict({"mean": state["_mean"][0], "var": state["_var"][0], "count": state["count"]})
+def read_normalizer(normalizer: Normalizer, rsl_normalizer: nn.Module) -> None:
+    """Copies the statistics of rsl_rl's normaliser into `normalizer`."""
+    state = rsl_normalizer.state_dict()
+    normalizer.load_state_dict({"mean": state["_mean"][0], "var": state["_var"][0], "count": state["count"]})
 
 
 @torch.inference_mode()  # If rsl_rl has trained, its buffers can be written only so.
-def write_normalizer(ours: Normalizer, theirs: nn.Module) -> None:
-    theirs.load_state_dict(ours.in_rsl_rls_form())
+def write_normalizer(normalizer: Normalizer, rsl_normalizer: nn.Module) -> None:
+    """Copies the statistics of `normalizer` into rsl_rl's."""
+    rsl_normalizer.load_state_dict(normalizer.in_rsl_rls_form())
 
 
 class Version3Network(ModelNetwork):
-    """One side of a user's own policy class for rsl_rl 3, which holds both networks and a Normal distribution."""
+    """The actor or the critic of a user's policy class for rsl_rl 3, which holds both and a Normal distribution."""
 
     def __init__(self, input_spec: InputSpec, policy: Any, actions: int | None, example: Leaves) -> None:
         super().__init__(input_spec, policy, example)
@@ -130,19 +145,22 @@ class Version3Network(ModelNetwork):
             self.distribution = Gaussian((actions,), 1.0, False, True, (1e-6, 1e6))
             self.output_dim = self.distribution.width
 
-    def _find_out_about(self, policy: Any, example: Leaves) -> None:
-        own = overrides(policy, *_FIXED_IN_VERSION_3) or ["memory"] * policy.is_recurrent
-        if own:
+    def _inspect_model(self, policy: Any, example: Leaves) -> None:
+        unsupported = overrides(policy, *_FIXED_IN_VERSION_3)
+        if not unsupported and policy.is_recurrent:
+            unsupported = ["memory"]
+        if unsupported:
             raise UsageError(
-                f"{type(policy).__name__} changes rsl_rl 3's policy, and has its own {own[0]}. isaac_collect runs that "
-                "only from rsl_rl 5 on. Port it to a model of that version, or use ActorCriticRecurrent as it is."
+                f"{type(policy).__name__} changes rsl_rl 3's policy, and has its own {unsupported[0]}. "
+                "isaac_collect runs that only from rsl_rl 5 on. Port it to a model of that version, or use "
+                "ActorCriticRecurrent as it is."
             )
 
     @torch.no_grad()
     def _check_returns_its_sample(self, example: Leaves, actions: int) -> None:
         groups = self.groups(example)
-        far_out = next(self.model.parameters()).new_full((len(groups), actions), 1e3)
-        with attributes_restored(self.model), in_eval_mode(self.model), GivenNoise(far_out):
+        large_noise = next(self.model.parameters()).new_full((len(groups), actions), 1e3)
+        with attributes_restored(self.model), in_eval_mode(self.model), FixedNoise(large_noise):
             if not torch.equal(self.model.act(groups), self.model.distribution.sample()):
                 raise UsageError(f"{type(self.model).__name__}.act must return distribution.sample() unchanged.")
 
@@ -150,7 +168,7 @@ class Version3Network(ModelNetwork):
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
         if self.distribution is None:
             return self.model.evaluate(self.groups(obs)), memory, {}
-        with attributes_restored(self.model), GivenNoise(None):
+        with attributes_restored(self.model), FixedNoise(None):
             self.model.act(self.groups(obs))
             normal = self.model.distribution
             if type(normal) is not torch.distributions.Normal:
@@ -162,83 +180,100 @@ class Version3Network(ModelNetwork):
             super().update_normalizer(obs, valid, distributed)
 
 
-def their_model(algorithm: Any, name: str) -> Any:
-    """`name` is actor, critic, student or teacher."""
+def model_of(algorithm: Any, name: str) -> Any:
+    """Returns the algorithm's actor, critic, student or teacher. In rsl_rl 3 one `policy` is all of them."""
     model = getattr(algorithm, "policy" if hasattr(algorithm, "policy") else name)
     return getattr(model, "_orig_mod", model)  # within torch.compile's wrapper
 
 
 def models_of(algorithm: Any) -> list[Any]:
+    """Returns all models that an algorithm of rsl_rl's has."""
     names = [name for name in ("policy", "actor", "critic", "student", "teacher") if hasattr(algorithm, name)]
-    return [their_model(algorithm, name) for name in names]
+    return [model_of(algorithm, name) for name in names]
 
 
-def their_normalizer(algorithm: Any, name: str) -> nn.Module:
-    model = their_model(algorithm, name)
+def normalizer_of(algorithm: Any, name: str) -> nn.Module:
+    """Returns the observation normaliser of the algorithm's actor, critic, student or teacher."""
+    model = model_of(algorithm, name)
     return getattr(model, f"{name}_obs_normalizer" if hasattr(algorithm, "policy") else "obs_normalizer")
 
 
 def is_frozen(algorithm: Any, name: str, count: Tensor) -> bool:
     """Whether rsl_rl would leave that normaliser as it is."""
-    normalizer: Any = their_normalizer(algorithm, name)
+    normalizer: Any = normalizer_of(algorithm, name)
     switch = f"{name}_obs_normalization" if hasattr(algorithm, "policy") else "obs_normalization"
     is_full = normalizer.until is not None and int(count) >= normalizer.until
-    return is_full or not normalizer.training or not getattr(their_model(algorithm, name), switch)
+    return is_full or not normalizer.training or not getattr(model_of(algorithm, name), switch)
 
 
 def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, example: Leaves) -> Network:
-    """The fast network where that does just what the model does, and otherwise the model as it is."""
-    model = their_model(algorithm, name)
+    """Returns a network for the algorithm's model of that name.
+
+    It is the fast network where that does just what the model does, and otherwise the model as it is.
+    """
+    model = model_of(algorithm, name)
     is_version_3 = hasattr(algorithm, "policy")
-    acts = name != "critic"
-    input_spec = _reading(spec, groups)
+    has_actions = name != "critic"
+    input_spec = _input_spec_for(spec, groups)
     example = {key: finite(x[:2].clone()) for key, x in example.items()}
     parts = _parts_of_version_3(model, name, spec) if is_version_3 else _parts_of(model)
-    if not is_version_3 and acts and getattr(model, "distribution", None) is None:
+    if not is_version_3 and has_actions and getattr(model, "distribution", None) is None:
         if name != "teacher" or parts is None:
             raise UsageError(
                 f"The {name} has no distribution_cfg, and so cannot explore. Add one, such as "
                 '{"class_name": "GaussianDistribution", "init_std": 0.1}.'
             )
-        parts.distribution = _never_sampled(spec)
+        parts.distribution = _teacher_distribution(spec)
     if parts and parts.are_stock() and set(parts.cnns) == {key[0] for key in input_spec.images}:
-        shared = _on_their_layers(input_spec, parts)
-        call = model if not is_version_3 else model.act_inference if name in ("actor", "student") else model.evaluate
-        if _agree(shared, model, call, example):
+        shared = _network_sharing_layers(input_spec, parts)
+        if not is_version_3:
+            call = model
+        elif name in ("actor", "student"):
+            call = model.act_inference
+        else:
+            call = model.evaluate
+        if _outputs_agree(shared, model, call, example):
             return shared
-    if is_version_3 and name in ("student", "teacher"):
+    if not is_version_3:
+        return ModelNetwork(input_spec, model, example)
+    if name in ("student", "teacher"):
         raise UsageError(f"{type(model).__name__} changes rsl_rl 3's {name}. isaac_collect runs that from rsl_rl 5 on.")
-    if is_version_3:  # The user's code may read any group.
-        return Version3Network(_reading(spec, spec.groups), model, spec.action.shape[0] if acts else None, example)
-    return ModelNetwork(input_spec, model, example)
+    all_groups = _input_spec_for(spec, spec.groups)  # The user's code may read any group.
+    return Version3Network(all_groups, model, spec.action.shape[0] if has_actions else None, example)
 
 
-def _reading(spec: EnvSpec, groups: list[str]) -> InputSpec:
+def _input_spec_for(spec: EnvSpec, groups: list[str]) -> InputSpec:
     fields = {key: field for group in groups for key, field in spec.obs.items() if key[0] == group}
     return read(fields, {}, "first", False)
 
 
-def _never_sampled(spec: EnvSpec) -> Gaussian:
-    """For a teacher, of which only the mean is used."""
+def _teacher_distribution(spec: EnvSpec) -> Gaussian:
+    """Returns a frozen distribution for a teacher, of which only the mean is used."""
     return Gaussian(spec.action.shape, 1.0, False, False, (1e-6, 1e6)).requires_grad_(False)
 
 
-def _parts_of(model: Any) -> _Parts | None:
+def _parts_of(model: Any) -> _ModelParts | None:
+    """Returns the parts of a model of rsl_rl 5 or 6, or None if the user has changed its methods or distribution."""
     if overrides(model, *_MODEL_METHODS) or not hasattr(model, "mlp"):
         return None
-    if model.distribution is not None and stock_distribution(model) is None:
-        return None
-    distribution = model.distribution and stock_distribution(model)
+    distribution = None
+    if model.distribution is not None:
+        distribution = stock_distribution(model)
+        if distribution is None:
+            return None
     rnn = getattr(model, "rnn", None)
-    return _Parts(model.obs_normalizer, getattr(model, "cnns", {}), getattr(rnn, "rnn", rnn), model.mlp, distribution)
+    return _ModelParts(
+        model.obs_normalizer, getattr(model, "cnns", {}), getattr(rnn, "rnn", rnn), model.mlp, distribution
+    )
 
 
-def _parts_of_version_3(policy: Any, name: str, spec: EnvSpec) -> _Parts | None:
+def _parts_of_version_3(policy: Any, name: str, spec: EnvSpec) -> _ModelParts | None:
+    """Returns the parts of one network in a policy of rsl_rl 3, or None if the user has changed its methods."""
     if overrides(policy, *_VERSION_3_METHODS, *_FIXED_IN_VERSION_3) or not hasattr(policy, f"{name}_obs_normalizer"):
         return None
     gaussian = None
     if name == "teacher":
-        gaussian = _never_sampled(spec)
+        gaussian = _teacher_distribution(spec)
     elif name != "critic":
         is_log = policy.noise_std_type == "log"
         parameter = getattr(policy, "log_std" if is_log else "std", None)
@@ -246,12 +281,12 @@ def _parts_of_version_3(policy: Any, name: str, spec: EnvSpec) -> _Parts | None:
         gaussian.std_param = parameter
     rnn = getattr(getattr(policy, f"memory_{name[0]}", None), "rnn", None)
     cnns = getattr(policy, f"{name}_cnns", None) or {}
-    return _Parts(getattr(policy, f"{name}_obs_normalizer"), cnns, rnn, getattr(policy, name), gaussian)
+    return _ModelParts(getattr(policy, f"{name}_obs_normalizer"), cnns, rnn, getattr(policy, name), gaussian)
 
 
 @torch.no_grad()
-def _agree(network: Network, model: Any, call: Any, obs: Leaves) -> bool:
-    """A fork of rsl_rl can change a model under its stock name."""
+def _outputs_agree(network: Network, model: Any, call: Any, obs: Leaves) -> bool:
+    """Whether the network and `call` agree for two steps. A fork of rsl_rl can change a model under its stock name."""
     groups = TensorDict(nest(obs), [len(next(iter(obs.values())))])
     memory = network.fresh_memory(len(groups))
     agrees = True
@@ -259,8 +294,10 @@ def _agree(network: Network, model: Any, call: Any, obs: Leaves) -> bool:
         model.reset()
         for _ in range(2):
             output, memory = network(obs, memory)
-            ours = output if network.distribution is None else network.distribution.mode(output)
-            theirs = call(groups)
-            agrees &= ours.shape == theirs.shape and torch.allclose(ours, theirs, _ROUNDING, _ROUNDING)
+            if network.distribution is not None:
+                output = network.distribution.mode(output)
+            expected = call(groups)
+            if output.shape != expected.shape or not torch.allclose(output, expected, _TF32_TOLERANCE, _TF32_TOLERANCE):
+                agrees = False
         model.reset()
     return agrees

@@ -1,4 +1,4 @@
-"""A model class that was written for rsl_rl 5 or 6, run as it is.
+"""Runs a model class that was written for rsl_rl 5 or 6, as it is.
 
 Such a model keeps its memory and its distribution's state in attributes. Each call here sets them from tensors, and
 puts them back afterwards, so that from outside the model is a pure function that a graph can hold.
@@ -30,31 +30,36 @@ from isaac_collect.utils.tensors import Leaves, nest
 _DISTRIBUTION_METHODS = ("get_output_log_prob", "output_entropy", "get_kl_divergence", "output_distribution_params")
 
 
-def overrides(thing: object, *names: str) -> list[str]:
-    """Those of an object's members that come from outside rsl_rl and torch."""
-    homes = {name: next((k.__module__ for k in type(thing).__mro__ if name in vars(k)), "rsl_rl") for name in names}
-    return [n for n, home in homes.items() if package_of(home) not in ("rsl_rl", "torch") or n in vars(thing)]
+def overrides(obj: object, *names: str) -> list[str]:
+    """Returns the names of those members that are defined outside rsl_rl and torch, or set on the object."""
+    overridden = []
+    for name in names:
+        module = next((cls.__module__ for cls in type(obj).__mro__ if name in vars(cls)), "rsl_rl")
+        if package_of(module) not in ("rsl_rl", "torch") or name in vars(obj):
+            overridden.append(name)
+    return overridden
 
 
 def stock_distribution(model: Any) -> Any:
-    """Ours in place of the model's, on the same parameter. None unless that is one of rsl_rl's own."""
-    theirs = model.distribution
-    kind = type(model.distribution)
-    if not kind.__module__.startswith("rsl_rl.") or overrides(model, *_DISTRIBUTION_METHODS):
+    """Returns our equivalent of the model's distribution, on the same parameter, or None if that is not stock."""
+    distribution = model.distribution
+    cls = type(model.distribution)
+    if not cls.__module__.startswith("rsl_rl.") or overrides(model, *_DISTRIBUTION_METHODS):
         return None
-    if kind.__name__ == "BetaDistribution":
-        return Beta((theirs.output_dim,), theirs.action_range)
-    if kind.__name__ not in ("GaussianDistribution", "HeteroscedasticGaussianDistribution"):
+    if cls.__name__ == "BetaDistribution":
+        return Beta((distribution.output_dim,), distribution.action_range)
+    if cls.__name__ not in ("GaussianDistribution", "HeteroscedasticGaussianDistribution"):
         return None
-    parameter = next(theirs.parameters(), None)
-    limits = getattr(theirs, "std_range", (1e-6, 1e6))
-    gaussian = Gaussian((theirs.output_dim,), 1.0, theirs.std_type == "log", parameter is None, limits)
+    parameter = next(distribution.parameters(), None)
+    limits = getattr(distribution, "std_range", (1e-6, 1e6))
+    gaussian = Gaussian((distribution.output_dim,), 1.0, distribution.std_type == "log", parameter is None, limits)
     gaussian.std_param = parameter
     return gaussian
 
 
 @contextmanager
 def attributes_restored(module: nn.Module) -> Iterator[dict[str, Any]]:
+    """Yields a module's attributes, and undoes any change to them on exit."""
     before = dict(vars(module))
     try:
         yield vars(module)
@@ -63,8 +68,11 @@ def attributes_restored(module: nn.Module) -> Iterator[dict[str, Any]]:
         vars(module).update(before)
 
 
-class GivenNoise(TorchFunctionMode):
-    """`torch.normal` reads its deviation on the host, which a graph cannot do."""
+class FixedNoise(TorchFunctionMode):
+    """Replaces `torch.normal` with `mean + std * noise`, since it reads `std` on the host, which a graph cannot do.
+
+    Without noise of the right shape, it draws some.
+    """
 
     def __init__(self, noise: Tensor | None) -> None:
         super().__init__()
@@ -74,56 +82,61 @@ class GivenNoise(TorchFunctionMode):
         if func is not torch.normal or len(args) != 2 or not isinstance(args[1], Tensor):
             return func(*args, **kwargs or {})
         mean, std = args
-        fits = self._noise is not None and self._noise.shape == std.shape
-        return mean + std * (self._noise if fits else torch.randn_like(std))
+        noise = self._noise
+        if noise is None or noise.shape != std.shape:
+            noise = torch.randn_like(std)
+        return mean + std * noise
 
 
 class ModelDistribution:
-    """The user's own distribution. `params` joins the arguments of its `update` and, for the KL, its own `params`."""
+    """A user's distribution for rsl_rl, behind our stateless interface.
 
-    def __init__(self, model: Any, arguments: list[Tensor], own: list[Tensor]) -> None:
+    `params` [..., width] joins the arguments of its `update` and, for the KL, its `output_distribution_params`.
+    """
+
+    def __init__(self, model: Any, arguments: list[Tensor], kl_params: list[Tensor]) -> None:
         self._model = model
-        self._arguments = len(arguments)
-        self._shapes = [x.shape[1:] for x in (*arguments, *own)]
+        self._num_arguments = len(arguments)
+        self._shapes = [x.shape[1:] for x in (*arguments, *kl_params)]
         self.size = model.distribution.output_dim
         self.width = sum(shape.numel() for shape in self._shapes)
 
-    def _parts(self, params: Tensor) -> list[Tensor]:
+    def _split(self, params: Tensor) -> list[Tensor]:
         parts = params.reshape(-1, self.width).split([shape.numel() for shape in self._shapes], 1)
         return [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes)]
 
     @torch.compiler.disable
-    def _ask(self, params: Tensor, question: Any) -> Tensor:
-        """`question(model)` gives one row for each sample."""
+    def _evaluate(self, params: Tensor, function: Any) -> Tensor:
+        """Returns `function(model)`, which has a row for each sample, with the distribution set to `params`."""
         with attributes_restored(self._model.distribution):
-            self._model.distribution.update(*self._parts(params)[: self._arguments])
-            return question(self._model).unflatten(0, params.shape[:-1])
+            self._model.distribution.update(*self._split(params)[: self._num_arguments])
+            return function(self._model).unflatten(0, params.shape[:-1])
 
     def mode(self, params: Tensor) -> Tensor:
-        return self._model.distribution.deterministic_output(self._parts(params)[0]).unflatten(0, params.shape[:-1])
+        return self._model.distribution.deterministic_output(self._split(params)[0]).unflatten(0, params.shape[:-1])
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         noise.normal_(generator=generator)
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
         def draw(model: Any) -> Tensor:
-            with GivenNoise(noise):
+            with FixedNoise(noise):
                 return model.distribution.sample()
 
-        return self._ask(params, draw)
+        return self._evaluate(params, draw)
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
-        return self._ask(params, lambda model: model.get_output_log_prob(action.reshape(-1, self.size)))
+        return self._evaluate(params, lambda model: model.get_output_log_prob(action.reshape(-1, self.size)))
 
     def entropy(self, params: Tensor) -> Tensor:
-        return self._ask(params, lambda model: model.output_entropy)
+        return self._evaluate(params, lambda model: model.output_entropy)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        old, new = (tuple(self._parts(x)[self._arguments :]) for x in (old_params, params))
+        old, new = (tuple(self._split(x)[self._num_arguments :]) for x in (old_params, params))
         return self._model.get_kl_divergence(old, new).unflatten(0, params.shape[:-1])
 
     def std(self, params: Tensor) -> Tensor:
-        return self._ask(params, lambda model: model.output_std.expand(params.shape[:-1].numel(), self.size))
+        return self._evaluate(params, lambda model: model.output_std.expand(params.shape[:-1].numel(), self.size))
 
     def shared_std(self) -> None:
         return None
@@ -136,7 +149,7 @@ class ModelDistribution:
 
 
 class ModelNetwork(OpaqueNetwork):
-    """Holds a module that reads a TensorDict of raw groups, and normalises them itself."""
+    """A network around a model of rsl_rl's, which reads a TensorDict of raw groups and normalises them itself."""
 
     model: Any
     _attribute = "model"
@@ -145,17 +158,17 @@ class ModelNetwork(OpaqueNetwork):
     def __init__(self, input_spec: InputSpec, model: nn.Module, example: Leaves) -> None:
         super().__init__(input_spec, model, False, None)
         torch.distributions.Distribution.set_default_validate_args(False)  # as rsl_rl does: the checks read the device
-        self._find_out_about(model, example)
+        self._inspect_model(model, example)
 
-    def _find_out_about(self, model: Any, example: Leaves) -> None:
-        """Its memory, its distribution, and whether it gives NaN in an image a meaning."""
+    def _inspect_model(self, model: Any, example: Leaves) -> None:
+        """Runs the model to find its memory, its distribution, and whether it gives NaN in an image a meaning."""
         self.recurrent = bool(model.is_recurrent)
         with torch.no_grad(), in_eval_mode(model):
-            arguments, own, memory = self._call(example, {}, wants_params=True)
+            arguments, kl_params, memory = self._call(example, {}, wants_params=True)
             self._memory_shapes = {key: x.shape[1:] for key, x in memory.items()}
             if getattr(model, "distribution", None) is not None:
                 # Not registered as a submodule, since the model holds its parameters.
-                vars(self)["distribution"] = stock_distribution(model) or ModelDistribution(model, arguments, own)
+                vars(self)["distribution"] = stock_distribution(model) or ModelDistribution(model, arguments, kl_params)
             self.output_dim = self._output(example).shape[1]
             floats = [key for key in self.image_keys if example[key].is_floating_point()]
             self.takes_nan = [k for k in floats if self._output(example | {k: example[k] * torch.nan}).isfinite().all()]
@@ -181,53 +194,65 @@ class ModelNetwork(OpaqueNetwork):
 
     @torch.compiler.disable
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
-        arguments, own, memory = self._call(obs, memory, isinstance(self.distribution, ModelDistribution))
-        parts = [x.reshape(len(x), -1).float() for x in (*arguments, *own)]
-        return torch.cat(parts, 1) if len(parts) > 1 else parts[0], memory, {}
+        arguments, kl_params, memory = self._call(obs, memory, isinstance(self.distribution, ModelDistribution))
+        parts = [x.reshape(len(x), -1).float() for x in (*arguments, *kl_params)]
+        output = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        return output, memory, {}
 
     def _call(self, obs: Leaves, memory: Leaves, wants_params: bool) -> tuple[list[Tensor], list[Tensor], Leaves]:
-        """The outputs, the distribution's own parameters, and the new memory."""
-        with self._remembering(memory) if self.recurrent else nullcontext(memory) as new_memory:
+        """Returns the model's outputs, the distribution's parameters for the KL if wanted, and the new memory."""
+        hidden_state = self._with_hidden_state(memory) if self.recurrent else nullcontext(memory)
+        with hidden_state as new_memory:
             if getattr(self.model, "distribution", None) is None:
                 return [self.model(self.groups(obs))], [], new_memory
-            return *self._up_to_sampling(self.groups(obs), wants_params), new_memory
+            return *self._distribution_inputs(self.groups(obs), wants_params), new_memory
 
-    def _up_to_sampling(self, groups: TensorDict, wants_params: bool) -> tuple[list[Tensor], list[Tensor]]:
+    def _distribution_inputs(self, groups: TensorDict, wants_params: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """Runs the model without sampling. Returns the arguments of `distribution.update`, and the KL's parameters."""
         model = self.model
         update = self.model.distribution.update
         arguments = list[Any]()
-        drawn = torch.empty(0)
+        placeholder = torch.empty(0)
 
-        def noting_update(*args: Any, **kwargs: Any) -> None:
+        def recording_update(*args: Any, **kwargs: Any) -> None:
             arguments[:] = inspect.signature(update).bind(*args, **kwargs).args
             update(*args, **kwargs)
 
         with attributes_restored(model.distribution) as attributes:
-            attributes.update(update=noting_update, sample=lambda: drawn)
+            attributes.update(update=recording_update, sample=lambda: placeholder)
             try:
-                is_plain = model(groups, stochastic_output=True) is drawn
+                returns_sample = model(groups, stochastic_output=True) is placeholder
             except RuntimeError:
                 if not arguments:
                     raise
-                is_plain = False
-            if not is_plain or not all(isinstance(x, Tensor) and x.shape[:1] == groups.shape for x in arguments):
+                returns_sample = False
+            if not returns_sample or not all(isinstance(x, Tensor) and x.shape[:1] == groups.shape for x in arguments):
                 raise UsageError(
                     f"{type(model).__name__}.forward must give distribution.update only tensors with a row for each "
                     "sample, and return distribution.sample() unchanged. Move any other step into the distribution."
                 )
-            own = model.output_distribution_params if wants_params else ()
-            return arguments, [x.detach().expand(len(groups), *x.shape[x.dim() > 1 :]) for x in own]
+            if not wants_params:
+                return arguments, []
+            kl_params = model.output_distribution_params
+            return arguments, [x.detach().expand(len(groups), *x.shape[x.dim() > 1 :]) for x in kl_params]
 
     @contextmanager
-    def _remembering(self, memory: Leaves) -> Iterator[Leaves]:
-        """rsl_rl's hidden state is a tensor [layers, n, hidden], or a pair of them."""
+    def _with_hidden_state(self, memory: Leaves) -> Iterator[Leaves]:
+        """Gives the model `memory` [n, layers, hidden], and yields a dict that holds the new memory after the block.
+
+        rsl_rl's hidden state is a tensor [layers, n, hidden], or a pair of them.
+        """
         states = tuple(x.transpose(0, 1).contiguous() for x in memory.values())
         new_memory = dict[Any, Tensor]()
-        self.model.reset(hidden_state=states[0] if len(states) == 1 else states or None)
+        if len(states) == 1:
+            self.model.reset(hidden_state=states[0])
+        else:
+            self.model.reset(hidden_state=states or None)
         try:
             yield new_memory
             after = self.model.get_hidden_state()
-            after = after if isinstance(after, tuple) else (after,)
+            if not isinstance(after, tuple):
+                after = (after,)
             if len(after) > 2 or not all(isinstance(x, Tensor) and x.dim() == 3 for x in after):
                 raise UsageError(
                     f"{type(self.model).__name__}.get_hidden_state must return one or two tensors [layers, n, hidden]."
@@ -238,17 +263,18 @@ class ModelNetwork(OpaqueNetwork):
 
 
 def find_class(name: str, base: type) -> Any:
+    """Returns the subclass of `base` that is named as `module:Class`, or in any way that rsl_rl resolves."""
     resolve = require("rsl_rl.utils", "rsl-rl").resolve_callable
     try:
-        kind = import_named(name) if ":" in name else resolve(name)
+        cls = import_named(name) if ":" in name else resolve(name)
     except ValueError as error:
         raise UsageError(f"Cannot find the class {name}. Name it as module:Class. ({error})") from error
-    if not (isinstance(kind, type) and issubclass(kind, base)):
+    if not (isinstance(cls, type) and issubclass(cls, base)):
         raise UsageError(f"{name} does not derive from {base.__name__}. Name a class that does.")
-    return kind
+    return cls
 
 
-def _zeros(input_spec: InputSpec) -> Leaves:
+def _zero_obs(input_spec: InputSpec) -> Leaves:
     return {key: field.zeros(2, device=torch.device("cpu")) for key, field in input_spec.fields.items()}
 
 
@@ -261,22 +287,25 @@ def build_model(
     noise: Mapping[str, Any],
     cnns: nn.Module | None,
 ) -> Network:
-    """Our own settings reach the class under rsl_rl's names. `noise` has those of the distribution that are set."""
+    """Builds the model class that `<role>.model` names, and returns it as a network.
+
+    Our settings reach the class under rsl_rl's names. `noise` has the distribution's settings that are set.
+    """
 
     if not isinstance(model, Mapping) or "class_name" not in model:
         raise UsageError(f"{role}.model is rsl_rl's config of a model. Set {role}.model.class_name=module:Class.")
     for name in class_names_in(model):
         find_class(name, nn.Module)
     arguments = copy.deepcopy(dict(model))
-    kind = find_class(qualified(arguments.pop("class_name")), nn.Module)
-    usual: dict[str, Any] = {
+    cls = find_class(qualified(arguments.pop("class_name")), nn.Module)
+    standard: dict[str, Any] = {
         "hidden_dims": config.hidden_dims,
         "activation": config.activation,
         "obs_normalization": config.normalize_obs,
     }
-    accepted = inspect.signature(kind).parameters
+    accepted = inspect.signature(cls).parameters
     takes_any = any(p.kind == p.VAR_KEYWORD for p in accepted.values())
-    arguments = {name: x for name, x in usual.items() if takes_any or name in accepted} | arguments
+    arguments = {name: x for name, x in standard.items() if takes_any or name in accepted} | arguments
     if config.rnn:
         arguments |= {"rnn_type": config.rnn, "rnn_hidden_dim": config.rnn_hidden_dim}
         arguments |= {"rnn_num_layers": config.rnn_num_layers}
@@ -289,37 +318,39 @@ def build_model(
             arguments.get("distribution_cfg", {"class_name": "GaussianDistribution"}) | noise
         )
     groups = list(dict.fromkeys(key[0] for key in input_spec.fields))
-    obs = _zeros(input_spec)
+    obs = _zero_obs(input_spec)
     outputs = torch.Size(spec.action.shape).numel() if role == "actor" else 1
+    shared_cnns = {"cnns": cnns} if cnns else {}
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            built = kind(
-                TensorDict(nest(obs), [2]), {role: groups}, role, outputs, **arguments, **{"cnns": cnns} if cnns else {}
-            )
+            built = cls(TensorDict(nest(obs), [2]), {role: groups}, role, outputs, **arguments, **shared_cnns)
     except (TypeError, ValueError) as error:
         raise UsageError(
-            f"{kind.__name__} cannot be built as the {role}, from observations of zero and {arguments}: {error} "
+            f"{cls.__name__} cannot be built as the {role}, from observations of zero and {arguments}: {error} "
             "Mend those settings, or run your own script under `isaac-collect run`."
         ) from error
     return ModelNetwork(input_spec, built, obs)
 
 
 def run_constructor(algorithm: Mapping[str, Any], actor: Any, critic: Any) -> None:
-    """A PPO subclass may use its constructor to change the models, such as to share an encoder between them."""
+    """Runs a PPO subclass's constructor, which may change the models, such as to share an encoder between them.
+
+    Raises if it also changes a setting or the optimizer.
+    """
     if not all(hasattr(network, "model") for network in (actor, critic)):
         raise UsageError("rsl_rl_algorithm works on rsl_rl's models. Set actor.model and critic.model, or drop it.")
     stock = require("rsl_rl.algorithms", "rsl-rl").PPO
     arguments = dict(algorithm)
-    kind = find_class(qualified(arguments.pop("class_name", "PPO")), stock)
-    obs = TensorDict(nest(_zeros(actor.input_spec) | _zeros(critic.input_spec)), [2])
+    cls = find_class(qualified(arguments.pop("class_name", "PPO")), stock)
+    obs = TensorDict(nest(_zero_obs(actor.input_spec) | _zero_obs(critic.input_spec)), [2])
     storage = require("rsl_rl.storage", "rsl-rl").RolloutStorage(
         "rl", 2, 1, obs, [actor.model.distribution.output_dim], "cpu"
     )
-    theirs = kind(actor.model, critic.model, storage, **arguments)
+    custom = cls(actor.model, critic.model, storage, **arguments)
     plain = stock(actor.model, critic.model, storage)
-    changed = [name for name, x in vars(plain).items() if isinstance(x, int | float | str) and vars(theirs)[name] != x]
-    if changed or repr(theirs.optimizer) != repr(plain.optimizer):
+    changed = [name for name, x in vars(plain).items() if isinstance(x, int | float | str) and vars(custom)[name] != x]
+    if changed or repr(custom.optimizer) != repr(plain.optimizer):
         raise UsageError(
-            f"{kind.__name__}.__init__ sets its own {', '.join(changed) or 'optimizer'}. Move that into the agent "
+            f"{cls.__name__}.__init__ sets its own {', '.join(changed) or 'optimizer'}. Move that into the agent "
             "config, or run your own script under `isaac-collect run`."
         )

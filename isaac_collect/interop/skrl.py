@@ -1,4 +1,4 @@
-"""An skrl config for PPO or AMP, as our settings."""
+"""Converts an skrl config for PPO or AMP to our settings."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from isaac_collect.interop.agent_file import Section
 
 _ACTIVATIONS = ("relu", "elu", "tanh", "sigmoid", "selu", "softplus")
-_OF_ACTORS = ("GaussianMixin", "CategoricalMixin", "MultiCategoricalMixin")  # The action space tells which we need.
+_ACTOR_CLASSES = ("GaussianMixin", "CategoricalMixin", "MultiCategoricalMixin")  # The action space tells which we need.
 _SAME_NAMES = (
     "discriminator_logit_regularization_scale",
     *("discriminator_gradient_penalty_scale", "discriminator_weight_decay_scale"),
@@ -20,6 +20,7 @@ _NO_EFFECT = (
 
 
 def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
+    """Returns our settings for an skrl config. Unlike the other converters, it needs nothing from `user`."""
     top = Section(agent_config)
     agent = top.part("agent")
     models = top.part("models")
@@ -28,7 +29,8 @@ def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any
     agent.ignore(*_NO_EFFECT)
     trainer.ignore("environment_info", "close_environment_at_exit", "disable_progressbar", "headless")
     trainer.choice("class", "SequentialTrainer")
-    is_separate = models.choice("separate", True, *[False] * (not is_amp))
+    allowed = [True] if is_amp else [True, False]
+    is_separate = models.choice("separate", *allowed)
     for name in ("random_timesteps", "learning_starts", "kl_threshold"):
         agent.choice(name, 0)
     _memory_size(top, "memory")
@@ -55,8 +57,9 @@ def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any
     networks = {"actor": _network(actor, "ACTIONS"), "critic": _network(models.part("value"), "ONE")}
     if not is_separate and networks["actor"] != networks["critic"]:
         raise models.refusal("separate", False)
+    layers = networks if is_separate else networks["actor"] | {"share_trunk": True}
     policy = _noise(actor) | {
-        **(networks if is_separate else networks["actor"] | {"share_trunk": True}),
+        **layers,
         "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
         "normalize_obs": _is_scaled(agent, "observation", "state"),
         "normalizer": "skrl",
@@ -77,7 +80,7 @@ def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any
 
 
 def _clips_values(agent: Section, clip: float) -> bool:
-    """skrl 1 needs both fields, and skrl 2 goes by `value_clip` alone."""
+    """Whether the value loss is clipped. skrl 1 needs both fields, and skrl 2 goes by `value_clip` alone."""
     if agent.take("clip_predicted_values", True):
         return bool(agent.choice("value_clip", clip, 0))
     agent.ignore("value_clip")
@@ -97,10 +100,9 @@ def _amp(top: Section, agent: Section) -> dict[str, Any]:
         style = agent.number("style_reward_weight") * agent.number("discriminator_reward_scale", 2.0)
     else:
         style = agent.number("style_reward_scale")
+    task_scale_field = "task_reward_weight" if "task_reward_weight" in agent else "task_reward_scale"
     return {name: agent.number(name) for name in _SAME_NAMES} | {
-        "task_reward_scale": agent.number(
-            "task_reward_weight" if "task_reward_weight" in agent else "task_reward_scale"
-        ),
+        "task_reward_scale": agent.number(task_scale_field),
         "style_reward_scale": style,
         "motions": "env",
         "normalize_obs": _is_scaled(agent, "amp_observation", "amp_state"),
@@ -111,9 +113,9 @@ def _amp(top: Section, agent: Section) -> dict[str, Any]:
 
 
 def _is_scaled(agent: Section, *names: str) -> bool:
-    """The second name is that of skrl 1."""
-    kinds = [agent.choice(f"{name}_preprocessor", None, "RunningStandardScaler") for name in names]
-    return any(kinds)
+    """Whether one of the named inputs has a running normaliser. A second name is that of skrl 1."""
+    preprocessors = [agent.choice(f"{name}_preprocessor", None, "RunningStandardScaler") for name in names]
+    return any(preprocessors)
 
 
 def _memory_size(top: Section, name: str) -> int:
@@ -123,7 +125,10 @@ def _memory_size(top: Section, name: str) -> int:
 
 
 def _network(model: Section, output: str) -> dict[str, Any]:
-    model.choice("class", *_OF_ACTORS if output == "ACTIONS" else ["DeterministicMixin"])
+    if output == "ACTIONS":
+        model.choice("class", *_ACTOR_CLASSES)
+    else:
+        model.choice("class", "DeterministicMixin")
     model.choice("unnormalized_log_prob", True)
     model.choice("output", output)
     stages = model.take("network")
@@ -137,8 +142,11 @@ def _network(model: Section, output: str) -> dict[str, Any]:
 
 def _noise(actor: Section) -> dict[str, Any]:
     limits = [math.exp(actor.number(name, default)) for name, default in (("min_log_std", -20), ("max_log_std", 2))]
-    return {
+    settings: dict[str, Any] = {
         "init_std": math.exp(actor.number("initial_log_std", 0)),
         "std_type": "log",
         "learn_std": not actor.take("fixed_log_std", False),
-    } | ({"std_range": limits} if actor.take("clip_log_std", True) else {})
+    }
+    if actor.take("clip_log_std", True):
+        settings["std_range"] = limits
+    return settings

@@ -27,25 +27,26 @@ _DISTRIBUTIONS = "torchrl.modules.distributions.continuous"
 
 
 def squashing_parts(policy: nn.Module) -> list[nn.Module]:
-    """Those that build a TanhNormal."""
-    kinds = {part: getattr(part, "distribution_class", None) for part in policy.modules()}
-    squashed = sys.modules[_DISTRIBUTIONS].TanhNormal
-    return [part for part, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, squashed)]
+    """Returns the modules of a policy that build a TanhNormal."""
+    classes = {part: getattr(part, "distribution_class", None) for part in policy.modules()}
+    tanh_normal = sys.modules[_DISTRIBUTIONS].TanhNormal
+    return [part for part, cls in classes.items() if isinstance(cls, type) and issubclass(cls, tanh_normal)]
 
 
 @contextmanager
 def without_host_reads(parts: list[Any], device: torch.device) -> Iterator[None]:
-    """A TanhNormal checks its bounds on the host unless it is being captured, and uploads them unless they are tensors.
+    """Keeps the TanhNormals of those modules from reading or uploading their bounds. Their results stay as they are.
 
-    So it is always told that it is, and gets the same bounds as tensors. Its results stay as they are.
+    A TanhNormal checks its bounds on the host unless it is being captured, and uploads them unless they are tensors.
+    So it is always told that it is being captured, and gets the same bounds as tensors.
     """
     with ExitStack() as stack:
         stack.enter_context(replaced(sys.modules[_DISTRIBUTIONS], _IS_CAPTURING, lambda: True))
         for part in parts:
             arguments = dict(part.distribution_kwargs)
             if part.distribution_class is sys.modules[_DISTRIBUTIONS].TanhNormal:
-                usual = {name: x for name, x in {"low": -1.0, "high": 1.0}.items() if name not in part.dist_keys}
-                arguments = usual | arguments
+                defaults = {name: x for name, x in {"low": -1.0, "high": 1.0}.items() if name not in part.dist_keys}
+                arguments = defaults | arguments
             for name in arguments.keys() & {"low", "high"}:
                 if isinstance(arguments[name], numbers.Real):
                     arguments[name] = torch.full((), float(arguments[name]), device=device)
@@ -54,7 +55,10 @@ def without_host_reads(parts: list[Any], device: torch.device) -> Iterator[None]
 
 
 class TorchRLEnv(Env):
-    """With its transforms. Each entry of its observation spec is a group, but for what only a policy's memory needs."""
+    """A batched TorchRL env, with its transforms.
+
+    Each entry of its observation spec is a group, except for those that only a policy's memory needs.
+    """
 
     def __init__(self, env: Any) -> None:
         if len(env.batch_size) != 1:
@@ -62,9 +66,9 @@ class TorchRLEnv(Env):
                 f"The TorchRL env has batch size {list(env.batch_size)}, and we need [num_envs]. Put it in a SerialEnv "
                 "or a ParallelEnv, or give GymEnv num_envs=."
             )
-        for kind, keys in {"action": env.action_keys, "reward": env.reward_keys}.items():
-            if list(keys) != [kind]:
-                raise UsageError(f"The TorchRL env has the {kind} keys {keys}. Join them into one, named {kind!r}.")
+        for name, keys in {"action": env.action_keys, "reward": env.reward_keys}.items():
+            if list(keys) != [name]:
+                raise UsageError(f"The TorchRL env has the {name} keys {keys}. Join them into one, named {name!r}.")
         self._current = env.reset()
         device = resolve_device(env.device or self._current["done"].device)
         keys = [key if isinstance(key, tuple) else (key,) for key in env.observation_spec.keys(True, True)]
@@ -108,20 +112,22 @@ class TorchRLEnv(Env):
 
 
 def _space_of(spec: Any) -> gymnasium.Space:
-    """Of one env."""
-    kinds = class_names(spec)
+    """Returns the action space of one env, from the batched spec."""
+    classes = class_names(spec)
     shape = tuple(spec.shape[1:])
-    if "Bounded" in kinds and spec.dtype.is_floating_point:
+    if "Bounded" in classes and spec.dtype.is_floating_point:
         low, high = (bound.expand(spec.shape)[0].cpu().float().numpy() for bound in (spec.low, spec.high))
         return Box(low, high, shape)
-    if "Unbounded" in kinds and spec.dtype.is_floating_point:
+    if "Unbounded" in classes and spec.dtype.is_floating_point:
         return Box(-np.inf, np.inf, shape)
-    if "OneHot" in kinds and "MultiOneHot" not in kinds and len(shape) == 1:
+    if "OneHot" in classes and "MultiOneHot" not in classes and len(shape) == 1:
         return gymnasium.spaces.Discrete(shape[0])
-    if "MultiCategorical" in kinds:
+    if "MultiCategorical" in classes:
         return gymnasium.spaces.MultiDiscrete(spec.nvec.expand(spec.shape)[0].cpu().numpy())
-    if "Categorical" in kinds:
-        return gymnasium.spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else gymnasium.spaces.Discrete(spec.n)
+    if "Categorical" in classes:
+        if shape:
+            return gymnasium.spaces.MultiDiscrete(np.full(shape, spec.n))
+        return gymnasium.spaces.Discrete(spec.n)
     raise UsageError(
         f"The TorchRL env's actions are {type(spec).__name__}. Use Bounded, Unbounded, Categorical or OneHot."
     )

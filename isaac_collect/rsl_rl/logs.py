@@ -21,32 +21,39 @@ _NOT_IN_RSL_RL = (
 
 @dataclass
 class Report:
+    """What one iteration has to log."""
+
     iterations: range
     iteration: int
     collect_time: float
     learn_time: float
     result: Any  # of `update`
     action_std: float
-    episodes: dict[str, list[float]]  # those that ended, under the names of rsl_rl 5's buffers
+    episodes: dict[str, list[float]]  # of the episodes that ended, under the names of rsl_rl 5's buffers
     terms: dict[str, float]
     images: Any
     rnd_weight: float | None = None
 
     def extras(self) -> list[dict[str, torch.Tensor]]:
-        """In place of each step's log, one with the means."""
-        return [{name: torch.tensor([mean]) for name, mean in self.terms.items()}] if self.terms else []
+        """Returns one log with the terms' means, in place of rsl_rl's list of each step's log."""
+        if not self.terms:
+            return []
+        return [{name: torch.tensor([mean]) for name, mean in self.terms.items()}]
 
 
 class Logs:
-    """For rsl_rl 3.2 to 5."""
+    """Logs through the `logger` of a runner of rsl_rl 3.2 to 5. Subclasses serve the other versions."""
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
 
     @property
     def folder(self) -> str | None:
-        """None on a rank or in a run that saves nothing."""
-        return None if self._runner.logger.writer is None else self._runner.logger.log_dir
+        """The folder for checkpoints, or None on a rank or in a run that saves nothing."""
+        logger = self._runner.logger
+        if logger.writer is None:
+            return None
+        return logger.log_dir
 
     def setting(self, name: str) -> int:
         return self._runner.cfg[name]
@@ -56,22 +63,26 @@ class Logs:
 
     @contextmanager
     def going_on(self, last: int) -> Iterator[None]:
-        """Within this, rsl_rl's own `learn` goes on after that iteration, with the open writer."""
+        """Lets rsl_rl's `learn`, called in this context, continue after iteration `last` with the open writer."""
         self._runner.current_learning_iteration = last + 1
-        with self._keeping_the_writer():
+        with self._keep_writer_open():
             yield
 
-    def _keeping_the_writer(self) -> Any:
+    def _keep_writer_open(self) -> Any:
         logger = getattr(self._runner, "logger", None)
-        return nullcontext() if logger is None else replaced(logger, "init_logging_writer", lambda: None)
+        if logger is None:
+            return nullcontext()
+        return replaced(logger, "init_logging_writer", lambda: None)
 
     def result_of(self, stats: dict[str, float]) -> Any:
-        """What rsl_rl's `update` returns, with the statistics of the user's own loss."""
+        """Returns our statistics as rsl_rl's `update` would return them, with those of the user's own loss."""
         logged = [name for name in stats if name in _LOSSES or not (name in _NOT_IN_RSL_RL or "rnd/" in name)]
         return {_LOSSES.get(name, name): stats[name] for name in logged}
 
     def open(self) -> None:
-        getattr(self._runner.logger, "init_logging_writer", lambda: None)()  # Until 4, its constructor does that.
+        logger = self._runner.logger
+        if hasattr(logger, "init_logging_writer"):  # Until rsl_rl 4, the logger's constructor opens the writer.
+            logger.init_logging_writer()
 
     def write(self, report: Report) -> None:
         logger = self._runner.logger
@@ -86,7 +97,7 @@ class Logs:
         )
 
     def _log(self, report: Report, **rest: Any) -> None:
-        """By keyword, as rsl_rl calls it."""
+        """Calls the logger's `log` by keyword, as rsl_rl does."""
         logger = self._runner.logger
         logger.ep_extras[:] = report.extras()
         logger.log(
@@ -100,11 +111,14 @@ class Logs:
 
     def close(self, has_failed: bool) -> None:
         logger = self._runner.logger
-        if logger.writer is not None:
-            getattr(logger, "abort_logging_writer" if has_failed else "stop_logging_writer", lambda: None)()
+        method = "abort_logging_writer" if has_failed else "stop_logging_writer"
+        if logger.writer is not None and hasattr(logger, method):
+            getattr(logger, method)()
 
 
 class Version6Logs(Logs):
+    """Logs for rsl_rl 6, whose `update` returns losses and statistics, and whose runner has iteration callbacks."""
+
     _BUFFERS = {
         "rewbuffer": "Training/mean_reward",
         "erewbuffer": "Rnd/mean_extrinsic_reward",
@@ -116,23 +130,28 @@ class Version6Logs(Logs):
         return 0 if last is None else last + 1
 
     def going_on(self, last: int) -> Any:
-        return self._keeping_the_writer()
+        return self._keep_writer_open()
 
     def result_of(self, stats: dict[str, float]) -> Any:
-        losses = {name: -x if name == "entropy" else x for name, x in super().result_of(stats).items()}
-        own = {"Optimizer/learning_rate": self._runner.alg.learning_rate, "Model/mean_policy_std": stats["action_std"]}
+        losses = super().result_of(stats)
+        if "entropy" in losses:
+            losses["entropy"] = -losses["entropy"]
+        other_stats = {
+            "Optimizer/learning_rate": self._runner.alg.learning_rate,
+            "Model/mean_policy_std": stats["action_std"],
+        }
         if "rnd/weight" in stats:
-            own["Rnd/rnd_weight"] = stats["rnd/weight"]
-        return losses, own
+            other_stats["Rnd/rnd_weight"] = stats["rnd/weight"]
+        return losses, other_stats
 
     def write(self, report: Report) -> None:
         runner = self._runner
         logger = self._runner.logger
         logger.length_buffer.extend(report.episodes["lenbuffer"])
         logger.images.update(report.images)
-        for old, name in self._BUFFERS.items():
-            if old in report.episodes:
-                logger.step_buffers.setdefault(name, deque(maxlen=RECENT_EPISODES)).extend(report.episodes[old])
+        for buffer, name in self._BUFFERS.items():
+            if buffer in report.episodes:
+                logger.step_buffers.setdefault(name, deque(maxlen=RECENT_EPISODES)).extend(report.episodes[buffer])
         losses, stats = report.result
         for callback in runner.iteration_callbacks:
             callback(runner, report.iteration, losses, stats)
@@ -140,7 +159,7 @@ class Version6Logs(Logs):
 
 
 class Version3Logs(Logs):
-    """Until 3.1 the runner logs, from the local variables of its `learn`."""
+    """Logs for rsl_rl 3.0 and 3.1, whose runner logs from the local variables of its `learn`."""
 
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
@@ -190,6 +209,7 @@ class Version3Logs(Logs):
 
 
 def logs_of(runner: Any) -> Logs:
+    """Returns the `Logs` for the runner's version of rsl_rl."""
     if not hasattr(runner, "logger"):
         return Version3Logs(runner)
     if hasattr(runner.logger, "step_buffers"):

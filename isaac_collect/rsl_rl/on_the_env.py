@@ -39,17 +39,18 @@ class StartStates:
         if dataset.order == "failures" and not getattr(adapter.unwrapped.cfg, "auto_reset", True):
             raise UsageError("resets.order=failures needs an env that resets itself. Set its auto_reset, or drop that.")
         self._adapter = adapter
-        self._resets = 0  # since the last refill
-        self._awaits_reset = False  # within a step. A second reset there is one that someone asked for in the viewer.
-        self._latest: TensorDict | None = None
+        self._resets_since_refill = 0
+        # True within a step, until its first reset. A second reset there is one that someone asked for in the viewer.
+        self._awaits_reset = False
+        self._last_full_draw: TensorDict | None = None
         self._is_before_first_step = True
         hooks.enter_context(adapter.writing(self._draw))
         hooks.enter_context(hooked(adapter.unwrapped, "step", self._step))
 
     def check_held(self) -> None:
-        """After the first reset."""
-        if self._latest is not None:
-            self._adapter.check_held(self._latest)
+        """Checks that the env holds the start states that were written. Call it after the first reset."""
+        if self._last_full_draw is not None:
+            self._adapter.check_held(self._last_full_draw)
 
     def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self._is_before_first_step:  # A trainer staggers the episodes after its reset.
@@ -68,34 +69,38 @@ class StartStates:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _draw(self, env_ids: Any) -> TensorDict:
+        """Returns the start states for a reset. Within a step, the sampler also learns how the episodes ended."""
         if not self._awaits_reset:
             return self._draw_without_outcomes(env_ids)
         self._awaits_reset = False
-        if self._resets == _RESETS_PER_REFILL:
+        if self._resets_since_refill == _RESETS_PER_REFILL:
             self._refill()
-        self._resets += 1
+        self._resets_since_refill += 1
         env = self._adapter.unwrapped
         terminated, truncated = self._adapter.resolve_flags(env.reset_terminated, env.reset_time_outs)
         timed_out = self._adapter.timed_out(env.reset_terminated, env.reset_time_outs)
         return self._sampler.draw(Ended(terminated | truncated, dict, timed_out), terminated)
 
     def _draw_without_outcomes(self, env_ids: Any) -> TensorDict:
+        """Returns the start states for a reset that was asked for, and so follows no episode's end."""
         done = torch.zeros(self._adapter.num_envs, dtype=torch.bool, device=self._adapter.device)
-        done[slice(None) if env_ids is None else env_ids] = True
+        if env_ids is None:
+            env_ids = slice(None)
+        done[env_ids] = True
         self._refill()
         inputs = self._sampler.draw(Ended(done, dict), None)
-        self._latest = inputs if done.all() else None
-        self._is_before_first_step |= self._latest is not None
+        self._last_full_draw = inputs if done.all() else None
+        self._is_before_first_step |= self._last_full_draw is not None
         self._refill(with_outcomes=False)
         return inputs
 
     def _refill(self, with_outcomes: bool = True) -> None:
         self._sampler.advance(int(self._sampler.cursor), with_outcomes)
-        self._resets = 0
+        self._resets_since_refill = 0
 
 
 class Equipment:
-    """What the settings put on an env. It stays until the env is closed, or `take_off`."""
+    """The hooks that the settings put on an env. They stay until the env is closed, or `remove_equipment` runs."""
 
     current: "Equipment | None" = None
 
@@ -118,7 +123,7 @@ class Equipment:
         Equipment.current = self
 
     def _close(self, close: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        take_off()
+        remove_equipment()
         return close(*arguments, **options)
 
     def remove(self) -> None:
@@ -126,7 +131,8 @@ class Equipment:
             self._hooks.close()
 
 
-def take_off() -> None:
+def remove_equipment() -> None:
+    """Removes the hooks from the env that has them, if any does."""
     equipment = Equipment.current
     Equipment.current = None
     if equipment:
@@ -134,18 +140,24 @@ def take_off() -> None:
 
 
 def equip_for_runner(vec_env: Any, settings: Settings, restarts: bool) -> None:
-    """With `restarts`, an env that gets start states only now starts its episodes anew."""
+    """Applies the settings to a runner's env, unless it has them already.
+
+    restarts: whether an env that gets its start states only now starts its episodes anew.
+    """
     current = Equipment.current
     if current and current.env is innermost(vec_env) and current.settings == settings:
         return
-    take_off()
-    start_states = Equipment(vec_env, settings).start_states if of_the_env(settings) else None
+    remove_equipment()
+    if not of_the_env(settings):
+        return
+    start_states = Equipment(vec_env, settings).start_states
     if start_states and restarts:
-        (vec_env if hasattr(vec_env, "reset") else innermost(vec_env)).reset()
+        resettable = vec_env if hasattr(vec_env, "reset") else innermost(vec_env)
+        resettable.reset()
         start_states.check_held()
 
 
-class _Script:
+class _ScriptProgress:
     """What the script has done so far."""
 
     has_runner = False  # From then on, its `learn` says which env trains.
@@ -155,22 +167,25 @@ class _Script:
 
 
 def note_runner() -> None:
-    _Script.has_runner = True
+    """Records that the script has built an rsl_rl runner."""
+    _ScriptProgress.has_runner = True
 
 
-def watch_envs(kind: Any) -> None:
-    """At start-up, with a simulator's class. An env is whole only at its first use, so that is waited for."""
-    construct = kind.__init__
+def watch_envs(env_class: Any) -> None:
+    """Makes each new env of a simulator's class get the settings at its first use, since it is complete only then."""
+    construct = env_class.__init__
 
     @wraps(construct)
     def construct_and_watch(env: Any, *arguments: Any, **options: Any) -> None:
         construct(env, *arguments, **options)
-        _FirstUse(env)
+        _FirstUseHooks(env)
 
-    kind.__init__ = construct_and_watch
+    env_class.__init__ = construct_and_watch
 
 
-class _FirstUse:
+class _FirstUseHooks:
+    """Hooks an env's `reset` and `step` until its first step, to apply the settings if the script has no runner."""
+
     def __init__(self, env: Any) -> None:
         self._env = env
         self._is_new = True
@@ -190,41 +205,47 @@ class _FirstUse:
         self._equip()
         if "rsl_rl.runners" not in sys.modules:
             _settle_on_another_trainer()
-        _Script.has_stepped = True
+        _ScriptProgress.has_stepped = True
         return step(*arguments, **options)
 
     def _equip(self) -> StartStates | None:
         settings = of_the_process()
         names = " and ".join(of_the_env(settings))
-        if _Script.has_runner or not (self._is_new and names):
+        if _ScriptProgress.has_runner or not (self._is_new and names):
             return None
         self._is_new = False
-        kind = type(self._env).__name__
+        class_name = type(self._env).__name__
         with showing_messages():
             if Equipment.current:
-                log.info("Another env has %s, so this %s runs without, unless a runner learns on it.", names, kind)
+                log.info(
+                    "Another env has %s, so this %s runs without, unless a runner learns on it.", names, class_name
+                )
                 return None
             equipment = Equipment(self._env, settings)
-            log.info("isaac_collect %s gives this %s %s.", __version__, kind, names)
-        _Script.has_equipped = True
+            log.info("isaac_collect %s gives this %s %s.", __version__, class_name, names)
+        _ScriptProgress.has_equipped = True
         return equipment.start_states
 
 
 def on_optimizer_step() -> None:
-    """A script may train something else before its policy, but then it has imported rsl_rl and stepped no env."""
-    if _Script.has_stepped or "rsl_rl.runners" not in sys.modules:
+    """Takes an optimizer's step as the start of another trainer's training.
+
+    A script may train something else before its policy, but then it has imported rsl_rl and stepped no env.
+    """
+    if _ScriptProgress.has_stepped or "rsl_rl.runners" not in sys.modules:
         _settle_on_another_trainer()
 
 
 def _settle_on_another_trainer() -> None:
-    if _Script.has_runner or _Script.has_another_trainer:
+    """Records that the script trains without an rsl_rl runner, and raises if a setting then has no effect."""
+    if _ScriptProgress.has_runner or _ScriptProgress.has_another_trainer:
         return
     settings = of_the_process()
     mark_as_used()
     check_need_no_learner(settings, "this script trains without a runner of the package rsl_rl")
-    if of_the_env(settings) and not _Script.has_equipped:
+    if of_the_env(settings) and not _ScriptProgress.has_equipped:
         raise UsageError(
             f"{' and '.join(of_the_env(settings))} would have no effect: training has begun, and this script has used "
             "no env of Isaac Lab or mjlab. Drop that."
         )
-    _Script.has_another_trainer = True
+    _ScriptProgress.has_another_trainer = True

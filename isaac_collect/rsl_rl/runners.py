@@ -36,33 +36,43 @@ def install(*words: str) -> None:
 
 
 def patch(runners: Any) -> None:
+    """Hooks the runner classes in the module `rsl_rl.runners`, in place."""
     for name in ("OnPolicyRunner", "DistillationRunner"):
-        kind = getattr(runners, name, None)
-        if kind is not None:
-            for method, hook in _hooks_for(kind).items():
-                setattr(kind, method, hook)
+        cls = getattr(runners, name, None)
+        if cls is not None:
+            for method, hook in _hooks_for(cls).items():
+                setattr(cls, method, hook)
 
 
 @cache
 def runner_class(name: str) -> type:
-    kind = getattr(require("rsl_rl.runners", "rsl-rl"), name)
-    return type(name, (kind,), _hooks_for(kind) | {"__module__": __package__})
+    """Returns a hooked subclass of rsl_rl's runner class of that name."""
+    cls = getattr(require("rsl_rl.runners", "rsl-rl"), name)
+    return type(name, (cls,), _hooks_for(cls) | {"__module__": __package__})
 
 
-def _hooks_for(kind: type) -> dict[str, Any]:
+def _hooks_for(cls: type) -> dict[str, Any]:
+    """Returns replacements, by name, for the methods of a runner class that are not hooked yet."""
     divert_updates(sys.modules.get("rsl_rl.algorithms"))
+    wrappers: dict[str, Callable[..., Any]] = {
+        "__init__": _init_hook,
+        "learn": _learn_hook,
+        "_configure_multi_gpu": _multi_gpu_hook,
+    }
     hooks = {}
-    for name, around in {"__init__": _construct, "learn": _learn, "_configure_multi_gpu": _join_ranks}.items():
-        method = getattr(kind, name, None)
+    for name, wrapper in wrappers.items():
+        method = getattr(cls, name, None)
         if method is not None and not _is_hooked(method):
-            hooks[name] = _calling(around, method)
+            hooks[name] = _make_hook(wrapper, method)
     return hooks
 
 
-def _calling(around: Callable[..., Any], method: Any) -> Any:
+def _make_hook(wrapper: Callable[..., Any], method: Any) -> Any:
+    """Returns a method that calls `wrapper(method, self, ...)` in place of `method`."""
+
     @wraps(method)
     def hook(self: Any, *arguments: Any, **options: Any) -> Any:
-        return around(method, self, *arguments, **options)
+        return wrapper(method, self, *arguments, **options)
 
     return hook
 
@@ -72,30 +82,34 @@ def _is_hooked(method: Any) -> bool:
 
 
 def divert_updates(algorithms: Any) -> None:
-    """Early, so that a lab's wrapper of `update` finds ours within."""
-    for name in () if stock.unknown_source() else ("PPO", "Distillation"):
-        kind = getattr(algorithms, name)
-        if stock.is_library_code(kind.update) and not _is_hooked(kind.update):
-            kind.update = _calling(_update, kind.update)
+    """Hooks `update` of PPO and Distillation. It runs early, so that a user's wrapper of `update` wraps the hook."""
+    if stock.unknown_source():
+        return
+    for name in ("PPO", "Distillation"):
+        cls = getattr(algorithms, name)
+        if stock.is_library_code(cls.update) and not _is_hooked(cls.update):
+            cls.update = _make_hook(_update_hook, cls.update)
 
 
-def _update(update: Any, algorithm: Any) -> Any:
+def _update_hook(update: Any, algorithm: Any) -> Any:
+    """Runs our update while the algorithm carries one, and otherwise the stock `update`."""
     return vars(algorithm).get(OUR_UPDATE, partial(update, algorithm))()
 
 
-def _construct(construct: Any, runner: Any, *arguments: Any, **options: Any) -> None:
+def _init_hook(construct: Any, runner: Any, *arguments: Any, **options: Any) -> None:
+    """Constructs the runner, and wraps its `learn` if a subclass overrides that."""
     on_the_env.note_runner()
     construct(runner, *arguments, **options)
     if not _is_hooked(type(runner).learn) and "learn" not in vars(runner):
-        runner.learn = wraps(runner.learn)(partial(_choice_of(runner).learn_of_a_subclass))
+        runner.learn = wraps(runner.learn)(partial(_choice_of(runner).run_overridden_learn))
 
 
-def _learn(learn: Any, runner: Any, *arguments: Any, **options: Any) -> Any:
+def _learn_hook(learn: Any, runner: Any, *arguments: Any, **options: Any) -> Any:
     return _choice_of(runner).learn(learn, *arguments, **options)
 
 
-def _join_ranks(configure: Any, runner: Any) -> None:
-    """rsl_rl insists on a GPU for each rank."""
+def _multi_gpu_hook(configure: Any, runner: Any) -> None:
+    """Joins ranks on the CPU through gloo, since rsl_rl insists on a GPU for each rank."""
     if world_size() == 1 or str(runner.device) != "cpu":
         return configure(runner)
     if not dist.is_initialized():
@@ -105,118 +119,134 @@ def _join_ranks(configure: Any, runner: Any) -> None:
     runner.cfg["multi_gpu"] = runner.multi_gpu_cfg = ranks
 
 
-def _choice_of(runner: Any) -> "Choice":
+def _choice_of(runner: Any) -> "LearnerChoice":
+    """Returns the runner's `LearnerChoice`, which is made on first use."""
     if "_isaac_collect" not in vars(runner):
-        runner._isaac_collect = Choice(runner)
+        runner._isaac_collect = LearnerChoice(runner)
     return runner._isaac_collect
 
 
-class Choice:
-    """Lives as long as its runner. Once that has learned with rsl_rl's code, it keeps to it."""
+class LearnerChoice:
+    """Chooses whether a runner's `learn` runs our trainer or rsl_rl's loop.
+
+    It lives as long as its runner. A runner that has once learned with rsl_rl's loop keeps to it.
+    """
 
     def __init__(self, runner: Any) -> None:
         self.training: Any = None
         self.is_theirs = False
         self._runner = runner
         self._is_learning = False
-        self._watch = ExitStack()
+        self._update_watch = ExitStack()
 
-    def learn(self, their_learn: Any, *arguments: Any, **options: Any) -> Any:
+    def learn(self, stock_learn: Any, *arguments: Any, **options: Any) -> Any:
+        """Runs one call of the runner's `learn`. After a `HandOver`, `stock_learn` runs the remaining iterations."""
         runner = self._runner
         if self._is_learning:  # One of rsl_rl's runners calls another's.
-            return their_learn(runner, *arguments, **options)
-        self._watch.close()
-        given = settings.of_the_runner(runner)
+            return stock_learn(runner, *arguments, **options)
+        self._update_watch.close()
+        run_settings = settings.of_the_runner(runner)
         settings.mark_as_used()
         with replaced(self, "_is_learning", True):
             if not self.is_theirs:
-                self._choose(their_learn, given)
+                self._choose(stock_learn, run_settings)
             if self.is_theirs:
-                on_the_env.equip_for_runner(runner.env, given, restarts=True)
-                return their_learn(runner, *arguments, **options)
+                on_the_env.equip_for_runner(runner.env, run_settings, restarts=True)
+                return stock_learn(runner, *arguments, **options)
             try:
                 with showing_messages():
                     return self.training.learn(*arguments, **options)
             except HandOver as hand_over:
                 reason = str(hand_over)
             with self.training.going_on() as remaining:
-                self._leave_to_them(reason, given, "the rest of this")
-                on_the_env.equip_for_runner(runner.env, given, restarts=False)
-                return their_learn(runner, remaining)
+                self._fall_back_to_rsl_rl(reason, run_settings, "the rest of this")
+                on_the_env.equip_for_runner(runner.env, run_settings, restarts=False)
+                return stock_learn(runner, remaining)
 
-    def _choose(self, their_learn: Any, given: Settings) -> None:
+    def _choose(self, stock_learn: Any, run_settings: Settings) -> None:
+        """Prepares our training, or falls back to rsl_rl if any rank has an objection."""
         runner = self._runner
-        is_ported = ":" in given.get("algorithm", "")
-        if given.get("learn") == "theirs":
-            return self._leave_to_them("you have set learn=theirs", given)
+        is_ported = ":" in run_settings.get("algorithm", "")
+        if run_settings.get("learn") == "theirs":
+            self._fall_back_to_rsl_rl("you have set learn=theirs", run_settings)
+            return
         if stock.unknown_source() and not is_ported:
-            return self._leave_to_them(str(stock.unknown_source()), given)
+            self._fall_back_to_rsl_rl(str(stock.unknown_source()), run_settings)
+            return
         ranks = ranks_of(runner)
-        changed = (
-            stock.Inspection(runner, is_ported).objection()
-            if stock.is_library_code(their_learn)
-            else "learn is patched"
-        )
-        objection = of_any_rank(changed, ranks) or of_any_rank(self._prepare_ours(given, is_ported), ranks)
+        if stock.is_library_code(stock_learn):
+            objection = stock.Inspection(runner, is_ported).objection()
+        else:
+            objection = "learn is patched"
+        objection = of_any_rank(objection, ranks)
+        if not objection:
+            objection = of_any_rank(self._prepare_training(run_settings, is_ported), ranks)
         if objection:
-            self._leave_to_them(objection, given)
+            self._fall_back_to_rsl_rl(objection, run_settings)
 
-    def _prepare_ours(self, given: Settings, is_ported: bool) -> str | None:
-        """Returns what our learner cannot do, if anything."""
-        on_the_env.take_off()  # Our collector does that itself.
-        if self.training and self.training.given == given and self.training.fits():
+    def _prepare_training(self, run_settings: Settings, is_ported: bool) -> str | None:
+        """Builds the `Training`, unless the last one still fits. Returns what our learner cannot do, if anything."""
+        on_the_env.remove_equipment()  # Our collector sets the env up itself.
+        if self.training and self.training.given == run_settings and self.training.fits():
             return None
-        self._drop_ours()
+        self._close_training()
         device = resolve_device(self._runner.device)
         streams = global_streams(device)
         # Imported late, since it brings torch's compiler along.
-        kind = importlib.import_module("isaac_collect.rsl_rl.training").Training
+        training_class = importlib.import_module("isaac_collect.rsl_rl.training").Training
         try:
             with showing_messages():
-                self.training = kind(self._runner, given, is_ported)
+                self.training = training_class(self._runner, run_settings, is_ported)
         except (UsageError, CaptureError) as error:
-            if given.get("learn") == "ours" or is_ported:
+            if run_settings.get("learn") == "ours" or is_ported:
                 raise
             load_global_streams(streams, device)
             return cannot_follow(error)
         return None
 
-    def _drop_ours(self) -> None:
+    def _close_training(self) -> None:
         if self.training:
             self.training.close()
         self.training = None
 
-    def _leave_to_them(self, reason: str, given: Settings, what: str = "this") -> None:
-        # It only does without final observations, which rsl_rl does too.
-        is_waived = given.get("final_obs") == "early" and given.get("learn", "auto") == "auto"
-        settings.check_need_no_learner(given | {"final_obs": "off"} if is_waived else given, reason)
-        self._drop_ours()
+    def _fall_back_to_rsl_rl(self, reason: str, run_settings: Settings, what: str = "this") -> None:
+        """Leaves learning to rsl_rl for good, and logs why. Raises if a setting needs our learner."""
+        # Dropping final_obs=early only does without final observations, as rsl_rl always does.
+        is_waived = run_settings.get("final_obs") == "early" and run_settings.get("learn", "auto") == "auto"
+        required = run_settings
+        if is_waived:
+            required = run_settings | {"final_obs": "off"}
+        settings.check_need_no_learner(required, reason)
+        self._close_training()
         self.is_theirs = True
         sentences = [f"isaac_collect {__version__} leaves {what} learn() to rsl_rl, since {reason}."]
-        if settings.of_the_env(given):
-            sentences.append(f"The env gets {' and '.join(settings.of_the_env(given))}.")
+        if settings.of_the_env(run_settings):
+            sentences.append(f"The env gets {' and '.join(settings.of_the_env(run_settings))}.")
         if is_waived:
             sentences.append("Time-outs are bootstrapped as rsl_rl does it, and not by final_obs=early.")
         if os.environ.get("RANK", "0") == "0":
             with showing_messages():
                 log.info("%s", " ".join(sentences))
 
-    def learn_of_a_subclass(self, /, *arguments: Any, **options: Any) -> Any:
-        """It may do anything around `super().learn`. A loop of its own shows by asking for an update."""
+    def run_overridden_learn(self, /, *arguments: Any, **options: Any) -> Any:
+        """Runs a subclass's `learn`, which may do anything around `super().learn`.
+
+        If it calls the algorithm's `update` before `super().learn`, it has its own training loop, and rsl_rl learns.
+        """
         runner = self._runner
         learn = type(runner).learn
-        given = settings.of_the_runner(runner)
+        run_settings = settings.of_the_runner(runner)
         if self.training is None:
-            on_the_env.equip_for_runner(runner.env, given, restarts=True)
+            on_the_env.equip_for_runner(runner.env, run_settings, restarts=True)
 
-        def update(their_update: Any, /, *arguments: Any, **options: Any) -> Any:
-            self._watch.close()
+        def update(stock_update: Any, /, *arguments: Any, **options: Any) -> Any:
+            self._update_watch.close()
             settings.mark_as_used()
-            self._leave_to_them(f"{learn.__qualname__} has a training loop of its own", given)
-            on_the_env.equip_for_runner(runner.env, given, restarts=False)
-            return their_update(*arguments, **options)
+            self._fall_back_to_rsl_rl(f"{learn.__qualname__} has a training loop of its own", run_settings)
+            on_the_env.equip_for_runner(runner.env, run_settings, restarts=False)
+            return stock_update(*arguments, **options)
 
-        with self._watch:
+        with self._update_watch:
             if not self.is_theirs and hasattr(runner.alg, "update"):
-                self._watch.enter_context(hooked(runner.alg, "update", update))
+                self._update_watch.enter_context(hooked(runner.alg, "update", update))
             return learn(runner, *arguments, **options)

@@ -1,4 +1,4 @@
-"""Which names a lab's function can come to use, read from its code without running it."""
+"""Finds the names that a user's function can come to use, by reading its code without running it."""
 
 import functools
 import sys
@@ -7,64 +7,78 @@ from typing import Any
 
 from isaac_collect.utils.imports import class_names, package_of
 
-_HELD = "<held>"  # in a scope: what is reached under no name
+_HELD = "<held>"  # a scope's key for the objects that are reached without a name, such as a closure's
 _LIBRARIES = {"isaac_collect", "rsl_rl", "torch", "tensordict", "numpy", "wandb", "tensorboard", "tqdm", "matplotlib"}
 _LIBRARIES |= sys.stdlib_module_names
 
 
-def words_in(code: Any, owners: list[Any]) -> set[str]:
-    """The names in a lab's function, and in all code of the lab's that it can reach by them."""
-    words: set[str] = set()
-    scopes = [vars(base) for owner in owners for base in type(owner).__mro__ if _is_the_labs(base)]
+def reachable_names(code: Any, owners: list[Any]) -> set[str]:
+    """Returns the names in a user's function, and in all user code that it can reach through those names.
+
+    owners: objects whose attributes the function may reach, such as the runner.
+    """
+    names: set[str] = set()
+    scopes = [vars(base) for owner in owners for base in type(owner).__mro__ if _is_user_code(base)]
     scopes += [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
     seen: dict[int, Any] = {}
     pending = [code]
     while pending:
-        for thing in pending:
-            seen[id(thing)] = thing
-            own, holds = _look_into(thing)
-            words |= own
-            scopes += holds
-        found = (scope[word] for scope in scopes for word in words & scope.keys())
+        for obj in pending:
+            seen[id(obj)] = obj
+            new_names, new_scopes = _names_and_scopes(obj)
+            names |= new_names
+            scopes += new_scopes
+        named = (scope[name] for scope in scopes for name in names & scope.keys())
         held = (x for scope in scopes for x in scope.get(_HELD, ()))
-        pending = list({id(x): x for x in (*found, *held) if id(x) not in seen}.values())
-    return words
+        pending = list({id(x): x for x in (*named, *held) if id(x) not in seen}.values())
+    return names
 
 
-def _look_into(thing: Any) -> tuple[set[str], list[Any]]:
-    """Its own names, and the scopes in which to look names up."""
-    if "RolloutStorage" in class_names(thing):
+def _names_and_scopes(obj: Any) -> tuple[set[str], list[Any]]:
+    """Returns the names that an object uses directly, and the scopes in which to look names up."""
+    if "RolloutStorage" in class_names(obj):
         return {"storage"}, []
-    if isinstance(thing, functools.partial):
-        return set(), [{_HELD: [thing.func, *thing.args, *thing.keywords.values()]}]
-    if isinstance(thing, MethodType):
-        return set(), [{_HELD: [thing.__func__, thing.__self__]}]
-    if isinstance(thing, FunctionType):
-        is_an_update = thing.__code__.co_name == "update" and package_of(thing.__globals__.get("__name__")) == "rsl_rl"
-        if not (_is_the_labs(thing) or is_an_update):  # That one is not ours in disguise.
+    if isinstance(obj, functools.partial):
+        return set(), [{_HELD: [obj.func, *obj.args, *obj.keywords.values()]}]
+    if isinstance(obj, MethodType):
+        return set(), [{_HELD: [obj.__func__, obj.__self__]}]
+    if isinstance(obj, FunctionType):
+        is_stock_update = obj.__code__.co_name == "update" and package_of(obj.__globals__.get("__name__")) == "rsl_rl"
+        # A direct reference to rsl_rl's `update` bypasses our hook, so its code is followed too.
+        if not (_is_user_code(obj) or is_stock_update):
             return set(), []
-        cells = [cell.cell_contents for cell in thing.__closure__ or () if not repr(cell).endswith("empty>")]
-        defaults = [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
-        return _names_in(thing.__code__), [thing.__globals__, {_HELD: [*cells, *defaults]}]
-    if isinstance(thing, ModuleType):
-        return set(), [vars(thing)] if _is_the_labs(thing) else []
-    if isinstance(thing, staticmethod | classmethod):
-        return set(), [{_HELD: [thing.__func__]}]
-    classes = [vars(base) for base in (thing if isinstance(thing, type) else type(thing)).__mro__ if _is_the_labs(base)]
-    if not classes or hasattr(type(thing), "step"):  # An env's own words are no business of ours.
+        cells = [cell.cell_contents for cell in obj.__closure__ or () if not repr(cell).endswith("empty>")]
+        defaults = [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
+        return _names_in(obj.__code__), [obj.__globals__, {_HELD: [*cells, *defaults]}]
+    if isinstance(obj, ModuleType):
+        if not _is_user_code(obj):
+            return set(), []
+        return set(), [vars(obj)]
+    if isinstance(obj, staticmethod | classmethod):
+        return set(), [{_HELD: [obj.__func__]}]
+    cls = obj if isinstance(obj, type) else type(obj)
+    classes = [vars(base) for base in cls.__mro__ if _is_user_code(base)]
+    if not classes or hasattr(type(obj), "step"):  # The names in an env's code do not count.
         return set(), []
-    return {"__call__"}, [*classes, getattr(thing, "__dict__", {})]
+    return {"__call__"}, [*classes, getattr(obj, "__dict__", {})]
 
 
-def _is_the_labs(code: Any) -> bool:
-    """Anything but Python's own, rsl_rl and the libraries that scripts log with."""
+def _is_user_code(code: Any) -> bool:
+    """Whether a function, module or class is from outside Python, rsl_rl and the libraries that scripts log with."""
     if isinstance(code, FunctionType):
-        return package_of(code.__globals__.get("__name__")) not in _LIBRARIES
-    return package_of(code.__name__ if isinstance(code, ModuleType) else code.__module__) not in _LIBRARIES
+        module_name = code.__globals__.get("__name__")
+    elif isinstance(code, ModuleType):
+        module_name = code.__name__
+    else:
+        module_name = code.__module__
+    return package_of(module_name) not in _LIBRARIES
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """With its texts, for `getattr` and for keys. The storage has a trap of its own, and its name is a usual word."""
+    """Returns the names in a code object, and its strings, which may be keys or arguments of `getattr`.
+
+    The strings "storage" and "transition" are left out: they are common words, and `UnusedStorage` notices a real use.
+    """
     inner = [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
     texts = {x for x in code.co_consts if isinstance(x, str)} - {"storage", "transition"}
     return {*code.co_names, *texts}.union(*inner)

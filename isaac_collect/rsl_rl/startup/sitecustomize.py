@@ -18,35 +18,39 @@ _ENV_CLASSES = {
 }
 
 
-def _ours(name: str) -> Any:
+def _prefix_module(name: str) -> Any:
     return importlib.import_module(f"isaac_collect.rsl_rl.{name}")
 
 
 def _watch_envs(name: str, module: Any) -> None:
-    _ours("on_the_env").watch_envs(getattr(module, name))
+    _prefix_module("on_the_env").watch_envs(getattr(module, name))
 
 
 def _watch_optimizers(module: Any) -> None:
-    """A step of one shows that training has begun, whoever does it."""
+    """Hooks the step of every optimizer, which shows that training has begun, whichever trainer runs."""
 
     def isaac_collect_watch(*arguments: Any) -> None:
-        _ours("on_the_env").on_optimizer_step()
+        _prefix_module("on_the_env").on_optimizer_step()
 
     module.register_optimizer_step_pre_hook(isaac_collect_watch)
 
 
-class _AfterImport:
+class _PostImportHooks:
+    """An import finder that hooks rsl_rl, the simulators' envs and torch's optimizers as soon as each is imported."""
+
     def __init__(self, has_settings: bool) -> None:
         self._hooks: dict[str, Callable[[Any], None]] = {
-            "rsl_rl.algorithms": lambda module: _ours("runners").divert_updates(module),
-            "rsl_rl.runners": lambda module: _ours("runners").patch(module),
+            "rsl_rl.algorithms": lambda module: _prefix_module("runners").divert_updates(module),
+            "rsl_rl.runners": lambda module: _prefix_module("runners").patch(module),
         }
         if has_settings:
             self._hooks |= {module: partial(_watch_envs, name) for module, name in _ENV_CLASSES.items()}
             self._hooks["torch.optim.optimizer"] = _watch_optimizers
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path) if name in self._hooks else None
+        if name not in self._hooks:
+            return None
+        spec: Any = PathFinder.find_spec(name, path)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
@@ -58,28 +62,29 @@ class _AfterImport:
         return spec
 
 
-def _report_if_unused(about: dict[str, Any]) -> None:
-    """Training removes that file, in whichever process it runs."""
-    if os.getpid() != about["pid"] or not os.path.exists(about["unused"]):
+def _report_if_unused(launch: dict[str, Any]) -> None:
+    """Reports at exit that the prefix had no effect, unless training, in any process, has removed the marker file."""
+    if os.getpid() != launch["pid"] or not os.path.exists(launch["unused"]):
         return
-    os.remove(about["unused"])
-    if not about["settings"]:
+    os.remove(launch["unused"])
+    if not launch["settings"]:
         print("isaac_collect changed nothing: no runner of rsl_rl's reached its learn().", file=sys.stderr)
     elif not hasattr(sys, "last_value"):  # The script's own error says more.
-        print(f"error: Nothing was trained with isaac_collect's {', '.join(about['settings'])}.", file=sys.stderr)
+        print(f"error: Nothing was trained with isaac_collect's {', '.join(launch['settings'])}.", file=sys.stderr)
         sys.stdout.flush()
         os._exit(2)  # An exit hook has no other way to set the status.
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
+    """Runs the `sitecustomize` that Python would have found without this one, if there is any."""
     here = os.path.dirname(__file__)
     spec: Any = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != here])
     if spec is not None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-_about = json.loads(os.environ.get("PYTHON_ISAAC_COLLECT", "{}"))
-if _about:
-    sys.meta_path.insert(0, _AfterImport(bool(_about["settings"])))
-    atexit.register(_report_if_unused, _about)
-_run_the_one_that_this_hides()
+_launch = json.loads(os.environ.get("PYTHON_ISAAC_COLLECT", "{}"))
+if _launch:
+    sys.meta_path.insert(0, _PostImportHooks(bool(_launch["settings"])))
+    atexit.register(_report_if_unused, _launch)
+_run_shadowed_sitecustomize()
