@@ -15,12 +15,12 @@ import torch
 from tensordict import TensorDict
 from tqdm import trange
 
-from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
+from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run, take_path
 from isaac_collect.collect.record import SUFFIXES, check_new_file, record
 from isaac_collect.envs.base import Env
 from isaac_collect.resets.sources import SOURCE_EPISODE
 from isaac_collect.run.assembly import build_collector, open_task
-from isaac_collect.run.checkpoints import env_state, policy_from
+from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import write_atomically
@@ -29,40 +29,41 @@ from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.ranks import join_ranks
 from isaac_collect.utils.tensors import Leaves, dotted
 
-KEYS = f"""{RUN_KEYS}\
+KEYS = f"""{RUN_HELP}\
   iterations=10  # rollouts
   out=<run>/data  # or a file.hdf5, for whole episodes
   episodes=100  # for that file
   only_successes=false
   success=[success]  # the termination terms that count as one
   states=<file.npz>  # also write the scene's states, as a file for resets.path=
-{OVERRIDES}"""
-_OF_EPISODES = {"episodes": 100, "only_successes": False, "success": None}
+{OVERRIDES_HELP}"""
+_ROLLOUT_KEYS = {"iterations", "states"}
+_EPISODE_DEFAULTS = {"episodes": 100, "only_successes": False, "success": None}
 
 FORMAT = 1
-_MOST_BYTES = 2**31
+_MAX_STATE_BYTES = 2**31
 
 
-def run(given: Overrides) -> None:
-    folder, checkpoint = open_run(given)
-    out = take_path(given, "out", folder.path / "data")
+def run(overrides: Overrides) -> None:
+    folder, checkpoint = open_run(overrides)
+    out = take_path(overrides, "out", folder.path / "data")
     is_for_episodes = out.suffix.lower() in SUFFIXES
-    for key in given.merged().keys() & ({"iterations", "states"} if is_for_episodes else _OF_EPISODES.keys()):
-        raise UsageError(f"{key}= has no effect with out={out}. Whole episodes go to a file that ends in .hdf5.")
-    if is_for_episodes:
-        options = {key: given.take(key, default) for key, default in _OF_EPISODES.items()}
-        write_episodes(config_of("collect", folder, given, {}), checkpoint, out, options)
-    else:
-        states = given.take("states")
-        write_rollouts(
-            config_of("collect", folder, given, {"iterations": 10}),
-            checkpoint,
-            out,
-            states and Path(states).expanduser(),
+    unused = overrides.merged().keys() & (_ROLLOUT_KEYS if is_for_episodes else _EPISODE_DEFAULTS.keys())
+    if unused:
+        raise UsageError(
+            f"{min(unused)}= has no effect with out={out}. Whole episodes go to a file that ends in .hdf5."
         )
+    if is_for_episodes:
+        options = {key: overrides.take(key, default) for key, default in _EPISODE_DEFAULTS.items()}
+        write_episodes(config_of("collect", folder, overrides, {}), checkpoint, out, options)
+    else:
+        states = overrides.take("states")
+        config = config_of("collect", folder, overrides, {"iterations": 10})
+        write_rollouts(config, checkpoint, out, Path(states).expanduser() if states else None)
 
 
-def write_episodes(config: TrainConfig, checkpoint: dict[str, Any], out: Path, options: dict[str, Any]) -> None:
+def write_episodes(config: TrainConfig, checkpoint: Checkpoint, out: Path, options: dict[str, Any]) -> None:
+    """Writes whole episodes to an HDF5 file, one for each rank. `options` are keywords of `record`."""
     check_count("episodes", options["episodes"])
     with join_ranks(config.env_device) as ranks:
         if ranks.world_size > 1:
@@ -77,15 +78,17 @@ def write_episodes(config: TrainConfig, checkpoint: dict[str, Any], out: Path, o
     print(f"Wrote {options['episodes']} episodes to {out}")
 
 
-def write_rollouts(config: TrainConfig, checkpoint: dict[str, Any], out: Path, states: Path | None) -> None:
-    """Write `config.iterations` rollouts. Only one is ever in memory, and the manifest counts only whole ones."""
+def write_rollouts(config: TrainConfig, checkpoint: Checkpoint, out: Path, states: Path | None) -> None:
+    """Writes `config.iterations` rollouts. Only one is ever in memory, and the manifest counts only whole ones."""
     with join_ranks(config.env_device) as ranks:
-        out = out / f"rank_{ranks.rank}" if ranks.world_size > 1 else out
+        if ranks.world_size > 1:
+            out = out / f"rank_{ranks.rank}"
         command = json.dumps([config.to_dict(), checkpoint["iteration"]]).encode()
         unfinished = out / ".unfinished"
-        _make_room(out, unfinished, command)
+        _prepare_folder(out, unfinished, command)
         if states:
-            states = states.with_stem(f"{states.stem}_rank_{ranks.rank}") if ranks.world_size > 1 else states
+            if ranks.world_size > 1:
+                states = states.with_stem(f"{states.stem}_rank_{ranks.rank}")
             check_states_path(states)
         with open_task(config, ranks) as (env, dataset), ExitStack() as stack:
             env.load_curriculum(env_state(checkpoint))
@@ -97,12 +100,7 @@ def write_rollouts(config: TrainConfig, checkpoint: dict[str, Any], out: Path, s
                 stack.enter_context(recording_states(env, states, config.iterations * config.num_steps_per_env))
             out.mkdir(parents=True, exist_ok=True)
             write_atomically(unfinished, lambda file: file.write(command))
-            needed = collector.outline().bytes() * config.iterations
-            free = shutil.disk_usage(out).free
-            if needed > free:
-                raise UsageError(
-                    f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=."
-                )
+            _check_disk_space(out, needed=collector.outline().bytes() * config.iterations)
             for rollout in trange(config.iterations, disable=not ranks.is_main):
                 _write_rollout(collector.collect().cpu(), out / f"window_{rollout:06d}")
                 manifest = {
@@ -111,20 +109,30 @@ def write_rollouts(config: TrainConfig, checkpoint: dict[str, Any], out: Path, s
                     "task": config.task,
                     "iteration": checkpoint["iteration"],
                 }
-                write_atomically(out / "manifest.json", lambda file, m=manifest: file.write(json.dumps(m).encode()))  # type: ignore[misc]
+                _write_manifest(out, manifest)
         ranks.any(False)  # Until all ranks have finished, the command must be able to run again on each.
         unfinished.unlink()
     print(f"Wrote {config.iterations} rollouts of {config.num_envs} envs and {config.num_steps_per_env} steps to {out}")
 
 
-def _make_room(out: Path, unfinished: Path, command: bytes) -> None:
-    """Only what an unfinished try of the same command has left is written anew."""
+def _prepare_folder(out: Path, unfinished: Path, command: bytes) -> None:
+    """Clears what an unfinished try of the same command has left in `out`, and refuses any other content."""
     if unfinished.is_file() and unfinished.read_bytes() == command:
         (out / "manifest.json").unlink(missing_ok=True)
         for folder in (*out.glob("window_*"), *out.glob(".partial")):
             shutil.rmtree(folder)
     elif out.exists() and (not out.is_dir() or any(not path.name.endswith(".partial") for path in out.iterdir())):
         raise UsageError(f"{out} is not empty. Pick another out=.")
+
+
+def _check_disk_space(out: Path, needed: int) -> None:
+    free = shutil.disk_usage(out).free
+    if needed > free:
+        raise UsageError(f"This needs {needed / 2**30:.1f} GiB, and {out} has {free / 2**30:.1f}. Lower iterations=.")
+
+
+def _write_manifest(out: Path, manifest: dict[str, Any]) -> None:
+    write_atomically(out / "manifest.json", lambda file: file.write(json.dumps(manifest).encode()))
 
 
 def _write_rollout(batch: TensorDict, folder: Path) -> None:
@@ -150,23 +158,26 @@ def check_states_path(path: Path) -> None:
 
 @contextmanager
 def recording_states(env: Env, path: Path, steps: int) -> Iterator[None]:
-    """Each env's state before each of its steps: by time, and then by env. Rows that are not finite are left out."""
+    """Records each env's state before each of its steps, and writes them to `path` at the end.
+
+    The rows are ordered by time, and then by env. Those that are not finite are left out.
+    """
     example = env.read_state()
     step = env.step
     size = steps * sum(x.nbytes for x in example.values())
-    if size > _MOST_BYTES:
+    if size > _MAX_STATE_BYTES:
         raise UsageError(f"The states would take {size / 2**30:.1f} GiB, and the limit is 2. Lower iterations=.")
     seen: list[Leaves] = []
     episode = torch.arange(env.num_envs)
 
-    def note_and_step(*arguments: Any) -> Any:
+    def record_and_step(*arguments: Any) -> Any:
         nonlocal episode
         seen.append({key: x.to("cpu", copy=True) for key, x in env.read_state().items()} | {(SOURCE_EPISODE,): episode})
         result = step(*arguments)
         episode = episode + env.num_envs * (result.terminated | result.truncated).cpu()
         return result
 
-    with replaced(env, "step", note_and_step), replaced(env, "capturable", False):  # A graph would not take notes.
+    with replaced(env, "step", record_and_step), replaced(env, "capturable", False):  # A graph would record nothing.
         yield
     fields = {dotted(key): torch.cat([state[key] for state in seen]) for key in seen[0]}
     is_finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in fields.values()]).all(0)

@@ -13,8 +13,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.cli.hydra import literal
-from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run, take_path
+from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run, take_path
 from isaac_collect.collect.episodes import evaluate
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.resets.dataset import ResetDataset
@@ -22,52 +21,61 @@ from isaac_collect.resets.sources import load
 from isaac_collect.resets.table import names_in, used_columns
 from isaac_collect.run.assembly import open_dataset, open_task, read_rows, set_up
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
+from isaac_collect.run.config.omega import literal
 from isaac_collect.run.config.overrides import Overrides
-from isaac_collect.run.config.schema import ResetsConfig, TrainConfig, ValidationConfig
+from isaac_collect.run.config.schema import TrainConfig
+from isaac_collect.run.config.sections import ResetsConfig, ValidationConfig
 from isaac_collect.run.folder import write_atomically
 from isaac_collect.utils.errors import UsageError, check_count
 from isaac_collect.utils.ranks import Ranks, join_ranks
 from isaac_collect.utils.tensors import dotted, flatten
 
-KEYS = f"""{RUN_KEYS}\
+KEYS = f"""{RUN_HELP}\
   resets.path=<file>  # by default the run's own
   validation.path=<file>  # or validation.fraction=. Only those rows are played then
   repeats=1  # episodes from each row
   out=<run>/evaluation.csv
-{OVERRIDES}"""
+{OVERRIDES_HELP}"""
 _COLUMNS = ("reset_row", "episode_return", "episode_length", "terminated")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 log = logging.getLogger("isaac_collect")
 
 
-def run(given: Overrides) -> None:
-    folder, checkpoint = open_run(given)
-    names = chain(["evaluation.csv"], (f"evaluation_{number}.csv" for number in count(2)))
-    out = take_path(given, "out", next(folder.path / name for name in names if not (folder.path / name).exists()))
-    repeats = given.take("repeats", 1)
+def run(overrides: Overrides) -> None:
+    folder, checkpoint = open_run(overrides)
+    out = take_path(overrides, "out", _unused_table_path(folder.path))
+    repeats = overrides.take("repeats", 1)
     stored = TrainConfig().to_dict() | folder.read_config()
-    typed = given.merged()
+    typed = overrides.merged()
     defaults: Settings = {}
     if "path" in typed.get("resets", {}):
         defaults["resets"] = {"order": "shuffle", "weights": None, "success": None}
-    has_other_rows = given.get("resets", {}).get("path", stored["resets"]["path"]) != stored["resets"]["path"]
-    of_the_run = ValidationConfig(**stored["validation"] | {"num_envs": None})
+    has_other_rows = overrides.get("resets", {}).get("path", stored["resets"]["path"]) != stored["resets"]["path"]
+    run_validation = ValidationConfig(**stored["validation"] | {"num_envs": None})
     if "validation" in typed:
-        defaults["validation"] = {"by": of_the_run.by}
+        defaults["validation"] = {"by": run_validation.by}
     elif not has_other_rows:
-        defaults["validation"] = literal(vars(of_the_run))
-    config = config_of("evaluate", folder, given, defaults)
+        defaults["validation"] = literal(vars(run_validation))
+    config = config_of("evaluate", folder, overrides, defaults)
     trained_on = replace(
-        config, resets=ResetsConfig(**stored["resets"]), validation=of_the_run, num_envs=stored["num_envs"]
+        config, resets=ResetsConfig(**stored["resets"]), validation=run_validation, num_envs=stored["num_envs"]
     )
     evaluate_run(config, checkpoint, out, repeats, trained_on, only_held_out="validation" in typed)
+
+
+def _unused_table_path(folder: Path) -> Path:
+    names = chain(["evaluation.csv"], (f"evaluation_{number}.csv" for number in count(2)))
+    return next(folder / name for name in names if not (folder / name).exists())
 
 
 def evaluate_run(
     config: TrainConfig, checkpoint: Checkpoint, out: Path, repeats: int, trained_on: TrainConfig, only_held_out: bool
 ) -> None:
-    """`trained_on` has the run's own datasets, by which each row is labelled."""
+    """Plays `repeats` episodes from each row, and writes the results to `out`.
+
+    `trained_on` has the datasets of the run itself, by which each row is labelled as training or validation.
+    """
     check_count("repeats", repeats)
     paths = [config.resets.path, config.validation.path]
     if only_held_out and config.validation.is_on:
@@ -89,25 +97,31 @@ def evaluate_run(
             env.load_curriculum(env_state(checkpoint))
             policy = policy_from(checkpoint, env.device)
             results = [evaluate(env, policy, rows, nonfinite=config.nonfinite, repeats=repeats) for rows in datasets]
-            records = [_of_all_ranks(own, ranks) for own in results]
+            records = [_gather_records(result, ranks) for result in results]
     if not ranks.is_main:
         return
     tables = []
-    for path, dataset, own in zip(paths, datasets, records):
-        own["is_held_out"] = _is_held_out(own["reset_row"], path, trained_on, ranks)
-        tables.append(label_columns(replace(config.resets, path=path), dataset, own["reset_row"]))
-    names = dict.fromkeys(chain(*tables))  # The two files may have other labels.
-    labels = {
-        name: [x for own, table in zip(records, tables) for x in table.get(name, [""] * len(own))] for name in names
-    }
-    every: TensorDict = torch.cat(records)
+    for path, dataset, episodes in zip(paths, datasets, records):
+        episodes["is_held_out"] = _is_held_out(episodes["reset_row"], path, trained_on, ranks)
+        tables.append(label_columns(replace(config.resets, path=path), dataset, episodes["reset_row"]))
+    labels = _join_labels(tables, [len(episodes) for episodes in records])
+    all_records: TensorDict = torch.cat(records)
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_table(out, _results(every), labels)
-    print(f"{_summary_by_split(every)}\nEach row's result is in {out}")
+    write_table(out, _result_columns(all_records), labels)
+    print(f"{_summary_by_split(all_records)}\nEach row's result is in {out}")
 
 
-def _of_all_ranks(records: TensorDict, ranks: Ranks) -> Any:
-    """In row order, on the first rank."""
+def _join_labels(tables: list[dict[str, Any]], lengths: list[int]) -> dict[str, list]:
+    """Returns the label columns of several files, one below the other. A file that lacks a column gets empty cells."""
+    labels: dict[str, list] = {name: [] for name in chain(*tables)}
+    for table, length in zip(tables, lengths):
+        for name, column in labels.items():
+            column.extend(table.get(name, [""] * length))
+    return labels
+
+
+def _gather_records(records: TensorDict, ranks: Ranks) -> Any:
+    """Returns all ranks' records in row order on the first rank, and None on the others."""
     shards = ranks.gather(records.to_dict())
     if not ranks.is_main:
         return None
@@ -116,7 +130,7 @@ def _of_all_ranks(records: TensorDict, ranks: Ranks) -> Any:
 
 
 def _is_held_out(rows: Tensor, path: Any, trained_on: TrainConfig, ranks: Ranks) -> Tensor:
-    """Which of that file's rows the run has not trained on."""
+    """Returns a mask over `rows` of the file at `path`, true where the run has not trained on the row."""
     if path != trained_on.resets.path:
         return torch.ones_like(rows, dtype=torch.bool)
     if trained_on.validation.fraction is None:
@@ -134,7 +148,7 @@ def _summary_by_split(records: TensorDict) -> str:
 
 
 def _check_out(out: Path, dataset: Path) -> None:
-    """Only an earlier evaluation is overwritten."""
+    """Refuses to overwrite any file but an earlier evaluation."""
     if not out.exists():
         return
     if dataset.exists() and out.samefile(dataset):
@@ -146,10 +160,11 @@ def _check_out(out: Path, dataset: Path) -> None:
 
 
 def summary(records: TensorDict) -> str:
-    count = int(records["nonfinite"].sum())
-    if count:
-        blown_up = f"{count} of {len(records)} episodes blew up with NaN or infinity, and have no return."
-        if count == len(records):
+    """Returns a line of statistics for the episodes. Those that blew up are counted apart."""
+    num_nonfinite = int(records["nonfinite"].sum())
+    if num_nonfinite:
+        blown_up = f"{num_nonfinite} of {len(records)} episodes blew up with NaN or infinity, and have no return."
+        if num_nonfinite == len(records):
             return blown_up
         return f"{blown_up} The other {summary(records[~records['nonfinite']])}"
     returns = records["episode_return"]
@@ -161,25 +176,29 @@ def summary(records: TensorDict) -> str:
     )
 
 
-def _results(records: TensorDict) -> dict[str, Any]:
-    """Images are left out. New columns go last, so that those of a released table keep their places."""
+def _result_columns(records: TensorDict) -> dict[str, Any]:
+    """Returns the table's columns of results, without images.
+
+    New columns go last, so that those of a released table keep their places.
+    """
     columns = {name: records[name] for name in _COLUMNS}
     for key, x in flatten(records["obs"]).items():
         if x.dim() <= 2:
             columns |= {f"obs.{dotted(key)}.{i}": column for i, column in enumerate(x.reshape(len(x), -1).T)}
     terms = {name: fired.tolist() for name, fired in records.get("termination", {}).items()}
     terms["nonfinite"] = records["nonfinite"].tolist()
-    names = [
-        " and ".join(name for name, fired in terms.items() if fired[row])
-        or ("terminated" if terminated else "time_out")
-        for row, terminated in enumerate(records["terminated"].tolist())
-    ]
+    causes = []
+    for row, terminated in enumerate(records["terminated"].tolist()):
+        cause = " and ".join(name for name, fired in terms.items() if fired[row])
+        if not cause:
+            cause = "terminated" if terminated else "time_out"
+        causes.append(cause)
     split = ["validation" if is_held_out else "training" for is_held_out in records["is_held_out"].tolist()]
-    return columns | {"repeat": records["repeat"], "termination": names, "split": split}
+    return columns | {"repeat": records["repeat"], "termination": causes, "split": split}
 
 
 def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> dict[str, Any]:
-    """What the file says about these rows beside their start states: text, and single numbers that `fields` omits."""
+    """Returns the rows' columns that are no part of a start state: text, and single numbers that `fields` omits."""
     table = dataset.table
     used = set(dataset.table.numbers)
     has_header = table.positions[:1] != [("0",)]
@@ -199,6 +218,7 @@ def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> 
 
 
 def write_table(path: Path, results: Mapping[str, Any], labels: Mapping[str, Sequence]) -> None:
+    """Writes the columns as CSV. A label that has a result's name gets `label.` in front."""
     columns = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in results.items()}
     columns |= {f"label.{name}" if name in results else name: column for name, column in labels.items()}
     text = io.StringIO()
@@ -207,18 +227,18 @@ def write_table(path: Path, results: Mapping[str, Any], labels: Mapping[str, Seq
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet takes a leading apostrophe to mean text."""
+    """Returns the cell, with an apostrophe in front if a spreadsheet would take it for a formula."""
     is_formula = isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_STARTS) or cell[:1] in ("\t", "\r"))
     return f"'{cell}" if is_formula else cell
 
 
 def write_failure_rates(path: Path, resets: ResetsConfig, dataset: ResetDataset, checkpoint: Checkpoint) -> None:
-    """Of the rows that are in the file."""
+    """Writes each row's failure rate as CSV. Rows that were added to the file's are left out."""
     rates = torch.ones(len(dataset) - len(dataset.added or ()))
-    for own in checkpoint["ranks"]:
-        sampler = own["collector"]["sampler"]
-        of_the_rank = rates[sampler["shard"][0] :: sampler["shard"][1]]
-        of_the_rank.copy_(sampler["order"]["failure_rate"][: len(of_the_rank)])
+    for rank_state in checkpoint["ranks"]:
+        sampler = rank_state["collector"]["sampler"]
+        shard = rates[sampler["shard"][0] :: sampler["shard"][1]]
+        shard.copy_(sampler["order"]["failure_rate"][: len(shard)])
     rows = dataset.numbers_at(torch.arange(len(rates)))
     results = {"reset_row": rows, "failure_rate": rates.round(decimals=6)}
     write_table(path, results, label_columns(resets, dataset, rows))

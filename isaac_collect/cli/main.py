@@ -1,4 +1,4 @@
-"""`isaac-collect <command> key=value ...`"""
+"""The entry point: `isaac-collect <command> key=value ...`, and `ic.train`."""
 
 import errno
 import importlib
@@ -21,15 +21,16 @@ from isaac_collect import __version__
 from isaac_collect.cli.hydra import (
     Loader,
     hydra_state,
-    is_set,
+    is_folder_set,
     is_swept,
-    literal,
     read_command_line,
+    read_overrides,
     reading_configs,
-    users_part,
+    user_settings,
 )
 from isaac_collect.cli.sweep import JOB, JobFailed, sweep
 from isaac_collect.envs.wrap import wrap
+from isaac_collect.run.config.omega import literal
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.utils.devices import LESS_MEMORY, is_out_of_memory
 from isaac_collect.utils.errors import CaptureError, NonFiniteError, UsageError, check_choice
@@ -40,25 +41,27 @@ COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "collect", 
 
 
 def _module_of(command: str) -> ModuleType:
-    """Imported late, since some commands bring the simulators' adapters along."""
+    """Imports a command's module. That is done late, since some commands bring the simulators' adapters along."""
     name = "rsl_rl.__main__" if command == "run" else f"cli.{command}"
     return importlib.import_module(f"isaac_collect.{name}")
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs a command line, and returns the exit status."""
     status = _run_and_report(list(sys.argv[1:] if arguments is None else arguments))
     close_simulators(status)
     return status
 
 
 def _run_and_report(args: list[str]) -> int:
+    """Runs a command line. An error that the user can mend is printed without a traceback."""
     try:
         return _run(args)
     except (UsageError, CaptureError, NonFiniteError, DependencyNotInstalled, JobFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, NonFiniteError | JobFailed) else 2
     except (OSError, RuntimeError, MemoryError) as error:
-        message = _about_the_machine(error)
+        message = _system_error_message(error)
         if message is None:
             raise
         print(f"error: {message}", file=sys.stderr)
@@ -68,15 +71,19 @@ def _run_and_report(args: list[str]) -> int:
         return 130
 
 
-def _about_the_machine(error: Exception) -> str | None:
+def _system_error_message(error: Exception) -> str | None:
+    """Returns a short message for a lack of memory, a full disk or a bad path, and None for any other error."""
     if is_out_of_memory(error):
         advice = getattr(error, "__notes__", [LESS_MEMORY])[0]
-        return f"Out of memory. {advice}\n{str(error).partition(chr(10))[0]}"
+        first_line = str(error).partition("\n")[0]
+        return f"Out of memory. {advice}\n{first_line}"
     if not isinstance(error, OSError):
         return None
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{error.filename or 'A write failed'}: {error.strerror}. Free some room; what was saved is whole."
-    return error.filename and f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk."
+    if not error.filename:
+        return None
+    return f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk."
 
 
 def _run(args: list[str]) -> int:
@@ -115,8 +122,9 @@ def train(*overrides: str, env: Any = None, callbacks: Sequence[Any] = ()) -> Pa
 
 
 def run_command(command: str, arguments: list[str], in_python: bool = False, **options: Any) -> Any:
+    """Composes the user's settings, and then prints them, starts a sweep, or runs the command with `options`."""
     line = read_command_line(arguments)
-    job = json.loads(os.environ.pop(JOB, "null"))
+    job = json.loads(os.environ.pop(JOB, "null"))  # set if this process is one job of a sweep
     reach_the_current_folder()
     with hydra_state(), showing_messages():
         with reading_configs():
@@ -125,33 +133,39 @@ def run_command(command: str, arguments: list[str], in_python: bool = False, **o
         if in_python and (is_sweep or line.show):
             raise UsageError("ic.train does one run. For --multirun and --cfg, use the command line.")
         with open_dict(config):
-            config.hydra.job.num = config.hydra.job.id = job["num"] if job else 0
+            number = job["num"] if job else 0
+            config.hydra.job.num = config.hydra.job.id = number
         HydraConfig.instance().set_config(config)
-        given = Overrides.read([word for word in args if not (is_sweep and is_swept(word))], users_part(config))
-        if job and command == "train":
-            given.files.insert(0, literal({"wandb": {"name": job["name"], "group": job["group"]}}))
-        elif not job and not is_sweep:
-            _apply_hydras_own(config, given)
-        if line.show:
-            return _show(command, line.show, config, given)
         if is_sweep:
-            return sweep(command, line, config, given)
-        return _module_of(command).run(given, **options)
+            args = [word for word in args if not is_swept(word)]
+        overrides = read_overrides(args, user_settings(config))
+        if job and command == "train":
+            overrides.files.insert(0, literal({"wandb": {"name": job["name"], "group": job["group"]}}))
+        elif not job and not is_sweep:
+            _apply_hydra_settings(config, overrides)
+        if line.show:
+            return _show(command, line.show, config, overrides)
+        if is_sweep:
+            return sweep(command, line, config, overrides)
+        return _module_of(command).run(overrides, **options)
 
 
-def _apply_hydras_own(config: DictConfig, given: Overrides) -> None:
-    """One run has no launcher, so of Hydra's own settings only the folder applies."""
+def _apply_hydra_settings(config: DictConfig, overrides: Overrides) -> None:
+    """Applies `hydra.run.dir`. A single run has no launcher, so no other setting of Hydra has an effect."""
     for key in ("job.chdir", "job.env_set", "callbacks"):
         if OmegaConf.select(config.hydra, key):
             raise UsageError(f"hydra.{key} has no effect on a single run. Drop it.")
-    if is_set(config, "run.dir"):
+    if is_folder_set(config, "run.dir"):
         folder: Any = OmegaConf.to_container(config.hydra.run)
-        given.files.insert(0, {"run_dir": folder["dir"].replace("${hydra.", "${hydra:")})
+        overrides.files.insert(0, {"run_dir": folder["dir"].replace("${hydra.", "${hydra:")})
 
 
-def _show(command: str, part: str, config: DictConfig, given: Overrides) -> None:
-    settings: dict[str, Any] = {} if part == "job" else {"hydra": OmegaConf.to_container(config.hydra)}
+def _show(command: str, part: str, config: DictConfig, overrides: Overrides) -> None:
+    """Prints the settings, for `--cfg job`, `--cfg hydra` or `--cfg all`."""
+    settings: dict[str, Any] = {}
+    if part != "job":
+        settings["hydra"] = OmegaConf.to_container(config.hydra)
     if part != "hydra":
         configure = getattr(_module_of(command), "configure", None)
-        settings |= configure(given).to_dict() if configure else given.merged()
+        settings |= configure(overrides).to_dict() if configure else overrides.merged()
     print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), end="")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from isaac_collect.cli.evaluate import summary
-from isaac_collect.cli.settings import OVERRIDES, RUN_KEYS, config_of, open_run
+from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run
 from isaac_collect.collect.episodes import Episodes
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.gym_vector import GymnasiumEnv
@@ -21,7 +21,8 @@ from isaac_collect.resets.inputs import read_for_env
 from isaac_collect.run.assembly import open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
-from isaac_collect.run.config.schema import ResetsConfig, TrainConfig
+from isaac_collect.run.config.schema import TrainConfig
+from isaac_collect.run.config.sections import ResetsConfig
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.sims import isaac_versions
 from isaac_collect.sims.isaac_lab import IsaacLabEnv
@@ -31,37 +32,45 @@ from isaac_collect.utils.imports import require
 from isaac_collect.utils.ranks import join_ranks
 from isaac_collect.utils.settings import defaults_of
 
-KEYS = f"""{RUN_KEYS}\
+KEYS = f"""{RUN_HELP}\
   episodes=32  # 1 with a video or a window. Viser plays until Ctrl-C
   video=<file.mp4>
   viewer=false  # true. On mjlab also native or viser; true is Viser where there is no display
-{OVERRIDES}"""
+{OVERRIDES_HELP}"""
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
 
 log = logging.getLogger("isaac_collect")
 
 
-def run(given: Overrides) -> None:
-    folder, checkpoint = open_run(given)
-    video = given.take("video")
-    viewer = given.take("viewer", False)
-    episodes = given.take("episodes")
+def run(overrides: Overrides) -> None:
+    folder, checkpoint = open_run(overrides)
+    video = overrides.take("video")
+    viewer = overrides.take("viewer", False)
+    episodes = overrides.take("episodes")
     check_choice("viewer", viewer, (False, True, "native", "viser"))
-    if str(video).lower() in ("true", "false"):
-        video = folder.path / "play.mp4" if str(video).lower() == "true" else None
-    defaults = {"num_envs": 1 if video or viewer else 32, "resets": _resets_to_play(folder, given)}
-    config = replace(config_of("play", folder, given, defaults), reward_groups={})  # The play config may lack a term.
-    play(config, checkpoint, episodes, Path(video).expanduser() if video else None, viewer, given.get("env", {}))
+    if str(video).lower() == "true":
+        video = folder.path / "play.mp4"
+    elif str(video).lower() == "false":
+        video = None
+    defaults = {"num_envs": 1 if video or viewer else 32, "resets": _resets_to_play(folder, overrides)}
+    config = replace(
+        config_of("play", folder, overrides, defaults), reward_groups={}
+    )  # The play config may lack a term.
+    play(config, checkpoint, episodes, Path(video).expanduser() if video else None, viewer, overrides.get("env", {}))
 
 
-def _resets_to_play(folder: RunFolder, given: Overrides) -> dict[str, Any]:
-    """A run whose file is not on this machine still plays, and another file needs no weights."""
+def _resets_to_play(folder: RunFolder, overrides: Overrides) -> dict[str, Any]:
+    """Returns play's defaults for `resets`. A run whose file is not on this machine still plays."""
     paths = folder.read_config()["resets"]["path"] or []
-    missing = [path for path in ([paths] if isinstance(paths, str) else paths) if not Path(path).exists()]
-    if missing and "path" not in given.get("resets", {}):
+    if "path" in overrides.get("resets", {}):  # Another file need not have the run's weights.
+        return {"order": "shuffle", "weights": None, "success": None}
+    if isinstance(paths, str):
+        paths = [paths]
+    missing = [path for path in paths if not Path(path).exists()]
+    if missing:
         log.warning("The run's start states are not in %s, so the task's own starts are played.", missing[0])
         return defaults_of(ResetsConfig)
-    return {"order": "shuffle", "weights": None, "success": None} if "path" in given.get("resets", {}) else {}
+    return {}
 
 
 def play(
@@ -72,6 +81,7 @@ def play(
     viewer: bool | str,
     typed_env: dict[str, Any],
 ) -> None:
+    """Plays `count` episodes, in a viewer or to a video if asked. `typed_env` holds the user's `env.*` settings."""
     if count is not None:
         check_count("episodes", count)
     if video:
@@ -83,19 +93,17 @@ def play(
             dataset,
         ),
     ):
-        opens_its_own = viewer is True and isinstance(env, IsaacLabEnv | GymnasiumEnv)
-        if viewer and not opens_its_own and not isinstance(env, MjlabEnv):
-            raise UsageError(f"This task has no viewer of that kind. Drop viewer={str(viewer).lower()}.")
-        kind = choose_viewer(viewer) if viewer and not opens_its_own else None
-        # A web page takes a while to open, so it plays until it is stopped.
-        count = count or (sys.maxsize if kind == "viser" else 1 if video or viewer else 32)
-        has_play_config = isinstance(env, IsaacLabEnv | MjlabEnv)  # It chooses its own stage.
-        (env.load_wrappers if has_play_config else env.load_curriculum)(env_state(checkpoint))
+        mjlab_viewer = _mjlab_viewer(env, viewer)
+        count = count or _default_episodes(mjlab_viewer, is_watched=bool(video or viewer))
+        if isinstance(env, IsaacLabEnv | MjlabEnv):  # Its play config chooses the curriculum's stage.
+            env.load_wrappers(env_state(checkpoint))
+        else:
+            env.load_curriculum(env_state(checkpoint))
         table = None if dataset is None else read_for_env(dataset, torch.arange(len(dataset)), env)
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         episodes = Episodes(env, policy_from(checkpoint, env.device), count, inputs_of, nonfinite=config.nonfinite)
-        if kind:
-            watch(env, kind, episodes.steps)
+        if mjlab_viewer:
+            watch(env, mjlab_viewer, episodes.steps)
         else:
             with filming(env, video) if video else nullcontext(lambda: None) as film:
                 for _ in episodes.steps():
@@ -103,8 +111,23 @@ def play(
     print(summary(episodes.records()) if episodes.finished else "No episode has ended.")
 
 
+def _mjlab_viewer(env: Env, viewer: bool | str) -> str | None:
+    """Returns which of mjlab's viewers to open. Isaac Lab and Gymnasium open their windows themselves."""
+    if not viewer or (viewer is True and isinstance(env, IsaacLabEnv | GymnasiumEnv)):
+        return None
+    if not isinstance(env, MjlabEnv):
+        raise UsageError(f"This task has no viewer of that kind. Drop viewer={str(viewer).lower()}.")
+    return choose_viewer(viewer)
+
+
+def _default_episodes(mjlab_viewer: str | None, is_watched: bool) -> int:
+    if mjlab_viewer == "viser":  # A web page takes a while to open, so it plays until it is stopped.
+        return sys.maxsize
+    return 1 if is_watched else 32
+
+
 def check_video(video: Path, viewer: bool) -> None:
-    """Before a simulator takes its time to start."""
+    """Refuses a video that cannot be written, before a simulator takes its time to start."""
     if viewer:
         raise UsageError("video= and viewer=true do not go together. Drop one of the two.")
     if video.suffix.lower() not in _VIDEO_SUFFIXES:
@@ -116,9 +139,10 @@ def check_video(video: Path, viewer: bool) -> None:
 
 @contextmanager
 def filming(env: Env, video: Path) -> Iterator[Callable[[], None]]:
-    subject = (
-        env.unwrapped.envs[0] if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs") else env.unwrapped
-    )
+    """Opens the video, and yields a function that adds the env's present frame to it."""
+    subject = env.unwrapped
+    if isinstance(env, GymnasiumEnv) and hasattr(subject, "envs"):
+        subject = subject.envs[0]
     if not hasattr(subject, "render"):
         raise UsageError("This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop video=.")
     render = partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else subject.render

@@ -41,34 +41,35 @@ configure = train.configure
 OTHER = "the rest of the step"
 COLLECTOR = "the collector"
 UPDATE = "the update"
-_MOST_LINES = 12
-_LEAST_GAIN = 1.05
+_MAX_WAITING_LINES = 12
+_MIN_GAIN = 1.05
 Rows = list[tuple[str, list[Cost | None]]]
 _WARM_UP_STEPS = 24  # Recordings and the first audits are over by then.
 
 
-def run(given: Overrides) -> None:
-    profile(train.config_to_try("profile", given))
+def run(overrides: Overrides) -> None:
+    profile(train.config_to_try("profile", overrides))
 
 
 class Measured(NamedTuple):
-    """Of one iteration."""
+    """The costs of one iteration."""
 
     meter: Meter
     steps: int
     seconds: float | None  # only on a GPU
 
     def cost(self, name: str) -> Cost | None:
-        """With the parts within it. None if it was never entered by itself."""
+        """Returns the cost of a part with the parts within it, or None if it was never entered by itself."""
         costs = [cost for part, cost in self.meter.costs.items() if f"{part}/".startswith(f"{name}/")]
         return sum(costs, Cost()) if costs else None
 
     @property
-    def of_the_steps(self) -> Cost:
+    def simulator_cost(self) -> Cost:
         return sum((x for part, x in self.meter.costs.items() if part not in (COLLECTOR, UPDATE)), Cost())
 
 
 def profile(config: TrainConfig) -> None:
+    """Measures an iteration without step graphs and one with them, and prints the two side by side."""
     with join_ranks(config.env_device) as ranks:
         if ranks.world_size > 1:
             raise UsageError("profile measures one process. Start it without torchrun.")
@@ -91,7 +92,10 @@ def profile(config: TrainConfig) -> None:
 
 
 class _Probe:
-    """It counts in one iteration. On a GPU it times the parts of a second one, and a third one as a whole."""
+    """Measures a trainer's iteration, part by part.
+
+    It counts launches and waits in one iteration. On a GPU it times the parts of a second one, and a third as a whole.
+    """
 
     def __init__(self, trainer: Trainer, graphs: StepGraphs | None = None, has_parts: bool = True) -> None:
         self._trainer = trainer
@@ -127,13 +131,14 @@ class _Probe:
 
     @contextmanager
     def _counting_graphs(self, part: str, executors: list[Any]) -> Iterator[None]:
-        """The meter cannot see those of CUDA."""
+        """Counts the replays of the executors' CUDA graphs as launches of `part`, since the meter cannot see them."""
         graphs = [graph for x in executors if x.mode == "cuda_graph" for graph in x.graphs.values()]
         before = sum(graph.launches for graph in graphs)
         yield
         self._meter.within(part, self._meter.launch, sum(graph.launches for graph in graphs) - before)
 
     def _hooks(self) -> AbstractContextManager[Any]:
+        """Patches the simulator's step, Warp and the step graphs, so that the meter knows which part runs."""
         if self._trainer.env.capturable:  # Its step is a part of the collector's graph.
             return nullcontext()
         hooks = ExitStack()
@@ -147,9 +152,11 @@ class _Probe:
         return hooks
 
     def _step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
-        parts = [*plain_parts_of(self._simulator)] if self._has_parts else []
-        if self._has_parts and not self._graphs:
-            parts += parts_of(self._simulator)
+        parts: list[Part] = []
+        if self._has_parts:
+            parts += plain_parts_of(self._simulator)
+            if not self._graphs:
+                parts += parts_of(self._simulator)
         return self._meter.within(OTHER, call_with, parts, self._run, step, *args, **kwargs)
 
     def _run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,20 +181,18 @@ class _Probe:
 
 
 def profile_text(plain: Measured, graphs: Measured | None, notes: dict[str, str], obstacle: str = "") -> str:
-    """`notes` say why a part is not replayed, and `obstacle` why none is."""
+    """Returns the report. `notes` say why a part is not replayed, and `obstacle` why none is."""
     runs = [plain, graphs] if graphs else [plain]
-    names = _names(runs)
-    step: Rows = [
-        (f"  {name.partition('/')[2]}" if "/" in name else name, [run.cost(name) for run in runs]) for name in names
-    ]
-    step.append(("in all", [run.of_the_steps for run in runs]))
-    iteration: Rows = [(f"the simulator's {plain.steps} steps", [run.of_the_steps for run in runs])]
+    names = _part_names(runs)
+    step: Rows = [(_row_label(name), [run.cost(name) for run in runs]) for name in names]
+    step.append(("in all", [run.simulator_cost for run in runs]))
+    iteration: Rows = [(f"the simulator's {plain.steps} steps", [run.simulator_cost for run in runs])]
     iteration += [(name, [run.cost(name) for run in runs]) for name in (COLLECTOR, UPDATE)]
     sections = [
         _table("One step, on average", step, runs, plain.steps) if names else [],
         _table("One iteration", iteration, runs, 1),
         _waiting_lines(runs[-1]),
-        _plain_parts(notes),
+        _not_replayed_lines(notes),
         [obstacle or _gain(plain, runs[-1])],
     ]
     if plain.seconds is None:
@@ -195,8 +200,17 @@ def profile_text(plain: Measured, graphs: Measured | None, notes: dict[str, str]
     return _with_short_paths("\n" + "\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
-def _names(runs: list[Measured]) -> list[str]:
-    """The costliest group first, each followed by its parts. With few envs, only one of the runs may see a reset."""
+def _row_label(name: str) -> str:
+    """Returns a group's name as it is, and `group/term` as the term, indented."""
+    _, slash, term = name.partition("/")
+    return f"  {term}" if slash else name
+
+
+def _part_names(runs: list[Measured]) -> list[str]:
+    """Returns the names of the step's parts: the costliest group first, each followed by its terms.
+
+    They come from all runs, since with few envs only one of them may see a reset.
+    """
     costs = [cost for run in runs for cost in run.meter.costs.items()]
     parts = [name for name, x in costs if name not in ("", COLLECTOR, UPDATE) and x.launches]
 
@@ -204,11 +218,17 @@ def _names(runs: list[Measured]) -> list[str]:
         return sorted(names, key=lambda name: (-(runs[0].cost(name) or Cost()).launches, name))
 
     groups = by_cost({name.partition("/")[0] for name in parts})
-    return [name for group in groups for name in (group, *by_cost({x for x in parts if x.startswith(f"{group}/")}))]
+    names = []
+    for group in groups:
+        names += [group, *by_cost({name for name in parts if name.startswith(f"{group}/")})]
+    return names
 
 
 def _table(title: str, rows: Rows, runs: list[Measured], count: int) -> list[str]:
-    columns = ["launches", "waits"] if runs[0].seconds is None else ["launches", "waits", "ms"]
+    """Returns a table's lines, with a group of columns for each run. Every cost is divided by `count`."""
+    columns = ["launches", "waits"]
+    if runs[0].seconds is not None:
+        columns.append("ms")
     digits = 1 if count > 1 else 0
     width = max(len(title), *(len(label) for label, _ in rows))
 
@@ -217,17 +237,21 @@ def _table(title: str, rows: Rows, runs: list[Measured], count: int) -> list[str
         return (label.ljust(width) + "    ".join(cells)).rstrip()
 
     def cells_of(cost: Cost | None) -> list[str]:
-        values = [] if cost is None else [cost.launches, cost.waits, 1e3 * cost.seconds]
+        if cost is None:
+            return []
+        values = [cost.launches, cost.waits, 1e3 * cost.seconds]
         return [f"{x / count:,.{places}f}" for x, places, _ in zip(values, (digits, digits, 2), columns)]
 
-    headings = [line("", [[name.rjust(10 * len(columns))] for name in ("plain", "with step_graphs")])]
-    lines = [line(label, [cells_of(cost) for cost in costs]) for label, costs in rows]
-    return [*(headings if len(runs) > 1 else ()), line(title, [columns] * len(runs)), *lines]
+    lines = []
+    if len(runs) > 1:
+        lines.append(line("", [[name.rjust(10 * len(columns))] for name in ("plain", "with step_graphs")]))
+    lines.append(line(title, [columns] * len(runs)))
+    return lines + [line(label, [cells_of(cost) for cost in costs]) for label, costs in rows]
 
 
 def _waiting_lines(run: Measured) -> list[str]:
     lines = []
-    for (where, cause), count in run.meter.waiting_lines.most_common(_MOST_LINES):
+    for (where, cause), count in run.meter.waiting_lines.most_common(_MAX_WAITING_LINES):
         file, _, number = where.rpartition(":")
         source = linecache.getline(file, int(number)).strip()
         lines.append(f"{count / run.steps:8.2f}  {where} {cause}\n{'':14}{source}")
@@ -236,19 +260,21 @@ def _waiting_lines(run: Measured) -> list[str]:
     return []
 
 
-def _plain_parts(notes: dict[str, str]) -> list[str]:
+def _not_replayed_lines(notes: dict[str, str]) -> list[str]:
     lines = [f"  {name} {note}" for name, note in notes.items() if not note.endswith("fewer than two ops")]
     return ["What step_graphs cannot replay", *lines] if lines else []
 
 
 def _gain(plain: Measured, graphs: Measured) -> str:
-    before, after = (run.of_the_steps.launches / run.steps for run in (plain, graphs))
+    before, after = (run.simulator_cost.launches / run.steps for run in (plain, graphs))
     change = f"A step takes {after:,.0f} launches in place of {before:,.0f}"
     gain = before / max(after, 1)
     if plain.seconds and graphs.seconds:
         change += f", and an iteration {1e3 * graphs.seconds:,.0f} ms in place of {1e3 * plain.seconds:,.0f}"
         gain = plain.seconds / graphs.seconds
-    return f"{'With step_graphs=true:' if gain >= _LEAST_GAIN else 'step_graphs gains nothing here.'} {change}."
+    if gain >= _MIN_GAIN:
+        return f"With step_graphs=true: {change}."
+    return f"step_graphs gains nothing here. {change}."
 
 
 def _with_short_paths(text: str) -> str:

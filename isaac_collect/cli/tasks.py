@@ -7,10 +7,10 @@ from isaac_collect.utils.errors import check_choice
 KEYS = "  imports=[your_package]\n"
 
 
-def run(given: Overrides) -> None:
-    for key in given.merged():
+def run(overrides: Overrides) -> None:
+    for key in overrides.merged():
         check_choice("key", key, ("imports",))
-    for simulator, names in available_tasks(given.get("imports") or ()).items():
+    for simulator, names in available_tasks(overrides.get("imports") or ()).items():
         if names is None:
             print(f"{simulator}: not installed. To install it: {INSTALL[simulator]}.")
         else:

@@ -15,9 +15,10 @@ from isaac_collect.policy.bounded import JOINT_LIMITS
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import check_learners, open_dataset, open_task
 from isaac_collect.run.callbacks import Profiler, Saver, as_callback
+from isaac_collect.run.config.help import help_lines
 from isaac_collect.run.config.layers import for_existing_run, for_new_run
 from isaac_collect.run.config.overrides import Overrides
-from isaac_collect.run.config.schema import TrainConfig, help_lines
+from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import RunFolder, claim
 from isaac_collect.run.reporter import Loggers, Reporter, check_installed, save_curves
 from isaac_collect.run.tasks.registry import is_factory
@@ -41,51 +42,56 @@ log = logging.getLogger("isaac_collect")
 
 @dataclass(frozen=True)
 class Resume:
+    """How an existing run is continued."""
+
     checkpoint: str | int
     typed: dict[str, Any]  # the settings on the command line
 
 
-def training_config(given: Overrides, env: Env | None = None) -> tuple[TrainConfig, Resume | None]:
-    path = given.take("resume")
-    checkpoint = given.take("checkpoint")
-    if path == "auto" and (given.get("run_dir") or not RunFolder(path).config_path.exists()):
-        if not given.get("run_dir"):
+def training_config(overrides: Overrides, env: Env | None = None) -> tuple[TrainConfig, Resume | None]:
+    """Returns the run's config, and how to resume it, which is None for a new run."""
+    path = overrides.take("resume")
+    checkpoint = overrides.take("checkpoint")
+    if path == "auto" and (overrides.get("run_dir") or not RunFolder(path).config_path.exists()):
+        if not overrides.get("run_dir"):
             raise UsageError("resume=auto needs a folder that is the same at every start. Add run_dir=<folder>.")
-        folder = RunFolder(given.get("run_dir"))
+        folder = RunFolder(overrides.get("run_dir"))
         if folder.config_path.exists():
             # The same command line as at the first start: only what differs from the run's config is a change.
-            given.drop("init_from")
-            given.drop("teacher")
-            if given.merged().get("policy", {}).get("action_range") == JOINT_LIMITS:  # The run has their numbers.
-                given.drop("policy.action_range")
-            return for_existing_run(folder, given, env=env), Resume("latest", {})
+            overrides.drop("init_from")
+            overrides.drop("teacher")
+            if overrides.merged().get("policy", {}).get("action_range") == JOINT_LIMITS:  # The run has their numbers.
+                overrides.drop("policy.action_range")
+            return for_existing_run(folder, overrides, env=env), Resume("latest", {})
         path = None
     if not path:
-        return for_new_run(given, checkpoint, env), None
-    config = for_existing_run(RunFolder(path), given, env=env)
-    return config, Resume("latest" if checkpoint is None else checkpoint, given.merged())
+        return for_new_run(overrides, checkpoint, env), None
+    config = for_existing_run(RunFolder(path), overrides, env=env)
+    return config, Resume("latest" if checkpoint is None else checkpoint, overrides.merged())
 
 
-def configure(given: Overrides) -> TrainConfig:
-    return training_config(given)[0]
+def configure(overrides: Overrides) -> TrainConfig:
+    """Returns the config that `--cfg job` prints."""
+    return training_config(overrides)[0]
 
 
-def config_to_try(command: str, given: Overrides) -> TrainConfig:
-    """For a command that builds all that training does, and writes no run."""
-    finds_its_run = given.get("resume") == "auto"
-    config = configure(given)
-    if finds_its_run:
-        given.drop("run_dir")
-    check_read_by(command, given)
+def config_to_try(command: str, overrides: Overrides) -> TrainConfig:
+    """Returns the config for a command that builds all that training does, and writes no run."""
+    is_auto_resume = overrides.get("resume") == "auto"
+    config = configure(overrides)
+    if is_auto_resume:
+        overrides.drop("run_dir")
+    check_read_by(command, overrides)
     return config
 
 
-def run(given: Overrides, env: Env | None = None, callbacks: Sequence[Any] = ()) -> Path:
-    checkpoint = given.get("checkpoint")
-    config, resume = training_config(given, env)
-    is_from_a_factory = not (resume or env) and is_factory(str(config.task))
-    for_a_simulator = partial(for_new_run, given, checkpoint, is_simulator=True) if is_from_a_factory else None
-    return train(config, resume, env, callbacks, for_a_simulator)
+def run(overrides: Overrides, env: Env | None = None, callbacks: Sequence[Any] = ()) -> Path:
+    checkpoint = overrides.get("checkpoint")
+    config, resume = training_config(overrides, env)
+    simulator_config = None
+    if not (resume or env) and is_factory(str(config.task)):
+        simulator_config = partial(for_new_run, overrides, checkpoint, is_simulator=True)
+    return train(config, resume, env, callbacks, simulator_config)
 
 
 def train(
@@ -93,40 +99,45 @@ def train(
     resume: Resume | None = None,
     env: Env | None = None,
     callbacks: Sequence[Any] = (),
-    for_a_simulator: Callable[[], TrainConfig] | None = None,
+    simulator_config: Callable[[], TrainConfig] | None = None,
 ) -> Path:
-    """`for_a_simulator` gives the config with a simulator's defaults, for a task that only its env shows to be one."""
+    """Trains until `config.iterations`, and returns the run's folder.
+
+    `simulator_config` builds the config with a simulator's defaults, for a factory whose env turns out to be one.
+    """
     check_installed(config)
     check_learners(config)
-    of_the_user = [as_callback(callback) for callback in (*config.callbacks, *callbacks)]
+    user_callbacks = [as_callback(callback) for callback in (*config.callbacks, *callbacks)]
     # The other ranks leave before the first one closes its loggers, since an upload can outlast their patience.
     with expendable_output(), ExitStack() as stack, join_ranks(config.env_device) as ranks:
-        path = stack.enter_context(claim(config, bool(resume))).path if ranks.is_main else None
+        path = None
+        if ranks.is_main:
+            path = stack.enter_context(claim(config, bool(resume))).path
         folder = RunFolder(ranks.from_main(path))
         stack.enter_context(_log_file(folder))
         checkpoint = folder.load_to_resume(resume.checkpoint, config.imports) if resume else None
         if checkpoint and checkpoint["iteration"] >= config.iterations:
             log.info("The run has done %d iterations already. To go on, raise iterations=.", checkpoint["iteration"])
             if ranks.is_main and resume and resume.checkpoint == "latest":
-                _finish_outputs(config, folder, ranks)
+                _write_missing_outputs(config, folder, ranks)
             return folder.path
         env, dataset = stack.enter_context(open_task(config, ranks, env, log_dir=str(folder.path)))
-        if for_a_simulator and env.is_simulator:
-            config = for_a_simulator()
+        if simulator_config and env.is_simulator:
+            config = simulator_config()
         stack.enter_context(expendable_output())  # again, since Isaac Sim's Kit puts the plain streams back
         trainer = Trainer(config, ranks, env, dataset, fresh=checkpoint is None)
         if resume and checkpoint:
             trainer.load_state_dict(checkpoint, resume.typed)
-        is_resumed = checkpoint is not None
+        has_checkpoint = checkpoint is not None
         del checkpoint  # It may hold a replay buffer.
-        ours = _our_callbacks(trainer, folder, stack, bool(resume), is_resumed)
-        trainer.run(config.iterations - trainer.iteration, [*ours, *of_the_user])
+        builtin_callbacks = _builtin_callbacks(trainer, folder, stack, bool(resume), has_checkpoint)
+        trainer.run(config.iterations - trainer.iteration, [*builtin_callbacks, *user_callbacks])
         if ranks.is_main:
             _write_failure_rates(config, folder, dataset)
     return folder.path
 
 
-def _our_callbacks(
+def _builtin_callbacks(
     trainer: Trainer, folder: RunFolder, stack: ExitStack, resuming: bool, has_checkpoint: bool
 ) -> list[Callback]:
     if not trainer.ranks.is_main:
@@ -144,8 +155,8 @@ def _write_failure_rates(config: TrainConfig, folder: RunFolder, dataset: ResetD
         write_failure_rates(folder.path / "failure_rates.csv", config.resets, dataset, folder.find("latest")[1])
 
 
-def _finish_outputs(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
-    """Those that a kill or a full disk after the last checkpoint has left missing or old."""
+def _write_missing_outputs(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
+    """Writes the outputs that a kill or a full disk after the last checkpoint has left missing or old."""
     saved_at = folder.find("latest")[0].stat().st_mtime
 
     def is_old(name: str) -> bool:
@@ -159,7 +170,7 @@ def _finish_outputs(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> Non
 
 
 class _LogFile(logging.FileHandler):
-    """A full disk is reported once, by the write that matters, and not for each message."""
+    """A log file that ignores failed writes. A full disk is reported once, by the write that matters."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         pass

@@ -21,11 +21,12 @@ configure = train.configure
 _TIMED_RUNS = 3
 
 
-def run(given: Overrides) -> None:
-    warm_up(train.config_to_try("warmup", given))
+def run(overrides: Overrides) -> None:
+    warm_up(train.config_to_try("warmup", overrides))
 
 
 def warm_up(config: TrainConfig) -> None:
+    """Builds a trainer, captures its graphs, and prints the batch's layout and what each graph costs."""
     with join_ranks(config.env_device) as ranks:
         if config.execution in ("auto", "eager"):
             config = replace(config, execution="cuda_graph" if ranks.device.type == "cuda" else "emulated")
@@ -52,8 +53,8 @@ def _print_graphs(trainer: Trainer) -> None:
     collector = trainer.collector
     device = trainer.env.device
     print(f"\n{'graph':<16}{'ops':>8}{'capture s':>12}{'replay ms':>12}{'eager ms':>12}")
-    of_learners = [x for learner in trainer.learners.values() for x in executors_of(learner)]
-    for executor in (collector.executor, collector.value_executor, *of_learners):
+    learner_executors = [x for learner in trainer.learners.values() for x in executors_of(learner)]
+    for executor in (collector.executor, collector.value_executor, *learner_executors):
         for name, graph in executor.graphs.items():
             replay = _milliseconds(graph.replay, device)
             eager = _milliseconds(graph.function, device)
@@ -77,6 +78,7 @@ def _print_graphs(trainer: Trainer) -> None:
 
 
 def _milliseconds(run: Callable[[], None], device: torch.device) -> float:
+    """Returns the time of the fastest of a few calls."""
     times = []
     for _ in range(_TIMED_RUNS):
         synchronize(device)

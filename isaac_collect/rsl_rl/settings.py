@@ -7,11 +7,11 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from isaac_collect.cli.hydra import hydra_state
+from isaac_collect.cli.hydra import hydra_state, read_overrides
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.rsl_rl import PREFIX
 from isaac_collect.run.config.layers import check_keys
-from isaac_collect.run.config.overrides import Overrides, resolved
+from isaac_collect.run.config.merging import resolved
 from isaac_collect.run.config.schema import TrainConfig, keys_where, users_learners
 from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.imports import reach_the_current_folder
@@ -31,7 +31,7 @@ def read_settings(words: Sequence[str], below: Settings | None = None) -> Settin
     if not words:
         return below or {}
     reach_the_current_folder()
-    given = Overrides.read(list(words))
+    given = read_overrides(list(words))
     defaults = TrainConfig().to_dict() | {"learn": "auto"}
     with hydra_state():
         check_keys(given, defaults)

@@ -1,9 +1,7 @@
 """A run's settings. To add one, add its line here, or to the `Config` of its algorithm."""
 
-import inspect
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from isaac_collect.algorithms import ALGORITHMS, COMPANIONS, DEFAULT_ALGORITHM, REWARD_MODELS
@@ -13,17 +11,21 @@ from isaac_collect.envs.held_out import count_held_out
 from isaac_collect.envs.reward_groups import as_lists
 from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.guards import NONFINITE
-from isaac_collect.learn.algorithm import METHODS, Settings, as_algorithm, declared_defaults
+from isaac_collect.learn.algorithm import Settings
 from isaac_collect.policy.actor_critic import check_settings, run_settings
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
-from isaac_collect.resets.dataset import SPLITS
+from isaac_collect.run.config.learners import (
+    added_settings,  # noqa: F401
+    complete_section,
+    family_of,
+    learner_class,
+    settings_of_learner,  # noqa: F401
+    snake_case,
+)
+from isaac_collect.run.config.sections import ResetsConfig, ValidationConfig, WandbConfig
 from isaac_collect.utils.errors import UsageError, check_choice, check_count
-from isaac_collect.utils.imports import import_callable
 from isaac_collect.utils.settings import (
     COLLECTING,
-    FRACTION,
-    LEARNING,
-    REQUIRED,
     STEPPING,
     TRAIN,
     Config,
@@ -42,7 +44,7 @@ PHYSICS = ("auto", "c")
 
 
 def device_for(device: Any, physics: str) -> Any:
-    """The C engine runs on the CPU, also on a machine that has a GPU."""
+    """Returns the env's device. The C engine runs on the CPU, also on a machine that has a GPU."""
     if physics != "c":
         return device
     if str(device) not in ("auto", "cpu"):
@@ -68,92 +70,15 @@ def _check_policy(name: str, policy: Settings) -> None:
     check_settings(policy)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ResetsConfig(Config):
-    path: Any = setting(None, "A file of start states, or a list of them.", kind=Kind.PATHS)
-    order: str = setting("shuffle", "Or `sequential`, `uniform`, `weighted` or `failures`.", read_by=COLLECTING)
-    fields: Any = setting(None, "The fields to use, as `[names]` or as `{name:[columns]}`.", merged=False)
-    weights: str | None = setting(
-        None, "For `weighted`, the field that holds the weights.", kind=Kind.TEXT, read_by=COLLECTING
-    )
-    floor: float = setting(
-        0.1, "For `failures`, the share of draws that is spread evenly over all rows.", read_by=COLLECTING
-    )
-    success: list[str] | None = setting(
-        None,
-        "For `failures`, the termination terms that mean success. By default `success`.",
-        kind=Kind.LIST,
-        read_by=COLLECTING,
-    )
-    apply: str | None = setting(
-        None, "A `module:function` that writes the rest of a row into the simulator, or `motion_frame`.", code=True
-    )
-    states: str = setting("initial", "With `all`, every state of a recorder file is a row.")
-    quaternions: str | None = setting(None, "The order in the file, `xyzw` or `wxyz`. By default the simulator's.")
-    decimal: str | None = setting(None, "The decimal mark of a CSV file, `.` or `,`.", kind=Kind.TEXT)
-    storage: str = setting("auto", "Whether the rows stay on the `device` or on the `host`.", read_by=COLLECTING)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.success and self.order != "failures":
-            raise UsageError("resets.success is only used by resets.order=failures. Set that order, or drop it.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ValidationConfig(Config):
-    path: Any = setting(
-        None,
-        "A file of held-out rows, read as `resets.path` is.",
-        kind=Kind.PATHS,
-        training_only=True,
-        read_by=(*LEARNING, "evaluate"),
-    )
-    fraction: float | None = setting(
-        None,
-        "Or the share of `resets.path` to hold out.",
-        check=FRACTION,
-        training_only=True,
-        read_by=(*LEARNING, "evaluate"),
-    )
-    by: str = setting(
-        "episodes",
-        "That share is made of whole episodes or clips where the rows have them, or with `rows` of single rows.",
-        check=one_of(SPLITS),
-        training_only=True,
-        read_by=(*LEARNING, "evaluate"),
-    )
-    num_envs: int | None = setting(
-        None, "How many of the envs play them. By default one in sixteen.", check=count(), training_only=True
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.path is not None and self.fraction is not None:
-            raise UsageError("validation.path and validation.fraction exclude each other. Set one of them to null.")
-        if self.num_envs is not None and not self.is_on:
-            raise UsageError("validation.num_envs needs held-out rows. Add validation.path= or validation.fraction=.")
-
-    @property
-    def is_on(self) -> bool:
-        return self.path is not None or self.fraction is not None
-
-
-@dataclass(frozen=True, kw_only=True)
-class WandbConfig(Config):
-    project: str = setting("isaac-collect", "The project.", kind=Kind.TEXT)
-    entity: str | None = setting(None, "The user or the team.", kind=Kind.TEXT)
-    name: str | None = setting(None, "By default the run folder's name, or a sweep job's overrides.", kind=Kind.TEXT)
-    group: str | None = setting(None, "By default the sweep's folder.", kind=Kind.TEXT)
-    mode: str | None = setting(None, "`online`, `offline` or `disabled`.")
-
-
 def _stock_sections() -> dict[str, Settings]:
-    """A reward model's is empty until it is switched on."""
-    return {name: defaults_of(kind.Config) for name, kind in ALGORITHMS.items()} | {name: {} for name in REWARD_MODELS}
+    """Returns the default settings of each built-in learner. A reward model's are empty until it is switched on."""
+    return {name: defaults_of(cls.Config) for name, cls in ALGORITHMS.items()} | {name: {} for name in REWARD_MODELS}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Config):
+    """All of a run's settings, as its config.yaml stores them. `policy.py` lists the keys within `policy`."""
+
     task: str | None = setting(
         "cartpole",
         "A built-in task, an id of Isaac Lab, mjlab or Gymnasium, or your own function as `module:name`.",
@@ -248,7 +173,7 @@ class TrainConfig(Config):
         training_only=True,
         prefix=True,
     )
-    learners: dict[str, Settings] = field(default_factory=_stock_sections)  # In a dict, each stands at the top.
+    learners: dict[str, Settings] = field(default_factory=_stock_sections)  # by section; top-level keys in to_dict
     estimator: EstimatorConfig = setting(EstimatorConfig, section=EstimatorConfig, scope=Scope.OBJECTIVE)
     reward_groups: Settings = setting(
         dict,
@@ -364,8 +289,8 @@ class TrainConfig(Config):
         super().__post_init__()
         check_count("iterations", self.iterations, least=0 if self.init_from else 1)  # 0 only converts the checkpoint
         self._check_datasets()
-        for name, kind in _STOCK_LEARNERS.items():
-            build(kind.Config, self.learners[name])
+        for name, learner in _STOCK_LEARNERS.items():
+            build(learner.Config, self.learners[name])
 
     @property
     def env_device(self) -> str:
@@ -375,27 +300,27 @@ class TrainConfig(Config):
         resets = self.resets
         if self.validation.is_on:
             count_held_out(self.validation, self.validation.num_envs, self.num_envs)
-        of_drawing = (
-            resets.weights or resets.success or resets.order != "shuffle" or self.validation.fraction is not None
-        )
-        of_reading = (resets.fields or resets.apply) and self.validation.path is None
-        if resets.path is None and (of_drawing or of_reading):
+        draws_rows = resets.weights or resets.success or resets.order != "shuffle"
+        splits_rows = self.validation.fraction is not None
+        reads_rows = (resets.fields or resets.apply) and self.validation.path is None
+        if resets.path is None and (draws_rows or splits_rows or reads_rows):
             raise UsageError("The resets settings, and validation.fraction, need a dataset. Add resets.path=<file>.")
 
     @classmethod
     def from_dict(cls, settings: Settings) -> "TrainConfig":
-        """It imports the user's learners, so a run's settings must have passed `trust` first."""
-        own = dict(settings)
-        learners = {name: own.pop(name) for name in _STOCK_LEARNERS}
+        """Builds the config. It imports the user's learners, so a run's settings must have passed `trust` first."""
+        values = dict(settings)
+        learners = {name: values.pop(name) for name in _STOCK_LEARNERS}
         for section, name in users_learners(settings).items():
-            is_of_a_family = name == settings["algorithm"] and family_of(name) is not None
-            learners[section] = _completed(section, learner_class(name), own.pop(section, None) or {}, is_of_a_family)
-        for name, about in settings_in(cls).items():
-            if about.section:
-                own[name] = about.section(**own[name])
-        if own["estimator"].target is not None:  # It is a part of the policy, which a checkpoint describes whole.
-            own["policy"] = own["policy"] | {"estimator": dict(vars(own["estimator"]))}
-        return cls(**own, learners=learners)
+            has_family_section = name == settings["algorithm"] and family_of(name) is not None
+            chosen = values.pop(section, None) or {}
+            learners[section] = complete_section(section, learner_class(name), chosen, has_family_section)
+        for name, spec in settings_in(cls).items():
+            if spec.section:
+                values[name] = spec.section(**values[name])
+        if values["estimator"].target is not None:  # It is a part of the policy, which a checkpoint describes whole.
+            values["policy"] = values["policy"] | {"estimator": dict(vars(values["estimator"]))}
+        return cls(**values, learners=learners)
 
     def to_dict(self) -> Settings:
         settings: Settings = {}
@@ -411,21 +336,22 @@ _STOCK_LEARNERS: dict[str, Any] = {**ALGORITHMS, **REWARD_MODELS}
 
 
 def _copied(value: Any) -> Any:
-    """Only the containers. Under the prefix, a setting may hold an env."""
+    """Returns a copy of the containers alone. Under the prefix, a setting may hold an env."""
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
     return list(map(_copied, value)) if isinstance(value, list) else value
 
 
 def _describe_all() -> dict[str, Setting]:
+    """Returns the settings of `TrainConfig`, with each built-in learner's section in place of `learners`."""
     described = {}
-    for key, about in settings_in(TrainConfig).items():
+    for key, spec in settings_in(TrainConfig).items():
         if key != "learners":
-            described[key] = about
+            described[key] = spec
             continue
-        for name, kind in _STOCK_LEARNERS.items():
-            described[name] = Setting(section=kind.Config, scope=Scope.OBJECTIVE if name in REWARD_MODELS else None)
-            described |= settings_in(kind.Config, f"{name}.")
+        for name, cls in _STOCK_LEARNERS.items():
+            described[name] = Setting(section=cls.Config, scope=Scope.OBJECTIVE if name in REWARD_MODELS else None)
+            described |= settings_in(cls.Config, f"{name}.")
     return described
 
 
@@ -433,55 +359,22 @@ SETTINGS = _describe_all()  # by dotted key
 
 
 def keys_where(applies: Callable[[Setting], object]) -> list[str]:
-    return [key for key, about in SETTINGS.items() if applies(about)]
-
-
-def commands_that_read(key: tuple[str, ...]) -> tuple[str, ...]:
-    for length in range(len(key), 0, -1):
-        about = SETTINGS.get(".".join(key[:length]))
-        if about and about.read_by:
-            return about.read_by
-    return LEARNING
+    return [key for key, spec in SETTINGS.items() if applies(spec)]
 
 
 def keys_of(scope: Scope) -> list[str]:
-    return keys_where(lambda about: about.scope is scope)
-
-
-def learner_class(name: str, *more_methods: str) -> Any:
-    kind = ALGORITHMS.get(name) or import_callable("algorithm", name)
-    missing = [method for method in (*METHODS, *more_methods) if not hasattr(kind, method)]
-    if missing:
-        raise UsageError(f"{name} is no learner: it lacks {', '.join(missing)}. Add that, or derive from ic.Learner.")
-    return kind
-
-
-def family_of(algorithm: str) -> str | None:
-    """The built-in algorithm that it is, or derives from."""
-    kind = as_algorithm(learner_class(algorithm))
-    return next((name for name, base in ALGORITHMS.items() if issubclass(kind, base)), None)
-
-
-def needs_teacher(name: str, settings: Settings) -> bool:
-    """`settings` are a whole run's."""
-    own = settings.get(family_of(name) or "", {}) | (settings.get(section_of(name)) or {})
-    return as_algorithm(learner_class(name)).needs_teacher(own)
-
-
-def snake_case(learner: str) -> str:
-    name = re.split(r"[:.]", learner)[-1]
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+    return keys_where(lambda spec: spec.scope is scope)
 
 
 def section_of(learner: str) -> str:
-    """Where a learner's settings and state go: `my_module:MyClass` -> `my_class`. A name of ours gets `my_`."""
+    """Returns the key for a learner's settings and state: `my_class` for `module:MyClass`. A taken key gets `my_`."""
     name = snake_case(learner)
     is_taken = name in (*TrainConfig.__dataclass_fields__, *REWARD_MODELS, *COMPANIONS)
     return f"my_{name}" if is_taken else name
 
 
 def users_learners(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The user's own classes, by section. An algorithm that has the name of one of ours shares that section."""
+    """Returns the user's learner classes by section. An algorithm named as a built-in one shares that section."""
     algorithm = str(settings["algorithm"])
     if ":" not in algorithm:
         check_choice("algorithm", algorithm, (*ALGORITHMS, "module:Class"))
@@ -492,54 +385,3 @@ def users_learners(settings: Mapping[str, Any]) -> dict[str, str]:
             raise UsageError(f"A learner's settings would go under {section!r}, which is taken. Rename its class.")
         found[section] = name
     return found
-
-
-def settings_of_learner(kind: Any) -> dict[str, Setting]:
-    """Those of its own `Config`, and of ours below that."""
-    described = as_algorithm(kind)
-    own = settings_in(described.Config) if is_dataclass(described.Config) else {}
-    return settings_in(described.StockConfig) | own
-
-
-def added_settings(algorithm: str) -> set[str]:
-    """The names of those that a class takes beyond the built-in algorithm that it derives from."""
-
-    def names_of(kind: Any) -> set[str]:
-        return {*inspect.signature(kind).parameters, *settings_of_learner(kind)}
-
-    family = family_of(algorithm)
-    return names_of(learner_class(algorithm)) - names_of(ALGORITHMS[family]) if family else set()
-
-
-def _completed(section: str, kind: Any, chosen: Settings, is_of_a_family: bool) -> Settings:
-    """With the defaults of the class's own `Config`, so that a later change of one cannot change the run."""
-    described = as_algorithm(kind)
-    known = settings_of_learner(kind)
-    added, changed = declared_defaults(described)
-    settings = added | ({} if is_of_a_family else changed) | chosen
-    settings |= {name: known[name].in_stored_form(value) for name, value in settings.items() if name in known}
-    if is_dataclass(described.Config) and described.Config is not described.StockConfig:
-        for name in settings:
-            check_choice("key", f"{section}.{name}", (f"{section}.{key}" for key in known))
-        declared = [own.name for own in fields(described.Config)]
-        build(described.Config, {name: value for name, value in settings.items() if name in declared})
-    return settings
-
-
-def shown(value: Any) -> str:
-    """As it would be typed."""
-    if isinstance(value, list):
-        return f"[{','.join(map(shown, value))}]"
-    return "null" if value is None else str(value).lower()
-
-
-def as_typed(key: str, about: Setting) -> str:
-    """The setting with its default."""
-    if about.section or isinstance(about.default, dict):
-        return f"{key}.<name>="
-    return f"{key}={'' if about.default is REQUIRED else shown(about.default)}"
-
-
-def help_lines() -> list[str]:
-    described = {key: about for key, about in SETTINGS.items() if about.meaning}
-    return [f"  {as_typed(key, about)}  # {about.meaning.replace('`', '')}" for key, about in described.items()]

@@ -1,6 +1,7 @@
-"""A run may come from a stranger. It may name your code and installed packages, but it may not bring code along.
+"""The checks on the code that a stored run names.
 
-Nor may it call a function that was not written to be a task, with arguments of its choosing.
+A run may come from a stranger. It may name your code and installed packages, but it may not bring code along. Nor may
+it call a function that was not written to be a task, with arguments of its choosing.
 """
 
 import functools
@@ -16,22 +17,25 @@ from typing import Any
 
 from isaac_collect.policy.actor_critic import ROLES
 from isaac_collect.policy.user_modules import PARTS
-from isaac_collect.run.config.schema import SETTINGS, learner_class, section_of, settings_of_learner
+from isaac_collect.run.config.learners import learner_class, settings_of_learner
+from isaac_collect.run.config.schema import SETTINGS, section_of
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import class_names_in, import_named, package_of, qualified
 from isaac_collect.utils.settings import Setting
 from isaac_collect.utils.tensors import dotted, flatten
 
 _NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
-_IS_CODE = re.compile(
-    r"^\W*lambda\b|--exec\b|--ext-folder\b"
-)  # Isaac Lab evaluates the first, and Kit runs the others.
+# Isaac Lab evaluates the first, and Kit runs the others.
+_IS_CODE = re.compile(r"^\W*lambda\b|--exec\b|--ext-folder\b")
 
 log = logging.getLogger("isaac_collect")
 
 
 def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, Any]) -> None:
-    """`typed` is what the user gave along with the run. It is trusted, and so are the modules in its `imports`."""
+    """Refuses a run's config that names code which it may not.
+
+    `typed` is what the user gave along with the run. It is trusted, and so are the modules in its `imports`.
+    """
     trusted = set(_texts(typed))
     task = str(config.get("task"))
     options = {key: config.get(key) for key in ("env", "sim")}
@@ -40,7 +44,8 @@ def check_config(config: Mapping[str, Any], folder: Path, typed: Mapping[str, An
             raise _refusal(folder, text, "is code")
         if _NAMES_CODE.fullmatch(text):
             _check_module(text, folder, trusted)
-            if "." in text.partition(":")[2] and _locations(text.partition(":")[0]):
+            module, _, attribute = text.partition(":")
+            if "." in attribute and _locations(module):
                 raise _refusal(folder, text, "reaches through one module into another")
     imports = [name for name in _texts(config.get("imports")) if name not in trusted]
     _check_modules([*imports, *_all_networks(config)], folder, trusted)
@@ -57,16 +62,17 @@ def _check_callables(names: list[str], task: str, folder: Path, trusted: Collect
 
 
 def _settings_of_users_learners(config: Mapping[str, Any]) -> dict[str, Setting]:
-    """It imports their classes, so those must have been checked."""
+    """Returns the settings of the user's learners. It imports their classes, so those must have been checked."""
     classes = _texts([config.get(key) for key in ("algorithm", "reward_models", "extra_learners")])
     return {
-        f"{section_of(name)}.{key}": about
+        f"{section_of(name)}.{key}": spec
         for name in classes
-        for key, about in settings_of_learner(learner_class(name)).items()
+        for key, spec in settings_of_learner(learner_class(name)).items()
     }
 
 
 def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], folder: Path, imports: list[str]) -> None:
+    """Refuses a checkpoint whose network classes are not those in its run's config, or may not be imported."""
     networks = _networks(checkpoint["policy_settings"])
     listed = _networks(config.get("policy"))
     for role, name in networks.items():
@@ -81,16 +87,19 @@ def check_networks(checkpoint: Mapping[str, Any], config: Mapping[str, Any], fol
 
 
 def check_agent_config(agent: Mapping[str, Any], path: Path, imports: Collection[str]) -> None:
+    """Refuses another library's agent config that names a module which may not be imported."""
     names = [name for name in (*class_names_in(agent), *_mirror_functions(agent)) if ":" in name]
-    _check_modules(names, path.parent.parent if path.parent.name == "params" else path, imports)
+    is_in_a_run = path.parent.name == "params"  # rsl_rl's runs keep it in <run>/params/
+    _check_modules(names, path.parent.parent if is_in_a_run else path, imports)
 
 
 def modules_of(policy_settings: Any) -> list[str]:
+    """Returns the modules of the user's classes that a policy's settings name."""
     return [name.partition(":")[0] for name in _networks(policy_settings).values()]
 
 
 def named_code(config: Mapping[str, Any]) -> list[str]:
-    """Every module, function and class that a config names."""
+    """Returns every module, function and class that a config names."""
     return [*_texts(config.get("imports")), *_callables(config, SETTINGS), *_all_networks(config)]
 
 
@@ -101,11 +110,15 @@ def _all_networks(config: Mapping[str, Any]) -> list[str]:
 def _mirror_functions(config: Any) -> Iterator[str]:
     if isinstance(config, Mapping):
         for key, value in config.items():
-            yield from map(qualified, _texts(value)) if key == "data_augmentation_func" else _mirror_functions(value)
+            if key == "data_augmentation_func":
+                yield from map(qualified, _texts(value))
+            else:
+                yield from _mirror_functions(value)
 
 
 def _callables(config: Mapping[str, Any], settings: Mapping[str, Setting]) -> list[str]:
-    code = [f"{key}." for key, about in settings.items() if about.code]
+    """Returns each `module:name` that the config holds in a setting for code, or as a mirror function."""
+    code = [f"{key}." for key, spec in settings.items() if spec.code]
     named = []
     for key, value in flatten(config).items():
         first, _, rest = f"{dotted(key)}.".partition(".")
@@ -116,22 +129,32 @@ def _callables(config: Mapping[str, Any], settings: Mapping[str, Setting]) -> li
 
 
 def keep_off_the_path(folder: Path) -> None:
-    """For a command that is run from inside a run folder, whose files could stand in for any optional package."""
+    """Removes a run folder from `sys.path`.
+
+    A command may be started inside the folder, whose files could then stand in for any optional package.
+    """
     sys.path[:] = [entry for entry in sys.path if not _is_inside(Path(entry), folder)]
 
 
 def _texts(value: Any) -> Iterator[str]:
+    """Yields every string within a nested value."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _texts(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _texts(item)
 
 
 def _networks(policy: Any) -> dict[str, str]:
-    own = {role: policy.get(role) for role in ROLES} if isinstance(policy, Mapping) else {}
-    named = {f"{role} {part}": x.get(part) for role, x in own.items() if isinstance(x, Mapping) for part in PARTS}
-    named["distribution"] = policy.get("distribution") if own else None
+    """Returns each `module:Class` in a policy's settings, by the words that an error uses for its place."""
+    named: dict[str, Any] = {}
+    if isinstance(policy, Mapping):
+        for role in ROLES:
+            if isinstance(policy.get(role), Mapping):
+                named |= {f"{role} {part}": policy[role].get(part) for part in PARTS}
+        named["distribution"] = policy.get("distribution")
     named |= {f"model's class {n}": name for n, name in enumerate(sorted(class_names_in(policy)), 1)}
     return {role: str(name) for role, name in named.items() if ":" in str(name)}
 
@@ -146,12 +169,9 @@ def _refusal(folder: Path, name: str, why: str) -> UsageError:
 def _check_modules(names: list[str], folder: Path, trusted: Collection[str]) -> None:
     for name in names:
         _check_module(name, folder, trusted)
-    modules = [
-        module for module in dict.fromkeys(name.partition(":")[0] for name in names) if module not in sys.modules
-    ]
-    for module in modules:
-        for location in _locations(module)[-1:]:
-            log.info("The run imports %s, from %s.", module, location)
+    for module in dict.fromkeys(name.partition(":")[0] for name in names):
+        if module not in sys.modules and (locations := _locations(module)):
+            log.info("The run imports %s, from %s.", module, locations[-1])
 
 
 def _check_module(name: str, folder: Path, trusted: Collection[str]) -> None:
@@ -168,7 +188,8 @@ def _check_module(name: str, folder: Path, trusted: Collection[str]) -> None:
 
 def _check_callable(name: str, folder: Path, is_factory: bool) -> None:
     found = import_named(name)
-    home = getattr(found.func if isinstance(found, functools.partial) else found, "__module__", None) or "builtins"
+    function = found.func if isinstance(found, functools.partial) else found
+    home = getattr(function, "__module__", None) or "builtins"
     if _is_standard(home):
         raise _refusal(folder, name, "leads into Python's standard library")
     if is_factory and (is_installed(home) or home.startswith("isaac_collect")) and not _takes_num_envs(found):
@@ -196,7 +217,7 @@ def _is_inside(path: Path, folder: Path) -> bool:
 
 
 def _locations(module: str) -> list[Path]:
-    """The files and folders that importing it would run or enter, found without running any."""
+    """Returns the files and folders that importing `module` would run or enter, found without running any."""
     top, *rest = module.split(".")
     try:
         spec = importlib.util.find_spec(top)
@@ -207,6 +228,8 @@ def _locations(module: str) -> list[Path]:
         if spec is None:
             break
         folders = list(spec.submodule_search_locations or ())
-        found += [*folders, *[str(spec.origin)] * spec.has_location]
+        found += folders
+        if spec.has_location:
+            found.append(str(spec.origin))
         spec = PathFinder.find_spec(part, folders) if part else None
     return list(map(Path, found))
