@@ -17,50 +17,65 @@ from isaac_collect.utils.tensors import Key, dotted, flatten
 
 IMAGE_CHANNELS = ("auto", "first", "last", "fewest")
 _SMALLEST_IMAGE_SIDE = 8
+_BATCH_NORM_IMAGES = 256  # about so many of a rollout update a batch norm
 
 
 @dataclass(frozen=True)
 class Image:
+    """The layout of an observation that is read as an image."""
+
     stored: tuple[int, ...]  # the shape that the env gives
     shape: tuple[int, ...]  # [H, W], [..., C, H, W] or [..., H, W, C]
     channels_last: bool
 
     @property
     def planes(self) -> tuple[int, int, int]:
-        """Channels, height and width. Stacked frames count as channels."""
-        height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+        """The image's channels, height and width. Stacked frames count as channels."""
+        if self.channels_last:
+            height, width = self.shape[-3:-1]
+        else:
+            height, width = self.shape[-2:]
         return math.prod(self.shape) // (height * width), height, width
 
 
 @dataclass(frozen=True)
 class InputSpec:
+    """The observations that a network reads, and which of them are images or one-hot choices."""
+
     fields: dict[Key, Field]
     images: dict[Key, Image] = field(default_factory=dict)
     one_hot: tuple[Key, ...] = ()
 
     def of(self, keys: list[Key]) -> "InputSpec":
+        """Returns the spec of only these keys, in their order."""
         images = {key: self.images[key] for key in keys if key in self.images}
-        return InputSpec({key: self.fields[key] for key in keys}, images, tuple(k for k in keys if k in self.one_hot))
+        one_hot = tuple(key for key in keys if key in self.one_hot)
+        return InputSpec({key: self.fields[key] for key in keys}, images, one_hot)
 
     def width(self, key: Key) -> int:
-        """In the vector that a network reads."""
-        own = self.fields[key]
-        return sum(map(len, own.choices)) if key in self.one_hot else math.prod(own.shape)
+        """Returns how many entries an observation has in the vector that a network reads."""
+        if key in self.one_hot:
+            return sum(map(len, self.fields[key].choices))
+        return math.prod(self.fields[key].shape)
 
     def describe(self, key: Key) -> str:
         text = f"{dotted(key)} {list(self.fields[key].shape)}"
         if key in self.images:
             scaled = ", divided by 255" if self.fields[key].dtype == torch.uint8 else ""
             return "{} as an image ({} channels of {} x {}{})".format(text, *self.images[key].planes, scaled)
-        return f"{text} one-hot ({self.width(key)})" if key in self.one_hot else text
+        if key in self.one_hot:
+            return f"{text} one-hot ({self.width(key)})"
+        return text
 
 
 def read(fields: dict[Key, Field], obs_shapes: Mapping[str, Any], channels: str, one_hot: bool | None) -> InputSpec:
+    """Decides how to read each observation, by the policy's `obs_shapes`, `image_channels` and `one_hot`."""
     check_choice("image_channels", channels, IMAGE_CHANNELS)
-    check_flag("one_hot", False if one_hot is None else one_hot)
-    shapes = _given_shapes(fields, obs_shapes)
-    images = {key: _image(key, own, shapes.get(key), channels) for key, own in fields.items()}
-    choices = tuple(key for key, own in fields.items() if own.choices and key not in shapes)
+    if one_hot is not None:
+        check_flag("one_hot", one_hot)
+    shapes = _stated_shapes(fields, obs_shapes)
+    images = {key: _as_image(key, obs_field, shapes.get(key), channels) for key, obs_field in fields.items()}
+    choices = tuple(key for key, obs_field in fields.items() if obs_field.choices and key not in shapes)
     if choices and one_hot is None:
         warnings.warn(
             f"The observation {dotted(choices[0])!r} is Discrete, and is read as a number, as if its choices had an "
@@ -70,7 +85,8 @@ def read(fields: dict[Key, Field], obs_shapes: Mapping[str, Any], channels: str,
     return InputSpec(fields, {key: image for key, image in images.items() if image}, choices if one_hot else ())
 
 
-def _given_shapes(fields: dict[Key, Field], obs_shapes: Mapping[str, Any]) -> dict[Key, tuple[int, ...]]:
+def _stated_shapes(fields: dict[Key, Field], obs_shapes: Mapping[str, Any]) -> dict[Key, tuple[int, ...]]:
+    """Checks the setting `obs_shapes`, and returns its shapes by key."""
     keys = {dotted(key): key for key in fields}
     shapes = {}
     for path, shape in flatten(obs_shapes).items():
@@ -90,32 +106,37 @@ def _given_shapes(fields: dict[Key, Field], obs_shapes: Mapping[str, Any]) -> di
     return shapes
 
 
-def _image(key: Key, own: Field, given: tuple[int, ...] | None, channels: str) -> Image | None:
-    shape = given or own.shape
-    if len(shape) < (2 if given or own.dtype == torch.uint8 else 3):
+def _as_image(key: Key, obs_field: Field, stated_shape: tuple[int, ...] | None, channels: str) -> Image | None:
+    """Returns how to read an observation as an image, or None if it is a vector. `stated_shape` is from obs_shapes."""
+    shape = stated_shape or obs_field.shape
+    fewest_dims = 2 if stated_shape or obs_field.dtype == torch.uint8 else 3
+    if len(shape) < fewest_dims:
         return None
-    if len(shape) >= 3 and (given or channels in ("first", "last")):
-        return Image(own.shape, shape, channels == "last")
-    image = Image(own.shape, shape, len(shape) >= 3 and shape[-1] < shape[-3])
-    if len(shape) >= 3 and channels == "auto" and min(shape[-3:]) >= _SMALLEST_IMAGE_SIDE:
+    has_channels = len(shape) >= 3
+    if has_channels and (stated_shape or channels in ("first", "last")):
+        return Image(obs_field.shape, shape, channels_last=channels == "last")
+    image = Image(obs_field.shape, shape, channels_last=has_channels and shape[-1] < shape[-3])
+    if has_channels and channels == "auto" and min(shape[-3:]) >= _SMALLEST_IMAGE_SIDE:
         a, b, c = shape[-3:]  # Either end could be the channels, so a square side decides.
         if (a == b) != (b == c):
-            return Image(own.shape, shape, a == b)
+            return Image(obs_field.shape, shape, channels_last=a == b)
         warnings.warn(
             f"The observation {dotted(key)!r} has shape {list(shape)}, and is read as {image.planes[0]} channels of "
             f"{image.planes[1]} x {image.planes[2]}. To say where its channels are, set image_channels to first or "
             "last. If it is no image, give it a flat shape in obs_shapes.",
             stacklevel=5,
         )
-    return image if given or min(image.planes[1:]) >= _SMALLEST_IMAGE_SIDE else None
-
-
-_BATCH_NORM_IMAGES = 256
+    if stated_shape or min(image.planes[1:]) >= _SMALLEST_IMAGE_SIDE:
+        return image
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CNNConfig:
-    """rsl_rl's `cnn_cfg`. Sizes, `norm` and `max_pool` are one value for all layers, or a list with one for each."""
+    """The settings of a CNN, as in rsl_rl's `cnn_cfg`.
+
+    Sizes, `norm` and `max_pool` are one value for all layers, or a list with one for each.
+    """
 
     output_channels: Sequence[int] = (16, 32)
     kernel_size: int | Sequence[int] = (4, 3)
@@ -138,6 +159,7 @@ class CNNConfig:
             check_choice("cnn.norm", norm, ("none", "layer", "batch"))
 
     def per_layer(self, name: str) -> list[Any]:
+        """Returns a setting as a list with one value for each layer."""
         if not isinstance(self.output_channels, list | tuple):
             raise UsageError("cnn.output_channels must be a list, such as [16, 32].")
         value = getattr(self, name)
@@ -147,9 +169,15 @@ class CNNConfig:
             raise UsageError(f"cnn.{name} has {len(values)} entries for {depth} layers. Give one, or one per layer.")
         return values
 
+    def describe(self) -> str:
+        return f"CNN {list(self.output_channels)} (kernel {self.kernel_size}, stride {self.stride}, {self.activation})"
+
 
 class SteadyBatchNorm(nn.BatchNorm2d):
-    """Always uses its running statistics, so that learning sees the policy that acted. They move once per rollout."""
+    """A batch norm that always uses its running statistics, so that learning sees the policy that acted.
+
+    The statistics move once per rollout.
+    """
 
     running_mean: Tensor
     running_var: Tensor
@@ -169,7 +197,7 @@ class SteadyBatchNorm(nn.BatchNorm2d):
 
 
 class CNN(nn.Sequential):
-    """Images [..., *shape] -> features [..., output_dim]. uint8 is scaled to [0, 1]."""
+    """Encodes images [..., *shape] as features [..., output_dim]. uint8 is scaled to [0, 1]."""
 
     def __init__(self, image: Image, config: CNNConfig) -> None:
         super().__init__()
@@ -178,10 +206,11 @@ class CNN(nn.Sequential):
         names = ("output_channels", "kernel_size", "stride", "dilation", "norm", "max_pool")
         for out, kernel, stride, dilation, norm, max_pool in zip(*map(config.per_layer, names)):
             reach = dilation * (kernel - 1) + 1
-            pad: Any = [
-                0 if config.padding == "none" else max(0, math.ceil((reach - stride - s % stride) / 2)) for s in size
-            ]
-            mode: Any = "zeros" if config.padding == "none" else config.padding
+            pad: Any = [0, 0]
+            mode: Any = "zeros"
+            if config.padding != "none":
+                pad = [max(0, math.ceil((reach - stride - s % stride) / 2)) for s in size]
+                mode = config.padding
             self.append(nn.Conv2d(channels, out, kernel, stride, tuple(pad), dilation, padding_mode=mode))
             channels = out
             size = [(s + 2 * p - reach) // stride + 1 for s, p in zip(size, pad)]
@@ -191,8 +220,10 @@ class CNN(nn.Sequential):
                     f"kernels or strides, or set image_channels if {list(image.shape)} has its channels at the other "
                     "end."
                 )
-            if norm != "none":
-                self.append(nn.LayerNorm([channels, *size]) if norm == "layer" else SteadyBatchNorm(channels))
+            if norm == "layer":
+                self.append(nn.LayerNorm([channels, *size]))
+            elif norm == "batch":
+                self.append(SteadyBatchNorm(channels))
             self.append(ACTIVATIONS[config.activation]())
             if max_pool:
                 self.append(nn.MaxPool2d(3, 2, 1))
@@ -204,7 +235,9 @@ class CNN(nn.Sequential):
 
     def _as_planes(self, image: Tensor) -> Tensor:
         x = image.reshape(-1, *self._image.shape)
-        x = (x.movedim(-1, -3) if self._image.channels_last else x).reshape(-1, *self._planes)
+        if self._image.channels_last:
+            x = x.movedim(-1, -3)
+        x = x.reshape(-1, *self._planes)
         return x / 255.0 if x.dtype == torch.uint8 else x.float()
 
     def forward(self, image: Tensor) -> Tensor:
@@ -213,10 +246,12 @@ class CNN(nn.Sequential):
 
     @torch.no_grad()
     def update_batch_norm(self, images: Tensor, distributed: bool) -> None:
-        if any(isinstance(layer, SteadyBatchNorm) for layer in self):
-            # An odd stride, so that the sample is not all from one step of the rollout.
-            x = self._as_planes(images[:: len(images) // _BATCH_NORM_IMAGES | 1])
-            for layer in self:
-                if isinstance(layer, SteadyBatchNorm):
-                    layer.update(x, distributed)
-                x = layer(x)
+        """Updates the running statistics of any batch norms, from a sample of a rollout's images [N * T, ...]."""
+        if not any(isinstance(layer, SteadyBatchNorm) for layer in self):
+            return
+        stride = (len(images) // _BATCH_NORM_IMAGES) | 1  # Odd, so that the sample is not all from one step.
+        x = self._as_planes(images[::stride])
+        for layer in self:
+            if isinstance(layer, SteadyBatchNorm):
+                layer.update(x, distributed)
+            x = layer(x)

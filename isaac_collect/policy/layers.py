@@ -1,7 +1,7 @@
-"""A network's feed-forward layers: MLPs, and the normalisers of its input and its value."""
+"""A network's feed-forward layers: MLPs, the input vector, and the normalisers of that vector and of the value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +9,20 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from isaac_collect.envs.spec import Field
 from isaac_collect.graphs.executor import is_fused
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.tensors import mean_and_variance, select
+from isaac_collect.utils.tensors import Key, Leaves, mean_and_variance, select
 
-_EXPANSION = 4
-_MOMENTUM = 0.01
-_EPSILON = 1e-5
-_LIMIT = 5.0
+_BLOCK_EXPANSION = 4
+_BATCH_NORM_MOMENTUM = 0.01
+_VALUE_EPSILON = 1e-5
+_VALUE_LIMIT = 5.0  # in standard deviations
 
 
 class _FusedELU(torch.autograd.Function):
+    """ELU in a form that torch.compile can fuse, and whose backward pass reads only the output."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         y = torch.where(x > 0, x, x.exp() - 1)
@@ -32,10 +35,12 @@ class _FusedELU(torch.autograd.Function):
 
 
 class ELU(nn.Module):
-    """Takes its derivative from its output, so the backward pass needs no exp, and the input need not be kept."""
+    """An ELU that takes its derivative from its output, so the backward pass needs neither exp nor the input."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _FusedELU.apply(x) if is_fused() else nn.functional.elu(x, inplace=True)
+        if is_fused():
+            return _FusedELU.apply(x)
+        return nn.functional.elu(x, inplace=True)
 
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -64,27 +69,32 @@ def hidden_layers(input_dim: int, hidden_dims: Sequence[int], activation: str) -
 
 def mlp(input_dim: int, hidden_dims: Sequence[int], output_dim: int, activation: str) -> nn.Sequential:
     layers = hidden_layers(input_dim, hidden_dims, activation)
-    return nn.Sequential(*layers, nn.Linear([input_dim, *hidden_dims][-1], output_dim))
+    widths = [input_dim, *hidden_dims]
+    return nn.Sequential(*layers, nn.Linear(widths[-1], output_dim))
 
 
-class _Norm(nn.BatchNorm1d):
-    """Each call says which statistics it wants, so that no mode is left behind for the collector."""
+class _BatchNorm(nn.BatchNorm1d):
+    """A batch norm whose caller picks the statistics, so that no mode is left behind for the collector."""
 
-    def forward(self, x: Tensor, of_the_batch: bool = False) -> Tensor:
-        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, of_the_batch, _MOMENTUM)
+    def forward(self, x: Tensor, use_batch_stats: bool = False) -> Tensor:
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, use_batch_stats, _BATCH_NORM_MOMENTUM
+        )
 
 
-class _Block(nn.Module):
+class _ResidualBlock(nn.Module):
+    """Two linear layers with batch norm and ReLU, the first of which widens, and a skip connection."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.linear1 = nn.Linear(width, _EXPANSION * width, bias=False)
-        self.norm1 = _Norm(_EXPANSION * width)
-        self.linear2 = nn.Linear(_EXPANSION * width, width, bias=False)
-        self.norm2 = _Norm(width)
+        self.linear1 = nn.Linear(width, _BLOCK_EXPANSION * width, bias=False)
+        self.norm1 = _BatchNorm(_BLOCK_EXPANSION * width)
+        self.linear2 = nn.Linear(_BLOCK_EXPANSION * width, width, bias=False)
+        self.norm2 = _BatchNorm(width)
 
-    def forward(self, x: Tensor, of_the_batch: bool) -> Tensor:
-        y = self.norm1(self.linear1(x), of_the_batch).relu_()
-        return x + self.norm2(self.linear2(y), of_the_batch).relu_()
+    def forward(self, x: Tensor, use_batch_stats: bool) -> Tensor:
+        y = self.norm1(self.linear1(x), use_batch_stats).relu_()
+        return x + self.norm2(self.linear2(y), use_batch_stats).relu_()
 
 
 class ResidualMLP(nn.Module):
@@ -98,9 +108,9 @@ class ResidualMLP(nn.Module):
                 "or set residual=false."
             )
         width = hidden_dims[0]
-        self.input_norm = _Norm(input_dim)
+        self.input_norm = _BatchNorm(input_dim)
         self.input_layer = nn.Linear(input_dim, width, bias=False)
-        self.blocks = nn.ModuleList(_Block(width) for _ in hidden_dims)
+        self.blocks = nn.ModuleList(_ResidualBlock(width) for _ in hidden_dims)
         self.output_norm = nn.RMSNorm(width, eps=1e-6)
         self.output_layer = nn.Linear(width, output_dim)
         for layer in self.modules():
@@ -110,26 +120,52 @@ class ResidualMLP(nn.Module):
         project_weights(self)
 
     def forward(self, x: Tensor, rows: slice | None = None) -> Tensor:
-        """With `rows`, it normalises by the statistics of all of `x`, learns from them, and returns only those rows."""
-        x = self.input_layer(self.input_norm(x, rows is not None))
+        """Returns the output for x [B, input_dim], normalised by the running statistics.
+
+        With `rows`, it normalises by the statistics of all of `x`, learns from them, and returns only those rows.
+        """
+        use_batch_stats = rows is not None
+        x = self.input_layer(self.input_norm(x, use_batch_stats))
         for block in self.blocks:
-            x = block(x, rows is not None)
-        return self.output_layer(self.output_norm(x if rows is None else x[rows]))
+            x = block(x, use_batch_stats)
+        if rows is not None:
+            x = x[rows]
+        return self.output_layer(self.output_norm(x))
 
 
 @torch.no_grad()
 def project_weights(model: nn.Module) -> None:
-    """After each step: a unit norm for each row of a layer, and a mean square of one for each norm's parameters."""
+    """Renormalises the weights of each `ResidualMLP` in `model`, after an optimizer step.
+
+    Each row of a linear layer gets a unit norm, and each norm's parameters get a mean square of one.
+    """
     layers = [layer for mlp in model.modules() if isinstance(mlp, ResidualMLP) for layer in mlp.modules()]
     for weight in (layer.weight for layer in layers if isinstance(layer, nn.Linear)):
         weight /= torch.linalg.vector_norm(weight, dim=-1, keepdim=True).clamp_(min=1e-8)
-    for norm in (layer for layer in layers if isinstance(layer, _Norm | nn.RMSNorm)):
+    for norm in (layer for layer in layers if isinstance(layer, _BatchNorm | nn.RMSNorm)):
         parameters: list[Tensor] = list(norm.parameters())
         size = torch.linalg.vector_norm(torch.cat(parameters)).clamp_(min=1e-4) / math.sqrt(len(parameters[0]))
         torch._foreach_div_(parameters, size)
 
 
+def as_vector(obs: Leaves, keys: Sequence[Key], fields: Mapping[Key, Field], one_hot: Collection[Key]) -> Tensor:
+    """Flattens and joins the observations `keys` as floats [..., width]. Those in `one_hot` get an entry per choice."""
+    parts = []
+    for key in keys:
+        x = obs[key]
+        rank = len(fields[key].shape)
+        if rank != 1:
+            x = x.reshape(*x.shape[: x.dim() - rank], -1)
+        if key in one_hot:
+            pairs = zip(x.split(1, -1), fields[key].choices)
+            x = torch.cat([entry == torch.arange(c.start, c.stop, device=x.device) for entry, c in pairs], -1)
+        parts.append(x.float())
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
 class Formula(NamedTuple):
+    """How one library normalises observations: where it adds its epsilon, and how it clamps the result."""
+
     added_to_variance: float
     added_to_deviation: float
     limit: float | None  # of the result
@@ -143,7 +179,7 @@ _ENVS_PER_OUTLIER = 1000
 
 
 class Normalizer(nn.Module):
-    """Running statistics of observations."""
+    """Normalises observations by their running mean and variance, which change only in `update`."""
 
     mean: Tensor
     var: Tensor
@@ -161,20 +197,25 @@ class Normalizer(nn.Module):
         self.register_buffer("outliers", torch.zeros(width), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        to_variance, to_deviation, limit = self.formula
-        x = (x - self.mean) / ((self.var + to_variance).sqrt() if to_variance else self.var.sqrt() + to_deviation)
+        added_to_variance, added_to_deviation, limit = self.formula
+        centred = x - self.mean
+        if added_to_variance:
+            x = centred / (self.var + added_to_variance).sqrt()
+        else:
+            x = centred / (self.var.sqrt() + added_to_deviation)
         return x if limit is None else x.clamp(-limit, limit)
 
     def in_rsl_rls_form(self) -> dict[str, Tensor]:
+        """Returns the statistics as the state_dict of rsl_rl's normaliser."""
         return {"_mean": self.mean[None], "_var": self.var[None], "_std": self.var.sqrt()[None], "count": self.count}
 
-    def _tamed(self, x: Tensor, valid: Tensor) -> Tensor:
-        """Clamp readings that lie ten times as far out as those of nearly all other envs, and as the deviation.
+    def _clamp_outliers(self, x: Tensor, valid: Tensor) -> Tensor:
+        """Clamps readings that lie ten times as far out as those of nearly all other envs, and as the deviation.
 
         One reading of 1e6 would otherwise flatten its input for the rest of the run. A real change of scale shows in
         many envs, and passes.
         """
-        if len(x) < _FEWEST_ENVS:  # Then steps are compared.
+        if len(x) < _FEWEST_ENVS:  # With so few envs, compare the steps with each other.
             x = x.flatten(0, 1).unsqueeze(1)
             valid = valid.reshape(-1, 1)
         centre = select(valid[:, 0], x[:, 0], torch.nan).nanmedian(0).values
@@ -189,10 +230,10 @@ class Normalizer(nn.Module):
 
     @torch.no_grad()
     def update(self, x: Tensor, valid: Tensor, distributed: bool) -> None:
-        """Merge in the steps of x [N, T, width] that are `valid`, from all ranks if `distributed`."""
+        """Merges in the steps of x [N, T, width] that are `valid`, from all ranks if `distributed`."""
         if self.is_frozen:
             return
-        x = self._tamed(x, valid).flatten(0, 1)
+        x = self._clamp_outliers(x, valid).flatten(0, 1)
         valid = valid.flatten()
         count = valid.sum()
         total = select(valid, x, 0.0).sum(0)
@@ -221,30 +262,35 @@ class ValueNormalizer(nn.Module):
     moments: Tensor  # the count, the sum and the sum of squares
     mean: Tensor
     std: Tensor
-    of_old_values: Tensor  # the mean and the deviation before the latest targets came in
+    old_value_stats: Tensor  # the mean and the deviation before the latest targets came in
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("moments", torch.tensor([1.0, 0.0, 1.0], dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("std", torch.ones(()))
-        self.register_buffer("of_old_values", torch.tensor([0.0, 1.0]), persistent=False)
+        self.register_buffer("old_value_stats", torch.tensor([0.0, 1.0]), persistent=False)
 
     def forward(self, output: Tensor, clamp: bool = False) -> Tensor:
-        return torch.addcmul(self.mean, self.std, output.clamp(-_LIMIT, _LIMIT) if clamp else output)
+        if clamp:
+            output = output.clamp(-_VALUE_LIMIT, _VALUE_LIMIT)
+        return torch.addcmul(self.mean, self.std, output)
 
-    def update(self, of_values: Tensor, of_targets: Tensor) -> None:
-        """Take in the moments of a rollout's values, and then those of its targets."""
-        moments = self.moments + torch.stack([of_values, of_values + of_targets])
+    def update(self, value_moments: Tensor, target_moments: Tensor) -> None:
+        """Merges in the moments of a rollout's values, and then those of its targets."""
+        moments = self.moments + torch.stack([value_moments, value_moments + target_moments])
         moments = torch.where(moments.isfinite().all(), moments, self.moments)
         mean, variance = mean_and_variance(moments)
-        std = (variance + _EPSILON).sqrt()
-        self.of_old_values.copy_(torch.stack([mean[0], std[0]]))
+        std = (variance + _VALUE_EPSILON).sqrt()
+        self.old_value_stats.copy_(torch.stack([mean[0], std[0]]))
         self.moments.copy_(moments[1])
         self.mean.copy_(mean[1])
         self.std.copy_(std[1])
 
     def restated(self, old_value: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Both within five deviations. An old value keeps its place in the scale, which the targets have just moved."""
-        mean, std = self.of_old_values.unbind()
+        """Returns old values and targets, both clamped to five deviations.
+
+        An old value keeps its place in the scale, which the targets have just moved.
+        """
+        mean, std = self.old_value_stats.unbind()
         return self((old_value - mean) / std, clamp=True), self((target - self.mean) / self.std, clamp=True)
