@@ -1,11 +1,13 @@
-"""Soft actor-critic, with FlashSAC's recipe. Each update's sampling and its gradient steps are graphs."""
+"""Soft actor-critic, with FlashSAC's recipe. Start at `SAC.update`, and then read the three losses.
 
-import copy
+Each update's sampling and its gradient steps are graphs. The writes to the replay buffer and a mirror function stay
+outside them. The settings are in `sac_config.py`, and the critics and the sampled batch are in `sac_parts.py`.
+"""
+
 import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +17,15 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.algorithms.sac_config import (
-    PRESETS,
     UPDATES_PER_STEP,
     SACConfig,
     check_policy,
+    count_updates,
+    inherited_settings,
     run_defaults,
-    updates_in,
+    warn_if_run_ends_in_warm_up,
 )
-from isaac_collect.algorithms.sac_parts import CategoricalValue, ReplayBatch, RewardScale, ScalarValue, output_for
+from isaac_collect.algorithms.sac_parts import ReplayBatch, SACModel, average_batch_norms, run_network
 from isaac_collect.algorithms.symmetry import check_mirror_function
 from isaac_collect.batch import check_batch, source_of
 from isaac_collect.graphs.executor import Executor, compiled
@@ -33,37 +36,15 @@ from isaac_collect.learn.replay import ReplayBuffer
 from isaac_collect.learn.update import Statistics, Update
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import project_weights
-from isaac_collect.policy.network import StockNetwork
 from isaac_collect.utils.devices import explaining_memory
 from isaac_collect.utils.errors import UsageError, check_state
 from isaac_collect.utils.ranks import joined_ranks, share_rank_zeros
 from isaac_collect.utils.rng import load_generator, make_generator, mix_seed, seeded
 from isaac_collect.utils.tensors import flatten, load_if_it_fits, snapshot
 
-_MOST_BEYOND_BINS = 0.25  # of the targets
+_MAX_SHARE_BEYOND_BINS = 0.25  # of the critics' targets, before a warning
 
 log = logging.getLogger("isaac_collect")
-
-
-class _Model(nn.Module):
-    """All that SAC learns beside the actor."""
-
-    def __init__(self, policy: ActorCritic, config: SACConfig) -> None:
-        super().__init__()
-        is_categorical = config.critic_loss_type == "categorical"
-        own = getattr(policy.actor, "config", policy.network_config)
-        self.value: Any = CategoricalValue(config.num_bins, config.value_range) if is_categorical else ScalarValue()
-        own = replace(own, hidden_dims=config.critic_hidden_dims or [2 * width for width in own.hidden_dims])
-        inputs = policy.input_spec_of("critic")
-        self.critics: Any = nn.ModuleList(
-            StockNetwork(inputs, own, None, side_input=policy.actor.distribution.actions, output_dim=self.value.width)
-            for _ in range(config.num_critics)
-        )
-        self.targets: Any = copy.deepcopy(self.critics).requires_grad_(False)
-        for network in (*self.critics, *self.targets):
-            network.normalizer = self.critics[0].normalizer
-        self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(config.init_alpha))})
-        self.reward_scale = RewardScale(config.gamma, config.most_return(), config.reward_normalization)
 
 
 class SAC(Algorithm, stock=True):
@@ -81,9 +62,9 @@ class SAC(Algorithm, stock=True):
         "replay",
         "_warnings",
         "_env_steps",
-        "_updates",
+        "_update_count",
         "_explores_first",
-        "_has_begun",
+        "_warm_up_done",
     )
 
     @explaining_memory()
@@ -109,16 +90,16 @@ class SAC(Algorithm, stock=True):
         num_envs, num_steps = fake_batch["steps"].shape
         device = policy.version.device
         distribution = policy.actor.distribution
-        least = max(config.num_warmup_transitions, num_envs * max(num_steps, config.num_return_steps))
-        if config.replay_buffer_capacity < least:
+        min_capacity = max(config.num_warmup_transitions, num_envs * max(num_steps, config.num_return_steps))
+        if config.replay_buffer_capacity < min_capacity:
             raise UsageError(
-                f"The replay buffer must hold the warm-up and a rollout. Set replay_buffer_capacity={least}."
+                f"The replay buffer must hold the warm-up and a rollout. Set replay_buffer_capacity={min_capacity}."
             )
         self.executor = Executor(execution, device, compile, made_up_data=True)
         self._world_size = joined_ranks()
         self._generator = make_generator("sac", seed, device)
         with seeded(mix_seed("critics", seed)):
-            self.model = model = _Model(policy, config).to(device)
+            self.model = model = SACModel(policy, config).to(device)
         share_rank_zeros(policy, model)
         cdf = config.hold_cdf()
         distribution.hold_cdf = None if cdf is None else cdf.to(device)
@@ -137,15 +118,16 @@ class SAC(Algorithm, stock=True):
         self._entropy = torch.zeros((), device=device)
         self._entropy_target = config.entropy_target(distribution.range_scale)
         self._num_updates = config.num_updates or UPDATES_PER_STEP * num_steps
-        self._parts = self._build_updates()
+        self._parts = self._build_parts()
         self._warnings = DivergenceWarnings([policy.actor, model.critics[0]])
         self._env_steps = 0
-        self._updates = 0
+        self._update_count = 0
         self._explores_first = True
-        self._has_begun = False
+        self._warm_up_done = False
         self._choose_exploration()
 
-    def _build_updates(self) -> dict[str, Update]:
+    def _build_parts(self) -> dict[str, Update]:
+        """Returns the gradient steps of the actor, the critics and the temperature, in that order."""
         config = self.config
         actor_rate, critic_rate, alpha_rate = config.learning_rates(0)
         actor_steps = math.ceil(self._num_updates / config.actor_update_interval)
@@ -170,19 +152,22 @@ class SAC(Algorithm, stock=True):
             optimizer(self.model.critics, critic_rate),
             lambda: [critic_loss],
             steps=self._num_updates,
-            after_step=self._move_targets,
+            after_step=self._update_targets,
         )
-        of_alpha = FlatOptimizer(self.model.temperature, "adam", alpha_rate, None)
-        alpha = update("alpha", self.executor, of_alpha, lambda: [self.alpha_loss], steps=actor_steps)
+        alpha_optimizer = FlatOptimizer(self.model.temperature, "adam", alpha_rate, None)
+        alpha = update("alpha", self.executor, alpha_optimizer, lambda: [self.alpha_loss], steps=actor_steps)
         return {"actor": actor, "critics": critics, "alpha": alpha}
 
     def actor_loss(self) -> tuple[Tensor, Statistics]:
+        """Returns the mean of `alpha * log_prob - min Q` for newly sampled actions, plus any mirror loss."""
         model = self.model
         samples = self._samples
         actor = self.policy.actor
-        params = output_for(actor, samples.both_obs(), rows=samples.current)
+        params = run_network(actor, samples.both_obs(), rows=samples.current)
         action, log_prob = actor.distribution.rsample(params, samples.noise[0])
-        values = torch.stack([model.value.mean(output_for(critic, samples.obs(0), action)) for critic in model.critics])
+        values = torch.stack(
+            [model.value.mean(run_network(critic, samples.obs(0), action)) for critic in model.critics]
+        )
         loss = samples.mean(self._entropy_weight().detach() * log_prob - values.min(0).values)
         mirror_loss, statistics = samples.mirror_loss(params)
         entropy = -samples.mean(log_prob.detach())
@@ -191,26 +176,30 @@ class SAC(Algorithm, stock=True):
         return loss + mirror_loss, statistics | {"actor_loss": loss + mirror_loss}
 
     def alpha_loss(self) -> tuple[Tensor, Statistics]:
+        """Returns the temperature's loss, which steers the entropy that `actor_loss` measured to its target."""
         loss = self._alpha() * (self._entropy - self._entropy_target)
         return loss, {"alpha_loss": loss}
 
     def critic_loss(self) -> tuple[Tensor, Statistics]:
-        """Current and next rows pass each critic together, so that its batch norm treats them alike."""
+        """Returns the critics' error against the n-step target of the lowest target critic.
+
+        Current and next rows pass each critic together, so that its batch norm treats them alike.
+        """
         model = self.model
         samples = self._samples
         actor = self.policy.actor
         with torch.no_grad():
-            next_action, log_prob = actor.distribution.rsample(output_for(actor, samples.obs(1)), samples.noise[1])
+            next_action, log_prob = actor.distribution.rsample(run_network(actor, samples.obs(1)), samples.noise[1])
             obs = samples.both_obs()
             action = torch.cat([samples.action, next_action])
-            after = torch.stack([output_for(target, obs, action, samples.next) for target in model.targets])
-            next_value, lowest = model.value.mean(after).min(0)
-            lowest = lowest.view(1, -1, 1).expand(1, -1, after.shape[-1])
+            target_outputs = torch.stack([run_network(target, obs, action, samples.next) for target in model.targets])
+            next_value, lowest = model.value.mean(target_outputs).min(0)
+            lowest = lowest.view(1, -1, 1).expand(1, -1, target_outputs.shape[-1])
             reward = model.reward_scale.scaled(samples.reward, self.config.num_return_steps)
             reward = reward - samples.discount * self._entropy_weight() * log_prob
-            target = model.value.target(after.gather(0, lowest)[0], reward, samples.discount)
+            target = model.value.target(target_outputs.gather(0, lowest)[0], reward, samples.discount)
             is_beyond = model.value.is_beyond(torch.addcmul(reward, samples.discount, next_value))
-        outputs = torch.stack([output_for(critic, obs, action, samples.current) for critic in model.critics])
+        outputs = torch.stack([run_network(critic, obs, action, samples.current) for critic in model.critics])
         loss = samples.mean(model.value.error(outputs, target).mean(0))
         q_value = samples.mean(model.value.mean(outputs.detach()).mean(0))
         if not self.config.reward_normalization:
@@ -218,7 +207,10 @@ class SAC(Algorithm, stock=True):
         return loss, {"critic_loss": loss, "q_value": q_value, "beyond_bins": samples.mean(is_beyond.float())}
 
     def _entropy_weight(self) -> Tensor:
-        """Without normalisation the scale only fits the values into the bins, and must not change the objective."""
+        """Returns alpha in the units of the scaled reward.
+
+        Without normalisation the scale only fits the values into the bins, and must not change the objective.
+        """
         if self.config.reward_normalization:
             return self._alpha()
         return self._alpha() / self.model.reward_scale.value
@@ -229,22 +221,22 @@ class SAC(Algorithm, stock=True):
     @explaining_memory()
     @torch.no_grad()
     def update(self, batch: TensorDict) -> dict[str, float]:
-        """Store the batch and, once the warm-up is over, learn. It costs at most one host read."""
+        """Stores the batch and, once the warm-up is over, learns. It costs at most one host read."""
         self.capture()
         self._store(batch)
-        if not self._is_warm():
+        if not self._is_warm_up_done():
             return {}
         self._parts["critics"].begin()
         for _ in range(self._num_updates):
             self._update_once()
         if self._world_size > 1:
-            self._average_batch_norms()
+            average_batch_norms([self.policy, self.model], self._world_size)
         self.policy.version += 1
         actor, critics, alpha = (part.means() for part in self._parts.values())
         skipped = actor["skipped_updates"] + critics["skipped_updates"] + alpha["skipped_updates"]
         statistics = actor | alpha | critics | {"alpha": self._alpha(), "skipped_updates": skipped}
         stats = self._warnings.read(statistics, self._parts["critics"].optimizer.learning_rate)
-        if stats.pop("beyond_bins") > _MOST_BEYOND_BINS:
+        if stats.pop("beyond_bins") > _MAX_SHARE_BEYOND_BINS:
             warnings.warn(
                 f"Many of the critics' targets lie outside value_range={list(self.config.value_range)}, where they "
                 "cannot tell values apart. Widen it, as to the default of [-5, 5].",
@@ -252,17 +244,18 @@ class SAC(Algorithm, stock=True):
             )
         return stats
 
-    def _is_warm(self) -> bool:
-        """On every rank. After a resume on more ranks, only some of them have a buffer."""
-        if not self._has_begun:
-            self._has_begun = self.replay.steps * self.replay.num_envs >= self.config.num_warmup_transitions
+    def _is_warm_up_done(self) -> bool:
+        """Returns whether every rank has stored enough. After a resume on more ranks, only some have a buffer."""
+        if not self._warm_up_done:
+            self._warm_up_done = self.replay.steps * self.replay.num_envs >= self.config.num_warmup_transitions
             if self._world_size > 1:
-                everywhere = self._entropy.new_full((), self._has_begun)
+                everywhere = self._entropy.new_full((), self._warm_up_done)
                 dist.all_reduce(everywhere, dist.ReduceOp.MIN)
-                self._has_begun = bool(everywhere)
-        return self._has_begun
+                self._warm_up_done = bool(everywhere)
+        return self._warm_up_done
 
     def _store(self, batch: TensorDict) -> None:
+        """Adds the batch to the replay buffer, and updates the normalisers and the reward's scale."""
         check_batch(batch)
         steps = batch["steps"]
         is_distributed = self._world_size > 1
@@ -278,47 +271,38 @@ class SAC(Algorithm, stock=True):
         self._choose_exploration()
 
     def _choose_exploration(self) -> None:
+        """Makes the policy act at random during the warm-up, unless it came trained."""
         is_early = self._explores_first and self._env_steps < self.config.num_warmup_transitions
         self.policy.actor.distribution.acts_at_random.fill_(is_early)
 
     def _update_once(self) -> None:
         if self.config.learning_rate_schedule != "constant":
-            self._set_rates()
+            self._set_learning_rates()
         self.executor.run(self._sample)
         self._samples.mirror()
-        if self._updates % self.config.actor_update_interval == 0:
+        if self._update_count % self.config.actor_update_interval == 0:
             self._parts["actor"].step()
             self._parts["alpha"].step()
         self._parts["critics"].step()
-        self._updates += 1
+        self._update_count += 1
 
-    def _set_rates(self) -> None:
-        for part, rate in zip(self._parts.values(), self.config.learning_rates(self._updates)):
+    def _set_learning_rates(self) -> None:
+        for part, rate in zip(self._parts.values(), self.config.learning_rates(self._update_count)):
             part.optimizer.learning_rate.fill_(rate)
 
     def _sample(self) -> None:
-        self._samples.load(
-            self.replay.sample(self.config.batch_size, self._discounts, self._generator), self._generator
-        )
+        transitions = self.replay.sample(self.config.batch_size, self._discounts, self._generator)
+        self._samples.load(transitions, self._generator)
 
-    def _move_targets(self) -> None:
+    def _update_targets(self) -> None:
         critics = self.model.critics
         project_weights(critics)
         torch._foreach_lerp_(list(self.model.targets.parameters()), list(critics.parameters()), self.config.tau)
 
-    def _average_batch_norms(self) -> None:
-        buffers = [
-            x for module in (self.policy, self.model) for name, x in module.named_buffers() if "running_" in name
-        ]
-        if buffers:
-            total = torch.cat(buffers)
-            dist.all_reduce(total)
-            torch._foreach_copy_(buffers, (total / self._world_size).split([len(x) for x in buffers]))
-
     @explaining_memory()
     @torch.no_grad()
     def capture(self) -> None:
-        """Capture the graphs on made-up data, unless they are current. It changes nothing."""
+        """Captures the graphs on made-up data, unless they are current. It changes nothing."""
 
         def functions() -> list[Callable[[], None]]:
             self._samples.make_up()
@@ -332,13 +316,13 @@ class SAC(Algorithm, stock=True):
 
     @classmethod
     def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
-        of_a_subclass = super().defaults_for_task(below, chosen)
-        _, of_its_config = declared_defaults(cls)
-        own = of_its_config | of_a_subclass.get("sac", {})
-        preset = (below["sac"] | own | chosen("sac", {})).get("preset", SACConfig.preset)
-        ours = run_defaults(preset, below, chosen)
-        merged = {"policy": ours["policy"] | of_a_subclass.get("policy", {}), "sac": ours["sac"] | own}
-        return ours | of_a_subclass | merged
+        subclass_defaults = super().defaults_for_task(below, chosen)
+        _, config_defaults = declared_defaults(cls)
+        subclass_sac = config_defaults | subclass_defaults.get("sac", {})
+        preset = (below["sac"] | subclass_sac | chosen("sac", {})).get("preset", SACConfig.preset)
+        stock = run_defaults(preset, below, chosen)
+        merged = {"policy": stock["policy"] | subclass_defaults.get("policy", {}), "sac": stock["sac"] | subclass_sac}
+        return stock | subclass_defaults | merged
 
     @classmethod
     def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
@@ -351,30 +335,20 @@ class SAC(Algorithm, stock=True):
 
     @classmethod
     def settings_to_inherit(cls, stored: Settings, state: Mapping[str, Any], user: Settings) -> Settings:
-        stored = {"preset": SACConfig.preset} | stored
-        if user.get("sac", {}).get("preset", stored["preset"]) == stored["preset"]:
-            return stored
-        return {name: x for name, x in stored.items() if not any(name in own for own in PRESETS.values())}
+        return inherited_settings(stored, user)
 
     @classmethod
     def learners_for_run(cls, settings: Settings, run: Settings) -> tuple[Settings, dict[str, tuple[type, Settings]]]:
-        length = settings["num_schedule_updates"] or max(updates_in(run, settings), 1)
+        length = settings["num_schedule_updates"] or max(count_updates(run, settings), 1)
         return settings | {"num_schedule_updates": length}, {}
 
     @classmethod
     def check_run(cls, settings: Settings, run: Settings) -> None:
         check_mirror_function(settings.get("symmetry_cfg"))
-        steps = run["iterations"] * run["num_steps_per_env"] * run["num_envs"]
-        warm_up = settings.get("num_warmup_transitions", SACConfig.num_warmup_transitions)
-        if 0 < steps < warm_up:
-            warnings.warn(
-                f"The run ends after {steps:,} steps, and SAC learns only after {warm_up:,}. Raise iterations, or "
-                "lower sac.num_warmup_transitions.",
-                stacklevel=1,
-            )
+        warn_if_run_ends_in_warm_up(settings, run)
 
     def take_over(self, state: Mapping[str, Any]) -> None:
-        """For a policy that is trained already, with the `state_dict` of its own SAC if there is one."""
+        """Starts from a trained policy, with the `state_dict` of the SAC that trained it if there is one."""
         self._explores_first = False
         self._choose_exploration()
         if not load_if_it_fits(self.model, state.get("model", {})):
@@ -384,14 +358,14 @@ class SAC(Algorithm, stock=True):
             part.optimizer.load_moments(state["optimizers"][name])
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next update depends on, but for the policy. The replay buffer only with `save_replay_buffer`."""
+        """Returns all that the next update needs but the policy. The buffer is in it only with `save_replay_buffer`."""
         replay = self.replay.state_dict() if self.config.save_replay_buffer else None
         return {
             "model": snapshot(self.model.state_dict()),
             "optimizers": {name: part.optimizer.state_dict() for name, part in self._parts.items()},
             "progress": {
                 "env_steps": self._env_steps,
-                "updates": self._updates,
+                "updates": self._update_count,
                 "explores_first": self._explores_first,
             },
             "generator": self._generator.get_state(),
@@ -399,7 +373,7 @@ class SAC(Algorithm, stock=True):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Without a saved replay buffer, learning waits until the warm-up's number of steps has been stored again."""
+        """Restores the state. Without a saved buffer, learning waits until a warm-up's steps are stored again."""
         check_state("SAC", state, "optimizers")
         try:
             self.model.load_state_dict(state["model"])
@@ -410,15 +384,16 @@ class SAC(Algorithm, stock=True):
         load_generator(self._generator, state["generator"])
         progress = state["progress"]
         memory = state["memory"]
-        self._env_steps, self._updates, self._explores_first = (
-            progress[k] for k in ("env_steps", "updates", "explores_first")
-        )
+        self._env_steps = progress["env_steps"]
+        self._update_count = progress["updates"]
+        self._explores_first = progress["explores_first"]
         self._choose_exploration()
-        self._set_rates()
-        self._has_begun = False
+        self._set_learning_rates()
+        self._warm_up_done = False
         if memory["running_return"].shape == self._running_return.shape:
             self._running_return.copy_(memory["running_return"])
-        if not (memory["replay"] and self.replay.load_state_dict(memory["replay"])):
+        has_replay = bool(memory["replay"]) and self.replay.load_state_dict(memory["replay"])
+        if not has_replay:
             log.info(
                 "The checkpoint has no replay buffer of this size (sac.save_replay_buffer), so learning goes on once "
                 "%d new steps are in it.",

@@ -1,7 +1,8 @@
-"""SAC's settings, and which policies it can train."""
+"""SAC's settings, the defaults that it gives a run, and which policies it can train."""
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,20 +21,20 @@ from isaac_collect.utils.settings import FRACTION, POSITIVE, Config, count, numb
 
 POLICY = {"hidden_dims": [128, 128], "residual": True, "distribution": "squashed", "critic": False}
 
-# What each changes. flash_sac is from the runs on Isaac Lab that FlashSAC has published.
+# The settings that each preset changes. flash_sac is from the runs on Isaac Lab that FlashSAC has published.
 PRESETS: dict[str, Settings] = {"rsl_rl": {}, "flash_sac": {"gamma": 0.99, "learning_rate_schedule": "cosine"}}
 FLASH_SAC_STD_RANGE = [math.exp(-10), math.exp(2)]
 _FLASH_SAC_WIDE_TASKS = r"Isaac(Contrib)?-(Lift-Cube|Open-Drawer)-Franka(-Play)?(-v0)?"  # bounded at ±3
 
 UPDATES_PER_STEP = 2
-_MOST_ENVS = 1024
+_MAX_ENVS = 1024
 _STEPS_PER_ROLLOUT = 8
-_STEPS_PER_LINE = 24  # of the metrics
+_STEPS_PER_LOG_LINE = 24
 
 
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(Config):
-    """rsl_rl 6.1's names and defaults."""
+    """SAC's settings, with rsl_rl 6.1's names and defaults."""
 
     preset: str = setting(
         "rsl_rl",
@@ -104,15 +105,16 @@ class SACConfig(Config):
 
     @classmethod
     def from_settings(cls, settings: Any) -> Self:
-        of_the_preset = PRESETS.get(str(settings.get("preset", cls.preset)), {})
-        unchanged = [name for name in of_the_preset if getattr(cls, name) == getattr(SACConfig, name)]  # by a subclass
-        config = super().from_settings({name: of_the_preset[name] for name in unchanged} | settings)
+        preset = PRESETS.get(str(settings.get("preset", cls.preset)), {})
+        # A default that a subclass has changed wins over the preset.
+        defaults = {name: x for name, x in preset.items() if getattr(cls, name) == getattr(SACConfig, name)}
+        config = super().from_settings(defaults | settings)
         if config.learning_rate_schedule == "cosine" and config.num_schedule_updates is None:
             raise UsageError("The cosine schedule needs its length. Set num_schedule_updates.")
         return config
 
     def entropy_target(self, range_scale: torch.Tensor) -> float:
-        """For actions in [-1, 1]. `target_entropy` is in the actions' own units."""
+        """Returns the target entropy for actions in [-1, 1]. The setting `target_entropy` is in the env's units."""
         actions = len(range_scale)
         if self.target_entropy is not None:
             return self.target_entropy - float(range_scale.log().sum())
@@ -121,21 +123,24 @@ class SACConfig(Config):
             return -actions
         return actions * math.log(2 * math.pi * math.e * std**2) / 2
 
-    def most_return(self) -> float:
-        """The largest size of a scaled return. Beyond its bins, a categorical critic cannot tell values apart."""
-        most = self.reward_normalization_max_return if self.reward_normalization else math.inf
+    def max_return(self) -> float:
+        """Returns the largest size of a scaled return.
+
+        Outside its bins, a categorical critic cannot tell values apart.
+        """
+        limit = self.reward_normalization_max_return if self.reward_normalization else math.inf
         if self.critic_loss_type != "categorical":
-            return most
-        return min(most, *(abs(end) for end in self.value_range if end))
+            return limit
+        return min(limit, *(abs(end) for end in self.value_range if end))
 
     def learning_rates(self, updates: int) -> list[float]:
-        """The actor's, the critics' and the temperature's, after that many updates."""
+        """Returns the rates of the actor, the critics and the temperature, after that many updates."""
         # FlashSAC moves a schedule only when its own optimizer steps.
-        of_the_actor = updates / self.actor_update_interval if self.preset == "flash_sac" else updates
+        actor_updates = updates / self.actor_update_interval if self.preset == "flash_sac" else updates
         return [
-            self.actor_learning_rate * self._decay(of_the_actor),
+            self.actor_learning_rate * self._decay(actor_updates),
             self.critic_learning_rate * self._decay(updates),
-            self.alpha_learning_rate * self._decay(of_the_actor),
+            self.alpha_learning_rate * self._decay(actor_updates),
         ]
 
     def _decay(self, updates: float) -> float:
@@ -146,6 +151,7 @@ class SACConfig(Config):
         return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
 
     def hold_cdf(self) -> torch.Tensor | None:
+        """Returns the CDF of the number of steps for which noise is held, or None if each step draws it anew."""
         chances = torch.arange(1.0, self.max_noise_repeat_steps + 1) ** -self.noise_repeat_exponent
         if self.exploration_type == "held":
             return chances.cumsum(0)[:-1] / chances.sum()
@@ -153,6 +159,7 @@ class SACConfig(Config):
 
 
 def check_policy(policy: ActorCritic, env: Any) -> None:
+    """Raises unless SAC can train this policy on `env`, which is None if it is not known."""
     if not isinstance(policy.spec.action_space, Box):
         raise UsageError("SAC needs continuous actions. Use PPO for this task.")
     if parts_that_learn_apart(policy):
@@ -172,7 +179,8 @@ def check_policy(policy: ActorCritic, env: Any) -> None:
             )
 
 
-def updates_in(run: Settings, settings: Settings) -> int:
+def count_updates(run: Settings, settings: Settings) -> int:
+    """Returns the number of updates in a whole run."""
     steps = run["num_steps_per_env"]
     warm_up = math.ceil(settings["num_warmup_transitions"] / (steps * run["num_envs"]))
     rollouts = run["iterations"] - max(warm_up - 1, 0)  # The one that ends the warm-up is learned from.
@@ -180,12 +188,12 @@ def updates_in(run: Settings, settings: Settings) -> int:
 
 
 def run_defaults(preset: str, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
-    """A run's defaults, in place of the networks and the rollouts that the task has for PPO."""
+    """Returns a run's defaults, in place of the networks and the rollouts that the task has for PPO."""
     steps = chosen("num_steps_per_env", _STEPS_PER_ROLLOUT)
     check_count("num_steps_per_env", steps)
-    log_interval = math.ceil(_STEPS_PER_LINE / steps)
-    of_the_task = ("obs_groups", "obs_shapes", "image_channels")
-    policy = {name: x for name, x in (run_settings() | POLICY).items() if name not in of_the_task}
+    log_interval = math.ceil(_STEPS_PER_LOG_LINE / steps)
+    task_settings = ("obs_groups", "obs_shapes", "image_channels")
+    policy = {name: x for name, x in (run_settings() | POLICY).items() if name not in task_settings}
     check_choice("sac.preset", preset, PRESETS)
     if preset == "flash_sac":
         policy["std_range"] = FLASH_SAC_STD_RANGE
@@ -194,8 +202,27 @@ def run_defaults(preset: str, below: Settings, chosen: Callable[[str, Any], Any]
     return {
         "policy": policy,
         "sac": PRESETS[preset] | {"preset": preset},
-        "num_envs": min(below["num_envs"], _MOST_ENVS),
+        "num_envs": min(below["num_envs"], _MAX_ENVS),
         "num_steps_per_env": _STEPS_PER_ROLLOUT,
         "log_interval": log_interval,
         "save_interval": log_interval * below["save_interval"],
     }
+
+
+def inherited_settings(stored: Settings, user: Settings) -> Settings:
+    """Returns the `stored` settings of an earlier run, without those that presets set if the user picks another."""
+    stored = {"preset": SACConfig.preset} | stored
+    if user.get("sac", {}).get("preset", stored["preset"]) == stored["preset"]:
+        return stored
+    return {name: x for name, x in stored.items() if not any(name in preset for preset in PRESETS.values())}
+
+
+def warn_if_run_ends_in_warm_up(settings: Settings, run: Settings) -> None:
+    steps = run["iterations"] * run["num_steps_per_env"] * run["num_envs"]
+    warm_up = settings.get("num_warmup_transitions", SACConfig.num_warmup_transitions)
+    if 0 < steps < warm_up:
+        warnings.warn(
+            f"The run ends after {steps:,} steps, and SAC learns only after {warm_up:,}. Raise iterations, or "
+            "lower sac.num_warmup_transitions.",
+            stacklevel=2,
+        )

@@ -1,4 +1,7 @@
-"""A ring of past steps on the device, which stores each observation once and hands out n-step transitions."""
+"""A ring of past steps on the device, which stores each observation once and hands out n-step transitions.
+
+`add` runs outside the graphs, once per rollout. `sample` has fixed shapes and no host read, so a graph can hold it.
+"""
 
 import math
 import os
@@ -18,7 +21,7 @@ from isaac_collect.utils.tensors import Key, Leaves, copy_into, finite, flatten,
 
 # How a step ends. From _TIME_OUT on, the rest of the number counts that env's time-outs.
 _UNUSABLE, _GOES_ON, _TERMINATED, _TIME_OUT = range(4)
-_BLIND_TIME_OUT = -1  # One without a final observation bootstraps from its own, as in rsl_rl.
+_BLIND_TIME_OUT = -1  # A time-out without a final observation bootstraps from its own, as in rsl_rl.
 _ACTION_LEVELS = 2**15 - 1
 _DRAWS = 4  # for each sample, of which the first usable one is taken
 _ASSUMED_TIME_LIMIT = 32
@@ -26,11 +29,13 @@ _SHARE_OF_MEMORY = 0.8
 
 
 class Transitions(NamedTuple):
+    """B transitions of up to n steps each."""
+
     obs: Leaves  # [2, B, ...]: before the first step, and after the last
-    action: Tensor
-    reward: Tensor  # discounted over the steps
-    discount: Tensor  # of the value after them; zero after a termination
-    is_usable: Tensor
+    action: Tensor  # [B, A], in [-1, 1]
+    reward: Tensor  # [B]: discounted over the steps
+    discount: Tensor  # [B]: of the value after them; zero after a termination
+    is_usable: Tensor  # [B]: false where no draw found a usable step
 
 
 def _free_bytes(device: torch.device) -> float:
@@ -42,10 +47,12 @@ def _free_bytes(device: torch.device) -> float:
 
 
 class ReplayBuffer:
-    """Rows are steps of all envs. A step's next observation is in the following row, or is a time-out's final one.
+    """A ring buffer in which each row is one step of all envs.
 
-    Those lie in a smaller ring, after the rows. Actions in [-1, 1] are rounded to 16 bits.
-    time_limit: sizes that ring. None if it is not known, and infinite if batches have no final observations.
+    A step's next observation is in the following row, or is a time-out's final one. The final observations lie in a
+    smaller ring, after the rows. Actions in [-1, 1] are rounded to 16 bits.
+
+    time_limit: sizes the smaller ring. None if it is not known, and infinite if batches have no final observations.
     """
 
     _not_captured = ("_head", "steps")
@@ -82,32 +89,33 @@ class ReplayBuffer:
         self._head = self.steps = 0
 
     def _tensors(self) -> dict[Any, Tensor]:
-        own = {"action": self._action, "reward": self._reward, "ending": self._ending, "time_outs": self._time_outs}
-        return flatten(own | {"filled": self._filled, "obs": self._obs})
+        rings = {"action": self._action, "reward": self._reward, "ending": self._ending}
+        return flatten(rings | {"time_outs": self._time_outs, "filled": self._filled, "obs": self._obs})
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self._tensors().values())
 
     def add(self, batch: TensorDict, action: Tensor) -> None:
-        """`action` [N, T, A] is the batch's, scaled to [-1, 1]. It reads nothing from the device."""
+        """Stores a rollout without a host read. `action` [N, T, A] is the batch's, scaled to [-1, 1]."""
         leaves = flatten(batch)
         valid, terminated, truncated = (leaves["steps", name].T for name in ("valid", "terminated", "truncated"))
         obs = {
             key: torch.cat([leaves["steps", "obs", *key].transpose(0, 1), leaves["last_obs", *key][None]])
             for key in self._obs
         }
-        is_finite = _is_sound(obs)
+        is_finite = _all_groups_usable(obs)
         ending = torch.where(terminated, _TERMINATED, torch.where(is_finite[1:] & ~truncated, _GOES_ON, _UNUSABLE))
         if all(("steps", "next_obs", *key) in leaves for key in obs):
             final = {key: leaves["steps", "next_obs", *key].transpose(0, 1) for key in obs}
-            kept = truncated & _is_sound(final)
-            ending = torch.where(kept, _TIME_OUT + self._keep_final(final, kept), ending)
+            kept = truncated & _all_groups_usable(final)
+            ending = torch.where(kept, _TIME_OUT + self._store_final_obs(final, kept), ending)
         else:
             ending = ending.masked_fill(truncated, _BLIND_TIME_OUT)
         ending = torch.cat([ending * (valid & is_finite[:-1]), torch.zeros_like(ending[:1])])
-        before = self._ending[self._head - 1]  # If the env was started anew, that step's successor is lost.
-        before.masked_fill_((before == _GOES_ON) & leaves["steps", "is_init"][:, 0], _UNUSABLE)
+        # If an env was started anew, the successor of its previous step is lost.
+        previous_ending = self._ending[self._head - 1]
+        previous_ending.masked_fill_((previous_ending == _GOES_ON) & leaves["steps", "is_init"][:, 0], _UNUSABLE)
         for key, x in obs.items():
             self._write(self._obs[key], finite(x))
         self._write(self._ending, ending)
@@ -118,13 +126,14 @@ class ReplayBuffer:
         self._filled.fill_(min(self.steps, self.rows))
 
     def _write(self, ring: Tensor, rows: Tensor) -> None:
+        """Writes `rows` at the head of a ring, and wraps around at its end."""
         fits = min(len(rows), self.rows - self._head)
         ring[self._head : self._head + fits].copy_(rows[:fits])
         if fits < len(rows):
             ring[: len(rows) - fits].copy_(rows[fits:])
 
-    def _keep_final(self, final: Leaves, kept: Tensor) -> Tensor:
-        """Returns the number of each time-out, [T, N]."""
+    def _store_final_obs(self, final: Leaves, kept: Tensor) -> Tensor:
+        """Stores the final observations where `kept` [T, N]. Returns the number of each time-out, [T, N]."""
         number = self._time_outs + kept.cumsum(0) - 1
         self._time_outs.copy_(number[-1] + 1)
         slot = torch.where(kept & (self._time_outs - number <= self._slots), number % self._slots, self._slots)
@@ -137,14 +146,15 @@ class ReplayBuffer:
         return (ending != _UNUSABLE) & ~is_overwritten
 
     def sample(self, count: int, discounts: Tensor, generator: torch.Generator) -> Transitions:
-        """Evenly over the usable steps. `discounts` are the powers of gamma, from 0 to the most steps to take."""
-        place = torch.randint(2**62, (count, _DRAWS), generator=generator, device=discounts.device)
-        place %= self._filled * self.num_envs
-        is_usable = self._is_usable(self._ending.view(-1)[place], place % self.num_envs)
-        place = place.gather(1, is_usable.int().argmax(1, keepdim=True)).squeeze(1)
-        return self.starting_at(place // self.num_envs, place % self.num_envs, discounts)
+        """Draws uniformly from the usable steps. `discounts` [n + 1] are the powers of gamma from 0 to n."""
+        index = torch.randint(2**62, (count, _DRAWS), generator=generator, device=discounts.device)
+        index %= self._filled * self.num_envs
+        is_usable = self._is_usable(self._ending.view(-1)[index], index % self.num_envs)
+        index = index.gather(1, is_usable.int().argmax(1, keepdim=True)).squeeze(1)
+        return self.starting_at(index // self.num_envs, index % self.num_envs, discounts)
 
     def starting_at(self, row: Tensor, env: Tensor, discounts: Tensor) -> Transitions:
+        """Returns the transitions that start at `row` and `env`, both [B]. Each stops early at its episode's end."""
         rows = (row[:, None] + torch.arange(len(discounts) - 1, device=row.device)) % self.rows
         ending = self._ending[rows, env[:, None]]
         is_reached = self._is_usable(ending, env[:, None])
@@ -153,21 +163,21 @@ class ReplayBuffer:
         length = is_taken.sum(1)
         last = ending.gather(1, (length[:, None] - 1).clamp(min=0)).squeeze(1)
         following = (row + length - (last == _BLIND_TIME_OUT).long()) % self.rows
-        after = torch.where(last >= _TIME_OUT, self.rows + (last - _TIME_OUT) % self._slots, following)
-        both = torch.stack([row, after]) * self.num_envs + env
+        next_obs_row = torch.where(last >= _TIME_OUT, self.rows + (last - _TIME_OUT) % self._slots, following)
+        index = torch.stack([row, next_obs_row]) * self.num_envs + env
         return Transitions(
-            {
-                key: x.flatten(0, 1).index_select(0, both.flatten()).unflatten(0, (2, -1))
+            obs={
+                key: x.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, (2, -1))
                 for key, x in self._obs.items()
             },
-            self._action[row, env] / _ACTION_LEVELS,
-            (select(is_taken, self._reward[rows, env[:, None]], 0.0) * discounts[:-1]).sum(1),
-            discounts[length] * (last != _TERMINATED),
-            length > 0,
+            action=self._action[row, env] / _ACTION_LEVELS,
+            reward=(select(is_taken, self._reward[rows, env[:, None]], 0.0) * discounts[:-1]).sum(1),
+            discount=discounts[length] * (last != _TERMINATED),
+            is_usable=length > 0,
         )
 
-    def _in_use(self, steps: int) -> dict[Any, Tensor]:
-        """Views of what that many steps have written."""
+    def _written_views(self, steps: int) -> dict[Any, Tensor]:
+        """Returns views of what that many steps have written."""
         used = min(steps + 1, self.rows)
         rings = {"action": self._action, "reward": self._reward, "ending": self._ending}
         parts: dict[str, Any] = {name: x[:used] for name, x in rings.items()}
@@ -176,28 +186,30 @@ class ReplayBuffer:
         return flatten(parts | {"time_outs": self._time_outs, "filled": self._filled})
 
     def state_dict(self) -> dict[str, Any]:
-        """On the host, since the device may have no room for a copy."""
-        tensors = {key: x.to("cpu", copy=True) for key, x in self._in_use(self.steps).items()}
+        """Returns a copy on the host, since the device may have no room for one."""
+        tensors = {key: x.to("cpu", copy=True) for key, x in self._written_views(self.steps).items()}
         return {"steps": self.steps, "size": [self.rows, self._slots], "tensors": tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """False, with nothing changed, if the saved one has another size. One without `size` holds empty rows too."""
+        """Loads a saved buffer. Returns false, with nothing changed, if that has another size."""
         saved = state["tensors"]
-        ours = self._in_use(state["steps"]) if "size" in state else self._tensors()
+        # A state without `size` holds the empty rows too.
+        targets = self._written_views(state["steps"]) if "size" in state else self._tensors()
         rows, slots = state.get("size", [self.rows, self._slots])
         if slots != self._slots and not saved["time_outs",].any():  # It has no final observations, so any room will do.
             slots = self._slots
-            saved, ours = ({key: x for key, x in own.items() if key[0] != "final_obs"} for own in (saved, ours))
-        has_our_shapes = {key: x.shape for key, x in ours.items()} == {key: x.shape for key, x in saved.items()}
-        if not has_our_shapes or (rows, slots) != (self.rows, self._slots):
+            saved = {key: x for key, x in saved.items() if key[0] != "final_obs"}
+            targets = {key: x for key, x in targets.items() if key[0] != "final_obs"}
+        shapes_match = {key: x.shape for key, x in targets.items()} == {key: x.shape for key, x in saved.items()}
+        if not shapes_match or (rows, slots) != (self.rows, self._slots):
             return False
         self._ending.fill_(_UNUSABLE)
-        copy_into(ours, saved)
+        copy_into(targets, saved)
         self.steps = state["steps"]
         self._head = self.steps % self.rows
         return True
 
 
-def _is_sound(obs: Leaves) -> Tensor:
-    """For observations [T, N, ...]."""
+def _all_groups_usable(obs: Leaves) -> Tensor:
+    """Returns [T, N]: whether every group of the observations [T, N, ...] is free of bad numbers."""
     return reduce(and_, (is_sound(x.transpose(0, 1)).T for x in obs.values()))
