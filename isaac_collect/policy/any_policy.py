@@ -1,4 +1,4 @@
-"""Policies that are not ours, as the collector sees them: a function or module, a TensorDictModule, or random."""
+"""Adapts other kinds of policy to the collector: a function or module, a TensorDictModule, or random actions."""
 
 import math
 import sys
@@ -19,7 +19,7 @@ from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.rules import unfused
 from isaac_collect.policy.actor_critic import ACTORS_GROUPS, Policy, is_policy
-from isaac_collect.policy.exploration import noting_exploring_parts, without_exploration
+from isaac_collect.policy.exploration import record_exploring_parts, without_exploration
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network
 from isaac_collect.utils.errors import UsageError
@@ -30,15 +30,18 @@ from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 ONE_HOT_ACTION = ("one_hot_action",)  # the output of a policy that gives its choice in that form
 _IS_INIT = ("is_init",)
 _LOG_PROBS = (("action_log_prob",), ("sample_log_prob",))
-_OUR_ENTRIES = ("obs", "next_obs", "reward", "terminated", "truncated", "is_init", "valid", "traj_id", "reset_row")
+_BATCH_ENTRIES = ("obs", "next_obs", "reward", "terminated", "truncated", "is_init", "valid", "traj_id", "reset_row")
 
 
 def as_policy(policy: Any, env: Env, deterministic: bool = False, held_out: Tensor | None = None) -> Policy:
-    """The policy is tried once, and that leaves no trace. The envs in the mask `held_out` act deterministically."""
+    """Returns any accepted form of policy as a `Policy`. Trying it once leaves no trace.
+
+    The envs in the mask `held_out` act deterministically.
+    """
     if is_policy(policy):
         return policy
     spec = env.spec
-    made_up = {key: field.zeros(env.num_envs, device=env.device) for key, field in spec.obs.items()}
+    example_obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in spec.obs.items()}
     if policy is None:
         if deterministic or held_out is not None:
             raise UsageError("Random actions have no deterministic form. Pass a policy in place of None.")
@@ -50,11 +53,13 @@ def as_policy(policy: Any, env: Env, deterministic: bool = False, held_out: Tens
         )
     with torch.no_grad(), unfused(), undone(spec.device):
         if isinstance(policy, TensorDictModuleBase):
-            return _ActorOnly(spec, TensorDictNetwork(policy, spec, made_up, deterministic, held_out))
-        return _ActorOnly(spec, _FunctionNetwork(policy, spec, made_up))
+            return _ActorOnly(spec, TensorDictNetwork(policy, spec, example_obs, deterministic, held_out))
+        return _ActorOnly(spec, _FunctionNetwork(policy, spec, example_obs))
 
 
 class _ActorOnly(nn.Module):
+    """A `Policy` without a critic or a normaliser."""
+
     version: Tensor
 
     def __init__(self, spec: EnvSpec, actor: Network) -> None:
@@ -68,8 +73,8 @@ class _ActorOnly(nn.Module):
         pass
 
 
-class _GivenActions:
-    """Stands where a distribution would, for a policy that has chosen already."""
+class _ChosenActions:
+    """A stand-in for the distribution of a policy that outputs its actions directly."""
 
     width = 0  # So the batch has no action_params.
     size = 0
@@ -87,8 +92,8 @@ class _GivenActions:
         return None
 
 
-class _RandomActions(_GivenActions):
-    """Even over a bounded space, and normal where it has no bounds."""
+class _RandomActions(_ChosenActions):
+    """Random actions: uniform over a bounded space, and normal where it has no bounds."""
 
     def __init__(self, spec: EnvSpec) -> None:
         space: Any = spec.action_space
@@ -114,8 +119,8 @@ class _RandomActions(_GivenActions):
         return torch.where(self._width.isfinite(), self._low + self._width * share, normal)
 
 
-class _TheirNetwork(Network):
-    """Its output is the action, and not a distribution's parameters."""
+class _ActionNetwork(Network):
+    """The base of networks whose output is the action, and not a distribution's parameters."""
 
     def __init__(self, spec: EnvSpec, keys: list[Key], distribution: Any) -> None:
         super().__init__(InputSpec({key: spec.obs[key] for key in keys}), False, distribution)
@@ -129,6 +134,7 @@ class _TheirNetwork(Network):
         return actions, memory
 
     def _as_action(self, output: Any, n: int) -> Tensor:
+        """Checks a policy's output, and returns it in the shape and dtype of the env's actions."""
         field = self._spec.action
         if not isinstance(output, Tensor):
             raise UsageError(f"The policy returned a {type(output).__name__}. Return the actions as one tensor.")
@@ -148,7 +154,9 @@ class _TheirNetwork(Network):
         return output.reshape(n, *field.shape).to(field.dtype)
 
 
-class _RandomNetwork(_TheirNetwork):
+class _RandomNetwork(_ActionNetwork):
+    """A network that reads nothing, and leaves the choice to `_RandomActions`."""
+
     has_user_code = False
 
     def __init__(self, spec: EnvSpec) -> None:
@@ -158,70 +166,82 @@ class _RandomNetwork(_TheirNetwork):
         return None, memory, {}
 
 
-class _FunctionNetwork(_TheirNetwork):
-    def __init__(self, function: Callable[[Any], Tensor], spec: EnvSpec, made_up: Leaves) -> None:
+class _FunctionNetwork(_ActionNetwork):
+    """Runs a function or module from the actor's observation group to actions."""
+
+    def __init__(self, function: Callable[[Any], Tensor], spec: EnvSpec, example_obs: Leaves) -> None:
         group = next((name for name in ACTORS_GROUPS if name in spec.groups), None)
         if group is None:
             raise UsageError(
                 f"A plain policy gets the observation group 'policy', and the env has only {spec.groups}. Name what "
                 "it reads with TensorDictModule(policy, in_keys=[...], out_keys=['action'])."
             )
-        super().__init__(spec, [key for key in spec.obs if key[0] == group], _GivenActions())
+        super().__init__(spec, [key for key in spec.obs if key[0] == group], _ChosenActions())
         self.function = function
         self._group = group
-        self.act(made_up, {})
+        self.act(example_obs, {})
 
     def act(self, obs: Leaves, memory: Leaves) -> tuple[Any, Leaves, Leaves]:
         group = nest({key: obs[key] for key in self.inputs})[self._group]  # a dict, if it has several terms
         with _without_argument_checks():
-            action = self._as_action(self.function(group), _count(obs))
+            action = self._as_action(self.function(group), _batch_size(obs))
         return action, memory, {}
 
 
-class TensorDictNetwork(_TheirNetwork):
-    """What it reads, and also writes under "next", is its memory. That starts at zero, as in TorchRL."""
+class TensorDictNetwork(_ActionNetwork):
+    """Runs a `TensorDictModule`.
+
+    The keys that it reads, and also writes under "next", are its memory. That starts at zero, as in TorchRL.
+    """
 
     def __init__(
-        self, module: TensorDictModuleBase, spec: EnvSpec, made_up: Leaves, deterministic: bool, held_out: Tensor | None
+        self,
+        module: TensorDictModuleBase,
+        spec: EnvSpec,
+        example_obs: Leaves,
+        deterministic: bool,
+        held_out: Tensor | None,
     ) -> None:
         in_keys = [_as_key(key) for key in module.in_keys]
         out_keys = [_as_key(key) for key in module.out_keys]
         if ("action",) not in out_keys:
             raise UsageError(f"The policy writes {list(map(dotted, out_keys))}. Give it the out key 'action'.")
-        remembered = [key for key in in_keys if ("next", *key) in out_keys]
-        read = [key for key in in_keys if key not in (*remembered, _IS_INIT, ("_",))]
-        super().__init__(spec, [term for key in read for term in _terms_of(key, spec)], _GivenActions())
+        memory_keys = [key for key in in_keys if ("next", *key) in out_keys]
+        obs_keys = [key for key in in_keys if key not in (*memory_keys, _IS_INIT, ("_",))]
+        super().__init__(spec, [term for key in obs_keys for term in _terms_of(key, spec)], _ChosenActions())
         self.module = module
-        self._in_a_graphs_form: Callable[[], AbstractContextManager] = nullcontext
+        self._without_host_reads: Callable[[], AbstractContextManager] = nullcontext
         if "torchrl.modules" in sys.modules:
             torchrl = import_named("isaac_collect.interop.torchrl")
-            self._in_a_graphs_form = partial(torchrl.without_host_reads, torchrl.squashing_parts(module), spec.device)
-        self.recurrent = bool(remembered)
+            self._without_host_reads = partial(torchrl.without_host_reads, torchrl.squashing_parts(module), spec.device)
+        self.recurrent = bool(memory_keys)
         self._reads_is_init = _IS_INIT in in_keys
         self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
         self._held_out = None if deterministic else held_out
         self._exploring_parts: list[nn.Module] = []
         self._memory_fields: dict[Key, Field] = {}
         self._output_keys = [key for key in out_keys if key[0] not in ("action", "next", "_") and key not in spec.obs]
-        self._find_out_about(remembered, made_up)
+        self._probe(memory_keys, example_obs)
 
-    def _find_out_about(self, remembered: list[Key], obs: Leaves) -> None:
+    def _probe(self, memory_keys: list[Key], obs: Leaves) -> None:
+        """Tries the module, to learn the shapes of its memory and outputs, and which of its parts explore."""
         for key in self._output_keys:
-            if key[0] in (*_OUR_ENTRIES, "action_params", "next_value"):
+            if key[0] in (*_BATCH_ENTRIES, "action_params", "next_value"):
                 raise UsageError(f"The policy writes {dotted(key)!r}, which is an entry of the batch. Rename that key.")
-        n = _count(obs)
+        n = _batch_size(obs)
         try:
-            with noting_exploring_parts() as exploring:
+            with record_exploring_parts() as exploring:
                 first = self._call(obs, self.fresh_memory(n))
         except (KeyError, TypeError) as error:
-            if not remembered:
+            if not memory_keys:
                 raise
             raise UsageError(
-                f"The policy cannot start without {list(map(dotted, remembered))} ({error}). Have it take a missing "
+                f"The policy cannot start without {list(map(dotted, memory_keys))} ({error}). Have it take a missing "
                 "memory for zeros, as TorchRL's LSTMModule does, so that we can learn its shape."
             ) from error
-        self._exploring_parts = [] if self._held_out is None else exploring
-        self._memory_fields = {key: _field_of(first["next", *key]) for key in remembered}
+        if self._held_out is not None:
+            self._exploring_parts = exploring
+        self._memory_fields = {key: _field_of(first["next", *key]) for key in memory_keys}
         _, _, outputs = self.act(obs, self.fresh_memory(n))
         self._stored_outputs = {key: _field_of(x) for key, x in outputs.items()}
 
@@ -240,26 +260,32 @@ class TensorDictNetwork(_TheirNetwork):
         new_memory = {key: result["next", *key] for key in self._memory_fields}
         if self._reads_is_init:
             new_memory[_IS_INIT] = torch.zeros_like(memory[_IS_INIT])
-        return self._action_in(result), new_memory, self._outputs_in(result)
+        return self._extract_action(result), new_memory, self._extract_outputs(result)
 
     def _call(self, obs: Leaves, memory: Leaves) -> Leaves:
-        inputs = TensorDict(nest({key: obs[key] for key in self.inputs} | memory), [_count(obs)])
-        with set_interaction_type(self._interaction), _without_argument_checks(), self._in_a_graphs_form():
+        inputs = TensorDict(nest({key: obs[key] for key in self.inputs} | memory), [_batch_size(obs)])
+        with set_interaction_type(self._interaction), _without_argument_checks(), self._without_host_reads():
             return flatten(self.module(inputs))
 
     def _is_one_hot(self, action: Tensor) -> bool:
         space = self._spec.action_space
         return isinstance(space, Discrete) and action.shape[1:] == (space.n,) and not action.is_floating_point()
 
-    def _action_in(self, result: Leaves) -> Tensor:
+    def _extract_action(self, result: Leaves) -> Tensor:
         action = result["action",]
-        return self._as_action(action.int().argmax(-1) if self._is_one_hot(action) else action, len(action))
+        if self._is_one_hot(action):
+            action = action.int().argmax(-1)
+        return self._as_action(action, len(action))
 
-    def _outputs_in(self, result: Leaves) -> Leaves:
-        outputs = {key: x for key, x in result.items() if any(key[: len(own)] == own for own in self._output_keys)}
-        for key, x in outputs.items():
+    def _extract_outputs(self, result: Leaves) -> Leaves:
+        """Returns the module's outputs that the batch stores beside the action."""
+        outputs = {}
+        for key, x in result.items():
+            if not any(key[: len(prefix)] == prefix for prefix in self._output_keys):
+                continue
             if not isinstance(x, Tensor):
                 raise UsageError(f"The policy's output {dotted(key)!r} is no tensor. Drop it with select_out_keys.")
+            outputs[key] = x
         if self._is_one_hot(result["action",]):
             outputs[ONE_HOT_ACTION] = result["action",]
         for key in _LOG_PROBS:
@@ -273,7 +299,7 @@ class TensorDictNetwork(_TheirNetwork):
         return {key: before[key] for key in self._memory_fields}, {key: after[key] for key in self._memory_fields}
 
 
-def _count(obs: Leaves) -> int:
+def _batch_size(obs: Leaves) -> int:
     return len(next(iter(obs.values())))
 
 
@@ -286,6 +312,7 @@ def _field_of(x: Tensor) -> Field:
 
 
 def _terms_of(key: Key, spec: EnvSpec) -> list[Key]:
+    """Returns the env's observations that an in key names: one term, or all terms of a group."""
     terms = [term for term in spec.obs if term[: len(key)] == key]
     if not terms:
         raise UsageError(
@@ -297,7 +324,7 @@ def _terms_of(key: Key, spec: EnvSpec) -> list[Key]:
 
 @contextmanager
 def _without_argument_checks() -> Iterator[None]:
-    """Those of torch's distributions read the device."""
+    """Turns off the argument checks of torch's distributions, since they read from the device."""
     distribution: Any = torch.distributions.Distribution
     before = distribution._validate_args  # noqa: SLF001
     distribution.set_default_validate_args(False)

@@ -22,14 +22,14 @@ _MARGIN = 1e-6
 
 
 def clipped_to(env: Env) -> tuple[np.ndarray, np.ndarray]:
-    """Flat, and infinite where nothing clips."""
+    """Returns the lowest and highest actions that the env lets through: flat, and infinite where nothing clips."""
     space: Any = env.spec.action_space
     limit = np.inf if env.clip_actions is None else env.clip_actions
     return space.low.ravel().clip(min=-limit), space.high.ravel().clip(max=limit)
 
 
 def find_action_range(env: Env, chosen: Any = None) -> Any:
-    """The bounds of a squashed Gaussian: those that the user has `chosen`, or else the env's."""
+    """Returns the bounds of a squashed Gaussian: those that the user has `chosen`, or else the env's."""
     if chosen is not None and str(chosen) != JOINT_LIMITS:
         return chosen
     space = env.spec.action_space
@@ -57,18 +57,24 @@ def _log_beta(a: Tensor, b: Tensor) -> Tensor:
     return a.lgamma() + b.lgamma() - (a + b).lgamma()
 
 
-def _gamma(shape: Tensor, noise: Tensor) -> Tensor:
-    """Marsaglia and Tsang's rejection sampling for shapes of 1 and more, with a fixed number of tries for graphs."""
-    x, for_the_test = noise.unflatten(-1, (2, _TRIES, -1)).unbind(-3)
+def _sample_gamma(shape: Tensor, noise: Tensor) -> Tensor:
+    """Samples Gamma(shape) for shapes of 1 and more, from normal `noise`.
+
+    It is Marsaglia and Tsang's rejection sampling, with a fixed number of tries so that a graph can hold it.
+    """
+    x, acceptance_noise = noise.unflatten(-1, (2, _TRIES, -1)).unbind(-3)
     d = shape.unsqueeze(-2) - 1 / 3
     v = (1 + x / (9 * d).sqrt()).pow(3).clamp(min=1e-30)
-    log_uniform = (0.5 * torch.erfc(for_the_test / math.sqrt(2))).log()
+    log_uniform = (0.5 * torch.erfc(acceptance_noise / math.sqrt(2))).log()
     accepted = log_uniform < x.square() / 2 + d * (1 - v + v.log())
     return (d * v).gather(-2, accepted.float().argmax(-2, keepdim=True)).squeeze(-2)
 
 
 class Beta(nn.Module):
-    """Its actions never leave their range. `params` is alpha and then beta, each before `softplus + 1`."""
+    """A Beta distribution, whose actions never leave their range.
+
+    `params` is alpha and then beta, each before `softplus + 1`.
+    """
 
     def __init__(self, shape: tuple[int, ...], action_range: Sequence[float]) -> None:
         super().__init__()
@@ -100,7 +106,7 @@ class Beta(nn.Module):
         return (self.low + self.scale * a / (a + b)).reshape(a.shape[:-1] + self.shape)
 
     def mode(self, params: Tensor) -> Tensor:
-        """The mean, as in rsl_rl."""
+        """Returns the mean, as in rsl_rl."""
         return self._action(*self._split(params))
 
     def std(self, params: Tensor) -> Tensor:
@@ -111,7 +117,7 @@ class Beta(nn.Module):
         noise.normal_(generator=generator)
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
-        return self._action(*_gamma(nn.functional.softplus(params) + 1, noise).chunk(2, -1))
+        return self._action(*_sample_gamma(nn.functional.softplus(params) + 1, noise).chunk(2, -1))
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
         a, b = self._split(params)
@@ -119,11 +125,10 @@ class Beta(nn.Module):
         return ((a - 1) * x.log() + (b - 1) * (-x).log1p() - _log_beta(a, b) - math.log(self.scale)).sum(-1)
 
     def entropy(self, params: Tensor) -> Tensor:
-        """On [0, 1], as in rsl_rl. The range would only add a constant."""
+        """Returns the entropy on [0, 1], as in rsl_rl. The range would only add a constant."""
         a, b = self._split(params)
-        return (_log_beta(a, b) - (a - 1) * a.digamma() - (b - 1) * b.digamma() + (a + b - 2) * (a + b).digamma()).sum(
-            -1
-        )
+        entropy = _log_beta(a, b) - (a - 1) * a.digamma() - (b - 1) * b.digamma() + (a + b - 2) * (a + b).digamma()
+        return entropy.sum(-1)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
         a0, b0 = self._split(old_params)
@@ -133,6 +138,7 @@ class Beta(nn.Module):
 
 
 def centre_and_half_width(action_range: Any, actions: int) -> tuple[Tensor, Tensor]:
+    """Checks `action_range`, and returns its centre and half of its width, each [actions]."""
     try:
         low, high = (torch.tensor(x, dtype=torch.float32).flatten().expand(actions) for x in action_range)
     except (TypeError, ValueError, RuntimeError):
@@ -143,6 +149,12 @@ def centre_and_half_width(action_range: Any, actions: int) -> tuple[Tensor, Tens
             f"list of {actions}."
         )
     return (high + low) / 2, (high - low) / 2
+
+
+def _describe_bound(bound: Tensor) -> str:
+    if bound.std(correction=0) == 0:  # One number stands for all actions.
+        bound = bound[:1]
+    return ", ".join(f"{x:.3g}" for x in bound)
 
 
 class StretchedGaussian(Gaussian):
@@ -164,6 +176,7 @@ class StretchedGaussian(Gaussian):
         return f"{super().describe()}, stretched to the action range"
 
     def unstretched(self, params: Tensor) -> Tensor:
+        """Returns the mean in the units in which the range is [-1, 1]."""
         return super().mode(params)
 
     def mode(self, params: Tensor) -> Tensor:
@@ -184,7 +197,7 @@ class SquashedGaussian(nn.Module):
 
     range_offset: Tensor
     range_scale: Tensor
-    acts_at_random: Tensor
+    acts_at_random: Tensor  # With it, `sample` is uniform over the range, as for a warm-up.
     hold_cdf: Tensor | None  # of the number of steps for which an env keeps its noise
     holds_noise = True  # so checkpoints keep it
 
@@ -209,13 +222,13 @@ class SquashedGaussian(nn.Module):
 
     def initialise(self, last_layer: nn.Linear) -> None:
         if self.init_std is not None:
-            place = 2 * (math.log(self.init_std) - self.log_low) / (self.log_high - self.log_low) - 1
+            position = 2 * (math.log(self.init_std) - self.log_low) / (self.log_high - self.log_low) - 1
             with torch.no_grad():
                 last_layer.weight[self.actions :] = 0.0
-                last_layer.bias[self.actions :] = math.atanh(min(max(place, -0.99), 0.99))
+                last_layer.bias[self.actions :] = math.atanh(min(max(position, -0.99), 0.99))
 
     def describe(self) -> str:
-        low, high = (", ".join(f"{x:.3g}" for x in (b[:1] if b.std(correction=0) == 0 else b)) for b in self.bounds())
+        low, high = map(_describe_bound, self.bounds())
         return f"squashed Gaussian {list(self.shape)} from [{low}] to [{high}]"
 
     def keep_in_range(self) -> None:
@@ -225,6 +238,7 @@ class SquashedGaussian(nn.Module):
         return None
 
     def _split(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the mean, and the log deviation, which tanh keeps within `std_range`."""
         mean, raw = params.chunk(2, -1)
         half = (self.log_high - self.log_low) / 2
         return mean, raw.tanh() * half + (self.log_low + half)
@@ -233,16 +247,18 @@ class SquashedGaussian(nn.Module):
         return self._split(params)[1].exp()
 
     def from_unit(self, unit: Tensor) -> Tensor:
+        """Maps flat actions in [-1, 1] to the env's range and shape."""
         return torch.addcmul(self.range_offset, self.range_scale, unit).reshape(unit.shape[:-1] + self.shape)
 
     def to_unit(self, action: Tensor) -> Tensor:
-        """Flat, and in [-1, 1]."""
+        """Maps the env's actions to flat ones in [-1, 1]."""
         return (action.flatten(-len(self.shape)) - self.range_offset) / self.range_scale
 
     def mode(self, params: Tensor) -> Tensor:
         return self.from_unit(params[..., : self.actions].tanh())
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        """Draws new noise in place. With `hold_cdf`, an env keeps its normal noise until its steps run out."""
         normal, uniform, steps_left = noise.split([self.actions, self.actions, 1], 1)
         fresh = torch.empty_like(normal).normal_(generator=generator)
         uniform.copy_(torch.empty_like(fresh).uniform_(-1, 1, generator=generator))
@@ -259,7 +275,7 @@ class SquashedGaussian(nn.Module):
         return self.from_unit(torch.where(self.acts_at_random, uniform, (mean + log_std.exp() * normal).tanh()))
 
     def rsample(self, params: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        """An action in [-1, 1], and its log-probability there, whatever the range's units. Both pass gradients."""
+        """Returns an action in [-1, 1] and its log-probability there, whatever the range. Both pass gradients."""
         mean, log_std = self._split(params)
         unsquashed = torch.addcmul(mean, log_std.exp(), normal)
         return unsquashed.tanh(), self._log_prob(normal, log_std, unsquashed)
@@ -274,7 +290,7 @@ class SquashedGaussian(nn.Module):
         return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed) - self.range_scale.log().sum()
 
     def entropy(self, params: Tensor) -> Tensor:
-        """Before squashing, as in rsl_rl."""
+        """Returns the entropy before squashing, as in rsl_rl."""
         return self._split(params)[1].sum(-1) + self.actions * (0.5 + HALF_LOG_TWO_PI)
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:

@@ -14,46 +14,57 @@ HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(Protocol):
-    """A module with these members. `width` is that of `params`, and `size` that of the noise for one sample."""
+    """The members that an action distribution needs. It is also a module.
+
+    `width` is the size of `params`, and `size` that of the noise for one sample.
+    """
 
     width: int
     size: int
 
-    def mode(self, params: Tensor) -> Tensor: ...
+    def mode(self, params: Tensor) -> Tensor:
+        """Returns the deterministic action."""
 
-    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None: ...
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        """Draws the noise [n, size] for `sample`, in place."""
 
-    def sample(self, params: Tensor, noise: Tensor) -> Tensor: ...
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        """Returns the action that this noise gives."""
 
-    def log_prob(self, params: Tensor, action: Tensor) -> Tensor: ...
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        """Returns the log-probability, summed over the entries of an action."""
 
     def entropy(self, params: Tensor) -> Tensor:
-        """Broadcasts to the leading dimensions of `params`."""
+        """Returns the entropy, in a shape that broadcasts to the leading dimensions of `params`."""
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        """KL(old || new)."""
+        """Returns KL(old || new)."""
 
     def std(self, params: Tensor) -> Tensor | None:
-        """Of each action, for the log."""
+        """Returns the standard deviation of each action, for the log."""
 
     def shared_std(self) -> Tensor | None:
-        """The standard deviation, if all states share one. The batch then stores it once per env."""
+        """Returns the standard deviation, if all states share one. The batch then stores it once per env."""
 
-    def initialise(self, last_layer: nn.Linear) -> None: ...
+    def initialise(self, last_layer: nn.Linear) -> None:
+        """Sets the starting weights of the layer that outputs `params`, if they matter."""
 
     def keep_in_range(self) -> None:
-        """Called after each optimizer step."""
+        """Clamps any parameters to their bounds. It is called after each optimizer step."""
 
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        """Returns a few words for the description of the network."""
 
 
 def action_std_of(distribution: Distribution, params: Tensor, valid: Tensor) -> dict[str, Tensor]:
-    """The statistic for the log, if the distribution has a deviation."""
+    """Returns the statistic `action_std` for the log, if the distribution has a deviation."""
     std = distribution.std(params)
-    return {} if std is None else {"action_std": masked_mean(std.mean(-1), valid)}
+    if std is None:
+        return {}
+    return {"action_std": masked_mean(std.mean(-1), valid)}
 
 
-class _SoftWalls(torch.autograd.Function):
+class _InwardGradClamp(torch.autograd.Function):
     """A clamp that lets a gradient through if it leads back inside."""
 
     @staticmethod
@@ -67,7 +78,7 @@ class _SoftWalls(torch.autograd.Function):
         return torch.where(gradient * ctx.saved_tensors[0] >= 0, gradient, 0.0), None, None
 
 
-class _PassingClamp(torch.autograd.Function):
+class _StraightThroughClamp(torch.autograd.Function):
     """A clamp that lets every gradient through. torch's own stops it at the bounds, from 2.14 on."""
 
     @staticmethod
@@ -80,7 +91,10 @@ class _PassingClamp(torch.autograd.Function):
 
 
 class Gaussian(nn.Module):
-    """`params` is the mean, followed by the standard deviation (or its log) if that depends on the state."""
+    """A diagonal Gaussian.
+
+    `params` is the mean, followed by the standard deviation (or its log) if that depends on the state.
+    """
 
     def __init__(
         self, shape: tuple[int, ...], init_std: float, log: bool, state_dependent: bool, std_range: tuple[float, float]
@@ -91,8 +105,9 @@ class Gaussian(nn.Module):
         self.log = log
         self.width = self.size * (2 if state_dependent else 1)
         self.init_std = init_std
-        self.initial = math.log(init_std) if log else float(init_std)
-        self.bounds = tuple(math.log(b) if log else float(b) for b in std_range)
+        to_raw = math.log if log else float
+        self.initial = to_raw(init_std)  # Like the bounds, it is a logarithm with `log`.
+        self.bounds = tuple(to_raw(bound) for bound in std_range)
         self.std_param = None if state_dependent else nn.Parameter(torch.full((self.size,), self.initial))
 
     def initialise(self, last_layer: nn.Linear) -> None:
@@ -102,8 +117,14 @@ class Gaussian(nn.Module):
                 last_layer.bias[-self.size :] = self.initial
 
     def describe(self) -> str:
-        kind = "state-dependent" if self.std_param is None else "learned" if self.std_param.requires_grad else "fixed"
-        return f"Gaussian {list(self.shape)}, {kind} {'log ' * self.log}std"
+        if self.std_param is None:
+            source = "state-dependent"
+        elif self.std_param.requires_grad:
+            source = "learned"
+        else:
+            source = "fixed"
+        quantity = "log std" if self.log else "std"
+        return f"Gaussian {list(self.shape)}, {source} {quantity}"
 
     def shared_std(self) -> Tensor | None:
         return None if self.std_param is None else self._std(self.std_param)
@@ -112,7 +133,7 @@ class Gaussian(nn.Module):
         return self._split(params)[1]
 
     def keep_in_range(self) -> None:
-        """Otherwise the parameter would drift beyond its bounds, and take as long to come back."""
+        """Clamps the parameter, which would otherwise drift beyond its bounds and take as long to come back."""
         if self.std_param is not None:
             self.std_param.clamp_(*self.bounds)
 
@@ -120,15 +141,18 @@ class Gaussian(nn.Module):
         if not raw.requires_grad:
             raw = raw.clamp(*self.bounds)
         elif self.std_param is None:
-            raw = _SoftWalls.apply(raw, *self.bounds)
+            raw = _InwardGradClamp.apply(raw, *self.bounds)
         else:
-            raw = _PassingClamp.apply(raw, *self.bounds)
+            raw = _StraightThroughClamp.apply(raw, *self.bounds)
         return raw.exp() if self.log else raw
 
     def _split(self, params: Tensor, shared_std: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns the mean and the standard deviation."""
         if self.std_param is None:
             return params[..., : self.size], self._std(params[..., self.size :])
-        return params, self._std(self.std_param) if shared_std is None else shared_std
+        if shared_std is None:
+            shared_std = self._std(self.std_param)
+        return params, shared_std
 
     def mode(self, params: Tensor) -> Tensor:
         return params[..., : self.size].reshape(params.shape[:-1] + self.shape)
@@ -160,7 +184,7 @@ class Gaussian(nn.Module):
 
 
 class Categorical(nn.Module):
-    """`params` is the logits of each choice, one after the other."""
+    """One categorical distribution for each entry of a discrete action. `params` is their logits, in a row."""
 
     start: Tensor
 

@@ -19,38 +19,41 @@ from isaac_collect.utils.tensors import select
 
 
 @contextmanager
-def noting_exploring_parts() -> Iterator[list[nn.Module]]:
+def record_exploring_parts() -> Iterator[list[nn.Module]]:
     """Yields a list that gains each part which asks for the interaction type, unless a part around it does too."""
     parts: list[nn.Module] = []
 
-    def note_and_answer(get_mode: Callable[[], Any]) -> Any:
+    def record_caller(get_mode: Callable[[], Any]) -> Any:
         frame: Any = sys._getframe(2)
         if frame.f_code.co_name == "interaction_type":
             while frame and not isinstance(frame.f_locals.get("self"), TensorDictModuleBase):
                 frame = frame.f_back
-            part = frame and frame.f_locals["self"]
+            part = None if frame is None else frame.f_locals["self"]
             if part is not None and not any(part in known.modules() for known in parts):
                 parts[:] = [*(known for known in parts if known not in part.modules()), part]
         return get_mode()
 
-    with hooked(probabilistic._interaction_type, "get_mode", note_and_answer):  # noqa: SLF001
+    with hooked(probabilistic._interaction_type, "get_mode", record_caller):  # noqa: SLF001
         yield parts
 
 
 @contextmanager
 def without_exploration(parts: list[nn.Module], envs: Tensor | None) -> Iterator[None]:
-    """Within this, those parts give their deterministic outputs to the envs in that mask."""
+    """Makes `parts` give their deterministic outputs to the envs in the mask `envs`, inside the `with` block."""
     with ExitStack() as stack:
         for part in parts:
-            stack.enter_context(hooked(part, "forward", partial(_both_ways, part.out_keys, envs)))
+            stack.enter_context(hooked(part, "forward", partial(_forward_in_both_modes, part.out_keys, envs)))
         yield
 
 
-def _both_ways(keys: Any, envs: Any, forward: Any, inputs: TensorDictBase, *arguments: Any, **options: Any) -> Any:
+def _forward_in_both_modes(
+    out_keys: Any, envs: Any, forward: Any, inputs: TensorDictBase, *arguments: Any, **options: Any
+) -> Any:
+    """Runs a part deterministically and as it is, and takes the first result for the envs in the mask."""
     with set_interaction_type(InteractionType.DETERMINISTIC):
         deterministic = forward(inputs.copy(), *arguments, **options)
     result = forward(inputs, *arguments, **options)
-    for key in keys:
+    for key in out_keys:
         value = deterministic.get(key, None)
         if isinstance(value, Tensor) and value.shape[:1] == envs.shape:
             result.set(key, select(envs, value, result.get(key)))

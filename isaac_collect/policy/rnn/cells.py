@@ -18,6 +18,8 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 class LSTMCell:
+    """The equations of an LSTM. Its gates are i, f, g and o."""
+
     state_names = ("h", "c")
 
     @staticmethod
@@ -37,11 +39,13 @@ class LSTMCell:
 
 
 class GRUCell:
+    """The equations of a GRU. Its gates are r, z and n."""
+
     state_names = ("h",)
 
     @staticmethod
     def four_gates(weights: list[Tensor], zeros: Tensor, width: int) -> Tensor:
-        """r, z, and the recurrent and the input's share of n apart, since r scales only the first."""
+        """Returns the rows of r, z, and n's recurrent and input shares apart, since r scales only the first."""
         w_in, w_rec, b_in, b_rec = weights
         hidden = w_rec.shape[1]
         inputs = w_in.shape[1]

@@ -19,17 +19,19 @@ from isaac_collect.utils.tensors import Leaves
 _ALIGNMENT = 8  # Tensor cores want the inner dimension of a matmul in multiples of this.
 RNN_KERNELS = ("auto", "triton", "torch")
 _CHECKED_STEPS = 6
-_OFF = "Turn it off with rnn_kernel=torch."
+_HOW_TO_TURN_OFF = "Turn it off with rnn_kernel=torch."
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind: str, input_dim: int, hidden_dim: int, num_layers: int) -> None:
+    """A stack of LSTM or GRU layers that keeps no state: each call takes the memory and returns the new one."""
+
+    def __init__(self, rnn_type: str, input_dim: int, hidden_dim: int, num_layers: int) -> None:
         super().__init__()
-        self.cell = CELLS[kind]
+        self.cell = CELLS[rnn_type]
         self.hidden_dim = hidden_dim
         self.num_layers = num_layers
         # The names and the initial values of torch's own layers, so that checkpoints carry over.
-        for name, parameter in getattr(nn, kind.upper())(input_dim, hidden_dim, num_layers).named_parameters():
+        for name, parameter in getattr(nn, rnn_type.upper())(input_dim, hidden_dim, num_layers).named_parameters():
             self.register_parameter(name, parameter)
 
     @property
@@ -44,7 +46,7 @@ class Recurrent(nn.Module):
         return {(name,): like.new_zeros(n, self.num_layers, self.hidden_dim) for name in self.cell.state_names}
 
     def forward(self, x: Tensor, memory: Leaves) -> tuple[Tensor, Leaves]:
-        """One step."""
+        """Takes one step on x [n, D]. Returns the output [n, H] and the new memory."""
         states = []
         for layer in range(self.num_layers):
             w_in, w_rec, b_in, b_rec = weights = self.weights(layer)
@@ -61,7 +63,7 @@ class Recurrent(nn.Module):
         }
 
     def trace(self, x: Tensor, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
-        """x [K, B, D] -> the outputs [K, B, H], and the memory after each step."""
+        """Returns the outputs [K, B, H] for x [K, B, D], and the memory after each step."""
         outputs = []
         memories = []
         for step_input, keep in zip(x.unbind(0), keep_factor(is_init).unsqueeze(-1).unbind(0)):
@@ -71,8 +73,8 @@ class Recurrent(nn.Module):
         return torch.stack(outputs), memories
 
 
-def _by_size(cores: Sequence[Recurrent]) -> list[list[int]]:
-    """The positions of the cores, in groups that can run side by side."""
+def _group_by_size(cores: Sequence[Recurrent]) -> list[list[int]]:
+    """Returns the positions of the cores, in groups that can run side by side."""
     groups: dict[tuple, list[int]] = {}
     for position, core in enumerate(cores):
         groups.setdefault((core.cell, core.hidden_dim, core.num_layers), []).append(position)
@@ -87,18 +89,23 @@ def unroll_together(
     loop: Loop,
     last_memory: bool = False,
 ) -> tuple[list[Tensor], list[Leaves]]:
-    """Run each core over its [T, B, D] input. Cores of one size share each step's matmul."""
+    """Runs each core over its input [T, B, D]. Cores of one size share each step's matmul.
+
+    Returns each core's outputs [T, B, H], and its last memory, which is empty without `last_memory`.
+    """
     device = is_init.device.type
     keep = keep_factor(is_init)
     xs = list(xs)
-    dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+    dtype = None
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
     last: list[Leaves] = [{} for _ in cores]
-    for group in _by_size(cores):
-        alike = [cores[i] for i in group]
+    for group in _group_by_size(cores):
+        group_cores = [cores[i] for i in group]
         first = cores[group[0]]
         states = []
         for depth in range(first.num_layers):
-            layer = _side_by_side(alike, [xs[i] for i in group], [memories[i] for i in group], depth, dtype)
+            layer = _stack_layer(group_cores, [xs[i] for i in group], [memories[i] for i in group], depth, dtype)
             outputs, state = scan(loop, first.cell, layer, keep)
             states.append(state)
             for position, output in zip(group, outputs.unbind(0)):
@@ -110,10 +117,10 @@ def unroll_together(
     return xs, last
 
 
-def _side_by_side(
+def _stack_layer(
     cores: list[Recurrent], xs: list[Tensor], memories: list[Leaves], depth: int, dtype: torch.dtype | None
 ) -> Layer:
-    """Stack inputs, weights and states. Inputs are padded with ones, of which the first carries the bias."""
+    """Stacks the cores' inputs, weights and states. Inputs are padded with ones, and the first carries the bias."""
     cell = cores[0].cell
     hidden = cores[0].hidden_dim
     like = cores[0].weights(0)[0]
@@ -128,14 +135,14 @@ def _side_by_side(
 
 
 def choose_loop(rnn_kernel: str, cores: Sequence[Recurrent], envs: int, dtype: torch.dtype) -> Loop:
-    """The loop for unrolling `cores` over `envs` envs at a time, with matmuls in `dtype`.
+    """Returns the loop for unrolling `cores` over `envs` envs at a time, with matmuls in `dtype`.
 
     The Triton kernels are proved on this machine before they train anything.
     """
     check_choice("rnn_kernel", rnn_kernel, RNN_KERNELS)
     if not cores or rnn_kernel == "torch" or (rnn_kernel == "auto" and cores[0].device.type != "cuda"):
         return StepwiseLoop()
-    obstacle = _obstacle(cores[0].device)
+    obstacle = _why_triton_cannot_run(cores[0].device)
     if obstacle:
         if rnn_kernel == "triton":
             raise UsageError(f"rnn_kernel=triton cannot run here: {obstacle}. Use rnn_kernel=torch.")
@@ -148,7 +155,7 @@ def choose_loop(rnn_kernel: str, cores: Sequence[Recurrent], envs: int, dtype: t
     return FusedLoop()
 
 
-def _obstacle(device: torch.device) -> str | None:
+def _why_triton_cannot_run(device: torch.device) -> str | None:
     try:
         from triton.runtime import JITFunction, driver
 
@@ -168,14 +175,14 @@ def _obstacle(device: torch.device) -> str | None:
 
 
 def _check_kernels(cores: list[Recurrent], envs: int, dtype: torch.dtype) -> None:
-    """Compare outputs and gradients with the plain form, at the real sizes, on made-up data with resets."""
+    """Compares the kernels' outputs and gradients with plain torch, at the real sizes, on random data with resets."""
     device = cores[0].device
     generator = make_generator("kernel check", 0, cores[0].device)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(*shape, generator=generator, device=device)
 
-    # Weights of our own choosing, since trained ones can magnify rounding, or pass no gradient at all.
+    # Random weights, since trained ones can magnify rounding, or pass no gradient at all.
     cores = [copy.deepcopy(core).requires_grad_() for core in cores]
     parameters = [p for core in cores for p in core.parameters()]
     for parameter in parameters:
@@ -197,11 +204,18 @@ def _check_kernels(cores: list[Recurrent], envs: int, dtype: torch.dtype) -> Non
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise UsageError(f"The Triton kernel of the recurrent layers failed on {device}: {error}\n{_OFF}") from error
+        raise UsageError(
+            f"The Triton kernel of the recurrent layers failed on {device}: {error}\n{_HOW_TO_TURN_OFF}"
+        ) from error
     difference = float(torch.stack([(a - b).norm() / b.norm().clamp(min=1e-6) for a, b in zip(found, expected)]).max())
-    allowed = 5e-2 if dtype != torch.float32 else 1e-2 if dot_precision(dtype) == "tf32" else 1e-4
+    if dtype != torch.float32:
+        allowed = 5e-2
+    elif dot_precision(dtype) == "tf32":
+        allowed = 1e-2
+    else:
+        allowed = 1e-4
     if not difference <= allowed:
         raise UsageError(
             f"The Triton kernel of the recurrent layers differs from plain torch on {device}, by {difference:.2g} "
-            f"of the result where rounding explains {allowed:.0e}. {_OFF}"
+            f"of the result where rounding explains {allowed:.0e}. {_HOW_TO_TURN_OFF}"
         )
