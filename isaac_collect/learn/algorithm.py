@@ -1,4 +1,8 @@
-"""What a run asks of a learner. A class that does not derive from `Algorithm` gets the same defaults."""
+"""The interface between a run and its learners.
+
+A user's learner need not derive from `Algorithm`. `as_algorithm` describes such a class, and `wrap_learner` wraps its
+instance, so a run sees only one shape.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, is_dataclass
@@ -34,17 +38,22 @@ class Needs:
 
 
 class Algorithm:
-    """A run builds it as `Class(policy, fake_batch, execution=, compile=, seed=, **its settings)`."""
+    """The base class of all that a run updates: its algorithm, reward models and extra learners.
+
+    A run builds it as `Class(policy, fake_batch, execution=, compile=, seed=, **its settings)`. The class members say
+    what it needs and which defaults the run gets.
+    """
 
     Config: ClassVar[Any] = Config  # the dataclass of its settings
     defaults: ClassVar[Any] = {}  # settings of the run, above the task's and below the user's
     needs: ClassVar[Needs] = Needs()
-    is_stock: ClassVar[bool] = False  # one of our own classes, and not a subclass of one
-    StockConfig: ClassVar[Any] = Config  # the `Config` of the nearest such class
+    is_stock: ClassVar[bool] = False  # True for this library's classes, and False for users' subclasses
+    StockConfig: ClassVar[Any] = Config  # the `Config` of the nearest stock class
     about_critics: ClassVar[str] = ""  # advice for a user who sets the policy's critic, if it needs none
-    keys_of_each_rank: ClassVar[tuple[str, ...]] = ("generator", "memory")  # entries of its state in which ranks differ
+    per_rank_keys: ClassVar[tuple[str, ...]] = ("generator", "memory")  # entries of its state in which ranks differ
     # Settings that are also state. On a resume the saved value wins, unless the user gives another.
     adjustable: ClassVar[tuple[str, ...]] = ("learning_rate", "entropy_coef")
+    advances_policy = True  # A run clears it on extra learners, so that they leave the version and normalisers alone.
 
     def __init_subclass__(cls, stock: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -68,73 +77,144 @@ class Algorithm:
         return []
 
     def take_over(self, state: Mapping[str, Any]) -> None:
-        """For `init_from=`: what the other run's learner has trained, as far as it fits."""
+        """For `init_from=`: load what the base run's learner has trained, as far as it fits."""
+
+    def load_moments(self, optimizer_state: Mapping[str, Any]) -> bool:
+        """For `init_from=`: load the moments of the policy's optimizer, and return whether they were taken."""
+        return False
 
     def check_weights(self, weights: Mapping[str, Tensor], resuming: bool) -> None:
         """Raise if the run cannot go on from a policy with these weights."""
 
     @classmethod
     def needs_teacher(cls, settings: Settings) -> bool:
-        """For a class whose settings decide that."""
+        """Return whether the constructor takes the run's teacher. Override it if the settings decide that."""
         return cls.needs.teacher
 
     @classmethod
     def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
-        """`defaults`, for a class that works them out. `chosen(key, default)` is what the user has set."""
-        return cls.defaults if isinstance(cls.defaults, dict) else {}
+        """Return `defaults`. Override it to compute them. `chosen(key, default)` is what the user has set."""
+        if isinstance(cls.defaults, dict):
+            return cls.defaults
+        return {}
 
     @classmethod
     def settings_to_inherit(cls, stored: Settings, state: Mapping[str, Any], user: Settings) -> Settings:
-        """Of its settings in the run that `init_from=` names. `state` is its state there. `user` is what is typed."""
+        """Return those of its `stored` settings in the run that `init_from=` names which a new run keeps.
+
+        `state` is its state in that run, and `user` is what the user has typed.
+        """
         return stored
 
     @classmethod
     def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
-        """Its own settings, when it starts from trained weights."""
+        """Return the defaults of its settings for a run that starts from trained weights."""
         return {}
 
     @classmethod
     def learners_for_run(cls, settings: Settings, run: Settings) -> tuple[Settings, dict[str, tuple[type, Settings]]]:
-        """Its constructor's settings, and by name any further learners that they ask for."""
+        """Return its constructor's settings, and by name any further learners that they ask for."""
         return settings, {}
 
     @classmethod
     def check_run(cls, settings: Settings, run: Settings) -> None:
-        """What can be checked before a simulator takes its time to start."""
+        """Raise for whatever can be found wrong before a simulator takes its time to start."""
 
 
-def as_algorithm(kind: Any) -> type[Algorithm]:
-    """The class itself, or else a stand-in with those of the optional class members that it has."""
-    if isinstance(kind, type) and issubclass(kind, Algorithm):
-        return kind
-    config = getattr(kind, "Config", None)
-    members = {"Config": config if is_dataclass(config) else Config, "defaults": getattr(kind, "defaults", {})}
-    return type("Described", (Algorithm,), members | {"needs": needs_of(kind)})
+class PlainLearner(Algorithm):
+    """Wraps a user's learner that does not derive from `Algorithm`, and supplies the optional methods that it lacks."""
+
+    def __init__(self, learner: Any) -> None:
+        self.learner = learner
+
+    def update(self, batch: TensorDict) -> dict[str, float]:
+        return self.learner.update(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.learner.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.learner.load_state_dict(state)
+
+    def capture(self) -> None:
+        if hasattr(self.learner, "capture"):
+            self.learner.capture()
+
+    def executors(self) -> list[Executor]:
+        if hasattr(self.learner, "executors"):
+            return self.learner.executors()
+        return []
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        if hasattr(self.learner, "take_over"):
+            self.learner.take_over(state)
 
 
-def stock_keys(learner: Any) -> list[str]:
-    """The entries of its state that our own class writes. `take_over` picks from those, and the rest are the user's."""
-    stock: Any = next((kind for kind in type(learner).__mro__ if vars(kind).get("is_stock")), None)
-    return list(stock.state_dict(learner)) if stock else []
+def wrap_learner(learner: Any) -> Algorithm:
+    """Return any learner as an `Algorithm`."""
+    return learner if isinstance(learner, Algorithm) else PlainLearner(learner)
 
 
-def needs_of(kind: Any) -> Needs:
-    needs = getattr(kind, "needs", None)
+def unwrap_learner(learner: Algorithm) -> Any:
+    """Return the object that `wrap_learner` was given."""
+    return learner.learner if isinstance(learner, PlainLearner) else learner
+
+
+def is_reward_model(learner: Algorithm) -> bool:
+    """Return whether the learner has a method `reward(batch)`, whose result a run adds to the env's reward."""
+    return hasattr(unwrap_learner(learner), "reward")
+
+
+def adjustable_attributes(learner: Algorithm) -> list[str]:
+    """Return the names in `adjustable` that the learner has as attributes."""
+    return [name for name in learner.adjustable if hasattr(unwrap_learner(learner), name)]
+
+
+def stock_keys(learner: Algorithm) -> list[str]:
+    """Return the keys of the learner's state that its stock base class writes.
+
+    `take_over` picks from those. All other keys are the user's.
+    """
+    for base in type(learner).__mro__:
+        if issubclass(base, Algorithm) and vars(base).get("is_stock"):
+            return list(base.state_dict(learner))
+    return []
+
+
+def as_algorithm(learner_class: Any) -> type[Algorithm]:
+    """Return a subclass of `Algorithm` as it is. For a plain class, return one with its optional class members."""
+    if isinstance(learner_class, type) and issubclass(learner_class, Algorithm):
+        return learner_class
+    config = getattr(learner_class, "Config", None)
+    members = {
+        "Config": config if is_dataclass(config) else Config,
+        "defaults": getattr(learner_class, "defaults", {}),
+        "needs": needs_of(learner_class),
+    }
+    return type("Described", (Algorithm,), members)
+
+
+def needs_of(learner: Any) -> Needs:
+    """Return the `needs` of a learner or its class, or else the default ones."""
+    needs = getattr(learner, "needs", None)
     return needs if isinstance(needs, Needs) else Needs()
 
 
-def config_class_of(kind: type[Algorithm]) -> Any:
-    """What our constructor builds. A subclass's `Config` may extend ours, or stand apart for its own arguments."""
-    stock = kind.StockConfig
-    if isinstance(kind.Config, type) and issubclass(kind.Config, stock):
-        return kind.Config
+def config_class_of(algorithm: type[Algorithm]) -> Any:
+    """Return the config class that the stock constructor builds.
+
+    A subclass's `Config` may extend the stock one, or stand apart and describe only the subclass's arguments.
+    """
+    stock = algorithm.StockConfig
+    if isinstance(algorithm.Config, type) and issubclass(algorithm.Config, stock):
+        return algorithm.Config
     return stock
 
 
-def declared_defaults(kind: type[Algorithm]) -> tuple[Settings, Settings]:
-    """From a subclass's own `Config`: the settings that it adds, and those of ours whose default it changes."""
-    own = defaults_of(kind.Config) if is_dataclass(kind.Config) else {}
-    stock = defaults_of(kind.StockConfig)
-    added = {name: value for name, value in own.items() if name not in stock}
-    changed = {name: value for name, value in own.items() if name in stock and value != stock[name]}
+def declared_defaults(algorithm: type[Algorithm]) -> tuple[Settings, Settings]:
+    """Return the settings that a subclass's `Config` adds, and the stock settings whose default it changes."""
+    declared = defaults_of(algorithm.Config) if is_dataclass(algorithm.Config) else {}
+    stock = defaults_of(algorithm.StockConfig)
+    added = {name: value for name, value in declared.items() if name not in stock}
+    changed = {name: value for name, value in declared.items() if name in stock and value != stock[name]}
     return added, changed

@@ -1,4 +1,4 @@
-"""From a config to the objects of a run."""
+"""Builds a run's objects from its config: the env and its start states, the policy, the collector, the learners."""
 
 import inspect
 import io
@@ -23,8 +23,7 @@ from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.graphs.executor import Executor
-from isaac_collect.learn.algorithm import Settings, as_algorithm, needs_of
-from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.algorithm import Algorithm, Settings, as_algorithm, needs_of, unwrap_learner, wrap_learner
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
@@ -41,7 +40,7 @@ log = logging.getLogger("isaac_collect")
 
 
 def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
-    """Not seed + rank, which would repeat the next seed's run."""
+    """Return this rank's seed. It is not seed + rank, which would repeat the next seed's run."""
     if ranks.is_main:
         return config.seed
     return mix_seed(f"rank {ranks.rank}", config.seed) % 2**31
@@ -51,6 +50,7 @@ def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
 def open_task(
     config: TrainConfig, ranks: Ranks, built: Env | None = None, **launch: Any
 ) -> Iterator[tuple[Env, ResetDataset | None]]:
+    """Seed the process, start the task or take the `built` env, and yield it with its start states."""
     dataset = open_dataset(config, ranks)  # before the simulator, so that a bad file fails at once
     open_held_out(config, ranks, dataset)
     seed = rank_seed(config, ranks)
@@ -61,7 +61,12 @@ def open_task(
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
         torch.backends.cudnn.benchmark = True  # Shapes never change.
     launch.setdefault("log_dir", config.run_dir)
-    with nullcontext(built) if built else _start(config, Launch(config.num_envs, ranks.device, seed, **launch)) as env:
+    opening: AbstractContextManager[Env]
+    if built:
+        opening = nullcontext(built)
+    else:
+        opening = _start_task(config, Launch(config.num_envs, ranks.device, seed, **launch))
+    with opening as env:
         set_up(env, dataset, config, launch.get("play", False))
         with stepping_as_configured(env, config, ranks):
             yield env, dataset
@@ -69,14 +74,14 @@ def open_task(
 
 @contextmanager
 def stepping_as_configured(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
-    """Within this, the env's step follows the settings `physics` and `step_graphs`."""
+    """Make the env's step follow the settings `physics` and `step_graphs`, until the context ends."""
     with stepping_with(env, config.physics), _stepping_in_graphs(env, config, ranks):
         yield
 
 
 @contextmanager
 def _stepping_in_graphs(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator[None]:
-    """Graphs that the user has put on the env are theirs to remove."""
+    """Put step graphs on the env until the context ends. Any that the user has put there are left alone."""
     if not config.step_graphs:
         yield
         return
@@ -95,6 +100,7 @@ def _stepping_in_graphs(env: Any, config: TrainConfig, ranks: Ranks) -> Iterator
 
 
 def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig, is_for_play: bool = False) -> None:
+    """Apply the run's settings to an env and its start states."""
     apply = config.resets.apply
     if apply == "motion_frame":
         apply = "isaac_collect:apply_motion_frame"
@@ -111,7 +117,7 @@ def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig, is_for_p
         dataset.failed = _not_a_success(env, config.resets.success)
 
 
-def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
+def _start_task(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
     if config.task is None:
         raise UsageError("This run's env was built in Python. Say how to build it, with task=<id or module:factory>.")
     loader = find_task(config.task, config.imports, config.env, config.presets, config.sim, launch.device)
@@ -120,22 +126,30 @@ def _start(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
 
 
 def open_dataset(config: TrainConfig, ranks: Ranks) -> ResetDataset | None:
-    """The rows to train on. Those of `validation.fraction` are the same under every seed."""
+    """Return the start states to train on. The rows of `validation.fraction` are the same under every seed."""
     if config.resets.path is None:
         return None
     whole = read_rows(config.resets.path, config, ranks)
     validation = config.validation
-    return whole if validation.fraction is None else whole.split(1 - validation.fraction, by=validation.by)[0]
+    if validation.fraction is None:
+        return whole
+    return whole.split(1 - validation.fraction, by=validation.by)[0]
 
 
 def open_held_out(config: TrainConfig, ranks: Ranks, training: ResetDataset | None) -> ResetDataset | None:
+    """Return the start states for validation, if the run has any."""
     if config.validation.path is not None:
         return read_rows(config.validation.path, config, ranks, held_out=True)
-    return None if training is None or config.validation.fraction is None else training.rest()
+    if training is None or config.validation.fraction is None:
+        return None
+    return training.rest()
 
 
 def read_rows(path: Any, config: TrainConfig, ranks: Ranks, held_out: bool = False) -> ResetDataset:
-    left_out = ("path", "success", "apply", *(("order", "weights") if held_out else ()))
+    """Open this rank's share of a file of start states, with the run's `resets.*` settings."""
+    left_out = ["path", "success", "apply"]
+    if held_out:
+        left_out += ["order", "weights"]
     options = {name: x for name, x in vars(config.resets).items() if name not in left_out}
     dataset = ResetDataset(path, shard=(ranks.rank, ranks.world_size), seed=config.seed, **options)
     if held_out and config.resets.weights and config.resets.fields is None:
@@ -144,7 +158,7 @@ def read_rows(path: Any, config: TrainConfig, ranks: Ranks, held_out: bool = Fal
 
 
 def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
-    """Where a task ends on success, every other end is a failure, a time-out included."""
+    """Return the test for failure in a task that ends on success: every other end is one, a time-out included."""
     success = success_terms(env, names)
     if not success:
         return None
@@ -152,30 +166,39 @@ def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], 
 
 
 def fitted_to(config: TrainConfig, env: Env) -> TrainConfig:
-    """With the settings that only the env can settle. The run keeps them."""
+    """Return the config with the settings that only the env can settle. The run keeps them."""
     if config.policy["distribution"] == "squashed":
         bounds = find_action_range(env, config.policy["action_range"])
         config = replace(config, policy=config.policy | {"action_range": bounds})
     if config.policy["distribution"] == "stretched" and config.policy["action_range"] is None:
         config = _stretched_to_the_space(config, env)
-    readers = [planned.kind for planned in plan_learners(config).values() if needs_of(planned.kind).next_obs]
+    algorithms = [as_algorithm(planned.cls) for planned in plan_learners(config).values()]
+    readers = [algorithm for algorithm in algorithms if needs_of(algorithm).next_obs]
     if readers:
-        config = _with_next_obs(config, env, can_wait=all(as_algorithm(kind).is_stock for kind in readers))
+        config = _with_next_obs(config, env, can_wait=all(reader.is_stock for reader in readers))
     return config
 
 
 def _with_next_obs(config: TrainConfig, env: Env, can_wait: bool) -> TrainConfig:
-    """With `can_wait`, only where final observations would be computed anyway. Our learners take them up later."""
+    """Return the config with final_obs=all, which puts `next_obs` in the batch.
+
+    With `can_wait`, that is only where final observations are computed anyway. Stock learners take them up later.
+    """
     if config.final_obs not in ("auto", "bootstrap") or env.no_final_obs:
         return config
     if config.final_obs == "auto" and env.final_obs_is_optional:
         return config
     is_computed = choose_final_obs(config.final_obs, env, needed_by_resets=False) == "bootstrap"
-    return replace(config, final_obs="all") if is_computed or not can_wait else config
+    if can_wait and not is_computed:
+        return config
+    return replace(config, final_obs="all")
 
 
 def _stretched_to_the_space(config: TrainConfig, env: Env) -> TrainConfig:
-    """As in rl_games, the clip at 1 moves with the stretch. Where there is nothing to stretch, the policy is plain."""
+    """Return the config with the action space's bounds as the policy's action range.
+
+    As in rl_games, the clip at 1 moves with the stretch. Where there is nothing to stretch, the policy is plain.
+    """
     space = env.spec.action_space
     if not isinstance(space, Box) or not space.is_bounded() or ((space.low == -1) & (space.high == 1)).all():
         return replace(config, policy=config.policy | {"distribution": None})
@@ -220,20 +243,25 @@ def build_collector(
 
 
 class PlannedLearner(NamedTuple):
-    kind: Any
+    """A learner's class, and the settings for its constructor."""
+
+    cls: Any
     settings: Settings
 
 
 def plan_learners(config: TrainConfig) -> dict[str, PlannedLearner]:
-    """By section, with the algorithm first. A class that derives from one of ours also gets that one's settings."""
+    """Return the run's learners by section, with the algorithm first.
+
+    A subclass of a stock algorithm also gets that algorithm's settings.
+    """
     section = section_of(config.algorithm)
-    kind = learner_class(config.algorithm)
+    algorithm = learner_class(config.algorithm)
     family = family_of(config.algorithm)
     settings = config.learners[family] if family else {}
     if section not in ALGORITHMS:
         settings = settings | config.learners[section]
-    settings, companions = as_algorithm(kind).learners_for_run(settings, config.to_dict())
-    planned = {section: PlannedLearner(kind, settings)}
+    settings, companions = as_algorithm(algorithm).learners_for_run(settings, config.to_dict())
+    planned = {section: PlannedLearner(algorithm, settings)}
     for name, model in REWARD_MODELS.items():
         chosen = config.learners[name]
         if chosen and chosen | model.switched_off != chosen:
@@ -250,25 +278,27 @@ def learner_settings(config: TrainConfig) -> dict[str, Settings]:
 
 
 def executors_of(learner: Any) -> list[Executor]:
-    return learner.executors() if hasattr(learner, "executors") else []
+    return wrap_learner(learner).executors()
 
 
 def check_learners(config: TrainConfig) -> None:
-    """Before a simulator takes its time to start."""
+    """Check the learners' settings, before a simulator takes its time to start."""
     if config.postproc is not None:
         import_callable("postproc", config.postproc)
     if config.reward_groups and not needs_of(learner_class(config.algorithm)).critic:
         raise UsageError(f"{config.algorithm} has no use for reward groups. Set reward_groups={{}}.")
     for section, planned in plan_learners(config).items():
         _with_code_imported(section, planned)
-        as_algorithm(planned.kind).check_run(planned.settings, config.to_dict())
+        as_algorithm(planned.cls).check_run(planned.settings, config.to_dict())
 
 
 def _with_code_imported(section: str, planned: PlannedLearner) -> Settings:
-    """A setting that names a function becomes that function. One that names none is left to the class."""
+    """Return the settings with each function's name replaced by the function. A None is left to the class's default."""
     settings = dict(planned.settings)
-    for name, about in settings_of_learner(planned.kind).items():
-        named = settings.pop(name, None) if about.code else None
+    for name, setting in settings_of_learner(planned.cls).items():
+        if not setting.code:
+            continue
+        named = settings.pop(name, None)
         if named is not None:
             settings[name] = import_callable(f"{section}.{name}", named)
     return settings
@@ -276,31 +306,35 @@ def _with_code_imported(section: str, planned: PlannedLearner) -> Settings:
 
 def build_learners(
     config: TrainConfig, policy: ActorCritic, fake_batch: TensorDict, seed: int, teacher: Any
-) -> dict[str, Any]:
+) -> dict[str, Algorithm]:
+    """Build and capture the run's learners, by section. A user's plain class comes wrapped as an `Algorithm`."""
     learners = {}
     for section, planned in plan_learners(config).items():
-        needs = needs_of(planned.kind)
+        needs = needs_of(planned.cls)
         settings = {"execution": config.execution, "compile": config.compile, "seed": seed}
         settings |= _with_code_imported(section, planned)
         if section == section_of(config.algorithm):
-            settings |= _for_speed(config)
-        if as_algorithm(planned.kind).needs_teacher(planned.settings):
+            settings |= _speed_settings(config)
+        if as_algorithm(planned.cls).needs_teacher(planned.settings):
             settings["teacher"] = teacher
         _guard_groups(section, needs.groups, policy.spec, fake_batch)
-        learners[section] = _build_learner(section, planned.kind, policy, fake_batch, settings)
+        learners[section] = wrap_learner(_build_learner(section, planned.cls, policy, fake_batch, settings))
     for name in config.extra_learners:
-        if isinstance(learners[section_of(name)], Learner):
-            learners[section_of(name)].advances_policy = False
+        learners[section_of(name)].advances_policy = False
     for learner in learners.values():
-        if hasattr(learner, "capture"):
-            learner.capture()
-        if not getattr(learner, "is_stock", False):
-            _check_state_loads(qualified(type(learner)), learner.state_dict())
+        learner.capture()
+        if not learner.is_stock:
+            _check_state_loads(class_name_of(learner), learner.state_dict())
     return learners
 
 
-def _for_speed(config: TrainConfig) -> Settings:
-    """Only what is set, so that a class of the user's need not take the rest."""
+def class_name_of(learner: Algorithm) -> str:
+    """Return the name by which messages know a learner's class."""
+    return qualified(type(unwrap_learner(learner)))
+
+
+def _speed_settings(config: TrainConfig) -> Settings:
+    """Return only the settings that are switched on, so that a user's class need not take the rest."""
     settings: Settings = {}
     if config.precision == "bf16":
         settings["use_mixed_precision"] = True
@@ -310,26 +344,28 @@ def _for_speed(config: TrainConfig) -> Settings:
 
 
 def _guard_groups(section: str, groups: Sequence[str], spec: EnvSpec, fake_batch: TensorDict) -> None:
+    """Have the collector leave out steps with NaN in the observation groups that a learner reads."""
     for group in groups:
         check_choice(f"observation group that {section} needs:", group, spec.groups)
     source_of(fake_batch).guard(key for key in spec.obs if key[0] in groups)
 
 
-def _build_learner(section: str, kind: Any, policy: ActorCritic, fake_batch: TensorDict, settings: Settings) -> Any:
+def _build_learner(section: str, cls: Any, policy: ActorCritic, fake_batch: TensorDict, settings: Settings) -> Any:
     try:
-        inspect.signature(kind).bind(policy, fake_batch, **settings)
+        inspect.signature(cls).bind(policy, fake_batch, **settings)
     except TypeError as error:
         raise UsageError(
-            f"{qualified(kind)} is called with the policy, the fake batch and {', '.join(settings)}, but: {error}. "
+            f"{qualified(cls)} is called with the policy, the fake batch and {', '.join(settings)}, but: {error}. "
             f"Mend its arguments, or the {section}.* settings."
         ) from error
-    return kind(policy, fake_batch, **settings)
+    return cls(policy, fake_batch, **settings)
 
 
 def _check_state_loads(name: str, state: Any) -> None:
-    """Now, and not when the run is to be resumed."""
+    """Refuse a state that a checkpoint cannot hold, at the start and not when the run is to be resumed."""
     try:
-        torch.save(dict(state), content := io.BytesIO())
+        content = io.BytesIO()
+        torch.save(dict(state), content)
         torch.load(io.BytesIO(content.getvalue()), weights_only=True)
     except Exception as error:
         raise UsageError(

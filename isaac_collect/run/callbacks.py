@@ -18,7 +18,10 @@ log = logging.getLogger("isaac_collect")
 
 
 class Saver(Callback):
-    """Writes checkpoints, and keeps one that outlasts a divergence. Only a rank that is given `on_saved` writes."""
+    """Writes checkpoints, and keeps one that outlasts a divergence.
+
+    Every rank needs one, since all take part in a save. Only a rank that is given `on_saved` writes.
+    """
 
     reads_metrics = False
 
@@ -28,13 +31,16 @@ class Saver(Callback):
         self._folder = folder
         self._on_saved = on_saved
         self._saved_at = trainer.iteration if resumed else None
-        self._last_healthy = self._saved_at
-        self._is_healthy = True
+        self._last_healthy = self._saved_at  # the iteration of the last checkpoint without signs of divergence
+        self._is_healthy = True  # since the last save
         self._score: float | None = None
-        best = folder.best_return(trainer.score, trainer.yardstick) if resumed and trainer.keeps_best else None
-        if best is not None:
-            trainer.best_return = best
-        self._best_is_outdated_at = trainer.iteration if resumed and best is None else None
+        self._best_is_outdated_at: int | None = None  # If set, the next save moves the old best.pt to history/.
+        if resumed:
+            best = folder.best_return(trainer.score, trainer.yardstick) if trainer.keeps_best else None
+            if best is None:
+                self._best_is_outdated_at = trainer.iteration
+            else:
+                trainer.best_return = best
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
         self._score = trainer.latest_score
@@ -47,7 +53,9 @@ class Saver(Callback):
             log.warning(
                 "The checkpoint of iteration %d is from before that, and is kept. To go back to it: "
                 "isaac-collect train %s checkpoint=%d",
-                *(self._last_healthy, shlex.quote(f"resume={self._folder.path}"), self._last_healthy),
+                self._last_healthy,
+                shlex.quote(f"resume={self._folder.path}"),
+                self._last_healthy,
             )
         self._last_healthy = None
 
@@ -79,26 +87,28 @@ class Profiler(Callback):
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
         self._iteration = min(trainer.iteration + 2, trainer.config.iterations)
         self._path = folder.path / "trace.json"
-        self._running: Any = None
+        self._profile: torch.profiler.profile | None = None
 
     def before_iteration(self, trainer: Trainer) -> None:
         if trainer.iteration + 1 == self._iteration:
-            self._running = torch.profiler.profile()
-            self._running.start()
+            self._profile = torch.profiler.profile()
+            self._profile.start()
 
     def after_iteration(self, trainer: Trainer, metrics: Metrics) -> None:
         self.on_end(trainer, None)
 
     def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
-        if self._running is not None:
-            self._running.stop()
-            self._running.export_chrome_trace(str(self._path))
-            self._running = None
+        if self._profile is not None:
+            self._profile.stop()
+            self._profile.export_chrome_trace(str(self._path))
+            self._profile = None
 
 
 def as_callback(named: Any) -> Callback:
-    """From a function, a `Callback` or its class, or the name of one of those."""
-    found = import_named(named) if isinstance(named, str) and ":" in named else named
+    """Return a `Callback` for a function, a `Callback` or its class, or the `module:name` of one of those."""
+    found = named
+    if isinstance(named, str) and ":" in named:
+        found = import_named(named)
     if isinstance(found, type) and issubclass(found, Callback):
         return found()
     if isinstance(found, Callback):

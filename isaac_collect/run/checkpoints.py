@@ -1,10 +1,10 @@
-"""What a checkpoint holds, and how an older one is brought up to date."""
+"""What a checkpoint holds, how its file is read, and how a policy is loaded from it."""
 
 import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -20,14 +20,39 @@ from isaac_collect.policy.actor_critic import (
     with_auxiliary,
 )
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.run.migrations import _from_format_1
+from isaac_collect.run.migrations import migrated_checkpoint, saved_score, saved_yardstick
 from isaac_collect.utils.devices import is_the_machines_fault, reading
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import dotted, flatten
 
 FORMAT = 2  # of a run folder, its config and its checkpoints
-Checkpoint = dict[str, Any]
-_LARGE = 64 * 2**20
+_MAP_ABOVE_BYTES = 64 * 2**20
+
+
+class RankState(TypedDict):
+    """The part of a checkpoint in which ranks differ."""
+
+    collector: dict[str, Any]
+    learners: dict[str, dict[str, Any]]  # by section, each learner's `per_rank_keys`
+    rng: Any  # the global random streams
+
+
+class Checkpoint(TypedDict):
+    """The content of a checkpoint's file. Its dicts by section have the algorithm's first."""
+
+    format: NotRequired[int]  # added when the file is written
+    version: str  # of isaac_collect
+    iteration: int
+    progress: dict[str, Any]  # steps, seconds, the best return and its yardstick, and the recent episodes
+    spec: dict[str, Any]  # from `EnvSpec.to_plain`
+    policy_settings: dict[str, Any]
+    policy: dict[str, Any]  # its state_dict
+    learner_settings: dict[str, dict[str, Any]]  # by section
+    learners: dict[str, dict[str, Any]]  # by section, each state_dict without its replay memory
+    stock_keys: dict[str, list[str]]  # by section, the keys of that state which a stock class wrote
+    teacher: dict[str, Any] | None  # the state_dict of the teacher's actor
+    ranks: list[RankState]
+    deployment: dict[str, Any]  # what an export needs from the env
 
 
 def check_format(found: Any, path: Path) -> None:
@@ -36,7 +61,7 @@ def check_format(found: Any, path: Path) -> None:
 
 
 def is_whole(path: Path) -> bool:
-    """torch.load does not check the checksums."""
+    """Return whether the file's checksums are right. torch.load does not check them."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
@@ -47,12 +72,12 @@ def is_whole(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
-    """In today's format. None if the file is damaged, or is not one of ours."""
+    """Return the checkpoint in the current format, or None if the file is damaged or another library's."""
     with reading(path):
         if not is_whole(path):
             return None
         # Mapped, a replay buffer costs nothing until it is used. Windows could not rotate such a file out.
-        is_mapped = path.stat().st_size > _LARGE and os.name != "nt"
+        is_mapped = path.stat().st_size > _MAP_ABOVE_BYTES and os.name != "nt"
         try:
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
         except Exception as error:
@@ -61,40 +86,30 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
             return None
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         return None
-    found = checkpoint["format"]
-    check_format(found, path)
-    return _from_format_1(checkpoint) if found == 1 else checkpoint
-
-
-def score_of(checkpoint: Checkpoint) -> str:
-    """The metric that its best return is of."""
-    return checkpoint["progress"].get("score", "episode_return")
+    check_format(checkpoint["format"], path)
+    return migrated_checkpoint(checkpoint)
 
 
 def scored_settings(config: Mapping[str, Any]) -> str:
-    """Those of a run's settings on which an episode's return depends."""
+    """Return, as text, the settings of a run on which an episode's return depends."""
     validation = config.get("validation") or {}
-    of_the_starts = config["resets"]["path"], validation.get("path"), validation.get("fraction")
-    return repr([sorted(flatten(config["env"]).items()), config.get("presets", []), *of_the_starts])
+    start_states = config["resets"]["path"], validation.get("path"), validation.get("fraction")
+    return repr([sorted(flatten(config["env"]).items()), config.get("presets", []), *start_states])
 
 
-def has_the_same_score(checkpoint: Checkpoint, score: str, yardstick: Mapping[str, str]) -> bool:
-    """Whether its returns can be compared with those of a run now. Older releases have saved less of the yardstick."""
-    saved = checkpoint["progress"].get("yardstick", {})
-    return score_of(checkpoint) == score and all(yardstick[part] == saved[part] for part in saved)
+def has_comparable_score(checkpoint: Checkpoint, score: str, yardstick: Mapping[str, str]) -> bool:
+    """Return whether the checkpoint's returns can be compared with those under this score and yardstick."""
+    saved = saved_yardstick(checkpoint)
+    return saved_score(checkpoint) == score and all(yardstick[part] == saved[part] for part in saved)
 
 
 def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the saved state of the first rank's env."""
     return checkpoint["ranks"][0]["collector"]["env"]
 
 
-def teacher_weights(checkpoint: Checkpoint) -> Any:
-    """Those of its teacher's actor. Older releases kept them only in the algorithm's state, if at all."""
-    return checkpoint.get("teacher") or next(iter(checkpoint["learners"].values())).get("teacher", {})
-
-
 def add_rows_of_ranks(checkpoint: Checkpoint, dataset: ResetDataset, first: int = 0) -> None:
-    """The rows that the ranks from `first` on have added. They are dealt out over the ranks that there are now."""
+    """Add the rows that the saved ranks from `first` on had added. They are dealt out over the present ranks."""
     rank, world_size = dataset.shard
     for saved in checkpoint["ranks"][first + rank :: world_size]:
         sampler = saved["collector"]["sampler"] or {}
@@ -103,7 +118,10 @@ def add_rows_of_ranks(checkpoint: Checkpoint, dataset: ResetDataset, first: int 
 
 
 def with_reward_groups_of(policy: ActorCritic, checkpoint: Checkpoint) -> Checkpoint:
-    """With the critics' outputs in the order of the policy's reward groups. A new group's output is not trained."""
+    """Return the checkpoint with the critics' outputs in the order of the policy's reward groups.
+
+    A new group's output is untrained. The optimizer's moments are reordered in place.
+    """
     before = EnvSpec.from_plain(checkpoint["spec"], torch.device("cpu")).reward_groups
     now = policy.spec.reward_groups
     if before == now or not (before and now) or policy.critic is None:
@@ -115,13 +133,16 @@ def with_reward_groups_of(policy: ActorCritic, checkpoint: Checkpoint) -> Checkp
 
     critics: list[Any] = [network for role, network in with_auxiliary(policy).items() if role != "actor"]
     last_layers = [critic.mlp[-1] for critic in critics]
-    of_outputs = {parameter for layer in last_layers for parameter in layer.parameters()}
+    output_parameters = {parameter for layer in last_layers for parameter in layer.parameters()}
     fresh = {
-        name: x.detach() for name, x in policy.named_parameters() if x in of_outputs and name in checkpoint["policy"]
+        name: x.detach()
+        for name, x in policy.named_parameters()
+        if x in output_parameters and name in checkpoint["policy"]
     }
     weights = checkpoint["policy"] | {name: by_group(checkpoint["policy"][name], x) for name, x in fresh.items()}
     optimizer = optimizer_state(checkpoint)
-    for moments in (optimizer[kind] for kind in ("exp_avg", "exp_avg_sq") if kind in optimizer):
+    for key in ("exp_avg", "exp_avg_sq"):
+        moments = optimizer.get(key, {})
         for name in fresh.keys() & moments.keys():  # A new group takes the others' mean, so that its steps are usual.
             moments[name] = by_group(moments[name], moments[name].mean(0).expand_as(fresh[name]))
     return checkpoint | {"policy": weights}
@@ -132,13 +153,15 @@ def has_normalized_values(policy_state: dict[str, Any]) -> bool:
 
 
 def optimizer_state(checkpoint: Checkpoint) -> dict[str, Any]:
-    """That of the run's algorithm. Empty if that is a user's, with an optimizer of its own."""
+    """Return the state of the algorithm's `FlatOptimizer`. It is empty if a user's algorithm has another optimizer."""
     state = next(iter(checkpoint["learners"].values())).get("optimizer")
-    return state if isinstance(state, dict) and "kind" in state else {}
+    if isinstance(state, dict) and "kind" in state:
+        return state
+    return {}
 
 
 def named_optimizer_state(checkpoint: Checkpoint, policy: ActorCritic) -> dict[str, Any]:
-    """With an entry for each of the policy's parameters, whatever the checkpoint's format."""
+    """Return the optimizer's state with an entry for each of the policy's parameters, whatever the format."""
     state = optimizer_state(checkpoint)
     optimizer = FlatOptimizer(policy, state.get("kind", "adam"), float(state.get("learning_rate", 1e-3)), None)
     if state:
@@ -147,6 +170,7 @@ def named_optimizer_state(checkpoint: Checkpoint, policy: ActorCritic) -> dict[s
 
 
 def policy_from(checkpoint: Checkpoint, device: torch.device) -> ActorCritic:
+    """Rebuild the checkpoint's policy in eval mode, without drawing from the global random stream."""
     with torch.random.fork_rng(devices=[]):
         policy = from_stored(EnvSpec.from_plain(checkpoint["spec"], device), checkpoint["policy_settings"])
     load_weights(policy, checkpoint)
@@ -155,6 +179,7 @@ def policy_from(checkpoint: Checkpoint, device: torch.device) -> ActorCritic:
 
 
 def load_weights(policy: ActorCritic, checkpoint: Checkpoint, fix: str = "Drop the env.* change") -> None:
+    """Load the checkpoint's weights into the policy. `fix` is the advice for when the env's shapes differ."""
     before = checkpoint["spec"]
     now = policy.spec.to_plain()
     try:
@@ -174,7 +199,7 @@ def load_weights(policy: ActorCritic, checkpoint: Checkpoint, fix: str = "Drop t
 
 
 def _check_order_of_inputs(policy: ActorCritic, checkpoint: Checkpoint) -> None:
-    """The same terms in another order would fit the weights, and mean something else."""
+    """Refuse the same terms in another order, which would fit the weights and mean something else."""
     spec = EnvSpec.from_plain(checkpoint["spec"], torch.device("cpu"))
     groups = resolve_groups(spec, checkpoint["policy_settings"].get("obs_groups") or {})
     for role in networks_of(policy):

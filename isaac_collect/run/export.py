@@ -17,6 +17,7 @@ from isaac_collect.envs.wrap import wrap
 from isaac_collect.graphs.executor import uncompiled
 from isaac_collect.policy.actor_critic import ActorCritic, is_policy
 from isaac_collect.policy.network import Network, StockNetwork
+from isaac_collect.run.migrations import describes_other_inputs
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import require
 from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest
@@ -28,7 +29,10 @@ CHECKED_STEPS = 100
 
 
 class Deployed(nn.Module):
-    """(obs, images..., memory..., [time_step]) -> (actions, memory..., [the reference motion]), for one robot."""
+    """An actor as a function of flat tensors, for one robot.
+
+    (obs [1, D], images..., memory..., [time_step]) -> (actions [1, A], memory..., [the reference motion])
+    """
 
     def __init__(self, actor: Network, motion: dict[str, Tensor]) -> None:
         super().__init__()
@@ -47,7 +51,11 @@ class Deployed(nn.Module):
         return vector + [obs[key] for key in self.actor.image_keys]
 
     def pack_memory(self, memory: Leaves) -> list[Tensor]:
-        return [memory[key].transpose(0, 1) if self.layers_first else memory[key] for key in self.fresh]
+        return [self._swap_layout(memory[key]) for key in self.fresh]
+
+    def _swap_layout(self, state: Tensor) -> Tensor:
+        """Convert a state between the policy's [1, layers, hidden] and the export's layout, in either direction."""
+        return state.transpose(0, 1) if self.layers_first else state
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         actor = self.actor
@@ -58,7 +66,7 @@ class Deployed(nn.Module):
             parts = rest.pop(0).split([shape.numel() for shape in shapes], 1)
             obs = {key: part.reshape(-1, *shape) for key, part, shape in zip(actor.vector_keys, parts, shapes)}
         obs |= {key: rest.pop(0) for key in actor.image_keys}
-        memory = {key: rest.pop(0).transpose(0, 1) if self.layers_first else rest.pop(0) for key in self.fresh}
+        memory = {key: self._swap_layout(rest.pop(0)) for key in self.fresh}
         params, memory = actor(obs, memory)
         motion = [getattr(self, name) for name in self.motion_names]
         frames = [x[rest[0].long().squeeze(-1).clamp(max=len(x) - 1)] for x in motion]
@@ -71,7 +79,7 @@ class Deployed(nn.Module):
         return [x.contiguous().clone() for x in inputs]
 
     def largest_error(self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]]) -> float:
-        """`step(obs, memory)` returns the export's action and new memory.
+        """Return the export's largest relative error. `step(obs, memory)` returns its action and new memory.
 
         Each step starts from the policy's memory, since a sound recurrent policy can magnify rounding without bound.
         """
@@ -88,7 +96,7 @@ class Deployed(nn.Module):
         return float(torch.stack(errors).max())
 
     def _plausible_obs(self, generator: torch.Generator) -> Leaves:
-        """Like those of training. The normaliser would magnify any others, and their rounding."""
+        """Return random observations like those of training. The normaliser would magnify others' rounding."""
         actor = self.actor
         obs = {}
         vector = torch.randn(1, actor.vector_dim, generator=generator)
@@ -104,8 +112,10 @@ class Deployed(nn.Module):
                 obs[key] = torch.tensor(picks).view_as(x)
             elif key in parts:
                 obs[key] = parts[key].view_as(x)
+            elif field.dtype == torch.uint8:
+                obs[key] = (255 * x.sigmoid()).to(torch.uint8)
             else:
-                obs[key] = (255 * x.sigmoid()).to(torch.uint8) if field.dtype == torch.uint8 else x
+                obs[key] = x
         return obs
 
 
@@ -116,7 +126,9 @@ def export(policy: ActorCritic, folder: str | os.PathLike, env: Any = None) -> l
     """
     if not is_policy(policy):
         raise UsageError("export takes a policy. For a run's, pass ic.load_policy(run_dir).")
-    deployment = getattr(policy, "deployment", {}) if env is None else wrap(env).deployment(policy.actor.vector_keys)
+    deployment = getattr(policy, "deployment", {})
+    if env is not None:
+        deployment = wrap(env).deployment(policy.actor.vector_keys)
     folder = Path(folder).expanduser()
     lines = export_policy(policy, folder, deployment)
     for line in lines:
@@ -140,6 +152,7 @@ def export_policy(policy: ActorCritic, folder: Path, deployment: dict[str, Any])
 
 
 def _keep_if_right(path: Path, write: Callable[[Path], float]) -> str:
+    """Keep the file only if its error, which `write` returns, is within the tolerance. Return a line about it."""
     partial = path.with_name(f".partial{path.suffix}")
     try:
         error = write(partial)
@@ -157,11 +170,9 @@ def _keep_if_right(path: Path, write: Callable[[Path], float]) -> str:
 def _export_onnx(actor: Network, path: Path, deployment: dict[str, Any]) -> float:
     onnx, runtime, _ = (require(name, "export") for name in ("onnx", "onnxruntime", "onnxscript"))
     model = Deployed(actor, deployment.get("motion", {})).eval()
-    inputs = [
-        *model.obs_names,
-        *(f"{name}_in" for name in model.memory_names),
-        *(["time_step"] if model.motion_names else []),
-    ]
+    inputs = [*model.obs_names, *(f"{name}_in" for name in model.memory_names)]
+    if model.motion_names:
+        inputs.append("time_step")
     outputs = ["actions", *(f"{name}_out" for name in model.memory_names), *model.motion_names]
     example = model.example()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -179,26 +190,26 @@ def _export_onnx(actor: Network, path: Path, deployment: dict[str, Any]) -> floa
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
     def step(obs: list[Tensor], memory: list[Tensor]) -> list[Tensor]:
-        given = [*obs, *memory, *example[len(obs) + len(memory) :]]
-        return list(map(torch.from_numpy, session.run(None, {name: x.numpy() for name, x in zip(inputs, given)})))
+        tensors = [*obs, *memory, *example[len(obs) + len(memory) :]]
+        return list(map(torch.from_numpy, session.run(None, {name: x.numpy() for name, x in zip(inputs, tensors)})))
 
     return model.largest_error(step)
 
 
 def _strip_notes(message: Any) -> None:
-    """The exporter's notes hold stack traces, with paths of this machine. They also need a newer IR version."""
+    """Remove the exporter's notes. They hold stack traces with this machine's paths, and need a newer IR version."""
     for field, value in message.ListFields():
         if field.name in ("metadata_props", "doc_string"):
             message.ClearField(field.name)
         elif field.message_type is not None:
-            for inner in [value] if hasattr(value, "ListFields") else value:
+            children = [value] if hasattr(value, "ListFields") else value  # one message, or a repeated field
+            for inner in children:
                 _strip_notes(inner)
 
 
 def _metadata(actor: Network, deployment: dict[str, Any]) -> dict[str, str]:
     metadata = {"obs_groups": ",".join(map(dotted, actor.inputs)), **deployment.get("metadata", {})}
-    if not deployment.get("describes_the_actor") and actor.vector_keys != [("actor",)]:
-        # A checkpoint without that mark describes the group `actor`, whatever its policy reads.
+    if describes_other_inputs(deployment, actor.vector_keys):
         metadata = {name: text for name, text in metadata.items() if not name.startswith("observation_")}
     if deployment.get("clip_actions") is not None:
         metadata["clip_actions"] = str(deployment["clip_actions"])
@@ -206,18 +217,18 @@ def _metadata(actor: Network, deployment: dict[str, Any]) -> dict[str, str]:
 
 
 def _export_torchscript(actor: Network, path: Path) -> float:
-    """Like rsl_rl's: `module(obs)` keeps its memory inside, and `module.reset()` clears it."""
+    """Write a module like rsl_rl's: `module(obs)` keeps its memory inside, and `module.reset()` clears it."""
     model = Deployed(actor, {})
     example = model.example()
     fitted = _WithAtMostTwoStates(model)
     states = fitted.pack(example[len(model.obs_names) :])
     names = ("hidden_state", "cell_state")[: len(states)]
-    kind = WithImages if actor.image_keys else (Stateless, WithHidden, WithHiddenAndCell)[len(names)]
-    torch.jit.export(kind.reset)
+    module_class = WithImages if actor.image_keys else (Stateless, WithHidden, WithHiddenAndCell)[len(names)]
+    torch.jit.export(module_class.reset)
     if actor.image_keys:
-        module = kind(torch.jit.trace(_ImagesAsList(model), _vector_and_images(actor, example)))
+        module = module_class(torch.jit.trace(_ImagesAsList(model), _vector_and_images(actor, example)))
     else:
-        module = kind(torch.jit.trace(fitted, (example[0], *states)))
+        module = module_class(torch.jit.trace(fitted, (example[0], *states)))
     for name, state in zip(names, states):
         module.register_buffer(name, state)
     _save_without_sources(torch.jit.script(module), path)
@@ -233,7 +244,7 @@ def _export_torchscript(actor: Network, path: Path) -> float:
 
 
 class _WithAtMostTwoStates(nn.Module):
-    """rsl_rl's form has room for two, so an estimator's and the actor's are joined into one."""
+    """Joins more than two states, such as an estimator's and the actor's, into one. rsl_rl's form has room for two."""
 
     def __init__(self, model: Deployed) -> None:
         super().__init__()
@@ -242,7 +253,9 @@ class _WithAtMostTwoStates(nn.Module):
         self._joins = len(self._shapes) > 2
 
     def pack(self, memory: list[Tensor]) -> list[Tensor]:
-        return [torch.cat([x.flatten() for x in memory])] if self._joins else memory
+        if not self._joins:
+            return memory
+        return [torch.cat([x.flatten() for x in memory])]
 
     def unpack(self, states: list[Tensor]) -> list[Tensor]:
         if not self._joins:
@@ -256,20 +269,29 @@ class _WithAtMostTwoStates(nn.Module):
 
 
 class _ImagesAsList(torch.nn.Module):
+    """Takes the images as one list, as rsl_rl's TorchScript form does."""
+
     def __init__(self, model: Deployed) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> tuple[Tensor, ...]:
-        return self.model(vector, *images) if self.model.actor.vector_keys else self.model(*images)
+        if self.model.actor.vector_keys:
+            return self.model(vector, *images)
+        return self.model(*images)
 
 
 def _vector_and_images(actor: Network, obs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    return (obs[0], obs[1:]) if actor.vector_keys else (torch.zeros(1, 0), obs)
+    if actor.vector_keys:
+        return obs[0], obs[1:]
+    return torch.zeros(1, 0), obs
 
 
 def _save_without_sources(module: Any, path: Path) -> None:
-    """The debug records hold source code and paths of this machine, and no runtime needs them."""
+    """Save a module without its debug records, which hold source code and this machine's paths.
+
+    No runtime needs them.
+    """
     content = io.BytesIO()
     torch.jit.save(module, content)
     with zipfile.ZipFile(content) as whole, zipfile.ZipFile(path, "w") as kept:
@@ -279,7 +301,7 @@ def _save_without_sources(module: Any, path: Path) -> None:
 
 
 class Stateless(nn.Module):
-    """This and its subclasses give a traced policy the interface of rsl_rl's TorchScript exports."""
+    """Gives a traced policy the interface of rsl_rl's TorchScript exports. The subclasses add images or memory."""
 
     def __init__(self, traced: Any) -> None:
         super().__init__()

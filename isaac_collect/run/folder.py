@@ -1,6 +1,5 @@
 """A run on disk: config.yaml, metrics.jsonl and checkpoints/. Every write is atomic, or can be mended on resume."""
 
-import itertools
 import json
 import logging
 import os
@@ -23,7 +22,7 @@ from isaac_collect.run.checkpoints import (
     FORMAT,
     Checkpoint,
     check_format,
-    has_the_same_score,
+    has_comparable_score,
     is_whole,
     policy_from,
     read_checkpoint,
@@ -31,7 +30,12 @@ from isaac_collect.run.checkpoints import (
 )
 from isaac_collect.run.config import trust
 from isaac_collect.run.config.schema import TrainConfig
-from isaac_collect.run.migrations import migrated_config, with_learners_renamed
+from isaac_collect.run.migrations import (
+    add_missing_yardstick,
+    migrated_config,
+    redone_iterations_without_counter,
+    with_learners_renamed,
+)
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
 
@@ -41,8 +45,8 @@ log = logging.getLogger("isaac_collect")
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """A full disk shows in a write, which does not know its file."""
+def _errors_naming(path: Path) -> Iterator[None]:
+    """Put `path` into the OSError of a write. A full disk shows in a write, which does not know its file."""
     try:
         yield
     except OSError as error:
@@ -56,9 +60,10 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Call `write(file)` on a temporary file, which then replaces `path`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with _naming(path), open(partial, "wb") as file:
+        with _errors_naming(path), open(partial, "wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
@@ -67,9 +72,14 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _unused(folder: Path, stem: str, suffix: str) -> Path:
-    names = (stem + f"_{n}" * (n > 1) + suffix for n in itertools.count(1))
-    return next(folder / name for name in names if not (folder / name).exists())
+def _unused_path(folder: Path, stem: str, suffix: str) -> Path:
+    """Return the first of `stem`, `stem_2`, `stem_3`, ... that is free in the folder."""
+    path = folder / f"{stem}{suffix}"
+    number = 1
+    while path.exists():
+        number += 1
+        path = folder / f"{stem}_{number}{suffix}"
+    return path
 
 
 def _lines(path: Path) -> list[bytes]:
@@ -79,6 +89,7 @@ def _lines(path: Path) -> list[bytes]:
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:
+    """Return a line of metrics.jsonl as a dict, or None if it is garbled."""
     try:
         metrics = json.loads(line)
     except ValueError:
@@ -89,6 +100,8 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
 
 
 class RunFolder:
+    """Reads and writes the files of one run: its config, its metrics and its checkpoints."""
+
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
         self.config_path = self.path / "config.yaml"
@@ -118,33 +131,38 @@ class RunFolder:
         self.write_text(self.config_path.name, text, resumed_at)
 
     def write_text(self, name: str, text: str, resumed_at: int | None) -> None:
-        """On a resume, an earlier text that differs is kept in history/."""
+        """Write a text file of the run. On a resume, an earlier text that differs is kept in history/."""
         path = self.path / name
         history = self.path / "history"
         if resumed_at is not None and path.exists() and (old := path.read_bytes()) != text.encode():
             history.mkdir(exist_ok=True)
-            kept = _unused(history, f"{path.stem}_until_{resumed_at}", path.suffix)
+            kept = _unused_path(history, f"{path.stem}_until_{resumed_at}", path.suffix)
             write_atomically(kept, lambda file: file.write(old))
         write_atomically(path, lambda file: file.write(text.encode()))
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Every sound line. A kill or a full disk can garble one."""
+        """Return every sound line of metrics.jsonl. A kill or a full disk can garble one."""
         return [metrics for line in _lines(self.metrics_path) if (metrics := _parsed(line))]
 
     def rewind(self, iteration: int) -> None:
         """Set aside what came after the checkpoint that a run resumes from, since those iterations run again."""
         if not self.metrics_path.exists() and not self.has_checkpoint():
             return
-        again = max([iteration, *(line["iteration"] for line in self.metrics())]) - iteration
-        if again:
-            write_atomically(self._redone_path, lambda file: file.write(b"%d" % (self.redone_iterations() + again)))
-        kept = list[bytes]()
+        redone = max([iteration, *(line["iteration"] for line in self.metrics())]) - iteration
+        if redone:
+            write_atomically(self._redone_path, lambda file: file.write(b"%d" % (self.redone_iterations() + redone)))
+        kept: list[bytes] = []
         dropped = _lines(self.dropped_path)
         garbled = 0
         for line in _lines(self.metrics_path):
             metrics = _parsed(line)
-            garbled += metrics is None
-            (kept if metrics and metrics["iteration"] <= iteration else dropped).append(line)
+            if metrics is None:
+                garbled += 1
+                dropped.append(line)
+            elif metrics["iteration"] > iteration:
+                dropped.append(line)
+            else:
+                kept.append(line)
         if garbled:
             log.warning("%d garbled lines of %s are moved to %s.", garbled, self.metrics_path, self.dropped_path.name)
         if dropped:
@@ -152,29 +170,34 @@ class RunFolder:
         write_atomically(self.metrics_path, lambda file: file.writelines(line + b"\n" for line in kept))
         for number, path in self._numbered():
             if number > iteration:
-                path.replace(_unused(path.parent, path.stem, ".dropped" if is_whole(path) else ".damaged"))
+                path.replace(_unused_path(path.parent, path.stem, ".dropped" if is_whole(path) else ".damaged"))
 
     def redone_iterations(self) -> int:
-        """How many iterations have run more than once. Older runs have only the lines that were set aside."""
+        """Return how many iterations have run more than once."""
         if self._redone_path.exists():
             return int(self._redone_path.read_bytes())
-        return len(_lines(self.dropped_path))
+        return redone_iterations_without_counter(_lines(self.dropped_path))
 
     def best_return(self, score: str, yardstick: Mapping[str, str]) -> float | None:
-        """That of best.pt, which may be from later than the checkpoint that a run goes back to."""
-        best = read_checkpoint(self.best_path) if self.best_path.exists() else None
-        return best["progress"]["best"] if best and has_the_same_score(best, score, yardstick) else None
+        """Return the score of best.pt, which may be from later than the checkpoint that a run goes back to."""
+        if not self.best_path.exists():
+            return None
+        best = read_checkpoint(self.best_path)
+        if best and has_comparable_score(best, score, yardstick):
+            return best["progress"]["best"]
+        return None
 
     def set_best_aside(self, iteration: int) -> None:
         history = self.path / "history"
         if self.best_path.exists():
             history.mkdir(exist_ok=True)
-            kept = self.best_path.replace(_unused(history, f"best_until_{iteration}", ".pt"))
+            kept = self.best_path.replace(_unused_path(history, f"best_until_{iteration}", ".pt"))
             log.info("Returns are no longer comparable, so best.pt starts anew. The old one is %s.", kept)
 
     def _numbered(self) -> list[tuple[int, Path]]:
-        paths = (path for path in self.checkpoint_dir.glob("iteration_*.pt") if path.stem[10:].isdigit())
-        return sorted((int(path.stem[10:]), path) for path in paths)
+        """Return the iteration and the path of each checkpoint but best.pt, with the oldest first."""
+        numbers = {path: path.stem.removeprefix("iteration_") for path in self.checkpoint_dir.glob("iteration_*.pt")}
+        return sorted((int(number), path) for path, number in numbers.items() if number.isdigit())
 
     def has_checkpoint(self) -> bool:
         return bool(self._numbered()) or self.best_path.exists()
@@ -182,7 +205,8 @@ class RunFolder:
     def _path_of(self, iteration: int) -> Path:
         return self.checkpoint_dir / f"iteration_{iteration:06d}.pt"
 
-    def save(self, checkpoint: dict[str, Any], keep: int | str, is_best: bool) -> Path:
+    def save(self, checkpoint: Checkpoint, keep: int | str, is_best: bool) -> Path:
+        """Write a checkpoint, and delete those that are neither pinned nor among the newest `keep`."""
         self.checkpoint_dir.mkdir(exist_ok=True)
         path = self._path_of(checkpoint["iteration"])
         if is_best:
@@ -194,19 +218,20 @@ class RunFolder:
                     old.unlink()
         return path
 
-    def _write_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
+    def _write_checkpoint(self, checkpoint: Checkpoint, path: Path) -> None:
         write_atomically(path, lambda file: torch.save({"format": FORMAT, **checkpoint}, file))
         self.unsaved_path.unlink(missing_ok=True)
 
     def pin(self, iteration: int) -> None:
+        """Keep that iteration's checkpoint from being rotated out."""
         self._path_of(iteration).with_suffix(".keep").touch()
 
-    def load_to_resume(self, which: str | int, imports: Sequence[str]) -> dict[str, Any] | None:
-        """None for a run that ended before its first checkpoint."""
+    def load_to_resume(self, which: str | int, imports: Sequence[str]) -> Checkpoint | None:
+        """Return the checkpoint to resume from, or None for a run that ended before its first one."""
         config = self.read_config()
         if self.has_checkpoint() or which != "latest":
             checkpoint = with_learners_renamed(self.load(which, imports), config)
-            checkpoint["progress"].setdefault("yardstick", {"settings": scored_settings(config)})
+            add_missing_yardstick(checkpoint, scored_settings(config))
             return checkpoint
         done = max((line["iteration"] for line in self.metrics()), default=0)
         should_have_saved = done > config["save_interval"] or done >= config["iterations"]
@@ -218,25 +243,30 @@ class RunFolder:
         log.warning("%s has no checkpoint yet, so it starts again.", self.path)
         return None
 
-    def load(self, which: str | int = "latest", imports: Sequence[str] = ()) -> dict[str, Any]:
-        """`imports` are trusted."""
+    def load(self, which: str | int = "latest", imports: Sequence[str] = ()) -> Checkpoint:
+        """Return a checkpoint, once the code that its networks name is found trusted. `imports` are trusted."""
         _, checkpoint = self.find(which)
         if trust.modules_of(checkpoint["policy_settings"]):
             trust.check_networks(checkpoint, self.read_config(), self.path, list(imports))
         return checkpoint
 
     def find(self, which: str | int) -> tuple[Path, Checkpoint]:
-        """`which` is "latest" (the newest that is not damaged), "best", or an iteration."""
+        """Return a checkpoint with its path. `which` is "latest" (the newest undamaged), "best" or an iteration."""
         numbered = dict(self._numbered())
         best = [self.best_path] if self.best_path.exists() else []
         if which == "latest":
             candidates = [*reversed(numbered.values()), *best]
+        elif which == "best":
+            candidates = best
         else:
-            candidates = best if which == "best" else [path for n, path in numbered.items() if n == which]
+            candidates = [path for number, path in numbered.items() if number == which]
         if not candidates:
-            self.read_config()
-            has = f"Choose from latest, {'best, ' * len(best)}{list(numbered)}." if numbered else "Train it first."
-            raise UsageError(f"{self.path} has no checkpoint {which!r}. {has}")
+            self.read_config()  # raises if this is no run folder at all
+            advice = "Train it first."
+            if numbered:
+                names = "latest, best" if best else "latest"
+                advice = f"Choose from {names}, {list(numbered)}."
+            raise UsageError(f"{self.path} has no checkpoint {which!r}. {advice}")
         for path in candidates:
             checkpoint = read_checkpoint(path)
             if checkpoint is None:
@@ -259,6 +289,7 @@ def load_policy(
 
 
 def new_folder(task: str) -> Path:
+    """Create and return a folder runs/<task>/<date and time> that no other run has."""
     parent = Path("runs", re.sub(r"[^\w-]", "_", task))
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in count():
@@ -272,6 +303,7 @@ def new_folder(task: str) -> Path:
 
 
 def _is_unused(folder: RunFolder) -> bool:
+    """Return whether the folder holds nothing but what a run writes before its first iteration."""
     names = {path.name for path in folder.path.iterdir()}
     if "config.yaml" not in names:
         return names <= _BEFORE_TRAINING - {*provenance.FILES}
@@ -280,11 +312,11 @@ def _is_unused(folder: RunFolder) -> bool:
 
 @contextmanager
 def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
-    """Takes a run folder for one process, without ever overwriting an old run.
+    """Take a run folder for one process, without ever overwriting an old run.
 
     A new run that fails before its first iteration leaves no folder behind.
     """
-    is_ours = config.run_dir is None or not RunFolder(config.run_dir).path.exists()
+    creates_folder = config.run_dir is None or not RunFolder(config.run_dir).path.exists()
     folder = RunFolder(config.run_dir or new_folder(config.task or "own_env"))
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -309,7 +341,7 @@ def claim(config: TrainConfig, resuming: bool) -> Iterator[RunFolder]:
             folder.write_config(config.to_dict(), resumed_at=0 if starts_again else None)
         yield folder
     except Exception:
-        if is_ours and not resuming and _is_unused(folder):
+        if creates_folder and not resuming and _is_unused(folder):
             shutil.rmtree(folder.path, ignore_errors=True)
             if config.run_dir is None and not any(folder.path.parent.iterdir()):
                 folder.path.parent.rmdir()

@@ -1,4 +1,4 @@
-"""What a new run takes from trained weights, ours or rsl_rl's: `init_from=` and `teacher=`."""
+"""What a new run takes from trained weights, this library's or rsl_rl's: `init_from=` and `teacher=`."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,7 @@ from gymnasium.spaces import Box
 
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.learn.algorithm import stock_keys
-from isaac_collect.learn.learner import Learner
+from isaac_collect.learn.algorithm import Algorithm, stock_keys
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored, resolve_groups
 from isaac_collect.policy.network import NetworkConfig
 from isaac_collect.resets.dataset import ResetDataset
@@ -24,13 +23,12 @@ from isaac_collect.run.checkpoints import (
     load_weights,
     optimizer_state,
     read_checkpoint,
-    teacher_weights,
     with_reward_groups_of,
 )
 from isaac_collect.run.config import trust
 from isaac_collect.run.config.schema import TrainConfig, keys_of, section_of
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.run.migrations import with_learners_renamed
+from isaac_collect.run.migrations import saved_stock_keys, saved_teacher_weights, with_learners_renamed
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.rng import seeded
 from isaac_collect.utils.settings import Scope
@@ -54,7 +52,10 @@ log = logging.getLogger("isaac_collect")
 
 
 class OurCheckpoint:
-    """With the members of `RslRlCheckpoint`. A policy that had no critic gets a new one."""
+    """A checkpoint of this library as a source of trained weights, with the same members as `RslRlCheckpoint`.
+
+    A policy that had no critic gets a new one.
+    """
 
     def __init__(self, path: str, checkpoint: Checkpoint) -> None:
         self.path = path
@@ -64,14 +65,18 @@ class OurCheckpoint:
         optimizer = self.optimizer_state()
         self.normalizes_value = has_normalized_values(checkpoint["policy"])
         has_decayed = next(iter(checkpoint["learner_settings"].values())).get("schedule") == "linear"
-        self.learning_rate = float(optimizer["learning_rate"]) if optimizer and not has_decayed else None
+        self.learning_rate: float | None = None
+        if optimizer and not has_decayed:
+            self.learning_rate = float(optimizer["learning_rate"])
 
     def policy_settings(self) -> dict[str, Any]:
         settings = complete_settings(self._checkpoint["policy_settings"])
-        return settings if self.has_critic else settings | {"critic": None}
+        if not self.has_critic:
+            return settings | {"critic": None}
+        return settings
 
     def actors_settings(self) -> dict[str, Any]:
-        """Without any that would reach a critic."""
+        """Return the policy's settings, without any that would reach a critic."""
         settings = complete_settings(self._checkpoint["policy_settings"])
         for_both = {name: settings.pop(name) for name in NetworkConfig.__dataclass_fields__}
         del settings["critic"]
@@ -85,11 +90,11 @@ class OurCheckpoint:
         return isinstance(space, Box) and space.is_bounded()
 
     def actors_groups(self) -> list[str]:
-        """In the order in which it reads them."""
+        """Return the actor's observation groups, in the order in which it reads them."""
         return resolve_groups(self._spec(), self._checkpoint["policy_settings"].get("obs_groups") or {})["actor"]
 
     def order_of_terms(self) -> list[str]:
-        """`actors_groups`, with a group of several terms spelt out, since another env may list them otherwise."""
+        """Return `actors_groups` with each group spelt out as terms, since another env may list them otherwise."""
         names = [dotted(key) for key, _, _ in self._checkpoint["spec"]["obs"]]
         return [name for group in self.actors_groups() for name in names if f"{name}.".startswith(f"{group}.")]
 
@@ -103,8 +108,10 @@ class OurCheckpoint:
             weights = {name: x for name, x in weights.items() if not name.startswith(_CRITICS)}
             # A new critic that shares the actor's layers must not overwrite them with its untrained ones.
             shared = {x.data_ptr(): name for name, x in policy.actor.state_dict(prefix="actor.").items()}
-            own = {name: x for name, x in policy.state_dict().items() if name.startswith(_CRITICS)}
-            weights |= {name: weights.get(shared.get(x.data_ptr()), x) for name, x in own.items()}
+            new_critics = {name: x for name, x in policy.state_dict().items() if name.startswith(_CRITICS)}
+            for name, x in new_critics.items():
+                actor_name = shared.get(x.data_ptr())
+                weights[name] = weights.get(actor_name, x) if actor_name else x
         # The settings say what the action range is, and they may be new.
         weights |= {name: x for name, x in policy.state_dict().items() if name.endswith(_RANGE) and name in weights}
         load_weights(policy, self._checkpoint | {"policy": weights}, "Use a task with the same shapes")
@@ -113,47 +120,49 @@ class OurCheckpoint:
         env.load_wrappers(env_state(self._checkpoint))
 
     def learner_states(self) -> dict[str, Any]:
-        """By section, with the algorithm's first."""
+        """Return the learners' states by section, with the algorithm's first."""
         return self._checkpoint["learners"]
 
     def optimizer_state(self) -> dict[str, Any]:
         return optimizer_state(self._checkpoint) if self.has_critic else {}
 
-    def users_state(self, name: str, learner: Any, rank: int) -> dict[str, Any]:
-        """The entries that the user's class has saved, beside those of ours that it derives from."""
+    def user_entries(self, section: str, learner: Algorithm, rank: int) -> dict[str, Any]:
+        """Return the entries that a user's class has saved, without those of the stock class that it derives from."""
         ranks = self._checkpoint["ranks"]
-        saved = self.learner_states()[name] | ranks[rank % len(ranks)]["learners"][name]
-        ours = set(stock_keys(learner))
-        if "stock_keys" in self._checkpoint:
-            ours |= set(self._checkpoint["stock_keys"][name])
-        elif ours:  # Older releases did not note them, so only what this learner has too is known to be the user's.
-            ours |= saved.keys() - learner.state_dict().keys()
-        return {key: value for key, value in saved.items() if key not in ours}
+        saved = self.learner_states()[section] | ranks[rank % len(ranks)]["learners"][section]
+        stock = set(stock_keys(learner))
+        stock |= saved_stock_keys(self._checkpoint, section, saved, learner)
+        return {key: value for key, value in saved.items() if key not in stock}
 
     def _setting(self, *key: str) -> Any:
         run = run_of(self.path)
         return flatten(run.read_config()).get(key) if run else None
 
     def teacher_weights(self, path: str | None) -> Mapping[str, Any]:
-        """Its copy, if that was its teacher."""
-        return teacher_weights(self._checkpoint) if self._setting("teacher") == path else {}
+        """Return the run's copy of its teacher's weights, if `path` was its teacher."""
+        if self._setting("teacher") != path:
+            return {}
+        return saved_teacher_weights(self._checkpoint)
 
     def add_rows_to(self, dataset: ResetDataset, path: Any) -> None:
-        """Those that it has added to the dataset of that path."""
+        """Add the rows that the run had added to its start states, if those came from `path` too."""
         if self._setting("resets", "path") == path:
             add_rows_of_ranks(self._checkpoint, dataset)
 
 
 def run_of(path: str) -> RunFolder | None:
-    """The run that `path` is, or is a checkpoint of."""
-    given = Path(path)
-    folder = RunFolder(given if given.is_dir() else given.parent.parent)
-    if given.is_dir() or (given.parent == folder.checkpoint_dir and folder.config_path.exists()):
+    """Return the run that `path` is, or is a checkpoint of."""
+    location = Path(path)
+    if location.is_dir():
+        return RunFolder(location)
+    folder = RunFolder(location.parent.parent)
+    if location.parent == folder.checkpoint_dir and folder.config_path.exists():
         return folder
     return None
 
 
 def checkpoint_file(path: str, which: str | int | None) -> str:
+    """Return the file that `init_from=path checkpoint=which` names."""
     if Path(path).is_dir():
         return str(RunFolder(path).find("latest" if which is None else which)[0])
     if which is not None:
@@ -164,7 +173,10 @@ def checkpoint_file(path: str, which: str | int | None) -> str:
 def open_weights(
     path: str, trusted: Sequence[str], chosen: Mapping[str, Any], key: str = "init_from"
 ) -> "OurCheckpoint | RslRlCheckpoint":
-    """`trusted` are the modules that the user has named, and `chosen` the policy's settings so far."""
+    """Open a checkpoint of either library.
+
+    `trusted` are the modules that the user has named, and `chosen` the policy's settings so far.
+    """
     if not Path(path).is_file():
         raise UsageError(f"{key}={path} does not exist. Name a run, its checkpoint, or rsl_rl's model_<n>.pt.")
     checkpoint = read_checkpoint(Path(path))
@@ -173,14 +185,20 @@ def open_weights(
 
         return RslRlCheckpoint(path, chosen, key)
     run = run_of(path)
-    config = run.read_config() if run else {"policy": checkpoint["policy_settings"]}
-    trust.check_networks(checkpoint, config, run.path if run else Path(path).parent, list(trusted))
+    if run:
+        config = run.read_config()
+        folder = run.path
+    else:
+        config = {"policy": checkpoint["policy_settings"]}
+        folder = Path(path).parent
+    trust.check_networks(checkpoint, config, folder, list(trusted))
     return OurCheckpoint(path, with_learners_renamed(checkpoint, config))
 
 
 def load_base_run(
     config: TrainConfig, policy: ActorCritic, teacher: ActorCritic | None, env: Env, dataset: ResetDataset | None
 ) -> "OurCheckpoint | RslRlCheckpoint":
+    """Load the weights that `init_from=` names, with their teacher, wrappers' state and added start states."""
     base = open_weights(str(config.init_from), [*config.imports, *trust.modules_of(config.policy)], config.policy)
     if teacher and config.teacher:
         copy = base.teacher_weights(config.teacher) if isinstance(base, OurCheckpoint) else {}
@@ -192,17 +210,20 @@ def load_base_run(
     return base
 
 
-def take_over(learners: dict[str, Any], config: TrainConfig, base: Any, rank: int) -> None:
+def take_over(learners: dict[str, Algorithm], config: TrainConfig, base: Any, rank: int) -> None:
+    """Give each learner what its counterpart in the base run has trained."""
     algorithm = learners[section_of(config.algorithm)]
-    if isinstance(algorithm, Learner) and (moments := base.optimizer_state()):
+    moments = base.optimizer_state()
+    if moments:
         algorithm.load_moments(moments)
     states = base.learner_states() if isinstance(base, OurCheckpoint) else {}
     for name, learner in learners.items():
-        if hasattr(learner, "take_over"):
-            section = next(iter(states), name) if learner is algorithm else name  # Its class may be another.
-            learner.take_over(states.get(section, {}))
+        section = name
+        if learner is algorithm:  # The base run's algorithm may be of another class, and so in another section.
+            section = next(iter(states), name)
+        learner.take_over(states.get(section, {}))
         if name in states:
-            _load_the_users_part(name, learner, base.users_state(name, learner, rank))
+            _load_user_entries(name, learner, base.user_entries(name, learner, rank))
     trained = ", ".join(name for name in learners if name in states)
     log.info("The weights are from %s%s.", config.init_from, f", with the state of {trained}" if trained else "")
     kept = _settings_in_common(config)
@@ -210,19 +231,20 @@ def take_over(learners: dict[str, Any], config: TrainConfig, base: Any, rank: in
         log.info("As in that run: %s", " ".join(kept))
 
 
-def _load_the_users_part(name: str, learner: Any, theirs: dict[str, Any]) -> None:
-    if theirs:
-        try:
-            learner.load_state_dict(dict(learner.state_dict()) | theirs)
-        except (RuntimeError, KeyError) as error:
-            raise UsageError(
-                f"The base run's {name} does not fit this one. Keep the settings that shape it, or give its class "
-                f"another name to start it anew.\n{error}"
-            ) from error
+def _load_user_entries(name: str, learner: Algorithm, entries: dict[str, Any]) -> None:
+    if not entries:
+        return
+    try:
+        learner.load_state_dict(dict(learner.state_dict()) | entries)
+    except (RuntimeError, KeyError) as error:
+        raise UsageError(
+            f"The base run's {name} does not fit this one. Keep the settings that shape it, or give its class "
+            f"another name to start it anew.\n{error}"
+        ) from error
 
 
 def _settings_in_common(config: TrainConfig) -> list[str]:
-    """Of those that define the objective, and are not our defaults."""
+    """Return the settings that define the objective, differ from the defaults, and are as in the base run."""
     run = run_of(str(config.init_from))
     before = flatten(run.read_config()) if run else {}
     defaults = flatten(TrainConfig().to_dict())
@@ -232,7 +254,7 @@ def _settings_in_common(config: TrainConfig) -> list[str]:
 
 
 def build_teacher(config: TrainConfig, env: Env, student: ActorCritic) -> ActorCritic:
-    """Without its weights."""
+    """Build the teacher's network. `load_teacher` brings its weights."""
     settings = config.teacher_policy
     trained_on = (settings.get("obs_groups") or {}).get("actor")
     groups: Any = student.obs_groups.get("teacher")
@@ -248,7 +270,7 @@ def build_teacher(config: TrainConfig, env: Env, student: ActorCritic) -> ActorC
 
 
 def load_teacher(teacher: ActorCritic, copy: Mapping[str, Any], config: TrainConfig, env: Env) -> None:
-    """From a run's `copy` if there is one, since the teacher's file may be gone."""
+    """Load the teacher's weights, from a run's `copy` if that fits, since the teacher's file may be gone."""
     if isinstance(copy, Mapping) and all(map(torch.is_tensor, copy.values())) and load_if_it_fits(teacher.actor, copy):
         return
     settings = config.teacher_policy
@@ -265,5 +287,6 @@ def load_teacher(teacher: ActorCritic, copy: Mapping[str, Any], config: TrainCon
 
 
 def _terms(env: Env, groups: list[str]) -> set[str]:
+    """Return the names of the env's observation terms in those groups."""
     names = map(dotted, env.spec.obs)
     return {name for name in names if any(f"{name}.".startswith(f"{group}.") for group in groups)}

@@ -28,7 +28,7 @@ from isaac_collect.utils.tensors import dotted, flatten
 
 _SECONDS_BETWEEN_TABLES = 10
 _SHOWN = ("episode_length", "validation/episode_return", "validation/episode_length")  # beside the losses and the KL
-_NAMES = ("id", "project", "entity")  # that find a run on wandb again
+_WANDB_IDENTITY = ("id", "project", "entity")  # what finds a run on wandb again
 _RSL_RL_NAMES = {
     "episode_return": ["Train/mean_reward"],
     "episode_length": ["Train/mean_episode_length"],
@@ -52,7 +52,7 @@ log = logging.getLogger("isaac_collect")
 
 
 class Reporter(Callback):
-    """On the first rank: the run folder's texts, metrics.jsonl, the progress bar and curves.png."""
+    """Writes the run folder's texts, metrics.jsonl, the progress bar and curves.png. Only the first rank has one."""
 
     reads_metrics = False
 
@@ -67,20 +67,7 @@ class Reporter(Callback):
         folder.write_config(config.to_dict(), resumed_at)
         for name, text in describe_run(config, trainer.env).items():
             folder.write_text(name, text, resumed_at)
-        mode = trainer.collector.executor.mode
-        if config.physics != "auto":
-            mode += f", physics={config.physics}"
-        log.info(
-            "Training %s: %d envs on %s (%s, final_obs=%s), in %s",
-            config.task or type(trainer.env.unwrapped).__name__,
-            config.num_envs,
-            trainer.env.device,
-            mode,
-            trainer.collector.final_obs,
-            folder.path,
-        )
-        for role, network in networks_of(trainer.policy).items():
-            log.info("%s: %s", role.capitalize(), network.describe())
+        _log_start(trainer, folder)
         layout = "{n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left"
         interval = 0.1 if sys.stderr.isatty() else 5.0
         self._bar = tqdm(
@@ -100,7 +87,7 @@ class Reporter(Callback):
         )
         self._bar.update(metrics["iteration"] - self._bar.n)
         self._terms |= {name: metrics[name] for name in _SHOWN if metrics.get(name) is not None}
-        self._terms |= {name: x for name, x in metrics.items() if _is_of_the_update(name)}
+        self._terms |= {name: x for name, x in metrics.items() if _is_loss_or_kl(name)}
         self._seconds.update({name: x for name, x in metrics.items() if name.startswith("seconds/")})
         self._terms |= {name.removeprefix("env/"): x for name, x in metrics.items() if name.startswith("env/")}
         if time.monotonic() > self._terms_shown_at + _SECONDS_BETWEEN_TABLES:
@@ -120,7 +107,7 @@ class Reporter(Callback):
             raise
 
     def _show_terms(self) -> None:
-        """The latest value of each loss, and of the task's reward terms and other logs."""
+        """Print a table with the latest value of each loss, and of the task's reward terms and other logs."""
         if self._terms:
             width = max(map(len, self._terms))
             lines = [f"  {name:<{width}} {value:10.4g}" for name, value in self._terms.items()]
@@ -150,7 +137,26 @@ class Reporter(Callback):
             log.info("Stopped at iteration %d. Go on with: isaac-collect train %s", done, shlex.quote(f"resume={path}"))
 
 
+def _log_start(trainer: Trainer, folder: RunFolder) -> None:
+    config = trainer.config
+    mode = trainer.collector.executor.mode
+    if config.physics != "auto":
+        mode += f", physics={config.physics}"
+    log.info(
+        "Training %s: %d envs on %s (%s, final_obs=%s), in %s",
+        config.task or type(trainer.env.unwrapped).__name__,
+        config.num_envs,
+        trainer.env.device,
+        mode,
+        trainer.collector.final_obs,
+        folder.path,
+    )
+    for role, network in networks_of(trainer.policy).items():
+        log.info("%s: %s", role.capitalize(), network.describe())
+
+
 def _log_changes(stored: dict[str, Any], now: dict[str, Any]) -> None:
+    """Log each setting that a resume changes."""
     defaults = flatten(TrainConfig().to_dict() | {"policy": complete_settings(stored["policy"])})
     before = flatten(stored)
     after = flatten(now)
@@ -162,6 +168,7 @@ def _log_changes(stored: dict[str, Any], now: dict[str, Any]) -> None:
 
 
 def save_curves(folder: RunFolder) -> None:
+    """Draw curves.png from metrics.jsonl: the returns, the lengths, each loss, and where the time went."""
     from matplotlib.figure import Figure  # slow to import, and needed once
 
     lines = folder.metrics()
@@ -171,7 +178,7 @@ def save_curves(folder: RunFolder) -> None:
     panels = {
         "Episode return": ["episode_return", "validation/episode_return"],
         "Episode length": ["episode_length", "validation/episode_length"],
-        **{name: [name] for name in names if _is_of_the_update(name)},
+        **{name: [name] for name in names if _is_loss_or_kl(name)},
     }
     rows = math.ceil((len(panels) + 1) / 3)
     figure = Figure(figsize=(12, 3.2 * rows))
@@ -186,7 +193,7 @@ def save_curves(folder: RunFolder) -> None:
     write_atomically(folder.path / "curves.png", lambda file: figure.savefig(file, format="png", dpi=90))
 
 
-def _is_of_the_update(name: str) -> bool:
+def _is_loss_or_kl(name: str) -> bool:
     return name == "kl" or ("loss" in name and not name.startswith("env/"))
 
 
@@ -203,9 +210,12 @@ def _draw_curves(axes: Any, title: str, lines: list[Metrics], names: list[str]) 
 
 
 class _Wandb:
+    """Logs to wandb. A resume goes on in the same wandb run, whose identity is kept in the run folder."""
+
     def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
         wandb = require("wandb", "wandb")
-        known = {name: path.read_text().strip() for name in _NAMES if (path := folder.path / f"wandb_{name}").exists()}
+        paths = {name: folder.path / f"wandb_{name}" for name in _WANDB_IDENTITY}
+        known = {name: path.read_text().strip() for name, path in paths.items() if path.exists()}
         options: dict[str, Any] = {
             "resume": "allow",
             "dir": str(folder.path),
@@ -226,17 +236,21 @@ class _Wandb:
             )
             wandb.teardown()  # Otherwise its service keeps the mode of the first try.
             self._run = wandb.init(**options | {"mode": "offline"})
-        for name in _NAMES if "WANDB_SWEEP_ID" in os.environ else ["id"]:  # A sweep's agent overrules all three.
-            text = chosen if isinstance(chosen := getattr(self._run, name), str) else options[name]
+        is_sweep = "WANDB_SWEEP_ID" in os.environ  # A sweep's agent overrules all three names.
+        names_to_keep = _WANDB_IDENTITY if is_sweep else ("id",)
+        for name in names_to_keep:
+            text = getattr(self._run, name)
+            if not isinstance(text, str):
+                text = options[name]
             folder.write_text(f"wandb_{name}", text or "", resumed_at=None)
-        # wandb drops a step that it has seen. So its step also counts the iterations that a resume does again.
         self._folder = folder
+        # wandb drops a step that it has seen. So its step also counts the iterations that a resume does again.
         self._redone = folder.redone_iterations()
         self._run.define_metric("*", step_metric="iteration")
         self.attach(folder.config_path)
 
     def write(self, iteration: int, values: dict[str, float]) -> None:
-        self._run.log(values | under_rsl_rls_names(values), step=iteration + self._redone)
+        self._run.log(values | rsl_rl_metrics(values), step=iteration + self._redone)
 
     def attach(self, path: Path) -> None:
         # wandb keeps a config.yaml of its own, so ours goes below the run folder's name.
@@ -249,12 +263,14 @@ class _Wandb:
 
 
 class _TensorBoard:
+    """Logs to TensorBoard. A resume purges the events that came after its checkpoint."""
+
     def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
         writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
         self._writer = writer(str(folder.path / "tensorboard"), purge_step=iteration + 1 if iteration else None)
 
     def write(self, iteration: int, values: dict[str, float]) -> None:
-        for name, value in (values | under_rsl_rls_names(values)).items():
+        for name, value in (values | rsl_rl_metrics(values)).items():
             self._writer.add_scalar(name, value, iteration)
 
     def attach(self, path: Path) -> None:
@@ -264,7 +280,7 @@ class _TensorBoard:
         self._writer.close()
 
 
-_KINDS = {"wandb": _Wandb, "tensorboard": _TensorBoard}
+_LOGGER_CLASSES = {"wandb": _Wandb, "tensorboard": _TensorBoard}
 
 
 def check_installed(config: TrainConfig) -> None:
@@ -273,13 +289,13 @@ def check_installed(config: TrainConfig) -> None:
 
 
 class Loggers(Callback):
-    """wandb and TensorBoard. One that fails is dropped with a warning, and the run goes on."""
+    """Sends the metrics to wandb and TensorBoard. One that fails is dropped with a warning, and the run goes on."""
 
     reads_metrics = False
 
     def __init__(self, config: TrainConfig, folder: RunFolder, iteration: int) -> None:
         self._open: dict[str, Any] = dict.fromkeys(config.logger)
-        self._each(lambda name: self._open.update({name: _KINDS[name](config, folder, iteration)}))
+        self._each(lambda name: self._open.update({name: _LOGGER_CLASSES[name](config, folder, iteration)}))
 
     def _each(self, action: Callable[[str], None]) -> None:
         for name in list(self._open):
@@ -304,9 +320,9 @@ class Loggers(Callback):
         self._each(lambda name: self._open[name].close(exit_code))
 
 
-def under_rsl_rls_names(metrics: Mapping[str, float]) -> dict[str, float]:
-    """So that charts of both libraries overlay."""
-    renamed = {theirs: metrics[ours] for ours, names in _RSL_RL_NAMES.items() if ours in metrics for theirs in names}
+def rsl_rl_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Return the metrics under rsl_rl's names, so that charts of both libraries overlay."""
+    renamed = {alias: metrics[name] for name, aliases in _RSL_RL_NAMES.items() if name in metrics for alias in aliases}
     for name, value in metrics.items():
         term = name.removeprefix("env/")
         if term != name:

@@ -1,4 +1,4 @@
-"""Where a task's name leads: a built-in task, a factory, a Gymnasium env or a simulator."""
+"""Finds a task by its name: a built-in task, a factory, a Gymnasium env or a simulator's task."""
 
 import importlib
 import importlib.util
@@ -35,18 +35,24 @@ INSTALL = {
 
 
 class BuiltinLoader(TaskLoader):
+    """Opens one of the tasks that are written in torch and ship with the library."""
+
     def shipped_defaults(self) -> list[str]:
         return [self.name]
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
-        for name in self.env.keys() & {"num_envs", "device", "seed"}:
+        misplaced = self.env.keys() & {"num_envs", "device", "seed"}
+        if misplaced:
+            name = misplaced.pop()
             raise UsageError(f"env.{name} is a setting of the run. Use {name}=.")
         yield make(self.name, launch.num_envs, launch.device, launch.seed, **self.env)
 
 
 @dataclass
 class FactoryLoader(TaskLoader):
+    """Opens `task=module:factory`, by calling the user's function or class."""
+
     factory: Callable[..., Any] = field(kw_only=True)
     may_be_mjlab = True
 
@@ -54,7 +60,8 @@ class FactoryLoader(TaskLoader):
     def open(self, launch: Launch) -> Iterator[Env]:
         arguments = {"num_envs": launch.num_envs, "device": str(launch.device), **self.env}
         signature = inspect.signature(self.factory)
-        if "seed" in signature.parameters:
+        takes_seed = "seed" in signature.parameters
+        if takes_seed:
             arguments.setdefault("seed", launch.seed)
         try:
             signature.bind(**arguments)
@@ -64,10 +71,10 @@ class FactoryLoader(TaskLoader):
             ) from error
         made = self.factory(**arguments)
         # Each run's and each rank's seed must reach the env, also where its factory takes none.
-        if "seed" not in signature.parameters and isinstance(made, gymnasium.vector.VectorEnv):
+        if not takes_seed and isinstance(made, gymnasium.vector.VectorEnv):
             _seed_vector_env(made, launch.seed)
         env = wrap(made, device=launch.device)
-        if "seed" not in signature.parameters and isinstance(env, TaskEnv):
+        if not takes_seed and isinstance(env, TaskEnv):
             env.reseed(launch.seed)
         try:
             yield env
@@ -77,14 +84,18 @@ class FactoryLoader(TaskLoader):
 
 
 class GymnasiumLoader(TaskLoader):
+    """Opens a registered Gymnasium env, as a vector env that resets within the same step."""
+
     def shipped_defaults(self) -> list[str]:
         return ["gymnasium", self.name]
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
-        rendering: Any = (
-            {"render_mode": "rgb_array" if launch.video else "human"} if launch.video or launch.viewer else {}
-        )
+        rendering: dict[str, Any] = {}
+        if launch.video:
+            rendering["render_mode"] = "rgb_array"
+        elif launch.viewer:
+            rendering["render_mode"] = "human"
         try:
             made = gymnasium.make_vec(
                 self.name,
@@ -111,13 +122,14 @@ def _installed(module: str) -> bool:
 
 
 def _gym_ids(isaac_lab: bool) -> list[str]:
+    """Return the ids in Gymnasium's registry: either Isaac Lab's tasks, or all the others."""
     return [name for name, spec in gymnasium.registry.items() if ("env_cfg_entry_point" in spec.kwargs) == isaac_lab]
 
 
 def available_tasks(
     imports: Sequence[str] = (), sim: dict[str, Any] | None = None, device: torch.device | None = None
 ) -> dict[str, list[str] | None]:
-    """Task names by simulator; None for a simulator that is not installed."""
+    """Return the task names by simulator, with None for a simulator that is not installed."""
     has_isaac_lab = _installed("isaaclab")
     has_mjlab = _installed("mjlab")
     if has_isaac_lab:
@@ -144,6 +156,7 @@ def find_task(
     sim: dict[str, Any],
     device: torch.device,
 ) -> TaskLoader:
+    """Return the loader for `task=name`, and check that it can use the other settings."""
     loader = _find(name, imports, env, presets, sim, device)
     if "physics" in sim and not loader.has_launcher:
         check_choice("physics", sim["physics"], PHYSICS)
@@ -153,6 +166,7 @@ def find_task(
 
 
 def is_factory(name: str) -> bool:
+    """Return whether the name is `module:attribute`, and not Gymnasium's `module:Env-v0`."""
     return name.partition(":")[2].replace(".", "_").isidentifier()
 
 
@@ -194,7 +208,7 @@ def _find(
 
 
 def stepping_with(env: Any, physics: str) -> AbstractContextManager[None]:
-    """Within this, the env's step uses that physics engine."""
+    """Return a context in which the env's step uses that physics engine."""
     if physics == "auto":
         return nullcontext()
     from isaac_collect.sims.c_physics import c_physics

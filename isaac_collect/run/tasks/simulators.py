@@ -29,11 +29,13 @@ log = logging.getLogger("isaac_collect")
 
 
 class SimulatorLoader(TaskLoader):
+    """What the loaders of Isaac Lab and mjlab share."""
+
     def shipped_defaults(self) -> list[str]:
         return ["simulator"]
 
     def _for_play(self, play_config: Any, typed: dict[str, Any]) -> Self:
-        """Without the run's settings of terms that the play config lacks. It changes that config."""
+        """Return this loader without the run's settings of terms that the play config lacks. That config is changed."""
         kept = {}
         for key, value in flatten(self.env).items():
             try:
@@ -49,6 +51,8 @@ class SimulatorLoader(TaskLoader):
 
 
 class MjlabLoader(SimulatorLoader):
+    """Opens a task of mjlab's registry."""
+
     may_be_mjlab = True
 
     def config(self, play: bool) -> Any:
@@ -69,21 +73,26 @@ class MjlabLoader(SimulatorLoader):
 
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
-        loader = self._for_play(replace(self, env={}).config(True), launch.typed_env) if launch.play else self
+        loader = self
+        if launch.play:
+            loader = self._for_play(replace(self, env={}).config(play=True), launch.typed_env)
         config = loader.config(launch.play)
         config.scene.num_envs = launch.num_envs
         config.seed = launch.seed
         if getattr(config.commands.get("motion"), "motion_file", True) == "":
             raise UsageError(f"{self.name} tracks a clip. Name it with env.commands.motion.motion_file=<file.npz>.")
-        kind = importlib.import_module("mjlab.envs").ManagerBasedRlEnv
-        with closing(kind(config, str(launch.device), "rgb_array" if launch.video else None)) as made:
+        env_class = importlib.import_module("mjlab.envs").ManagerBasedRlEnv
+        with closing(env_class(config, str(launch.device), "rgb_array" if launch.video else None)) as made:
             yield wrap(made)
 
 
 class IsaacLabLoader(SimulatorLoader):
+    """Opens a task of Isaac Lab, within its launcher."""
+
     has_launcher = True
 
     def configs(self, agent: str | None, play: bool) -> tuple[Any, Any]:
+        """Return the task's env config with the run's settings applied, and the agent config of that entry point."""
         sim = {name: self.sim[name] for name in ("physics", "renderer") if name in self.sim}
         choices = [f"{name}={value}" for name, value in sim.items()] + [f"presets={p}" for p in self.presets]
         # Text may name a preset for that path, which only Isaac Lab can tell.
@@ -104,12 +113,14 @@ class IsaacLabLoader(SimulatorLoader):
         registered = [key for key, value in entries.items() if key.startswith(("rsl_rl", "rl_games", "skrl")) and value]
         if agent not in (None, "none"):
             check_choice(f"agent config of {self.name}:", agent, [*registered, "none"])
-        entry = next((name for name in ([agent] if agent else _DEFAULT_AGENTS) if name in registered), None)
+        candidates = [agent] if agent else _DEFAULT_AGENTS
+        entry = next((name for name in candidates if name in registered), None)
         config, agent_config = self.configs(entry, play=False)
         defaults = {"num_envs": config.scene.num_envs, "stagger": True}
         if entry is None:
             others = [key for key, value in entries.items() if key.endswith("_cfg_entry_point") and value]
-            if agent is None and (others := [key for key in others if key != "env_cfg_entry_point"]):
+            others = [key for key in others if key != "env_cfg_entry_point"]
+            if agent is None and others:
                 raise UsageError(
                     f"{self.name} has none of the agent configs that apply by default, only {', '.join(others)}. Name "
                     "one of rsl_rl, rl_games or skrl with agent=, or use agent=none and settings of your own."
@@ -126,7 +137,10 @@ class IsaacLabLoader(SimulatorLoader):
     @contextmanager
     def open(self, launch: Launch) -> Iterator[Env]:
         isaac_versions.check_no_env_is_open()
-        loader = self._for_play(replace(self, env={}).configs(None, True)[0], launch.typed_env) if launch.play else self
+        loader = self
+        if launch.play:
+            play_config, _ = replace(self, env={}).configs(None, play=True)
+            loader = self._for_play(play_config, launch.typed_env)
         config, _ = loader.configs(None, launch.play)
         config.log_dir = config.log_dir or launch.log_dir
         config.scene.num_envs = launch.num_envs
@@ -160,9 +174,9 @@ class IsaacLabLoader(SimulatorLoader):
 
 
 def _needs_networks_apart(user: dict[str, Any]) -> bool:
-    """rl_games' and skrl's configs often have one trunk for the actor and the critic."""
-    given = {dotted(key) for key in flatten(user)}
-    return any(key.startswith(("policy.critic", "policy.obs_groups", "policy.share_cnn")) for key in given)
+    """Return whether the user's settings rule out the shared trunk that rl_games' and skrl's configs often have."""
+    keys = {dotted(key) for key in flatten(user)}
+    return any(key.startswith(("policy.critic", "policy.obs_groups", "policy.share_cnn")) for key in keys)
 
 
 def register_isaac_lab_tasks(sim: dict[str, Any], device: torch.device) -> None:
@@ -172,17 +186,15 @@ def register_isaac_lab_tasks(sim: dict[str, Any], device: torch.device) -> None:
 
 
 def launcher_options(sim: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """What Isaac Lab's launcher is told. Without the rank's device, every rank would render on the first GPU."""
+    """Return the options for Isaac Lab's launcher. Without the rank's device, all would render on the first GPU."""
     check_choice("sim.frontend", sim.get("frontend", "torch"), ("torch", "warp"))
     if sim.get("frontend") == "warp" and isaac_versions.is_version_2():
         raise UsageError("Isaac Lab 2.3 has no Warp envs. Drop sim.frontend, or upgrade to 3.0.")
     options = {name: value for name, value in sim.items() if name not in ("physics", "renderer", "frontend")}
-    # Both launchers take `distributed` to mean a GPU.
-    return (
-        options
-        | {"device": str(device)}
-        | ({"distributed": True} if world_size() > 1 and device.type == "cuda" else {})
-    )
+    options["device"] = str(device)
+    if world_size() > 1 and device.type == "cuda":  # Both launchers take `distributed` to mean a GPU.
+        options["distributed"] = True
+    return options
 
 
 def _with_overrides(config: Any, overrides: Mapping) -> Any:
@@ -192,17 +204,16 @@ def _with_overrides(config: Any, overrides: Mapping) -> Any:
         for depth, name in enumerate(key):
             entries = node if isinstance(node, dict) else getattr(node, "__dict__", {})
             is_last = depth == len(key) - 1
-            if name not in entries and not (
-                is_last and isinstance(node, dict) and depth and key[depth - 1] == "params"
-            ):
+            is_term_param = is_last and isinstance(node, dict) and depth > 0 and key[depth - 1] == "params"
+            if name not in entries and not is_term_param:  # A term's function may take more than its config lists.
                 prefix = ".".join(("env", *key[:depth]))
                 raise unknown(
                     "key", f"{prefix}.{name}", (f"{prefix}.{n}" for n in entries if not str(n).startswith("_"))
                 )
             if not is_last:
                 node = entries[name]
+            elif isinstance(entries.get(name), tuple) and isinstance(value, list):
+                entries[name] = tuple(value)
             else:
-                entries[name] = (
-                    tuple(value) if isinstance(entries.get(name), tuple) and isinstance(value, list) else value
-                )
+                entries[name] = value
     return config
