@@ -18,7 +18,7 @@ class PolicyConfig:
     hidden_dims: Sequence[int] = setting((128, 128, 128), "The layers of the MLP.")
     rnn: str | None = setting(None, "`lstm` or `gru`, in front of the MLP.")
     rnn_hidden_dim: int = setting(256, "The RNN's width.")
-    rnn_num_layers: int = setting(1, "Its depth.")
+    rnn_num_layers: int = setting(1, "The RNN's depth.")
     normalize_obs: bool = setting(False, "Normalises observations, but for images, by their running mean and variance.")
     activation: str = setting("elu", "One of rsl_rl's names.")
     cnn: dict[str, Any] | None = setting(
@@ -37,9 +37,9 @@ class PolicyConfig:
     )
     share_cnn: bool = setting(False, "The critic uses the actor's CNNs.")
     init_std: float = setting(1.0, "The actions' standard deviation at the start.")
-    std_type: str = setting("scalar", "With `log`, its logarithm is learned.")
-    state_dependent_std: bool = setting(False, "The network outputs it.")
-    std_range: Sequence[float] = setting((1e-6, 1e6), "Its limits.")
+    std_type: str = setting("scalar", "With `log`, the deviation's logarithm is learned.")
+    state_dependent_std: bool = setting(False, "The network outputs the deviation.")
+    std_range: Sequence[float] = setting((1e-6, 1e6), "The deviation's limits.")
     obs_shapes: Mapping[str, Any] | None = setting(
         None, "By group, the shape in which to read it. `[1,17,11]` sends a flat scan through a CNN."
     )
@@ -52,9 +52,9 @@ class PolicyConfig:
     action_range: Any = setting(
         None, "`[lowest,highest]` for those three distributions. `squashed` also takes `joint_limits`."
     )
-    residual: bool = setting(False, "Uses SAC's blocks with batch norm in place of the MLP.")
+    residual: bool = setting(False, "Uses residual blocks with batch norm in place of the MLP.")
     rsl_rl_algorithm: Mapping[str, Any] | None = setting(
-        None, "The config of an rsl_rl PPO subclass whose constructor changes the models."
+        None, "The config of an rsl_rl algorithm class whose constructor changes the models."
     )
     normalizer: str = setting("rsl_rl", "Whose formula normalises. `rl_games` and `skrl` clamp the result to ±5.")
     clip_obs: float | None = setting(None, "Clamps raw observations to plus or minus this.")
