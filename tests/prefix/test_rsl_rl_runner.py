@@ -228,10 +228,6 @@ def test_any_vec_env_is_exact_with_or_without_final_observations(flags):
         assert_same(ic.Collector(Slider(flags=flags), policy, 16).collect()["steps", "valid"], steps["valid"])
 
 
-def slider(num_envs, device):
-    return Slider(num_envs)
-
-
 @pytest.mark.parametrize(
     "name", [*KINDS, *(pytest.param(n, marks=from_version_5) for n in ("model", "memory", "distribution"))]
 )

@@ -131,3 +131,10 @@ def test_rnd_goes_on_under_rsl_rl_and_back(tmp_path):
         saved = torch.load(tmp_path / "model.pt")
         assert saved["rnd_state_dict"]["reward_normalizer.emp_norm.count"] == 192 * (seed + 1)
         assert saved["rnd_optimizer_state_dict"]["state"][0]["step"] == 8 * (seed + 1)
+
+
+@pytest.fixture
+def teacher(tmp_path):
+    runner = build(stock(), without_normalisers(train_cfg(actor_reads="critic")), tmp_path / "teacher", seed=4)
+    runner.learn(1)
+    return str(tmp_path / "teacher/model_0.pt")

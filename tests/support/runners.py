@@ -7,7 +7,7 @@ import torch
 import yaml
 
 import isaac_collect.rsl_rl as ours
-from support.prefix import MAJOR, Slider, build, state_of, stock, train_cfg
+from support.prefix import MAJOR, Slider, build, state_of, stock
 from support.sims import run
 
 from_version_5 = pytest.mark.skipif(MAJOR < 5, reason="rsl_rl 3 has no model classes")
@@ -85,8 +85,5 @@ def assert_updates_agree(config, mode, tmp_path, kind="OnPolicyRunner", teacher=
     return runner
 
 
-@pytest.fixture
-def teacher(tmp_path):
-    runner = build(stock(), without_normalisers(train_cfg(actor_reads="critic")), tmp_path / "teacher", seed=4)
-    runner.learn(1)
-    return str(tmp_path / "teacher/model_0.pt")
+def slider(num_envs, device):
+    return Slider(num_envs)
