@@ -1,4 +1,4 @@
-"""The machine: devices and their memory, random streams, the ranks of a job, and timing."""
+"""Devices: choosing one, bounding and explaining its memory, and timing its work."""
 
 import errno
 import time
@@ -13,6 +13,7 @@ from isaac_collect.utils.errors import UsageError
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
+    """Returns the checked device for a name, or for "auto". A CUDA device always has an index."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -32,7 +33,7 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 def uses_tf32() -> bool:
-    """Whether torch's matmuls on a GPU may use TF32."""
+    """True if torch's matmuls on a GPU may use TF32."""
     backend = torch.backends.cuda.matmul
     if hasattr(backend, "fp32_precision"):  # From torch 2.9. Once a script has set it, reading allow_tf32 raises.
         return backend.fp32_precision == "tf32"
@@ -45,13 +46,19 @@ USUAL_ACTIVATIONS = 1024  # numbers for each sample
 def rows_per_pass(
     device: torch.device, row_size: int, image_bytes: int = 0, activations: int = USUAL_ACTIVATIONS
 ) -> int:
-    """How many samples go through a network at once: enough to fill the device, few enough to bound memory.
+    """Returns how many samples go through a network at once: enough to fill the device, few enough to bound memory.
 
-    `image_bytes` is the size of the batch's images. A CNN's pass takes ten times its input, so it is kept small beside.
+    `image_bytes` is the size of the batch's images. A CNN's pass takes ten times the memory of its input, so it is kept
+    small compared with the batch.
     """
-    most, fewest = (2**22, 2**18) if device.type == "cpu" else (2**28, 2**23)
-    values = min(most, max(fewest, image_bytes // 256)) if image_bytes else most
-    return max(1, values // max(row_size, activations))
+    if device.type == "cpu":
+        min_elements, max_elements = 2**18, 2**22
+    else:
+        min_elements, max_elements = 2**23, 2**28
+    elements = max_elements
+    if image_bytes:
+        elements = min(max_elements, max(min_elements, image_bytes // 256))
+    return max(1, elements // max(row_size, activations))
 
 
 LESS_MEMORY = (
@@ -61,14 +68,14 @@ LESS_MEMORY = (
 )
 
 
-# torch's allocators for the GPU and the CPU, cuBLAS and cuDNN, and Warp
+# From the messages of torch's GPU and CPU allocators, of cuBLAS and cuDNN, and of Warp
 _NO_MEMORY = ("out of memory", "DefaultCPUAllocator", "_ALLOC_FAILED", "Failed to allocate", "Cannot allocate memory")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError | OSError) and any(text in str(error) for text in _NO_MEMORY)
-    )
+    if isinstance(error, MemoryError):
+        return True
+    return isinstance(error, RuntimeError | OSError) and any(text in str(error) for text in _NO_MEMORY)
 
 
 @contextmanager
@@ -83,16 +90,20 @@ def explaining_memory(advice: str = LESS_MEMORY) -> Iterator[None]:
 
 
 def reading(path: object) -> AbstractContextManager[None]:
+    """Returns a context in which an out-of-memory error names the file that is being read."""
     return explaining_memory(f"{path} does not fit in memory. Give the job more, or use a smaller file.")
 
 
 def is_the_machines_fault(error: BaseException) -> bool:
-    """As opposed to the fault of a file that was being read. A seek beyond a cut file's start is EINVAL."""
+    """True if an error in reading a file comes from the system, and not from the file's content.
+
+    EINVAL counts as the file's fault, since a truncated file causes a seek to before its start.
+    """
     return is_out_of_memory(error) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
 
 
 class Timer:
-    """Sums time by name: the clock's on a CPU, the stream's on a GPU. The names also label profiler ranges."""
+    """Sums time by section: wall time on a CPU, stream time on a GPU. The names also label profiler ranges."""
 
     def __init__(self, device: torch.device) -> None:
         self.enabled = False  # Nobody reads the timer of a collector that is used on its own.
@@ -103,16 +114,17 @@ class Timer:
         self._seconds = defaultdict[str, float](float)
 
     def switch(self, name: str | None) -> None:
-        """End the running section, and begin `name`."""
+        """Ends the running section, and begins `name`."""
         if self._range is not None:
             self._range = self._range.__exit__(None, None, None)
         if name and torch.autograd._profiler_enabled():
             self._range = torch.profiler.record_function(name).__enter__()
         if self.enabled:
-            self._marks.append((name, mark(self._device) if self._on_gpu else time.perf_counter()))
+            now = mark(self._device) if self._on_gpu else time.perf_counter()
+            self._marks.append((name, now))
 
     def seconds(self) -> dict[str, float]:
-        """Since `clear`. Work that the device has not finished yet counts later."""
+        """Returns each section's seconds since `clear`. Work that the device has not finished counts later."""
         while len(self._marks) > 1:
             name, start = self._marks[0]
             _, end = self._marks[1]
@@ -129,19 +141,19 @@ class Timer:
 
 
 def mark(device: torch.device) -> torch.cuda.Event:
-    """A timestamp in the current stream. Taking it does not wait for the device."""
+    """Returns a timestamp in the current stream, without waiting for the device."""
     event = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(device))
     return event
 
 
 def seconds_between(start: torch.cuda.Event, end: torch.cuda.Event) -> float | None:
-    """None while the device has not reached `end`."""
+    """Returns the time between two marks, or None while the device has not reached `end`."""
     return start.elapsed_time(end) / 1e3 if end.query() else None
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy to the device without waiting for it."""
+    """Copies a tensor to the device without waiting for it."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

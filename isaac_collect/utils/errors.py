@@ -12,7 +12,10 @@ class UsageError(ValueError):
 
 
 class IdleSettingError(UsageError):
-    """A policy's setting that would have no effect. Stored runs may have one, and are built `without` it."""
+    """A policy setting that would have no effect. A stored run that has one is built without it.
+
+    `without` names the setting to drop.
+    """
 
     def __init__(self, message: str, without: str) -> None:
         super().__init__(message)
@@ -28,18 +31,22 @@ class NonFiniteError(RuntimeError):
 
 
 class DivergenceError(NonFiniteError):
-    """The policy is at fault, and not the simulator."""
+    """Non-finite numbers that come from the policy, and not from the simulator."""
 
 
 DIVERGED = "Training may have diverged. Lower the learning rate, or scale the reward and the observations."
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> UsageError:
+    """Returns the error for a name that is not among `known`, with close matches as a hint."""
     names = [str(k) for k in known]
     close = difflib.get_close_matches(str(name), names, n=3)
-    hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-    listing = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 40 else ""
-    return UsageError(f"Unknown {what} {name!r}.{hint}{listing}")
+    message = f"Unknown {what} {name!r}."
+    if close:
+        message += f" Did you mean {' or '.join(map(repr, close))}?"
+    if 0 < len(names) <= 40:
+        message += f" Choose from: {', '.join(names)}."
+    return UsageError(message)
 
 
 def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
@@ -61,18 +68,20 @@ def check_widths(name: str, widths: Any) -> None:
 
 
 def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> None:
-    """Refuse all but a real number in [low, high], or in (low, high] with `above`."""
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or not low <= value <= high or (above and value == low):
-        bounds = f"{'above' if above else 'of at least'} {low:g}" + (
-            f" and at most {high:g}" if high < math.inf else ""
-        )
+    """Refuses all but a real number in [low, high], or in (low, high] with `above`."""
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real or not low <= value <= high or (above and value == low):
+        bounds = f"above {low:g}" if above else f"of at least {low:g}"
+        if high < math.inf:
+            bounds += f" and at most {high:g}"
         raise UsageError(f"{name}={value!r} is not valid. Set it to a number {bounds}.")
 
 
 def check_range(name: str, limits: Any, strict: bool = False) -> None:
-    is_pair = isinstance(limits, list | tuple) and [isinstance(x, numbers.Real) for x in limits] == [True, True]
-    if not is_pair or limits[0] > limits[1] or (strict and limits[0] == limits[1]):
+    """Refuses all but a pair [lowest, highest]. With `strict`, the two must differ."""
+    is_pair = isinstance(limits, list | tuple) and len(limits) == 2
+    is_numeric_pair = is_pair and all(isinstance(x, numbers.Real) for x in limits)
+    if not is_numeric_pair or limits[0] > limits[1] or (strict and limits[0] == limits[1]):
         raise UsageError(f"{name}={limits!r} is not valid. Set it to [lowest, highest].")
 
 
@@ -82,5 +91,6 @@ def check_flag(name: str, value: object) -> None:
 
 
 def check_state(owner: str, state: Any, key: str) -> None:
+    """Refuses a state dict that lacks `key`, since it was not saved by an `owner`."""
     if key not in state:
         raise UsageError(f"This is not the state of a {owner}. Pass what its state_dict() returned.")

@@ -15,26 +15,35 @@ def package_of(module_name: str | None) -> str:
 
 
 def class_names(value: object) -> set[str]:
-    """Recognises a simulator's classes without importing it."""
+    """Returns the names of a value's class and its bases, to recognise a simulator without importing it."""
     return {cls.__name__ for cls in type(value).__mro__}
 
 
 def qualified(name: Any) -> str:
-    """A class or function as module:name. rsl_rl also takes dots alone, and the bare names of its own classes."""
+    """Returns a class, a function or a dotted name as `module:name`.
+
+    rsl_rl also takes names with dots alone, and the bare names of its own classes. A bare name is returned as it is.
+    """
     if callable(name) and not isinstance(name, str):
         return f"{name.__module__}:{name.__qualname__}"
     module, dot, attribute = str(name).rpartition(".")
-    return str(name) if ":" in name or not dot else f"{module}:{attribute}"
+    if ":" in name or not dot:
+        return str(name)
+    return f"{module}:{attribute}"
 
 
 def class_names_in(config: Any) -> Iterator[str]:
+    """Yields each `class_name` entry of a nested config, as `qualified` spells it."""
     if isinstance(config, Mapping):
         for key, value in config.items():
-            yield from [qualified(value)] if key == "class_name" else class_names_in(value)
+            if key == "class_name":
+                yield qualified(value)
+            else:
+                yield from class_names_in(value)
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency."""
+    """Imports an optional dependency, or says which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -44,20 +53,26 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def import_callable(key: str, name: object) -> Any:
-    found = import_named(name) if isinstance(name, str) and ":" in name else None
+    """Imports the function or class that the setting `key` names as `module:name`."""
+    found = None
+    if isinstance(name, str) and ":" in name:
+        found = import_named(name)
     if not callable(found):
         raise UsageError(f"{key}={name} is no function or class. Name one as module:name.")
     return found
 
 
 def reach_the_current_folder() -> None:
-    """For the modules that settings name. It comes last, so that it hides no installed package."""
+    """Adds the working directory to `sys.path`, for the modules that settings name.
+
+    It comes last, so that it hides no installed package.
+    """
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
 def import_named(name: str) -> Any:
-    """Import `module` or `module:attribute`."""
+    """Imports `module` or `module:attribute`."""
     module_name, _, attribute = name.partition(":")
     if module_name.endswith(".py"):
         raise UsageError(f"{name} names a file. Name the module, without .py, and run from the folder that holds it.")

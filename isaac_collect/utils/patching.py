@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-ABSENT = object()
+ABSENT = object()  # stands for an attribute that the instance did not have
 
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets `owner.name` to `value` for the length of the block."""
     before = vars(owner).get(name, ABSENT)
     setattr(owner, name, value)
     try:
@@ -20,10 +21,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-def put_back(owner: Any, name: str, ours: Any, before: Any) -> None:
-    """Unless someone has put something else there meanwhile."""
+def put_back(owner: Any, name: str, patch: Any, before: Any) -> None:
+    """Restores the attribute to `before`, unless other code has replaced `patch` meanwhile."""
     attributes = vars(owner)
-    if attributes.get(name) is not ours:
+    if attributes.get(name) is not patch:
         return
     if before is ABSENT:
         del attributes[name]
@@ -33,17 +34,22 @@ def put_back(owner: Any, name: str, ours: Any, before: Any) -> None:
 
 @contextmanager
 def hooked(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Within this, that method is `around(the method, ...)`. Whatever others put on top of it meanwhile stays."""
+    """Routes calls of the method `owner.name` through `around(method, ...)` for the length of the block.
+
+    If other code wraps the hook meanwhile, its wrapper stays, and the hook only passes calls on.
+    """
     method = getattr(owner, name)
     before = vars(owner).get(name, ABSENT)
-    is_on = True
+    is_active = True
 
-    def hook(*arguments: Any, **options: Any) -> Any:
-        return around(method, *arguments, **options) if is_on else method(*arguments, **options)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if is_active:
+            return around(method, *args, **kwargs)
+        return method(*args, **kwargs)
 
     setattr(owner, name, hook)
     try:
         yield
     finally:
-        is_on = False
+        is_active = False
         put_back(owner, name, hook, before)

@@ -14,31 +14,36 @@ from typing import Any
 
 from tqdm import tqdm
 
-_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 _closers: list[Callable[[int], object]] = []
 _status = 0
 
 log = logging.getLogger("isaac_collect")
 
 
-class _AboveTheBar(logging.Handler):
+class _TqdmHandler(logging.Handler):
+    """Prints log records above the progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout)
+        if record.levelno >= logging.WARNING:
+            tqdm.write("warning: " + record.getMessage(), file=sys.stderr)
+        else:
+            tqdm.write(record.getMessage(), file=sys.stdout)
 
 
 @contextmanager
 def showing_messages() -> Iterator[None]:
-    handler = _AboveTheBar()
+    """Prints this package's log messages and warnings as plain lines, for the length of the block."""
+    handler = _TqdmHandler()
     level = log.level
     propagates = log.propagate
-    others = warnings.showwarning
+    previous_show = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], filename: str, *rest: object) -> None:
         if Path(filename).is_relative_to(Path(__file__).parents[1]):
             log.warning("%s", message)
         else:
-            others(message, category, filename, *rest)  # type: ignore[arg-type]
+            previous_show(message, category, filename, *rest)  # type: ignore[arg-type]
 
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -50,14 +55,15 @@ def showing_messages() -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(level)
         log.propagate = propagates
-        warnings.showwarning = others
+        warnings.showwarning = previous_show
 
 
 @contextmanager
 def stop_signals(pass_on: bool = False) -> Iterator[threading.Event]:
-    """Each of them sets the event, so that a run can end after its iteration. A second Ctrl-C ends it at once.
+    """Yields an event that each stop signal sets, so that a run can end after its iteration.
 
-    With `pass_on`, only those are held back that would have killed the process, and they kill it afterwards.
+    A second Ctrl-C ends the run at once. With `pass_on`, only the signals that would have killed the process are held
+    back, and they kill it after the block.
     """
     stop = threading.Event()
     received: list[int] = []
@@ -86,7 +92,8 @@ def stop_signals(pass_on: bool = False) -> Iterator[threading.Event]:
 def _signals_to_handle(only_fatal: bool) -> list[int]:
     if threading.current_thread() is not threading.main_thread():
         return []
-    numbers = {name: getattr(signal, name) for name in _STOPPING if hasattr(signal, name)}  # Windows has only two.
+    # Windows has only two of them.
+    numbers = {name: getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)}
     if only_fatal:
         return [number for number in numbers.values() if signal.getsignal(number) == signal.SIG_DFL]
     if "SIGHUP" in numbers and signal.getsignal(numbers["SIGHUP"]) == signal.SIG_IGN:  # as under nohup
@@ -95,13 +102,16 @@ def _signals_to_handle(only_fatal: bool) -> list[int]:
 
 
 def _stop_with_parent(parent: int, stop: threading.Event, finished: threading.Event) -> None:
-    """torchrun does not pass USR1 or USR2 on. It dies of them, and leaves its ranks running."""
+    """Sets `stop` when the parent process has died.
+
+    torchrun does not pass USR1 or USR2 on. It dies of them, and leaves its ranks running.
+    """
     while not finished.wait(0.1):
         if os.getppid() != parent:
             stop.set()
 
 
-class _Expendable:
+class _ExpendableStream:
     """A stream that falls silent once it cannot be written."""
 
     def __init__(self, stream: Any) -> None:
@@ -111,16 +121,16 @@ class _Expendable:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._or_silence():
+        with self._silence_on_error():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._or_silence():
+        with self._silence_on_error():
             self._stream.flush()
 
     @contextmanager
-    def _or_silence(self) -> Iterator[None]:
+    def _silence_on_error(self) -> Iterator[None]:
         try:
             yield
         except OSError:
@@ -130,9 +140,9 @@ class _Expendable:
 
 @contextmanager
 def expendable_output() -> Iterator[None]:
-    """Training goes on when its pipe or terminal closes. train.log still gets the messages."""
-    out: Any = _Expendable(sys.stdout)
-    err: Any = _Expendable(sys.stderr)
+    """Lets training go on when its pipe or terminal closes. train.log still gets the messages."""
+    out: Any = _ExpendableStream(sys.stdout)
+    err: Any = _ExpendableStream(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):
         try:
             yield
@@ -141,10 +151,11 @@ def expendable_output() -> Iterator[None]:
 
 
 def close_last(close: Callable[[int], object]) -> None:
-    """Have `close(exit status)` called at the end. Kit must have started, so that our exit hook runs before its own.
+    """Registers `close(exit status)` to be called when the command, or the program, has ended.
 
     Closing Isaac Sim's Kit ends the process at once, with the status that it is given. Whatever has not been printed or
-    written by then is lost, errors included. So a launcher stays open until the command, or the program, has ended.
+    written by then is lost, errors included, so a launcher stays open to the end. Kit must have started before this
+    call, so that this exit hook runs before Kit's.
     """
     _closers.append(close)
     atexit.unregister(_at_exit)
@@ -153,7 +164,7 @@ def close_last(close: Callable[[int], object]) -> None:
 
 @contextmanager
 def noting_failure() -> Iterator[None]:
-    """Python does not tell an exit hook the exit status, so it is taken from what leaves this block."""
+    """Takes the exit status from the exception that leaves the block, since Python does not tell an exit hook."""
     global _status
     try:
         _status = 0
@@ -161,13 +172,16 @@ def noting_failure() -> Iterator[None]:
     except SystemExit as exit:
         _status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         raise
-    except BaseException as error:
-        _status = 130 if isinstance(error, KeyboardInterrupt) else 1
+    except KeyboardInterrupt:
+        _status = 130
+        raise
+    except BaseException:
+        _status = 1
         raise
 
 
 def close_simulators(status: int) -> None:
-    """Under Kit this does not return."""
+    """Calls all that `close_last` has registered, the latest first. Under Kit this does not return."""
     global _status
     _status = status
     while _closers:
@@ -176,6 +190,7 @@ def close_simulators(status: int) -> None:
 
 
 def exit_status() -> int:
+    """Returns the status that `noting_failure` has noted, or else 1 after an uncaught exception."""
     return _status or int(getattr(sys, "last_value", None) is not None)
 
 

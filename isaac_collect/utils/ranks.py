@@ -22,7 +22,7 @@ _PIECE_BYTES = 2**24
 
 
 def rank_device(name: str | torch.device) -> torch.device:
-    """This process's device. With several ranks each takes the GPU of its local rank, or the only one that it sees."""
+    """Returns this process's device. Each of several ranks takes its local rank's GPU, or the only one it sees."""
     device = resolve_device(name)
     if device.type != "cuda" or world_size() == 1:
         return device
@@ -34,24 +34,30 @@ def rank_device(name: str | torch.device) -> torch.device:
 
 
 def world_size() -> int:
+    """Returns the number of ranks that the launcher has started, whether or not they have joined."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def share_rank_zeros(*modules: torch.nn.Module) -> None:
-    """Give every rank the first one's weights."""
-    if joined_ranks() > 1:
-        for module in modules:
-            for tensor in module.state_dict().values():
-                dist.broadcast(tensor, src=0)
+    """Broadcasts the parameters and buffers of rank 0 to every rank."""
+    if joined_ranks() == 1:
+        return
+    for module in modules:
+        for tensor in module.state_dict().values():
+            dist.broadcast(tensor, src=0)
 
 
 def joined_ranks() -> int:
-    """How many processes learn together. One until torch.distributed is initialised."""
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    """Returns how many processes learn together. It is 1 until torch.distributed is initialised."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place in the job, and the collectives between ranks. Every rank must make the same calls."""
+
     rank: int
     world_size: int
     device: torch.device
@@ -61,44 +67,51 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:
+        """Sums `values` over the ranks, in place."""
         if self.world_size > 1:
             dist.all_reduce(values)
         return values
 
     def any(self, flag: bool) -> bool:
+        """True if the flag is true on any rank."""
         if self.world_size == 1:
             return flag
         return bool(self.sum(torch.full((), int(flag), device=self.device)))
 
     def any_each(self, *flags: bool) -> list[bool]:
-        """`any` for several flags at once."""
+        """Returns `any` of each flag, with one all-reduce."""
         if self.world_size == 1:
             return list(flags)
         return self.sum(torch.tensor(flags, dtype=torch.int64, device=self.device)).bool().tolist()
 
     def from_main(self, value: Any) -> Any:
+        """Returns rank 0's value on every rank."""
         box = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
     def gather(self, state: Any) -> list[Any]:
-        """On the first rank, every rank's state, on the host. The others get an empty list.
+        """Returns every rank's state on the host to rank 0, and an empty list to the others.
 
-        NCCL passes objects through the GPUs, which have no room for a replay buffer, so large tensors go in pieces.
+        NCCL passes objects through the GPUs, which have no room for a replay buffer. So large tensors go in pieces of
+        16 MiB, and no GPU holds another rank's whole state.
         """
         if self.world_size == 1:
             return [tree_map_only(Tensor, Tensor.cpu, state)]
         states = []
         for sender in range(self.world_size):
             is_sender = sender == self.rank
-            box = [tree_map_only(Tensor, _outline, state) if is_sender else None]
+            box: list[Any] = [None]
+            if is_sender:
+                box[0] = tree_map_only(Tensor, _placeholder, state)
             dist.broadcast_object_list(box, src=sender)
-            states.append(tree_map_only(Tensor, partial(self._pass_on, sender), state if is_sender else box[0]))
+            tree = state if is_sender else box[0]
+            states.append(tree_map_only(Tensor, partial(self._send_to_main, sender), tree))
         return states if self.is_main else []
 
-    def _pass_on(self, sender: int, x: Tensor) -> Tensor:
-        """`x` is the sender's tensor, and on the other ranks its outline."""
+    def _send_to_main(self, sender: int, x: Tensor) -> Tensor:
+        """Moves one tensor to rank 0's host. `x` is the tensor on the sender, and its placeholder elsewhere."""
         if x.nbytes <= _SMALL_BYTES or sender == 0:
             return x.cpu() if self.is_main else x
         result = torch.empty(x.shape, dtype=x.dtype, device="cpu" if self.is_main else "meta")
@@ -110,8 +123,11 @@ class Ranks:
         return result
 
 
-def _outline(x: Tensor) -> Tensor:
-    """A small tensor travels whole. It is copied, since a view would bring all of its base along."""
+def _placeholder(x: Tensor) -> Tensor:
+    """Returns a meta tensor for a large tensor. A small one travels whole.
+
+    The small one is copied, since a view would bring all of its base along.
+    """
     if x.nbytes <= _SMALL_BYTES:
         return x.to("cpu", copy=True)
     return torch.empty_like(x, device="meta")
@@ -123,6 +139,7 @@ def _pieces(x: Tensor) -> tuple[Tensor, ...]:
 
 @contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:
+    """Joins the job's process group for the block, unless there is one rank or the caller has joined already."""
     device = rank_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -14,16 +14,18 @@ from isaac_collect.utils.errors import check_count
 
 
 def mix_seed(name: str, seed: int) -> int:
+    """Returns a 63-bit seed that is derived from a component's name and the run's seed."""
     check_count("seed", seed, least=0)
     return int.from_bytes(hashlib.sha256(f"{name}:{seed}".encode()).digest()[:8], "little") >> 1
 
 
 def make_generator(name: str, seed: int, device: torch.device) -> torch.Generator:
-    """A stream of its own for each component, also where the seeds are equal."""
+    """Returns a component's generator. Different names give different streams, also for equal seeds."""
     return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(mix_seed(name, seed))
 
 
 def load_generator(generator: torch.Generator, state: Tensor) -> None:
+    """Restores a generator's state, which may have been saved on another type of device."""
     state = state.cpu()
     if state.shape == generator.get_state().shape:
         generator.set_state(state)
@@ -32,17 +34,20 @@ def load_generator(generator: torch.Generator, state: Tensor) -> None:
 
 
 def global_streams(device: torch.device) -> dict[str, Any]:
-    """The states of the generators that simulators draw from: Python's, numpy's and torch's."""
-    kind, keys, *rest = np.random.get_state()
+    """Returns the states of the generators that simulators draw from: Python's, numpy's and torch's."""
+    algorithm, keys, *rest = np.random.get_state()
     state = {
         "python": random.getstate(),
-        "numpy": [kind, np.asarray(keys).tolist(), *rest],
+        "numpy": [algorithm, np.asarray(keys).tolist(), *rest],
         "cpu": torch.get_rng_state(),
     }
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
 
 
 def load_global_streams(state: dict[str, Any], device: torch.device) -> None:
+    """Restores the states that `global_streams` returned."""
     random.setstate(state["python"])
     np.random.set_state(tuple(state["numpy"]))
     torch.set_rng_state(state["cpu"])
@@ -52,9 +57,11 @@ def load_global_streams(state: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def forked_rng(device: torch.device) -> Iterator[None]:
-    """Puts the global generators back afterwards."""
-    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *on_gpu)]
+    """Restores torch's global generators after the block."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [(generator, generator.get_state()) for generator in generators]
     try:
         yield
     finally:
@@ -64,7 +71,7 @@ def forked_rng(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For building modules on the CPU, without a trace in its global generator."""
+    """Seeds the global CPU generator for the block, and restores it afterwards. For building modules."""
     with forked_rng(torch.device("cpu")):
         torch.default_generator.manual_seed(seed)
         yield

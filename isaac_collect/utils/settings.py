@@ -52,6 +52,8 @@ STEPPING = (*COLLECTING, "play", "evaluate")  # They build an env.
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
+    """The description of one setting, which `setting()` stores in the metadata of its field."""
+
     meaning: str = ""
     kind: Kind = Kind.VALUE
     check: Check | None = None
@@ -60,7 +62,7 @@ class Setting:
     is_path: Callable[[Any], bool] = bool  # for a setting whose value may also be a keyword
     code: bool = False  # it names module:attribute, which a run from a stranger may not choose freely
     fixed: bool = False  # a resume cannot change it
-    training_only: bool = False  # play, evaluate and collect use the default, and not the run's own value
+    training_only: bool = False  # play, evaluate and collect use the default, and not the run's value
     read_by: tuple[str, ...] | None = None  # the commands. By default those of its section, or else LEARNING.
     prefix: bool = False  # it can be given to the prefix
     swept: bool | None = None  # whether a,b means two runs. By default it does, but for a list.
@@ -69,15 +71,21 @@ class Setting:
 
     @property
     def can_be_swept(self) -> bool:
-        return self.kind is not Kind.LIST if self.swept is None else self.swept
+        if self.swept is None:
+            return self.kind is not Kind.LIST
+        return self.swept
 
     def in_stored_form(self, value: Any) -> Any:
-        """Lists as lists, and paths that hold from any folder."""
+        """Returns the value as a run stores it: a list setting as a list, and paths as absolute paths."""
         if self.kind is Kind.LIST and not isinstance(value, list):
-            return [value] if value else copy.copy(self.default)
+            if not value:
+                return copy.copy(self.default)
+            return [value]
         if self.kind not in (Kind.PATH, Kind.PATHS) or not value or not self.is_path(value):
             return value
-        return list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
+        if isinstance(value, list):
+            return [_absolute(path) for path in value]
+        return _absolute(value)
 
 
 def _absolute(path: Any) -> str:
@@ -99,10 +107,12 @@ def setting(default: Any = REQUIRED, meaning: str = "", **about: Any) -> Any:
 
 
 def count(least: int = 1) -> Check:
+    """Returns a check for a whole number of at least `least`."""
     return partial(check_count, least=least)
 
 
 def number(low: float = 0.0, high: float = math.inf, *, above: bool = False) -> Check:
+    """Returns a check for a real number in [low, high], or in (low, high] with `above`."""
     return partial(check_number, low=low, high=high, above=above)
 
 
@@ -115,46 +125,52 @@ FRACTION = number(0.0, 1.0)
 
 
 def settings_in(config_class: Any, prefix: str = "") -> dict[str, Setting]:
-    """By dotted key, with those of its sections. A plain field is a setting that says nothing about itself."""
+    """Returns the settings of a config class and of its sections, by dotted key.
+
+    A plain dataclass field counts as a setting without a description.
+    """
     found = {}
-    for own in fields(config_class):
-        about = replace(own.metadata.get(Setting, Setting()), default=_default_of(own))
-        found[prefix + own.name] = about
-        if about.section:
-            found |= settings_in(about.section, f"{prefix}{own.name}.")
+    for config_field in fields(config_class):
+        spec = replace(config_field.metadata.get(Setting, Setting()), default=_default_of(config_field))
+        found[prefix + config_field.name] = spec
+        if spec.section:
+            found |= settings_in(spec.section, f"{prefix}{config_field.name}.")
     return found
 
 
-def _default_of(own: Field) -> Any:
-    """As YAML can hold it."""
-    value = own.default if own.default_factory is MISSING else own.default_factory()
+def _default_of(config_field: Field) -> Any:
+    """Returns a field's default in a form that YAML can hold, or `REQUIRED`."""
+    value = config_field.default
+    if config_field.default_factory is not MISSING:
+        value = config_field.default_factory()
     if value is MISSING:
         return REQUIRED
     return list(value) if isinstance(value, tuple) else value
 
 
 def defaults_of(config_class: Any) -> dict[str, Any]:
-    defaults = {own.name: _default_of(own) for own in fields(config_class)}
+    """Returns the default of each field that has one, by name."""
+    defaults = {config_field.name: _default_of(config_field) for config_field in fields(config_class)}
     return {name: value for name, value in defaults.items() if value is not REQUIRED}
 
 
 def plain_names(config_class: Any) -> list[str]:
-    """Those of the settings that are neither code nor a section."""
+    """Returns the names of the settings that are neither code nor a section."""
     described = settings_in(config_class)
-    names = [own.name for own in fields(config_class)]
+    names = [config_field.name for config_field in fields(config_class)]
     return [name for name in names if not described[name].code and not described[name].section]
 
 
 def build(config_class: Any, settings: Any) -> Any:
-    """The dataclass with these settings, once they have passed their checks."""
+    """Returns the config with these settings, once they have passed their checks."""
     what = f"{config_class.__name__.removesuffix('Config')} setting".lstrip()
     if not isinstance(settings, Mapping):
         raise UsageError(f"{settings!r} is not a group of {what}s. Give each one by its name.")
     for name in settings:
-        check_choice(what, name, (own.name for own in fields(config_class)))
-    for own in fields(config_class):
-        if _default_of(own) is REQUIRED and settings.get(own.name) is None:
-            raise UsageError(f"The {what} {own.name} has no default. Give it a value.")
+        check_choice(what, name, (config_field.name for config_field in fields(config_class)))
+    for config_field in fields(config_class):
+        if _default_of(config_field) is REQUIRED and settings.get(config_field.name) is None:
+            raise UsageError(f"The {what} {config_field.name} has no default. Give it a value.")
     config = config_class(**settings)
     if not isinstance(config, Config):
         _check_each(config)
@@ -162,23 +178,24 @@ def build(config_class: Any, settings: Any) -> Any:
 
 
 def _check_each(config: Any) -> None:
+    """Runs the check of each field. An optional field that is None passes."""
     types = get_type_hints(type(config))
-    for own in fields(config):
-        value = getattr(config, own.name)
-        about = own.metadata.get(Setting, Setting())
-        if value is None and type(None) in get_args(types[own.name]):
+    for config_field in fields(config):
+        value = getattr(config, config_field.name)
+        spec = config_field.metadata.get(Setting, Setting())
+        if value is None and type(None) in get_args(types[config_field.name]):
             continue
-        if types[own.name] in (bool, bool | None):
-            check_flag(own.name, value)
-        if about.check:
-            about.check(own.name, value)
-        if about.section and not isinstance(value, about.section):
-            build(about.section, value)
+        if types[config_field.name] in (bool, bool | None):
+            check_flag(config_field.name, value)
+        if spec.check:
+            spec.check(config_field.name, value)
+        if spec.section and not isinstance(value, spec.section):
+            build(spec.section, value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Checks each setting as it is built. A subclass adds the checks that take several settings."""
+    """A frozen dataclass that checks each setting as it is built. Subclasses add checks across settings."""
 
     def __post_init__(self) -> None:
         _check_each(self)

@@ -1,4 +1,7 @@
-"""Trees of tensors as flat dicts, which cost far less per step than a TensorDict."""
+"""Trees of tensors as flat dicts, and small tensor functions.
+
+TensorDicts are slow to use on every step, so they serve only the public API. Inside, data is a dict keyed by tuples.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,7 +15,7 @@ Leaves = dict[Key, Tensor]
 
 
 def flatten(tree: Any, prefix: Key = ()) -> dict[Key, Any]:
-    """{"a": {"b": x}} -> {("a", "b"): x}."""
+    """Returns the leaves of a nested mapping by path: {"a": {"b": x}} -> {("a", "b"): x}."""
     leaves: dict[Key, Any] = {}
     for name, value in tree.items():
         key = prefix + (name if isinstance(name, tuple) else (str(name),))
@@ -26,6 +29,7 @@ def flatten(tree: Any, prefix: Key = ()) -> dict[Key, Any]:
 
 
 def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    """Returns the nested dict that has these leaves. It is the inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for key, value in leaves.items():
         node = tree
@@ -36,7 +40,7 @@ def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
 
 
 def below(leaves: Leaves, *prefix: str) -> Leaves:
-    """The leaves under `prefix`, without it."""
+    """Returns the leaves under `prefix`, with the prefix taken off their keys."""
     return {key[len(prefix) :]: value for key, value in leaves.items() if key[: len(prefix)] == prefix}
 
 
@@ -52,11 +56,12 @@ def select(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
 
 
 def finite(x: Tensor) -> Tensor:
-    """With zero in place of NaN and infinity."""
+    """Returns `x` with zero in place of NaN and infinity."""
     return x.nan_to_num(0.0, 0.0, 0.0) if x.is_floating_point() else x
 
 
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    """Returns the mean of `x` where `mask` is true, or zero if it is true nowhere."""
     return torch.where(mask, x, 0.0).sum() / mask.sum().clamp(min=1)
 
 
@@ -76,7 +81,7 @@ def copy_into(targets: Mapping[Any, Tensor], sources: Mapping[Any, Tensor]) -> N
 
 
 def copy_together(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Copy (target, source) pairs with one op per dtype. A mixed list would cost a GPU a launch per tensor."""
+    """Copies (target, source) pairs with one op per dtype. A mixed list would cost a GPU a launch per tensor."""
     by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for pair in pairs:
         by_dtype.setdefault(pair[0].dtype, []).append(pair)
@@ -85,39 +90,51 @@ def copy_together(pairs: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def is_zero(x: Tensor) -> bool:
-    """Reads the device, and needs no temporary of the tensor's size."""
+    """True if every element is zero. It costs a GPU sync, but no temporary of the tensor's size."""
     return not x.numel() or not torch.stack(x.aminmax()).any()
 
 
 def snapshot(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+    """Returns a detached copy of each tensor."""
     return {key: value.detach().clone() for key, value in tensors.items()}
 
 
 def load_if_it_fits(module: torch.nn.Module, state: Mapping[str, Tensor]) -> bool:
-    ours, theirs = ({name: x.shape for name, x in own.items()} for own in (module.state_dict(), state))
-    if ours == theirs:
-        module.load_state_dict(state)
-    return ours == theirs
+    """Loads `state` only if its names and shapes are the module's. Returns whether it did."""
+    module_shapes = {name: x.shape for name, x in module.state_dict().items()}
+    state_shapes = {name: x.shape for name, x in state.items()}
+    if module_shapes != state_shapes:
+        return False
+    module.load_state_dict(state)
+    return True
 
 
 def screened(obs: Leaves, takes_nan: Collection[Key]) -> Leaves:
+    """Returns the observations with NaN and infinity zeroed, except for the keys in `takes_nan`."""
     return {key: x if key in takes_nan else finite(x) for key, x in obs.items()}
 
 
 def moments_of(x: Tensor) -> Tensor:
-    """The count, the sum and the sum of squares over the last dimension, [..., 3]. Those of two samples add up."""
+    """Returns the count, the sum and the sum of squares over the last dimension: [..., N] -> [..., 3].
+
+    The moments of two samples add up.
+    """
     x = x.double()
     return torch.stack([torch.ones_like(x), x, x.square()], -2).sum(-1)
 
 
 def mean_and_variance(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mean [...] and the population variance [...] for the result [..., 3] of `moments_of`."""
     count, total, squares = moments.unbind(-1)
     mean = total / count
     return mean, (squares / count - mean.square()).clamp(min=0)
 
 
 def appended(rows: Tensor, more: Tensor) -> Tensor:
-    """`torch.cat`, into spare room behind `rows`. Nothing else may use that room. When it runs out, it is doubled."""
+    """Returns `torch.cat([rows, more])`, written into the spare room behind `rows`.
+
+    Nothing else may use that room. When it runs out, it is doubled.
+    """
     count = len(rows) + len(more)
     width = rows.shape[1:].numel()
     room = rows.untyped_storage().nbytes() // rows.itemsize - int(rows.storage_offset())
