@@ -1,4 +1,4 @@
-"""The code that only a GPU can run."""
+"""The capture of real CUDA graphs. Only a GPU can run this code."""
 
 import gc
 import warnings
@@ -24,17 +24,18 @@ class CudaCapturer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # Of high priority, since few others use those streams, and so its cuBLAS workspace is ours to place.
+        # Little other code uses high-priority streams, so this class gets to place the stream's cuBLAS workspace.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self.new_pool()
 
     def new_pool(self) -> None:
-        """A pool ends with its last graph."""
+        """Starts a memory pool for the next captures, since a pool ends with its last graph."""
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(
         self, function: Callable[[], None], generators: Iterable[torch.Generator], undo: Callable[[], None]
     ) -> Callable[[], None]:
+        """Warms `function` up, captures it, and returns its replay. `undo` is called after each warm-up run."""
         main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
         with (
@@ -72,7 +73,7 @@ class CudaCapturer:
         return graph
 
     def _register(self, graph: torch.cuda.CUDAGraph, generators: Iterable[torch.Generator]) -> None:
-        if torch.__version__ >= "2.14.0":  # It finds them itself.
+        if torch.__version__ >= "2.14.0":  # The capture finds the generators itself.
             return
         default = torch.cuda.default_generators[self._device.index]  # The capture registers this one.
         for generator in generators:
@@ -86,9 +87,10 @@ def _workspace_pool(device: torch.device) -> torch.cuda.MemPool:
 
 
 def _place_cublas_workspace(device: torch.device) -> None:
-    """Graphs point to their stream's workspace, which torch frees whenever a `reduce-overhead` function records.
+    """Allocates the current stream's cuBLAS workspace in a pool that lasts and serves nothing else.
 
-    In a pool that lasts and serves nothing else, that memory stays theirs.
+    Graphs point to their stream's workspace, which torch frees whenever a `reduce-overhead` function records. In such a
+    pool, no other tensor can take that memory.
     """
     x = torch.ones(16, 16, device=device)
     with torch.cuda.use_mem_pool(_workspace_pool(device)):
@@ -97,8 +99,10 @@ def _place_cublas_workspace(device: torch.device) -> None:
 
 
 def forget_autograd_nodes(parameters: Iterable[torch.Tensor]) -> None:
-    """A tensor that the user has computed from a parameter keeps that parameter's autograd node alive, and with it the
-    stream of that time. A backward pass would then wait for that stream, which breaks a capture.
+    """Drops the autograd node of each parameter.
+
+    A tensor that the user has computed from a parameter keeps that node alive, and with it the stream of that time. A
+    backward pass would then wait for that stream, which breaks a capture.
     """
     for parameter in parameters:
         data = parameter.data
@@ -109,7 +113,7 @@ def forget_autograd_nodes(parameters: Iterable[torch.Tensor]) -> None:
 
 @contextmanager
 def refusing_waits() -> Iterator[None]:
-    """A wait would also fail a capture, but less cleanly."""
+    """Turns a GPU sync within the block into a `CaptureError`. A sync would also fail a capture, but less cleanly."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # It calls itself a prototype.
         torch.cuda.set_sync_debug_mode("error")
@@ -125,12 +129,12 @@ def refusing_waits() -> Iterator[None]:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Freeing an old graph in mid-capture would invalidate the capture."""
-    collecting = gc.isenabled()
+    """Pauses the garbage collector, since freeing an old graph in mid-capture would invalidate the capture."""
+    was_enabled = gc.isenabled()
     gc.collect()
     gc.disable()
     try:
         yield
     finally:
-        if collecting:
+        if was_enabled:
             gc.enable()

@@ -1,4 +1,4 @@
-"""A CUDA graph's semantics on any device: record ATen calls with their tensors, and run the list again."""
+"""Emulates a CUDA graph on any device: it records ATen calls with their tensors, and runs the list again."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Recording(TorchDispatchMode):
         self.parameters: set[Tensor] = set()  # what a backward pass can end at
         self._created: set[int] = set()
         self._scalars: dict[int, Tensor] = {}
-        self._outside: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
+        self._older: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
         self._rules = PythonRules()
         try:
             with self._rules, self:
@@ -55,7 +55,8 @@ class Recording(TorchDispatchMode):
 
     @property
     def older_storages(self) -> set[int]:
-        return set(self._outside)
+        """The ids of the storages that the run has used and has not created."""
+        return set(self._older)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -68,18 +69,20 @@ class Recording(TorchDispatchMode):
         pinned = self.replay.pin((args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)
         self.writes += op._schema.is_mutable
-        given = tensors_in((args, kwargs))
-        self.parameters.update(x for x in given if x.requires_grad and x.is_leaf and storage_id(x) not in self._created)
-        inputs = {storage_id(t) for t in given}
+        tensors = tensors_in((args, kwargs))
+        for x in tensors:
+            if x.requires_grad and x.is_leaf and storage_id(x) not in self._created:
+                self.parameters.add(x)
+        inputs = {storage_id(t) for t in tensors}
         fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
         if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
-            self.signatures.append(self._sign(op, (args, kwargs)))
+            self.signatures.append(self._signature_of(op, (args, kwargs)))
             self._created.update(storage_id(t) for _, t in fresh)
             if pinned is not None:
                 self.replay.add(op, pinned, fresh)
         return result
 
-    def _sign(self, op: Any, arguments: Any) -> _Signature:
+    def _signature_of(self, op: Any, arguments: Any) -> _Signature:
         signature = _Signature(op, [], [], caller())
         for leaf in leaves_in(arguments):
             if isinstance(leaf, torch.Generator):
@@ -91,27 +94,30 @@ class Recording(TorchDispatchMode):
             else:
                 signature.values.append((leaf.shape, leaf.storage_offset()))
                 if key not in self._created and leaf.numel():
-                    self._outside[key] = leaf.untyped_storage()
+                    self._older[key] = leaf.untyped_storage()
                     signature.addresses.append((len(signature.values), key))
         return signature
 
     def check_same(self, other: "Recording") -> None:
-        """Raise at the first line where two runs differ, since a graph would repeat just one of them."""
-        for ours, theirs in zip_longest(self.signatures, other.signatures):
-            if ours is None or theirs is None or ours.op != theirs.op or ours.where != theirs.where:
+        """Raises at the first line where two runs differ, since a graph would repeat just one of them."""
+        for first, second in zip_longest(self.signatures, other.signatures):
+            if first is None or second is None or first.op != second.op or first.where != second.where:
                 problem = "Two calls ran different code near this line. Replace the Python branch with torch.where"
-            elif ours.values != theirs.values:
+            elif first.values != second.values:
                 problem = "A Python value changes between calls. Keep it in a tensor, and change that in place"
-            elif ours.addresses != theirs.addresses:
+            elif first.addresses != second.addresses:
                 problem = "A tensor used here is rebound between calls. Write `x.copy_(new)` in place of `x = new`"
             else:
                 continue
-            raise refusal((ours or theirs).where, problem)
+            raise refusal((first or second).where, problem)
 
     def check_device(self, device: torch.device) -> None:
-        """A kernel takes a 0-d host tensor by value, so a graph would freeze it, and would never run host ops."""
+        """Raises at the first use of an older tensor that is not on `device`.
+
+        A kernel takes a 0-d host tensor by value, so a graph would freeze it. And a graph never runs host ops.
+        """
         for signature in self.signatures:
-            if any(self._outside[key].device.type != device.type for _, key in signature.addresses):
+            if any(self._older[key].device.type != device.type for _, key in signature.addresses):
                 raise refusal(signature.where, f"A tensor used here is not on {device}. Create it with device=")
 
 
@@ -130,6 +136,8 @@ class _Pooled:
 
 @dataclass
 class _Call:
+    """One ATen call of a replay. `last_uses` are the pooled storages that are freed after it."""
+
     op: Any
     arguments: Any  # (args, kwargs)
     outputs: list[tuple[int, Tensor | _Pooled]]  # position among the results, and what was recorded for it
@@ -139,6 +147,8 @@ class _Call:
 
 
 class Replay:
+    """A list of ATen calls that runs again on the same memory, as a CUDA graph does."""
+
     def __init__(self) -> None:
         self._calls: list[_Call] = []
         self._pooled: dict[int, StorageWeakRef] = {}
@@ -146,7 +156,7 @@ class Replay:
         self._kept: dict[int, Any] = {}
 
     def pin(self, arguments: Any) -> Any:
-        """Fix the addresses and shapes of this moment, whatever is rebound or reshaped later."""
+        """Returns the arguments with their addresses and shapes fixed, whatever is rebound or reshaped later."""
         return map_leaves(Tensor, self._pin, arguments)
 
     def _pin(self, x: Tensor) -> Tensor | _Pooled:
@@ -156,6 +166,7 @@ class Replay:
         return x.detach()
 
     def add(self, op: Any, pinned: Any, fresh: Iterable[tuple[int, Tensor]]) -> None:
+        """Appends a call. `fresh` has the results that lie in new storages, each with its position."""
         outputs = []
         for position, x in fresh:
             if x.untyped_storage().nbytes() >= _POOLED_BYTES:
@@ -167,7 +178,7 @@ class Replay:
             self._last_use[part.storage] = self._calls[-1]
 
     def finish(self) -> None:
-        """A result that the function has kept must be written where it is, as a graph would."""
+        """Ends the recording. A result that the function has kept must be written where it is, as a graph would."""
         for key, reference in self._pooled.items():
             storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
             if storage is not None:
@@ -188,7 +199,9 @@ class Replay:
             args, kwargs = map_leaves(_Pooled, lambda part: part.within(pool), call.arguments)
         torch._C._set_grad_enabled(call.grad_enabled)
         result = call.op(*args, **kwargs)
-        results = [result] if isinstance(result, Tensor) else tensors_in(result) if call.outputs else []
+        if not call.outputs:
+            return
+        results = [result] if isinstance(result, Tensor) else tensors_in(result)
         for position, output in call.outputs:
             if isinstance(output, Tensor):
                 output.copy_(results[position])

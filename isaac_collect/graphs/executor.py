@@ -1,4 +1,9 @@
-"""Turns functions that take no arguments into graphs, and proves that the graphs do what the functions do."""
+"""Turns functions that take no arguments into graphs, and checks that the graphs do what the functions do.
+
+Such a function changes buffers in place. Eager mode calls it and the other modes record it, so there is one code path.
+
+The emulator cannot see compiled kernels, so with `compile` it runs them once and replays the uncompiled ops.
+"""
 
 import logging
 import time
@@ -20,11 +25,13 @@ from isaac_collect.utils.errors import CaptureError, UsageError, check_choice, c
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
 _COMPARED_RUNS = 2
 _SUSPECT_RECAPTURES = 3  # in a row
-_paused = 0  # Not thread-local: on a GPU, backward passes run in autograd's own thread.
+_uncompiled_depth = 0  # Not thread-local: on a GPU, backward passes run in autograd's thread.
 
 
 @dataclass
 class Graph:
+    """A function, what replays it, and statistics. In eager mode, `replay` is the function itself."""
+
     function: Callable[[], None]
     replay: Callable[[], None]
     ops: int = 0
@@ -41,6 +48,7 @@ def _name_of(function: Callable[[], None]) -> str:
 
 
 def resolve_execution(execution: str, device: torch.device) -> str:
+    """Returns the checked execution mode. "auto" means CUDA graphs on a GPU, and eager elsewhere."""
     check_choice("execution", execution, EXECUTIONS)
     if execution == "cuda_graph" and device.type != "cuda":
         raise UsageError(
@@ -52,7 +60,10 @@ def resolve_execution(execution: str, device: torch.device) -> str:
 
 
 class Executor:
-    """The graphs of one component. With `made_up_data`, their warm-up does not see what their first launch will."""
+    """Captures and launches the graphs of one component.
+
+    `made_up_data` says that the warm-up runs on a fake batch, and so does not see what the first launch will.
+    """
 
     _not_captured = ("graphs", "_fingerprint", "_recaptures", "_calls")
 
@@ -66,7 +77,7 @@ class Executor:
         self._recaptures = 0
         self._cuda = CudaCapturer(device) if self.mode == "cuda_graph" else None
         self._fingerprint: Fingerprint | None = None
-        self.checks_every = 1
+        self.checks_every = 1  # `ensure` compares the fingerprint once in so many calls.
         self._calls = 0  # of `ensure`
 
     @property
@@ -74,12 +85,15 @@ class Executor:
         return self.mode != "eager"
 
     def ensure(self, functions: Callable[[], list[Callable[[], None]]], *watched: object) -> None:
-        """Capture `functions()`, unless that was done and nothing that graphs freeze about `watched` has changed."""
+        """Captures `functions()`, unless that was done and the fingerprint of `watched` is unchanged."""
         self._calls += 1
         if self._fingerprint is not None:
             if self._calls % self.checks_every:
                 return
-            if not self.captures or self._fingerprint == (now := fingerprint(watched)):
+            if not self.captures:
+                return
+            current = fingerprint(watched)
+            if self._fingerprint == current:
                 self._recaptures = 0
                 return
             self._recaptures += 1
@@ -87,26 +101,35 @@ class Executor:
                 logging.getLogger("isaac_collect").warning(
                     "Graphs are captured again and again, which is slow, since `%s` keeps changing. Keep it in a "
                     "tensor, and change that in place.",
-                    first_change(self._fingerprint, now),
+                    first_change(self._fingerprint, current),
                 )
         self.invalidate()
         if self._cuda:
             self._cuda.new_pool()
         for function in functions():
             name = _name_of(function)
-            self.graphs[name] = self._capture(name, function, watched) if self.captures else Graph(function, function)
+            if self.captures:
+                self.graphs[name] = self._capture(name, function, watched)
+            else:
+                self.graphs[name] = Graph(function, replay=function)
         self._fingerprint = fingerprint(watched) if self.captures else []
 
     def run(self, function: Callable[[], None]) -> None:
-        """Launch the graph of one of the functions that `ensure` was given."""
+        """Launches the graph of one of the functions that `ensure` has captured."""
         self.graphs[_name_of(function)]()
 
     def invalidate(self) -> None:
+        """Drops the graphs, so that the next `ensure` captures them again."""
         self._fingerprint = None
         self.graphs.clear()
 
     @unfused()
     def _capture(self, name: str, function: Callable[[], None], watched: object) -> Graph:
+        """Returns the checked graph of `function`, and leaves tensors and generators as they were.
+
+        The first call may set things up. The second and third must run the same ops on the same tensors, and the third
+        must change no Python value. Then the graph is built, and its results are compared with the function's.
+        """
         cuda = self._cuda
         started = time.perf_counter()
         journal = Journal(self.device)
@@ -114,23 +137,23 @@ class Executor:
             with uncompiled():
                 first_call = FirstCall(function, journal)  # Unchecked: a real capture also allows set-up there.
                 with journal:
-                    second = Recording(function, replayable=False)
+                    second_call = Recording(function, replayable=False)
                 python_state = PythonState(watched)
                 with journal:
                     recording = Recording(function, replayable=cuda is None)
                 journal.undo()
-                second.check_same(recording)
+                second_call.check_same(recording)
                 python_state.check_unchanged_by(function)
                 first_call.settle(name, recording.older_storages, recording.writes, self._made_up_data)
             if cuda:
                 recording.check_device(self.device)
                 forget_autograd_nodes(recording.parameters)
                 replay = cuda.capture(function, journal.generators, journal.undo)
-                _compare(name, function, replay, journal)
+                _check_replay(name, function, replay, journal)
             else:
                 replay = recording.replay
                 with uncompiled():
-                    _compare(name, function, replay, journal)
+                    _check_replay(name, function, replay, journal)
                 if self.compile:
                     function()  # The emulator cannot see compiled kernels, but this shows that they build and run.
         except AssertionError as error:
@@ -142,7 +165,8 @@ class Executor:
         return Graph(function, replay, len(recording), time.perf_counter() - started)
 
 
-def _compare(name: str, function: Callable[[], None], replay: Callable[[], None], journal: Journal) -> None:
+def _check_replay(name: str, function: Callable[[], None], replay: Callable[[], None], journal: Journal) -> None:
+    """Raises unless the replay and the function, run from the same state, write the same values."""
     outcomes = []
     for run in (function, replay):
         journal.undo()
@@ -161,30 +185,34 @@ def _compare(name: str, function: Callable[[], None], replay: Callable[[], None]
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    global _paused
-    _paused += 1
+    """Makes the functions from `compiled` run uncompiled for the length of the block."""
+    global _uncompiled_depth
+    _uncompiled_depth += 1
     try:
         yield
     finally:
-        _paused -= 1
+        _uncompiled_depth -= 1
 
 
 def is_fused() -> bool:
-    """Whether this code is being traced for Inductor. Exporters trace too, so they run within `uncompiled`."""
-    return torch.compiler.is_compiling() and not _paused
+    """True while this code is being traced for Inductor. Exporters trace too, so they run within `uncompiled`."""
+    return torch.compiler.is_compiling() and not _uncompiled_depth
 
 
 def compiled(function: Any, enabled: bool) -> Callable[..., Any]:
-    """Compile a function or method for fixed shapes. Under a dispatch mode, which must see every op, run it as is."""
+    """Compiles a function or method for fixed shapes. A dispatch mode must see every op, and gets it uncompiled."""
     if not enabled:
         return function
-    # Dynamo stops compiling a code object after eight variants, so each user gets a copy of its own.
+    # Dynamo stops compiling a code object after eight variants, so each caller gets a separate copy.
     plain = getattr(function, "__func__", function)
     copy: Any = FunctionType(plain.__code__.replace(), plain.__globals__, None, plain.__defaults__, plain.__closure__)
-    fast = torch.compile(MethodType(copy, function.__self__) if plain is not function else copy, dynamic=False)
+    if plain is not function:
+        copy = MethodType(copy, function.__self__)
+    compiled_function = torch.compile(copy, dynamic=False)
 
     def call(*args: Any) -> Any:
-        as_is = torch.compiler.is_compiling() or _paused or torch._C._len_torch_dispatch_stack()
-        return (function if as_is else fast)(*args)
+        if torch.compiler.is_compiling() or _uncompiled_depth or torch._C._len_torch_dispatch_stack():
+            return function(*args)
+        return compiled_function(*args)
 
     return call

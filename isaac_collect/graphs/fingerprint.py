@@ -1,7 +1,7 @@
 """What a graph freezes about the objects it was captured from: addresses of tensors, and plain Python values.
 
 From an object the search goes on to its attributes and its class, and from a user's function to its closure, its
-defaults and the globals that it names.
+defaults and the globals that it names. A class lists in `_not_captured` the attributes that need not be watched.
 """
 
 import itertools
@@ -27,22 +27,24 @@ from isaac_collect.utils.imports import package_of
 Fingerprint = list[tuple[Any, Any]]  # a name, and what is frozen about its value
 _MAX_DEPTH = 12  # Modules do not count towards it.
 _MAX_ITEMS = 4096  # A longer container is data, not settings.
-_MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tensordict", "gymnasium"}
 _PLAIN = (bool, int, float, str, bytes, type(None), numbers.Number, np.generic, Enum, range, slice)
 _LEAVES = (Tensor, np.ndarray, *_PLAIN)
 
 
 def fingerprint(watched: object) -> Fingerprint:
+    """Returns what a graph freezes about all that `watched` leads to. If it changes, the graph is stale."""
     return [(name, _frozen(value)) for name, value in _reachable(watched)]
 
 
 def python_values(watched: object) -> Fingerprint:
-    """Without tensors' addresses, since code may keep its latest result for others to look at."""
+    """Returns the fingerprint without tensors' addresses, since code may keep its latest result for inspection."""
     return [(name, None if isinstance(value, Tensor) else _frozen(value)) for name, value in _reachable(watched)]
 
 
 def _frozen(value: Any) -> object:
+    """Returns what a graph freezes about one value, in a form that `==` can compare."""
     if isinstance(value, Tensor):
         return value.data_ptr(), value.dtype, value.shape, value.requires_grad
     if isinstance(value, _PLAIN):
@@ -53,7 +55,7 @@ def _frozen(value: Any) -> object:
 
 
 def _reachable(watched: object) -> Iterator[tuple[Any, Any]]:
-    """Breadth first, so that each object is met by its shortest path."""
+    """Yields (name, value) for all that `watched` leads to, breadth first, so that each has its shortest path."""
     seen: dict[int, object] = {}
     queue: deque[tuple[Any, Any, int]] = deque([("", watched, 0)])
     while queue:
@@ -62,15 +64,19 @@ def _reachable(watched: object) -> Iterator[tuple[Any, Any]]:
         if not isinstance(value, _LEAVES) and id(value) not in seen and depth < _MAX_DEPTH:
             seen[id(value)] = value
             depth = 1 if isinstance(value, nn.Module) else depth + 1
-            queue.extend((key if isinstance(key, str) else name, x, depth) for key, x in _children(value))
+            for key, child in _children(value):
+                child_name = key if isinstance(key, str) else name  # An element goes by its container's name.
+                queue.append((child_name, child, depth))
 
 
 def first_change(old: Fingerprint, new: Fingerprint) -> str:
+    """Returns the name of the first value in which two fingerprints differ."""
     changes = (str(b[0]) for a, b in itertools.zip_longest(old, new, fillvalue=old[-1]) if a != b)
     return next(changes, "a container's length")
 
 
 def _identity(value: object) -> object:
+    """Returns what stands for code, a counter or a random generator. Other objects count only by their children."""
     if isinstance(value, FunctionType):
         return value.__code__
     if isinstance(value, itertools.count):
@@ -79,28 +85,35 @@ def _identity(value: object) -> object:
         return repr(value.bit_generator.state)
     if type(value) is random.Random:
         return value.getstate()
-    return value if isinstance(value, type | BuiltinFunctionType | torch.dtype) else None
+    if isinstance(value, type | BuiltinFunctionType | torch.dtype):
+        return value
+    return None
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Returns the (key, child) pairs that the search goes on to from `value`."""
     if isinstance(value, TensorDictBase):
         return value.items(True, True)
     if isinstance(value, dict | list | tuple | deque | set | frozenset):
+        if len(value) > _MAX_ITEMS:
+            return []
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return list(items) if len(value) <= _MAX_ITEMS else []
+        return list(items)
     if isinstance(value, partial):
         return [(0, value.func), *enumerate(value.args), *value.keywords.items()]
     if isinstance(value, MethodType):
         return enumerate([value.__self__, value.__func__])
-    if isinstance(value, property | staticmethod | classmethod):
-        return [(0, value.fget if isinstance(value, property) else value.__func__)]
+    if isinstance(value, property):
+        return [(0, value.fget)]
+    if isinstance(value, staticmethod | classmethod):
+        return [(0, value.__func__)]
     if isinstance(value, FunctionType):
-        return _of_function(value)
+        return _function_children(value)
     if isinstance(value, type):
-        return [pair for cls in _watched_bases(value) for pair in _of_class(cls)]
+        return [pair for cls in _watched_bases(value) for pair in _class_children(cls)]
     if isinstance(value, ModuleType | Logger):
         return []
-    skipped = _MODULE_PLUMBING if isinstance(value, nn.Module) else getattr(type(value), "_not_captured", ())
+    skipped = _MODULE_INTERNALS if isinstance(value, nn.Module) else getattr(type(value), "_not_captured", ())
     slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
     attributes = slots | dict(getattr(value, "__dict__", {}))
     return [(0, type(value)), *((name, x) for name, x in attributes.items() if name not in skipped)]
@@ -111,16 +124,15 @@ def _watched_bases(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if package_of(base.__module__) not in _LIBRARIES]
 
 
-def _of_class(cls: type) -> list[tuple[str, Any]]:
-    is_ours = package_of(cls.__module__) == "isaac_collect"  # Only a built-in task's constants can change.
-    return [
-        (name, x)
-        for name, x in vars(cls).items()
-        if (name.isupper() if is_ours else name == "__call__" or not name.startswith(("__", "_abc_")))
-    ]
+def _class_children(cls: type) -> list[tuple[str, Any]]:
+    members = vars(cls).items()
+    if package_of(cls.__module__) == "isaac_collect":  # Only a built-in task's constants can change.
+        return [(name, x) for name, x in members if name.isupper()]
+    return [(name, x) for name, x in members if name == "__call__" or not name.startswith(("__", "_abc_"))]
 
 
-def _of_function(function: FunctionType) -> list[tuple[Any, Any]]:
+def _function_children(function: FunctionType) -> list[tuple[Any, Any]]:
+    """Returns a function's closure, and for a user's function also its defaults, attributes and globals."""
     code = function.__code__
     scope = function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or ())
@@ -132,37 +144,42 @@ def _of_function(function: FunctionType) -> list[tuple[Any, Any]]:
         *(function.__kwdefaults__ or {}).items(),
         *vars(function).items(),
     ]
-    found += [(name, scope[name]) for name in _names(code) if name in scope]
+    found += [(name, scope[name]) for name in _names_used_by(code) if name in scope]
     modules: list[ModuleType] = []
     for _, value in found:  # The list grows as it is read, for `package.settings.GAIN`.
         if isinstance(value, ModuleType) and package_of(value.__name__) not in _LIBRARIES and value not in modules:
             modules.append(value)
-            found += [(name, vars(value)[name]) for name in _names(code) if name in vars(value)]
+            found += [(name, vars(value)[name]) for name in _names_used_by(code) if name in vars(value)]
     return found
 
 
 @cache
-def _names(code: CodeType) -> tuple[str, ...]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
+def _names_used_by(code: CodeType) -> tuple[str, ...]:
+    """Returns the names of the globals and attributes that the code uses, with those of its nested functions."""
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_used_by(constant)]
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
-def _values(watched: object) -> Fingerprint:
+def _python_state(watched: object) -> Fingerprint:
+    """Returns `python_values`, and the states of Python's and numpy's global generators."""
     _, keys, position, *_ = np.random.get_state()
     streams: Fingerprint = [("random", random.getstate()), ("numpy.random", (np.asarray(keys).tobytes(), position))]
     return streams + python_values(watched)
 
 
 class PythonState:
-    """Python values that a function changes as it runs. A graph runs no Python, so they would stop for good."""
+    """Detects the Python values that a function changes. A graph runs no Python, so they would stop changing."""
 
     def __init__(self, watched: object) -> None:
         self._watched = watched
-        self._before = _values(watched)
+        self._before = _python_state(watched)
 
     def check_unchanged_by(self, function: Callable[[], None]) -> None:
-        """`function` has run once since this object was made. To find the line, it may run again."""
-        now = _values(self._watched)
+        """Raises if `function`, which has run once since this object was made, has changed a Python value.
+
+        To find the line at fault, it runs the function again.
+        """
+        now = _python_state(self._watched)
         if now != self._before:
             raise refusal(
                 self._line_that_writes(function),
@@ -171,7 +188,8 @@ class PythonState:
             )
 
     def _line_that_writes(self, function: Callable[[], None]) -> str:
-        before = _values(self._watched)
+        """Runs `function` line by line, and returns "file:line" of the first line that changes a value."""
+        before = _python_state(self._watched)
         lines: list[str] = []
         is_found = False
 
@@ -179,15 +197,15 @@ class PythonState:
             nonlocal is_found
             if is_found or is_library(frame.f_code.co_filename) or frame.f_code.co_name == "__setattr__":
                 return None
-            is_found = bool(lines) and _values(self._watched) != before
+            is_found = bool(lines) and _python_state(self._watched) != before
             if not is_found:
                 lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             return trace
 
-        debugger = sys.gettrace()
+        previous_trace = sys.gettrace()
         sys.settrace(trace)
         try:
             function()
         finally:
-            sys.settrace(debugger)
+            sys.settrace(previous_trace)
         return lines[-1]

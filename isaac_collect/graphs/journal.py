@@ -1,4 +1,11 @@
-"""Run code, then undo every write it made to tensors that existed before, and every random draw."""
+"""Runs code, and then undoes every write it made to tensors that existed before, and every random draw.
+
+Capturing a graph means running it a few times, and those runs must leave no trace. The journal watches which tensors
+and generators a function changes, so no code has to declare its state, and users' code is covered too.
+
+The journal and the emulator see only what passes through torch's dispatcher. So a custom kernel must be a registered
+op.
+"""
 
 import copy
 import warnings
@@ -33,7 +40,8 @@ class Saved:
         self._is_rounded = live.is_cuda and live.is_floating_point()  # Some CUDA kernels add in no fixed order.
         self._before: Tensor | None = None  # all zeros, as buffers are at start-up
         if not (self._is_large and is_zero(live)):
-            self._before = live.to("cpu" if live.is_cuda and live.nbytes >= _HUGE_BYTES else live.device, copy=True)
+            is_offloaded = live.is_cuda and live.nbytes >= _HUGE_BYTES
+            self._before = live.to("cpu" if is_offloaded else live.device, copy=True)
 
     def restore(self) -> None:
         if self._before is None:
@@ -42,16 +50,17 @@ class Saved:
             self._live.copy_(self._before)
 
     def zeroed(self) -> "Saved":
+        """Returns a copy that restores the same storage to zeros."""
         twin = copy.copy(self)
         twin.forget()
         return twin
 
     def forget(self) -> None:
-        """From now on, restore zeros."""
+        """Drops the saved values, so that `restore` writes zeros."""
         self._before = None
 
     def agree(self, expected: Tensor, found: Tensor) -> bool:
-        """Compares two summaries. The storage must be restored."""
+        """True if two summaries are equal, or on a GPU differ only by rounding. The storage must be restored first."""
         differs = (expected != found) & ((expected == expected) | (found == found))
         if not differs.any():
             return True
@@ -62,7 +71,7 @@ class Saved:
         return bool(error <= 1e-2 * (expected - self.summary()).nan_to_num(0.0, 0.0, 0.0).double().norm())
 
     def summary(self) -> Tensor:
-        """The values now. For a large storage, a weighted sum of each block of them, worked out in chunks."""
+        """Returns the current values, or for a large storage a weighted sum of each block, computed in chunks."""
         live = self._live
         if not self._is_large:
             return live.clone()
@@ -72,9 +81,9 @@ class Saved:
         sums = weights.new_empty(len(blocks))
         per_chunk = _CHUNK_BLOCKS if live.is_cuda else _CHUNK_BLOCKS // 16
         for chunk, out in zip(blocks.split(per_chunk), sums.split(per_chunk)):
-            torch.sum(
-                chunk.to(torch.float64, copy=True).nan_to_num_(0.5, 2.0**200, -(2.0**200)).mul_(weights), 1, out=out
-            )
+            values = chunk.to(torch.float64, copy=True).nan_to_num_(0.5, 2.0**200, -(2.0**200))
+            torch.sum(values.mul_(weights), 1, out=out)
+            del values  # so that only one chunk's copy exists at a time
         return torch.cat([sums, live[whole:].double()])
 
 
@@ -87,26 +96,33 @@ def generator_id(generator: Any) -> int:
 
 
 def leaves_in(tree: Any) -> list[Any]:
-    """Of an op's arguments or results. torch's own `tree_leaves` would take a third of a capture's time."""
+    """Returns the leaves of an op's arguments or results.
+
+    torch's `tree_leaves` would take a third of a capture's time.
+    """
     if not isinstance(tree, tuple | list | dict):
         return [tree]
-    return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves_in(part)]
+    parts = tree.values() if isinstance(tree, dict) else tree
+    return [leaf for part in parts for leaf in leaves_in(part)]
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_in(tree) if isinstance(leaf, Tensor)]
 
 
-def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    """An op's arguments, with `function` applied to those of this kind."""
+def map_leaves(leaf_type: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Returns an op's arguments with `function` applied to each leaf of this type."""
     if isinstance(tree, dict):
-        return {name: map_leaves(kind, function, part) for name, part in tree.items()}
+        return {name: map_leaves(leaf_type, function, part) for name, part in tree.items()}
     if type(tree) in (tuple, list):
-        return type(tree)([map_leaves(kind, function, part) for part in tree])
-    return function(tree) if isinstance(tree, kind) else tree
+        return type(tree)([map_leaves(leaf_type, function, part) for part in tree])
+    if isinstance(tree, leaf_type):
+        return function(tree)
+    return tree
 
 
 def written_by(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+    """Returns the tensors that this ATen call writes to."""
     if "batch_norm" in op._schema.name and "backward" not in op._schema.name:
         return tensors_in(args[3:5])  # The running statistics change, although the schema does not say so.
     if not op._schema.is_mutable:
@@ -116,16 +132,16 @@ def written_by(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:
 
 
 class Journal(TorchDispatchMode):
-    """Finds the state of a function by watching it, so that users need not declare theirs."""
+    """Saves each older storage before its first write, and each generator before its first draw, for `undo`."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.saved: dict[int, Saved] = {}  # the storages that have been written
         self._created: set[int] = set()
         self._streams: dict[int, tuple[torch.Generator, Tensor]] = {}
-        self._note_generator(torch.default_generator)
+        self._save_generator(torch.default_generator)
         if device.type == "cuda":
-            self._note_generator(torch.cuda.default_generators[device.index])
+            self._save_generator(torch.cuda.default_generators[device.index])
 
     @property
     def generators(self) -> list[torch.Generator]:
@@ -146,7 +162,7 @@ class Journal(TorchDispatchMode):
         kwargs = kwargs or {}
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):
-                self._note_generator(value)
+                self._save_generator(value)
         for tensor in written_by(op, args, kwargs):
             key = storage_id(tensor)
             if key not in self.saved and key not in self._created:
@@ -156,13 +172,14 @@ class Journal(TorchDispatchMode):
         self._created.update({storage_id(t) for t in tensors_in(result)} - inputs)
         return result
 
-    def _note_generator(self, generator: torch.Generator) -> None:
+    def _save_generator(self, generator: torch.Generator) -> None:
         if generator_id(generator) not in self._streams:
             self._streams[generator_id(generator)] = (generator, generator.get_state())
 
 
 @contextmanager
 def undone(device: torch.device) -> Iterator[None]:
+    """Undoes the block's writes to older tensors, and its random draws."""
     journal = Journal(device)
     try:
         with journal:
@@ -172,7 +189,9 @@ def undone(device: torch.device) -> Iterator[None]:
 
 
 @dataclass
-class _Birth:
+class _Allocation:
+    """A new storage, and the "file:line" that created it."""
+
     storage: StorageWeakRef
     dtype: torch.dtype
     where: str
@@ -184,41 +203,44 @@ class AllocationTracker(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.writes = 0
-        self._births: dict[int, _Birth] = {}
-        self._sources: dict[int, int] = {}  # a bit for each older storage
-        self._bits: dict[int, int] = {}
+        self._allocations: dict[int, _Allocation] = {}
+        self._sources: dict[int, int] = {}  # for each storage, a bit mask of the older storages that it comes from
+        self._bits: dict[int, int] = {}  # the bit of each older storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = op(*args, **kwargs or {})
         inputs = {storage_id(x) for x in tensors_in((args, kwargs))}
         sources = 0
         takes_shape_only = op._schema.name.endswith("_like") or "::new_" in op._schema.name
-        if not (takes_shape_only):
+        if not takes_shape_only:
             for key in inputs:
-                sources |= (
-                    self._sources[key] if key in self._births else self._bits.setdefault(key, 1 << len(self._bits))
-                )
+                if key in self._allocations:
+                    sources |= self._sources[key]
+                else:
+                    sources |= self._bits.setdefault(key, 1 << len(self._bits))
         for x in tensors_in(result):
             if storage_id(x) not in inputs or op._schema.name == "aten::lift_fresh":
-                self._births[storage_id(x)] = _Birth(StorageWeakRef(x.untyped_storage()), x.dtype, caller())
+                self._allocations[storage_id(x)] = _Allocation(StorageWeakRef(x.untyped_storage()), x.dtype, caller())
         for x in [*tensors_in(result), *written_by(op, args, kwargs or {})]:
             self._sources[storage_id(x)] = self._sources.get(storage_id(x), 0) | sources
         self.writes += op._schema.is_mutable
         return result
 
     def kept(self) -> dict[int, Tensor]:
-        """The new storages that someone still holds."""
+        """Returns a tensor for each new storage that is still referenced, by storage id."""
         found = {}
-        for key, birth in self._births.items():
-            storage = torch.UntypedStorage._new_with_weak_ptr(birth.storage.cdata)
+        for key, allocation in self._allocations.items():
+            storage = torch.UntypedStorage._new_with_weak_ptr(allocation.storage.cdata)
             if storage is not None:
-                found[key] = torch.empty(0, dtype=birth.dtype, device=storage.device).set_(storage)
+                found[key] = torch.empty(0, dtype=allocation.dtype, device=storage.device).set_(storage)
         return found
 
     def where(self, key: int) -> str:
-        return self._births[key].where
+        """Returns the "file:line" that created this storage."""
+        return self._allocations[key].where
 
     def comes_from(self, key: int, older: set[int]) -> bool:
+        """True if the values of this storage were computed from any of the `older` storages."""
         return any(self._sources[key] & self._bits.get(source, 0) for source in older)
 
 
@@ -231,32 +253,36 @@ class FirstCall:
     def __init__(self, function: Callable[[], None], journal: Journal) -> None:
         self._function = function
         self._journal = journal
-        self._births = AllocationTracker()
-        with journal, self._births:
+        self._tracker = AllocationTracker()
+        with journal, self._tracker:
             function()
-        self._kept = self._births.kept()
+        self._kept = self._tracker.kept()
         self._outcome = {key: saved.summary() for key, saved in journal.saved.items()}
         self._outcome |= {key: Saved(x).summary() for key, x in self._kept.items()}
         journal.undo()
 
     def settle(self, name: str, used_later: set[int], later_writes: int, made_up_data: bool) -> None:
-        """Give that state the values from which a later call does what the first call did, or refuse it."""
+        """Gives the lazy state the values from which a later call does what the first call did, or refuses it.
+
+        `used_later` are the older storages that a later call uses, and `later_writes` is its number of in-place ops.
+        """
         saved = self._journal.saved
-        births = self._births
+        tracker = self._tracker
         lazy = [key for key in self._kept if key in used_later]
         if made_up_data:
             for key in lazy:
-                if key not in saved and births.comes_from(key, set(saved)):
-                    raise refusal(births.where(key), f"This tensor would keep the warm-up's made-up values. {_FIX}")
-        if not lazy and later_writes == births.writes:
+                if key not in saved and tracker.comes_from(key, set(saved)):
+                    raise refusal(tracker.where(key), f"This tensor would keep the warm-up's made-up values. {_FIX}")
+        if not lazy and later_writes == tracker.writes:
             return
-        as_left = {key: saved[key] for key in lazy if key in saved}
-        for start in ({key: x.zeroed() for key, x in as_left.items()}, as_left):
+        after_first_call = {key: saved[key] for key in lazy if key in saved}
+        zeroed = {key: x.zeroed() for key, x in after_first_call.items()}
+        for start in (zeroed, after_first_call):
             saved.update(start)
             if self._repeats_the_first_call():
                 return
         if lazy:
-            where = births.where(next(iter(as_left), lazy[0]))
+            where = tracker.where(next(iter(after_first_call), lazy[0]))
             raise refusal(where, f"This state is created by the first call, which is only a warm-up. {_FIX}")
         raise CaptureError(
             f"The first call of the graph {name!r} does something that later calls do not, and it is only a warm-up. "
@@ -273,10 +299,14 @@ class FirstCall:
 
 
 def zeros_like_result(function: Callable[[], TensorDict], device: torch.device) -> TensorDict:
-    """Call it and undo it. State that it creates cannot be undone, so that draws a warning."""
-    with unfused(), undone(device), AllocationTracker() as births:
+    """Returns zeros like the result of `function`, and undoes the call.
+
+    State that the call creates cannot be undone, so that draws a warning.
+    """
+    with unfused(), undone(device), AllocationTracker() as tracker:
         result = function()
     result = result.apply(torch.zeros_like, filter_empty=False)
-    for key in list(births.kept())[:1]:
-        warnings.warn(f"{births.where(key)} keeps a tensor from a call on the fake batch. {_FIX}.", stacklevel=2)
+    kept = list(tracker.kept())
+    if kept:
+        warnings.warn(f"{tracker.where(kept[0])} keeps a tensor from a call on the fake batch. {_FIX}.", stacklevel=2)
     return result

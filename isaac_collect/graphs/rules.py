@@ -26,7 +26,7 @@ _MASK = "comes from x[mask], whose shape depends on the data. Keep all rows, and
 _PYTHON_DATA = "builds a tensor from Python data. Build it once, in __init__, or use torch.full"
 _ASSIGNMENT = "copies from the host. Use masked_fill_, index_fill_ or x[i, j].fill_"
 _HOST_METHODS = {"tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"}
-_CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
+_CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}  # with the position of the data
 _REFUSED_OPS = {
     "aten::multinomial": "checks its input on the host. Sample with (logits - log(-log(rand))).argmax(-1)",
     "aten::_linalg_check_errors": "checks its result on the host. Use the _ex form, such as torch.linalg.inv_ex",
@@ -35,6 +35,7 @@ _REFUSED_OPS = {
 
 
 def is_library(file: str) -> bool:
+    """True for a source file of torch, tensordict, numpy, `graphs/` or the top level of the standard library."""
     return file.startswith(_LIBRARIES) or "<frozen" in file or os.path.dirname(file) == os.path.dirname(os.__file__)
 
 
@@ -44,7 +45,7 @@ def _is_within_an_optimizer() -> bool:
 
 
 def caller() -> str:
-    """The innermost line outside torch, tensordict and this package."""
+    """Returns "file:line" of the innermost frame that is not `is_library`."""
     frame: Any = sys._getframe(1)
     while frame.f_back and is_library(frame.f_code.co_filename):
         frame = frame.f_back
@@ -52,6 +53,7 @@ def caller() -> str:
 
 
 def refusal(where: str, what: str) -> CaptureError:
+    """Returns the error for the line at `where` ("file:line"), with its source and the reason `what`."""
     file, _, line = where.rpartition(":")
     source = linecache.getline(file, int(line)).strip()
     return CaptureError(
@@ -61,7 +63,7 @@ def refusal(where: str, what: str) -> CaptureError:
 
 
 def objection(op: Any, args: tuple, kwargs: dict) -> str | None:
-    """Why this ATen call cannot be captured, if it cannot."""
+    """Returns why this ATen call cannot be captured, or None if it can."""
     name = op._schema.name
     if name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
         if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]):
@@ -88,10 +90,12 @@ class PythonRules(TorchFunctionMode):
         self.refused: CaptureError | None = None
 
     def refuse(self, name: str, reason: str) -> CaptureError:
+        """Returns the error to raise. The first one is kept in `refused`, and later calls return it again."""
         if _is_within_an_optimizer():
             reason = f"reads the optimizer's step count on the host. {USE_FUSED}"
         # Kept, since user code or tensordict may swallow the exception on its way up.
-        self.refused = self.refused or refusal(caller(), f"`{name}` {reason}")
+        if self.refused is None:
+            self.refused = refusal(caller(), f"`{name}` {reason}")
         return self.refused
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -103,12 +107,14 @@ class PythonRules(TorchFunctionMode):
             raise self.refuse(name, _PYTHON_DATA)
         if name == "__setitem__" and not isinstance(args[2], Tensor):
             # Checked here, so that every version of torch gets the same answer: some copy the number from the host.
-            indices = [i for i in (args[1] if isinstance(args[1], tuple) else [args[1]]) if isinstance(i, Tensor)]
-            if indices or args[0][args[1]].dim() == 0:
+            target, index = args[:2]
+            indices = index if isinstance(index, tuple) else (index,)
+            if any(isinstance(i, Tensor) for i in indices) or target[index].dim() == 0:
                 raise self.refuse("x[index] = number", _ASSIGNMENT)
-        if name == "one_hot" and (classes := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
-            # Only the CPU kernel reads the indices to check them.
-            return (args[0].unsqueeze(-1) == torch.arange(classes, device=args[0].device)).long()
+        if name == "one_hot":
+            num_classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+            if num_classes > 0:  # Only the CPU kernel reads the indices to check them.
+                return (args[0].unsqueeze(-1) == torch.arange(num_classes, device=args[0].device)).long()
         return func(*args, **kwargs)
 
 
@@ -116,7 +122,10 @@ _NUMBERS = {"FloatType": float, "IntType": int, "BoolType": bool}
 
 
 def _interpret(script: Any, *args: Any, **kwargs: Any) -> Any:
-    values = [script.owner, *args] if isinstance(script, torch.ScriptMethod) else list(args)
+    """Calls a TorchScript function or method through the interpreter, which fuses nothing."""
+    values = list(args)
+    if isinstance(script, torch.ScriptMethod):
+        values.insert(0, script.owner)
     for argument in script.schema.arguments[len(values) :]:
         values.append(kwargs.get(argument.name, argument.default_value))
     values = [_as_declared(value, argument.type) for value, argument in zip(values, script.schema.arguments)]
@@ -124,7 +133,7 @@ def _interpret(script: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_declared(value: Any, declared: Any) -> Any:
-    """A call converts its arguments, such as an int for a float. The interpreter takes them as they come."""
+    """Converts an argument to its declared type, such as an int to a float, which the interpreter does not do."""
     kind = declared.kind()
     if kind in _NUMBERS:
         return _NUMBERS[kind](value)
@@ -148,12 +157,12 @@ def unfused() -> Iterator[None]:
     On a GPU their fuser launches kernels past the dispatcher, where no recording sees them. Switching it off is not
     enough, since a function that has run a few times keeps its fused plan.
     """
-    kinds: list[Any] = [torch.jit.ScriptFunction, torch.ScriptMethod]
-    calls = [kind.__call__ for kind in kinds]
-    for kind in kinds:
-        kind.__call__ = _interpret
+    classes: list[Any] = [torch.jit.ScriptFunction, torch.ScriptMethod]
+    calls = [cls.__call__ for cls in classes]
+    for cls in classes:
+        cls.__call__ = _interpret
     try:
         yield
     finally:
-        for kind, call in zip(kinds, calls):
-            kind.__call__ = call
+        for cls, call in zip(classes, calls):
+            cls.__call__ = call

@@ -15,7 +15,7 @@ _FLIPPED_SHARE = 0.01  # Fused kernels round otherwise, which can tip a comparis
 
 
 class Audit:
-    """It runs the graph and undoes that. The plain call comes next, and is the real one."""
+    """Compares a variant's replay with a plain call. The replay runs first and is undone. The plain call is real."""
 
     def __init__(self, recording: Recording) -> None:
         tape = recording.tape
@@ -25,24 +25,26 @@ class Audit:
         self._outputs = [storage_id(x) for x in recording.effects.outputs]
 
     def try_replay(self, graph: Graph, tensors: list[Tensor]) -> None:
+        """Runs the graph, keeps its results and the generators' states, and undoes it."""
         self._live = graph.live_storages(tensors)
         with graph.undone(tensors):
             self._found = [*graph(tensors), *(x.clone() for x in self._live)]
             self._streams = [generator.get_state() for generator in graph.generators]
 
     def mismatch(self, graph: Graph, plain: Recording) -> Refusal | None:
+        """Returns the first difference between the tried replay and the `plain` call after it, or None."""
         found = self._found
         self._found = []
         live = self._live
         self._live = []
         if plain.proof.refusal:  # Its tape is not whole. A signal's handler is enough for that.
             return None
-        for ours, theirs in zip_longest(self._kernels, plain.tape.kernels):
-            if ours is None or theirs is None or ours.text != theirs.text:
-                return Refusal("its ops are others", (theirs or ours).place)
-        nowhere = Place(None, self._kernels[-1].place.line)
+        for recorded, current in zip_longest(self._kernels, plain.tape.kernels):
+            if recorded is None or current is None or recorded.text != current.text:
+                return Refusal("its ops are others", (current or recorded).place)
+        last_line = Place(None, self._kernels[-1].place.line)
         if self._constants != plain.effects.constants or len(self._outputs) != len(plain.effects.outputs):
-            return Refusal("it leaves other Python values behind", nowhere)
+            return Refusal("it leaves other Python values behind", last_line)
         expected = [*plain.effects.outputs, *live]
         storages = [*self._outputs, *graph.written]
         wrong = [storage for storage, a, b in zip(storages, found, expected) if not _agree(a, b, graph.is_compiled)]
@@ -50,14 +52,17 @@ class Audit:
             first = min(self._last_write.get(storage, 0) for storage in wrong)
             return Refusal("its values are others", self._kernels[first].place)
         if not all(torch.equal(a, generator.get_state()) for a, generator in zip(self._streams, graph.generators)):
-            return Refusal("it draws other random numbers", nowhere)
+            return Refusal("it draws other random numbers", last_line)
         return None
 
 
 def _agree(found: Tensor, expected: Tensor, is_compiled: bool) -> bool:
+    """True if two results are equal, up to the rounding that a GPU or compiled kernels bring."""
     if found.shape != expected.shape:
         return False
     is_rounded = is_compiled or found.is_cuda  # Some CUDA kernels add in no fixed order.
     tolerance = _ROUNDING if is_rounded and found.is_floating_point() else 0.0
     differing = int((~torch.isclose(found, expected, tolerance, tolerance, equal_nan=True)).sum())
-    return differing <= (_FLIPPED_SHARE * found.numel() + 1 if is_compiled and found.numel() > 1 else 0)
+    if is_compiled and found.numel() > 1:
+        return differing <= _FLIPPED_SHARE * found.numel() + 1
+    return differing == 0

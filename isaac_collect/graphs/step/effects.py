@@ -15,6 +15,8 @@ from isaac_collect.graphs.step.tracer import Tracer
 
 
 class Effects:
+    """The source lines that repeat a call's writes to old objects, and then yield its result."""
+
     def __init__(self, tracer: Tracer, tape: Tape, result: Any) -> None:
         self.lines: list[str] = []
         self.outputs: list[Tensor] = []  # what the graph must hand out, as `new[i]`
@@ -24,13 +26,13 @@ class Effects:
         self._tape = tape
         self._made: dict[int, str] = {}
         for owner, name, value in tracer.attribute_writes.values():
-            self.lines.append(f"object.__setattr__({self._of(owner)}, {name!r}, {self._of(value)})")
+            self.lines.append(f"object.__setattr__({self._source(owner)}, {name!r}, {self._source(value)})")
         for owner, key, value in tracer.item_writes.values():
-            self.lines.append(f"{self._of(owner)}[{self._of(key)}] = {self._of(value)}")
-        self.lines.append(f"yield {self._of(result)}")
+            self.lines.append(f"{self._source(owner)}[{self._source(key)}] = {self._source(value)}")
+        self.lines.append(f"yield {self._source(result)}")
 
-    def _of(self, value: Any) -> str:
-        """An expression for it."""
+    def _source(self, value: Any) -> str:
+        """Returns an expression for `value`. For a new object, it first adds the lines that make it."""
         if trusted.is_constant(value):
             self.constants.append(repr(value))
             return self._guards.constant(value)
@@ -43,25 +45,27 @@ class Effects:
         return self._made[id(value)]
 
     def _make(self, variable: str, value: Any) -> None:
-        kind = self._guards.constant(type(value))
+        """Adds the lines that build a new object like `value` in `variable`."""
+        class_name = self._guards.constant(type(value))
         if type(value) is Tensor:
-            self.lines.append(f"{variable} = {self._tensor(value)}")
+            self.lines.append(f"{variable} = {self._tensor_source(value)}")
         elif type(value) in trusted.DICTS:
-            self.lines.append(f"{variable} = {kind}()")
+            self.lines.append(f"{variable} = {class_name}()")
             for key, x in value.items():
-                self.lines.append(f"{variable}[{self._of(key)}] = {self._of(x)}")
+                self.lines.append(f"{variable}[{self._source(key)}] = {self._source(x)}")
         elif trusted.is_container(value):
-            elements = ", ".join(map(self._of, value))
-            build = f"{kind}._make" if hasattr(value, "_fields") else kind
+            elements = ", ".join(map(self._source, value))
+            build = f"{class_name}._make" if hasattr(value, "_fields") else class_name
             self.lines.append(f"{variable} = {build}([{elements}])")
         elif _is_only_attributes(value):
-            self.lines.append(f"{variable} = object.__new__({kind})")
+            self.lines.append(f"{variable} = object.__new__({class_name})")
             for name, x in vars(value).items():
-                self.lines.append(f"object.__setattr__({variable}, {name!r}, {self._of(x)})")
+                self.lines.append(f"object.__setattr__({variable}, {name!r}, {self._source(x)})")
         else:
             self._proof.refuse(f"leaves a new {type(value).__qualname__} behind, which we cannot make again")
 
-    def _tensor(self, x: Tensor) -> str:
+    def _tensor_source(self, x: Tensor) -> str:
+        """Returns an expression for a new tensor object: an output of the graph, or a view."""
         storage = storage_id(x)
         if storage not in self._tape.made:
             return self._view_of_old(x)
@@ -77,6 +81,7 @@ class Effects:
         return f"{output}.as_strided({_geometry(x)})"
 
     def _view_of_old(self, x: Tensor) -> str:
+        """Returns an expression for a view into a storage that is older than the call."""
         for variable, read in self._guards.tensors.items():
             if storage_id(read) == storage_id(x):
                 if read.dtype != x.dtype:
@@ -91,6 +96,7 @@ def _geometry(x: Tensor) -> str:
 
 
 def _is_only_attributes(value: Any) -> bool:
-    kind = type(value)
-    has_slots = any(vars(cls).get("__slots__") for cls in kind.__mro__)
-    return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not has_slots
+    """True if `object.__new__` and the attributes in `vars(value)` are enough to make it again."""
+    cls = type(value)
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    return cls.__new__ is object.__new__ and bool(cls.__dictoffset__) and not has_slots

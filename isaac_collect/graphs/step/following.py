@@ -16,11 +16,12 @@ from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.rewriting import codes_in, rewritten
 
 ABSENT: Any = object()
-_IMMUTABLE_TYPE = 1 << 8
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _NEVER_IMPLICIT = ("__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__class_getitem__")
 
 
 def in_classes(classes: tuple[type, ...], name: str) -> Any:
+    """Returns the first declaration of `name` in these classes, or `ABSENT`. It runs no descriptor."""
     return next((vars(cls)[name] for cls in classes if name in vars(cls)), ABSENT)
 
 
@@ -29,7 +30,7 @@ def is_written_in_c(cls: type) -> bool:
 
 
 def is_in_python(cls: type) -> bool:
-    """Then all the state of its objects is in their attributes."""
+    """True if no base of the class is written in C, so that all the state of its objects is in their attributes."""
     bases = [base for base in cls.__mro__[:-1] if base.__module__ != "typing" and base is not SimpleNamespace]
     return not any(map(is_written_in_c, bases))
 
@@ -41,20 +42,26 @@ def _globals_named_by(code: CodeType) -> list[str]:
 
 
 def _has_simple_fields(cls: type) -> bool:
-    factories = [x.default_factory for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else [None]
+    """True for a dataclass whose only default factories are `list` and `dict`."""
+    if not dataclasses.is_dataclass(cls):
+        return False
+    factories = [x.default_factory for x in dataclasses.fields(cls)]
     return all(factory in (dataclasses.MISSING, list, dict) for factory in factories)
 
 
-class RecurrentReplayer:
+class FunctionInstrumenter:
+    """Swaps the code of each function that a call reaches for code with hooks, until that call ends."""
+
     def __init__(self, proof: Proof, guards: Guards) -> None:
         self._proof = proof
         self._guards = guards
         self._plain_code: dict[FunctionType, CodeType] = {}
-        self._followed: set[CodeType] = set()
+        self._instrumented_code: set[CodeType] = set()
         self._without_source: set[CodeType] = set()
         self._classes: set[type] = set()
 
-    def watching(self, call: Callable[[], Any]) -> Any:
+    def run(self, call: Callable[[], Any]) -> Any:
+        """Makes the call while watching every frame, and then gives each function its plain code back."""
         profiler = sys.getprofile()
         sys.setprofile(self._watch_frames)
         try:
@@ -65,31 +72,34 @@ class RecurrentReplayer:
                 function.__code__ = code
 
     def _watch_frames(self, frame: FrameType, event: str, argument: Any) -> None:
-        """Code that runs without hooks ends the proof, in whatever way it was reached."""
+        """Ends the proof when code runs without hooks, in whatever way it was reached."""
         code = frame.f_code
-        if event != "call" or code in self._followed or not self._proof.is_watching:
+        if event != "call" or code in self._instrumented_code or not self._proof.is_watching:
             return
         if code in self._without_source or not is_library(code.co_filename):
             self._proof.refuse(f"runs {code.co_qualname} in a way that we cannot follow")
 
-    def function(self, function: FunctionType) -> bool:
-        """False if its source is not at hand."""
+    def instrument_function(self, function: FunctionType) -> bool:
+        """Gives a function its rewritten code. Returns False if its source is not at hand."""
         code = function.__code__
-        is_made_by_the_call = code in self._followed and not self._guards.has_reached(function)
+        is_made_by_the_call = code in self._instrumented_code and not self._guards.has_reached(function)
         if function in self._plain_code or is_made_by_the_call:
             return True
-        is_ours = code.co_filename.startswith(os.path.dirname(__file__))
-        twin = None if is_ours else self._proof.unwatched(rewritten, code, code.co_filename, hooks)
-        if twin is None:
+        is_recorder_code = code.co_filename.startswith(os.path.dirname(__file__))
+        instrumented = None
+        if not is_recorder_code:
+            instrumented = self._proof.unwatched(rewritten, code, code.co_filename, hooks)
+        if instrumented is None:
             self._without_source.add(code)
             return False
         self._proof.unwatched(self._guard_surroundings, function)
-        self._followed.update(codes_in(twin))
+        self._instrumented_code.update(codes_in(instrumented))
         self._plain_code[function] = code
-        function.__code__ = twin
+        function.__code__ = instrumented
         return True
 
     def _guard_surroundings(self, function: Any) -> None:
+        """Guards what a function reaches without a hook: its code, globals, closure and defaults."""
         guards = self._guards
         code = function.__code__
         guards.check(f"{guards.constant(function)}.__code__ is {guards.constant(code)}", function.__qualname__)
@@ -106,37 +116,39 @@ class RecurrentReplayer:
                 if guards.is_old(defaults):
                     guards.contents(defaults, defaults)
 
-    def special_methods(self, cls: type) -> None:
-        """Python calls those without a hook."""
+    def instrument_special_methods(self, cls: type) -> None:
+        """Instruments the special methods of a class, since Python calls them without a hook."""
         if cls not in self._classes:
             self._classes.add(cls)
             for name in dir(cls):
                 if name.startswith("__") and name.endswith("__") and name not in _NEVER_IMPLICIT:
-                    self._method(cls, name)
+                    self._instrument_method(cls, name)
 
-    def _method(self, cls: type, name: str) -> bool:
+    def _instrument_method(self, cls: type, name: str) -> bool:
+        """Instruments one method. Returns False only for a Python function whose source is not at hand."""
         declared = in_classes(cls.__mro__, name)
         function = getattr(declared, "__func__", declared)
         if isinstance(function, FunctionType):
             self._guards.attribute(cls, name, getattr(cls, name))
-            return self.function(function)
-        is_of_object = getattr(function, "__objclass__", None) in (object, SimpleNamespace)
-        if callable(function) and not is_of_object and not isinstance(function, type):
+            return self.instrument_function(function)
+        is_inherited_from_object = getattr(function, "__objclass__", None) in (object, SimpleNamespace)
+        if callable(function) and not is_inherited_from_object and not isinstance(function, type):
             self._proof.refuse(f"uses a {cls.__qualname__}, whose {name} we cannot follow")
         return True
 
-    def constructor(self, cls: Any) -> None:
+    def instrument_constructor(self, cls: Any) -> None:
+        """Instruments all that `cls(...)` runs, or ends the proof if that cannot be followed."""
         if issubclass(cls, tuple) and hasattr(cls, "_fields") and cls.__base__ is tuple:
-            return self._generated(cls.__new__)
+            return self._allow_generated(cls.__new__)
         is_plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
         if not is_plain or not is_in_python(cls):
             return self._proof.refuse(f"makes a {cls.__qualname__}, which may read or change what we cannot see")
-        self.special_methods(cls)
-        self._method(cls, "__post_init__")
-        if not self._method(cls, "__init__") and _has_simple_fields(cls):
-            self._generated(cls.__init__)
+        self.instrument_special_methods(cls)
+        self._instrument_method(cls, "__post_init__")
+        if not self._instrument_method(cls, "__init__") and _has_simple_fields(cls):
+            self._allow_generated(cls.__init__)
 
-    def _generated(self, constructor: Any) -> None:
-        """That of a dataclass or a named tuple has no source, and only stores its arguments."""
-        self._followed.add(constructor.__code__)
+    def _allow_generated(self, constructor: Any) -> None:
+        """Allows the constructor of a dataclass or a named tuple. It has no source, and only stores arguments."""
+        self._instrumented_code.add(constructor.__code__)
         self._proof.unwatched(self._guard_surroundings, constructor)

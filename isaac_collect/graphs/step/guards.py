@@ -19,33 +19,39 @@ from isaac_collect.graphs.step.trusted import DICTS, TENSORS, is_constant, is_kn
 
 
 class Changed(Exception):
-    """The line of its traceback tells which guard has failed."""
+    """Raised by a guard that fails. The line of its traceback tells which one."""
 
 
 class Line(NamedTuple):
+    """One line of the guards' source, with what it reads, in words, and where the recorded call read it."""
+
     source: str
     what: str
     place: Place
 
 
 def same(a: Any, b: Any) -> bool:
-    """For constants. It tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself."""
+    """True if two constants are equal. It tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself."""
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
     return type(a) is type(b) and repr(a) == repr(b)
 
 
 def facts(x: Tensor) -> tuple:
+    """Returns what must stay the same about a tensor that the call reads."""
     return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
 
 
 def is_method(value: Any) -> bool:
+    """True for a bound method, whether it is written in Python or in C."""
     if type(value) is BuiltinMethodType:
         return not isinstance(value.__self__, ModuleType | None)
     return type(value) is MethodType
 
 
 class Guards:
+    """The source lines that check that a new call would read what the recorded call has read."""
+
     def __init__(self, proof: Proof) -> None:
         self.lines: list[Line] = []
         self.namespace: dict[str, Any] = {"Changed": Changed, "same": same, "facts": facts}
@@ -54,24 +60,28 @@ class Guards:
         self._variables: dict[int, str] = {}
         self._held: list[Any] = []  # so that no other object can take one of those ids
         self._checked: set[str] = set()
-        self._whole: set[int] = set()  # the containers whose content is guarded
+        self._guarded_containers: set[int] = set()  # those whose whole content is guarded
 
     def constant(self, value: Any) -> str:
-        self.namespace[name := f"c{id(value)}"] = value
+        """Puts `value` into the program's namespace, and returns its name there."""
+        name = f"c{id(value)}"
+        self.namespace[name] = value
         return name
 
     def is_old(self, value: Any) -> bool:
-        """An object that no read has led to was made by the call itself."""
+        """True if `value` is older than the call. An object that no read has led to was made by the call."""
         return id(value) in self._variables or is_known_by_identity(value)
 
     def has_reached(self, function: Any) -> bool:
-        """A function always counts as old, and this tells whether it is known to be."""
+        """True if a function is known to be older than the call. `is_old` is true for every function."""
         return f"c{id(function)}" in self.namespace
 
     def name_of(self, value: Any) -> str:
+        """Returns the variable or the constant that stands for `value` in the source."""
         return self._variables.get(id(value)) or self.constant(value)
 
     def check(self, condition: str, what: str) -> None:
+        """Adds a guard that `condition` holds. `what` names its subject in messages."""
         self._add(f"if not ({condition}): raise Changed", what)
 
     def _add(self, source: str, what: str) -> None:
@@ -80,7 +90,7 @@ class Guards:
             self.lines.append(self._proof.unwatched(Line, source, what, self._proof.place()))
 
     def read(self, source: str, what: str, value: Any) -> None:
-        """The expression `source` has given `value`, and must give the like of it again."""
+        """Guards that the expression `source`, which has given `value`, gives the like of it again."""
         if source in self._checked:
             if not (is_constant(value) or is_method(value) or self.is_old(value)):
                 self._proof.refuse(f"reads `{what}`, which gives another object each time")
@@ -102,7 +112,8 @@ class Guards:
             self.read(f"{source}.{name}", what, getattr(method, name))
 
     def _read_object(self, source: str, what: str, value: Any) -> None:
-        self._variables[id(value)] = variable = f"v{len(self._variables)}"
+        variable = f"v{len(self._variables)}"
+        self._variables[id(value)] = variable
         self._held.append(value)
         self._add(f"{variable} = {source}", what)
         self.check(f"type({variable}) is {self.constant(type(value))}", what)
@@ -111,13 +122,16 @@ class Guards:
             self.check(f"facts({variable}) == {self.constant(self._proof.unwatched(facts, value))}", what)
 
     def attribute(self, owner: Any, name: str, value: Any) -> None:
-        is_plain = name.isidentifier() and not keyword.iskeyword(name)
-        source = f"{self.name_of(owner)}.{name}" if is_plain else f"getattr({self.name_of(owner)}, {name!r})"
+        """Guards the read of `owner.name`, which has given `value`."""
+        if name.isidentifier() and not keyword.iskeyword(name):
+            source = f"{self.name_of(owner)}.{name}"
+        else:
+            source = f"getattr({self.name_of(owner)}, {name!r})"
         self.read(source, name, value)
 
     def entry(self, table: Any, key: Any, needs_value: bool = True) -> None:
-        """For a dict that is old, or is a module's namespace."""
-        if id(table) in self._whole:
+        """Guards one key of a dict that is old, or is a module's namespace."""
+        if id(table) in self._guarded_containers:
             return
         owner = self.name_of(table)
         name = repr(key) if type(key) is str else self.constant(key)
@@ -129,10 +143,10 @@ class Guards:
             self.check(f"{name} in {owner}", str(key))
 
     def contents(self, container: Any, content: Any) -> None:
-        """`content` is what the container held before the call."""
-        if id(container) in self._whole:
+        """Guards all of a container. `content` is what it held before the call."""
+        if id(container) in self._guarded_containers:
             return
-        self._whole.add(id(container))
+        self._guarded_containers.add(id(container))
         owner = self.name_of(container)
         what = f"the content of a {type(container).__name__}"
         parts = {f"tuple({owner})": tuple(content)}
@@ -148,6 +162,6 @@ class Guards:
                 self.read(f"{variable}[{position}]", what, element)
 
     def finish(self) -> None:
-        """Two objects that were apart must still be, since the code may compare them, or write to one of them."""
+        """Guards that distinct objects are still distinct, since the code may compare them, or write to one."""
         ids = ", ".join(f"id({variable})" for variable in self._variables.values())
         self.check(f"len({{{ids}}}) == {len(self._variables)}", "which objects are the same")

@@ -7,8 +7,11 @@ active = threading.local()
 
 
 def _tracer() -> Any:
+    """Returns this thread's tracer while it is watching, or else None."""
     tracer = getattr(active, "tracer", None)
-    return tracer if tracer is not None and tracer.proof.is_watching else None
+    if tracer is not None and tracer.proof.is_watching:
+        return tracer
+    return None
 
 
 def use(value: Any) -> Any:
@@ -28,38 +31,47 @@ def refuse(reason: str) -> None:
 
 
 def attributes(owner: Any) -> Any:
-    return owner if _tracer() is None else _Attributes(owner, _as_it_is)
+    return owner if _tracer() is None else _Attributes(owner, _identity)
 
 
 def used_attributes(owner: Any) -> Any:
+    """Like `attributes`, for `owner.name += x`, which also uses the value that it loads."""
     return owner if _tracer() is None else _Attributes(owner, use)
 
 
 def items(owner: Any) -> Any:
-    return owner if _tracer() is None else _Items(owner, _as_it_is)
+    return owner if _tracer() is None else _Items(owner, _identity)
 
 
 def used_items(owner: Any) -> Any:
+    """Like `items`, for `owner[key] += x`, which also uses the value that it loads."""
     return owner if _tracer() is None else _Items(owner, use)
 
 
-def _as_it_is(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
 class _Attributes:
+    """A proxy that passes each read and write of the owner's attributes through the tracer."""
+
     def __init__(self, owner: Any, on_load: Any) -> None:
         object.__setattr__(self, "parts", (owner, on_load))
 
     def __getattribute__(self, name: str) -> Any:
         owner, on_load = object.__getattribute__(self, "parts")
         tracer = _tracer()
-        return on_load(getattr(owner, name) if tracer is None else tracer.get_attribute(owner, name))
+        if tracer is None:
+            return on_load(getattr(owner, name))
+        return on_load(tracer.get_attribute(owner, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         owner, _ = object.__getattribute__(self, "parts")
         tracer = _tracer()
-        (setattr if tracer is None else tracer.set_attribute)(owner, name, value)
+        if tracer is None:
+            setattr(owner, name, value)
+        else:
+            tracer.set_attribute(owner, name, value)
 
     def __delattr__(self, name: str) -> None:
         owner, _ = object.__getattribute__(self, "parts")
@@ -68,6 +80,8 @@ class _Attributes:
 
 
 class _Items:
+    """A proxy that reports each read and write of the owner's items to the tracer."""
+
     def __init__(self, owner: Any, on_load: Any) -> None:
         self._owner = owner
         self._on_load = on_load

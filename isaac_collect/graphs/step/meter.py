@@ -20,6 +20,8 @@ aten = torch.ops.aten
 
 @dataclass
 class Cost:
+    """The kernel launches, GPU syncs and time of one part of the program."""
+
     launches: float = 0
     waits: float = 0
     seconds: float = 0
@@ -29,7 +31,10 @@ class Cost:
 
 
 class Meter(TorchDispatchMode):
-    """It goes by torch's ops, and so tells on a CPU what a GPU would do. Times are taken outside its `with` block."""
+    """Counts launches and syncs from torch's ops, and so tells on a CPU what a GPU would do.
+
+    Times are taken outside its `with` block, while `is_timing` is set.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -39,9 +44,10 @@ class Meter(TorchDispatchMode):
         self.part = ""
         self._device = device
         self._since = 0.0
-        self._number: torch.Tensor | None = None  # the latest that Python has turned into a tensor
+        self._last_literal: torch.Tensor | None = None  # the latest tensor that was built from Python data
 
     def within(self, part: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function`, and books its cost to `part`."""
         outer = self._switch(part)
         try:
             return function(*args, **kwargs)
@@ -49,6 +55,7 @@ class Meter(TorchDispatchMode):
             self._switch(outer)
 
     def _switch(self, part: str) -> str:
+        """Makes `part` the current one, and returns the previous one."""
         if self.is_timing:
             synchronize(self._device)
             now = time.perf_counter()
@@ -60,7 +67,7 @@ class Meter(TorchDispatchMode):
         return previous
 
     def launch(self, count: int = 1) -> None:
-        """For one that is no op of torch's."""
+        """Counts launches for the current part. Call it for a kernel that is not a torch op."""
         if not self.is_timing:
             self.costs[self.part].launches += count
 
@@ -69,22 +76,20 @@ class Meter(TorchDispatchMode):
         if is_composite(op):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        cause = self._cause_of_a_wait(op, args, kwargs)
+        cause = self._sync_cause(op, args, kwargs)
         self.launch(bool(cause) or is_kernel(op))
         if cause:
             self.costs[self.part].waits += 1
             self.waiting_lines[caller(), cause] += 1
         return op(*args, **kwargs)
 
-    def _cause_of_a_wait(self, op: Any, args: tuple, kwargs: dict) -> str | None:
+    def _sync_cause(self, op: Any, args: tuple, kwargs: dict) -> str | None:
+        """Returns why this op would make the host wait for a GPU, or None."""
         if op is aten.lift_fresh.default:
-            self._number = args[0]
+            self._last_literal = args[0]
             return "uploads a list" if args[0].dim() else None
-        if (
-            op is aten.index_put_.default
-            and self._number is not None
-            and storage_id(args[2]) == storage_id(self._number)
-        ):
+        is_index_put = op is aten.index_put_.default
+        if is_index_put and self._last_literal is not None and storage_id(args[2]) == storage_id(self._last_literal):
             is_a_mask = len(args[1]) == 1 and args[1][0].dtype == torch.bool
             return None if is_a_mask else "uploads a number"
         if objection(op, args, kwargs) or "linalg_eig" in op.name():

@@ -8,16 +8,22 @@ from isaac_collect.graphs.rules import caller
 
 
 class Place(NamedTuple):
+    """Where something happened: the task's term, if it is known, and "file:line"."""
+
     term: str | None
     line: str
 
 
 class Refusal(NamedTuple):
+    """Why a call cannot be replayed, and where."""
+
     reason: str
     place: Place
 
 
 class Proof:
+    """The state of one recording. The call is safe to replay for as long as `refusal` is None."""
+
     def __init__(self) -> None:
         self.refusal: Refusal | None = None
         self.term: str | None = None  # the one whose config the code has looked at last
@@ -31,17 +37,18 @@ class Proof:
         return self.unwatched(Place, self.term, caller())
 
     def refuse(self, reason: str) -> None:
-        """The call goes on as plain code, since it is a real one."""
+        """Notes the first reason against a replay. The call is a real one, so it goes on as plain code."""
         if self.refusal is None:
             self.refusal = self.unwatched(Refusal, reason, self.place())
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function` with the hooks, the tape and the watch on frames paused."""
         was_paused = self._is_paused
-        watcher = sys.getprofile()
+        profiler = sys.getprofile()
         self._is_paused = True
         sys.setprofile(None)
         try:
             return function(*args, **kwargs)
         finally:
-            sys.setprofile(watcher)
+            sys.setprofile(profiler)
             self._is_paused = was_paused

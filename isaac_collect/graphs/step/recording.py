@@ -18,8 +18,8 @@ from isaac_collect.utils.devices import uses_tf32
 _FILE = "<a replay of isaac_collect>"
 
 
-def modes_of_torch() -> tuple:
-    """The global settings that change what an op does."""
+def torch_modes() -> tuple:
+    """Returns the global settings that change what an op does."""
     return (
         torch.is_inference_mode_enabled(),
         torch.is_grad_enabled(),
@@ -30,6 +30,8 @@ def modes_of_torch() -> tuple:
 
 
 class Recording:
+    """Makes one real call, and holds its `result`, `tape`, `guards`, `effects` and `proof`."""
+
     def __init__(
         self, function: Callable[..., Any], args: tuple, kwargs: dict, device: torch.device, terms: Mapping[int, str]
     ) -> None:
@@ -37,23 +39,26 @@ class Recording:
         self.tape = Tape(proof, device)
         tracer = Tracer(proof, terms)
         self.guards = guards = tracer.guards
-        guards.check(f"{guards.constant(modes_of_torch)}() == {guards.constant(modes_of_torch())}", "torch's mode")
+        guards.check(f"{guards.constant(torch_modes)}() == {guards.constant(torch_modes())}", "torch's mode")
         if torch._C._is_any_autocast_enabled():
             proof.refuse("runs under autocast")
-        is_collecting = gc.isenabled()
+        gc_was_enabled = gc.isenabled()
         gc.disable()  # A finalizer would look like a part of the call.
         try:
             with unfused(), TensorMethods(proof, self.tape), self.tape:
                 self.result = tracer.run(function, args, kwargs)
         finally:
-            if is_collecting:
+            if gc_was_enabled:
                 gc.enable()
         self.effects = Effects(tracer, self.tape, None if proof.refusal else self.result)
         guards.finish()
 
 
 class Program:
-    """`start` checks the guards and yields the tensors that were read. Sent the outputs, it yields the result."""
+    """The guards and effects of a recording, compiled into the generator function `start`.
+
+    `start` checks the guards, and yields the tensors that were read. Sent the graph's outputs, it yields the result.
+    """
 
     def __init__(self, recording: Recording) -> None:
         guards = recording.guards
@@ -66,7 +71,8 @@ class Program:
         self.start: Callable[[Any, tuple, dict], Generator[Any, Any, None]] = namespace["start"]
 
     def failed_guard(self, error: Exception) -> Line:
+        """Returns the guard at which `start` has raised this error."""
         number = next(
             line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == _FILE
         )
-        return self.guards[number - 2]
+        return self.guards[number - 2]  # The first guard is on line 2, after the `def`.

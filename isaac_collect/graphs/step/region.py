@@ -1,4 +1,4 @@
-"""One function that is called again and again. Each call is replayed, recorded, or left as it is."""
+"""Decides for each call of a function whether it is replayed, recorded, audited or run as it is."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,24 +17,26 @@ from isaac_collect.graphs.step.proof import Place, Refusal
 from isaac_collect.graphs.step.recording import Program, Recording
 from isaac_collect.utils.errors import CaptureError
 
-_MOST_VARIANTS = 16  # such as one for each position of a ring buffer
-_MOST_RECORDINGS = 24  # in a short time. Replays earn them back.
-_REPLAYS_PER_RECORDING = 200  # about what one costs
-_MOST_REFUSALS = 2  # in a row, since the first may come from a cache that is being filled
-_FEWEST_KERNELS = 2
+_MAX_VARIANTS = 16  # such as one for each position of a ring buffer
+_MAX_RECORDINGS = 24  # in a short time. Replays earn them back.
+_REPLAYS_PER_RECORDING = 200  # about what a recording costs
+_MAX_REFUSALS = 2  # in a row, since the first may come from a cache that is being filled
+_MIN_KERNELS = 2
 _EARLY_AUDITS = (1, 16, 512)
 _AUDIT_INTERVAL = 4096
 
 
 @dataclass
 class Backend:
+    """Where and how the graphs of all regions run."""
+
     device: torch.device
     cuda: CudaCapturer | None  # Without it, graphs are emulated.
     compile: bool
 
 
 class Variant:
-    """One path through the function."""
+    """One recorded path through the function: its guards and effects, its graph, and its audit."""
 
     def __init__(self, recording: Recording, backend: Backend) -> None:
         self.program = Program(recording)
@@ -49,6 +51,12 @@ class Variant:
 
 
 class Region:
+    """A function that is called again and again, with the variants that have been recorded of it.
+
+    A call replays the newest variant whose guards pass, or else records a new one. Once `refusal` or
+    `has_little_to_gain` is set, every call runs as plain code.
+    """
+
     def __init__(self, name: str, backend: Backend, terms: Callable[[], Mapping[int, str]] = dict) -> None:
         self.name = name
         self.variants: list[Variant] = []
@@ -57,12 +65,12 @@ class Region:
         self.counts = Counter[str]()
         self.backend = backend
         self._terms = terms
-        self._recordings_left: float = _MOST_RECORDINGS
+        self._recordings_left: float = _MAX_RECORDINGS
         self._refusals = 0
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.counts["calls"] += 1
-        is_first = self.counts["calls"] == 1  # It sets lazy things up.
+        is_first = self.counts["calls"] == 1  # The first call may create lazy state.
         if self.refusal or self.has_little_to_gain or is_first or getattr(hooks.active, "tracer", None):
             return function(*args, **kwargs)
         failures = []
@@ -79,16 +87,17 @@ class Region:
             if variant.is_due_for_an_audit:
                 return self._audit(variant, tensors, function, args, kwargs)
             self.counts["replays"] += 1
-            self._recordings_left = min(self._recordings_left + 1 / _REPLAYS_PER_RECORDING, _MOST_RECORDINGS)
+            self._recordings_left = min(self._recordings_left + 1 / _REPLAYS_PER_RECORDING, _MAX_RECORDINGS)
             return program.send(variant.graph(tensors))
         if self.refusal or self._recordings_left < 1:
-            self._give_up(self.refusal or _keeps_changing(failures))
+            self._give_up(self.refusal or _refusal_for_failed_guards(failures))
             return function(*args, **kwargs)
         return self._add_variant(self._record(function, args, kwargs))
 
     def _can_run(self, variant: Variant, tensors: list[Tensor]) -> bool:
+        """True if the variant's graph fits these tensors. It captures the graph first if that is needed."""
         graph = variant.graph
-        if not graph.fits(tensors) or not graph.takes_its_branches(tensors):
+        if not graph.fits(tensors) or not graph.branches_match(tensors):
             return False
         if not graph.is_captured:
             variant.calls = 0
@@ -102,20 +111,24 @@ class Region:
         return Recording(function, args, kwargs, self.backend.device, self._terms())
 
     def _add_variant(self, recording: Recording) -> Any:
+        """Keeps the recording as a variant if it can be replayed and is worth it. Returns the call's result."""
         self._recordings_left -= 1
-        self._refusals = self._refusals + 1 if recording.proof.refusal else 0
         if recording.proof.refusal:
-            if self._refusals == _MOST_REFUSALS or self._recordings_left < 1:
+            self._refusals += 1
+            if self._refusals == _MAX_REFUSALS or self._recordings_left < 1:
                 self._give_up(recording.proof.refusal)
-        elif len(recording.tape.kernels) < _FEWEST_KERNELS and not self.variants:
+            return recording.result
+        self._refusals = 0
+        if len(recording.tape.kernels) < _MIN_KERNELS and not self.variants:
             self.has_little_to_gain = True
         else:
             variant = Variant(recording, self.backend)
-            if recording.proof.refusal is None:
-                self.variants = [variant, *self.variants][:_MOST_VARIANTS]
+            if recording.proof.refusal is None:  # Finishing the tape can still refuse.
+                self.variants = [variant, *self.variants][:_MAX_VARIANTS]
         return recording.result
 
     def _audit(self, variant: Variant, tensors: list[Tensor], function: Any, args: tuple, kwargs: dict) -> Any:
+        """Runs the plain code and returns its result. Raises if a replay on the same state gives another."""
         variant.audit.try_replay(variant.graph, tensors)
         plain = self._record(function, args, kwargs)
         mismatch = variant.audit.mismatch(variant.graph, plain)
@@ -135,7 +148,8 @@ class Region:
         self.variants = []
 
 
-def _keeps_changing(failures: list[Line]) -> Refusal:
+def _refusal_for_failed_guards(failures: list[Line]) -> Refusal:
+    """Returns why a region has used up its recordings. `failures` has each variant's failed guard, newest first."""
     if not failures:
         return Refusal("reads a tensor whose place in memory keeps changing", Place(None, ""))
     newest = failures[0]

@@ -22,20 +22,25 @@ _STATEMENTS = (
     *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Expr, ast.Return, ast.FunctionDef),
     *(ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Raise, ast.Assert, ast.Pass, ast.Break, ast.Continue),
 )
-_NO_VALUE_OF_THEIR_OWN = (ast.Constant, ast.Starred, ast.Slice, ast.FormattedValue, ast.JoinedStr)
+_NEVER_WRAPPED = (ast.Constant, ast.Starred, ast.Slice, ast.FormattedValue, ast.JoinedStr)
 _RETURN_TO_PYTHON = ("__getattr__", "__getitem__", "__call__")  # Other special methods return to C code.
 
 
 def _hook(name: str, *args: ast.expr) -> ast.Call:
+    """Returns the syntax tree of the call `hooks.name(*args)`."""
     call = ast.Call(ast.Attribute(ast.Constant(_HOOKS), name, ast.Load()), list(args), [])
-    return ast.copy_location(call, args[0]) if hasattr(args[0], "lineno") else call
+    if hasattr(args[0], "lineno"):
+        ast.copy_location(call, args[0])
+    return call
 
 
-def _is_only_named(target: ast.expr) -> bool:
+def _is_single_target(target: ast.expr) -> bool:
     return not isinstance(target, ast.Tuple | ast.List)
 
 
 class _Rewriter(ast.NodeTransformer):
+    """Puts the hooks into a module's syntax tree. `visit` wraps each value in `use`, and `_handed_on` does not."""
+
     def __init__(self) -> None:
         self._functions: list[str] = []
 
@@ -43,13 +48,16 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.stmt) and self._functions and not isinstance(node, _STATEMENTS):
             reason = ast.Constant(f"has a statement that we cannot follow ({type(node).__name__.lower()})")
             return [ast.copy_location(ast.Expr(_hook("refuse", reason)), node), node]
-        is_value = isinstance(node, ast.expr) and not isinstance(node, _NO_VALUE_OF_THEIR_OWN)
+        is_value = isinstance(node, ast.expr) and not isinstance(node, _NEVER_WRAPPED)
         if is_value and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return _hook("use", super().visit(node))
         return super().visit(node)
 
     def _handed_on(self, node: Any) -> Any:
-        return node and super().visit(node)
+        """Rewrites the inside of an expression whose value is only passed on, and is not read."""
+        if node is None:
+            return None
+        return super().visit(node)
 
     def visit_Constant(self, node: ast.Constant) -> ast.Constant:
         return node
@@ -84,7 +92,10 @@ class _Rewriter(ast.NodeTransformer):
         node.func = _hook("callee", self._handed_on(node.func))
         node.args = [self._handed_on(x) for x in node.args]
         for keyword in node.keywords:
-            keyword.value = self._handed_on(keyword.value) if keyword.arg else self.visit(keyword.value)
+            if keyword.arg:
+                keyword.value = self._handed_on(keyword.value)
+            else:  # `**mapping` reads the mapping.
+                keyword.value = self.visit(keyword.value)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
@@ -93,7 +104,9 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)  # type: ignore[return-value]
         node.left = self._handed_on(node.left)
         right = self._handed_on(node.comparators[0])
-        node.comparators = [_hook("items", right) if isinstance(operator, ast.In | ast.NotIn) else right]
+        if isinstance(operator, ast.In | ast.NotIn):
+            right = _hook("items", right)
+        node.comparators = [right]
         return node
 
     def visit_Tuple(self, node: Any) -> Any:
@@ -103,8 +116,10 @@ class _Rewriter(ast.NodeTransformer):
     visit_List = visit_Tuple
 
     def visit_Assign(self, node: ast.Assign) -> ast.Assign:
-        is_handed_on = all(map(_is_only_named, node.targets))
-        node.value = self._handed_on(node.value) if is_handed_on else self.visit(node.value)
+        if all(map(_is_single_target, node.targets)):
+            node.value = self._handed_on(node.value)
+        else:  # Unpacking reads the value.
+            node.value = self.visit(node.value)
         node.targets = [self.visit(x) for x in node.targets]
         return node
 
@@ -114,7 +129,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        """Its target is used too."""
+        """Rewrites `x += y`, which uses its target too."""
         node.value = self.visit(node.value)
         if isinstance(node.target, ast.Name):
             name = ast.copy_location(ast.Name(node.target.id, ast.Load()), node)
@@ -134,6 +149,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """Yields the code object, and all that are nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -141,6 +157,7 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def _by_place(module: CodeType) -> dict[tuple[str, int], list[CodeType]]:
+    """Returns a module's code objects by qualified name and first line."""
     found = defaultdict(list)
     for code in codes_in(module):
         found[code.co_qualname, code.co_firstlineno].append(code)
@@ -148,30 +165,39 @@ def _by_place(module: CodeType) -> dict[tuple[str, int], list[CodeType]]:
 
 
 @cache
-def _twins_in(file: str) -> dict[CodeType, CodeType]:
-    """The rewritten code of each function, by its plain code. A file that was edited since its import matches none."""
+def _rewritten_codes_in(file: str) -> dict[CodeType, CodeType]:
+    """Returns the rewritten code of each function in a file, by its plain code.
+
+    A file that was edited since its import matches none.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("".join(linecache.getlines(file)))
             plain = _by_place(compile(tree, file, "exec", dont_inherit=True))
-            rewritten = _by_place(compile(_rewritten(tree), file, "exec", dont_inherit=True))
+            rewritten = _by_place(compile(_rewrite_module(tree), file, "exec", dont_inherit=True))
     except SyntaxError:
         return {}
     places = [place for place, codes in plain.items() if len(codes) == len(rewritten[place])]
-    return {code: twin for place in places for code, twin in zip(plain[place], rewritten[place])}
+    return {code: new_code for place in places for code, new_code in zip(plain[place], rewritten[place])}
 
 
-def _rewritten(module: ast.Module) -> ast.Module:
+def _rewrite_module(module: ast.Module) -> ast.Module:
     return ast.fix_missing_locations(_Rewriter().visit(module))
 
 
-def _calling(hooks: object, code: CodeType) -> CodeType:
-    constants = [_calling(hooks, x) if isinstance(x, CodeType) else x for x in code.co_consts]
+def _bind_hooks(hooks: object, code: CodeType) -> CodeType:
+    """Returns the code with `hooks` in place of the constant that stands in for them."""
+    constants = [_bind_hooks(hooks, x) if isinstance(x, CodeType) else x for x in code.co_consts]
     return code.replace(co_consts=tuple(hooks if isinstance(x, str) and x == _HOOKS else x for x in constants))
 
 
 @cache
 def rewritten(code: CodeType, file: str, hooks: object) -> CodeType | None:
-    """None if its source is not at hand. Equal code in two files compares equal, so the cache needs the file."""
-    twin = _twins_in(file).get(code)
-    return twin and _calling(hooks, twin)
+    """Returns the code with hooks, or None if its source is not at hand.
+
+    Equal code in two files compares equal, so the cache needs the file.
+    """
+    new_code = _rewritten_codes_in(file).get(code)
+    if new_code is None:
+        return None
+    return _bind_hooks(hooks, new_code)

@@ -19,40 +19,48 @@ from isaac_collect.graphs.step.trusted import TENSOR_FACTS
 aten = torch.ops.aten
 _COPIES_FROM_THE_HOST = ("aten::copy_", "aten::_to_copy", "aten::index", "aten::index_put", "aten::index_put_")
 _LINALG_WITHOUT_CHECKS = ("aten::linalg_cross", "aten::linalg_vector_norm")
-_MOST_BRANCHES = 2
+_MAX_BRANCHES = 2
 _NO_KERNEL = ("aten::empty", "aten::new_empty", "aten::_unsafe_view")
 
 
 class Call(NamedTuple):
+    """One kernel of the tape, for an audit to compare."""
+
     text: str  # the op and its arguments, apart from tensors
     place: Place
 
 
 class Branch(NamedTuple):
-    """The code has read a flag from the device, as in `if x.any():`. A replay must find the same, before it starts."""
+    """A flag that the code has read from the device, as in `if x.any():`. A replay must find the same first."""
 
     module: fx.GraphModule  # the tape up to there, which gives the flag
-    inputs: int  # how many of the tape's it takes
+    inputs: int  # how many of the tape's inputs it takes
     outcome: bool
 
 
 def view_key(x: Tensor) -> tuple:
-    """Tensors with the same key can stand for each other."""
+    """Returns a key for a tensor's memory and layout. Tensors with the same key can stand for each other."""
     return storage_id(x), x.dtype, x.storage_offset(), x.shape, x.stride()
 
 
 def is_kernel(op: Any) -> bool:
+    """True if the op launches a kernel, as a view or a bare allocation does not."""
     return not op.is_view and torch.Tag.inplace_view not in op.tags and not op._schema.name.startswith(_NO_KERNEL)
 
 
 def is_composite(op: Any) -> bool:
-    """Under inference_mode such an op arrives whole, and would hide the ones that it is made of."""
-    has = op.has_kernel_for_dispatch_key
+    """True for an op that is made of others. Under inference_mode it arrives whole, and would hide them."""
+    has_kernel = op.has_kernel_for_dispatch_key
     in_cpp = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-    return in_cpp and not has(DispatchKey.CPU) and not has(DispatchKey.CompositeExplicitAutograd)
+    return in_cpp and not has_kernel(DispatchKey.CPU) and not has_kernel(DispatchKey.CompositeExplicitAutograd)
 
 
 class Tape(TorchDispatchMode):
+    """Runs each op of a call, and adds it to an FX graph. An op that cannot be replayed ends the proof.
+
+    A "literal" is a tensor that was built from Python data alone. It becomes a constant of the graph.
+    """
+
     def __init__(self, proof: Proof, device: torch.device) -> None:
         super().__init__()
         self.graph = fx.Graph()
@@ -80,13 +88,13 @@ class Tape(TorchDispatchMode):
         return self._proof.unwatched(self._record, op, args, kwargs)
 
     def _record(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        given = tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         if op is aten.lift_fresh.default:
             self.uploads += 1
             return self._as_literal(args[0])
         if op is aten.detach_.default and storage_id(args[0]) in self.made:
             return op(*args)
-        if self._can_be_folded(op, given, kwargs):
+        if self._can_be_folded(op, tensors, kwargs):
             return self._as_literal(op(*args, **kwargs))
         if op is aten._local_scalar_dense.default and self._can_branch_on(args[0]):
             return self._branch(args[0])
@@ -103,7 +111,7 @@ class Tape(TorchDispatchMode):
         result = op(*args, **kwargs)
         if torch.Tag.inplace_view not in op.tags and keys != [view_key(x) for x in written]:
             self._proof.refuse("resizes a tensor")
-        self._note_results(node, result, {storage_id(x) for x in given})
+        self._note_results(node, result, {storage_id(x) for x in tensors})
         if is_kernel(op):
             self.written.update(map(storage_id, written))
             self.last_write |= dict.fromkeys(map(storage_id, [*written, *tensors_in(result)]), len(self.kernels))
@@ -112,18 +120,19 @@ class Tape(TorchDispatchMode):
         return result
 
     def _can_branch_on(self, flag: Tensor) -> bool:
-        """Only while the call has changed nothing, so that plain code can still take over."""
+        """True if the code may read this flag: only while it has changed nothing, so plain code can take over."""
         is_a_flag = flag.dtype == torch.bool and flag.device.type == self.device.type
         has_changed_nothing = self.written <= self.made.keys() and not self._has_drawn
-        return is_a_flag and has_changed_nothing and len(self.branches) < _MOST_BRANCHES
+        return is_a_flag and has_changed_nothing and len(self.branches) < _MAX_BRANCHES
 
     def _branch(self, flag: Tensor) -> bool:
+        """Reads the flag, and keeps the tape so far as the probe that computes it."""
         node = self.node_of(flag)
-        so_far = fx.Graph()
+        prefix = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
-        so_far.graph_copy(self.graph, copies)
-        so_far.output([copies[node]])
-        self.branches.append(Branch(fx.GraphModule(torch.nn.Module(), so_far), len(self.inputs), bool(flag)))
+        prefix.graph_copy(self.graph, copies)
+        prefix.output([copies[node]])
+        self.branches.append(Branch(fx.GraphModule(torch.nn.Module(), prefix), len(self.inputs), bool(flag)))
         return self.branches[-1].outcome
 
     def _as_literal(self, result: Any) -> Any:
@@ -135,44 +144,49 @@ class Tape(TorchDispatchMode):
     def _is_literal(self, x: Any) -> bool:
         return isinstance(x, Tensor) and storage_id(x) in self._literals
 
-    def _can_be_folded(self, op: Any, given: list[Tensor], kwargs: dict) -> bool:
-        """Work on Python data alone gives the same on every call, since the guards cover that data."""
+    def _can_be_folded(self, op: Any, tensors: list[Tensor], kwargs: dict) -> bool:
+        """True if the op works on Python data alone. The guards cover that data, so the result is constant."""
         if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
             return False
-        if given:
-            return all(map(self._is_literal, given))
+        if tensors:
+            return all(map(self._is_literal, tensors))
         is_on_the_host = torch.device(kwargs.get("device") or "cpu").type != self.device.type
         return is_on_the_host and is_kernel(op)
 
     def _objection(self, op: Any, args: tuple, kwargs: dict) -> str | None:
+        """Returns why this op cannot be replayed, or None if it can."""
         name = op._schema.name
-        given = tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         if op.namespace != "aten":
             return "is not one of torch's own ops"
-        if torch.is_grad_enabled() and any(x.requires_grad for x in given):
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return "computes with gradients"
-        if torch.Tag.inplace_view in op.tags and not self._has_a_twin_that_is_a_view(op, args[0]):
+        if torch.Tag.inplace_view in op.tags and not self._can_become_a_view(op, args[0]):
             return "changes a tensor's shape or memory in place"
         if "linalg" in name and name not in _LINALG_WITHOUT_CHECKS:
             return "checks its result on the host"
-        on_the_host = [x for x in given if x.device.type != self.device.type and not self._is_literal(x)]
-        target = torch.device(kwargs.get("device") or (self.device if given else "cpu"))
+        on_the_host = [x for x in tensors if x.device.type != self.device.type and not self._is_literal(x)]
+        target = torch.device(kwargs.get("device") or (self.device if tensors else "cpu"))
         is_written_there = any(x.device.type != self.device.type for x in written_by(op, args, kwargs))
         if on_the_host or is_written_there or target.type != self.device.type:
             return "works on a tensor that is on the host"
-        return None if self._fills_a_mask(op, args) else objection(op, args, kwargs)
+        if self._fills_a_mask(op, args):
+            return None
+        return objection(op, args, kwargs)
 
-    def _has_a_twin_that_is_a_view(self, op: Any, x: Tensor) -> bool:
+    def _can_become_a_view(self, op: Any, x: Tensor) -> bool:
+        """True if this op reshapes a new tensor in place, so that its out-of-place form can stand for it."""
         is_reshaping = op._schema.name in ("aten::squeeze_", "aten::unsqueeze_", "aten::t_", "aten::transpose_")
         return is_reshaping and storage_id(x) in self.made and storage_id(x) not in self._literals
 
     def _fills_a_mask(self, op: Any, args: tuple) -> bool:
-        """`x[mask] = 0.0` needs no shape that depends on the data."""
+        """True for `x[mask] = 0.0`, which needs no shape that depends on the data."""
         if op is not aten.index_put_.default or len(args[1]) != 1 or any(args[3:]):
             return False
         return args[1][0].dtype == torch.bool and self._is_literal(args[2]) and args[2].dim() == 0
 
     def _add_node(self, op: Any, args: tuple, kwargs: dict) -> fx.Node:
+        """Adds the op to the graph, or an equivalent of it that a CUDA graph can capture."""
         if torch.Tag.inplace_view in op.tags:
             op = getattr(getattr(aten, op._schema.name.removeprefix("aten::")[:-1]), op._overloadname)
         if op in (aten.fill_.Tensor, aten.copy_.default) and self._is_literal(args[1]) and args[1].dim() == 0:
@@ -195,19 +209,25 @@ class Tape(TorchDispatchMode):
         return self.graph.call_function(op, *tree_map_only((Tensor, torch.Generator), argument, (args, kwargs)))
 
     def _input(self, value: Any) -> fx.Node:
+        """Adds a tensor or a generator to the graph's inputs, and returns its placeholder."""
         self.inputs.append(value.detach() if isinstance(value, Tensor) else value)
         first_call = next((x for x in self.graph.nodes if x.op != "placeholder"), None)
         with self.graph.inserting_before(first_call) if first_call else nullcontext():
             return self.graph.placeholder(f"input_{len(self.inputs)}")
 
     def node_of(self, x: Tensor) -> fx.Node:
+        """Returns the node that gives `x`. An older tensor becomes an input at its first use."""
         key = view_key(x)
         if key not in self._nodes:
             self._held.append(x.untyped_storage())
-            self._nodes[key] = self._view_of_made(x) if storage_id(x) in self.made else self._input(x)
+            if storage_id(x) in self.made:
+                self._nodes[key] = self._view_of_made(x)
+            else:
+                self._nodes[key] = self._input(x)
         return self._nodes[key]
 
     def _view_of_made(self, x: Tensor) -> fx.Node:
+        """Returns a node for a view into a new storage, or for the first use of a literal."""
         base = self.made[storage_id(x)]
         if view_key(x) != view_key(base):
             if x.dtype != base.dtype:
@@ -218,22 +238,26 @@ class Tape(TorchDispatchMode):
             self._literals.discard(storage_id(x))  # It may be written from here on.
         return self.graph.call_function(aten.clone.default, (self._input(x.to(self.device, copy=True)),))
 
-    def _note_results(self, node: fx.Node, result: Any, given: set[int]) -> None:
-        for position, x in enumerate([result] if isinstance(result, Tensor) else result or ()):
+    def _note_results(self, node: fx.Node, result: Any, input_storages: set[int]) -> None:
+        results = [result] if isinstance(result, Tensor) else result
+        for position, x in enumerate(results or ()):
             if not isinstance(x, Tensor):
                 continue
-            if storage_id(x) not in given:
+            if storage_id(x) not in input_storages:
                 self.made[storage_id(x)] = x.detach()
-            own = node if x is result else self.graph.call_function(operator.getitem, (node, position))
-            self._nodes[view_key(x)] = own
+            if x is result:
+                self._nodes[view_key(x)] = node
+            else:
+                self._nodes[view_key(x)] = self.graph.call_function(operator.getitem, (node, position))
 
     def finish(self, outputs: list[Tensor]) -> fx.GraphModule:
+        """Returns the tape as a module that gives these outputs."""
         self.graph.output([self.node_of(x) for x in outputs])
         return fx.GraphModule(torch.nn.Module(), self.graph)
 
 
 class TensorMethods(TorchFunctionMode):
-    """Some of torch's functions work past the dispatcher. Such a one shows by what it takes or gives."""
+    """Ends the proof at a torch function that works past the dispatcher, which shows by what it takes or gives."""
 
     def __init__(self, proof: Proof, tape: Tape) -> None:
         super().__init__()

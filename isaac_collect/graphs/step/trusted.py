@@ -1,6 +1,6 @@
 """The values that cannot change, and the functions whose result follows from their arguments alone.
 
-Values are told by their type, since `isinstance` would run a `__getattribute__` of theirs.
+Values are told by their type, since `isinstance` could run their `__getattribute__`.
 """
 
 import builtins
@@ -23,7 +23,7 @@ TENSOR_FACTS = ("size", "dim", "ndimension", "numel", "nelement", "stride", "__l
 TENSOR_FACTS += ("is_contiguous", "is_floating_point", "is_complex", "element_size")  # type: ignore[assignment]
 
 _SCALARS = (bool, int, float, complex, str, bytes, range, NoneType, EllipsisType, NotImplementedType)
-_OF_TORCH = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 _CODE = (type, FunctionType, ModuleType, BuiltinFunctionType, property, CellType, torch.jit.ScriptFunction)
 _HANDLES = (torch.Generator, torch.Stream)
 _CONTEXTS = (torch.no_grad, torch.cuda.StreamContext)
@@ -43,15 +43,16 @@ _TORCH_NAMESPACES = [getattr(torch._C, name) for name in ("_VariableFunctions", 
 
 
 def is_constant(value: Any) -> bool:
+    """True for a value that cannot change, and so is guarded by equality."""
     if type(value) is tuple:
         return all(map(is_constant, value))
     if type(value) is slice:
         return is_constant((value.start, value.stop, value.step))
-    return type(value) in _SCALARS or issubclass(type(value), (Enum, np.number, np.bool_, *_OF_TORCH))
+    return type(value) in _SCALARS or issubclass(type(value), (Enum, np.number, np.bool_, *_TORCH_CONSTANTS))
 
 
 def is_known_by_identity(value: Any) -> bool:
-    """Code, and handles of the device. Any other object may be replaced by one that holds the same."""
+    """True for code and for handles of the device. Any other object may be replaced by one that holds the same."""
     return issubclass(type(value), _CODE + _HANDLES) or is_warp_array(value)
 
 
@@ -65,25 +66,32 @@ def is_container(value: Any) -> bool:
 
 
 def is_opaque_handle(value: Any) -> bool:
+    """True for a generator, a stream, a trusted context or a Warp array. Using one adds no guard."""
     return issubclass(type(value), _HANDLES + _CONTEXTS) or is_warp_array(value)
 
 
-def is_about_types(function: Any) -> bool:
-    """It looks only at the types of its arguments, and those are always guarded."""
+def reads_only_types(function: Any) -> bool:
+    """True if the function looks only at the types of its arguments, which are always guarded."""
     return any(function is known for known in _ABOUT_TYPES)
 
 
 def is_off_the_tape(function: Any) -> bool:
-    """It computes nothing. A replay runs on one stream, without gradients, and on the memory of the same Warp array."""
+    """True for the functions that compute nothing, and so need no recording.
+
+    A replay runs on one stream, without gradients, and on the memory of the same Warp array.
+    """
     to_torch = getattr(sys.modules.get("warp"), "to_torch", torch.no_grad)
     return any(function is known for known in (torch.cuda.stream, torch.no_grad, to_torch))
 
 
 def is_pure(function: Any) -> bool:
-    """Apart from torch ops, which the tape sees, and from changes to containers, which the tracer sees."""
+    """True if the function's result follows from its arguments, and it has no effect that goes unseen.
+
+    The tape sees its torch ops, and the tracer sees its changes to containers.
+    """
     if isinstance(function, torch.jit.ScriptFunction):
         graph = str(function.inlined_graph)
-        return not any(f"prim::{kind}" in graph for kind in ("tolist", "Print", "PythonOp"))
+        return not any(f"prim::{op}" in graph for op in ("tolist", "Print", "PythonOp"))
     if isinstance(function, type | BuiltinFunctionType) and function in _PURE:
         return True
     if isinstance(function, type):
