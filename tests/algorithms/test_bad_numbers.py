@@ -12,6 +12,7 @@ import isaac_collect as ic
 from isaac_collect.envs.builtin import Cartpole
 from isaac_collect.guards import is_sound
 from isaac_collect.run.folder import RunFolder
+from isaac_collect.utils.tensors import flatten
 
 SMALL = ["num_steps_per_env=6", "policy.hidden_dims=[8]", "iterations=3"]
 SAC = ["algorithm=sac", "sac.batch_size=16", "sac.num_warmup_transitions=48", "sac.replay_buffer_capacity=999"]
@@ -60,7 +61,7 @@ def reader(request):
 def largest_learned(run):
     """In the networks, their scales and their optimizers' moments."""
     checkpoint = RunFolder(run).load()
-    found = ic.tensors.flatten({name: checkpoint[name] for name in ("policy", "learners")})
+    found = flatten({name: checkpoint[name] for name in ("policy", "learners")})
     return max(
         float(x.abs().max()) for x in found.values() if torch.is_tensor(x) and x.is_floating_point() and x.numel()
     )

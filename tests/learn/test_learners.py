@@ -130,7 +130,7 @@ def test_a_learner_need_not_derive_from_ours():
         ("reinforce.discount=1", "Unknown key"),
         ("reward_models=support.own_parts:Plain", "it lacks reward"),
         ("ppo.extra_loss=own_parts", "module:name"),
-        ("postproc=support.own_parts:nothing", "name in own_parts"),
+        ("postproc=support.own_parts:nothing", "name in support.own_parts"),
         ("policy.actor.encoder=support.own_parts:Encoder policy.actor.encoder_args.depth=2", "'depth'"),
         ("policy.actor.head_args.width=2", "actor.head=module:Class"),
         ("policy.actor.head=support.own_parts:Plain", "not a torch.nn.Module"),

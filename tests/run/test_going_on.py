@@ -16,6 +16,7 @@ import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import RunFolder
+from isaac_collect.utils.tensors import flatten
 
 SMALL = ["num_envs=8", "iterations=1"]
 BASE = ["task=cartpole", "policy.hidden_dims=[8]", "num_steps_per_env=5", *SMALL]
@@ -49,7 +50,7 @@ def config_of(folder):
 def test_fine_tuning_keeps_the_objective_and_all_that_was_trained(kind, capsys):
     run("train", *BASE, *OBJECTIVES[kind], "run_dir=a")
     run("train", "init_from=a", "num_envs=8", "iterations=0", "run_dir=b")
-    base, tuned = (ic.tensors.flatten(config_of(name)) for name in "ab")
+    base, tuned = (flatten(config_of(name)) for name in "ab")
     differing = {".".join(key) for key in base.keys() | tuned.keys() if base.get(key) != tuned.get(key)}
     assert differing <= {"init_from", "run_dir", "iterations", "ppo.learning_rate", "log_interval", "save_interval"}
     base, tuned = (RunFolder(name).load()["learners"] for name in "ab")
