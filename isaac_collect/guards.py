@@ -212,7 +212,7 @@ def spike_limit(x: Tensor) -> Tensor:
     return (_SPIKE_FACTOR * usual).clamp(min=_LEAST_SPIKE)
 
 
-def is_sound(x: Tensor) -> Tensor:
+def is_finite_and_not_outlier(x: Tensor) -> Tensor:
     """Returns which steps [N, T] of x [N, T, ...] are finite and have no spike."""
     if not x.is_floating_point():
         return torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
@@ -230,7 +230,7 @@ def _is_learner_statistic(name: str, statistic: str) -> bool:
     return name.rpartition("/")[2] == statistic and not name.startswith("env/")
 
 
-def took_no_step(stats: Mapping[str, float]) -> bool:
+def skipped_every_step(stats: Mapping[str, float]) -> bool:
     """Whether some learner has skipped every gradient step of its update."""
     return any(math.isnan(norm) for name, norm in stats.items() if _is_learner_statistic(name, "grad_norm"))
 

@@ -17,9 +17,7 @@ from support import torchrun
 from support.sims import run
 
 import isaac_collect as ic
-from isaac_collect.policy.actor_critic import run_settings
-from isaac_collect.run.config.schema import SETTINGS, as_typed
-from isaac_collect.utils.settings import Setting
+from isaac_collect.run.config.help import as_typed, described_settings
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("knowledge_base/*.md"))
@@ -203,15 +201,6 @@ def api_reference():
                 items.append(f"- `.{_signature(member, method)}` {_described(method)[0]}".rstrip())
             lines += [f"**`ic.{_signature(name, value)}`**", prose, *["\n".join(items)] * bool(items)]
     return "\n\n".join(lines) + "\n"
-
-
-def described_settings():
-    _, meanings = _described(ic.ActorCritic)
-    of_the_policy = {
-        f"policy.{name}": Setting(meaning=meanings[name][0].upper() + meanings[name][1:], default=default)
-        for name, default in run_settings().items()
-    }
-    return {key: about for key, about in (SETTINGS | of_the_policy).items() if about.meaning}
 
 
 def settings_list(group):

@@ -63,7 +63,9 @@ def test_a_run_with_held_out_and_added_rows_keeps_both(tmp_path):
     config = folder / "config.yaml"
     config.write_text(config.read_text().replace("/home/user/project", str(folder)))
     rows = []
-    ic.train(f"resume={folder}", "iterations=3", callbacks=[lambda run, _: rows.extend(run.dataset.rows_of_shard())])
+    ic.train(
+        f"resume={folder}", "iterations=3", callbacks=[lambda run, _: rows.extend(run.dataset.shard_row_numbers())]
+    )
     assert rows == json.loads((folder / "expected.json").read_text())["training_rows"]
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from isaac_collect.batch import source_of
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.guards import is_sound
+from isaac_collect.guards import is_finite_and_not_outlier
 from isaac_collect.learn.algorithm import Settings, config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
@@ -158,7 +158,7 @@ class AMP(Learner, stock=True):
         groups = (batch["steps", "obs"], batch["last_obs"].unsqueeze(1))
         obs = torch.cat([self._features(group) for group in groups], 1)  # [N, T + 1, ...]
         rows = torch.cat([obs[:, :-1], obs[:, 1:]], -1) if self._in_pairs else obs[:, 1:]
-        is_known = steps["valid"] & ~steps["terminated"] & ~steps["truncated"] & is_sound(rows)
+        is_known = steps["valid"] & ~steps["terminated"] & ~steps["truncated"] & is_finite_and_not_outlier(rows)
         return select(is_known, rows, 0.0), is_known
 
     @torch.no_grad()

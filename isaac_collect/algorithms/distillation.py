@@ -13,13 +13,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from isaac_collect.batch import source_of
-from isaac_collect.guards import is_sound
+from isaac_collect.guards import is_finite_and_not_outlier
 from isaac_collect.learn.algorithm import Needs, config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.update import Loss, Statistics
-from isaac_collect.policy.actor_critic import ActorCritic, is_policy, must_be_finite
+from isaac_collect.policy.actor_critic import ActorCritic, is_policy, required_finite_keys
 from isaac_collect.policy.distributions import action_std_of
-from isaac_collect.policy.unroll import RecurrentReplayer, passes_over_envs
+from isaac_collect.policy.unroll import RecurrentReplayer, env_chunks
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.settings import POSITIVE, count, one_of, setting
 from isaac_collect.utils.tensors import Key, Leaves, below, copy_into, dotted, flatten, select, snapshot
@@ -70,7 +70,7 @@ class Teacher:
         self._sources = _teacher_sources(teacher, student)
         self.replayer = RecurrentReplayer(teacher.actor.to(student.version.device).eval(), len(fake_batch))
         teacher_keys = [source for key, source in self._sources.items() if key not in teacher.actor.takes_nan]
-        self._checked_keys = list(dict.fromkeys([*must_be_finite([student.actor]), *teacher_keys]))
+        self._checked_keys = list(dict.fromkeys([*required_finite_keys([student.actor]), *teacher_keys]))
         source = source_of(fake_batch)
         source.guard(self._checked_keys)
         # Under the same clip, the student does what the teacher did by giving the same output.
@@ -82,9 +82,9 @@ class Teacher:
         obs = {key: steps["obs"][source] for key, source in self._sources.items()}
         valid = steps["valid"]
         for key in self._checked_keys:
-            valid = valid & is_sound(steps["obs"][key])
+            valid = valid & is_finite_and_not_outlier(steps["obs"][key])
         labels = self.replayer.network.distribution.mode(self.replayer(obs, steps["is_init"]))
-        valid = valid & is_sound(labels)
+        valid = valid & is_finite_and_not_outlier(labels)
         if self._clip is not None:
             labels = labels.clamp(-self._clip, self._clip)
         return labels, valid
@@ -125,7 +125,7 @@ class Distillation(Learner, stock=True):
         student = policy.actor
         device = policy.version.device
         self._length = config_class_of(type(self)).from_settings(hyperparameters).length_for(num_steps)
-        self._env_groups = passes_over_envs(student, (num_envs, self._length), device)
+        self._env_groups = env_chunks(student, (num_envs, self._length), device)
         self._labels = policy.spec.action.zeros(num_envs, num_steps, device=device)
         self._weights = torch.zeros(num_envs, num_steps, device=device)
         super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **hyperparameters)

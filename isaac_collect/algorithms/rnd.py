@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from isaac_collect.batch import source_of
 from isaac_collect.graphs.executor import compiled
-from isaac_collect.guards import is_sound
+from isaac_collect.guards import is_finite_and_not_outlier
 from isaac_collect.learn.algorithm import config_class_of
 from isaac_collect.learn.learner import Learner, LearnerConfig
 from isaac_collect.learn.minibatches import Minibatch
@@ -148,7 +148,7 @@ class RND(Learner, stock=True):
     def _valid_states(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """Returns the state before each step, and where it is fit to learn from."""
         state = self._state(batch["steps", "obs"])
-        valid = batch["steps", "valid"] & is_sound(state)
+        valid = batch["steps", "valid"] & is_finite_and_not_outlier(state)
         return select(valid, state, 0.0), valid
 
     @torch.no_grad()
@@ -160,7 +160,7 @@ class RND(Learner, stock=True):
         raw = torch.cat([self._state(steps["obs"])[:, 1:], last], 1)
         state = model.normalizer(raw)
         error = torch.linalg.vector_norm(model.target(state) - model.predictor(state), dim=-1)
-        reward = select(is_sound(raw), finite(error), 0.0)  # To blow the simulator up is no discovery.
+        reward = select(is_finite_and_not_outlier(raw), finite(error), 0.0)  # To blow the simulator up is no discovery.
         if self.config.reward_normalization:
             reward /= self._deviation_of_returns(reward)
         times = model.steps + torch.arange(1, steps.shape[1] + 1, device=reward.device)

@@ -36,11 +36,11 @@ from isaac_collect.learn.replay import ReplayBuffer
 from isaac_collect.learn.update import Statistics, Update
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.layers import project_weights
-from isaac_collect.utils.devices import explaining_memory
+from isaac_collect.utils.devices import explain_out_of_memory
 from isaac_collect.utils.errors import UsageError, check_state
-from isaac_collect.utils.ranks import joined_ranks, share_rank_zeros
+from isaac_collect.utils.ranks import broadcast_from_main, num_joined_ranks
 from isaac_collect.utils.rng import load_generator, make_generator, mix_seed, seeded
-from isaac_collect.utils.tensors import flatten, load_if_it_fits, snapshot
+from isaac_collect.utils.tensors import flatten, load_if_shapes_match, snapshot
 
 _MAX_SHARE_BEYOND_BINS = 0.25  # of the critics' targets, before a warning
 
@@ -55,7 +55,7 @@ class SAC(Algorithm, stock=True):
 
     Config = SACConfig
     needs = Needs(critic=False, next_obs=True)
-    about_critics = "Size its own critics with sac.critic_hidden_dims."
+    critic_advice = "Size its own critics with sac.critic_hidden_dims."
     _not_captured = (
         "executor",
         "_parts",
@@ -67,7 +67,7 @@ class SAC(Algorithm, stock=True):
         "_warm_up_done",
     )
 
-    @explaining_memory()
+    @explain_out_of_memory()
     def __init__(
         self,
         policy: ActorCritic,
@@ -95,12 +95,12 @@ class SAC(Algorithm, stock=True):
             raise UsageError(
                 f"The replay buffer must hold the warm-up and a rollout. Set replay_buffer_capacity={min_capacity}."
             )
-        self.executor = Executor(execution, device, compile, made_up_data=True)
-        self._world_size = joined_ranks()
+        self.executor = Executor(execution, device, compile, on_fake_batch=True)
+        self._world_size = num_joined_ranks()
         self._generator = make_generator("sac", seed, device)
         with seeded(mix_seed("critics", seed)):
             self.model = model = SACModel(policy, config).to(device)
-        share_rank_zeros(policy, model)
+        broadcast_from_main(policy, model)
         cdf = config.hold_cdf()
         distribution.hold_cdf = None if cdf is None else cdf.to(device)
 
@@ -218,7 +218,7 @@ class SAC(Algorithm, stock=True):
     def _alpha(self) -> Tensor:
         return self.model.temperature["log_alpha"].exp()
 
-    @explaining_memory()
+    @explain_out_of_memory()
     @torch.no_grad()
     def update(self, batch: TensorDict) -> dict[str, float]:
         """Stores the batch and, once the warm-up is over, learns. It costs at most one host read."""
@@ -231,7 +231,8 @@ class SAC(Algorithm, stock=True):
             self._update_once()
         if self._world_size > 1:
             average_batch_norms([self.policy, self.model], self._world_size)
-        self.policy.version += 1
+        if self.advances_policy:
+            self.policy.version += 1
         actor, critics, alpha = (part.means() for part in self._parts.values())
         skipped = actor["skipped_updates"] + critics["skipped_updates"] + alpha["skipped_updates"]
         statistics = actor | alpha | critics | {"alpha": self._alpha(), "skipped_updates": skipped}
@@ -299,7 +300,7 @@ class SAC(Algorithm, stock=True):
         project_weights(critics)
         torch._foreach_lerp_(list(self.model.targets.parameters()), list(critics.parameters()), self.config.tau)
 
-    @explaining_memory()
+    @explain_out_of_memory()
     @torch.no_grad()
     def capture(self) -> None:
         """Captures the graphs on made-up data, unless they are current. It changes nothing."""
@@ -351,7 +352,7 @@ class SAC(Algorithm, stock=True):
         """Starts from a trained policy, with the `state_dict` of the SAC that trained it if there is one."""
         self._explores_first = False
         self._choose_exploration()
-        if not load_if_it_fits(self.model, state.get("model", {})):
+        if not load_if_shapes_match(self.model, state.get("model", {})):
             log.info("The weights come without critics of this size, so those start anew.")
             return
         for name, part in self._parts.items():

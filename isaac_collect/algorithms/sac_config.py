@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 
 from isaac_collect.algorithms.symmetry import SymmetryConfig
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.learn.optimizer import OPTIMIZERS, parts_that_learn_apart
+from isaac_collect.learn.optimizer import OPTIMIZERS, modules_with_own_optimizer
 from isaac_collect.policy.actor_critic import ActorCritic, run_settings
 from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_range
@@ -162,7 +162,7 @@ def check_policy(policy: ActorCritic, env: Any) -> None:
     """Raises unless SAC can train this policy on `env`, which is None if it is not known."""
     if not isinstance(policy.spec.action_space, Box):
         raise UsageError("SAC needs continuous actions. Use PPO for this task.")
-    if parts_that_learn_apart(policy):
+    if modules_with_own_optimizer(policy):
         raise UsageError("SAC cannot train an estimator. Drop it, or use PPO.")
     if policy.actor.recurrent:
         raise UsageError("SAC cannot train a recurrent policy. Use policy=mlp, or PPO.")

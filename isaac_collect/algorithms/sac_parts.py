@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from isaac_collect.algorithms.sac_config import SACConfig
 from isaac_collect.algorithms.symmetry import Mirror, MirrorLoss, SymmetryConfig
 from isaac_collect.envs.spec import Field
-from isaac_collect.guards import is_sound
+from isaac_collect.guards import is_finite_and_not_outlier
 from isaac_collect.learn.replay import Transitions
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.policy.bounded import SquashedGaussian
@@ -158,7 +158,7 @@ class RewardScale(nn.Module):
 
         Like the critics' values, the return goes on through time-outs.
         """
-        reward = torch.where(is_sound(reward), reward, 0.0)
+        reward = torch.where(is_finite_and_not_outlier(reward), reward, 0.0)
         returns = []
         for step_reward, is_last in zip(reward.unbind(1), terminated.unbind(1)):
             returns.append(torch.add(step_reward, running, alpha=self._gamma))

@@ -9,7 +9,7 @@ from isaac_collect.interop.rsl_rl_checkpoint import for_rsl_rl
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.run.checkpoints import Checkpoint, env_state, named_optimizer_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
-from isaac_collect.run.config.trust import keep_off_the_path
+from isaac_collect.run.config.trust import remove_from_sys_path
 from isaac_collect.run.export import export_policy
 from isaac_collect.run.folder import write_atomically
 from isaac_collect.utils.devices import resolve_device
@@ -29,7 +29,7 @@ def run(overrides: Overrides) -> None:
     check_choice("format", file_format, ("onnx", "rsl_rl"))
     for key in overrides.merged():
         check_choice("key", key, ("run", "checkpoint", "out", "format", "imports"))
-    keep_off_the_path(folder.path)
+    remove_from_sys_path(folder.path)
     policy = policy_from(checkpoint, resolve_device("cpu"))
     if file_format == "onnx":
         print("\n".join(export_policy(policy, out, checkpoint["deployment"])))

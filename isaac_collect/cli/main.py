@@ -34,7 +34,7 @@ from isaac_collect.run.config.omega import literal
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.utils.devices import LESS_MEMORY, is_out_of_memory
 from isaac_collect.utils.errors import CaptureError, NonFiniteError, UsageError, check_choice
-from isaac_collect.utils.imports import reach_the_current_folder
+from isaac_collect.utils.imports import add_cwd_to_path
 from isaac_collect.utils.process import close_simulators, showing_messages
 
 COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "collect", "export", "tasks")
@@ -125,7 +125,7 @@ def run_command(command: str, arguments: list[str], in_python: bool = False, **o
     """Composes the user's settings, and then prints them, starts a sweep, or runs the command with `options`."""
     line = read_command_line(arguments)
     job = json.loads(os.environ.pop(JOB, "null"))  # set if this process is one job of a sweep
-    reach_the_current_folder()
+    add_cwd_to_path()
     with hydra_state(), showing_messages():
         with reading_configs():
             config, args = Loader(line.config_dir).compose(replace(line, multirun=line.multirun or bool(job)))

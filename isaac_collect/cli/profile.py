@@ -22,14 +22,14 @@ from isaac_collect.run.trainer import Trainer
 from isaac_collect.sims.step_graphs import (
     Part,
     StepGraphs,
-    call_with,
+    call_with_hooks,
     check_has_managers,
     describe,
     graph_step,
     innermost,
-    parts_of,
-    plain_parts_of,
+    step_parts,
     terms_of,
+    unreplayed_parts,
 )
 from isaac_collect.utils.devices import synchronize
 from isaac_collect.utils.errors import UsageError
@@ -154,16 +154,16 @@ class _Probe:
     def _step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         parts: list[Part] = []
         if self._has_parts:
-            parts += plain_parts_of(self._simulator)
+            parts += unreplayed_parts(self._simulator)
             if not self._graphs:
-                parts += parts_of(self._simulator)
-        return self._meter.within(OTHER, call_with, parts, self._run, step, *args, **kwargs)
+                parts += step_parts(self._simulator)
+        return self._meter.within(OTHER, call_with_hooks, parts, self._run, step, *args, **kwargs)
 
     def _run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if part.name == "physics":  # On a GPU, each call is one graph.
             self._meter.within(part.name, self._meter.launch)
         terms = terms_of(self._simulator, part)
-        return self._meter.within(self._label(part), call_with, terms, self._run, function, *args, **kwargs)
+        return self._meter.within(self._label(part), call_with_hooks, terms, self._run, function, *args, **kwargs)
 
     def _run_in_graphs(self, run: Any, part: Part, /, *args: Any, **kwargs: Any) -> Any:
         assert self._graphs is not None

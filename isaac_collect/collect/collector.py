@@ -35,12 +35,12 @@ from isaac_collect.envs.wrap import wrap
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
 from isaac_collect.guards import NonFiniteGuard
-from isaac_collect.policy.actor_critic import ActorCritic, check_fits, is_policy, must_be_finite, networks_of
+from isaac_collect.policy.actor_critic import ActorCritic, check_fits, is_policy, networks_of, required_finite_keys
 from isaac_collect.policy.any_policy import TensorDictNetwork, as_policy
 from isaac_collect.resets.dataset import as_dataset
-from isaac_collect.resets.inputs import Ended, describe_ended
+from isaac_collect.resets.inputs import Ended, episode_end_details
 from isaac_collect.resets.sampler import Sampler, WithHeldOut, as_reset_inputs
-from isaac_collect.utils.devices import Timer, explaining_memory
+from isaac_collect.utils.devices import Timer, explain_out_of_memory
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag
 from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import Key, Leaves, flatten, snapshot
@@ -69,7 +69,7 @@ class Collector:
         env of each of the batch's rows.
     """
 
-    @explaining_memory()
+    @explain_out_of_memory()
     def __init__(
         self,
         env: Any,
@@ -144,7 +144,9 @@ class Collector:
             self._end_reward_watch = EndRewardWatch(self.num_envs, env.device)
         self._has_end_reward = False
 
-        self.guard = NonFiniteGuard(env, must_be_finite(networks_of(policy).values()), nonfinite, self.training_envs)
+        self.guard = NonFiniteGuard(
+            env, required_finite_keys(networks_of(policy).values()), nonfinite, self.training_envs
+        )
         with torch.no_grad():
             self._rollout = Rollout(
                 env,
@@ -170,7 +172,7 @@ class Collector:
         while True:
             yield self.collect()
 
-    @explaining_memory()
+    @explain_out_of_memory()
     @torch.no_grad()
     def collect(self) -> TensorDict:
         """Returns the next rollout. It costs one host read."""
@@ -284,7 +286,7 @@ class Collector:
 
     # The batch's structure
 
-    @explaining_memory()
+    @explain_out_of_memory()
     @torch.no_grad()
     def fake_tensordict(self) -> TensorDict:
         """Returns a new zero-filled batch with the structure of a real one. Asking for it changes nothing."""
@@ -405,10 +407,10 @@ class Collector:
             episodes = self._rollout.episodes
             if not held_out:
                 returns, lengths = episodes.totals_after(reward)
-                return describe_ended(terminated, truncated, snapshot(final_obs), returns, lengths)
+                return episode_end_details(terminated, truncated, snapshot(final_obs), returns, lengths)
             returns, lengths = episodes.totals_after(held_out.by_row(reward))
             obs = snapshot(final_obs)
-            return describe_ended(terminated, truncated, obs, held_out.by_env(returns), held_out.by_env(lengths))
+            return episode_end_details(terminated, truncated, obs, held_out.by_env(returns), held_out.by_env(lengths))
 
         return self._inputs.draw(Ended(terminated | truncated, details, timed_out), terminated)
 

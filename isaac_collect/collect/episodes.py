@@ -12,7 +12,7 @@ from torch import Tensor
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.guards import NonFiniteGuard
-from isaac_collect.policy.actor_critic import Policy, check_fits, must_be_finite
+from isaac_collect.policy.actor_critic import Policy, check_fits, required_finite_keys
 from isaac_collect.policy.any_policy import as_policy
 from isaac_collect.policy.network import in_eval_mode
 from isaac_collect.resets.dataset import as_dataset
@@ -34,7 +34,7 @@ def evaluate(
     env = wrap(env)
     dataset = as_dataset(dataset)
     policy = as_policy(policy, env, deterministic=True)
-    numbers = dataset.rows_of_shard()
+    numbers = dataset.shard_row_numbers()
     table = read_for_env(dataset, numbers, env)
     rows = numbers.to(env.device).repeat_interleave(repeats)
     episodes = Episodes(env, policy, len(rows), lambda number: table.rows(number // repeats), max_steps, nonfinite)
@@ -108,7 +108,7 @@ class Episodes:
         obs = snapshot(env.reset(first_inputs))
         memory = actor.fresh_memory(n)
         remaining = count
-        guard = NonFiniteGuard(env, must_be_finite([actor]), self.nonfinite)
+        guard = NonFiniteGuard(env, required_finite_keys([actor]), self.nonfinite)
         actor_obs = snapshot({key: obs[key] for key in actor.inputs})
         is_broken = torch.zeros_like(is_init)
 

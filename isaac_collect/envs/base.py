@@ -190,7 +190,7 @@ class Env(ABC):
         task = getattr(self.unwrapped, "unwrapped", self.unwrapped)
         if getattr(task, "action_manager", None) is None:
             return None
-        return import_named("isaac_collect.sims.internals:reach_of")(task.action_manager)
+        return import_named("isaac_collect.sims.internals:actions_at_joint_limits")(task.action_manager)
 
     def make_writable(self) -> None:  # noqa: B027
         """Lets the user's code write to the env's tensors again. It is called after a run of steps."""

@@ -44,9 +44,9 @@ class RewardReader:
         self._env = env
         self._manager_terms = env.reward_term_names()
         group_of_term = {term: name for name, terms in self.groups.items() for term in terms}
-        self.group_of_the_rest: str | None = None  # the group that lists `rest`
+        self.rest_group: str | None = None  # the group that lists `rest`
         if REST not in self._manager_terms:
-            self.group_of_the_rest = group_of_term.pop(REST, None)
+            self.rest_group = group_of_term.pop(REST, None)
         self._terms = self._manager_terms or list(group_of_term)
         self._keys: list[Key] = []  # in `extras`, once a step has shown them
         if self._manager_terms:
@@ -59,7 +59,7 @@ class RewardReader:
             if term not in known:
                 raise unknown("reward term", term, known)
         left_out = [term for term in known if term not in listed]
-        if left_out and self.group_of_the_rest is None:
+        if left_out and self.rest_group is None:
             raise UsageError(f"The reward terms {', '.join(left_out)} are in no group. List each in reward_groups.")
 
     def zeros(self) -> Leaves:
@@ -71,7 +71,7 @@ class RewardReader:
         if not self._terms:
             return self.zeros()
         terms = self._env.reward_terms() if self._manager_terms else self._from_extras(extras)
-        if self.group_of_the_rest is None:
+        if self.rest_group is None:
             torch.fmax(self.largest_terms, torch.linalg.vector_norm(terms, 1, dim=-1), out=self.largest_terms)
         return self._as_leaves(torch.where(self._is_member, terms, 0.0).sum(-1))
 

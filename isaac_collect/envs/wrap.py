@@ -37,7 +37,7 @@ _SIMULATORS = {
 }
 _WRAPPERS = "isaac_collect.sims.wrappers:Wrappers"
 _VEC_ENV = "isaac_collect.interop.rsl_rl_env:VecEnvAdapter"
-_VEC_ENV_AROUND_A_SIMULATOR = "isaac_collect.interop.rsl_rl_env:AroundASimulator"
+_VEC_ENV_AROUND_A_SIMULATOR = "isaac_collect.interop.rsl_rl_env:VecEnvAsWrapper"
 _TORCHRL_ENV = "isaac_collect.interop.torchrl:TorchRLEnv"
 _VEC_ENV_MEMBERS = ("num_envs", "num_actions", "device", "get_observations", "step")
 _CONTRACT_MEMBERS = ("num_envs", "device", "single_action_space", "reset", "step")

@@ -62,18 +62,18 @@ def resolve_execution(execution: str, device: torch.device) -> str:
 class Executor:
     """Captures and launches the graphs of one component.
 
-    `made_up_data` says that the warm-up runs on a fake batch, and so does not see what the first launch will.
+    `on_fake_batch` says that the warm-up runs on a fake batch, and so does not see what the first launch will.
     """
 
     _not_captured = ("graphs", "_fingerprint", "_recaptures", "_calls")
 
-    def __init__(self, execution: str, device: torch.device, compile: bool, made_up_data: bool = False) -> None:
+    def __init__(self, execution: str, device: torch.device, compile: bool, on_fake_batch: bool = False) -> None:
         check_flag("compile", compile)
         self.mode = resolve_execution(execution, device)
         self.device = device
         self.graphs: dict[str, Graph] = {}
         self.compile = compile
-        self._made_up_data = made_up_data
+        self._on_fake_batch = on_fake_batch
         self._recaptures = 0
         self._cuda = CudaCapturer(device) if self.mode == "cuda_graph" else None
         self._fingerprint: Fingerprint | None = None
@@ -144,7 +144,7 @@ class Executor:
                 journal.undo()
                 second_call.check_same(recording)
                 python_state.check_unchanged_by(function)
-                first_call.settle(name, recording.older_storages, recording.writes, self._made_up_data)
+                first_call.settle(name, recording.older_storages, recording.writes, self._on_fake_batch)
             if cuda:
                 recording.check_device(self.device)
                 forget_autograd_nodes(recording.parameters)

@@ -261,7 +261,7 @@ class FirstCall:
         self._outcome |= {key: Saved(x).summary() for key, x in self._kept.items()}
         journal.undo()
 
-    def settle(self, name: str, used_later: set[int], later_writes: int, made_up_data: bool) -> None:
+    def settle(self, name: str, used_later: set[int], later_writes: int, on_fake_batch: bool) -> None:
         """Gives the lazy state the values from which a later call does what the first call did, or refuses it.
 
         `used_later` are the older storages that a later call uses, and `later_writes` is its number of in-place ops.
@@ -269,7 +269,7 @@ class FirstCall:
         saved = self._journal.saved
         tracker = self._tracker
         lazy = [key for key in self._kept if key in used_later]
-        if made_up_data:
+        if on_fake_batch:
             for key in lazy:
                 if key not in saved and tracker.comes_from(key, set(saved)):
                     raise refusal(tracker.where(key), f"This tensor would keep the warm-up's made-up values. {_FIX}")

@@ -15,7 +15,7 @@ from isaac_collect.interop.rsl_rl_algorithm import OPTIMIZERS, write_optimizer
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of
 from isaac_collect.policy.bounded import Beta, StretchedGaussian
 from isaac_collect.policy.distributions import Gaussian
-from isaac_collect.utils.devices import is_the_machines_fault, reading
+from isaac_collect.utils.devices import is_system_error, reading
 from isaac_collect.utils.errors import UsageError
 
 # (pattern in rsl_rl's name for a weight, replacement), applied in this order
@@ -59,7 +59,7 @@ def _load(path: str) -> dict[str, Any]:
         with reading(path), torch.serialization.safe_globals(_NUMPY_NUMBERS):
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        if is_the_machines_fault(error):
+        if is_system_error(error):
             raise
         raise UsageError(
             f"{path} is damaged, is an export, or holds more than tensors and plain values. "
@@ -300,7 +300,7 @@ def _rsl_rl_tensors(role: str, network: Any) -> dict[str, Tensor]:
     _check_is_stock(role, network)
     tensors: dict[str, Tensor] = {}
     if network.normalizer is not None:
-        tensors |= _prefixed("obs_normalizer", network.normalizer.in_rsl_rls_form())
+        tensors |= _prefixed("obs_normalizer", network.normalizer.as_rsl_rl_state())
     if getattr(network.distribution, "std_param", None) is not None:
         std_name = "log_std_param" if network.distribution.log else "std_param"
         tensors[f"distribution.{std_name}"] = network.distribution.std_param
@@ -319,7 +319,7 @@ def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _check_is_stock(role: str, network: Any) -> None:
     """Raises if a network has anything that rsl_rl's stock models lack."""
     images = network.input_spec.images
-    extra_settings = network.config.beyond_rsl_rl() if hasattr(network, "config") else []
+    extra_settings = network.config.builtin_only_settings() if hasattr(network, "config") else []
     obstacles = {
         "the actor's trunk": getattr(network, "trunk_owner", None) is not None,
         "an estimator": hasattr(network, "estimator"),

@@ -37,7 +37,7 @@ _RNN_CLASSES = ("RNNModel", "ActorCriticRecurrent")
 _DISTRIBUTIONS = ("GaussianDistribution", "HeteroscedasticGaussianDistribution", "BetaDistribution")
 
 
-def our_key(key: str) -> str:
+def translate_agent_key(key: str) -> str:
     """Returns our name for a field of an agent config, such as `agent.algorithm.gamma`."""
     path = key.removeprefix("agent.")
     names = _RUNNER | {
@@ -125,7 +125,7 @@ def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, 
     return renamed(agent, _RUNNER) | options | settings
 
 
-def networks_of_a_run(agent: dict[str, Any], is_teacher: bool) -> dict[str, Any]:
+def network_settings_of_run(agent: dict[str, Any], is_teacher: bool) -> dict[str, Any]:
     """Returns the settings by which the networks of an rsl_rl run act, whichever algorithm has trained them."""
     old = agent.get("policy") or {}
     is_distillation = bool(agent.get("student")) or "student_hidden_dims" in old

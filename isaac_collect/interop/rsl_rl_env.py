@@ -109,7 +109,7 @@ class VecEnvAdapter(Env):
         return counter, int(torch.as_tensor(limit).min())
 
 
-class AroundASimulator(gymnasium.Wrapper):
+class VecEnvAsWrapper(gymnasium.Wrapper):
     """Shows a `VecEnv` as a wrapper of its simulator, whose adapter then adds final observations and reset inputs."""
 
     def __init__(self, vec_env: Any) -> None:

@@ -132,7 +132,7 @@ def read_normalizer(normalizer: Normalizer, rsl_normalizer: nn.Module) -> None:
 @torch.inference_mode()  # If rsl_rl has trained, its buffers can be written only so.
 def write_normalizer(normalizer: Normalizer, rsl_normalizer: nn.Module) -> None:
     """Copies the statistics of `normalizer` into rsl_rl's."""
-    rsl_normalizer.load_state_dict(normalizer.in_rsl_rls_form())
+    rsl_normalizer.load_state_dict(normalizer.as_rsl_rl_state())
 
 
 class Version3Network(ModelNetwork):

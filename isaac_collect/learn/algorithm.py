@@ -49,7 +49,7 @@ class Algorithm:
     needs: ClassVar[Needs] = Needs()
     is_stock: ClassVar[bool] = False  # True for this library's classes, and False for users' subclasses
     StockConfig: ClassVar[Any] = Config  # the `Config` of the nearest stock class
-    about_critics: ClassVar[str] = ""  # advice for a user who sets the policy's critic, if it needs none
+    critic_advice: ClassVar[str] = ""  # advice for a user who sets the policy's critic, if it needs none
     per_rank_keys: ClassVar[tuple[str, ...]] = ("generator", "memory")  # entries of its state in which ranks differ
     # Settings that are also state. On a resume the saved value wins, unless the user gives another.
     adjustable: ClassVar[tuple[str, ...]] = ("learning_rate", "entropy_coef")

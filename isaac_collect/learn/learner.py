@@ -18,23 +18,23 @@ from torch import Tensor, nn
 from isaac_collect.batch import check_batch, source_of
 from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import undone
-from isaac_collect.guards import DivergenceWarnings, is_sound
+from isaac_collect.guards import DivergenceWarnings, is_finite_and_not_outlier
 from isaac_collect.learn.algorithm import Algorithm, config_class_of
 from isaac_collect.learn.config import LearnerConfig, LearnerOptions
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import BatchInputs, Minibatch, Minibatches
-from isaac_collect.learn.optimizer import FlatOptimizer, Schedule, parts_that_learn_apart
+from isaac_collect.learn.optimizer import FlatOptimizer, Schedule, modules_with_own_optimizer
 from isaac_collect.learn.update import AllReduceGraph, Graphable, Loss, Statistics, Update
-from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of, with_auxiliary
+from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of, trained_networks_of
 from isaac_collect.policy.estimator import StateEstimator
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.rnn.recurrent import choose_loop
-from isaac_collect.policy.unroll import Unrolled, Unroller, cores_of
-from isaac_collect.utils.devices import explaining_memory
+from isaac_collect.policy.unroll import Unrolled, Unroller, recurrent_cores
+from isaac_collect.utils.devices import explain_out_of_memory
 from isaac_collect.utils.errors import UsageError, check_number, check_state
-from isaac_collect.utils.ranks import joined_ranks, share_rank_zeros
+from isaac_collect.utils.ranks import broadcast_from_main, num_joined_ranks
 from isaac_collect.utils.rng import load_generator, make_generator
-from isaac_collect.utils.tensors import below, flatten, load_if_it_fits, select, snapshot, squared_error
+from isaac_collect.utils.tensors import below, flatten, load_if_shapes_match, select, snapshot, squared_error
 
 log = logging.getLogger("isaac_collect")
 
@@ -69,7 +69,7 @@ class Learner(Algorithm, stock=True):
         "_compute_loss",
     )
 
-    @explaining_memory()
+    @explain_out_of_memory()
     def __init__(
         self,
         policy: ActorCritic,
@@ -92,11 +92,11 @@ class Learner(Algorithm, stock=True):
         self.policy = policy
         self._learner_options = options = learner_options or LearnerOptions()
         self.model: Any = policy if model is None else model.to(device)
-        self.executor = Executor(execution, device, compile, made_up_data=True)
+        self.executor = Executor(execution, device, compile, on_fake_batch=True)
         self._trains_the_policy = model is None or not {*model.parameters()}.isdisjoint(policy.parameters())
         self._generator = make_generator(self._stream, seed, device)
-        self._world_size = joined_ranks()
-        share_rank_zeros(self.model)
+        self._world_size = num_joined_ranks()
+        broadcast_from_main(self.model)
         _allow_backward_through_rnns(self.model)
 
         networks = {role: network for role, network in self._networks().items() if role in ROLES}
@@ -111,7 +111,7 @@ class Learner(Algorithm, stock=True):
             in_one_pass=not options.is_builtin_loss,
         )
         dtype = torch.bfloat16 if config.use_mixed_precision else torch.float32
-        loop = choose_loop(rnn_kernel, list(cores_of(networks).values()), self._minibatches.size, dtype)
+        loop = choose_loop(rnn_kernel, list(recurrent_cores(networks).values()), self._minibatches.size, dtype)
         self._unroller = Unroller(loop, compile)
         self._compute_loss: Callable[[Minibatch], tuple[Tensor, Statistics]] = self.loss
         self._update = self._build_update()
@@ -120,7 +120,7 @@ class Learner(Algorithm, stock=True):
 
         self._driven_estimators: list[Driven] = []
         if model is None and self.advances_policy:
-            for estimator in parts_that_learn_apart(policy):
+            for estimator in modules_with_own_optimizer(policy):
                 learner = EstimatorLearner(estimator, policy, fake_batch, self.executor.mode, config)
                 self._driven_estimators.append(Driven("estimator", learner, self._generator))
         self._set_extensions([])
@@ -175,7 +175,7 @@ class Learner(Algorithm, stock=True):
             minibatch.unrolled = self._unroller(self._networks(), minibatch.obs, minibatch.memory, is_init)
         return minibatch.unrolled
 
-    @explaining_memory()
+    @explain_out_of_memory()
     @torch.no_grad()
     def update(self, batch: TensorDict) -> dict[str, float]:
         """Learns from one batch, which is left as it is. It costs one host read."""
@@ -275,7 +275,7 @@ class Learner(Algorithm, stock=True):
             statistics |= extension.statistics()
         return statistics
 
-    @explaining_memory()
+    @explain_out_of_memory()
     @torch.no_grad()
     def capture(self) -> None:
         """Captures the graphs on made-up data, unless they are current. It changes nothing."""
@@ -310,7 +310,7 @@ class Learner(Algorithm, stock=True):
         if not self._trains_the_policy:
             return {}
         skipped = self._learner_options.skipped_roles
-        return {role: network for role, network in with_auxiliary(self.policy).items() if role not in skipped}
+        return {role: network for role, network in trained_networks_of(self.policy).items() if role not in skipped}
 
     def _trained_module(self) -> nn.Module:
         """Returns the module whose parameters the optimizer moves."""
@@ -359,7 +359,7 @@ class Learner(Algorithm, stock=True):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads in place, so the graphs need no new capture."""
         check_state(type(self).__name__, state, "optimizer")
-        if self.model is not self.policy and not load_if_it_fits(self.model, state["model"]):
+        if self.model is not self.policy and not load_if_shapes_match(self.model, state["model"]):
             raise UsageError(f"The saved {type(self).__name__} has another size. Keep the settings that shape it.")
         self._update.optimizer.load_state_dict(state["optimizer"])
         load_generator(self._generator, state["generator"])
@@ -372,7 +372,7 @@ class Learner(Algorithm, stock=True):
             extension.take_over(state)
         if self.model is self.policy:
             return
-        if load_if_it_fits(self.model, state.get("model", {})):
+        if load_if_shapes_match(self.model, state.get("model", {})):
             self.load_moments(state["optimizer"])
         else:
             log.info("The weights come without a model of this size for %s, so that starts anew.", type(self).__name__)
@@ -455,7 +455,7 @@ class EstimatorLearner(Learner, stock=True):
     def _target(self, steps: TensorDict) -> tuple[Tensor, Tensor]:
         """Returns the target [N, T, width], and the mask [N, T] of the steps that are fit to learn from."""
         target = torch.cat([steps["obs"][key].reshape(*steps.shape, -1).float() for key in self.model.keys], -1)
-        valid = steps["valid"] & is_sound(target)
+        valid = steps["valid"] & is_finite_and_not_outlier(target)
         return select(valid, target, 0.0), valid
 
     def _learn(self, batch: TensorDict) -> None:

@@ -16,7 +16,7 @@ from isaac_collect.batch import check_batch, source_of
 from isaac_collect.policy.distributions import Distribution
 from isaac_collect.policy.network import Network
 from isaac_collect.policy.unroll import RecurrentReplayer
-from isaac_collect.utils.devices import USUAL_ACTIVATIONS, rows_per_pass
+from isaac_collect.utils.devices import DEFAULT_ACTIVATIONS, rows_per_pass
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import (
@@ -48,9 +48,9 @@ def _activations_per_sample(networks: Mapping[str, Network]) -> int:
     Narrow MLPs can thus take more samples in a pass, and so need fewer ops.
     """
     if any(network.has_user_code or network.recurrent or network.image_keys for network in networks.values()):
-        return USUAL_ACTIVATIONS
+        return DEFAULT_ACTIVATIONS
     layers = {x for network in networks.values() for x in network.modules() if isinstance(x, nn.Linear)}
-    return min(USUAL_ACTIVATIONS, 4 * sum(layer.out_features for layer in layers))
+    return min(DEFAULT_ACTIVATIONS, 4 * sum(layer.out_features for layer in layers))
 
 
 class Minibatch:
@@ -226,7 +226,7 @@ class Minibatches:
         starts = Leaves()
         for role, replayer in self._replayers.items():
             copy_into(replayer.memory, below(batch, "memory", role))
-            memory = replayer.in_sequences(obs, batch["steps", "is_init"], self.length, to_the_end=False)
+            memory = replayer.sequence_start_memory(obs, batch["steps", "is_init"], self.length, run_to_end=False)
             starts |= {("memory", role, *key): x for key, x in memory.items()}
         std = batch.get(("action_std",))
         if std is not None:

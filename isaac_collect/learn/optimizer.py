@@ -49,14 +49,14 @@ _WEIGHT_DECAY = 0.01
 _RMSPROP_ALPHA = 0.99
 
 
-def parts_that_learn_apart(model: nn.Module) -> list[StateEstimator]:
+def modules_with_own_optimizer(model: nn.Module) -> list[StateEstimator]:
     """Returns the submodules that a learner of their own trains. The optimizer of `model` leaves them alone."""
     return [part for part in model.modules() if part is not model and isinstance(part, StateEstimator)]
 
 
 def _clipping_groups(model: nn.Module) -> list[dict[str, nn.Parameter]]:
     """Returns the actor's parameters, the critic's, and any others. A shared one is in the first group only."""
-    excluded = {id(p) for part in parts_that_learn_apart(model) for p in part.parameters()}
+    excluded = {id(p) for part in modules_with_own_optimizer(model) for p in part.parameters()}
     names = {id(p): name for name, p in model.named_parameters() if p.requires_grad and id(p) not in excluded}
     modules = [m for m in (getattr(model, "actor", None), getattr(model, "critic", None), model) if m is not None]
     groups = [{names.pop(id(p)): p for p in module.parameters() if id(p) in names} for module in modules]

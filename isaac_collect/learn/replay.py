@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.envs.spec import Field
-from isaac_collect.guards import is_sound
+from isaac_collect.guards import is_finite_and_not_outlier
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, copy_into, finite, flatten, select
 
@@ -212,4 +212,4 @@ class ReplayBuffer:
 
 def _all_groups_usable(obs: Leaves) -> Tensor:
     """Returns [T, N]: whether every group of the observations [T, N, ...] is free of bad numbers."""
-    return reduce(and_, (is_sound(x.transpose(0, 1)).T for x in obs.values()))
+    return reduce(and_, (is_finite_and_not_outlier(x.transpose(0, 1)).T for x in obs.values()))

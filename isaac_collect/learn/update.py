@@ -10,13 +10,13 @@ from torch import Tensor
 from isaac_collect.graphs.executor import Executor, compiled
 from isaac_collect.learn.optimizer import FlatOptimizer, Schedule
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.ranks import joined_ranks
+from isaac_collect.utils.ranks import num_joined_ranks
 from isaac_collect.utils.tensors import finite
 
 Statistics = dict[str, Tensor]
 Loss = Callable[[], tuple[Tensor, Statistics]]
 Graphable = Callable[[], None]  # It takes no arguments and changes buffers in place, so that a graph can hold it.
-MOST_STATISTICS = 64
+MAX_STATISTICS = 64
 
 
 class AllReduceGraph:
@@ -28,7 +28,7 @@ class AllReduceGraph:
     def __init__(self, name: str, executor: Executor, before: Graphable, shared: Tensor, after: Graphable) -> None:
         self._executor = executor
         self._shared = shared
-        if joined_ranks() == 1:
+        if num_joined_ranks() == 1:
             self._graphs = [_in_sequence(name, before, after)]
         else:
             self._graphs = [_in_sequence(f"{name}_1", before), _in_sequence(f"{name}_2", after)]
@@ -84,10 +84,10 @@ class Update(AllReduceGraph):
         self.schedule = schedule
         self._mixed_precision = mixed_precision
         self._after_step = after_step
-        self._world_size = joined_ranks()
+        self._world_size = num_joined_ranks()
         self._gradient = torch.zeros(optimizer.size + bool(schedule), device=device)  # then the schedule's statistic
         self._names: list[str] = []
-        self._history = torch.zeros(steps, passes, MOST_STATISTICS, device=device)
+        self._history = torch.zeros(steps, passes, MAX_STATISTICS, device=device)
         self._norms = torch.zeros(steps, device=device)  # of the gradients
         self._one = torch.ones((), device=device)  # Autograd would launch a kernel to make it.
         self._compute_delta = compiled(self._delta, executor.compile)
@@ -169,8 +169,8 @@ def _checked(result: object) -> tuple[Tensor, Statistics]:
     loss, statistics = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
     if not isinstance(statistics, Mapping) or not all(is_scalar(x) for x in (loss, *statistics.values())):
         raise UsageError("loss must return (loss, {name: statistic}), each a tensor with one element. Take means.")
-    if len(statistics) > MOST_STATISTICS:
-        raise UsageError(f"The loss has {len(statistics)} statistics. At most {MOST_STATISTICS} can be logged.")
+    if len(statistics) > MAX_STATISTICS:
+        raise UsageError(f"The loss has {len(statistics)} statistics. At most {MAX_STATISTICS} can be logged.")
     assert loss is not None
     if not loss.requires_grad:
         raise UsageError("The loss does not depend on any trained parameter. Compute it from unroll(minibatch).")

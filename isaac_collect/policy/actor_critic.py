@@ -24,7 +24,7 @@ from isaac_collect.utils.imports import import_named
 from isaac_collect.utils.tensors import Key, dotted, flatten
 
 ROLES = ("actor", "critic")
-ACTORS_GROUPS: tuple[str, ...] = ("policy", "actor", "observation")  # as Isaac Lab, mjlab and TorchRL call it
+DEFAULT_ACTOR_GROUPS: tuple[str, ...] = ("policy", "actor", "observation")  # as Isaac Lab, mjlab and TorchRL call it
 
 
 class ActorCritic(nn.Module):
@@ -149,17 +149,17 @@ class ActorCritic(nn.Module):
                     "With share_trunk the critic has the actor's layers and inputs. Drop the critic's own settings, "
                     "obs_groups.critic and auxiliary_value, or set share_trunk=false."
                 )
-            self.critic = StockNetwork.on_the_trunk_of(self.actor, "share_trunk")
+            self.critic = StockNetwork.from_actor_trunk(self.actor, "share_trunk")
         elif has_critic:
             cnn_owner = self.actor if share_cnn else None
             critic_inputs = input_spec.of(keys["critic"])
             self.critic = build_network("critic", critic_inputs, self.spec, shared_config, critic, noise, cnn_owner)
         self.auxiliary_critic: Network | None = None
         if auxiliary_value:
-            self.auxiliary_critic = StockNetwork.on_the_trunk_of(self.actor, "auxiliary_value")
+            self.auxiliary_critic = StockNetwork.from_actor_trunk(self.actor, "auxiliary_value")
         if self.spec.reward_groups:
             for network in filter(None, (self.critic, self.auxiliary_critic)):
-                network.value_each(len(self.spec.reward_groups))
+                network.set_num_value_outputs(len(self.spec.reward_groups))
 
         if rsl_rl_algorithm:
             run_constructor = import_named("isaac_collect.interop.rsl_rl_opaque:run_constructor")
@@ -269,7 +269,7 @@ def resolve_groups(spec: EnvSpec, obs_groups: Mapping[str, Sequence[str]]) -> di
             if not any(_is_name_of(name, key) for key in spec.obs):
                 raise unknown(f"observation group in obs_groups.{role}:", name, spec.groups)
     if "actor" not in groups:
-        groups["actor"] = [name for name in ACTORS_GROUPS if name in spec.groups][:1]
+        groups["actor"] = [name for name in DEFAULT_ACTOR_GROUPS if name in spec.groups][:1]
         if not groups["actor"]:
             raise UsageError(
                 f"The env has no observation group 'policy' or 'actor', only {spec.groups}. Say what the actor "
@@ -294,7 +294,7 @@ def networks_of(policy: Policy) -> dict[str, Network]:
     return {role: getattr(policy, role) for role in ROLES if getattr(policy, role) is not None}
 
 
-def with_auxiliary(policy: Policy) -> dict[str, Network]:
+def trained_networks_of(policy: Policy) -> dict[str, Network]:
     """Returns the networks that learn. An auxiliary critic takes no part in collection."""
     networks = networks_of(policy)
     auxiliary = getattr(policy, "auxiliary_critic", None)
@@ -307,7 +307,7 @@ def inputs_of(policy: Policy) -> dict[Key, Field]:
     return {key: field for network in networks_of(policy).values() for key, field in network.inputs.items()}
 
 
-def must_be_finite(networks: Iterable[Network]) -> list[Key]:
+def required_finite_keys(networks: Iterable[Network]) -> list[Key]:
     """Returns what these networks read, but for the groups in which each of their readers gives NaN a meaning."""
     return list({key: None for network in networks for key in network.inputs if key not in network.takes_nan})
 

@@ -18,7 +18,7 @@ from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.rules import unfused
-from isaac_collect.policy.actor_critic import ACTORS_GROUPS, Policy, is_policy
+from isaac_collect.policy.actor_critic import DEFAULT_ACTOR_GROUPS, Policy, is_policy
 from isaac_collect.policy.exploration import record_exploring_parts, without_exploration
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network
@@ -170,7 +170,7 @@ class _FunctionNetwork(_ActionNetwork):
     """Runs a function or module from the actor's observation group to actions."""
 
     def __init__(self, function: Callable[[Any], Tensor], spec: EnvSpec, example_obs: Leaves) -> None:
-        group = next((name for name in ACTORS_GROUPS if name in spec.groups), None)
+        group = next((name for name in DEFAULT_ACTOR_GROUPS if name in spec.groups), None)
         if group is None:
             raise UsageError(
                 f"A plain policy gets the observation group 'policy', and the env has only {spec.groups}. Name what "

@@ -111,8 +111,8 @@ def build_network(
     settings, modules = _split_overrides(role, base_config, overrides)
     model = settings.pop("model", None)
     config = replace(base_config, **settings)
-    if (model is not None or modules) and config.beyond_rsl_rl():
-        name = config.beyond_rsl_rl()[0]
+    if (model is not None or modules) and config.builtin_only_settings():
+        name = config.builtin_only_settings()[0]
         raise UsageError(
             f"The {role} has modules of your own, which {name} cannot reach. "
             f"Set {role}.{name}={str(getattr(NetworkConfig, name)).lower()}, and do that work in your module."

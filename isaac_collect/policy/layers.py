@@ -205,7 +205,7 @@ class Normalizer(nn.Module):
             x = centred / (self.var.sqrt() + added_to_deviation)
         return x if limit is None else x.clamp(-limit, limit)
 
-    def in_rsl_rls_form(self) -> dict[str, Tensor]:
+    def as_rsl_rl_state(self) -> dict[str, Tensor]:
         """Returns the statistics as the state_dict of rsl_rl's normaliser."""
         return {"_mean": self.mean[None], "_var": self.var[None], "_std": self.var.sqrt()[None], "count": self.count}
 

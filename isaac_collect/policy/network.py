@@ -80,7 +80,7 @@ class Network(nn.Module):
         if self.normalizer is not None:
             self.normalizer.update(self.vector(obs), valid, distributed)
 
-    def value_each(self, count: int) -> None:
+    def set_num_value_outputs(self, count: int) -> None:
         raise UsageError("Reward groups need a critic of our plain layers. Drop the critic's own module.")
 
     def normalize_value(self) -> ValueNormalizer:
@@ -234,7 +234,7 @@ class StockNetwork(Network):
         self.recurrent = self.rnn is not None
 
     @classmethod
-    def on_the_trunk_of(cls, actor: Network, setting: str) -> "StockNetwork":
+    def from_actor_trunk(cls, actor: Network, setting: str) -> "StockNetwork":
         """Returns a critic that shares all of the actor but its last layer. `unroll` runs that trunk only once."""
         if type(actor) is not StockNetwork or actor.has_user_code or actor.config.residual:
             raise UsageError(f"{setting} needs an actor of our plain layers. Set {setting}=false.")
@@ -337,7 +337,7 @@ class StockNetwork(Network):
         """Returns what `encode` reads over an unroll [T, B, ...], and the memory after that. Subclasses add to both."""
         return obs, {}
 
-    def value_each(self, count: int) -> None:
+    def set_num_value_outputs(self, count: int) -> None:
         """Gives a critic `count` outputs, one for each reward group."""
         if self.has_user_code or self.config.residual or self._trunk_owner:
             raise UsageError("Reward groups need a critic of our plain layers, with a trunk of its own.")

@@ -56,7 +56,7 @@ class NetworkConfig:
         for name in self.cnn or {}:
             check_choice("cnn setting", name, (f.name for f in fields(CNNConfig)))
 
-    def beyond_rsl_rl(self) -> list[str]:
+    def builtin_only_settings(self) -> list[str]:
         """Returns the names of the settings in use that only the built-in layers support."""
         names = "normalizer", "clip_obs", "rnn_layer_norm", "rnn_after_mlp"
         return [name for name in names if getattr(self, name) != getattr(NetworkConfig, name)]

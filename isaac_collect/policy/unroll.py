@@ -38,7 +38,7 @@ def _trunk_owners(networks: Mapping[str, Network]) -> dict[str, str]:
     return owners
 
 
-def cores_of(networks: Mapping[str, Network]) -> dict[str, Recurrent]:
+def recurrent_cores(networks: Mapping[str, Network]) -> dict[str, Recurrent]:
     """Returns the built-in recurrent layers by network name. Shared ones appear once, under their owner."""
     owners = _trunk_owners(networks)
     return {
@@ -62,7 +62,7 @@ class Unroller:
         """Returns each network's results, for the arguments of `unroll`. The last memory is optional, to save work."""
         obs = flatten(obs)
         memory = flatten(memory)
-        cores = cores_of(networks)
+        cores = recurrent_cores(networks)
         owners = _trunk_owners(networks)
         stock = {name: network for name, network in networks.items() if isinstance(network, StockNetwork)}
         has_time = is_init.dim() == 2
@@ -163,7 +163,7 @@ def _envs_first(result: Unrolled) -> Unrolled:
     return Unrolled(result.output.transpose(0, 1), extras, result.memory)
 
 
-def passes_over_envs(network: Network, shape: Sequence[int], device: torch.device) -> list[slice]:
+def env_chunks(network: Network, shape: Sequence[int], device: torch.device) -> list[slice]:
     """Splits a rollout of `shape` [N, T] into groups of envs whose steps can go through the network at once."""
     envs, steps = shape
     size = rows_per_pass(device, network.input_size * steps, envs * steps * network.image_bytes)
@@ -183,7 +183,7 @@ class RecurrentReplayer:
         network = self.network
         obs = flatten(obs)
         outputs = []
-        for envs in passes_over_envs(network, is_init.shape, is_init.device):
+        for envs in env_chunks(network, is_init.shape, is_init.device):
             memory = {key: x[envs] for key, x in self.memory.items()}
             inputs = network.screened({key: obs[key][envs] for key in network.inputs})
             result = unroll({"network": network}, inputs, {"network": memory}, is_init[envs])["network"]
@@ -191,13 +191,13 @@ class RecurrentReplayer:
             outputs.append(result.output)
         return torch.cat(outputs)
 
-    def in_sequences(self, obs: Leaves, is_init: Tensor, length: int, to_the_end: bool = True) -> Leaves:
+    def sequence_start_memory(self, obs: Leaves, is_init: Tensor, length: int, run_to_end: bool = True) -> Leaves:
         """Runs the next rollout, and returns the memory before every `length` steps, [N * sequences, ...]."""
         starts = []
         num_steps = is_init.shape[1]
         for start in range(0, num_steps, length):
             starts.append(snapshot(self.memory))
-            if to_the_end or start + length < num_steps:
+            if run_to_end or start + length < num_steps:
                 steps = slice(start, start + length)
                 self({key: obs[key][:, steps] for key in self.network.inputs}, is_init[:, steps])
         return {key: torch.stack([memory[key] for memory in starts], 1).flatten(0, 1) for key in self.memory}

@@ -297,7 +297,7 @@ class ResetDataset:
             return from_source
         return torch.cat([from_source, by_position[self._num_source_rows :]])
 
-    def rows_of_shard(self) -> Tensor:
+    def shard_row_numbers(self) -> Tensor:
         """Returns the numbers of this rank's rows, ascending."""
         return self.numbers_at(self.select_shard(torch.arange(len(self))))
 
@@ -310,7 +310,7 @@ class ResetDataset:
         return self._source_shard_size + len(self.added or ())
 
     def numbers_in_shard(self, places: Tensor) -> Tensor:
-        """Returns `rows_of_shard()[places]`, without building that list."""
+        """Returns `shard_row_numbers()[places]`, without building that list."""
         rank, world_size = self.shard
         beyond = places - self._source_shard_size
         return self.numbers_at(torch.where(beyond < 0, rank + places * world_size, self._num_source_rows + beyond))

@@ -31,7 +31,9 @@ class Ended:
 
         def details() -> dict[str, Any]:
             obs = {key: field.zeros(env.num_envs, device=env.device) for key, field in env.spec.obs.items()}
-            return describe_ended(zeros(torch.bool), zeros(torch.bool), obs, zeros(torch.float32), zeros(torch.int64))
+            return episode_end_details(
+                zeros(torch.bool), zeros(torch.bool), obs, zeros(torch.float32), zeros(torch.int64)
+            )
 
         return cls(~zeros(torch.bool), details)
 
@@ -43,7 +45,9 @@ class Ended:
         return TensorDict({"done": self.done.clone(), **self._details()}, self.done.shape, self.done.device)
 
 
-def describe_ended(terminated: Tensor, truncated: Tensor, obs: Leaves, total: Tensor, length: Tensor) -> dict[str, Any]:
+def episode_end_details(
+    terminated: Tensor, truncated: Tensor, obs: Leaves, total: Tensor, length: Tensor
+) -> dict[str, Any]:
     """Returns the entries, other than `done`, of the TensorDict that a user's callable gets."""
     flags = {"terminated": terminated.clone(), "truncated": truncated.clone()}
     return flags | {"obs": nest(obs), "episode_return": total, "episode_length": length}

@@ -80,7 +80,7 @@ class Sampler(ResetInputs):
         if dataset.is_whole:
             table = table.map(lambda column: column[self._rank :: self._world_size])
         self._data = table.to(device).numbers
-        self._numbers: Tensor | None = None if dataset.is_whole else dataset.rows_of_shard().to(device)
+        self._numbers: Tensor | None = None if dataset.is_whole else dataset.shard_row_numbers().to(device)
         self._queued_objects = Table(table.origin, {}, table.objects)
 
     def _weights_version(self) -> tuple[Tensor | None, int]:

@@ -13,8 +13,6 @@ DistillationRunner: Any
 OnPolicyRunner: Any
 install: Any
 
-PREFIX = "PYTHON_ISAAC_COLLECT"  # mjlab's workers inherit only variables whose names start like this.
-
 
 def __getattr__(name: str) -> Any:
     """Imports the exported names on first use, since the runner classes derive from rsl_rl's."""

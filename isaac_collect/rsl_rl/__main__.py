@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-from isaac_collect.rsl_rl import PREFIX
+from isaac_collect.rsl_rl.environment import PREFIX
 from isaac_collect.utils.errors import UsageError
 
 _USAGE = """usage: isaac-collect run [key=value ...] <script.py, command, or -m module> [its arguments]

@@ -6,7 +6,7 @@ from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.ranks import Ranks
 
 # While rsl_rl's algorithm has an attribute of this name, its stock `update` calls that instead.
-OUR_UPDATE = "_isaac_collect_update"
+UPDATE_OVERRIDE = "_isaac_collect_update"
 
 
 class HandOver(BaseException):
@@ -21,12 +21,12 @@ def ranks_of(runner: Any) -> Ranks:
     return Ranks(runner.gpu_global_rank, runner.gpu_world_size, resolve_device(runner.device))
 
 
-def cannot_follow(error: Exception) -> str:
+def objection_from_error(error: Exception) -> str:
     """Words an error of our learner as the reason to leave learning to rsl_rl."""
     return f"our learner says: {error}".removesuffix(".")
 
 
-def of_any_rank(objection: str | None, ranks: Ranks) -> str | None:
+def objection_on_any_rank(objection: str | None, ranks: Ranks) -> str | None:
     """Returns an objection on every rank if any rank has one, since all ranks must run the same learner."""
     if ranks.any(objection is not None):
         return objection or "another rank has changed rsl_rl"

@@ -62,7 +62,7 @@ class Logs:
         return self._runner.current_learning_iteration
 
     @contextmanager
-    def going_on(self, last: int) -> Iterator[None]:
+    def continuing_in_rsl_rl(self, last: int) -> Iterator[None]:
         """Lets rsl_rl's `learn`, called in this context, continue after iteration `last` with the open writer."""
         self._runner.current_learning_iteration = last + 1
         with self._keep_writer_open():
@@ -129,7 +129,7 @@ class Version6Logs(Logs):
         last = self._runner.current_learning_iteration
         return 0 if last is None else last + 1
 
-    def going_on(self, last: int) -> Any:
+    def continuing_in_rsl_rl(self, last: int) -> Any:
         return self._keep_writer_open()
 
     def result_of(self, stats: dict[str, float]) -> Any:

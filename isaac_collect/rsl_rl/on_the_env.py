@@ -47,10 +47,10 @@ class StartStates:
         hooks.enter_context(adapter.writing(self._draw))
         hooks.enter_context(hooked(adapter.unwrapped, "step", self._step))
 
-    def check_held(self) -> None:
+    def check_inputs_kept(self) -> None:
         """Checks that the env holds the start states that were written. Call it after the first reset."""
         if self._last_full_draw is not None:
-            self._adapter.check_held(self._last_full_draw)
+            self._adapter.check_inputs_kept(self._last_full_draw)
 
     def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self._is_before_first_step:  # A trainer staggers the episodes after its reset.
@@ -154,7 +154,7 @@ def equip_for_runner(vec_env: Any, settings: Settings, restarts: bool) -> None:
     if start_states and restarts:
         resettable = vec_env if hasattr(vec_env, "reset") else innermost(vec_env)
         resettable.reset()
-        start_states.check_held()
+        start_states.check_inputs_kept()
 
 
 class _ScriptProgress:
@@ -197,7 +197,7 @@ class _FirstUseHooks:
         start_states = self._equip()
         result = reset(*arguments, **options)
         if start_states:
-            start_states.check_held()
+            start_states.check_inputs_kept()
         return result
 
     def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

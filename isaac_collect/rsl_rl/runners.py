@@ -14,7 +14,13 @@ import torch.distributed as dist
 from isaac_collect import __version__
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.rsl_rl import on_the_env, settings, stock
-from isaac_collect.rsl_rl.handover import OUR_UPDATE, HandOver, cannot_follow, of_any_rank, ranks_of
+from isaac_collect.rsl_rl.handover import (
+    UPDATE_OVERRIDE,
+    HandOver,
+    objection_from_error,
+    objection_on_any_rank,
+    ranks_of,
+)
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import CaptureError, UsageError
 from isaac_collect.utils.imports import require
@@ -93,7 +99,7 @@ def divert_updates(algorithms: Any) -> None:
 
 def _update_hook(update: Any, algorithm: Any) -> Any:
     """Runs our update while the algorithm carries one, and otherwise the stock `update`."""
-    return vars(algorithm).get(OUR_UPDATE, partial(update, algorithm))()
+    return vars(algorithm).get(UPDATE_OVERRIDE, partial(update, algorithm))()
 
 
 def _init_hook(construct: Any, runner: Any, *arguments: Any, **options: Any) -> None:
@@ -134,7 +140,7 @@ class LearnerChoice:
 
     def __init__(self, runner: Any) -> None:
         self.training: Any = None
-        self.is_theirs = False
+        self.uses_rsl_rl_loop = False
         self._runner = runner
         self._is_learning = False
         self._update_watch = ExitStack()
@@ -148,9 +154,9 @@ class LearnerChoice:
         run_settings = settings.of_the_runner(runner)
         settings.mark_as_used()
         with replaced(self, "_is_learning", True):
-            if not self.is_theirs:
+            if not self.uses_rsl_rl_loop:
                 self._choose(stock_learn, run_settings)
-            if self.is_theirs:
+            if self.uses_rsl_rl_loop:
                 on_the_env.equip_for_runner(runner.env, run_settings, restarts=True)
                 return stock_learn(runner, *arguments, **options)
             try:
@@ -158,7 +164,7 @@ class LearnerChoice:
                     return self.training.learn(*arguments, **options)
             except HandOver as hand_over:
                 reason = str(hand_over)
-            with self.training.going_on() as remaining:
+            with self.training.continuing_in_rsl_rl() as remaining:
                 self._fall_back_to_rsl_rl(reason, run_settings, "the rest of this")
                 on_the_env.equip_for_runner(runner.env, run_settings, restarts=False)
                 return stock_learn(runner, remaining)
@@ -178,9 +184,9 @@ class LearnerChoice:
             objection = stock.Inspection(runner, is_ported).objection()
         else:
             objection = "learn is patched"
-        objection = of_any_rank(objection, ranks)
+        objection = objection_on_any_rank(objection, ranks)
         if not objection:
-            objection = of_any_rank(self._prepare_training(run_settings, is_ported), ranks)
+            objection = objection_on_any_rank(self._prepare_training(run_settings, is_ported), ranks)
         if objection:
             self._fall_back_to_rsl_rl(objection, run_settings)
 
@@ -201,7 +207,7 @@ class LearnerChoice:
             if run_settings.get("learn") == "ours" or is_ported:
                 raise
             load_global_streams(streams, device)
-            return cannot_follow(error)
+            return objection_from_error(error)
         return None
 
     def _close_training(self) -> None:
@@ -218,7 +224,7 @@ class LearnerChoice:
             required = run_settings | {"final_obs": "off"}
         settings.check_need_no_learner(required, reason)
         self._close_training()
-        self.is_theirs = True
+        self.uses_rsl_rl_loop = True
         sentences = [f"isaac_collect {__version__} leaves {what} learn() to rsl_rl, since {reason}."]
         if settings.of_the_env(run_settings):
             sentences.append(f"The env gets {' and '.join(settings.of_the_env(run_settings))}.")
@@ -247,6 +253,6 @@ class LearnerChoice:
             return stock_update(*arguments, **options)
 
         with self._update_watch:
-            if not self.is_theirs and hasattr(runner.alg, "update"):
+            if not self.uses_rsl_rl_loop and hasattr(runner.alg, "update"):
                 self._update_watch.enter_context(hooked(runner.alg, "update", update))
             return learn(runner, *arguments, **options)

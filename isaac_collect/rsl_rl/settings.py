@@ -9,12 +9,12 @@ from typing import Any
 
 from isaac_collect.cli.hydra import hydra_state, read_overrides
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.rsl_rl import PREFIX
+from isaac_collect.rsl_rl.environment import PREFIX
 from isaac_collect.run.config.layers import check_keys
 from isaac_collect.run.config.merging import resolved
-from isaac_collect.run.config.schema import TrainConfig, keys_where, users_learners
+from isaac_collect.run.config.schema import TrainConfig, keys_where, user_learner_classes
 from isaac_collect.utils.errors import UsageError, check_choice
-from isaac_collect.utils.imports import reach_the_current_folder
+from isaac_collect.utils.imports import add_cwd_to_path
 from isaac_collect.utils.tensors import dotted, flatten
 
 KEYS = ["learn", *keys_where(lambda about: about.prefix)]
@@ -30,13 +30,13 @@ def read_settings(words: Sequence[str], below: Settings | None = None) -> Settin
         raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
     if not words:
         return below or {}
-    reach_the_current_folder()
+    add_cwd_to_path()
     given = read_overrides(list(words))
     defaults = TrainConfig().to_dict() | {"learn": "auto"}
     with hydra_state():
         check_keys(given, defaults)
         settings = resolved(given.merged())
-    sections = users_learners(defaults | settings)
+    sections = user_learner_classes(defaults | settings)
     for path in flatten(settings):
         if dotted(path) not in KEYS and path[0] not in (*KEYS, *sections):
             raise UsageError(
@@ -53,7 +53,7 @@ def read_settings(words: Sequence[str], below: Settings | None = None) -> Settin
 def of_the_process() -> Settings:
     of_the_prefix = _of_the_prefix().get("settings", {})
     if of_the_prefix:
-        reach_the_current_folder()
+        add_cwd_to_path()
     return _merged(of_the_prefix, installed)
 
 

@@ -31,7 +31,7 @@ from isaac_collect.policy.network import StockNetwork, in_eval_mode
 from isaac_collect.run.trainer import Trainer
 from isaac_collect.utils.objects import is_plain
 from isaac_collect.utils.patching import replaced
-from isaac_collect.utils.ranks import share_rank_zeros
+from isaac_collect.utils.ranks import broadcast_from_main
 from isaac_collect.utils.rng import forked_rng
 
 # Attributes whose names end like this freeze a normaliser. `read` follows them, so they may change.
@@ -62,7 +62,7 @@ class SharedState:
         self._rate = algorithm.optimizer.defaults["lr"]  # the last one that both sides agreed on
         self._group_options: Any = None  # each group's (rate factor, weight decay) when last read
         self._has_unwritten_updates = False  # whether we have learned since the last `write`
-        self.is_lent = True  # The script's code has run since the last `read`, and may have loaded something.
+        self.may_have_changed = True  # The script's code has run since the last `read`, and may have loaded something.
         self._distribution_patch = ExitStack()
 
     def _module_and_parameter_ids(self) -> list[int]:
@@ -89,21 +89,21 @@ class SharedState:
         is_scheduled = self._is_adaptive() and rsl_algorithm.learning_rate == self._rate
         if is_scheduled and rsl_algorithm.optimizer.state and len(rates) == 1:
             rsl_algorithm.learning_rate = rates.pop()
-        self.is_lent = True
+        self.may_have_changed = True
 
-    def share_rank_zeros(self) -> None:
+    def broadcast_from_main(self) -> None:
         """Broadcasts the first rank's policy, teacher and RND model to all ranks."""
         modules = [self._trainer.policy, *self._teachers]
         rnd = self._trainer.learners.get("rnd")
         if rnd:
             modules.append(rnd.model)
-        share_rank_zeros(*modules)
+        broadcast_from_main(*modules)
         self._has_unwritten_updates = True
 
     def read(self) -> None:
         """Copies what the script may have changed in rsl_rl's objects into our learners."""
         rsl_algorithm = self._rsl_algorithm
-        if self.is_lent or rsl_algorithm.optimizer is not self._optimizer:
+        if self.may_have_changed or rsl_algorithm.optimizer is not self._optimizer:
             self.write()
             self._read_state()
         self._read_rates()
@@ -117,7 +117,7 @@ class SharedState:
         parameters = dict(trainer.policy.named_parameters())
         self._optimizer = rsl_algorithm.optimizer
         self._group_options = None
-        self.is_lent = False
+        self.may_have_changed = False
         moments = read_optimizer(rsl_algorithm.optimizer, parameters)
         trainer.algorithm.load_moments(moments)
         steps = steps_of(rsl_algorithm.optimizer, parameters)
@@ -198,13 +198,13 @@ class SharedState:
             if name != "teacher":
                 write_normalizer(normalizer, normalizer_of(self._rsl_algorithm, name))
 
-    def lend(self) -> None:
+    def sync_to_rsl_rl(self) -> None:
         """Brings rsl_rl's objects up to date, before the script's code runs or our learners are built anew."""
         self.write()
-        self.is_lent = True
+        self.may_have_changed = True
 
     @contextmanager
-    def current_in_any_save(self) -> Iterator[None]:
+    def syncing_before_saves(self) -> Iterator[None]:
         """Calls `write` before any save in this context, also one that the env's code or a signal handler asks for."""
         with self._optimizer.register_state_dict_pre_hook(lambda optimizer: self.write()):
             yield
@@ -240,11 +240,11 @@ def _plain_attributes_of(module: torch.nn.Module) -> dict[str, Any]:
 class UnusedStorage:
     """Frees the observations in rsl_rl's rollout storage, which nothing fills, and notices any access to that storage.
 
-    An access restores the storage, sets `is_wanted` and calls `on_use`.
+    An access restores the storage, sets `was_accessed` and calls `on_use`.
     """
 
     def __init__(self, storage: Any) -> None:
-        self.is_wanted = False
+        self.was_accessed = False
         self.on_use: Callable[[], None] = lambda: None
         self._storage = storage
         self._storage_class = type(storage)
@@ -255,7 +255,7 @@ class UnusedStorage:
 
         def notice_access(storage: Any, name: str) -> Any:
             if not name.startswith("__") or name == "__reduce_ex__":
-                self.is_wanted = True
+                self.was_accessed = True
                 self.restore()
                 self.on_use()
             return object.__getattribute__(storage, name)

@@ -17,7 +17,8 @@ from isaac_collect.policy.network import StockNetwork
 from isaac_collect.rsl_rl.handover import ranks_of
 from isaac_collect.rsl_rl.settings import config_with
 from isaac_collect.run.assembly import check_learners, open_dataset, set_up
-from isaac_collect.run.config.schema import TrainConfig, added_settings, family_of, section_of
+from isaac_collect.run.config.learners import added_settings
+from isaac_collect.run.config.schema import TrainConfig, family_of, section_of
 from isaac_collect.run.trainer import Trainer, TrainerOptions
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.objects import is_plain

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from isaac_collect.interop import rsl_rl_algorithm
 from isaac_collect.learn.algorithm import Settings
-from isaac_collect.rsl_rl.handover import OUR_UPDATE, HandOver, cannot_follow, of_any_rank
+from isaac_collect.rsl_rl.handover import UPDATE_OVERRIDE, HandOver, objection_from_error, objection_on_any_rank
 from isaac_collect.rsl_rl.logs import RECENT_EPISODES, Report, logs_of
 from isaac_collect.rsl_rl.shared_state import SharedState, UnusedStorage
 from isaac_collect.rsl_rl.stock import Inspection
@@ -102,8 +102,8 @@ class Training(Callback):
         self._would_spoil_a_save = False
         self._shared.begin()
         self._follow_the_script()
-        self._shared.share_rank_zeros()
-        with stepping_as_configured(trainer.env, trainer.config, trainer.ranks), self._shared.current_in_any_save():
+        self._shared.broadcast_from_main()
+        with stepping_as_configured(trainer.env, trainer.config, trainer.ranks), self._shared.syncing_before_saves():
             trainer.run(num_learning_iterations, [self])
         self._episode_lengths = None if lengths is None else runner.env.episode_length_buf.clone()
 
@@ -114,10 +114,10 @@ class Training(Callback):
         return torch.equal(lengths, self._episode_lengths)
 
     @contextmanager
-    def going_on(self) -> Iterator[int]:
+    def continuing_in_rsl_rl(self) -> Iterator[int]:
         """Yield the number of iterations that remain for rsl_rl's `learn` after a hand-over, and keep its log going."""
         try:
-            with self._logs.going_on(self._iteration):
+            with self._logs.continuing_in_rsl_rl(self._iteration):
                 yield self._iterations.stop - self._iteration - 1
         except UsageError:
             self._logs.close(has_failed=True)
@@ -125,7 +125,7 @@ class Training(Callback):
 
     def before_iteration(self, trainer: Trainer) -> None:
         self._would_spoil_a_save = self._is_saved
-        if self._shared.is_lent or trainer.ranks.world_size > 1:  # Otherwise none of the script's code has run.
+        if self._shared.may_have_changed or trainer.ranks.world_size > 1:  # Otherwise the script has not run.
             self._follow_the_script()
 
     def _around_update(self, learn: Callable[[], Metrics], batch: TensorDict) -> Metrics:
@@ -159,13 +159,13 @@ class Training(Callback):
             self._update_result = update()
             return stats
         self._sync_for_script()
-        with replaced(algorithm, OUR_UPDATE, update), replaced(self._storage, "on_use", interrupt):
+        with replaced(algorithm, UPDATE_OVERRIDE, update), replaced(self._storage, "on_use", interrupt):
             self._update_result = algorithm.update()
         return stats
 
     def _sync_for_script(self) -> None:
         """Bring rsl_rl's objects up to date, before the script's code runs."""
-        self._shared.lend()
+        self._shared.sync_to_rsl_rl()
         if self._last_obs is not None:
             self._shared.show_distribution(self._last_obs)
 
@@ -190,7 +190,7 @@ class Training(Callback):
             self._runner.save(os.path.join(self._logs.folder, f"model_{iteration}.pt"))
 
     def on_end(self, trainer: Trainer, error: BaseException | None) -> None:
-        self._shared.lend()  # A script may catch Ctrl-C, and save.
+        self._shared.sync_to_rsl_rl()  # A script may catch Ctrl-C, and save.
         if not isinstance(error, HandOver):
             self._logs.close(has_failed=error is not None)
         elif self._iteration in self._iterations:  # A setting may forbid the hand-over, and end the run.
@@ -241,8 +241,8 @@ class Training(Callback):
                 settings = rsl_rl_algorithm.settings_of(self._runner.alg, self._stock_name) | (unchanged or {})
                 self._shared.check()
         except UsageError as error:
-            objection = cannot_follow(error)
-        objection = of_any_rank(objection, self.trainer.ranks)
+            objection = objection_from_error(error)
+        objection = objection_on_any_rank(objection, self.trainer.ranks)
         if objection:
             self._shared.write()
             raise HandOver(objection)
@@ -256,7 +256,7 @@ class Training(Callback):
 
     def _objection(self) -> str | None:
         """Return the reason why our learner cannot go on, if there is one."""
-        if self._storage.is_wanted:
+        if self._storage.was_accessed:
             return _USES_THE_STORAGE
         if not self.fits():
             return "the script has changed the runner's env, algorithm or models"
@@ -269,7 +269,7 @@ class Training(Callback):
         """
         trainer = self.trainer
         family = self._stock_name.lower()
-        self._shared.lend()
+        self._shared.sync_to_rsl_rl()
         states = {name: learner.state_dict() for name, learner in trainer.learners.items()}
         sections = trainer.config.learners | {family: trainer.config.learners[family] | self._algorithm_settings}
         trainer.rebuild_learners(replace(trainer.config, learners=sections))

@@ -28,11 +28,13 @@ from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, fr
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.table import as_key
-from isaac_collect.run.config.schema import TrainConfig, family_of, learner_class, section_of, settings_of_learner
+from isaac_collect.run.config.learners import settings_of_learner
+from isaac_collect.run.config.schema import TrainConfig, family_of, learner_class, section_of
 from isaac_collect.run.tasks.loader import Launch
 from isaac_collect.run.tasks.registry import find_task, stepping_with
 from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.imports import import_callable, qualified
+from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.ranks import Ranks
 from isaac_collect.utils.rng import mix_seed
 
@@ -114,7 +116,7 @@ def set_up(env: Env, dataset: ResetDataset | None, config: TrainConfig, is_for_p
         reward_groups=config.reward_groups or None,
     )
     if dataset is not None and dataset.order == "failures" and not is_for_play:
-        dataset.failed = _not_a_success(env, config.resets.success)
+        dataset.failed = _failure_test(env, config.resets.success)
 
 
 def _start_task(config: TrainConfig, launch: Launch) -> AbstractContextManager[Env]:
@@ -157,7 +159,7 @@ def read_rows(path: Any, config: TrainConfig, ranks: Ranks, held_out: bool = Fal
     return dataset
 
 
-def _not_a_success(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
+def _failure_test(env: Env, names: list[str] | None) -> Callable[[TensorDict], torch.Tensor] | None:
     """Return the test for failure in a task that ends on success: every other end is one, a time-out included."""
     success = success_terms(env, names)
     if not success:
@@ -318,9 +320,12 @@ def build_learners(
         if as_algorithm(planned.cls).needs_teacher(planned.settings):
             settings["teacher"] = teacher
         _guard_groups(section, needs.groups, policy.spec, fake_batch)
-        learners[section] = wrap_learner(_build_learner(section, planned.cls, policy, fake_batch, settings))
-    for name in config.extra_learners:
-        learners[section_of(name)].advances_policy = False
+        is_extra = section in map(section_of, config.extra_learners)
+        # The constructor reads this too, to decide whether it trains the policy's estimator.
+        with replaced(planned.cls, "advances_policy", False) if is_extra else nullcontext():
+            learners[section] = wrap_learner(_build_learner(section, planned.cls, policy, fake_batch, settings))
+        if is_extra:
+            learners[section].advances_policy = False
     for learner in learners.values():
         learner.capture()
         if not learner.is_stock:

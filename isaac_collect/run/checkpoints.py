@@ -17,11 +17,11 @@ from isaac_collect.policy.actor_critic import (
     keys_named,
     networks_of,
     resolve_groups,
-    with_auxiliary,
+    trained_networks_of,
 )
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.migrations import migrated_checkpoint, saved_score, saved_yardstick
-from isaac_collect.utils.devices import is_the_machines_fault, reading
+from isaac_collect.utils.devices import is_system_error, reading
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import dotted, flatten
 
@@ -66,7 +66,7 @@ def is_whole(path: Path) -> bool:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
     except Exception as error:  # Damage takes many forms.
-        if is_the_machines_fault(error):
+        if is_system_error(error):
             raise
         return False
 
@@ -81,7 +81,7 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         try:
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
         except Exception as error:
-            if is_the_machines_fault(error):
+            if is_system_error(error):
                 raise
             return None
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
@@ -131,7 +131,7 @@ def with_reward_groups_of(policy: ActorCritic, checkpoint: Checkpoint) -> Checkp
         rows = dict(zip(now, fresh.cpu())) | dict(zip(before, saved))
         return torch.stack([rows[name] for name in now])
 
-    critics: list[Any] = [network for role, network in with_auxiliary(policy).items() if role != "actor"]
+    critics: list[Any] = [network for role, network in trained_networks_of(policy).items() if role != "actor"]
     last_layers = [critic.mlp[-1] for critic in critics]
     output_parameters = {parameter for layer in last_layers for parameter in layer.parameters()}
     fresh = {

@@ -32,7 +32,7 @@ from isaac_collect.run.migrations import saved_stock_keys, saved_teacher_weights
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.rng import seeded
 from isaac_collect.utils.settings import Scope
-from isaac_collect.utils.tensors import dotted, flatten, load_if_it_fits
+from isaac_collect.utils.tensors import dotted, flatten, load_if_shapes_match
 
 if TYPE_CHECKING:
     from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
@@ -51,7 +51,7 @@ ACTOR_ONLY = {
 log = logging.getLogger("isaac_collect")
 
 
-class OurCheckpoint:
+class NativeCheckpoint:
     """A checkpoint of this library as a source of trained weights, with the same members as `RslRlCheckpoint`.
 
     A policy that had no critic gets a new one.
@@ -75,12 +75,12 @@ class OurCheckpoint:
             return settings | {"critic": None}
         return settings
 
-    def actors_settings(self) -> dict[str, Any]:
+    def actor_settings(self) -> dict[str, Any]:
         """Return the policy's settings, without any that would reach a critic."""
         settings = complete_settings(self._checkpoint["policy_settings"])
         for_both = {name: settings.pop(name) for name in NetworkConfig.__dataclass_fields__}
         del settings["critic"]
-        return settings | {"actor": for_both | (settings["actor"] or {}), "obs_groups": {"actor": self.actors_groups()}}
+        return settings | {"actor": for_both | (settings["actor"] or {}), "obs_groups": {"actor": self.actor_groups()}}
 
     def _spec(self) -> EnvSpec:
         return EnvSpec.from_plain(self._checkpoint["spec"], torch.device("cpu"))
@@ -89,14 +89,14 @@ class OurCheckpoint:
         space = self._spec().action_space
         return isinstance(space, Box) and space.is_bounded()
 
-    def actors_groups(self) -> list[str]:
+    def actor_groups(self) -> list[str]:
         """Return the actor's observation groups, in the order in which it reads them."""
         return resolve_groups(self._spec(), self._checkpoint["policy_settings"].get("obs_groups") or {})["actor"]
 
     def order_of_terms(self) -> list[str]:
-        """Return `actors_groups` with each group spelt out as terms, since another env may list them otherwise."""
+        """Return `actor_groups` with each group spelt out as terms, since another env may list them otherwise."""
         names = [dotted(key) for key, _, _ in self._checkpoint["spec"]["obs"]]
-        return [name for group in self.actors_groups() for name in names if f"{name}.".startswith(f"{group}.")]
+        return [name for group in self.actor_groups() for name in names if f"{name}.".startswith(f"{group}.")]
 
     def has_seen(self, group: str) -> bool:
         return any(key[0] == group for key, _, _ in self._checkpoint["spec"]["obs"])
@@ -172,7 +172,7 @@ def checkpoint_file(path: str, which: str | int | None) -> str:
 
 def open_weights(
     path: str, trusted: Sequence[str], chosen: Mapping[str, Any], key: str = "init_from"
-) -> "OurCheckpoint | RslRlCheckpoint":
+) -> "NativeCheckpoint | RslRlCheckpoint":
     """Open a checkpoint of either library.
 
     `trusted` are the modules that the user has named, and `chosen` the policy's settings so far.
@@ -192,20 +192,20 @@ def open_weights(
         config = {"policy": checkpoint["policy_settings"]}
         folder = Path(path).parent
     trust.check_networks(checkpoint, config, folder, list(trusted))
-    return OurCheckpoint(path, with_learners_renamed(checkpoint, config))
+    return NativeCheckpoint(path, with_learners_renamed(checkpoint, config))
 
 
 def load_base_run(
     config: TrainConfig, policy: ActorCritic, teacher: ActorCritic | None, env: Env, dataset: ResetDataset | None
-) -> "OurCheckpoint | RslRlCheckpoint":
+) -> "NativeCheckpoint | RslRlCheckpoint":
     """Load the weights that `init_from=` names, with their teacher, wrappers' state and added start states."""
     base = open_weights(str(config.init_from), [*config.imports, *trust.modules_of(config.policy)], config.policy)
     if teacher and config.teacher:
-        copy = base.teacher_weights(config.teacher) if isinstance(base, OurCheckpoint) else {}
+        copy = base.teacher_weights(config.teacher) if isinstance(base, NativeCheckpoint) else {}
         load_teacher(teacher, copy, config, env)
     base.load_into(policy)
     base.load_into_env(env)
-    if dataset is not None and isinstance(base, OurCheckpoint):
+    if dataset is not None and isinstance(base, NativeCheckpoint):
         base.add_rows_to(dataset, config.resets.path)
     return base
 
@@ -216,7 +216,7 @@ def take_over(learners: dict[str, Algorithm], config: TrainConfig, base: Any, ra
     moments = base.optimizer_state()
     if moments:
         algorithm.load_moments(moments)
-    states = base.learner_states() if isinstance(base, OurCheckpoint) else {}
+    states = base.learner_states() if isinstance(base, NativeCheckpoint) else {}
     for name, learner in learners.items():
         section = name
         if learner is algorithm:  # The base run's algorithm may be of another class, and so in another section.
@@ -271,7 +271,11 @@ def build_teacher(config: TrainConfig, env: Env, student: ActorCritic) -> ActorC
 
 def load_teacher(teacher: ActorCritic, copy: Mapping[str, Any], config: TrainConfig, env: Env) -> None:
     """Load the teacher's weights, from a run's `copy` if that fits, since the teacher's file may be gone."""
-    if isinstance(copy, Mapping) and all(map(torch.is_tensor, copy.values())) and load_if_it_fits(teacher.actor, copy):
+    if (
+        isinstance(copy, Mapping)
+        and all(map(torch.is_tensor, copy.values()))
+        and load_if_shapes_match(teacher.actor, copy)
+    ):
         return
     settings = config.teacher_policy
     weights = open_weights(str(config.teacher), [*config.imports, *trust.modules_of(settings)], settings, "teacher")

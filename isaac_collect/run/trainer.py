@@ -13,7 +13,7 @@ from tensordict import TensorDict
 
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.builtin import TASKS
-from isaac_collect.guards import signs_of_divergence, took_no_step
+from isaac_collect.guards import signs_of_divergence, skipped_every_step
 from isaac_collect.learn.algorithm import needs_of
 from isaac_collect.policy.actor_critic import ActorCritic
 from isaac_collect.resets.dataset import ResetDataset
@@ -227,7 +227,7 @@ class Trainer(RunState):
         if signs_of_divergence(stats):
             for callback in callbacks:
                 callback.on_divergence(self)
-        if took_no_step(stats):
+        if skipped_every_step(stats):
             self._idle_iterations += 1
         else:
             self._idle_iterations = 0

@@ -26,7 +26,7 @@ def internal(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def series_of(package: str) -> tuple[str, str]:
+def release_series(package: str) -> tuple[str, str]:
     """Returns a package's version, and the first two numbers of the release that it belongs to."""
     try:
         version = importlib.metadata.version(package)
@@ -37,7 +37,7 @@ def series_of(package: str) -> tuple[str, str]:
 
 
 def warn_if_untested(package: str) -> None:
-    version, series = series_of(package)
+    version, series = release_series(package)
     if series not in _TESTED[package]:
         warnings.warn(
             f"{package} {version} is untested: isaac_collect knows the internals of {' and '.join(_TESTED[package])}. "
@@ -46,7 +46,7 @@ def warn_if_untested(package: str) -> None:
         )
 
 
-def reach_of(manager: Any) -> np.ndarray:
+def actions_at_joint_limits(manager: Any) -> np.ndarray:
     """Returns how large each action of a manager-based task must be to take its joint to a limit.
 
     It is infinite for a term that sets neither joint positions nor efforts.

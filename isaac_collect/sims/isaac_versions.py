@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from isaac_collect.utils.errors import UsageError, check_choice
-from isaac_collect.utils.process import close_last, exit_status, flush_output, noting_failure
+from isaac_collect.utils.process import close_last, exit_status, flush_output, track_exit_status
 
 _legacy_apps: list[Any] = []  # at most one
 
@@ -120,7 +120,7 @@ def check_no_env_is_open() -> None:
 
 @contextmanager
 def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
-    with noting_failure():
+    with track_exit_status():
         if not is_version_2():
             launcher = importlib.import_module("isaaclab.app").launch_simulation(env_cfg, options)
             with _as_local_rank(options):

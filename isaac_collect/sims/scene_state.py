@@ -93,7 +93,7 @@ class SceneState(ABC):
         origins = torch.nn.functional.pad(self.env.scene.env_origins, (0, 4))
         return {key: x - origins if key[-1] == "root_pose" else x for key, x in state.items()}
 
-    def check_held(self, inputs: TensorDict) -> None:
+    def check_inputs_kept(self, inputs: TensorDict) -> None:
         """Raises if the task has put something else in the rows' place, after a reset of all envs."""
         for key, asset, value in self._targets(inputs):
             held = self.read(asset, key[-1])

@@ -161,16 +161,16 @@ class SimulatorEnv(Env):
             obs, extras = self._outer.reset()
         self.log.add(extras, count=False)
         if inputs is not None:
-            self.check_held(inputs)
+            self.check_inputs_kept(inputs)
         first = snapshot(as_groups(obs))  # as ordinary tensors
         if self._wrapper_edits_obs:
             self._last_obs = first
         return self.extra_groups.added_to(first, extras)
 
-    def check_held(self, inputs: TensorDict) -> None:
+    def check_inputs_kept(self, inputs: TensorDict) -> None:
         """Raises if a reset of all envs has left the scene in another state than `inputs`."""
         if self.apply is None and len(inputs) == self.num_envs:
-            self._scene.check_held(inputs)
+            self._scene.check_inputs_kept(inputs)
 
     @torch.inference_mode()
     def step(self, action: Tensor, request: Request) -> Step:

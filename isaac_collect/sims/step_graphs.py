@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from isaac_collect.graphs.cuda import CudaCapturer
 from isaac_collect.graphs.executor import resolve_execution
 from isaac_collect.graphs.step.region import Backend, Region
-from isaac_collect.sims.internals import internal, series_of
+from isaac_collect.sims.internals import internal, release_series
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_flag
 from isaac_collect.utils.imports import package_of
@@ -45,7 +45,7 @@ def check_has_managers(env: Any) -> None:
             f"Step graphs need a manager-based env of Isaac Lab or mjlab, and {type(env).__name__} is none. Drop "
             "step_graphs."
         )
-    version, series = series_of(package)
+    version, series = release_series(package)
     if series != _TESTED[package]:
         raise UsageError(
             f"Step graphs have been tested with {package} {_TESTED[package]}, and this is {version}. Install that "
@@ -53,7 +53,7 @@ def check_has_managers(env: Any) -> None:
         )
 
 
-def parts_of(env: Any) -> Iterator[Part]:
+def step_parts(env: Any) -> Iterator[Part]:
     """Yields the parts that do the same on every step. Resets and events pick envs, and so stay plain code."""
     yield Part("actions/process", env.action_manager, "process_action")
     yield Part("actions/apply", env.action_manager, "apply_action")
@@ -77,7 +77,7 @@ def parts_of(env: Any) -> Iterator[Part]:
     yield Part("observations", env.observation_manager, "compute", "observation_manager")
 
 
-def plain_parts_of(env: Any) -> Iterator[Part]:
+def unreplayed_parts(env: Any) -> Iterator[Part]:
     """Yields the parts of a step that are never replayed, for the profiler."""
     for method in ("step", "forward", "sense"):
         if hasattr(env.sim, method):
@@ -144,8 +144,8 @@ class StepGraphs:
         vars(env)["_step_graphs"] = self
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        parts = [] if self._is_removed else parts_of(self._env)
-        return call_with(parts, self.run, self._plain_step, *args, **kwargs)
+        parts = [] if self._is_removed else step_parts(self._env)
+        return call_with_hooks(parts, self.run, self._plain_step, *args, **kwargs)
 
     def run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs a part through its region. If a manager's part has been refused, each of its terms gets a region."""
@@ -154,7 +154,7 @@ class StepGraphs:
         region = self.regions[part.name]
         if region.refusal is None or part.manager is None:
             return region(function, *args, **kwargs)
-        return call_with(terms_of(self._env, part), self.run, function, *args, **kwargs)
+        return call_with_hooks(terms_of(self._env, part), self.run, function, *args, **kwargs)
 
     def replays(self, part: Part) -> int:
         if part.name not in self.regions:
@@ -185,7 +185,7 @@ def describe(region: Region) -> str:
         reason, (term, line) = region.refusal
         location = f" ({line})" if line else ""
         return f"runs as it is: {term or 'it'} {reason}{location}"
-    if region.has_little_to_gain:
+    if region.has_too_few_kernels:
         return "runs as it is: it has fewer than two ops"
     if not region.variants:
         return "not recorded yet"
@@ -198,7 +198,7 @@ def describe(region: Region) -> str:
     return f"{text}; {region.counts['replays']} of {region.counts['calls']} calls replayed"
 
 
-def call_with(parts: Iterable[Part], run: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_with_hooks(parts: Iterable[Part], run: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function`, and meanwhile turns each call of a part into `run(part, original, ...)`.
 
     The hooks last for that one call, so nothing else ever meets one on the env.
@@ -212,7 +212,7 @@ def call_with(parts: Iterable[Part], run: Callable[..., Any], function: Any, /, 
 
 
 class _Hooks:
-    """The hooks of one `call_with`."""
+    """The hooks of one `call_with_hooks`."""
 
     def __init__(self, parts: list[Part], run: Callable[..., Any]) -> None:
         self._parts = parts

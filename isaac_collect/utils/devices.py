@@ -40,11 +40,11 @@ def uses_tf32() -> bool:
     return backend.allow_tf32
 
 
-USUAL_ACTIVATIONS = 1024  # numbers for each sample
+DEFAULT_ACTIVATIONS = 1024  # numbers for each sample
 
 
 def rows_per_pass(
-    device: torch.device, row_size: int, image_bytes: int = 0, activations: int = USUAL_ACTIVATIONS
+    device: torch.device, row_size: int, image_bytes: int = 0, activations: int = DEFAULT_ACTIVATIONS
 ) -> int:
     """Returns how many samples go through a network at once: enough to fill the device, few enough to bound memory.
 
@@ -79,7 +79,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_memory(advice: str = LESS_MEMORY) -> Iterator[None]:
+def explain_out_of_memory(advice: str = LESS_MEMORY) -> Iterator[None]:
     """Adds what would help to an out-of-memory error, which keeps its type."""
     try:
         yield
@@ -91,10 +91,10 @@ def explaining_memory(advice: str = LESS_MEMORY) -> Iterator[None]:
 
 def reading(path: object) -> AbstractContextManager[None]:
     """Returns a context in which an out-of-memory error names the file that is being read."""
-    return explaining_memory(f"{path} does not fit in memory. Give the job more, or use a smaller file.")
+    return explain_out_of_memory(f"{path} does not fit in memory. Give the job more, or use a smaller file.")
 
 
-def is_the_machines_fault(error: BaseException) -> bool:
+def is_system_error(error: BaseException) -> bool:
     """True if an error in reading a file comes from the system, and not from the file's content.
 
     EINVAL counts as the file's fault, since a truncated file causes a seek to before its start.

@@ -62,7 +62,7 @@ def import_callable(key: str, name: object) -> Any:
     return found
 
 
-def reach_the_current_folder() -> None:
+def add_cwd_to_path() -> None:
     """Adds the working directory to `sys.path`, for the modules that settings name.
 
     It comes last, so that it hides no installed package.

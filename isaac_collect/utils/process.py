@@ -163,7 +163,7 @@ def close_last(close: Callable[[int], object]) -> None:
 
 
 @contextmanager
-def noting_failure() -> Iterator[None]:
+def track_exit_status() -> Iterator[None]:
     """Takes the exit status from the exception that leaves the block, since Python does not tell an exit hook."""
     global _status
     try:
@@ -190,7 +190,7 @@ def close_simulators(status: int) -> None:
 
 
 def exit_status() -> int:
-    """Returns the status that `noting_failure` has noted, or else 1 after an uncaught exception."""
+    """Returns the status that `track_exit_status` has noted, or else 1 after an uncaught exception."""
     return _status or int(getattr(sys, "last_value", None) is not None)
 
 

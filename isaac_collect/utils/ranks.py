@@ -38,16 +38,16 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def share_rank_zeros(*modules: torch.nn.Module) -> None:
+def broadcast_from_main(*modules: torch.nn.Module) -> None:
     """Broadcasts the parameters and buffers of rank 0 to every rank."""
-    if joined_ranks() == 1:
+    if num_joined_ranks() == 1:
         return
     for module in modules:
         for tensor in module.state_dict().values():
             dist.broadcast(tensor, src=0)
 
 
-def joined_ranks() -> int:
+def num_joined_ranks() -> int:
     """Returns how many processes learn together. It is 1 until torch.distributed is initialised."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()

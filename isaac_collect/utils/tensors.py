@@ -99,7 +99,7 @@ def snapshot(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     return {key: value.detach().clone() for key, value in tensors.items()}
 
 
-def load_if_it_fits(module: torch.nn.Module, state: Mapping[str, Tensor]) -> bool:
+def load_if_shapes_match(module: torch.nn.Module, state: Mapping[str, Tensor]) -> bool:
     """Loads `state` only if its names and shapes are the module's. Returns whether it did."""
     module_shapes = {name: x.shape for name, x in module.state_dict().items()}
     state_shapes = {name: x.shape for name, x in state.items()}

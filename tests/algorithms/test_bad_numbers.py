@@ -10,7 +10,7 @@ from support.sims import metrics
 
 import isaac_collect as ic
 from isaac_collect.envs.builtin import Cartpole
-from isaac_collect.guards import is_sound
+from isaac_collect.guards import is_finite_and_not_outlier
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.utils.tensors import flatten
 
@@ -106,11 +106,11 @@ def test_nan_from_the_users_own_reward_code_is_noticed():
 def test_large_values_that_many_envs_have_and_rare_small_ones_are_no_spikes():
     x = torch.zeros(200, 5)
     x[7, 2] = 900.0
-    assert is_sound(x).all()
+    assert is_finite_and_not_outlier(x).all()
     x[:10, 1] = -5e7
-    assert is_sound(x).all()
+    assert is_finite_and_not_outlier(x).all()
     x[11, 3] = 1e12
-    assert (~is_sound(x)).nonzero().tolist() == [[11, 3]]
+    assert (~is_finite_and_not_outlier(x)).nonzero().tolist() == [[11, 3]]
 
 
 @pytest.mark.parametrize("mode", MODES)

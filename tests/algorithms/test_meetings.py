@@ -83,3 +83,12 @@ def test_sac_says_when_its_targets_leave_the_bins(value_range, is_outside):
         for _ in range(20):
             sac.update(collector.collect())
     assert any("value_range" in str(warning.message) for warning in caught) == is_outside
+
+
+def test_an_extra_learner_does_not_train_the_estimator_a_second_time(tmp_path):
+    def samples_seen(name, *words):
+        small = "task=support.features:puck", "num_envs=8", "iterations=2", "policy.hidden_dims=[4]"
+        run = ic.train(*small, *words_for("estimator"), *words, f"run_dir={tmp_path / name}")
+        return ic.load_policy(run).actor.estimator.normalizer.count
+
+    assert samples_seen("a", "extra_learners=[support.own_parts:Reinforce]") == samples_seen("b") > 0

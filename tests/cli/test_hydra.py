@@ -12,7 +12,7 @@ from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
 from support.sims import metrics, run
 
 from isaac_collect.cli.main import main
-from isaac_collect.run.config.overrides import add_layer
+from isaac_collect.run.config.merging import add_layer
 from isaac_collect.run.folder import RunFolder
 
 FILES = {

@@ -54,7 +54,7 @@ def test_whole_clips_are_held_out(source, tmp_path):
     dataset = ic.ResetDataset(paths, fields=["start"])
 
     def clips_of(part):
-        return set(clips[part.rows_of_shard()].tolist())
+        return set(clips[part.shard_row_numbers()].tolist())
 
     training, held_out = dataset.split(0.7)
     assert len(training) + len(held_out) == len(clips)

@@ -75,7 +75,7 @@ def test_held_out_episodes_are_those_of_evaluate_and_cost_no_host_read(mode, has
         assert batch.shape == collector.fake_tensordict().shape == (5,)
         assert torch.isin(collector.episodes()["env"], collector.training_envs).all()
         if has_training_rows:
-            assert set(batch["steps", "reset_row"].flatten().tolist()) <= set(training.rows_of_shard().tolist())
+            assert set(batch["steps", "reset_row"].flatten().tolist()) <= set(training.shard_row_numbers().tolist())
         else:
             first = batch["steps", "obs", "policy"][batch["steps", "is_init"]]
             assert "reset_row" not in batch["steps"] and (first[:, 1].abs() <= 0.05).all()
@@ -135,7 +135,7 @@ def test_two_ranks_share_the_held_out_rows():
     assert done.returncode == 0, done.stderr
     training, held_out = ic.ResetDataset("starts.npz").split(0.8)
     trained_on = set.union(*(torch.load(f"rank{rank}.pt", weights_only=False)["rows"] for rank in range(2)))
-    assert trained_on <= set(training.rows_of_shard().tolist())
+    assert trained_on <= set(training.shard_row_numbers().tolist())
     assert sum(line["validation/episodes"] for line in metrics(Path("a"))) >= 2 * 2 * 3
     listed = np.loadtxt("a/failure_rates.csv", delimiter=",", skiprows=1)[:, 0]
-    assert set(listed).isdisjoint(held_out.rows_of_shard().tolist()) and len(listed) == 24
+    assert set(listed).isdisjoint(held_out.shard_row_numbers().tolist()) and len(listed) == 24

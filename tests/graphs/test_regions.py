@@ -130,7 +130,7 @@ def test_an_error_of_the_term_is_raised_as_without_us():
 def test_an_audit_finds_what_the_proof_has_missed(mode, from_the_start, monkeypatch):
     """`next` is made to look harmless, as a hole in the proof would."""
     values = iter([1.0, 2.0, 3.0] * 20 if from_the_start else [1.0] * 3 + [2.0] * 50)
-    monkeypatch.setattr(trusted, "_ABOUT_TYPES", (next,))
+    monkeypatch.setattr(trusted, "_TYPE_QUERIES", (next,))
     region = region_for(mode)
     x = torch.ones(3, device=device_of(mode))
     with pytest.raises(ic.CaptureError, match=r"the term does not match.*test_regions.py:\d+"):
@@ -147,7 +147,7 @@ def sum_of_terms(configs, x, values):
 
 
 def test_a_mismatch_within_a_manager_names_the_term(monkeypatch):
-    monkeypatch.setattr(trusted, "_ABOUT_TYPES", (next,))
+    monkeypatch.setattr(trusted, "_TYPE_QUERIES", (next,))
     configs = [SimpleNamespace(func=func) for func in (lambda x, _: x + 1, draws_a_number, lambda x, _: x - 1)]
     names = {id(config): f"rewards/{name}" for config, name in zip(configs, ("first", "second", "third"))}
     region = Region("rewards", region_for("emulated").backend, lambda: names)
@@ -250,3 +250,12 @@ def test_small_random_terms_stay_exact(seed, mode, tmp_path):
         assert_same(*(play(module.Random, call, device_of(mode), edit=module.edit) for call in (region, plainly)))
         replays += region.counts["replays"]
     assert replays > 10 * number
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_a_later_path_without_ops_passes_its_audit(mode):
+    def term(x, is_on):
+        return (x + 1) * 2 if is_on else None
+
+    region, x = region_for(mode), torch.ones(3, device=device_of(mode))
+    assert [region(term, x, is_on) is None for is_on in [True] * 4 + [False] * 4] == [False] * 4 + [True] * 4

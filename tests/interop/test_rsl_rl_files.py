@@ -12,10 +12,10 @@ from support.sims import run
 
 import isaac_collect as ic
 from benchmarks.peer_rsl_rl import RslTrainer
+from isaac_collect.cli.hydra import read_overrides
 from isaac_collect.cli.main import main
 from isaac_collect.interop.rsl_rl_config import check_runner, convert
 from isaac_collect.run.config.layers import for_new_run
-from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.folder import RunFolder
 
 WORDS = (
@@ -108,7 +108,7 @@ def test_the_optimizer_goes_on_where_it_was(saved, theirs):
 
 def test_without_a_saved_rate_the_schedule_starts_low_and_an_override_wins(saved):
     torch.save(to_old_layout(saved), "m.pt")
-    configs = [for_new_run(Overrides.read([*WORDS, *own])) for own in ([], ["ppo.learning_rate=0.2"])]
+    configs = [for_new_run(read_overrides([*WORDS, *own])) for own in ([], ["ppo.learning_rate=0.2"])]
     assert [config.learners["ppo"]["learning_rate"] for config in configs] == [1e-5, 0.2]
 
 
@@ -171,6 +171,6 @@ def test_files_and_cnn_settings_add_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.yaml").write_text("seed: 3\nnum_envs: 5\npolicy: {actor: {cnn: {stride: 3, activation: relu}}}")
     Path("b.yaml").write_text("seed: 4\npolicy: {cnn: {kernel_size: 2}}")
-    config = for_new_run(Overrides.read(["config=a.yaml", "config=b.yaml", "policy.cnn.activation=tanh"]))
+    config = for_new_run(read_overrides(["config=a.yaml", "config=b.yaml", "policy.cnn.activation=tanh"]))
     assert (config.seed, config.num_envs) == (4, 5)
     assert config.policy["actor"]["cnn"] == {"stride": 3, "kernel_size": 2, "activation": "tanh"}

@@ -101,9 +101,9 @@ def test_the_kernels_match_at_full_size_where_a_race_would_show(kind, tf32, size
 
 
 def test_a_weight_gradient_in_pieces_is_the_same_sum(monkeypatch):
-    assert scan.pieces_of_the_sum(24 * 1024, 32, torch.device("cuda")) == 8
-    assert scan.pieces_of_the_sum(7 * 1009, 2, torch.device("cuda")) == 7
-    monkeypatch.setattr(scan, "pieces_of_the_sum", lambda *_: 5)
+    assert scan.num_sum_pieces(24 * 1024, 32, torch.device("cuda")) == 8
+    assert scan.num_sum_pieces(7 * 1009, 2, torch.device("cuda")) == 7
+    monkeypatch.setattr(scan, "num_sum_pieces", lambda *_: 5)
     d_gates, inputs = torch.randn(2, 3, 10, 8), torch.randn(2, 3, 10, 7)
     torch.testing.assert_close(scan.weight_gradient(d_gates, inputs), torch.einsum("gtbm,gtbn->gmn", d_gates, inputs))
 

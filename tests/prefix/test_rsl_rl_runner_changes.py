@@ -429,7 +429,7 @@ def test_what_scripts_look_at_is_there(tmp_path):
     after(runner.env, "step", lambda: counts.append(int(normalizer_of(runner).count)))
     runner.learn(3)
     assert torch.equal(seen[-1][0], std_of(runner)) and counts[0] < counts[6] < counts[12]
-    assert not runner._isaac_collect.is_theirs
+    assert not runner._isaac_collect.uses_rsl_rl_loop
     assert pickle.loads(pickle.dumps(runner.alg.storage)).observations["policy"].is_contiguous()
 
 
@@ -493,7 +493,7 @@ def test_a_wrapper_that_reaches_the_storage_unseen_learns_nothing_from_it_while_
     runner = build(HOOKED, train_cfg(), tmp_path)
     after(runner.alg, "update", lambda: getattr(runner.alg, "egarots"[::-1]).rewards)
     runner.learn(3)
-    assert runner._isaac_collect.is_theirs and runner.env.steps == 18
+    assert runner._isaac_collect.uses_rsl_rl_loop and runner.env.steps == 18
 
 
 @from_version_5
@@ -516,7 +516,7 @@ def test_a_change_to_rnd_is_noticed(tmp_path):
     reward = runner.alg.rnd.get_intrinsic_reward
     runner.alg.rnd.get_intrinsic_reward = lambda obs: reward(obs).fill_(1)
     runner.learn(1)
-    assert runner._isaac_collect.is_theirs and runner.alg.intrinsic_rewards.eq(1).all()
+    assert runner._isaac_collect.uses_rsl_rl_loop and runner.alg.intrinsic_rewards.eq(1).all()
 
 
 def test_a_learn_that_was_patched_before_install_still_runs(monkeypatch, tmp_path):

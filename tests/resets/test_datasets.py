@@ -112,7 +112,7 @@ def test_parts_keep_their_rows_numbers_and_share_their_memory(storage, order):
     assert (
         seen[2] == {5, 7, 9}
         and first.table is whole.table
-        and seen[0] != set(whole.split(0.35)[0].rows_of_shard().tolist())
+        and seen[0] != set(whole.split(0.35)[0].shard_row_numbers().tolist())
     )
     numbers = torch.tensor(sorted(seen[0]))
     assert torch.equal(first[numbers]["state"], whole[numbers]["state"])
@@ -138,7 +138,7 @@ def test_added_rows_are_drawn_without_a_restart_and_a_resume_keeps_them(order, m
     assert not collector.collect()["steps", "is_init"][:, 0].any()
     graphs = dict(collector.executor.graphs)
     dataset.extend([{"state": state_of(8)}])
-    assert set(drawn(collector, 8)) == {*dataset.rows_of_shard().tolist()} >= {6, 7, 8} and len(dataset) == 6
+    assert set(drawn(collector, 8)) == {*dataset.shard_row_numbers().tolist()} >= {6, 7, 8} and len(dataset) == 6
     assert collector.executor.graphs == graphs
     fresh, resumed = build()
     resumed.load_state_dict(collector.state_dict())

@@ -18,8 +18,10 @@ from support.sims import metrics, run
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.envs.builtin import Cartpole
+from isaac_collect.policy.actor_critic import run_settings
+from isaac_collect.run.config.policy import PolicyConfig
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.utils.settings import POSITIVE, build
+from isaac_collect.utils.settings import POSITIVE, build, defaults_of
 
 NEW_SETTING = '    notes: str | None = setting(None, "A file of notes.", kind=Kind.PATH, fixed=True)\n'
 USES_IT = """
@@ -36,7 +38,7 @@ main(["train", "resume=a", "notes=other.txt"])
 def test_one_line_in_one_file_adds_a_setting():
     for name in ("isaac_collect", "configs"):
         shutil.copytree(TESTS.parent / name, name)
-    config = Path("isaac_collect/run/config.py")
+    config = Path("isaac_collect/run/config/schema.py")
     config.write_text(config.read_text().replace("    profile: bool", f"{NEW_SETTING}    profile: bool"))
     environment = os.environ | {"PYTHONPATH": str(TESTS)}
     done = subprocess.run([sys.executable, "-c", USES_IT], env=environment, capture_output=True, text=True)
@@ -221,3 +223,10 @@ def test_a_config_may_have_its_annotations_as_text():
     assert build(Config, {}).cap is None
     with pytest.raises(ic.UsageError, match="true or false"):
         build(Config, {"flag": "nope"})
+
+
+def test_the_policys_settings_are_the_arguments_of_actor_critic_and_help_shows_them(capsys):
+    assert list(defaults_of(PolicyConfig).items()) == list(run_settings().items())
+    run("train", "--help")
+    shown = capsys.readouterr().out
+    assert [name for name in run_settings() if f"  policy.{name}=" not in shown] == []

@@ -35,7 +35,7 @@ from tensordict import TensorDict
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
-from isaac_collect.run.assembly import _not_a_success
+from isaac_collect.run.assembly import _failure_test
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.tasks.simulators import IsaacLabLoader
 
@@ -333,7 +333,7 @@ def test_a_term_called_success_is_no_failure():
 
     with build(MANAGED, configure) as env:
         rows = {"joint_position": torch.tensor([[1.0, 0], [-1.0, 0]])}
-        dataset = ic.ResetDataset(rows, order="failures", failed=_not_a_success(env, None))
+        dataset = ic.ResetDataset(rows, order="failures", failed=_failure_test(env, None))
         collector = ic.Collector(env, small_policy(env), 12, dataset)
         for _ in range(3):
             collector.collect()

@@ -78,7 +78,7 @@ def assert_updates_agree(config, mode, tmp_path, kind="OnPolicyRunner", teacher=
     theirs.alg.act = replay
     theirs.learn(iterations)
     found, expected = state_of(runner), state_of(theirs)
-    assert not runner._isaac_collect.is_theirs
+    assert not runner._isaac_collect.uses_rsl_rl_loop
     for name in before.keys() - {"moments", "rate"}:
         torch.testing.assert_close(found[name], expected[name], atol=1e-5, rtol=1e-5)
         assert name == "teacher" or max((found[name][key] - x).abs().max() for key, x in before[name].items()) > 1e-3

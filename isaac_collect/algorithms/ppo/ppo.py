@@ -32,7 +32,7 @@ from isaac_collect.learn.learner import Learner
 from isaac_collect.learn.minibatches import Minibatch
 from isaac_collect.learn.optimizer import Schedule
 from isaac_collect.learn.update import Statistics
-from isaac_collect.policy.actor_critic import ActorCritic, with_auxiliary
+from isaac_collect.policy.actor_critic import ActorCritic, trained_networks_of
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.utils.errors import UsageError, check_number
 
@@ -99,7 +99,7 @@ class PPO(Learner, stock=True):
 
         self._entropy_coef = torch.full((), float(config.entropy_coef), device=self.executor.device)
         self._has_reward_groups = has_groups
-        self._critic_roles = [role for role in with_auxiliary(policy) if role != "actor"]  # those with a value loss
+        self._critic_roles = [role for role in trained_networks_of(policy) if role != "actor"]  # with a value loss
         if critic_cfg is not None:
             self._critic_roles.remove("critic")
         if has_groups or not config.normalize_advantage:  # `RewardGroups` normalises each group's advantage.

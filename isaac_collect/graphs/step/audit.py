@@ -42,7 +42,7 @@ class Audit:
         for recorded, current in zip_longest(self._kernels, plain.tape.kernels):
             if recorded is None or current is None or recorded.text != current.text:
                 return Refusal("its ops are others", (current or recorded).place)
-        last_line = Place(None, self._kernels[-1].place.line)
+        last_line = Place(None, self._kernels[-1].place.line if self._kernels else "")  # A path may have no ops.
         if self._constants != plain.effects.constants or len(self._outputs) != len(plain.effects.outputs):
             return Refusal("it leaves other Python values behind", last_line)
         expected = [*plain.effects.outputs, *live]

@@ -54,14 +54,14 @@ class Region:
     """A function that is called again and again, with the variants that have been recorded of it.
 
     A call replays the newest variant whose guards pass, or else records a new one. Once `refusal` or
-    `has_little_to_gain` is set, every call runs as plain code.
+    `has_too_few_kernels` is set, every call runs as plain code.
     """
 
     def __init__(self, name: str, backend: Backend, terms: Callable[[], Mapping[int, str]] = dict) -> None:
         self.name = name
         self.variants: list[Variant] = []
         self.refusal: Refusal | None = None
-        self.has_little_to_gain = False
+        self.has_too_few_kernels = False
         self.counts = Counter[str]()
         self.backend = backend
         self._terms = terms
@@ -71,7 +71,7 @@ class Region:
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.counts["calls"] += 1
         is_first = self.counts["calls"] == 1  # The first call may create lazy state.
-        if self.refusal or self.has_little_to_gain or is_first or getattr(hooks.active, "tracer", None):
+        if self.refusal or self.has_too_few_kernels or is_first or getattr(hooks.active, "tracer", None):
             return function(*args, **kwargs)
         failures = []
         for variant in self.variants:
@@ -120,7 +120,7 @@ class Region:
             return recording.result
         self._refusals = 0
         if len(recording.tape.kernels) < _MIN_KERNELS and not self.variants:
-            self.has_little_to_gain = True
+            self.has_too_few_kernels = True
         else:
             variant = Variant(recording, self.backend)
             if recording.proof.refusal is None:  # Finishing the tape can still refuse.

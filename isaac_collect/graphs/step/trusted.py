@@ -37,7 +37,7 @@ _PURE = {
     *(x for x in vars(math).values() if callable(x)),
     *(OrderedDict, dict.fromkeys, torch.device, torch.Size, torch.finfo, torch.iinfo),
 }
-_ABOUT_TYPES = (isinstance, issubclass, callable, type, super, torch.is_tensor)
+_TYPE_QUERIES = (isinstance, issubclass, callable, type, super, torch.is_tensor)
 _TORCH_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
 _TORCH_NAMESPACES = [getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft")]
 
@@ -72,7 +72,7 @@ def is_opaque_handle(value: Any) -> bool:
 
 def reads_only_types(function: Any) -> bool:
     """True if the function looks only at the types of its arguments, which are always guarded."""
-    return any(function is known for known in _ABOUT_TYPES)
+    return any(function is known for known in _TYPE_QUERIES)
 
 
 def is_off_the_tape(function: Any) -> bool:

@@ -119,12 +119,12 @@ def weight_gradient(d_gates: Tensor, inputs: Tensor) -> Tensor:
     """
     count, steps, envs, m = d_gates.shape
     n = inputs.shape[-1]
-    pieces = pieces_of_the_sum(steps * envs, count * math.ceil(m / _TILE) * math.ceil(n / _TILE), inputs.device)
+    pieces = num_sum_pieces(steps * envs, count * math.ceil(m / _TILE) * math.ceil(n / _TILE), inputs.device)
     parts = matmul(d_gates.reshape(count * pieces, -1, m).mT, inputs.reshape(count * pieces, -1, n))
     return parts if pieces == 1 else parts.view(count, pieces, m, n).sum(1)
 
 
-def pieces_of_the_sum(rows: int, tiles: int, device: torch.device) -> int:
+def num_sum_pieces(rows: int, tiles: int, device: torch.device) -> int:
     """Returns how many equal pieces to cut a sum over `rows` into, so that a result of `tiles` tiles fills a GPU."""
     if device.type == "cpu":
         return 1

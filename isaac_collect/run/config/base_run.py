@@ -11,8 +11,8 @@ from isaac_collect.run.config.learners import family_of, learner_class
 from isaac_collect.run.config.merging import add_layer, merge_layers, resolved
 from isaac_collect.run.config.omega import literal
 from isaac_collect.run.config.overrides import Overrides
-from isaac_collect.run.config.schema import TrainConfig, keys_of, section_of, users_learners
-from isaac_collect.run.init_from import ACTOR_ONLY, OurCheckpoint, checkpoint_file, open_weights, run_of
+from isaac_collect.run.config.schema import TrainConfig, keys_of, section_of, user_learner_classes
+from isaac_collect.run.init_from import ACTOR_ONLY, NativeCheckpoint, checkpoint_file, open_weights, run_of
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.settings import Scope
 
@@ -63,7 +63,7 @@ def _inherited_learner_settings(base: Settings, state: Settings, overrides: Over
     """
     algorithm = overrides.get("algorithm", base["algorithm"])
     family = family_of(algorithm)
-    keys = list(users_learners(base))
+    keys = list(user_learner_classes(base))
     if algorithm == base["algorithm"] or (family and _may_be_of_family(base, family)):
         user = overrides.merged()
         keys += keys_of(Scope.ROLLOUT)
@@ -99,10 +99,10 @@ def weights_layers(
     policy = chosen.get("policy", {})
     weights = open_weights(path, [*(overrides.get("imports") or ()), *trust.modules_of(policy)], policy)
     settings = weights.policy_settings()
-    if isinstance(weights, OurCheckpoint):
+    if isinstance(weights, NativeCheckpoint):
         if not weights.has_critic and cls.needs.critic:  # The task describes the new critic.
             layers.append({"policy": {"actor": None}})
-            settings = weights.actors_settings()
+            settings = weights.actor_settings()
         has_action_range = settings["distribution"] in ("squashed", "stretched")
         if has_action_range and weights.has_bounded_space() and not same_task and overrides.get("task"):
             del settings["action_range"]  # It was that task's.
@@ -124,12 +124,12 @@ def _rsl_rl_run_layers(path: str, overrides: Overrides, key: str) -> list[Settin
     if not file.is_file() or not Path(path).is_file() or read_checkpoint(Path(path)) is not None:
         return []
     from isaac_collect.interop.agent_file import read_agent_file
-    from isaac_collect.interop.rsl_rl_config import networks_of_a_run
+    from isaac_collect.interop.rsl_rl_config import network_settings_of_run
 
     config = read_agent_file(str(file))
     if "algorithm" not in config:  # It is another library's, whose checkpoint is about to be refused.
         return []
-    networks = networks_of_a_run(config, is_teacher=key == "teacher")
+    networks = network_settings_of_run(config, is_teacher=key == "teacher")
     trust.check_agent_config(networks, file, overrides.get("imports") or ())
     return [{"policy": {"actor": None, "critic": None}}, literal(networks)]
 
@@ -156,7 +156,7 @@ def teacher_settings(settings: Settings, task_settings: Settings, overrides: Ove
     revealed = weights.policy_settings()
     changes: Settings = {}
     clip = None
-    if isinstance(weights, OurCheckpoint):
+    if isinstance(weights, NativeCheckpoint):
         assumed = []
         revealed["obs_groups"] = {"actor": weights.order_of_terms()}
         clip = weights.clip_actions
@@ -171,14 +171,14 @@ def teacher_settings(settings: Settings, task_settings: Settings, overrides: Ove
     return changes | {"teacher": path, "teacher_policy": policy | ACTOR_ONLY, "teacher_clip_actions": clip}
 
 
-def _teacher_input_settings(teacher: OurCheckpoint, settings: Settings, overrides: Overrides) -> Settings:
+def _teacher_input_settings(teacher: NativeCheckpoint, settings: Settings, overrides: Overrides) -> Settings:
     """Returns the `extras` and `obs_groups` that give the teacher the inputs that it had in its run.
 
     A group that the task offers to teachers is not for a teacher that had it too, and learned from other groups.
     """
     run = run_of(teacher.path)
     extras = run.read_config().get("extras", []) if run else []
-    needed = [name for name in extras if name in teacher.actors_groups() and name not in settings["extras"]]
+    needed = [name for name in extras if name in teacher.actor_groups() and name not in settings["extras"]]
     changes: Settings = {"extras": [*settings["extras"], *needed]}
     groups = settings["policy"]["obs_groups"] or {}
     user_groups = (overrides.get("policy") or {}).get("obs_groups") or {}

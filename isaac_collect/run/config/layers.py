@@ -23,7 +23,7 @@ from isaac_collect.run.config.schema import (
     keys_of,
     keys_where,
     section_of,
-    users_learners,
+    user_learner_classes,
 )
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.init_from import ACTOR_ONLY, checkpoint_file
@@ -109,7 +109,7 @@ def for_existing_run(
     _check_fixed_keys(before, settings, is_training=defaults is None)
     trust.check_config(settings, folder.path, user)
     if not user.keys() & {"task", "imports"}:
-        trust.keep_off_the_path(folder.path)
+        trust.remove_from_sys_path(folder.path)
     return _checked_config(settings, overrides)
 
 
@@ -231,7 +231,7 @@ def _finalize(merged: Settings, overrides: Overrides, env: Env | None) -> Settin
         if too_late:
             raise UsageError(f"{min(too_late)} cannot change an env that is built already. Drop it, or drop env=.")
     settings = resolved(merged)
-    keys = {*SETTINGS, *users_learners(settings)}
+    keys = {*SETTINGS, *user_learner_classes(settings)}
     return {key: value for key, value in settings.items() if key in keys}
 
 
@@ -257,7 +257,7 @@ def _checked_config(settings: Settings, overrides: Overrides) -> TrainConfig:
 def check_keys(overrides: Overrides, known: Settings) -> None:
     """Refuses keys that are not `known`, or that have the wrong form. It also renames `MyClass.x` to `my_class.x`."""
     chosen = {key: overrides.get(key, known[key]) for key in _LEARNER_KEYS}
-    sections = users_learners(resolved(add_layer(known, chosen), *_LEARNER_KEYS))
+    sections = user_learner_classes(resolved(add_layer(known, chosen), *_LEARNER_KEYS))
     known = known | {name: {} for name in sections}
     paths = [
         *known,
@@ -299,7 +299,7 @@ def _check_critic_is_used(algorithm: str, settings: Settings) -> None:
     cls = learner_class(algorithm)
     if not needs_of(cls).critic and settings["policy"]["critic"] is not False:
         problem = f"{algorithm} does not use the policy's critic. Drop the policy.critic settings."
-        raise UsageError(f"{problem} {as_algorithm(cls).about_critics}".rstrip())
+        raise UsageError(f"{problem} {as_algorithm(cls).critic_advice}".rstrip())
 
 
 def _check_has_no_teacher(algorithm: str, settings: Settings, overrides: Overrides) -> None:

@@ -109,9 +109,9 @@ def canonical_key(key: str, value: Any) -> str:
         return key
     if not key.startswith("agent."):
         return _ISAAC_LAB_NAMES.get(key, key)
-    from isaac_collect.interop.rsl_rl_config import our_key
+    from isaac_collect.interop.rsl_rl_config import translate_agent_key
 
-    return our_key(key)
+    return translate_agent_key(key)
 
 
 def _put(settings: Settings, key: str, value: Any) -> None:

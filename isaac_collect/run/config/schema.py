@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isaac_collect.algorithms import ALGORITHMS, COMPANIONS, DEFAULT_ALGORITHM, REWARD_MODELS
-from isaac_collect.algorithms.estimator import EstimatorConfig
 from isaac_collect.collect.final_obs import FINAL_OBS
 from isaac_collect.envs.held_out import count_held_out
 from isaac_collect.envs.reward_groups import as_lists
@@ -13,13 +12,12 @@ from isaac_collect.graphs.executor import EXECUTIONS
 from isaac_collect.guards import NONFINITE
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.policy.actor_critic import check_settings, run_settings
+from isaac_collect.policy.estimator import EstimatorConfig
 from isaac_collect.policy.rnn.recurrent import RNN_KERNELS
 from isaac_collect.run.config.learners import (
-    added_settings,  # noqa: F401
     complete_section,
     family_of,
     learner_class,
-    settings_of_learner,  # noqa: F401
     snake_case,
 )
 from isaac_collect.run.config.sections import ResetsConfig, ValidationConfig, WandbConfig
@@ -311,7 +309,7 @@ class TrainConfig(Config):
         """Builds the config. It imports the user's learners, so a run's settings must have passed `trust` first."""
         values = dict(settings)
         learners = {name: values.pop(name) for name in _STOCK_LEARNERS}
-        for section, name in users_learners(settings).items():
+        for section, name in user_learner_classes(settings).items():
             has_family_section = name == settings["algorithm"] and family_of(name) is not None
             chosen = values.pop(section, None) or {}
             learners[section] = complete_section(section, learner_class(name), chosen, has_family_section)
@@ -373,7 +371,7 @@ def section_of(learner: str) -> str:
     return f"my_{name}" if is_taken else name
 
 
-def users_learners(settings: Mapping[str, Any]) -> dict[str, str]:
+def user_learner_classes(settings: Mapping[str, Any]) -> dict[str, str]:
     """Returns the user's learner classes by section. An algorithm named as a built-in one shares that section."""
     algorithm = str(settings["algorithm"])
     if ":" not in algorithm:

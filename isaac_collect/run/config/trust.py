@@ -128,7 +128,7 @@ def _callables(config: Mapping[str, Any], settings: Mapping[str, Setting]) -> li
     return [name for name in (*_texts(named), *_mirror_functions(config)) if ":" in name]
 
 
-def keep_off_the_path(folder: Path) -> None:
+def remove_from_sys_path(folder: Path) -> None:
     """Removes a run folder from `sys.path`.
 
     A command may be started inside the folder, whose files could then stand in for any optional package.

@@ -34,7 +34,7 @@ class RewardGroups(Extension):
         self._names = names
         self._reader = reader
         self._weights = [config.reward_group_weights.get(name, 1.0) for name in self._names]
-        self._rest_group = reader.group_of_the_rest if reader else None
+        self._rest_group = reader.rest_group if reader else None
         self.measured = tuple(f"advantage/{name}" for name in self._names)
         self._moments = torch.zeros(len(self._names), 3, 1, dtype=torch.float64, device=device)
         self._ungrouped = torch.zeros((), device=device)  # the largest reward that no group has

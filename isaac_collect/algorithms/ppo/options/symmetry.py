@@ -86,7 +86,9 @@ class Symmetry(Extension):
         for role, replayer in self._replayers.items():
             obs = {key: x.flatten(0, 1) for key, x in self._obs.items()}
             starts = is_init.repeat(len(self._action), 1)
-            copy_into(below(self._first_memory, role), replayer.in_sequences(obs, starts, self._minibatches.length))
+            copy_into(
+                below(self._first_memory, role), replayer.sequence_start_memory(obs, starts, self._minibatches.length)
+            )
         return entries
 
     def outputs(self, minibatch: Minibatch) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.guards import is_sound, without_spikes
+from isaac_collect.guards import is_finite_and_not_outlier, without_spikes
 from isaac_collect.learn.extension import Entries, Extension
 from isaac_collect.learn.minibatches import Minibatches
 from isaac_collect.policy.layers import ValueNormalizer
@@ -15,14 +15,14 @@ class SpikeGuard(Extension):
     """Keeps one huge value from a running scale, and from the moments of an optimizer without a clip."""
 
     def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
-        entries["valid"] = entries["valid"] & is_sound(batch["steps", "value"])
+        entries["valid"] = entries["valid"] & is_finite_and_not_outlier(batch["steps", "value"])
         if "value_target" in entries:
             entries["value_target"] = self._bounded(entries["value_target"])
         return entries
 
     def _bounded(self, value_target: Tensor) -> Tensor:
         """Clamps a spike to the most extreme of the other envs' targets, so it still draws the critic its way."""
-        is_ordinary = is_sound(value_target).all(1)
+        is_ordinary = is_finite_and_not_outlier(value_target).all(1)
         limit = select(is_ordinary, value_target.abs(), 0.0).amax()
         cut_down = without_spikes(value_target.flatten(1)).view_as(value_target)
         return torch.where(is_ordinary.any(), value_target.clamp(-limit, limit), cut_down)
