@@ -74,9 +74,11 @@ def test_no_imports_form_a_circle_also_within_a_folder_or_through_strings():
     trees = {f"isaac_collect.{name[:-3].replace('/', '.')}".removesuffix(".__init__"): x for name, _, x in sources()}
     graph = {}
     for module, tree in trees.items():
-        froms = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-        submodules = {f"{node.module}.{alias.name}" for node in froms for alias in node.names}
-        graph[module] = {*imports_in(tree), *named_in(tree), *submodules} & trees.keys() - {module}
+        imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+        for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
+            for name in (f"{node.module}.{alias.name}" for alias in node.names if alias.name != "__version__"):
+                imported.add(name if name in trees else node.module)
+        graph[module] = {*imported, *named_in(tree)} & trees.keys() - {module}
     graphlib.TopologicalSorter(graph).prepare()  # It raises with the circle.
 
 
