@@ -12,7 +12,7 @@ from isaac_collect.utils.errors import UsageError, unknown
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 REST = "rest"  # as a term: all of the reward that no other term has
-_NO_TERMS = ("log", "episode", "final_obs", "final_observation", "observations")  # entries of `extras`
+_NO_TERMS = ("log", "episode", "final_obs", "final_observation", "observations")  # entries of `extras` to skip
 
 
 def as_lists(groups: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -38,13 +38,14 @@ class RewardReader:
 
     def __init__(self, env: Env, groups: Mapping[str, Any]) -> None:
         self.groups = as_lists(groups)
-        self.unused: list[str] = []  # entries of `extras` that could be terms
-        self.largest_terms = torch.zeros(env.num_envs, device=env.device)  # so far. They bound the sums' rounding.
-        self.precision = torch.finfo(torch.float32).eps  # of the terms, as the env gives them
+        self.unused: list[str] = []  # entries of `extras` that could be terms, but are in no group
+        # For each env, the largest sum of absolute terms so far. Times `precision`, it is the scale of rounding errors.
+        self.largest_terms = torch.zeros(env.num_envs, device=env.device)
+        self.precision = torch.finfo(torch.float32).eps  # epsilon of the terms' coarsest dtype, at least float32's
         self._env = env
         self._manager_terms = env.reward_term_names()
         group_of_term = {term: name for name, terms in self.groups.items() for term in terms}
-        self.rest_group: str | None = None  # the group that lists `rest`
+        self.rest_group: str | None = None  # the group that lists `rest`. PPO adds the remainder to it later.
         if REST not in self._manager_terms:
             self.rest_group = group_of_term.pop(REST, None)
         self._terms = self._manager_terms or list(group_of_term)
@@ -52,6 +53,7 @@ class RewardReader:
         if self._manager_terms:
             self._check_terms(self._manager_terms, list(group_of_term))
         is_member = [[group_of_term.get(term) == name for term in self._terms] for name in self.groups]
+        # [groups, 1, terms], to broadcast against the terms [N, terms]
         self._is_member = torch.tensor(is_member, dtype=torch.bool, device=env.device).unsqueeze(1)
 
     def _check_terms(self, known: Sequence[str], listed: Sequence[str]) -> None:
@@ -72,7 +74,8 @@ class RewardReader:
             return self.zeros()
         terms = self._env.reward_terms() if self._manager_terms else self._from_extras(extras)
         if self.rest_group is None:
-            torch.fmax(self.largest_terms, torch.linalg.vector_norm(terms, 1, dim=-1), out=self.largest_terms)
+            absolute_sum = torch.linalg.vector_norm(terms, 1, dim=-1)
+            torch.fmax(self.largest_terms, absolute_sum, out=self.largest_terms)
         return self._as_leaves(torch.where(self._is_member, terms, 0.0).sum(-1))
 
     def _as_leaves(self, sums: Tensor) -> Leaves:
@@ -89,7 +92,7 @@ class RewardReader:
         return torch.stack([per_env(entries[key]) for key in self._keys], -1).to(self._env.device, torch.float32)
 
     def _find_keys(self, entries: dict[Key, Any]) -> list[Key]:
-        """Returns the key of each term in `extras`.
+        """Returns the key of each term in `extras`, and sets `precision` and `unused`.
 
         A term goes by its dotted path, or by its last name. If one entry of a dict is a term, all must be in a group.
         """
@@ -100,8 +103,8 @@ class RewardReader:
             if term not in by_name:
                 raise unknown("reward term in extras:", term, map(dotted, keys))
         found = [by_name[term] for term in self._terms]
-        dicts = {key[:-1] for key in found} - {()}
-        related = [dotted(key) for key in keys if key[:-1] in dicts or key in found]
+        dicts_with_terms = {key[:-1] for key in found} - {()}
+        related = [dotted(key) for key in keys if key[:-1] in dicts_with_terms or key in found]
         self._check_terms(related, list(map(dotted, found)))
         dtypes = {entries[key].dtype for key in found if entries[key].is_floating_point()}
         self.precision = max([self.precision, *(torch.finfo(dtype).eps for dtype in dtypes)])

@@ -27,7 +27,7 @@ from isaac_collect.utils.objects import plain_attributes
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Leaves
 
-# By a class that the simulator derives from; the first that matches applies. An adapter is imported when it is needed.
+# The adapter for each base class of a simulator's env. The first match applies, and is imported only when needed.
 _SIMULATORS = {
     "ManagerBasedRLEnvWarp": "isaac_collect.sims.isaac_lab:IsaacWarpEnv",
     "DirectRLEnvWarp": "isaac_collect.sims.isaac_lab:IsaacWarpEnv",
@@ -54,9 +54,9 @@ def wrap(
     finite_horizon: bool | None = None,
     reward_groups: Mapping[str, Sequence[str]] | None = None,
 ) -> Env:
-    """Returns the one wrapper of `env`. Options that are given replace those of an earlier call.
+    """Returns `env` as an Env, the same one on every call. Options that are given replace those of an earlier call.
 
-    truncation_wins: a step with both flags is a time-out, and not a termination.
+    truncation_wins: a step that is both terminated and truncated is a time-out, and not a termination.
     apply: `apply(env, env_ids, inputs)` runs after a row's scene state is written into Isaac Lab or mjlab.
     clip_actions: clamp actions to [-clip_actions, clip_actions] on their way to the env.
     device: where the tensors of a Gymnasium env or a plain VecEnv go. Other envs have a device of their own.
@@ -118,6 +118,7 @@ def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", se
         raise UsageError(f"{unknown('built-in task', name, TASKS)} For a simulator's task, use ic.launch or ic.wrap.")
     task: Any = TASKS[name]
     for option in options:
+        # The first three parameters are num_envs, device and seed.
         check_choice(f"option of {name}:", option, list(inspect.signature(task).parameters)[3:])
     return wrap(task(num_envs, device=device, seed=seed, **options))
 
@@ -128,19 +129,22 @@ def _find_or_build(env: Any, device: str | torch.device | None) -> Env:
         raise UsageError(f"{env.__name__} is a class. Pass an instance of it.")
     adapter = _simulator_adapter(env)
     if adapter and _is_vec_env(env):
+        # An rsl_rl VecEnv around a simulator counts as one more layer. It is cached, so later calls find the same one.
         around = import_named(_VEC_ENV_AROUND_A_SIMULATOR)(env)
         env = vars(env).setdefault(f"{WRAPPER_ATTRIBUTE}_layer", around)
 
     layers = [env]  # from the outside in
     if adapter:
         layers = import_named(_WRAPPERS)(env).layers
-    existing, *inner_wrappers = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
+    # Read each layer's own __dict__, since a layer may forward attribute look-ups to the one inside it.
+    linked = [getattr(layer, "__dict__", {}).get(WRAPPER_ATTRIBUTE) for layer in layers]
+    existing, *inner_wrappers = linked
     if existing is not None and existing.unwrapped is layers[-1]:
         return existing
 
     wrapper = import_named(adapter)(env) if adapter else _build(env, device)
     inner = next(filter(None, inner_wrappers), None)
-    if inner:  # Options that were given before the env got its wrapper
+    if inner:  # `wrap` was called on an inner layer before. Carry these options over.
         wrap(wrapper, truncation_wins=inner.truncation_wins, apply=inner.apply, clip_actions=inner.clip_actions)
     setattr(layers[0], WRAPPER_ATTRIBUTE, wrapper)
     return wrapper
@@ -199,7 +203,10 @@ def _build(env: Any, device: str | torch.device | None) -> Env:
 
 
 class ContractEnv(Env):
-    """The adapter of any object with Isaac Lab's step contract."""
+    """The adapter of any object with Isaac Lab's step contract.
+
+    `reset()` returns (obs, extras), and `step(action)` returns (obs, reward, terminated, truncated, extras).
+    """
 
     has_extras = True
 

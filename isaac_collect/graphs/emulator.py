@@ -21,23 +21,26 @@ class _Signature:
     """What a graph freezes about one call."""
 
     op: Any
-    values: list[Any]
-    addresses: list[tuple[int, int]]
-    where: str
+    values: list[Any]  # for each argument its value, or for a tensor its shape and offset
+    addresses: list[tuple[int, int]]  # for each older tensor, its position in `values` (from 1) and its storage id
+    where: str  # "file:line"
 
 
 class Recording(TorchDispatchMode):
-    """One checked run of a function. With `replayable`, `replay()` runs its calls again."""
+    """Runs a function once, on construction, and raises if it does something that a CUDA graph cannot capture.
+
+    With `replayable`, `replay()` runs its ATen calls again. A storage is "older" if it existed before this run.
+    """
 
     def __init__(self, function: Callable[[], None], replayable: bool) -> None:
         super().__init__()
         self._replayable = replayable
         self.replay = Replay()
-        self.writes = 0
+        self.writes = 0  # the number of in-place ops
         self.signatures: list[_Signature] = []
         self.parameters: set[Tensor] = set()  # what a backward pass can end at
         self._created: set[int] = set()
-        self._scalars: dict[int, Tensor] = {}
+        self._scalars: dict[int, Tensor] = {}  # tensors made from Python numbers, which are compared by value
         self._older: dict[int, Any] = {}  # Held, so that a rebound buffer cannot get the old one's address.
         self._rules = PythonRules()
         try:
@@ -46,6 +49,7 @@ class Recording(TorchDispatchMode):
         except Exception:
             if self._rules.refused is None:
                 raise
+        # A refusal counts even if the function caught it, or raised another error in its place.
         if self._rules.refused is not None:
             raise self._rules.refused
         self.replay.finish()
@@ -64,7 +68,7 @@ class Recording(TorchDispatchMode):
         reason = objection(op, args, kwargs)
         if reason:
             raise self._rules.refuse(name.removeprefix("aten::"), reason)
-        if name == "aten::lift_fresh":
+        if name == "aten::lift_fresh":  # how `torch.tensor(...)` reaches the dispatcher
             self._scalars[storage_id(args[0])] = args[0]
         pinned = self.replay.pin((args, kwargs)) if self._replayable else None
         result = op(*args, **kwargs)
@@ -75,7 +79,8 @@ class Recording(TorchDispatchMode):
                 self.parameters.add(x)
         inputs = {storage_id(t) for t in tensors}
         fresh = [(i, t) for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs]
-        if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
+        writes_values = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
+        if fresh or writes_values:  # Views launch no kernel, so a graph does not hold them.
             self.signatures.append(self._signature_of(op, (args, kwargs)))
             self._created.update(storage_id(t) for _, t in fresh)
             if pinned is not None:
@@ -127,7 +132,7 @@ class _Pooled:
 
     storage: int
     dtype: torch.dtype
-    geometry: tuple
+    geometry: tuple  # (offset, shape, stride)
 
     def within(self, pool: dict[int, Any]) -> Tensor:
         storage = pool[self.storage]
@@ -153,7 +158,7 @@ class Replay:
         self._calls: list[_Call] = []
         self._pooled: dict[int, StorageWeakRef] = {}
         self._last_use: dict[int, _Call] = {}
-        self._kept: dict[int, Any] = {}
+        self._kept: dict[int, Any] = {}  # pooled storages that are still referenced after the function returns
 
     def pin(self, arguments: Any) -> Any:
         """Returns the arguments with their addresses and shapes fixed, whatever is rebound or reshaped later."""

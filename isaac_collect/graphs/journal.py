@@ -2,6 +2,7 @@
 
 Capturing a graph means running it a few times, and those runs must leave no trace. The journal watches which tensors
 and generators a function changes, so no code has to declare its state, and users' code is covered too.
+A storage is "older" if it existed before the run that is being watched.
 
 The journal and the emulator see only what passes through torch's dispatcher. So a custom kernel must be a registered
 op.
@@ -24,10 +25,10 @@ from isaac_collect.graphs.rules import caller, refusal, unfused
 from isaac_collect.utils.errors import CaptureError
 from isaac_collect.utils.tensors import is_zero
 
-_LARGE_BYTES = 2**20
-_HUGE_BYTES = 2**28
-_BLOCK = 256
-_CHUNK_BLOCKS = 4096
+_LARGE_BYTES = 2**20  # From this size on, a storage is compared by block sums, and is not copied if all zeros.
+_HUGE_BYTES = 2**28  # From this size on, a GPU storage's copy is kept on the host.
+_BLOCK = 256  # elements per sum in a summary
+_CHUNK_BLOCKS = 4096  # blocks converted to float64 at a time, on a GPU
 _FIX = "Set it up in __init__, and change it in place"
 
 
@@ -38,7 +39,7 @@ class Saved:
         self._live = live = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
         self._is_large = live.nbytes >= _LARGE_BYTES and not live.is_meta and not live.is_complex()
         self._is_rounded = live.is_cuda and live.is_floating_point()  # Some CUDA kernels add in no fixed order.
-        self._before: Tensor | None = None  # all zeros, as buffers are at start-up
+        self._before: Tensor | None = None  # None stands for all zeros, as buffers are at start-up
         if not (self._is_large and is_zero(live)):
             is_offloaded = live.is_cuda and live.nbytes >= _HUGE_BYTES
             self._before = live.to("cpu" if is_offloaded else live.device, copy=True)
@@ -61,14 +62,16 @@ class Saved:
 
     def agree(self, expected: Tensor, found: Tensor) -> bool:
         """True if two summaries are equal, or on a GPU differ only by rounding. The storage must be restored first."""
-        differs = (expected != found) & ((expected == expected) | (found == found))
+        not_both_nan = (expected == expected) | (found == found)
+        differs = (expected != found) & not_both_nan
         if not differs.any():
             return True
         if not self._is_rounded:
             return False
         # Allow an error that is small beside what the runs changed.
         error = (expected - found)[differs].double().norm()
-        return bool(error <= 1e-2 * (expected - self.summary()).nan_to_num(0.0, 0.0, 0.0).double().norm())
+        change = (expected - self.summary()).nan_to_num(0.0, 0.0, 0.0).double().norm()
+        return bool(error <= 1e-2 * change)
 
     def summary(self) -> Tensor:
         """Returns the current values, or for a large storage a weighted sum of each block, computed in chunks."""
@@ -81,6 +84,7 @@ class Saved:
         sums = weights.new_empty(len(blocks))
         per_chunk = _CHUNK_BLOCKS if live.is_cuda else _CHUNK_BLOCKS // 16
         for chunk, out in zip(blocks.split(per_chunk), sums.split(per_chunk)):
+            # Finite stand-ins keep a NaN or an infinity from turning its whole block's sum into one.
             values = chunk.to(torch.float64, copy=True).nan_to_num_(0.5, 2.0**200, -(2.0**200))
             torch.sum(values.mul_(weights), 1, out=out)
             del values  # so that only one chunk's copy exists at a time
@@ -202,7 +206,7 @@ class AllocationTracker(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.writes = 0
+        self.writes = 0  # the number of in-place ops
         self._allocations: dict[int, _Allocation] = {}
         self._sources: dict[int, int] = {}  # for each storage, a bit mask of the older storages that it comes from
         self._bits: dict[int, int] = {}  # the bit of each older storage
@@ -265,6 +269,7 @@ class FirstCall:
         """Gives the lazy state the values from which a later call does what the first call did, or refuses it.
 
         `used_later` are the older storages that a later call uses, and `later_writes` is its number of in-place ops.
+        `name` is the graph's, for the error. `on_fake_batch` says that the warm-up ran on made-up data.
         """
         saved = self._journal.saved
         tracker = self._tracker
@@ -277,6 +282,7 @@ class FirstCall:
             return
         after_first_call = {key: saved[key] for key in lazy if key in saved}
         zeroed = {key: x.zeroed() for key, x in after_first_call.items()}
+        # Try the lazy state as zeros, then as the first call left it. The journal keeps the start that works.
         for start in (zeroed, after_first_call):
             saved.update(start)
             if self._repeats_the_first_call():
@@ -290,6 +296,7 @@ class FirstCall:
         )
 
     def _repeats_the_first_call(self) -> bool:
+        """True if a call from the journal's saved state ends as the first call did. The call is undone."""
         journal = self._journal
         journal.undo()
         self._function()

@@ -64,7 +64,7 @@ class L2C2(Extension):
     Images and whole numbers stay as they are. A recurrent network runs over the sequence of the moved points.
     """
 
-    _not_captured = ("_unroller",)
+    _not_captured = ("_unroller",)  # not watched for changes after capture: see graphs/fingerprint.py
 
     def __init__(
         self,
@@ -83,6 +83,7 @@ class L2C2(Extension):
         if value_coef:
             self._networks["critic"] = policy.critic
         keys = [key for network in self._networks.values() for key in _float_keys(network)]
+        # For each observation key, the name under which its moved copy reaches the minibatches.
         self._entries = {key: f"nearby/{dotted(key)}" for key in keys}
         self._share = torch.zeros_like(fake_batch["steps", "reward"])  # of the way to the next observation
 
@@ -96,17 +97,20 @@ class L2C2(Extension):
             now = steps["obs"][key]
             following = torch.cat([now[:, 1:], batch["last_obs"][key].unsqueeze(1)], 1)
             share = self._share.view(*steps.shape, *[1] * (now.dim() - 2))
-            entries[name] = select(continues, now + share * (following - now), now).nan_to_num(0, 0, 0)
+            moved = now + share * (following - now)
+            entries[name] = select(continues, moved, now).nan_to_num(0, 0, 0)
         return entries
 
     def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
-        obs = flatten(minibatch.obs) | {key: getattr(minibatch, name) for key, name in self._entries.items()}
+        moved = {key: getattr(minibatch, name) for key, name in self._entries.items()}
+        obs = flatten(minibatch.obs) | moved
         unrolled = self._unroller(self._networks, obs, minibatch.memory, minibatch.is_init)
         return {"nearby": {role: result.output for role, result in unrolled.items()}}
 
     def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
         def distance(here: Tensor, nearby: Tensor) -> Tensor:
-            return minibatch.mean(squared_error(here, nearby).reshape(*minibatch.weight.shape, -1).sum(-1))
+            per_sample = squared_error(here, nearby).reshape(*minibatch.weight.shape, -1).sum(-1)
+            return minibatch.mean(per_sample)
 
         mode = self._networks["actor"].distribution.mode
         statistics = {"smoothness_loss": distance(mode(outputs["actor"]), mode(outputs["nearby"]["actor"]))}
@@ -131,18 +135,19 @@ class GradientPenalty(Extension):
     @torch.compiler.disable  # Compiled code has no second derivative.
     def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
         actor = self._actor
-        last_dim = minibatch.weight.dim() - 1
+        last_batch_dim = minibatch.weight.dim() - 1  # `weight` has one number per sample
         obs = flatten(minibatch.obs)
         memory = self._memory_by_step(obs, minibatch) if actor.recurrent else {}
-        rows = {key: obs[key].flatten(0, last_dim) for key in actor.inputs}
+        rows = {key: obs[key].flatten(0, last_batch_dim) for key in actor.inputs}
         inputs = [rows[key].requires_grad_() for key in _float_keys(actor)]
         params, _, _ = actor.run(rows, memory)
-        log_prob = actor.distribution.log_prob(params.float(), minibatch.action.flatten(0, last_dim))
+        log_prob = actor.distribution.log_prob(params.float(), minibatch.action.flatten(0, last_batch_dim))
         gradients = torch.autograd.grad(log_prob.sum(), inputs, create_graph=True)
         slopes = [x.reshape(len(x), -1) * scale for x, scale in zip(gradients, self._deviations())]
         return {"slope": torch.cat(slopes, 1).square().sum(1).view_as(minibatch.weight)}
 
     def _deviations(self) -> list[Tensor | float]:
+        """Returns the normaliser's standard deviations for each of the actor's float inputs, or ones without it."""
         actor = self._actor
         if actor.normalizer is None:
             return [1.0] * len(_float_keys(actor))
