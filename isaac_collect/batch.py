@@ -2,6 +2,9 @@
 
 A batch is a TensorDict, but only on the public surface. TensorDicts are slow to use on every step, so the code inside
 works on dicts keyed by tuples (`Leaves`) that share the batch's tensors.
+
+The fake batch has a real batch's keys and shapes, but no collected data. Learners are built from it. In shapes, N is
+the number of envs, and T the steps of a rollout. A network's "memory" is its recurrent hidden state.
 """
 
 import dataclasses
@@ -23,6 +26,7 @@ from isaac_collect.utils.tensors import Key, Leaves, below, flatten, nest, selec
 _NUMBER = Field((), torch.float32)
 _FLAG = Field((), torch.bool)
 _INDEX = Field((), torch.int64)
+# The keys of the critic's values for each reward group
 GROUP_VALUES = (("group_value",), ("next_group_value",))
 _OBSERVATIONS = ("obs", "next_obs")
 # The entries that have another name or shape in TorchRL
@@ -51,7 +55,10 @@ class Layout:
         traj_ids: bool,
         reset_rows: bool,
     ) -> "Layout":
-        """Returns the layout of the batches that `policy` collects from an env with this `spec`."""
+        """Returns the layout of the batches that `policy` collects from an env with this `spec`.
+
+        Each flag adds a per-step entry: `next_obs`, `traj_id`, and `reset_row`, which is a row of the reset dataset.
+        """
         distribution = policy.actor.distribution
         per_step = _with_prefix("obs", spec.obs) | {("action",): spec.action, **policy.actor.stored_outputs()}
         if distribution.width:
@@ -89,7 +96,7 @@ class Layout:
         return dataclasses.replace(self, num_envs=num_envs, per_step=per_step)
 
     def part_of(self, larger: TensorDict) -> TensorDict:
-        """Returns views of the first envs of a batch that has more."""
+        """Returns a batch of this layout, as views of the first `num_envs` envs of `larger`."""
         if len(larger) == self.num_envs:
             return larger
         batch = larger[: self.num_envs]
@@ -98,17 +105,20 @@ class Layout:
         return batch.exclude(("steps", "reset_row"))
 
     def zeros(self, hollow: bool = False) -> TensorDict:
-        """Returns a new zero-filled batch. With `hollow`, all steps of an observation are views of one."""
+        """Returns a new zero-filled batch.
+
+        With `hollow`, observations take almost no memory: each is one row, expanded to [N, T, ...].
+        """
         n = self.num_envs
         t = self.num_steps
         device = self.device
 
-        def per_step(key: Key, field: Field) -> torch.Tensor:
+        def step_zeros(key: Key, field: Field) -> torch.Tensor:
             if hollow and key[0] in _OBSERVATIONS:
                 return field.zeros(1, 1, device=device).expand(n, t, *field.shape)
             return field.zeros(n, t, device=device)
 
-        steps = nest({key: per_step(key, field) for key, field in self.per_step.items()})
+        steps = nest({key: step_zeros(key, field) for key, field in self.per_step.items()})
         rest = nest({key: field.zeros(n, device=device) for key, field in self.per_env.items()})
         rest["memory"] = {"actor": {}, "critic": {}} | rest.get("memory", {})
         batch = TensorDict({"steps": TensorDict(steps, [n, t], device), **rest}, [n], device)
@@ -125,10 +135,15 @@ class Source:
     """What a learner must know beyond the shapes. A collector's fake batch carries it."""
 
     env: Env | None = None
-    observations: Leaves = dataclasses.field(default_factory=dict)  # the real batch's, for graphs to read in place
-    guard: Callable[[Iterable[Key]], None] = lambda keys: None  # has NaN in these groups treated as in the policy's
-    may_gain_next_obs: bool = False  # as under final_obs="auto", once the reward of a time-out proves special
-    memory_by_step: Callable[[TensorDict], tuple[Leaves, Leaves]] | None = None  # on a real batch, for TorchRL
+    # The real batch's observation tensors, which CUDA graphs read in place
+    observations: Leaves = dataclasses.field(default_factory=dict)
+    # A learner calls this with the observations that it reads. The collector then treats NaN in them as it does in
+    # the policy's inputs.
+    guard: Callable[[Iterable[Key]], None] = lambda keys: None
+    # True if later batches may have `next_obs`: final_obs="auto" leaves "early" once the rewards of time-outs matter.
+    may_gain_next_obs: bool = False
+    # Recomputes the hidden states before and after each step. Only the real batch of a recurrent TorchRL policy has it.
+    memory_by_step: Callable[[TensorDict], tuple[Leaves, Leaves]] | None = None
 
     def __reduce__(self) -> tuple:
         """A copy of a fake batch does not bring a simulator along."""
@@ -173,7 +188,8 @@ def to_torchrl(batch: TensorDict) -> TensorDict:
     next_entries["done",] = next_entries["terminated",] | next_entries["truncated",]
     next_entries["is_init",] = torch.zeros_like(next_entries["done",])
     entries = columns("is_init", "valid")
-    entries |= {(name,): next_entries["is_init",].clone() for name in ("done", "terminated", "truncated")}
+    all_false = next_entries["is_init",]
+    entries |= {(name,): all_false.clone() for name in ("done", "terminated", "truncated")}
     entries["collector", "mask"] = steps["valid"]
     entries["collector", "policy_version"] = _expand_over_time(batch["policy_version"], steps)
     entries["action",] = steps.get(ONE_HOT_ACTION, steps["action"])
@@ -187,7 +203,8 @@ def to_torchrl(batch: TensorDict) -> TensorDict:
     entries |= {key: x for key, x in flatten(steps).items() if key[0] not in _CONVERTED}
 
     obs = flatten(steps["obs"])
-    clash = {key[0] for key in (*entries, *next_entries, ("next",))} & {key[0] for key in obs}
+    reserved = {key[0] for key in (*entries, *next_entries, ("next",))}
+    clash = reserved & {key[0] for key in obs}
     if clash:
         raise UsageError(f"TorchRL reserves the name of the observation group {clash.pop()!r}. Rename the group.")
     before, after = _hidden_states(batch)
@@ -208,16 +225,18 @@ def _hidden_states(batch: TensorDict) -> tuple[Leaves, Leaves]:
     """
     steps = batch["steps"]
     memory = flatten(batch.get("memory", {}))
-    if ("actor", "is_init") not in memory and source_of(batch).memory_by_step is None:
+    recompute = source_of(batch).memory_by_step
+    is_torchrl_policy = ("actor", "is_init") in memory or recompute is not None
+    if not is_torchrl_policy:
         return {("memory", *key): _expand_over_time(x, steps) for key, x in memory.items()}, {}
     first = {key: x for key, x in below(memory, "actor").items() if key != ("is_init",)}
+    # The batch tells the state only on the first step, and where an episode starts (zeros). NaN marks the rest.
     before = {}
     for key, x in first.items():
         before[key] = select(steps["is_init"], torch.zeros_like(_expand_over_time(x, steps)), torch.nan)
         before[key][:, 0] = x
     after = {key: torch.full_like(x, torch.nan) for key, x in before.items()}
-    replay = source_of(batch).memory_by_step
-    if replay is None:
+    if recompute is None:
         return before, after
-    exact, after = replay(batch)
+    exact, after = recompute(batch)
     return {key: torch.where(exact[key].isnan(), x, exact[key]) for key, x in before.items()}, after

@@ -19,12 +19,13 @@ from isaac_collect.policy.bounded import SquashedGaussian, clipped_to
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_range
 from isaac_collect.utils.settings import FRACTION, POSITIVE, Config, count, number, one_of, setting
 
+# The policy settings that SAC starts from. The policy has no critic, since SAC builds its own.
 POLICY = {"hidden_dims": [128, 128], "residual": True, "distribution": "squashed", "critic": False}
 
 # The settings that each preset changes. flash_sac is from the runs on Isaac Lab that FlashSAC has published.
 PRESETS: dict[str, Settings] = {"rsl_rl": {}, "flash_sac": {"gamma": 0.99, "learning_rate_schedule": "cosine"}}
 FLASH_SAC_STD_RANGE = [math.exp(-10), math.exp(2)]
-_FLASH_SAC_WIDE_TASKS = r"Isaac(Contrib)?-(Lift-Cube|Open-Drawer)-Franka(-Play)?(-v0)?"  # bounded at ±3
+_FLASH_SAC_WIDE_TASKS = r"Isaac(Contrib)?-(Lift-Cube|Open-Drawer)-Franka(-Play)?(-v0)?"  # actions within ±3
 
 UPDATES_PER_STEP = 2
 _MAX_ENVS = 1024
@@ -114,14 +115,17 @@ class SACConfig(Config):
         return config
 
     def entropy_target(self, range_scale: torch.Tensor) -> float:
-        """Returns the target entropy for actions in [-1, 1]. The setting `target_entropy` is in the env's units."""
-        actions = len(range_scale)
+        """Returns the target entropy for actions in [-1, 1]. The setting `target_entropy` is in the env's units.
+
+        range_scale: for each action, the factor from [-1, 1] to the env's units.
+        """
+        num_actions = len(range_scale)
         if self.target_entropy is not None:
             return self.target_entropy - float(range_scale.log().sum())
         std = self.target_entropy_std
         if std is None:
-            return -actions
-        return actions * math.log(2 * math.pi * math.e * std**2) / 2
+            return -num_actions
+        return num_actions * math.log(2 * math.pi * math.e * std**2) / 2
 
     def max_return(self) -> float:
         """Returns the largest size of a scaled return.
@@ -152,9 +156,10 @@ class SACConfig(Config):
 
     def hold_cdf(self) -> torch.Tensor | None:
         """Returns the CDF of the number of steps for which noise is held, or None if each step draws it anew."""
-        chances = torch.arange(1.0, self.max_noise_repeat_steps + 1) ** -self.noise_repeat_exponent
+        hold_lengths = torch.arange(1.0, self.max_noise_repeat_steps + 1)
+        weights = hold_lengths**-self.noise_repeat_exponent
         if self.exploration_type == "held":
-            return chances.cumsum(0)[:-1] / chances.sum()
+            return weights.cumsum(0)[:-1] / weights.sum()  # without the last entry, which is 1
         return None
 
 
@@ -172,7 +177,10 @@ def check_policy(policy: ActorCritic, env: Any) -> None:
     if env is not None:
         low, high = (x.cpu().numpy() for x in policy.actor.distribution.bounds())
         lowest, highest = clipped_to(env)
-        if ((low < lowest - 1e-5 * abs(lowest) - 1e-6) | (high > highest + 1e-5 * abs(highest) + 1e-6)).any():
+        # The margins allow for rounding.
+        too_low = low < lowest - 1e-5 * abs(lowest) - 1e-6
+        too_high = high > highest + 1e-5 * abs(highest) + 1e-6
+        if (too_low | too_high).any():
             raise UsageError(
                 "action_range reaches beyond what the env clips actions to, so the critics would learn about actions "
                 "that never ran. Narrow it, or leave it out."
@@ -182,13 +190,17 @@ def check_policy(policy: ActorCritic, env: Any) -> None:
 def count_updates(run: Settings, settings: Settings) -> int:
     """Returns the number of updates in a whole run."""
     steps = run["num_steps_per_env"]
-    warm_up = math.ceil(settings["num_warmup_transitions"] / (steps * run["num_envs"]))
-    rollouts = run["iterations"] - max(warm_up - 1, 0)  # The one that ends the warm-up is learned from.
+    warm_up_rollouts = math.ceil(settings["num_warmup_transitions"] / (steps * run["num_envs"]))
+    rollouts = run["iterations"] - max(warm_up_rollouts - 1, 0)  # The one that ends the warm-up is learned from.
     return rollouts * (settings["num_updates"] or UPDATES_PER_STEP * steps)
 
 
 def run_defaults(preset: str, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
-    """Returns a run's defaults, in place of the networks and the rollouts that the task has for PPO."""
+    """Returns a run's defaults, in place of the networks and the rollouts that the task has for PPO.
+
+    below: the settings that these defaults are laid over.
+    chosen: `chosen(name, default)` returns what the user has set, or else `default`.
+    """
     steps = chosen("num_steps_per_env", _STEPS_PER_ROLLOUT)
     check_count("num_steps_per_env", steps)
     log_interval = math.ceil(_STEPS_PER_LOG_LINE / steps)
@@ -210,7 +222,10 @@ def run_defaults(preset: str, below: Settings, chosen: Callable[[str, Any], Any]
 
 
 def inherited_settings(stored: Settings, user: Settings) -> Settings:
-    """Returns the `stored` settings of an earlier run, without those that presets set if the user picks another."""
+    """Returns the SAC settings that a run inherits from the `stored` ones of an earlier run.
+
+    If the user picks another preset, every setting that any preset changes is left out, so that the new one applies.
+    """
     stored = {"preset": SACConfig.preset} | stored
     if user.get("sac", {}).get("preset", stored["preset"]) == stored["preset"]:
         return stored

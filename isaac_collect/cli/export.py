@@ -27,18 +27,21 @@ def run(overrides: Overrides) -> None:
     out = take_path(overrides, "out", folder.path)
     file_format = overrides.take("format", "onnx")
     check_choice("format", file_format, ("onnx", "rsl_rl"))
-    for key in overrides.merged():
+    for key in overrides.merged():  # The known keys have been taken, so any that is left is refused.
         check_choice("key", key, ("run", "checkpoint", "out", "format", "imports"))
-    remove_from_sys_path(folder.path)
+    remove_from_sys_path(folder.path)  # so that no file in the run's folder is imported in place of a package
     policy = policy_from(checkpoint, resolve_device("cpu"))
     if file_format == "onnx":
-        print("\n".join(export_policy(policy, out, checkpoint["deployment"])))
+        report_lines = export_policy(policy, out, checkpoint["deployment"])
+        print("\n".join(report_lines))
     else:
         _export_for_rsl_rl(policy, checkpoint, out)
 
 
 def _export_for_rsl_rl(policy: ActorCritic, checkpoint: Checkpoint, out: Path) -> None:
-    counters = env_state(checkpoint).get("env")  # mjlab's runner restores its curriculum from this.
+    """Writes `model_<iteration>.pt` into the folder `out`."""
+    # `infos` is the free-form entry of an rsl_rl checkpoint. mjlab's runner restores its curriculum from it.
+    counters = env_state(checkpoint).get("env")
     infos = counters
     if counters:
         infos = {"env_state": {"common_step_counter": counters["common_step_counter"]}}

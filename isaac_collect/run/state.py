@@ -45,7 +45,9 @@ class RunState:
     fresh: False if `load_state_dict` will bring the weights.
     policy, teacher: networks to use in place of those that the config describes.
 
-    `learners` has the learners by section, as their classes built them, and `algorithm` is the first of them.
+    A learner is anything that trains on the batches: the algorithm, and add-ons such as RND. `learners` has them by
+    the name of their config section, such as "ppo", and `algorithm` is the first of them. The `_wrapped_` attributes
+    hold the same learners behind the `Algorithm` interface, which a user's class need not have.
     """
 
     def __init__(
@@ -77,11 +79,13 @@ class RunState:
         loaded_weights = policy.state_dict()  # before a learner adds to it
 
         self.collector = build_collector(config, ranks, env, policy, dataset)
-        if self.collector.final_obs != "early":  # The run keeps that choice. A stored "early" would watch no rewards.
+        # Store the mode that the collector picked, so that a resume uses it too. "early" is the exception: only under
+        # "auto" does the collector watch the rewards of time-outs, and switch modes if they matter.
+        if self.collector.final_obs != "early":
             config = replace(config, final_obs=self.collector.final_obs)
         self.rebuild_learners(config)
         if base_run:
-            self._wrapped_algorithm.check_weights(loaded_weights, False)
+            self._wrapped_algorithm.check_weights(loaded_weights, False)  # not resuming
             take_over(self._wrapped_learners, config, base_run, ranks.rank)
 
         self.iteration = 0
@@ -91,10 +95,10 @@ class RunState:
         self._episodes = self._recent_episodes({})
         # The metric that chooses the best checkpoint
         self.score = "validation/episode_return" if config.validation.is_on else "episode_return"
-        # What that is measured by. Returns under two yardsticks cannot be compared.
+        # The settings that the score depends on. Scores under different yardsticks cannot be compared.
         self.yardstick = {"settings": scored_settings(config.to_dict()), "env": repr(env.reward_settings())}
         self.keeps_best = True  # False after a resume with another yardstick
-        self._reported_as_unsaved: set[str] | None = None
+        self._reported_as_unsaved: set[str] | None = None  # None until the first report
 
     def rebuild_learners(self, config: TrainConfig) -> None:
         """Adopt `config`, and build new learners from it."""
@@ -105,20 +109,23 @@ class RunState:
         self._wrapped_algorithm = wrapped[section_of(config.algorithm)]
         self.learners = {name: unwrap_learner(learner) for name, learner in wrapped.items()}
         self.algorithm = unwrap_learner(self._wrapped_algorithm)
+        # "Stock" means built into this package. The other keys of a learner's state are from a user's subclass.
         self._stock_keys = {name: stock_keys(learner) for name, learner in wrapped.items()}
 
         reward_models = [learner for learner in wrapped.values() if is_reward_model(learner)]
         self._reward_models = [unwrap_learner(model) for model in reward_models]
+        # The names of the user's code that may change rewards, for the check of those rewards to blame
         self._user_reward_code = [class_name_of(model) for model in reward_models if not model.is_stock]
         if config.postproc:
             self._user_reward_code.insert(0, config.postproc)
 
     def _recent_episodes(self, progress: Mapping[str, Any]) -> list[RecentEpisodes]:
         """Return the episode statistics of the training envs, and then of the held-out ones if there are any."""
-        counts = {False: self.collector.num_envs, True: self.env.num_envs - self.collector.num_envs}
+        num_training = self.collector.num_envs
+        num_held_out = self.env.num_envs - num_training
         return [
             RecentEpisodes(self.env.device, progress, held_out, count * self.ranks.world_size)
-            for held_out, count in counts.items()
+            for held_out, count in ((False, num_training), (True, num_held_out))
             if count
         ]
 
@@ -132,6 +139,8 @@ class RunState:
             "learners": {name: _per_rank_entries(learners[name], state) for name, state in states.items()},
             "rng": global_streams(self.env.device),
         }
+        # A learner's "memory", such as a replay buffer, differs between ranks. It is saved only in `rank_state`.
+        shared_states = {name: {k: x for k, x in state.items() if k != "memory"} for name, state in states.items()}
         teacher_weights = None
         if self._teacher and self.config.teacher:
             teacher_weights = self._teacher.actor.state_dict()
@@ -150,7 +159,7 @@ class RunState:
             "policy_settings": self.config.policy,
             "policy": self.policy.state_dict(),
             "learner_settings": learner_settings(self.config),
-            "learners": {name: {k: x for k, x in state.items() if k != "memory"} for name, state in states.items()},
+            "learners": shared_states,
             "stock_keys": self._stock_keys,
             "teacher": teacher_weights,
             "ranks": self.ranks.gather(rank_state),
@@ -174,7 +183,7 @@ class RunState:
 
     def load_state_dict(self, state: Checkpoint, typed: dict[str, Any]) -> None:
         """Resume from a checkpoint. `typed` are the settings that the user has given for this resume."""
-        self._wrapped_algorithm.check_weights(state["policy"], True)
+        self._wrapped_algorithm.check_weights(state["policy"], True)  # resuming
         state = with_reward_groups_of(self.policy, state)
         load_weights(self.policy, state)
         if self._teacher and self.config.teacher:
@@ -188,7 +197,7 @@ class RunState:
             load_global_streams(rank_state["rng"], self.env.device)
         else:  # A new rank keeps its own random streams, and takes over the curriculum.
             self.env.load_curriculum(env_state(state))
-        if self.dataset is not None:  # The rows that were added by ranks which are gone
+        if self.dataset is not None:  # With fewer ranks than before, share out the reset states that the rest added.
             add_rows_of_ranks(state, self.dataset, first=self.ranks.world_size)
 
         self._load_learners(state, rank_state, typed)
@@ -214,17 +223,23 @@ class RunState:
             if name not in state["learners"]:
                 log.info("The checkpoint has no %s, so that starts anew.", name)
                 continue
-            per_rank = rank_state["learners"][name] if rank_state else _per_rank_entries(learner, learner.state_dict())
+            if rank_state:
+                per_rank = rank_state["learners"][name]
+            else:  # A new rank keeps the entries that it was built with.
+                per_rank = _per_rank_entries(learner, learner.state_dict())
             learner.load_state_dict(state["learners"][name] | per_rank)
             self._apply_changed_settings(name, state["learner_settings"][name], typed)
 
     def _apply_changed_settings(self, section: str, saved: dict[str, Any], typed: dict[str, Any]) -> None:
-        """Overwrite the settings that are also state, where the user says so. Otherwise their saved values win."""
+        """Apply the config to attributes that are both a setting and saved state, such as an adaptive learning rate.
+
+        The loaded value stays, unless the setting differs from the `saved` one or the user `typed` it for this resume.
+        """
         learner = self.learners[section]
         settings = learner_settings(self.config)[section]
         typed_names = set(typed.get(section, {}))
         if learner is self.algorithm:
-            family = family_of(self.config.algorithm) or section
+            family = family_of(self.config.algorithm) or section  # A subclass of PPO also takes `ppo.` settings.
             typed_names.update(typed.get(family, {}))
         for name in adjustable_attributes(self._wrapped_learners[section]):
             if name in settings and (settings[name] != saved.get(name) or name in typed_names):

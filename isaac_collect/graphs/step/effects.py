@@ -1,6 +1,10 @@
-"""The second half of a replay, as Python source: it does the call's writes again, and builds its result.
+"""Generates the Python source that repeats a recorded call's side effects, and builds its result.
 
-Whatever the call made and left behind is made anew, so that nobody can tell a replay from the call.
+A replay stands in for the call. Its first half, the guards, checks that what the call read is unchanged. The graph
+repeats the tensor operations. This is the second half: the writes to attributes and items.
+
+An object is "old" if it existed before the call. Each new object that the call stored or returned is made anew, so
+that nobody can tell a replay from the call.
 """
 
 from types import FunctionType
@@ -19,12 +23,12 @@ class Effects:
 
     def __init__(self, tracer: Tracer, tape: Tape, result: Any) -> None:
         self.lines: list[str] = []
-        self.outputs: list[Tensor] = []  # what the graph must hand out, as `new[i]`
-        self.constants: list[str] = []  # for an audit to compare
+        self.outputs: list[Tensor] = []  # the tensors that the graph must return, which the source calls `new[i]`
+        self.constants: list[str] = []  # the repr of each constant in the source, for an audit to compare
         self._guards = tracer.guards
-        self._proof = tracer.proof
+        self._proof = tracer.proof  # Its `refuse` notes why the call cannot be replayed, and does not raise.
         self._tape = tape
-        self._made: dict[int, str] = {}
+        self._made: dict[int, str] = {}  # the variable in the source for each new object, by id
         for owner, name, value in tracer.attribute_writes.values():
             self.lines.append(f"object.__setattr__({self._source(owner)}, {name!r}, {self._source(value)})")
         for owner, key, value in tracer.item_writes.values():
@@ -55,7 +59,8 @@ class Effects:
                 self.lines.append(f"{variable}[{self._source(key)}] = {self._source(x)}")
         elif trusted.is_container(value):
             elements = ", ".join(map(self._source, value))
-            build = f"{class_name}._make" if hasattr(value, "_fields") else class_name
+            is_namedtuple = hasattr(value, "_fields")
+            build = f"{class_name}._make" if is_namedtuple else class_name
             self.lines.append(f"{variable} = {build}([{elements}])")
         elif _is_only_attributes(value):
             self.lines.append(f"{variable} = object.__new__({class_name})")
@@ -72,10 +77,11 @@ class Effects:
         base = self._tape.made[storage]
         if base.device.type != self._tape.device.type or base.dtype != x.dtype or base.storage_offset():
             self._proof.refuse("leaves a tensor behind that is on the host, or is a view as another type")
-        known = [storage_id(output) for output in self.outputs]
-        if storage not in known:
+        output_storages = [storage_id(output) for output in self.outputs]
+        if storage not in output_storages:  # Views of one storage share one output.
             self.outputs.append(base)
-        output = f"new[{[*known, storage].index(storage)}]"
+            output_storages.append(storage)
+        output = f"new[{output_storages.index(storage)}]"
         if view_key(x) == view_key(base):
             return output
         return f"{output}.as_strided({_geometry(x)})"
@@ -86,12 +92,13 @@ class Effects:
             if storage_id(read) == storage_id(x):
                 if read.dtype != x.dtype:
                     self._proof.refuse("leaves a view as another type behind")
-                self._tape.node_of(read)  # so that the graph minds where it lies
+                self._tape.node_of(read)  # Makes it an input of the graph, even if no operation has used it.
                 return f"{variable}.as_strided({_geometry(x)})"
         return f"{self._guards.constant(x.detach())}.detach()"
 
 
 def _geometry(x: Tensor) -> str:
+    """Returns the arguments of `as_strided` that give this view, as source."""
     return f"{tuple(x.shape)}, {x.stride()}, {x.storage_offset()}"
 
 
@@ -99,4 +106,5 @@ def _is_only_attributes(value: Any) -> bool:
     """True if `object.__new__` and the attributes in `vars(value)` are enough to make it again."""
     cls = type(value)
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-    return cls.__new__ is object.__new__ and bool(cls.__dictoffset__) and not has_slots
+    has_dict = bool(cls.__dictoffset__)
+    return cls.__new__ is object.__new__ and has_dict and not has_slots
