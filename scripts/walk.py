@@ -15,7 +15,9 @@ import isaac_collect as ic
 CONFIG = Path(__file__).resolve().parents[1] / "configs" / "walk.yaml"
 SCORED_ROBOTS = 256
 VIDEO = [
-    "env.episode_length_s=8",
+    "env.episode_length_s=4",
+    "env.viewer.enable_shadows=false",  # Without a GPU, these two take most of a frame's time.
+    "env.viewer.enable_reflections=false",
     "env.commands.twist.ranges.lin_vel_x=[-1,1]",  # as in training. The play config asks for up to 2 m/s.
     "env.commands.twist.rel_standing_envs=0",
 ]
