@@ -21,6 +21,7 @@ class Saver(Callback):
     """Writes checkpoints, and keeps one that outlasts a divergence.
 
     Every rank needs one, since all take part in a save. Only a rank that is given `on_saved` writes.
+    `on_saved` is called with the path of each new checkpoint.
     """
 
     reads_metrics = False
@@ -33,10 +34,11 @@ class Saver(Callback):
         self._saved_at = trainer.iteration if resumed else None
         self._last_healthy = self._saved_at  # the iteration of the last checkpoint without signs of divergence
         self._is_healthy = True  # since the last save
-        self._score: float | None = None
+        self._score: float | None = None  # the latest return, which decides whether a save is also best.pt
         self._best_is_outdated_at: int | None = None  # If set, the next save moves the old best.pt to history/.
         if resumed:
             best = folder.best_return(trainer.score, trainer.yardstick) if trainer.keeps_best else None
+            # None: there is no best.pt, or its return cannot be compared with those to come.
             if best is None:
                 self._best_is_outdated_at = trainer.iteration
             else:

@@ -1,4 +1,8 @@
-"""What a checkpoint holds, how its file is read, and how a policy is loaded from it."""
+"""What a checkpoint holds, how its file is read, and how a policy is loaded from it.
+
+A section is the key of one learner's settings and state, such as `ppo`. The score is the name of the metric that picks
+best.pt. The yardstick holds the settings that this metric depends on: returns compare only under the same one.
+"""
 
 import os
 import zipfile
@@ -26,7 +30,7 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import dotted, flatten
 
 FORMAT = 2  # of a run folder, its config and its checkpoints
-_MAP_ABOVE_BYTES = 64 * 2**20
+_MAP_ABOVE_BYTES = 64 * 2**20  # A larger checkpoint is memory-mapped.
 
 
 class RankState(TypedDict):
@@ -109,7 +113,10 @@ def env_state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def add_rows_of_ranks(checkpoint: Checkpoint, dataset: ResetDataset, first: int = 0) -> None:
-    """Add the rows that the saved ranks from `first` on had added. They are dealt out over the present ranks."""
+    """Add the start states that the saved ranks from `first` on had added to their datasets during training.
+
+    The saved ranks are dealt out over the present ones.
+    """
     rank, world_size = dataset.shard
     for saved in checkpoint["ranks"][first + rank :: world_size]:
         sampler = saved["collector"]["sampler"] or {}
@@ -155,7 +162,7 @@ def has_normalized_values(policy_state: dict[str, Any]) -> bool:
 def optimizer_state(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the state of the algorithm's `FlatOptimizer`. It is empty if a user's algorithm has another optimizer."""
     state = next(iter(checkpoint["learners"].values())).get("optimizer")
-    if isinstance(state, dict) and "kind" in state:
+    if isinstance(state, dict) and "kind" in state:  # A torch optimizer's state has no such key.
         return state
     return {}
 

@@ -22,7 +22,7 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import require
 from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest
 
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-4  # for `Deployed.largest_error`
 _OPSET = 18
 _IR_VERSION = 8  # The lowest IR version for this opset. onnxruntime reads both from 1.14 on.
 CHECKED_STEPS = 100
@@ -32,13 +32,16 @@ class Deployed(nn.Module):
     """An actor as a function of flat tensors, for one robot.
 
     (obs [1, D], images..., memory..., [time_step]) -> (actions [1, A], memory..., [the reference motion])
+
+    `motion` is empty unless the task tracks a motion clip. It then holds the clip's arrays [frames, ...] by name, and
+    the outputs end with their frame at `time_step`.
     """
 
     def __init__(self, actor: Network, motion: dict[str, Tensor]) -> None:
         super().__init__()
         self.actor = actor
         self.motion_names = list(motion)
-        self.fresh = {key: x.detach() for key, x in actor.fresh_memory(1).items()}
+        self.fresh = {key: x.detach() for key, x in actor.fresh_memory(1).items()}  # as an episode starts
         self.layers_first = isinstance(actor, StockNetwork)  # [layers, 1, hidden], as torch's RNNs have it
         self.obs_names = ["obs"] if actor.vector_keys else []
         self.obs_names += ["_".join(key) for key in actor.image_keys]
@@ -47,6 +50,7 @@ class Deployed(nn.Module):
             self.register_buffer(name, frames)
 
     def pack_obs(self, obs: Leaves) -> list[Tensor]:
+        """Return the export's observations: all but the images as one vector, not normalised, then each image."""
         vector = [self.actor.vector(obs, raw=True)] if self.actor.vector_keys else []
         return vector + [obs[key] for key in self.actor.image_keys]
 
@@ -208,6 +212,7 @@ def _strip_notes(message: Any) -> None:
 
 
 def _metadata(actor: Network, deployment: dict[str, Any]) -> dict[str, str]:
+    """Return the texts that the ONNX file carries for a robot's code. `deployment` is from `Env.deployment`."""
     metadata = {"obs_groups": ",".join(map(dotted, actor.inputs)), **deployment.get("metadata", {})}
     if describes_other_inputs(deployment, actor.vector_keys):
         metadata = {name: text for name, text in metadata.items() if not name.startswith("observation_")}

@@ -39,6 +39,7 @@ from isaac_collect.run.migrations import (
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
 
+# The files that a run writes before its first iteration
 _BEFORE_TRAINING = {"config.yaml", ".config.yaml.partial", ".lock", ".unsaved", "train.log", *provenance.FILES}
 
 log = logging.getLogger("isaac_collect")
@@ -106,11 +107,11 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config_path = self.path / "config.yaml"
         self.metrics_path = self.path / "metrics.jsonl"
-        self.dropped_path = self.path / "metrics_dropped.jsonl"
+        self.dropped_path = self.path / "metrics_dropped.jsonl"  # the lines that `rewind` has set aside
         self.checkpoint_dir = self.path / "checkpoints"
         self.best_path = self.checkpoint_dir / "best.pt"
         self.unsaved_path = self.path / ".unsaved"  # exists until the first checkpoint does
-        self._redone_path = self.path / ".redone"
+        self._redone_path = self.path / ".redone"  # holds the count for `redone_iterations`
 
     def read_config(self) -> dict[str, Any]:
         if not self.config_path.is_file():
@@ -179,7 +180,10 @@ class RunFolder:
         return redone_iterations_without_counter(_lines(self.dropped_path))
 
     def best_return(self, score: str, yardstick: Mapping[str, str]) -> float | None:
-        """Return the score of best.pt, which may be from later than the checkpoint that a run goes back to."""
+        """Return the score of best.pt, which may be from later than the checkpoint that a run goes back to.
+
+        It is None if best.pt is missing or damaged, or has another score or yardstick (see `checkpoints.py`).
+        """
         if not self.best_path.exists():
             return None
         best = read_checkpoint(self.best_path)

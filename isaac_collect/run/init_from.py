@@ -38,8 +38,9 @@ if TYPE_CHECKING:
     from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
 
 
-_CRITICS = ("critic.", "auxiliary_critic.")
-_RANGE = ("distribution.range_scale", "distribution.range_offset")
+_CRITICS = ("critic.", "auxiliary_critic.")  # prefixes in a policy's state_dict
+_RANGE = ("distribution.range_scale", "distribution.range_offset")  # buffers that hold the action range
+# The policy settings that drop the critic, and all that depends on one
 ACTOR_ONLY = {
     "critic": False,
     "share_cnn": False,
@@ -66,7 +67,7 @@ class NativeCheckpoint:
         self.normalizes_value = has_normalized_values(checkpoint["policy"])
         has_decayed = next(iter(checkpoint["learner_settings"].values())).get("schedule") == "linear"
         self.learning_rate: float | None = None
-        if optimizer and not has_decayed:
+        if optimizer and not has_decayed:  # A rate that has decayed towards zero is no place to start from.
             self.learning_rate = float(optimizer["learning_rate"])
 
     def policy_settings(self) -> dict[str, Any]:
@@ -99,10 +100,12 @@ class NativeCheckpoint:
         return [name for group in self.actor_groups() for name in names if f"{name}.".startswith(f"{group}.")]
 
     def has_seen(self, group: str) -> bool:
+        """Return whether the run's env had that observation group, even if the actor did not read it."""
         return any(key[0] == group for key, _, _ in self._checkpoint["spec"]["obs"])
 
     def load_into(self, policy: ActorCritic) -> None:
         self._checkpoint = with_reward_groups_of(policy, self._checkpoint)
+        # `version` counts the changes of the weights, and starts again in a new run.
         weights = self._checkpoint["policy"] | {"version": torch.zeros((), dtype=torch.int64)}
         if not self.has_critic or policy.critic is None:
             weights = {name: x for name, x in weights.items() if not name.startswith(_CRITICS)}

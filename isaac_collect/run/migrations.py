@@ -1,6 +1,7 @@
 """Reads what older releases have stored. The rest of run/ knows only the current format.
 
 An older checkpoint is not yet a `Checkpoint`, so the functions here take plain mappings.
+`checkpoints.py` defines section, score and yardstick.
 """
 
 from collections.abc import Mapping, Sized

@@ -22,9 +22,9 @@ from isaac_collect.run.config import trust
 from isaac_collect.run.config.schema import TrainConfig
 
 FILES = ("env.yaml", "versions.yaml", "git.diff")
-_LONGEST_ARRAY = 4096
-_DEEPEST = 32
-_LONGEST_DIFF = 2**23
+_LONGEST_ARRAY = 4096  # elements. Of a larger array, only the shape is recorded.
+_DEEPEST = 32  # levels of nesting, which ends the recursion if a config holds itself
+_LONGEST_DIFF = 2**23  # characters
 
 log = logging.getLogger("isaac_collect")
 

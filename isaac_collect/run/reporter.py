@@ -29,6 +29,7 @@ from isaac_collect.utils.tensors import dotted, flatten
 _SECONDS_BETWEEN_TABLES = 10
 _SHOWN = ("episode_length", "validation/episode_return", "validation/episode_length")  # beside the losses and the KL
 _WANDB_IDENTITY = ("id", "project", "entity")  # what finds a run on wandb again
+# Our metrics, and the names under which rsl_rl logs them
 _RSL_RL_NAMES = {
     "episode_return": ["Train/mean_reward"],
     "episode_length": ["Train/mean_episode_length"],
@@ -75,7 +76,7 @@ class Reporter(Callback):
         )
         self._reward = "(no episode yet)"
         self._terms_shown_at = time.monotonic()
-        self._terms: dict[str, float] = {}
+        self._terms: dict[str, float] = {}  # the rows of the next table on the console
         self._seconds: Counter[str] = Counter()  # since the last table
 
     def on_log(self, trainer: Trainer, metrics: Metrics) -> None:
@@ -98,6 +99,7 @@ class Reporter(Callback):
         self._show_terms()
 
     def _append_to_file(self, metrics: Metrics) -> None:
+        # Strict JSON has no NaN or infinity.
         strict = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
         try:
             with open(self._folder.metrics_path, "a") as file:
@@ -310,6 +312,7 @@ class Loggers(Callback):
         self._each(lambda name: self._open[name].write(metrics["iteration"], values))
 
     def attach(self, path: Path) -> None:
+        """Upload a file of the run, such as a checkpoint, to wandb. TensorBoard only flushes its events."""
         self._each(lambda name: self._open[name].attach(path))
 
     def __enter__(self) -> "Loggers":

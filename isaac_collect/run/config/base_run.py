@@ -1,4 +1,8 @@
-"""The settings that come with trained weights, for `init_from=` and `teacher=`. The base run is `init_from`'s."""
+"""The settings that come with trained weights, for `init_from=` and `teacher=`. The base run is `init_from`'s.
+
+Its objective is the settings with `Scope.OBJECTIVE` in `schema.py`, which say what is learned. An algorithm's family
+is the built-in algorithm that it is, or derives from.
+"""
 
 from pathlib import Path
 
@@ -18,7 +22,11 @@ from isaac_collect.utils.settings import Scope
 
 
 def inherited_layer(init_from: str, which: str | int | None, overrides: Overrides, has_env: bool) -> Settings:
-    """Returns the base run's task options and all that defines its objective. On another task, it returns nothing."""
+    """Returns the base run's task options and all that defines its objective. On another task, it returns nothing.
+
+    which: the value of `checkpoint=`.
+    has_env: the user has built the env already.
+    """
     run = run_of(init_from)
     if run is None:
         return {}
@@ -78,7 +86,10 @@ def _inherited_learner_settings(base: Settings, state: Settings, overrides: Over
 
 
 def _may_be_of_family(base: Settings, family: str) -> bool:
-    """Whether the base run's algorithm may derive from `family`. Its class is not imported, since it may be gone."""
+    """Whether the base run's algorithm may derive from `family`. Its class is not imported, since it may be gone.
+
+    For a user's class, it is guessed from whether the run had a critic and a teacher.
+    """
     if ":" not in base["algorithm"]:
         return family == base["algorithm"]
     needs = ALGORITHMS[family].needs
@@ -150,6 +161,7 @@ def teacher_settings(settings: Settings, task_settings: Settings, overrides: Ove
     path = checkpoint_file(settings["teacher"], None)
     user = {"policy": overrides.get("teacher_policy") or {}}
     run_layers = _rsl_rl_run_layers(path, overrides, "teacher")
+    # `assumed` is a guess at what rsl_rl's weights cannot tell. `revealed`, which they do tell, goes on top.
     assumed = run_layers or [{"policy": task_settings.get("teacher_policy") or task_settings.get("policy", {})}]
     chosen = merge_layers([*assumed, user])["policy"]
     weights = open_weights(path, [*settings["imports"], *trust.modules_of(chosen)], chosen, "teacher")
@@ -174,7 +186,8 @@ def teacher_settings(settings: Settings, task_settings: Settings, overrides: Ove
 def _teacher_input_settings(teacher: NativeCheckpoint, settings: Settings, overrides: Overrides) -> Settings:
     """Returns the `extras` and `obs_groups` that give the teacher the inputs that it had in its run.
 
-    A group that the task offers to teachers is not for a teacher that had it too, and learned from other groups.
+    If its run already had the groups that the task offers to teachers, it goes on reading what it has learned from.
+    An `obs_groups.teacher` stays as it is if the user has set it, or if the teacher is from another task.
     """
     run = run_of(teacher.path)
     extras = run.read_config().get("extras", []) if run else []

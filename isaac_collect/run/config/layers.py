@@ -32,7 +32,7 @@ from isaac_collect.utils.errors import UsageError, check_choice, check_count, un
 from isaac_collect.utils.ranks import rank_device
 from isaac_collect.utils.settings import Scope, settings_in
 
-_SECTIONS = [key for key, spec in settings_in(TrainConfig).items() if spec.section]
+_SECTIONS = [key for key, spec in settings_in(TrainConfig).items() if spec.section]  # such as `resets` and `wandb`
 _LEARNER_KEYS = ("algorithm", "reward_models", "extra_learners")
 
 
@@ -164,7 +164,8 @@ def _unnamed_task_layers(agent: str | None, env: Env, overrides: Overrides) -> l
 def _converter_context(overrides: Overrides) -> Settings:
     """Returns the user's settings, for the converters of agent configs.
 
-    If the algorithm is the user's class, `port` has its section and the settings that it adds.
+    If the algorithm is the user's class, `port` has its section and the settings that it adds. The class may be a
+    port of an rsl_rl fork, so a converter moves those settings from the agent config into that section.
     """
     algorithm = str(overrides.get("algorithm"))
     if ":" not in algorithm:
@@ -220,7 +221,10 @@ def _needs_layer(algorithm: str, below: list[Settings]) -> Settings:
 
 
 def _finalize(merged: Settings, overrides: Overrides, env: Env | None) -> Settings:
-    """Returns the settings resolved, without the user's variables, and with the facts of an env that is built."""
+    """Returns the settings resolved, without the user's variables, and with the facts of an env that is built.
+
+    A variable is a top-level key that is no setting, and only there for `${...}` to refer to.
+    """
     if env is not None:
         for key, fact in {"num_envs": env.num_envs, "device": str(env.device)}.items():
             value = overrides.get(key, fact)
@@ -272,12 +276,13 @@ def check_keys(overrides: Overrides, known: Settings) -> None:
                 _check_form(key, value, known[key])
             elif key not in overrides.variables():
                 nested = [path for path in paths if path.endswith(f".{key}")]
-                if nested and f"{key}s" not in known:
+                if nested and f"{key}s" not in known:  # A missing plural s is the likelier slip.
                     raise UsageError(f"Unknown key {key!r}. Did you mean {nested[0]!r}?")
                 raise unknown("key", key, paths)
 
 
 def _check_form(key: str, value: Any, default: Any) -> None:
+    """Refuses a single value for a group of settings, the reverse, and unknown keys within a section."""
     is_group = isinstance(default, dict)
     if is_group != isinstance(value, dict) and not is_reference(value):
         form = f"{key}.<name>=<value>" if is_group else f"{key}=<value>"

@@ -1,4 +1,7 @@
-"""From a learner's name, such as `my_module:MyClass`, to its class and to the settings that the class takes."""
+"""From a learner's name, such as `my_module:MyClass`, to its class and to the settings that the class takes.
+
+A learner's section is the top-level key of its settings, such as `ppo` or `my_class`.
+"""
 
 import inspect
 import re

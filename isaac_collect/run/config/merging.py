@@ -31,7 +31,7 @@ def add_layer(base: Settings, layer: Settings) -> Settings:
                 network[name] = {key: x for key, x in network[name].items() if key not in value}
             else:
                 network.pop(name, None)
-    for key in keys_where(lambda spec: not spec.merged):
+    for key in keys_where(lambda spec: not spec.merged):  # These mappings are replaced whole.
         group, name = locate(key, layer)
         if name in group:
             remove_key(key, base)

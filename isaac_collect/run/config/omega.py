@@ -40,7 +40,7 @@ def literal(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(literal, value))
     if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # Backslashes in front of it are escaped too.
     return value
 
 
@@ -71,7 +71,7 @@ def as_usage_errors(*more_errors: type[Exception]) -> Iterator[None]:
         yield
     except errors as error:
         message = str(error) or str(error.__cause__)
-        summary = message.split("Config search path")[0].strip()
+        summary = message.split("Config search path")[0].strip()  # Hydra appends its whole search path.
         raise UsageError(f"The settings cannot be composed. {summary}") from error
 
 

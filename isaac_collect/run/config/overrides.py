@@ -16,6 +16,7 @@ from isaac_collect.run.migrations import migrated_config
 from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.tensors import dotted, flatten
 
+# Options of Isaac Lab's train script, and our keys for them
 _ISAAC_LAB_NAMES = {
     "max_iterations": "iterations",
     "run_name": "wandb.name",
@@ -43,7 +44,7 @@ class Overrides:
     def load_files(self, paths: list[str], composed: Settings) -> None:
         """Reads the `config=` files, and adds what Hydra has composed. Call it once every typed key is set."""
         _expand_preset(self.typed)
-        if "format" in composed:
+        if "format" in composed:  # Only a config that a run has written has this key.
             raise UsageError("--config-name names a run's config.yaml. Give that as config=<file> instead.")
         contents = [_read_file(path, self.typed) for path in paths]
         self.files = [_as_layer(settings) for settings in (*contents, composed)]
@@ -147,7 +148,7 @@ def _as_layer(contents: Settings) -> Settings:
 
 
 def _with_nulls(value: Any) -> Any:
-    """Returns the value with each text `None` as null."""
+    """Returns the value with each text `None` as null. YAML reads Python's spelling as a string."""
     if isinstance(value, dict):
         return {key: _with_nulls(item) for key, item in value.items()}
     if isinstance(value, list):

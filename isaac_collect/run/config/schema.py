@@ -1,4 +1,7 @@
-"""A run's settings. To add one, add its line here, or to the `Config` of its algorithm."""
+"""A run's settings. To add one, add its line here, or to the `Config` of its algorithm.
+
+`Setting` in `utils/settings.py` explains the keywords of `setting()`, such as `scope`, `fixed` and `read_by`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -38,7 +41,7 @@ from isaac_collect.utils.settings import (
     settings_in,
 )
 
-PHYSICS = ("auto", "c")
+PHYSICS = ("auto", "c")  # `c` is MuJoCo's C engine, in place of mjlab's own physics.
 
 
 def device_for(device: Any, physics: str) -> Any:
@@ -334,7 +337,7 @@ _STOCK_LEARNERS: dict[str, Any] = {**ALGORITHMS, **REWARD_MODELS}
 
 
 def _copied(value: Any) -> Any:
-    """Returns a copy of the containers alone. Under the prefix, a setting may hold an env."""
+    """Returns a copy of the containers alone. Under `isaac-collect run`, a setting may hold an env."""
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
     return list(map(_copied, value)) if isinstance(value, list) else value

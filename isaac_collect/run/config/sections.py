@@ -10,7 +10,7 @@ from isaac_collect.utils.settings import COLLECTING, FRACTION, LEARNING, Config,
 
 @dataclass(frozen=True, kw_only=True)
 class ResetsConfig(Config):
-    """The `resets.*` settings: the dataset of start states, and how its rows are drawn."""
+    """The `resets.*` settings: the dataset of start states, one in each row, and how its rows are drawn."""
 
     path: Any = setting(None, "A file of start states, or a list of them.", kind=Kind.PATHS)
     order: str = setting("shuffle", "Or `sequential`, `uniform`, `weighted` or `failures`.", read_by=COLLECTING)
@@ -43,7 +43,7 @@ class ResetsConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig(Config):
-    """The `validation.*` settings: the rows that are held out, and the envs that play them."""
+    """The `validation.*` settings: the start states that are held out from training, and the envs that play them."""
 
     path: Any = setting(
         None,

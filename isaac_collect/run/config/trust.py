@@ -24,8 +24,8 @@ from isaac_collect.utils.imports import class_names_in, import_named, package_of
 from isaac_collect.utils.settings import Setting
 from isaac_collect.utils.tensors import dotted, flatten
 
-_NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")
-# Isaac Lab evaluates the first, and Kit runs the others.
+_NAMES_CODE = re.compile(r"[A-Za-z_][\w.-]*:[A-Za-z_][\w./-]*")  # module:attribute
+# Isaac Lab evaluates a text that starts with `lambda`. The two options make Kit, Isaac Sim's runtime, run code.
 _IS_CODE = re.compile(r"^\W*lambda\b|--exec\b|--ext-folder\b")
 
 log = logging.getLogger("isaac_collect")
@@ -108,6 +108,7 @@ def _all_networks(config: Mapping[str, Any]) -> list[str]:
 
 
 def _mirror_functions(config: Any) -> Iterator[str]:
+    """Yields the functions for symmetry that a config names, in rsl_rl's key `data_augmentation_func`."""
     if isinstance(config, Mapping):
         for key, value in config.items():
             if key == "data_augmentation_func":
@@ -187,6 +188,7 @@ def _check_module(name: str, folder: Path, trusted: Collection[str]) -> None:
 
 
 def _check_callable(name: str, folder: Path, is_factory: bool) -> None:
+    """Imports `name`, and refuses what a run may not call. `is_factory`: it is the task, which builds the env."""
     found = import_named(name)
     function = found.func if isinstance(found, functools.partial) else found
     home = getattr(function, "__module__", None) or "builtins"
@@ -208,11 +210,13 @@ def _is_standard(module: str) -> bool:
 
 
 def is_installed(module: str) -> bool:
+    """Whether a module that is imported already lies in site-packages or dist-packages."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
+    """Whether `path` or one of its parents resolves into `folder`, so a symlink that leads out counts too."""
     return any(place.resolve().is_relative_to(folder.resolve()) for place in (path, *path.absolute().parents))
 
 

@@ -19,11 +19,11 @@ class Launch:
     num_envs: int
     device: torch.device
     seed: int
-    play: bool = False
+    play: bool = False  # use the task's config for playing, if it has one
     video: bool = False
     viewer: bool = False
     log_dir: str | None = None  # where the env may write files of its own
-    typed_env: dict[str, Any] = field(default_factory=dict)  # For `play`: the env settings that are not the run's
+    typed_env: dict[str, Any] = field(default_factory=dict)  # for `play`: the `env.*` given to that command
 
 
 @dataclass
@@ -38,7 +38,7 @@ class TaskLoader(ABC):
     presets: list[str] = field(default_factory=list)
     sim: dict[str, Any] = field(default_factory=dict)
     has_launcher = False  # True for Isaac Lab, whose launcher takes `presets` and `sim`
-    may_be_mjlab = False
+    may_be_mjlab = False  # True if the env may turn out to be mjlab's, which `physics=c` needs
 
     def check_physics(self, physics: str) -> None:
         """Refuse the C engine before another simulator takes its time to start."""
