@@ -27,14 +27,14 @@ from isaac_collect.utils.imports import import_named
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
-ONE_HOT_ACTION = ("one_hot_action",)  # the output of a policy that gives its choice in that form
+ONE_HOT_ACTION = ("one_hot_action",)  # where the batch keeps a one-hot action; `action` holds its index
 _IS_INIT = ("is_init",)
-_LOG_PROBS = (("action_log_prob",), ("sample_log_prob",))
+_LOG_PROBS = (("action_log_prob",), ("sample_log_prob",))  # TorchRL's names for our `log_prob`
 _BATCH_ENTRIES = ("obs", "next_obs", "reward", "terminated", "truncated", "is_init", "valid", "traj_id", "reset_row")
 
 
 def as_policy(policy: Any, env: Env, deterministic: bool = False, held_out: Tensor | None = None) -> Policy:
-    """Returns any accepted form of policy as a `Policy`. Trying it once leaves no trace.
+    """Returns any accepted form of policy as a `Policy`. A trial call checks it, and is then undone.
 
     The envs in the mask `held_out` act deterministically.
     """
@@ -60,7 +60,7 @@ def as_policy(policy: Any, env: Env, deterministic: bool = False, held_out: Tens
 class _ActorOnly(nn.Module):
     """A `Policy` without a critic or a normaliser."""
 
-    version: Tensor
+    version: Tensor  # how many updates it has had
 
     def __init__(self, spec: EnvSpec, actor: Network) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class _ChosenActions:
     """A stand-in for the distribution of a policy that outputs its actions directly."""
 
     width = 0  # So the batch has no action_params.
-    size = 0
+    size = 0  # of the noise, as in `Distribution`
 
     def sample(self, actions: Tensor, noise: Tensor) -> Tensor:
         return actions
@@ -109,13 +109,13 @@ class _RandomActions(_ChosenActions):
         self.size = self._low.numel()
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
-        noise.uniform_(1e-7, 1 - 1e-6, generator=generator)
+        noise.uniform_(1e-7, 1 - 1e-6, generator=generator)  # away from 0 and 1, where erfinv is infinite
 
     def sample(self, actions: Any, noise: Tensor) -> Tensor:
         share = noise.view(len(noise), *self._low.shape)
         if self._is_discrete:
             return self._low + (self._width * share).floor()
-        normal = 2**0.5 * (2 * share - 1).erfinv()
+        normal = 2**0.5 * (2 * share - 1).erfinv()  # the inverse of the normal CDF
         return torch.where(self._width.isfinite(), self._low + self._width * share, normal)
 
 
@@ -207,7 +207,7 @@ class TensorDictNetwork(_ActionNetwork):
         if ("action",) not in out_keys:
             raise UsageError(f"The policy writes {list(map(dotted, out_keys))}. Give it the out key 'action'.")
         memory_keys = [key for key in in_keys if ("next", *key) in out_keys]
-        obs_keys = [key for key in in_keys if key not in (*memory_keys, _IS_INIT, ("_",))]
+        obs_keys = [key for key in in_keys if key not in (*memory_keys, _IS_INIT, ("_",))]  # "_" is an unused key
         super().__init__(spec, [term for key in obs_keys for term in _terms_of(key, spec)], _ChosenActions())
         self.module = module
         self._without_host_reads: Callable[[], AbstractContextManager] = nullcontext
@@ -250,7 +250,7 @@ class TensorDictNetwork(_ActionNetwork):
 
     def fresh_memory(self, n: int) -> Leaves:
         memory = {key: field.zeros(n, device=self._spec.device) for key, field in self._memory_fields.items()}
-        if self._reads_is_init:  # As memory, it is true exactly where memory has just been cleared.
+        if self._reads_is_init:  # Kept as memory: true when fresh, and `act` sets it to false.
             memory[_IS_INIT] = torch.ones(n, 1, dtype=torch.bool, device=self._spec.device)
         return memory
 

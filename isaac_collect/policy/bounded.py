@@ -14,11 +14,11 @@ from isaac_collect.envs.base import Env
 from isaac_collect.policy.distributions import HALF_LOG_TWO_PI, Gaussian
 from isaac_collect.utils.errors import UsageError, check_number
 
-JOINT_LIMITS = "joint_limits"
-_SIMULATORS_BOUND = 1.0
-_WIDEST_CLIP = 10
-_TRIES = 6  # Each succeeds at least 95 times in 100, so all fail about once in 1e8.
-_MARGIN = 1e-6
+JOINT_LIMITS = "joint_limits"  # as an `action_range`: ± the action that takes each joint to its farther limit
+_SIMULATORS_BOUND = 1.0  # the range is ± this for a simulator's actions that declare none
+_WIDEST_CLIP = 10  # A bound beyond ± this counts as a safety clip, and not as the range to explore.
+_TRIES = 6  # of `_sample_gamma`. Each succeeds at least 95 times in 100, so all fail about once in 1e8.
+_MARGIN = 1e-6  # keeps a Beta's sample off 0 and 1, where the logarithms are infinite
 
 
 def clipped_to(env: Env) -> tuple[np.ndarray, np.ndarray]:
@@ -65,8 +65,9 @@ def _sample_gamma(shape: Tensor, noise: Tensor) -> Tensor:
     x, acceptance_noise = noise.unflatten(-1, (2, _TRIES, -1)).unbind(-3)
     d = shape.unsqueeze(-2) - 1 / 3
     v = (1 + x / (9 * d).sqrt()).pow(3).clamp(min=1e-30)
-    log_uniform = (0.5 * torch.erfc(acceptance_noise / math.sqrt(2))).log()
+    log_uniform = (0.5 * torch.erfc(acceptance_noise / math.sqrt(2))).log()  # The normal CDF makes it uniform.
     accepted = log_uniform < x.square() / 2 + d * (1 - v + v.log())
+    # argmax picks the first accepted try.
     return (d * v).gather(-2, accepted.float().argmax(-2, keepdim=True)).squeeze(-2)
 
 
@@ -80,7 +81,7 @@ class Beta(nn.Module):
         super().__init__()
         self.shape = shape
         self.width = 2 * math.prod(shape)
-        self.size = 2 * _TRIES * self.width
+        self.size = 2 * _TRIES * self.width  # a proposal and an acceptance draw for each try of each Gamma sample
         self.low = float(action_range[0])
         self.scale = float(action_range[1] - action_range[0])
         check_number("the width of action_range", self.scale, 0.0, 1e30, above=True)
@@ -117,6 +118,7 @@ class Beta(nn.Module):
         noise.normal_(generator=generator)
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        # X / (X + Y) is Beta(a, b), for X from Gamma(a) and Y from Gamma(b).
         return self._action(*_sample_gamma(nn.functional.softplus(params) + 1, noise).chunk(2, -1))
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
@@ -192,14 +194,15 @@ class StretchedGaussian(Gaussian):
 class SquashedGaussian(nn.Module):
     """A Gaussian that tanh squashes into the range.
 
-    `params` is the mean, then the raw log deviation. `noise` is normal, then uniform, then how long it is held.
+    `params` is the mean, then the raw log deviation. `noise` has a normal draw for each action, a uniform one for
+    each (see `acts_at_random`), and the number of further steps for which the env keeps the normal draws.
     """
 
     range_offset: Tensor
     range_scale: Tensor
     acts_at_random: Tensor  # With it, `sample` is uniform over the range, as for a warm-up.
-    hold_cdf: Tensor | None  # of the number of steps for which an env keeps its noise
-    holds_noise = True  # so checkpoints keep it
+    hold_cdf: Tensor | None  # the CDF of the number of steps for which an env keeps its noise. SAC sets it.
+    holds_noise = True  # The noise can outlast a step, so the collector's state includes it.
 
     def __init__(
         self, shape: tuple[int, ...], action_range: Any, init_std: float | None, std_range: Sequence[float]
@@ -281,6 +284,7 @@ class SquashedGaussian(nn.Module):
         return unsquashed.tanh(), self._log_prob(normal, log_std, unsquashed)
 
     def _log_prob(self, normal: Tensor, log_std: Tensor, unsquashed: Tensor) -> Tensor:
+        # The Gaussian's density, less log(1 - tanh(u)^2) in its stable form 2 * (log 2 - u - softplus(-2u)).
         terms = 2 * (unsquashed + F.softplus(-2 * unsquashed)) - log_std - 0.5 * normal.square()
         return terms.sum(-1) - self.actions * (HALF_LOG_TWO_PI + 2 * math.log(2))
 

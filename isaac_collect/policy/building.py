@@ -21,8 +21,8 @@ from isaac_collect.policy.network_config import NetworkConfig
 from isaac_collect.utils.errors import IdleSettingError, UsageError, check_choice, check_flag, check_number, check_range
 from isaac_collect.utils.imports import import_named
 
-_BUILD_RSL_RL_MODEL = "isaac_collect.interop.rsl_rl_opaque:build_model"
-_RANGE_DISTRIBUTIONS = ("beta", "squashed", "stretched")
+_BUILD_RSL_RL_MODEL = "isaac_collect.interop.rsl_rl_opaque:build_model"  # imported only when it is used
+_RANGE_DISTRIBUTIONS = ("beta", "squashed", "stretched")  # those that take `action_range`
 _CANNOT_SHARE_CNN = "share_cnn needs both networks to read the same images with the same cnn settings."
 
 
@@ -60,7 +60,7 @@ class NoiseConfig:
             check_range("action_range", bounds)
             return Beta(space.shape, bounds)
         if self.distribution == "squashed":
-            changed = self.changes()
+            changed = self.changes()  # Settings left at their defaults give way to the squashed Gaussian's own.
             limits = changed.get("std_range", (math.exp(-5), math.exp(2)))
             return SquashedGaussian(space.shape, self.action_range, changed.get("init_std"), limits)
         if self.distribution not in (None, "stretched"):
@@ -109,7 +109,7 @@ def build_network(
     if isinstance(overrides, Network):
         return overrides
     settings, modules = _split_overrides(role, base_config, overrides)
-    model = settings.pop("model", None)
+    model = settings.pop("model", None)  # a model with rsl_rl's interface
     config = replace(base_config, **settings)
     if (model is not None or modules) and config.builtin_only_settings():
         name = config.builtin_only_settings()[0]
@@ -204,6 +204,7 @@ def _initialise_std(network: Network, module: nn.Module) -> None:
     gaussian = network.distribution
     device = next(module.parameters(), torch.empty(0)).device
     obs = {key: field.zeros(2, device=device) + 1 for key, field in network.inputs.items()}
+    # Try each layer of a fitting width, last first, and keep the change if the output is then the wanted value.
     for layer in reversed([m for m in module.modules() if isinstance(m, nn.Linear) and m.bias is not None]):
         if layer.out_features in (gaussian.size, gaussian.width):
             before = {name: x.clone() for name, x in layer.state_dict().items()}

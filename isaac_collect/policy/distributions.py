@@ -1,4 +1,7 @@
-"""Action distributions as plain maths on a network's output, `params` [..., width]. None reads from the device."""
+"""Action distributions as plain maths on a network's output, `params` [..., width].
+
+They make no host reads, and `sample` takes its noise as an argument, so they can run inside a CUDA graph.
+"""
 
 import math
 from typing import Any, Protocol
@@ -38,7 +41,7 @@ class Distribution(Protocol):
         """Returns the entropy, in a shape that broadcasts to the leading dimensions of `params`."""
 
     def kl(self, old_params: Tensor, old_shared_std: Tensor | None, params: Tensor) -> Tensor:
-        """Returns KL(old || new)."""
+        """Returns KL(old || new). `old_shared_std` is what `shared_std` gave when the old policy acted."""
 
     def std(self, params: Tensor) -> Tensor | None:
         """Returns the standard deviation of each action, for the log."""
@@ -65,7 +68,7 @@ def action_std_of(distribution: Distribution, params: Tensor, valid: Tensor) -> 
 
 
 class _InwardGradClamp(torch.autograd.Function):
-    """A clamp that lets a gradient through if it leads back inside."""
+    """A clamp that, beyond its bounds, passes only gradients whose descent leads back inside."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, low: float, high: float) -> Tensor:
@@ -106,7 +109,7 @@ class Gaussian(nn.Module):
         self.width = self.size * (2 if state_dependent else 1)
         self.init_std = init_std
         to_raw = math.log if log else float
-        self.initial = to_raw(init_std)  # Like the bounds, it is a logarithm with `log`.
+        self.initial = to_raw(init_std)  # "raw", like the bounds: the log of the deviation if `log` is set
         self.bounds = tuple(to_raw(bound) for bound in std_range)
         self.std_param = None if state_dependent else nn.Parameter(torch.full((self.size,), self.initial))
 
@@ -186,7 +189,7 @@ class Gaussian(nn.Module):
 class Categorical(nn.Module):
     """One categorical distribution for each entry of a discrete action. `params` is their logits, in a row."""
 
-    start: Tensor
+    start: Tensor  # each entry's lowest choice, as in Gymnasium's spaces
 
     def __init__(self, space: Discrete | MultiDiscrete) -> None:
         super().__init__()

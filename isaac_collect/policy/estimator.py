@@ -19,7 +19,7 @@ from isaac_collect.utils.errors import UsageError, check_widths, unknown
 from isaac_collect.utils.settings import Config, Kind, count, defaults_of, number, one_of, setting
 from isaac_collect.utils.tensors import Key, Leaves, below, select
 
-_ESTIMATE = ("", "estimate")  # among the observations. No group has that name.
+_ESTIMATE = ("", "estimate")  # the estimate's key among the observations. No group is called "".
 _USUAL_HISTORY = 5
 
 
@@ -43,7 +43,7 @@ class EstimatorConfig(Config):
 
 
 class StateEstimator(nn.Module):
-    """Maps the actor's normalised inputs to the target, in deviations from the target's running mean."""
+    """Maps the actor's normalised inputs to the target, which it predicts as normalised by `normalizer`."""
 
     def __init__(
         self, config: EstimatorConfig, spec: EnvSpec, keys: list[Key], input_dim: int, activation: str
@@ -83,7 +83,7 @@ class StateEstimator(nn.Module):
         return self.mlp(x), new
 
     def unroll(self, x: Tensor, memory: Leaves, is_init: Tensor) -> tuple[Tensor, Leaves]:
-        """Returns all steps' estimates [T, B, width], and the last memory. Without memory, any rows will do."""
+        """Returns all steps' estimates [T, B, width], and the last memory. With no history or RNN, x may be [B, D]."""
         new: Leaves = {}
         if self.history > 1:
             windows = self._windows(x, memory["history",], is_init)
@@ -97,7 +97,7 @@ class StateEstimator(nn.Module):
     def _windows(self, x: Tensor, earlier: Tensor, is_init: Tensor) -> Tensor:
         """Returns each step's history [T, B, history, input_dim], with zeros before an episode's start."""
         steps = torch.cat([earlier.transpose(0, 1), x]).unfold(0, self.history, 1).transpose(2, 3)
-        episode = is_init.cumsum(0)
+        episode = is_init.cumsum(0)  # 0 is the episode that `earlier` is from
         episodes = nn.functional.pad(episode, (0, 0, self.history - 1, 0)).unfold(0, self.history, 1)
         return select(episodes == episode.unsqueeze(-1), steps, 0.0)
 
@@ -121,7 +121,7 @@ class EstimatingActor(StockNetwork):
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
         inputs = self.normalized(obs)
         estimate, estimator_memory = self.estimator(inputs, below(memory, "estimator"))
-        if not inputs.requires_grad:  # A slope by the observation also passes through the estimate.
+        if not inputs.requires_grad:  # The smoothness loss differentiates by the observation, through the estimate.
             estimate = estimate.detach()
         output, actor_memory, extras = super().run(obs | {_ESTIMATE: estimate}, memory)
         return output, actor_memory | _nested_in_actor(estimator_memory), extras

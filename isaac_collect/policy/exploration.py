@@ -24,6 +24,7 @@ def record_exploring_parts() -> Iterator[list[nn.Module]]:
     parts: list[nn.Module] = []
 
     def record_caller(get_mode: Callable[[], Any]) -> Any:
+        # tensordict's `interaction_type()` calls `get_mode`. The nearest module up the stack is the one that asks.
         frame: Any = sys._getframe(2)
         if frame.f_code.co_name == "interaction_type":
             while frame and not isinstance(frame.f_locals.get("self"), TensorDictModuleBase):

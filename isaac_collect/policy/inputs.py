@@ -15,9 +15,11 @@ from isaac_collect.policy.layers import ACTIVATIONS
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag, unknown
 from isaac_collect.utils.tensors import Key, dotted, flatten
 
+# Where an image has its channels. "fewest" takes the shorter end of its last three dimensions. So does "auto", unless
+# both ends are large enough to be sides: then two equal neighbours are the height and the width.
 IMAGE_CHANNELS = ("auto", "first", "last", "fewest")
-_SMALLEST_IMAGE_SIDE = 8
-_BATCH_NORM_IMAGES = 256  # about so many of a rollout update a batch norm
+_SMALLEST_IMAGE_SIDE = 8  # An observation with a shorter side is not guessed to be an image.
+_BATCH_NORM_IMAGES = 256  # roughly how many of a rollout's images update a batch norm
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,7 @@ class SteadyBatchNorm(nn.BatchNorm2d):
         if distributed:
             dist.all_reduce(moments)
             moments /= dist.get_world_size()
+        # A plain average of the first rollouts, and then a moving average with `momentum`.
         share = (1 / self.num_batches_tracked.add_(1)).clamp(min=self.momentum)
         self.running_mean.lerp_(moments[0].float(), share)
         self.running_var.lerp_((moments[1] - moments[0].square()).clamp(min=0).float(), share)

@@ -14,7 +14,7 @@ from isaac_collect.graphs.executor import is_fused
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, mean_and_variance, select
 
-_BLOCK_EXPANSION = 4
+_BLOCK_EXPANSION = 4  # how many times wider a residual block is inside
 _BATCH_NORM_MOMENTUM = 0.01
 _VALUE_EPSILON = 1e-5
 _VALUE_LIMIT = 5.0  # in standard deviations
@@ -31,7 +31,7 @@ class _FusedELU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return dy * (ctx.saved_tensors[0].clamp(max=0) + 1)
+        return dy * (ctx.saved_tensors[0].clamp(max=0) + 1)  # The slope is 1 above zero, and y + 1 below.
 
 
 class ELU(nn.Module):
@@ -47,7 +47,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "elu": ELU,
     "selu": nn.SELU,
     "relu": nn.ReLU,
-    "crelu": nn.CELU,
+    "crelu": nn.CELU,  # as in rsl_rl
     "lrelu": nn.LeakyReLU,
     "tanh": nn.Tanh,
     "sigmoid": nn.Sigmoid,
@@ -122,7 +122,7 @@ class ResidualMLP(nn.Module):
     def forward(self, x: Tensor, rows: slice | None = None) -> Tensor:
         """Returns the output for x [B, input_dim], normalised by the running statistics.
 
-        With `rows`, it normalises by the statistics of all of `x`, learns from them, and returns only those rows.
+        With `rows`, it normalises by the statistics of all of `x`, updates the running ones, and returns those rows.
         """
         use_batch_stats = rows is not None
         x = self.input_layer(self.input_norm(x, use_batch_stats))
@@ -168,14 +168,14 @@ class Formula(NamedTuple):
 
     added_to_variance: float
     added_to_deviation: float
-    limit: float | None  # of the result
+    limit: float | None  # The result is clamped to ± this.
 
 
 FORMULAS = {"rsl_rl": Formula(0.0, 1e-2, None), "rl_games": Formula(1e-5, 0.0, 5.0), "skrl": Formula(0.0, 1e-8, 5.0)}
-_OUTLIER_FACTOR = 10
-_LEAST_OUTLIER = 1.5  # Inputs that only take the values 0 and 1 are not clipped.
-_FEWEST_ENVS = 4
-_ENVS_PER_OUTLIER = 1000
+_OUTLIER_FACTOR = 10  # An outlier lies this many times as far out as is usual. See `_clamp_outliers`.
+_LEAST_OUTLIER = 1.5  # the least distance of an outlier, so that inputs of only 0 and 1 are not clipped
+_FEWEST_ENVS = 4  # for finding outliers by comparing envs
+_ENVS_PER_OUTLIER = 1000  # One env may hold outliers, and one more for every so many envs.
 
 
 class Normalizer(nn.Module):
@@ -190,7 +190,7 @@ class Normalizer(nn.Module):
     def __init__(self, width: int, formula: str = "rsl_rl") -> None:
         super().__init__()
         self.formula = FORMULAS[formula]
-        self.is_frozen = False
+        self.is_frozen = False  # While it is set, `update` does nothing.
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("var", torch.ones(width))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
@@ -221,7 +221,7 @@ class Normalizer(nn.Module):
         centre = select(valid[:, 0], x[:, 0], torch.nan).nanmedian(0).values
         centre = torch.where(centre.isnan(), self.mean, centre)
         x = select(valid, x, centre)
-        reach = torch.maximum(x.amax(1) - centre, centre - x.amin(1))
+        reach = torch.maximum(x.amax(1) - centre, centre - x.amin(1))  # [N, width]: each env's farthest reading
         ranked = reach.topk(min(len(x), 2 + len(x) // _ENVS_PER_OUTLIER), 0).values
         usual = torch.maximum(ranked[-1], self.var.sqrt())
         limit = (_OUTLIER_FACTOR * usual).clamp(min=_LEAST_OUTLIER)
@@ -244,6 +244,7 @@ class Normalizer(nn.Module):
         squares = select(valid, x - mean, 0.0).square_().sum(0)
         if distributed:
             dist.all_reduce(squares)
+        # Chan's formula for merging the mean and the variance of two samples.
         share = count / (self.count + count).clamp(min=1)
         shift = mean - self.mean
         var = (1 - share) * (self.var + share * shift.square()) + share * squares / count.clamp(min=1)
@@ -290,7 +291,7 @@ class ValueNormalizer(nn.Module):
     def restated(self, old_value: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Returns old values and targets, both clamped to five deviations.
 
-        An old value keeps its place in the scale, which the targets have just moved.
+        The targets have just moved the scale. An old value moves with it, and keeps its number of deviations.
         """
         mean, std = self.old_value_stats.unbind()
         return self((old_value - mean) / std, clamp=True), self((target - self.mean) / self.std, clamp=True)

@@ -24,9 +24,13 @@ from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest, scre
 
 
 class Network(nn.Module):
-    """The base class of actors and critics. Inside, observations and memory are flat dicts."""
+    """The base class of actors and critics.
 
-    has_user_code = True
+    Inside, observations and memory (the hidden state) are `Leaves`: flat dicts whose keys are tuples of names.
+    `is_init` marks an episode's first step, before which memory is cleared.
+    """
+
+    has_user_code = True  # If so, shortcuts that are only safe for the built-in layers are off.
     takes_nan: Collection[Key] = ()  # images in which NaN is legal, such as depth where nothing is in range
 
     def __init__(
@@ -84,7 +88,7 @@ class Network(nn.Module):
         raise UsageError("Reward groups need a critic of our plain layers. Drop the critic's own module.")
 
     def normalize_value(self) -> ValueNormalizer:
-        """Turns on value normalisation. A learner chooses it, so a state_dict that has one also brings it."""
+        """Turns on value normalisation. A learner calls this, and so does loading a state_dict that has one."""
         if self.value_normalizer is None:
             self.value_normalizer = ValueNormalizer().to(next(self.parameters()).device)
         return self.value_normalizer
@@ -95,7 +99,7 @@ class Network(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
     def in_reward_units(self, output: Tensor, clamp: bool = True) -> Tensor:
-        """Undoes the value normalisation of a critic's output, if there is one."""
+        """Undoes any value normalisation of a critic's output. `clamp` first limits it to five deviations."""
         if self.value_normalizer is None:
             return output
         return self.value_normalizer(output, clamp)
@@ -127,6 +131,7 @@ class Network(nn.Module):
         return f"{' -> '.join(stages)}; {sum(p.numel() for p in self.parameters()):,} parameters"
 
     def _stages(self) -> list[str]:
+        """Returns the names of the layers between the input and the output, for `describe`."""
         raise NotImplementedError
 
     def clear(self, memory: Leaves, is_init: Tensor) -> Leaves:
@@ -137,6 +142,7 @@ class Network(nn.Module):
         return {key: select(is_init, fresh[key], value) for key, value in memory.items()}
 
     def fresh_memory(self, n: int) -> Leaves:
+        """Returns the memory of `n` fresh episodes, which is empty if the network has none."""
         raise NotImplementedError
 
     def run(self, obs: Leaves, memory: Leaves) -> tuple[Tensor, Leaves, Extras]:
@@ -194,12 +200,13 @@ class StockNetwork(Network):
 
     encoder: the user's module, in place of the CNNs.
     head: builds the user's module from its two widths, in place of the MLP.
+    layers: another network's layers, to share in place of new ones.
     side_input: the width of what the caller joins to the features before the MLP, such as an action.
     extra_features: the width of what a subclass adds in `features`.
     """
 
     cnns: Any
-    stem: Any
+    stem: Any  # the MLP in front of the RNN, with `rnn_after_mlp`, or None
     rnn: Recurrent | None
     mlp: Any
 
@@ -247,6 +254,7 @@ class StockNetwork(Network):
 
     @property
     def trunk_owner(self) -> "StockNetwork | None":
+        """The actor whose layers this critic shares, if it comes from `from_actor_trunk`."""
         return self._trunk_owner[0] if self._trunk_owner else None
 
     def _add_cnns(self) -> int:
@@ -334,7 +342,7 @@ class StockNetwork(Network):
         return self._trunk_owner[0].mlp[-1](x).unflatten(0, leading), last(x).unflatten(0, leading)
 
     def before_layers(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Leaves, Leaves]:
-        """Returns what `encode` reads over an unroll [T, B, ...], and the memory after that. Subclasses add to both."""
+        """A hook before `encode` in an unroll [T, B, ...]. Returns the observations, and any memory of its own."""
         return obs, {}
 
     def set_num_value_outputs(self, count: int) -> None:

@@ -74,6 +74,7 @@ class Unroller:
                 raise UsageError(f"The {name} is recurrent. Give sequences [B, T], and its memory under {name!r}.")
 
         trunks = {name: network for name, network in stock.items() if name not in owners}
+        # Each trunk's observations and extra memory after `before_layers`, which is where a state estimator runs.
         fronts = {name: network.before_layers(obs, below(memory, name), is_init) for name, network in trunks.items()}
         features, extras = self._encode(trunks, {name: front_obs for name, (front_obs, _) in fronts.items()})
         last: dict[str, Leaves] = {}
@@ -141,7 +142,7 @@ def _decode(
 
 
 def _step_by_step(network: Network, obs: Leaves, memory: Leaves, is_init: Tensor) -> Unrolled:
-    """Unrolls a network that has no stages, over [T, B, ...]. One without memory takes all steps in one call."""
+    """Unrolls any network but a `StockNetwork`, over [T, B, ...]. One without memory takes all steps in one call."""
     if not network.recurrent:
         rows = {key: obs[key].flatten(0, is_init.dim() - 1) for key in network.inputs}
         output, _, extras = network.run(rows, {})
@@ -171,7 +172,7 @@ def env_chunks(network: Network, shape: Sequence[int], device: torch.device) -> 
 
 
 class RecurrentReplayer:
-    """Runs a network that did not act over one rollout after another, and carries its memory between them."""
+    """Runs a network, such as a teacher, over one stored rollout after another, and carries its memory between them."""
 
     def __init__(self, network: Network, num_envs: int) -> None:
         self.network = network
@@ -192,7 +193,10 @@ class RecurrentReplayer:
         return torch.cat(outputs)
 
     def sequence_start_memory(self, obs: Leaves, is_init: Tensor, length: int, run_to_end: bool = True) -> Leaves:
-        """Runs the next rollout, and returns the memory before every `length` steps, [N * sequences, ...]."""
+        """Runs the next rollout, and returns the memory before every `length` steps, [N * sequences, ...].
+
+        Without `run_to_end` the last sequence is not run, so `self.memory` is not ready for the next rollout.
+        """
         starts = []
         num_steps = is_init.shape[1]
         for start in range(0, num_steps, length):

@@ -23,7 +23,10 @@ Extras = dict[str, Tensor]  # named outputs that only a loss reads
 
 
 def instantiate(settings: Mapping[str, Any], role: str, part: str, *shapes: Any) -> nn.Module:
-    """Returns the module that `settings[part]` names: an instance, a class, or "module:Class"."""
+    """Returns the module that `settings[part]` names: an instance, a class, or "module:Class".
+
+    A class is called with `shapes` and the setting `<part>_args`. `role` is only for messages.
+    """
     source = settings[part]
     arguments = settings.get(f"{part}_args") or {}
     if isinstance(source, nn.Module):

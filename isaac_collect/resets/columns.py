@@ -27,15 +27,17 @@ from isaac_collect.resets.table import (
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, dotted, flatten
 
+# Entries that describe a whole motion clip: its frames per second, its seconds per frame, and its parts' names.
 RATES = ("fps", "frame_rate", "framerate", "frequency", "mocap_framerate")
 PERIODS = ("dt", "frame_duration", "frameduration")
 NAME_LISTS = ("dof_names", "joint_names", "body_names")
-_CLIP_METADATA = {"FrameDuration": "frame_duration", "MotionWeight": "weight"}
+_CLIP_METADATA = {"FrameDuration": "frame_duration", "MotionWeight": "weight"}  # a JSON clip's keys, and our names
 
 
 def from_memory(source: Any, origin: str, names: Names, array_name: str | None = None) -> Table:
     """Returns the `Table` of a dict of columns, a list of rows, a DataFrame or an array.
 
+    `origin` names the source in messages, and `names` are the columns that the user has picked, or None for all.
     A column that is a `partial` is called only if it is used. A bare array is the field `array_name`.
     """
     table = Table(origin, {}, {})
@@ -138,12 +140,14 @@ class LazyRows:
         self._length = len(source)
         self._reader = ThreadPoolExecutor(1)
         self._ahead: Future[dict[int, Any]] | None = None
+        # Row 0, which sets the fields and dtypes of all rows.
         self.first = self._as_table([source[0]], [0]) if self._length else Table(self.origin, {}, {})
 
     def __len__(self) -> int:
         return self._length
 
     def read_ahead(self, rows: Tensor) -> None:
+        """Starts reading these rows in a thread, for the next `take`."""
         numbers = rows.tolist()
         self._ahead = self._reader.submit(lambda: {number: self._source[number] for number in numbers})
 

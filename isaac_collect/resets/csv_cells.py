@@ -9,13 +9,17 @@ import numpy as np
 from isaac_collect.resets.table import Table
 from isaac_collect.utils.tensors import Key
 
-_GAPS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
+_GAPS = {"", "na", "n/a", "#n/a", "null", "none", "-"}  # ways to write a missing value
 _FLAGS = {"true": True, "false": False}
+# Loose: digits with any separators. `_parse_numbers` checks them once the decimal mark is known.
 _NUMBER = re.compile(r"[+-]?(\d[\d.,' ]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.IGNORECASE)
+# Strict: an entry of a list has no separators and no leading zero, so 1,000 is no list.
 _IN_A_LIST = re.compile(r"[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf)", re.IGNORECASE)
 _BRACKETS = re.compile(r"(?:tensor\(|array\()?[\[(](.*?),?\s*[\])]\)?", re.DOTALL)
-_GROUPED = r"[+-]?[1-9]\d{0,2}(%s\d{3})+"
+_GROUPED = r"[+-]?[1-9]\d{0,2}(%s\d{3})+"  # digits in groups of three, with %s as the thousands separator
+# A well-formed single number in some locale, such as 1,5 or 1 234.5.
 _ONE_NUMBER = re.compile(rf"""[+-]?\d*[.,]?\d*(e[+-]?\d+)?|{_GROUPED % "[ ',.]"}([.,]\d*)?""", re.IGNORECASE)
+# The typographic minus, and what separates thousands: two no-break spaces and the curly apostrophe.
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": "'", "\u202f": "'", "\u2019": "'"})
 _AMBIGUITY_HINT = "If it is one number, set decimal=',' or '.'. If it is a list, put it in brackets"
 Cells = Callable[[], list[str]]  # Only one column at a time is held as a list of strings.
@@ -68,7 +72,7 @@ def _parse_non_scalar(table: Table, key: Key, cells: list[str], picked: bool) ->
     filled = sum(not is_gap(cell) for cell in cells)
     lists = [bool(_as_list(cell)) for cell in plain]
     for expected, fits in (("a number", numbers), ("a list of numbers", lists)):
-        if 2 * sum(fits) >= filled and (filled or picked):
+        if 2 * sum(fits) >= filled and (filled or picked):  # At least half fit, so the rest are mistakes.
             row = fits.index(False)
             raise table.error(
                 key, row, f"is {cells[row]!r}, not {expected}. Mend it, or leave the column out with fields="
@@ -104,13 +108,14 @@ def _vectors(table: Table, key: Key, cells: list[str]) -> np.ndarray:
 
 
 def _could_be_lists(cells: list[str], separator: str) -> bool:
+    """True if all cells also read as lists of one length, as 1,5 does."""
     count = cells[0].count(separator)
     return count > 0 and all(cell.count(separator) == count and _as_list(cell) for cell in cells)
 
 
 def _decimal_mark(table: Table, numeric: dict[Key, Any], delimiter: str) -> str:
     """Returns one decimal mark for the whole file, from the numbers that can be read only one way."""
-    proof: dict[str, tuple[Key, int, str]] = {}
+    proof: dict[str, tuple[Key, int, str]] = {}  # for each mark, a cell in which it must be the decimal mark
     ambiguous = None
     with_commas = 0
     lists = []

@@ -25,12 +25,12 @@ _ROWS_PER_BLOCK = 4096
 _BETWEEN_CELLS = "\r"  # No cell holds one, since lines are split at it.
 _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sums?|summe|gesamt|mean|average|avg)[:.]?", re.IGNORECASE)
 _DELIMITERS = "\t;|,"  # in order of preference: a comma may also be a decimal mark
-_SNIFFED_ROWS = 200
+_SNIFFED_ROWS = 200  # how many rows the layout is inferred from
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n|\r|\n|$)")
-_COMMENT = re.compile(r'\s*"?(?:#+|%+|//)(?:\s|$)')
+_COMMENT = re.compile(r'\s*"?(?:#+|%+|//)(?:\s|$)')  # a mark and then a space or the line's end: always a comment
 _FRACTION = re.compile(r"[.,]\d|\d[eE]-")
-_COMMENT_MARKS = ("#", "%", "//")
-_FORMULA_ERROR = re.compile(r"#N/?[AV]|#[A-Z/0]+[!?]")
+_COMMENT_MARKS = ("#", "%", "//")  # With no space after it, a mark may also start data. See `Layout.body`.
+_FORMULA_ERROR = re.compile(r"#N/?[AV]|#[A-Z/0]+[!?]")  # a spreadsheet's #N/A or #DIV/0!, which is no comment
 Row = tuple[int, list[str]]  # the line, and its cells
 
 
@@ -44,7 +44,7 @@ class Layout:
     header: list[str] | None
     first_line: int  # of the data
     width: int
-    starts_with_text: bool
+    starts_with_text: bool  # The first column has no numbers, so a cell such as #1 in it may be data.
 
     def body(self) -> Iterator[Row]:
         """Yields the rows of data, without comments and repeated headers."""
@@ -96,7 +96,7 @@ def _read_text(path: Path) -> str:
             f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit for CSV. Save it as .parquet or .npz."
         )
     text, _ = guess_bytes(path.read_bytes())
-    return text.removeprefix("\ufeff").rstrip("\x1a")
+    return text.removeprefix("\ufeff").rstrip("\x1a")  # the byte order mark, and DOS's end-of-file mark
 
 
 def _read_columns(
@@ -154,11 +154,12 @@ def _without_summary(layout: Layout) -> Iterator[Row]:
 
 
 def _refuse_unlabelled_totals(table: Table) -> None:
+    """Raises if the last row is the sum of the others, as a spreadsheet's totals are."""
     columns = [x for x in table.numbers.values() if x.dtype != torch.bool]
     if len(table) < 4 or not columns:
         return
     adds_up = all(torch.allclose(x[:-1].sum(0, dtype=torch.float64), x[-1].double(), 1e-5, 1e-6) for x in columns)
-    # Not so in 0, 1, 2, 3, or where a single row holds the whole sum.
+    # A sum of fewer than three nonzero rows (as in 0, 1, 2, 3), or a sum of zero, may be chance.
     is_chance = all(((x[:-1] != 0).sum(0) < 3).all() or not x[-1].any() for x in columns)
     if adds_up and not is_chance:
         problem = "is the sum of the rows above, in every column. Remove that row, or move it up if it is no total"
@@ -171,7 +172,7 @@ def find_layout(path: Path, text: str, by_number: bool) -> Layout:
     With `by_number`, the user expects no names, so a line that is narrower than the data is a title.
     """
     hint = re.match(r"sep=(.)[\r\n]", text)
-    if hint:  # Excel's
+    if hint:  # Excel's way to state the delimiter, in the first line
         text = text[len("sep=;") :]
         delimiter = hint[1]
         head = list(islice(_rows(path, text, delimiter), _SNIFFED_ROWS))
@@ -231,10 +232,12 @@ def _has_number(cells: list[str]) -> bool:
 
 
 def _usual_width(rows: list[Row]) -> int:
+    """Returns the most common filled width. In a tie the later rows win, since titles come first."""
     return Counter(_filled_width(cells) for _, cells in rows[::-1]).most_common(1)[0][0]
 
 
 def _best_delimiter(heads: dict[str, list[Row]], by_number: bool) -> str:
+    """Picks the delimiter, from the first rows as each one splits them. A space wins only in a table of numbers."""
     best = max(_DELIMITERS, key=lambda d: _delimiter_score(heads[d], by_number))
     spaced = heads[" "]
     cells = [cell for _, row in spaced[len(spaced) // 2 :] for cell in row]
@@ -254,13 +257,13 @@ def _delimiter_score(rows: list[Row], by_number: bool) -> float:
     index = _header_index(rows, by_number)
     width = _usual_width(rows) if index is None else _filled_width(rows[index][1])
     rows = rows[index or 0 :]
-    if width == 1:
+    if width == 1:  # A single column scores low, so that a delimiter that splits the rows wins.
         return sum(len(cells) == 1 for _, cells in rows) / len(rows) / 1e3
     return sum(_filled_width(cells) <= width <= len(cells) for _, cells in rows) / len(rows)
 
 
 def _header_index(rows: list[Row], by_number: bool) -> int | None:
-    """Returns the index of the last row of names above the numbers, or without numbers of the first full row."""
+    """Returns the header's index, or None. It is the row just above the numbers, or with none the first full row."""
     width = _usual_width(rows)
     cells = [row for _, row in rows]
     if not any(map(_has_number, cells)):

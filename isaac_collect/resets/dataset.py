@@ -1,5 +1,7 @@
 """`ResetDataset`: the user's start states.
 
+A *part* is a subset of the rows, from `split` or a slice. A *lazy* source is read row by row, as rows are needed.
+
 A row has three indices. Its *number* is the one in the whole source, which a part keeps and `reset_row` reports. Its
 *position* counts the rows of this dataset from 0, and its *place* counts those of this rank's shard. Rows that `extend`
 has added come last in all three.
@@ -84,7 +86,7 @@ class ResetDataset:
         self._read_options = states, decimal
         self._weights: Tensor | None = None  # by position
         self._weights_name = weights if isinstance(weights, str) else None
-        self._numbers: Tensor | None = None  # of a part's rows, ascending
+        self._numbers: Tensor | None = None  # the numbers of a part's rows, ascending; None for the whole source
         self.added: Table | None = None  # the rows from `extend`
         self.table: Any  # a Table, or LazyRows
         if _is_lazy(source):
@@ -334,6 +336,7 @@ class ResetDataset:
             return self.table.take(numbers)
         is_added = numbers >= len(self.table)
         table = self.table.take(numbers[~is_added]).concat(self.added.take(numbers[is_added] - len(self.table)))
+        # The source's rows came first. The inverse of that sort restores the order of `numbers`.
         return table.take(is_added.argsort(stable=True).argsort())
 
     def digest(self) -> int:
@@ -352,7 +355,8 @@ class ResetDataset:
     def load_changes(self, changes: Mapping[str, Any], with_weights: bool) -> int:
         """Restores what `changes` has saved, and returns the shard's size at the save.
 
-        The saved rows get their old numbers, and other added rows follow.
+        The saved rows get their old numbers, and other added rows follow. `with_weights` also restores the weights of
+        the source's rows.
         """
         if changes["added"]:
             present = self.changes()

@@ -1,10 +1,10 @@
 """What differs between an LSTM and a GRU outside the scan's loop. Gates are in torch's order.
 
 `native` is torch's own step, whose gates are one kernel on a GPU. `fusable` spells it out for torch.compile, from the
-input's and the previous output's share of the gates.
+input's and the previous output's share of the gates: `projected` is W_ih x + b_ih, and `recurrent` is W_hh h + b_hh.
 
-`four_gates` gives the scan one matrix [4 * H, H + width] for a row of (old output, input, ones). `zeros` is large
-enough to cut any block of it from.
+`four_gates` gives the scan one matrix [4 * H, H + width] for a row of (old output, input, ones). `width` counts the
+input and the ones, the first of which carries the bias. `zeros` is a large matrix from which the padding is cut.
 """
 
 import torch

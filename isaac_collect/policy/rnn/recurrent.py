@@ -18,12 +18,12 @@ from isaac_collect.utils.tensors import Leaves
 
 _ALIGNMENT = 8  # Tensor cores want the inner dimension of a matmul in multiples of this.
 RNN_KERNELS = ("auto", "triton", "torch")
-_CHECKED_STEPS = 6
+_CHECKED_STEPS = 6  # the length of the sequences in `_check_kernels`
 _HOW_TO_TURN_OFF = "Turn it off with rnn_kernel=torch."
 
 
 class Recurrent(nn.Module):
-    """A stack of LSTM or GRU layers that keeps no state: each call takes the memory and returns the new one."""
+    """A "core": a stack of LSTM or GRU layers that keeps no state. A call takes the memory and returns the new one."""
 
     def __init__(self, rnn_type: str, input_dim: int, hidden_dim: int, num_layers: int) -> None:
         super().__init__()
@@ -137,7 +137,7 @@ def _stack_layer(
 def choose_loop(rnn_kernel: str, cores: Sequence[Recurrent], envs: int, dtype: torch.dtype) -> Loop:
     """Returns the loop for unrolling `cores` over `envs` envs at a time, with matmuls in `dtype`.
 
-    The Triton kernels are proved on this machine before they train anything.
+    The Triton kernels are compared with plain torch on this device before they train anything.
     """
     check_choice("rnn_kernel", rnn_kernel, RNN_KERNELS)
     if not cores or rnn_kernel == "torch" or (rnn_kernel == "auto" and cores[0].device.type != "cuda"):

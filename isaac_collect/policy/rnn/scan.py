@@ -4,6 +4,8 @@ Shapes: G networks of one size run side by side, over T steps, on B envs. Each s
 in `joined`, so one matmul per step gives all four gates, and one after the loop gives the weights' gradient. The
 actor and the critic share those matmuls, and the backward pass is written by hand.
 
+A *block* is a run of consecutive steps that forms one autograd node. `d_name` is the loss's gradient by `name`.
+
 The loop over the steps has two forms: plain torch in `StepwiseLoop`, which is the reference, and Triton in `fused.py`.
 """
 
@@ -17,10 +19,10 @@ from torch import Tensor
 from isaac_collect.policy.rnn.cells import Cell, LSTMCell, State
 from isaac_collect.utils.devices import rows_per_pass
 
-_TILE = 128
+_TILE = 128  # the assumed side of the piece of a matmul's result that one GPU thread block computes
 _TILES_TO_FILL_A_GPU = 256
 _FEWEST_ROWS_PER_PIECE = 128
-_FEWEST_STEPS = 8
+_FEWEST_STEPS = 8  # of a block
 _sigmoid_backward = torch.ops.aten.sigmoid_backward
 _tanh_backward = torch.ops.aten.tanh_backward
 
@@ -170,11 +172,11 @@ def _lstm_forward(
 ) -> tuple[State, list[Tensor]]:
     # One sigmoid serves all four gates, since tanh(a) = 2 * sigmoid(2 * a) - 1.
     weight = weight.clone().mT
-    low = out.new_full((), -1.0)
+    low = out.new_full((), -1.0)  # lerp(low, high, s) is 2 * s - 1
     high = out.new_ones(())
     weight.chunk(4, -1)[2].mul_(2)
     old_c = torch.empty_like(out)
-    squashed = torch.empty_like(out)
+    squashed = torch.empty_like(out)  # tanh(c)
     buffers = joined, joined[..., : h.shape[-1]], gates, *gates.chunk(4, -1), out, old_c, squashed
     for kept, step_joined, old_h, all_four, i, f, g, o, new_h, c_in, tanh_c in _split_by_step(keep, *buffers):
         torch.mul(h, kept, out=old_h)
@@ -187,6 +189,7 @@ def _lstm_forward(
 def _lstm_backward(
     keep: Tensor, w_rec: Tensor, d_out: Tensor, gates: Tensor, old_c: Tensor, squashed: Tensor, dh: Tensor, dc: Tensor
 ) -> tuple[Tensor, Tensor]:
+    # `grad_input(a, y, grad_input=out)` writes a times the activation's slope, given its output y, into `out`.
     i, f, g, o = gates.chunk(4, -1)
     d_gates = torch.empty_like(gates)
     d_i, d_f, d_g, d_o = d_gates.chunk(4, -1)
@@ -230,6 +233,7 @@ def _gru_forward(
 def _gru_backward(
     keep: Tensor, w_rec: Tensor, d_out: Tensor, gates: Tensor, previous: Tensor, direct: Tensor
 ) -> tuple[Tensor, Tensor]:
+    # `gated` is r times n's recurrent share. `direct` is the gradient of h that does not pass the matmul.
     r, z, gated, n = gates.chunk(4, -1)
     d_gates = torch.empty_like(gates)
     recurrent = 3 * n.shape[-1]  # The fourth gate does not read the old output.
