@@ -25,7 +25,7 @@ from isaac_collect.utils.ranks import Ranks
 
 Metrics = dict[str, Any]
 
-_MOST_IDLE_ITERATIONS = 10
+_MOST_IDLE_ITERATIONS = 10  # A run fails after this many in a row without a finite gradient.
 
 log = logging.getLogger("isaac_collect")
 
@@ -111,9 +111,9 @@ class Trainer(RunState):
         super().__init__(config, ranks, env, dataset, fresh, policy, teacher)
         self.options = options or TrainerOptions()
         self.collector.timer.enabled = self.options.keeps_log
-        self.latest: Iteration | None = None
+        self.latest: Iteration | None = None  # None while an iteration runs
         self._idle_iterations = 0  # in a row, without a finite gradient
-        self._reads_every_iteration = False
+        self._reads_every_iteration = False  # A callback on some rank has `reads_metrics`.
         self._should_stop = False
 
     def run(self, iterations: int, callbacks: Sequence[Callback] = ()) -> None:
@@ -174,6 +174,7 @@ class Trainer(RunState):
         return stats
 
     def _count_episodes(self) -> None:
+        """Add the rollout's episodes to the statistics of the training envs, and of those held out for validation."""
         collector = self.collector
         for episodes in self._episodes:
             dropped_steps = collector.held_out_dropped_steps if episodes.held_out else collector.guard.dropped_steps
@@ -200,7 +201,7 @@ class Trainer(RunState):
         return stats
 
     def _metrics(self, stats: dict[str, float]) -> Metrics:
-        """Return the line that would be logged now. Its counts and times cover the iterations since the last line."""
+        """Return the metrics that would be logged now. Counts and times cover the iterations since the last log."""
         assert self.latest is not None
         progress = {
             "iteration": self.iteration,
@@ -256,9 +257,10 @@ class Trainer(RunState):
             callback.on_end(self, error)
 
     def _choose_how_often_graphs_are_checked(self) -> None:
-        """Set how often the executors check that nothing which their graphs have frozen has changed.
+        """Set how often the executors, which capture and replay the CUDA graphs, check that those are still current.
 
-        Off-policy rollouts are too short to pay for a check each time, and only the user's code needs one.
+        A graph keeps the Python values that it was captured with, and only the user's code changes those. Without such
+        code an off-policy run (one that needs `next_obs`) checks rarely: its rollouts are too short to pay for it.
         """
         has_user_code = (
             not all(learner.is_stock for learner in self._wrapped_learners.values())
@@ -273,4 +275,4 @@ class Trainer(RunState):
     @property
     def latest_score(self) -> float | None:
         """The return that chooses the best checkpoint, as of the last line of metrics."""
-        return self._episodes[-1].score
+        return self._episodes[-1].score  # of the validation envs, if there are any

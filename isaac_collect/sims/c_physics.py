@@ -1,5 +1,6 @@
 """Steps an mjlab task with MuJoCo's C engine, which on a CPU is much faster than MuJoCo Warp.
 
+The mjbatch package runs the engine for all envs on a thread pool.
 The task still reads and writes Warp's arrays, and each physics call copies them to the engine and back. Ray casts and
 cameras stay with Warp.
 """
@@ -18,14 +19,17 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import class_names, require
 from isaac_collect.utils.patching import replaced
 
+# The fields of mjData that a physics call reads. They are copied both ways.
 _STATE = """time qpos qvel act history qacc_warmstart ctrl qfrc_applied xfrc_applied eq_active mocap_pos mocap_quat
     userdata""".split()  # noqa: SIM905
-# The other fields are laid out differently in the two engines, as the contacts are, or computed only for a sensor.
+# The fields that are only copied back. Those in neither list are laid out differently in the two engines, as the
+# contacts are, or computed only for a sensor.
 _RESULTS = """qacc act_dot sensordata xpos xquat xmat xipos ximat xanchor xaxis geom_xpos geom_xmat site_xpos site_xmat
     cam_xpos cam_xmat light_xpos light_xdir flexvert_xpos subtree_com cdof cdof_dot cinert cvel ten_length ten_velocity
     actuator_length actuator_velocity actuator_force qfrc_actuator qfrc_bias qfrc_spring qfrc_damper qfrc_gravcomp
     qfrc_fluid qfrc_passive qfrc_smooth qacc_smooth qfrc_constraint""".split()  # noqa: SIM905
-# The C engine skips collisions by boxes around each body's geoms. It computes them once, from these and body_ipos.
+# The C engine's midphase skips collisions by boxes around each body's geoms. It computes them once, from these and
+# body_ipos, so the midphase is turned off if a task changes one of these.
 _BOUNDING_BOX_FIELDS = {"geom_pos", "geom_quat", "geom_size", "geom_margin", "geom_gap", "body_iquat"}
 _USE_WARP = "Use physics=auto."
 
@@ -66,19 +70,21 @@ class _Engine:
         # Most tasks move a centre of mass once, at their start. Wider boxes cover that.
         self._box_margins = self._mass_centre_shifts()
         for first, count, margin in zip(model.body_bvhadr, model.body_bvhnum, self._box_margins):
+            # A box is its centre, and then its three half-sizes.
             model.bvh_aabb[first : first + count, 3:] += margin
         self._batch = mjbatch.Batch(model, sim.num_envs, num_threads=torch.get_num_threads())
-        self._sent: dict[str, np.ndarray] = {}
+        self._sent: dict[str, np.ndarray] = {}  # each model field, as the engine last got it
         self.create_graph()
         for name, values in self._model.items():
             compiled = getattr(model, name, getattr(model.opt, name, values))
             self._sent[name] = np.array(compiled, values.dtype).reshape(1, *values.shape[1:])
 
     def create_graph(self) -> None:
-        """Finds Warp's arrays. mjlab calls this after it has replaced one."""
+        """Finds Warp's arrays, in place of capturing mjlab's CUDA graph. mjlab calls this after replacing one."""
         sim = self._sim
         self._state = self._bind(_STATE)
         self._results = self._bind(_RESULTS)
+        # The model's fields that can differ by env, such as randomized masses, as views of Warp's arrays
         self._model = {
             name: array.numpy()
             for name, array in (vars(sim.wp_model) | vars(sim.wp_model.opt)).items()
@@ -114,6 +120,7 @@ class _Engine:
             in_warp[chosen] = 0.0
 
     def recompute_constants(self, level: Any) -> None:
+        """Recomputes all constants of the changed envs, whichever `level` of them mjlab asks for."""
         self._send_model()
 
     def _run(self, physics: Callable[[], None]) -> None:

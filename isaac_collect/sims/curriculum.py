@@ -1,4 +1,8 @@
-"""Saves and loads the part of a simulator's state that outlives episodes, for checkpoints."""
+"""Saves and loads the part of a simulator's state that outlives episodes, for checkpoints.
+
+A manager-based env has a manager for each kind of work, such as rewards. Its terms are the functions or objects that
+it calls, each with a config. A direct env does that work in its own methods.
+"""
 
 import inspect
 import warnings
@@ -12,7 +16,7 @@ from isaac_collect.envs.attributes import EnvAttributes, is_library, wrappers_of
 from isaac_collect.sims.internals import internal
 from isaac_collect.utils.objects import CODE
 
-_COUNTERS = ("common_step_counter", "_sim_step_counter")
+_COUNTERS = ("common_step_counter", "_sim_step_counter")  # the env's counts of steps and of physics steps
 _MANAGERS = ("action", "command", "curriculum", "event", "observation", "reward", "termination", "metrics")
 # The env's attributes that each step or reset sets anew, and the methods that the adapter hooks
 SET_BY_EACH_STEP = (
@@ -38,6 +42,7 @@ def _managers(env: Any) -> dict[str, Any]:
 
 
 def _configs(env: Any) -> dict[str, Any]:
+    """Returns the env, its config and each manager's term configs, by the name that begins their saved paths."""
     found = {"env": env, "cfg": env.cfg}
     for kind, manager in _managers(env).items():
         tables = {name: table for name, table in vars(manager).items() if name.endswith("_term_cfgs")}
@@ -48,6 +53,7 @@ def _configs(env: Any) -> dict[str, Any]:
 def term_configs(env: Any) -> Iterator[tuple[str, Any]]:
     """Yields the name and config of each term that has a `func`. A name is <kind>/<name> or <kind>/<group>/<name>."""
     for kind, manager in _managers(env).items():
+        # The event manager groups its terms by mode, and the observation manager by group. Others have a list.
         for prefix in ("_term", "_mode_term", "_group_obs_term"):
             names = vars(manager).get(f"{prefix}_names")
             configs = vars(manager).get(f"{prefix}_cfgs")
@@ -67,7 +73,10 @@ def _term_objects(env: Any) -> dict[str, Any]:
 
 
 def globals_of_terms(env: Any) -> EnvAttributes:
-    """Returns the globals, closures and class attributes of the user's terms. They are watched, and never saved."""
+    """Returns the globals, closures and class attributes of the user's terms. They are never saved.
+
+    They are watched only to tell the user that a checkpoint misses their changes.
+    """
 
     def roots() -> dict[str, Any]:
         terms = {name: config.func for name, config in term_configs(env)} | _term_objects(env)
@@ -113,7 +122,7 @@ def step_counter_state(env: Any, steps: int | None) -> dict[str, Any]:
 
 
 def _terrain(env: Any) -> Any:
-    """Returns the scene's terrain if it has levels, and None otherwise."""
+    """Returns the scene's terrain if it has levels, which are rows of rising difficulty, and None otherwise."""
     terrain = getattr(env.scene, "terrain", None)
     return None if getattr(terrain, "terrain_origins", None) is None else terrain
 
@@ -142,6 +151,7 @@ def load_counters(env: Any, state: dict[str, Any]) -> None:
 def with_terms_as_attributes(state: dict[str, Any]) -> dict[str, Any]:
     """Returns `state` with the attributes of curriculum and command terms under "outside".
 
+    That is where `Env.state_dict` keeps the env's changed attributes, by path.
     Checkpoints of older releases keep them at the top level, by the term's name.
     """
     attributes = dict(state.get("outside", {}))
@@ -149,6 +159,6 @@ def with_terms_as_attributes(state: dict[str, Any]) -> dict[str, Any]:
     for term in terms:
         for name, value in state[term].items():
             if isinstance(value, Tensor):
-                value = {"home": "cuda", "values": value}
+                value = {"home": "cuda", "values": value}  # as `plain_data` stores a tensor of the env's device
             attributes[f"{term}/{name}"] = value
     return state | {"outside": attributes}

@@ -1,4 +1,7 @@
-"""Computes an observation and leaves no trace: histories, filters, commands and random streams stay as they were."""
+"""Computes an observation and leaves no trace: histories, filters, commands and random streams stay as they were.
+
+A final observation is computed before a reset, on top of the step's own, so it must not advance any of those.
+"""
 
 import copy
 import dataclasses
@@ -18,10 +21,10 @@ from isaac_collect.utils.objects import CODE
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import copy_together
 
-_DISPLAYS = ("viser", "pxr", "omni")  # A command keeps handles of those, which other threads may change.
-_MAX_SMALL_NUMEL = 4096
+_DISPLAYS = ("viser", "pxr", "omni")  # Viewers' packages. Other threads may change a command's handles to them.
+_MAX_SMALL_NUMEL = 4096  # Above this a tensor is large, for `num_envs` of `Snapshot`.
 _OPAQUE = (*CODE, str, bytes)
-_MAX_DEPTH = 6
+_MAX_DEPTH = 6  # how many containers or objects deep a snapshot looks
 
 
 def _is_shared(value: Any) -> bool:
@@ -46,14 +49,15 @@ def _same_objects(now: Collection[Any], before: Collection[Any]) -> bool:
 class Snapshot:
     """A copy of every tensor, array, generator, container and plain object that `roots` lead to.
 
+    weights: include trainable parameters.
     num_envs: if set, a large tensor counts only if it has a row for each env. Others are data, such as a clip.
     """
 
     def __init__(self, roots: Iterable[Any], weights: bool = False, num_envs: int | None = None) -> None:
         self._num_envs = num_envs
-        self._saved: dict[int, tuple[Any, Any]] = {}
+        self._saved: dict[int, tuple[Any, Any]] = {}  # id -> (the live object, a copy of its contents)
         self._weights = weights  # Weights are large, so only the start-up probe looks at them.
-        self._versions: dict[int, int] = {}
+        self._versions: dict[int, int] = {}  # id -> torch's count of in-place writes. Inference tensors have none.
         for root in roots:
             self._save(root, 0)
 
@@ -107,6 +111,7 @@ class Snapshot:
         tensors = []
         for key, (live, saved) in self._saved.items():
             if isinstance(live, Tensor):
+                # An expanded tensor (stride 0) cannot be copied into, so it is skipped if it shows no write.
                 if live.is_inference() or live._version != self._versions[key] or 0 not in live.stride():
                     tensors.append((live, saved))
             elif isinstance(live, torch.Generator):
@@ -133,6 +138,7 @@ class SideEffectGuard:
 
     @contextmanager
     def __call__(self, stateful: Iterable[Any]) -> Iterator[None]:
+        """Undoes the block's side effects. `stateful` are the objects that it advances, such as history buffers."""
         attributes = dict(vars(self._env))
         snapshot = Snapshot([*stateful, *(attributes.get(name) for name in self._written)])
         try:

@@ -11,7 +11,7 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import class_names
 
 _TESTED = {"isaaclab": ("3.0", "2.3"), "mjlab": ("1.6",)}
-_SOURCE_INSTALLS = {("isaaclab", "0.54"): "2.3", ("isaaclab", "28.0"): "3.0"}  # the versions in their checkouts
+_SOURCE_INSTALLS = {("isaaclab", "0.54"): "2.3", ("isaaclab", "28.0"): "3.0"}  # version in a checkout -> release
 _NO_LIMIT = 1e5  # Simulators write a huge number for a joint that has none.
 
 
@@ -55,6 +55,7 @@ def actions_at_joint_limits(manager: Any) -> np.ndarray:
 
 
 def _term_reach(term: Any) -> torch.Tensor:
+    """Returns, for each action of the term, the size at which `offset + scale * action` meets the farther limit."""
     classes = class_names(term)
     is_mjlab = hasattr(term, "target_ids")
     if "JointPositionAction" in classes:
@@ -68,7 +69,8 @@ def _term_reach(term: Any) -> torch.Tensor:
     else:
         robot, joints = term._asset, term._joint_ids
     limit = getattr(robot.data, limits)
-    limit = getattr(limit, "torch", limit)[:, joints]
+    limit = getattr(limit, "torch", limit)[:, joints]  # Isaac Lab 3.0's arrays have their tensor in `.torch`.
+    # Position limits are [envs, joints, 2]. Effort limits are [envs, joints], and hold in both directions.
     ends = limit.movedim(-1, 0) if limit.dim() == 3 else torch.stack([-limit, limit])
     distance = (ends - term._offset).abs().amax(0)
     return (torch.where(distance < _NO_LIMIT, distance, torch.inf) / abs(term._scale)).amax(0)

@@ -1,4 +1,7 @@
-"""The adapters of Isaac Lab's envs: manager-based, direct and Warp."""
+"""The adapters of Isaac Lab's envs: manager-based, direct and Warp.
+
+A direct env computes its observations, rewards and resets in its own methods, and a Warp env in Warp kernels.
+"""
 
 import inspect
 from collections.abc import Iterable
@@ -18,6 +21,7 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import class_names
 from isaac_collect.utils.tensors import Leaves, snapshot
 
+# quantity -> the attribute of `asset.data` that it is read from
 _DATA = {
     "root_pose": "root_link_pose_w",
     "root_velocity": "root_com_vel_w",
@@ -30,6 +34,7 @@ class _Scene(SceneState):
     """Reads and writes the articulations and rigid objects of an Isaac Lab scene."""
 
     def widths(self) -> dict[str, dict[str, int]]:
+        # A pose is a position and a quaternion. A velocity is linear, and then angular.
         root = {"root_pose": 7, "root_velocity": 6}
         scene = self.env.scene
         jointed = {

@@ -15,7 +15,7 @@ from torch import Tensor
 from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.process import close_last, exit_status, flush_output, track_exit_status
 
-_legacy_apps: list[Any] = []  # at most one
+_legacy_apps: list[Any] = []  # 2.3's Isaac Sim app, once it has been started
 
 
 @cache
@@ -51,6 +51,7 @@ def write(asset: Any, quantity: str, value: Tensor, env_ids: Tensor) -> None:
     if is_version_2():
         getattr(asset, f"write_{quantity}_to_sim")(value, env_ids=env_ids)
         if quantity.startswith("root"):  # The write leaves these as they were computed for the old state.
+            # A timestamp in the past makes Isaac Lab compute a cached value anew.
             asset.data._root_com_pose_w.timestamp = asset.data._root_link_vel_w.timestamp = -1.0
     else:
         arguments = {quantity.removeprefix("joint_"): value, "env_ids": env_ids.int()}
@@ -120,6 +121,7 @@ def check_no_env_is_open() -> None:
 
 @contextmanager
 def launched(env_cfg: Any, options: dict[str, Any]) -> Iterator[None]:
+    """Starts 3.0's launcher, and leaves it to `close_last` to close. On 2.3, `register_tasks` has started it."""
     with track_exit_status():
         if not is_version_2():
             launcher = importlib.import_module("isaaclab.app").launch_simulation(env_cfg, options)

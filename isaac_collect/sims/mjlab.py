@@ -27,6 +27,7 @@ _ACCESS = {
     "joint_position": ("joint_pos", "write_joint_position_to_sim"),
     "joint_velocity": ("joint_vel", "write_joint_velocity_to_sim"),
 }
+# The arrays of a tracking task's reference clip that are saved for export
 MOTION_OUTPUTS = ("joint_pos", "joint_vel", "body_pos_w", "body_quat_w", "body_lin_vel_w", "body_ang_vel_w")
 
 
@@ -88,6 +89,7 @@ def _mjlab_deployment(env: Env, actor_keys: list[Key]) -> dict[str, Any]:
         metadata = _metadata(exporter, env.unwrapped, actor_keys)
     except (KeyError, AssertionError):  # mjlab defines it only for a `robot` with a `joint_pos` action.
         return {}
+    # Marks the metadata as that of the actor's real inputs. Older releases always described the group `actor`.
     deployment: dict[str, Any] = {"describes_the_actor": True}
     command = motion_command(env.unwrapped)
     if command is not None:
@@ -110,7 +112,7 @@ def _metadata(exporter: Any, env: Any, actor_keys: list[Key]) -> dict[str, Any]:
         )
         return exporter.get_base_metadata(SimpleNamespace(**vars(env) | {"observation_manager": view}), "local")
 
-    metadata = metadata_for("", [])
+    metadata = metadata_for("", [])  # all but the observations, whose lists start empty
     for group, *term in actor_keys:
         for name, values in metadata_for(group, term or manager.active_terms[group]).items():
             if name.startswith("observation_"):
@@ -119,7 +121,7 @@ def _metadata(exporter: Any, env: Any, actor_keys: list[Key]) -> dict[str, Any]:
 
 
 def choose_viewer(wanted: bool | str) -> str:
-    """Returns the viewer's name. For True it is "native" if there is a display, and "viser" otherwise."""
+    """Returns the viewer's name. For True it is "native" (a window) if there is a display, or "viser" (a web page)."""
     has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if wanted == "native" and not has_display:
         raise UsageError("viewer=native needs a display, and there is none. Use viewer=viser, or video=<file.mp4>.")

@@ -13,7 +13,7 @@ from isaac_collect.utils.imports import class_names
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 QUANTITIES = ("root_pose", "root_velocity", "joint_position", "joint_velocity")  # in the order they are written
-_KINDS = ("articulation", "rigid_object")
+_KINDS = ("articulation", "rigid_object")  # the optional first part of a field's name
 _FIELDS_HINT = "Pick or join columns with fields, as in resets.fields={joint_position:[a,b]}"
 _APPLY_HINT = "or write rows yourself with apply"
 
@@ -23,6 +23,7 @@ log = logging.getLogger("isaac_collect")
 class SceneState(ABC):
     """Maps the fields of reset inputs to a scene's assets. Root positions are relative to each env's origin.
 
+    Reset inputs are a table with one start state in each row, and a field is one of its named entries.
     A field is `[<kind>.]<asset>.<quantity>`; the asset can be left out if it is the only one, or is `robot`.
     """
 
@@ -73,6 +74,7 @@ class SceneState(ABC):
         return sorted(targets, key=lambda target: QUANTITIES.index(target[0][-1]))
 
     def check(self, example: TensorDict, has_other_fields: bool) -> None:
+        """Raises unless the fields of `example` fit the scene, and logs the order in which joints are expected."""
         targets = self._targets(example, has_other_fields)
         for asset in dict.fromkeys(asset for key, asset, _ in targets if "joint" in key[-1]):
             log.info("Reset rows give the joints of %s in this order: %s", asset, self.env.scene[asset].joint_names)
@@ -90,7 +92,7 @@ class SceneState(ABC):
             for quantity, width in quantities.items():
                 if width:
                     state[asset, quantity] = self.read(asset, quantity)
-        origins = torch.nn.functional.pad(self.env.scene.env_origins, (0, 4))
+        origins = torch.nn.functional.pad(self.env.scene.env_origins, (0, 4))  # zeros for a pose's quaternion
         return {key: x - origins if key[-1] == "root_pose" else x for key, x in state.items()}
 
     def check_inputs_kept(self, inputs: TensorDict) -> None:
@@ -98,6 +100,7 @@ class SceneState(ABC):
         for key, asset, value in self._targets(inputs):
             held = self.read(asset, key[-1])
             if key[-1] == "root_pose":
+                # q and -q are the same rotation.
                 same_sign = (held[:, 3:] * value[:, 3:]).sum(1, keepdim=True).sign()
                 held = torch.cat([held[:, :3] - self.env.scene.env_origins, held[:, 3:] * same_sign], 1)
             if not torch.allclose(held, value, rtol=1e-2, atol=1e-2):
@@ -115,6 +118,7 @@ def command_terms(env: Any) -> dict[str, Any]:
 
 
 def motion_command(env: Any) -> Any:
+    """Returns the command term that plays a tracking task's reference clip, or None for other tasks."""
     return next((term for term in command_terms(env).values() if "MotionCommand" in class_names(term)), None)
 
 

@@ -28,7 +28,7 @@ from isaac_collect.utils.patching import hooked, replaced
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, Leaves, snapshot
 
-# A simulator has an adapter for each of its wrappers, and they share the count.
+# `Env.restarts` by simulator. A simulator can have an adapter for each of its wrappers, and they share the count.
 _RESTARTS = WeakKeyDictionary[Any, int]()
 
 
@@ -36,7 +36,7 @@ class SimulatorEnv(Env):
     """The base class of the simulators' adapters.
 
     A simulator resets its envs inside `step`, by calling its `_reset_idx`. The adapter hooks that method, to take final
-    observations just before it and to write reset inputs within it.
+    observations just before it and to write reset inputs within it. Those are start states, with one row for each env.
     """
 
     reports_timeouts = final_obs_is_costly = has_extras = True
@@ -46,8 +46,9 @@ class SimulatorEnv(Env):
 
     def __init__(self, env: Any, scene: SceneState) -> None:
         self.unwrapped = env.unwrapped
-        self._outer = env
+        self._outer = env  # with its wrappers
         self._wrappers = Wrappers(env)
+        # Notes the values before the resets below can change them. A checkpoint holds what differs from these.
         attributes = curriculum.attributes_of(env)
         self._globals = curriculum.globals_of_terms(self.unwrapped)
         self._reward_settings = _reward_settings(self.unwrapped)
@@ -57,10 +58,11 @@ class SimulatorEnv(Env):
         # A missing internal name should raise here, and not at the first checkpoint.
         curriculum.save_counters(self.unwrapped)
         make_tensors_writable(self._outer)  # Another library may have stepped it.
-        self._loaded_curriculum: dict[str, Any] | None = None
+        self._loaded_curriculum: dict[str, Any] | None = None  # held from a load until the next reset
         self._wrapper_edits_obs = False
         self._last_obs: Leaves | None = None  # kept only if a wrapper edits observations
         self._side_effect_guard = SideEffectGuard(self.unwrapped, device)
+        # The user's `apply(env, env_ids, rows)`, which runs after the rows' scene state is written
         self.apply: Callable[[Any, Tensor, TensorDict], None] | None = None
         self.finite_horizon = bool(getattr(self.unwrapped.cfg, "is_finite_horizon", False))
         first = self._first_observation(device)
@@ -151,7 +153,8 @@ class SimulatorEnv(Env):
         """Does what the simulator's step does between its resets and its observation."""
         env = self.unwrapped
         for term in command_terms(env).values():
-            # To draw a command may move the robot, so only the envs that are about to reset draw one.
+            # A term draws a new command when `time_left` runs out. That may move the robot, so only the envs that are
+            # about to reset may draw one.
             term.time_left.masked_fill_(env.reset_buf.logical_not(), torch.inf)
             term.compute(env.step_dt)
 
@@ -184,6 +187,7 @@ class SimulatorEnv(Env):
         num_resets = 0
 
         def before_reset(env_ids: Any) -> TensorDict | None:
+            """Takes the final observation, and returns the start states for this reset, or None for the task's own."""
             nonlocal final, timeouts, num_resets
             num_resets += 1
             if num_resets > 1:  # A second call is a reset that someone asked for in the viewer.
@@ -192,6 +196,7 @@ class SimulatorEnv(Env):
                 # The env has just waited for the device to find its resets, so this read costs next to nothing.
                 timeouts = self.resolve_flags(env.reset_terminated, env.reset_time_outs)[1].cpu().numpy()
                 if self.no_final_obs:
+                    # The observation before the step stands in for the final one.
                     final = self._last_obs or snapshot(as_groups(env.obs_buf))
                 elif request.on_termination or timeouts.any():
                     final = self._final_obs(request.final_keys)
@@ -224,7 +229,7 @@ class SimulatorEnv(Env):
         return Step(groups, per_env(reward), terminated, truncated, self.extra_groups.added_to_final(final), timeouts)
 
     def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
-        """True if this step must hook `_reset_idx`."""
+        """True if this step must hook `_reset_idx`: to compute final observations, or to draw reset inputs."""
         return bool(final_keys) or draws
 
     def _step_simulator(self, action: Tensor) -> tuple:
@@ -284,7 +289,7 @@ class SimulatorEnv(Env):
         return hooked(self.unwrapped, "_reset_idx", reset_idx)
 
     def _starting_from(self, inputs: TensorDict, resetting: Any) -> AbstractContextManager[None]:
-        """Returns the context for one reset. `inputs` has a row for each env, or for each held-out env."""
+        """Returns the context for one reset. `inputs` has a row for each env, or for each held-out (validation) env."""
         env_ids = torch.arange(self.num_envs, device=self.device)[slice(None) if resetting is None else resetting]
         if len(inputs) == self.num_envs:
             return self._writing_rows(inputs[env_ids], env_ids)
@@ -298,8 +303,9 @@ class SimulatorEnv(Env):
     def _writing_rows(self, rows: TensorDict, env_ids: Tensor) -> Iterator[None]:
         """Writes `rows` into the envs `env_ids` during the reset that runs within this context.
 
-        The rows act as the reset's last event, so that every term which notes the state notes theirs. A command may
-        then set the state itself, so they are written once more after it, and `apply` runs then.
+        A reset runs the event terms, which randomize the state, and then resets the managers, whose terms may remember
+        that state. So the rows are written between the two. A command's reset may then set the state itself, so they
+        are written once more after it, and `apply` runs then.
         """
         env = self.unwrapped
         is_written = False
@@ -318,6 +324,7 @@ class SimulatorEnv(Env):
             if self.apply is not None and is_library(type(env)._reset_idx.__module__):  # noqa: SLF001
                 # `apply` may set commands, and also the state that the other terms note. So the commands go first.
                 log = env.command_manager.reset(*arguments, **options)
+                # The simulator's own call must not reset them again, so it only gets this call's result.
                 hooks.enter_context(replaced(env.command_manager, "reset", lambda *_, **__: log))
                 write_and_apply()
                 is_written = True

@@ -2,6 +2,9 @@
 
 This module names the parts of a step and hooks them, and `graphs/step/` records and replays each. Resets pick envs by
 index, so replaying those would take tasks that reset by masks.
+
+Each part gets a `Region`, which holds its recordings (variants). A recording is replayed only while its guards pass:
+checks that what the part's code read is still the same. A region that cannot be replayed has a `refusal`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +34,7 @@ class Part(NamedTuple):
 
     @property
     def is_term(self) -> bool:
+        """True for one term of a manager. Its owner is then the term's config, which holds the callable as `func`."""
         return self.method == "func"
 
 
@@ -137,7 +141,7 @@ class StepGraphs:
         self.regions: dict[str, Region] = {}
         self._env = env
         self._backend = backend
-        self._replaced_step = vars(env).get("step", ABSENT)
+        self._replaced_step = vars(env).get("step", ABSENT)  # an earlier patch of `step`, which `remove` puts back
         self._plain_step = env.step
         self._is_removed = False
         self._hook = env.step = self._step
@@ -162,6 +166,7 @@ class StepGraphs:
         return self.regions[part.name].counts["replays"]
 
     def _term_names(self, part: Part) -> dict[int, str]:
+        """Returns the name of each of the part's terms by the id of its config, so that a refusal can name the term."""
         return {id(term.owner): term.name for term in terms_of(self._env, part)}
 
     def report(self) -> str:
@@ -217,7 +222,7 @@ class _Hooks:
     def __init__(self, parts: list[Part], run: Callable[..., Any]) -> None:
         self._parts = parts
         self._run = run
-        self._placed: list[tuple[Any, str, Any, Any]] = []
+        self._placed: list[tuple[Any, str, Any, Any]] = []  # the arguments of `put_back`, for each hook
 
     def install(self) -> None:
         for part in self._parts:

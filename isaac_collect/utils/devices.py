@@ -40,7 +40,7 @@ def uses_tf32() -> bool:
     return backend.allow_tf32
 
 
-DEFAULT_ACTIVATIONS = 1024  # numbers for each sample
+DEFAULT_ACTIVATIONS = 1024  # the numbers that a network's pass is assumed to hold for each sample
 
 
 def rows_per_pass(
@@ -48,6 +48,7 @@ def rows_per_pass(
 ) -> int:
     """Returns how many samples go through a network at once: enough to fill the device, few enough to bound memory.
 
+    A sample costs the larger of `row_size`, the numbers in its input, and `activations`.
     `image_bytes` is the size of the batch's images. A CNN's pass takes ten times the memory of its input, so it is kept
     small compared with the batch.
     """
@@ -84,6 +85,7 @@ def explain_out_of_memory(advice: str = LESS_MEMORY) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        # An error that has a note, as from a block within this one, gets no second.
         if is_out_of_memory(error) and not hasattr(error, "__notes__"):
             error.add_note(advice)
         raise
@@ -110,11 +112,11 @@ class Timer:
         self._device = device
         self._on_gpu = device.type == "cuda"
         self._marks: deque[tuple[str | None, Any]] = deque()  # what began, and when
-        self._range: Any = None
+        self._range: Any = None  # the profiler's range for the running section
         self._seconds = defaultdict[str, float](float)
 
     def switch(self, name: str | None) -> None:
-        """Ends the running section, and begins `name`."""
+        """Ends the running section, and begins `name`. With None, the time until the next switch is not counted."""
         if self._range is not None:
             self._range = self._range.__exit__(None, None, None)
         if name and torch.autograd._profiler_enabled():

@@ -14,9 +14,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+# Job schedulers can send the last three as a warning before a time limit.
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
-_closers: list[Callable[[int], object]] = []
-_status = 0
+_closers: list[Callable[[int], object]] = []  # what `close_last` has registered
+_status = 0  # the exit status that they are given
 
 log = logging.getLogger("isaac_collect")
 
@@ -76,7 +77,7 @@ def stop_signals(pass_on: bool = False) -> Iterator[threading.Event]:
 
     previous = {number: signal.signal(number, handle) for number in _signals_to_handle(only_fatal=pass_on)}
     finished = threading.Event()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # under torchrun
         threading.Thread(target=_stop_with_parent, args=(os.getppid(), stop, finished), daemon=True).start()
     try:
         yield stop
@@ -153,9 +154,9 @@ def expendable_output() -> Iterator[None]:
 def close_last(close: Callable[[int], object]) -> None:
     """Registers `close(exit status)` to be called when the command, or the program, has ended.
 
-    Closing Isaac Sim's Kit ends the process at once, with the status that it is given. Whatever has not been printed or
-    written by then is lost, errors included, so a launcher stays open to the end. Kit must have started before this
-    call, so that this exit hook runs before Kit's.
+    Closing Kit, the runtime of Isaac Sim, ends the process at once, with the status that it is given. Whatever has not
+    been printed or written by then is lost, errors included, so Isaac Lab's launcher stays open to the end. Kit must
+    have started before this call, so that this exit hook runs before Kit's.
     """
     _closers.append(close)
     atexit.unregister(_at_exit)
@@ -173,7 +174,7 @@ def track_exit_status() -> Iterator[None]:
         _status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         raise
     except KeyboardInterrupt:
-        _status = 130
+        _status = 130  # 128 + SIGINT, as shells report it
         raise
     except BaseException:
         _status = 1

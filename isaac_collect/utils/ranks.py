@@ -17,8 +17,8 @@ from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
 
 _TIMEOUT = timedelta(minutes=20)  # long enough for a simulator's first start
-_SMALL_BYTES = 2**16
-_PIECE_BYTES = 2**24
+_SMALL_BYTES = 2**16  # `gather` pickles a tensor up to this size with the rest of the state.
+_PIECE_BYTES = 2**24  # It sends a larger one in pieces of this size.
 
 
 def rank_device(name: str | torch.device) -> torch.device:
@@ -34,7 +34,7 @@ def rank_device(name: str | torch.device) -> torch.device:
 
 
 def world_size() -> int:
-    """Returns the number of ranks that the launcher has started, whether or not they have joined."""
+    """Returns the number of ranks that torchrun or the like has started, whether or not they have joined."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 

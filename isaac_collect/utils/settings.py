@@ -1,6 +1,7 @@
 """A setting is a dataclass field that also says what it is.
 
-That one line drives parsing, sweeps, absolute paths, checks, trust, `--help` and the config reference.
+The field's `setting(...)` drives parsing, sweeps, absolute paths, checks, `--help` and the config reference. It also
+marks the settings that name code, for `run/config/trust.py`.
 """
 
 import copy
@@ -38,9 +39,9 @@ class Kind(Enum):
 class Scope(Enum):
     """What a setting belongs to. That decides whether `init_from=` brings it along."""
 
-    TASK = auto()
-    OBJECTIVE = auto()
-    ROLLOUT = auto()
+    TASK = auto()  # which task it is, and how it is built
+    OBJECTIVE = auto()  # what is learned. It comes along unless the agent config changes.
+    ROLLOUT = auto()  # how batches are collected. It comes along under the same algorithm or one of its family.
 
 
 # Commands that read a setting
@@ -64,9 +65,9 @@ class Setting:
     fixed: bool = False  # a resume cannot change it
     training_only: bool = False  # play, evaluate and collect use the default, and not the run's value
     read_by: tuple[str, ...] | None = None  # the commands. By default those of its section, or else LEARNING.
-    prefix: bool = False  # it can be given to the prefix
+    prefix: bool = False  # it can be given to the prefix, `isaac-collect run`
     swept: bool | None = None  # whether a,b means two runs. By default it does, but for a list.
-    merged: bool = True  # a mapping adds to that of a weaker layer, and does not replace it
+    merged: bool = True  # a mapping adds to that of a weaker source, such as the defaults, and does not replace it
     default: Any = REQUIRED
 
     @property

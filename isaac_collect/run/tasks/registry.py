@@ -23,6 +23,7 @@ from isaac_collect.utils.imports import import_named
 from isaac_collect.utils.objects import innermost
 from isaac_collect.utils.ranks import rank_device
 
+# By name, so that each is imported only when needed. The first whose registry has the task opens it.
 _LOADERS = {
     "Isaac Lab": "isaac_collect.run.tasks.simulators:IsaacLabLoader",
     "mjlab": "isaac_collect.run.tasks.simulators:MjlabLoader",
@@ -114,7 +115,7 @@ class GymnasiumLoader(TaskLoader):
 
 
 def _seed_vector_env(env: gymnasium.vector.VectorEnv, seed: int) -> None:
-    env.reset(seed=seed * env.num_envs)  # Env i gets seed + i, so runs must not overlap.
+    env.reset(seed=seed * env.num_envs)  # Gymnasium adds i for env i. The product keeps runs' seeds apart.
 
 
 def _installed(module: str) -> bool:
@@ -156,7 +157,10 @@ def find_task(
     sim: dict[str, Any],
     device: torch.device,
 ) -> TaskLoader:
-    """Return the loader for `task=name`, and check that it can use the other settings."""
+    """Return the loader for `task=name`, and check that it can use the other settings.
+
+    `imports`, `env`, `presets` and `sim` are the run's settings of those names.
+    """
     loader = _find(name, imports, env, presets, sim, device)
     if "physics" in sim and not loader.has_launcher:
         check_choice("physics", sim["physics"], PHYSICS)
@@ -184,6 +188,7 @@ def _find(
             import_named(package)
     if name in TASKS:
         return BuiltinLoader(name, env)
+    # A shortcut that imports no simulator
     if name in _gym_ids(isaac_lab=False) and not imports:
         return GymnasiumLoader(name, env)
     if is_factory(name):
@@ -208,7 +213,7 @@ def _find(
 
 
 def stepping_with(env: Any, physics: str) -> AbstractContextManager[None]:
-    """Return a context in which the env's step uses that physics engine."""
+    """Return a context in which the env steps with `physics`: "auto" for its own engine, "c" for MuJoCo's C one."""
     if physics == "auto":
         return nullcontext()
     from isaac_collect.sims.c_physics import c_physics

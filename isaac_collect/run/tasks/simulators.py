@@ -22,6 +22,7 @@ from isaac_collect.utils.errors import UsageError, check_choice, unknown
 from isaac_collect.utils.ranks import world_size
 from isaac_collect.utils.tensors import dotted, flatten, nest
 
+# The keys under which an Isaac Lab task registers agent configs. Without agent=, the first that it has applies.
 _DEFAULT_AGENTS = [f"{library}_cfg_entry_point" for library in ("rsl_rl", "rl_games", "skrl_amp", "skrl")]
 _MJLAB_NUM_ENVS = 4096  # Its configs say 1, and leave the count to the command line.
 
@@ -35,7 +36,10 @@ class SimulatorLoader(TaskLoader):
         return ["simulator"]
 
     def _for_play(self, play_config: Any, typed: dict[str, Any]) -> Self:
-        """Return this loader without the run's settings of terms that the play config lacks. That config is changed."""
+        """Return this loader without the stored run's env.* settings that the task's play config has no place for.
+
+        `typed` are those given to `play` itself. They stay, so that a typo is an error. `play_config` is changed.
+        """
         kept = {}
         for key, value in flatten(self.env).items():
             try:
@@ -56,6 +60,7 @@ class MjlabLoader(SimulatorLoader):
     may_be_mjlab = True
 
     def config(self, play: bool) -> Any:
+        """Return the task's env config, for training or for play, with the run's env.* settings applied."""
         registry = importlib.import_module("mjlab.tasks.registry")
         config = registry.load_env_cfg(self.name, play=play)
         config.episode_length_s = registry.load_env_cfg(self.name).episode_length_s  # Play configs never time out.
@@ -95,7 +100,8 @@ class IsaacLabLoader(SimulatorLoader):
         """Return the task's env config with the run's settings applied, and the agent config of that entry point."""
         sim = {name: self.sim[name] for name in ("physics", "renderer") if name in self.sim}
         choices = [f"{name}={value}" for name, value in sim.items()] + [f"presets={p}" for p in self.presets]
-        # Text may name a preset for that path, which only Isaac Lab can tell.
+        # A preset is a named variant of a part of the config, in Isaac Lab 3.0. A bare word may name one, which only
+        # Isaac Lab can tell, so it applies those settings (`named`) itself.
         texts = {key: value for key, value in flatten(self.env).items() if isinstance(value, str)}
         named = [f"env.{dotted(key)}={value}" for key, value in texts.items() if re.fullmatch(r"[a-zA-Z_]\w*", value)]
         try:
@@ -158,6 +164,7 @@ class IsaacLabLoader(SimulatorLoader):
                 yield wrap(made)
 
     def _build(self, config: Any) -> Any:
+        """Build the env. With sim.frontend=warp it is a Warp env, whose task code is Warp kernels and not torch."""
         if self.sim.get("frontend", "torch") == "torch":
             made = gymnasium.make(self.name, cfg=config)
             if hasattr(config, "possible_agents"):  # One policy acts for all, as under rsl_rl.
