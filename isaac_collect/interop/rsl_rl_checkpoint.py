@@ -30,6 +30,7 @@ _RENAMES = [
     (r"\.rnn\.rnn\.", ".rnn."),
     (r"\.obs_normalizer\._?", ".normalizer."),
 ]
+# The names, after renaming, for which our built-in networks have a place
 _KNOWN_WEIGHT = (
     r"(actor|critic)\.(mlp\.\d+\.\w+|rnn\.\w+|cnns\..+|normalizer\.(mean|var|count)|distribution\.(log_)?std_param)"
 )
@@ -41,10 +42,11 @@ _SEPARATE_NORMALIZERS = {  # before rsl_rl 3
     "privileged_obs_norm_state_dict": "critic",
 }
 _SETTLED_COUNT = 10**8  # for a normaliser that saved no count: one batch must not replace its statistics
+# What unpickling a numpy scalar needs: the function that rebuilds it, under numpy 1's and 2's name, and the dtypes
 _NUMPY_SCALAR = np.float32(0).__reduce__()[0]
 _NUMPY_NUMBERS: list[Any] = [(_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
 _NUMPY_NUMBERS += [np.dtype, *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64"))]
-_VERSION_3_PREFIXES = {  # by the first part of a newer name
+_VERSION_3_PREFIXES = {  # the first part of a weight's name from rsl_rl 4 on -> its prefix in rsl_rl 3
     "distribution": "",
     "rnn": "memory_{role[0]}.",
     "mlp": "{role}.",
@@ -107,7 +109,7 @@ def _rename_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-# Settings that rsl_rl lacks, and that a task's rl_games config may have switched on
+# Settings that rsl_rl lacks, at the values that match its networks. A task's rl_games config may have set others.
 _NOT_IN_RSL_RL: dict[str, Any] = {"normalizer": "rsl_rl", "clip_obs": None} | dict.fromkeys(
     ("rnn_layer_norm", "rnn_after_mlp", "share_trunk", "auxiliary_value"), False
 )
@@ -128,7 +130,7 @@ class RslRlCheckpoint:
     """
 
     def __init__(self, path: str, chosen: Mapping[str, Any], key: str = "init_from") -> None:
-        """Reads the file for the setting `key`.
+        """Reads the file that the setting `key`, "init_from" or "teacher", names.
 
         chosen: the policy's settings. Where they name a model class of rsl_rl's, its weights keep their names.
         """
@@ -144,6 +146,7 @@ class RslRlCheckpoint:
         self._policy_settings = chosen
         self.has_critic = not self.is_student
         self.normalizes_value = False
+        # The roles that run a model class of rsl_rl's as it is, in place of our own network
         self._opaque_roles = tuple(role for role in self.roles if (chosen.get(role) or {}).get("model"))
         self.weights = self._weights_from(tensors)
         self._trainable_names: set[str] = set()
@@ -211,6 +214,7 @@ class RslRlCheckpoint:
         return settings | {"state_dependent_std": True}
 
     def _layers(self, role: str, part: str) -> list[Tensor]:
+        """Returns one tensor, such as "weight", of each layer of the role's MLP."""
         return [x for name, x in self.weights.items() if re.fullmatch(rf"{role}\.mlp\.\d+\.{part}", name)]
 
     def _network_settings(self, role: str) -> dict[str, Any]:
@@ -230,7 +234,7 @@ class RslRlCheckpoint:
         """Loads the weights into the policy, and raises if any name or shape differs."""
         current = policy.state_dict()
         self._trainable_names = {name for name, p in policy.named_parameters(remove_duplicate=False) if p.requires_grad}
-        kept = {name: x for name, x in current.items() if not name.startswith(self.roles)}
+        kept = {name: x for name, x in current.items() if not name.startswith(self.roles)}  # what the file lacks
         state = self._weights_with_std_for(policy.actor.distribution) | kept
         for name in sorted(current.keys() | state.keys()):
             here, there = (list(side[name].shape) if name in side else "absent" for side in (current, state))
@@ -251,6 +255,7 @@ class RslRlCheckpoint:
             )
 
     def load_into_env(self, env: Env) -> None:
+        """Restores the env's step counter, which curricula follow, if the file has it."""
         env.load_step_counter(self._step_counter)
 
     def _weights_with_std_for(self, gaussian: Any) -> dict[str, Tensor]:
@@ -271,7 +276,10 @@ class RslRlCheckpoint:
         return state | {_STD: raw}
 
     def optimizer_state(self) -> dict[str, Any]:
-        """Returns Adam's state in our optimizer's form, or {} unless the file has it for just these parameters."""
+        """Returns Adam's state in our optimizer's form, or {} unless the file has it for just these parameters.
+
+        Call `load_into` first, which finds out which parameters are trained.
+        """
         policy_names = {name: name for name in self.weights} | {_LOG_STD: _STD}
         names = [name for name in self.weights if policy_names[name] in self._trainable_names]
         entries = [self._optimizer_state[index] for index in sorted(self._optimizer_state)]
@@ -369,7 +377,7 @@ def for_rsl_rl(policy: ActorCritic, optimizer_state: Mapping[str, Any], iteratio
     optimizer: Any = OPTIMIZERS[optimizer_state["kind"]](
         list(dict.fromkeys(parameters)), float(optimizer_state["learning_rate"])
     )
-    if major == 5:  # It lists a shared parameter twice.
+    if major == 5:  # rsl_rl 5 lists a parameter that the actor and the critic share twice.
         optimizer.param_groups[0]["params"] = parameters
     write_optimizer(optimizer, dict(policy.named_parameters()), optimizer_state)
     saved = {f"{role}_state_dict": {name: x.detach() for name, x in state.items()} for role, state in models.items()}

@@ -13,13 +13,14 @@ from isaac_collect.utils.errors import UsageError, unknown
 from isaac_collect.utils.imports import qualified
 from isaac_collect.utils.settings import plain_names
 
-_RUNNER = {
+_RUNNER = {  # a field of the runner's config -> our setting
     "num_steps_per_env": "num_steps_per_env",
     "max_iterations": "iterations",
     "seed": "seed",
     "save_interval": "save_interval",
     "clip_actions": "clip_actions",
 }
+# The other top-level fields that are converted: those that describe the algorithm and networks, and two switches
 _PARTS = ("algorithm", "policy", "actor", "critic", "student", "teacher", "obs_groups", "empirical_normalization")
 _OPTIONS = ("init_at_random_ep_len", "torch_compile_mode")
 # Where rsl_rl runs, logs and resumes. The launcher has keys of its own for that, and always checks for NaN.
@@ -29,6 +30,7 @@ _BOOKKEEPING = (
 )
 _KNOWN_TO_PPO = (*plain_names(PPOConfig), "share_cnn_encoders", "grad_reduce_bucket_mb", "symmetry_cfg", "rnd_cfg")
 _FILE_METHOD_PREFIXES = ("save", "load", "export")  # A runner's methods that start so cannot change training.
+# rsl_rl's field -> our setting. NOISE is for `distribution_cfg`, and OLD_NOISE for configs from before it existed.
 NETWORK = {"hidden_dims": "hidden_dims", "activation": "activation", "obs_normalization": "normalize_obs"}
 RNN = {"rnn_type": "rnn", "rnn_hidden_dim": "rnn_hidden_dim", "rnn_num_layers": "rnn_num_layers"}
 OLD_NOISE = {"init_noise_std": "init_std", "noise_std_type": "std_type", "state_dependent_std": "state_dependent_std"}
@@ -89,7 +91,9 @@ def check_runner(runner: type | None) -> None:
 def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, Any]:
     """Returns our settings for an rsl_rl agent config.
 
-    user: the user's settings. An `algorithm` among them replaces the config's class.
+    user: the user's settings. An `algorithm` among them replaces the config's class. If that is the user's
+        `module:Class`, it is a port of that class to our learners, and `port` holds the name of its section of the
+        settings and the names of the settings that it adds.
     """
     agent = plain(agent_config)
     user = user or {}
@@ -97,7 +101,7 @@ def convert(agent_config: Any, user: dict[str, Any] | None = None) -> dict[str, 
     section, names = user.get("port", (None, ()))
     algorithm = agent["algorithm"] = dict(agent.get("algorithm", {}))
     port_settings = {name: algorithm.pop(name) for name in names if name in algorithm}
-    if user.get("algorithm") == "sac":  # It has no use for a fork's additions to PPO.
+    if user.get("algorithm") == "sac":  # SAC ignores the fields that a fork of rsl_rl has added to PPO.
         algorithm = agent["algorithm"] = {name: x for name, x in algorithm.items() if name in _KNOWN_TO_PPO}
     check_stock(agent, "OnPolicyRunner", "DistillationRunner")
     check_fields("", agent, (*_RUNNER, *_PARTS, *_OPTIONS, *_BOOKKEEPING))
@@ -158,6 +162,7 @@ def _rnd(saved: dict[str, Any]) -> dict[str, Any]:
     """Returns RND's settings.
 
     A config that was saved after the runner's start has its sizes added, and its weight multiplied by step_dt.
+    For such a config, step_dt=1 keeps the weight from being scaled twice.
     """
     if "num_states" not in saved:
         return saved
@@ -178,6 +183,7 @@ def _for_ppo(agent: dict[str, Any], has_custom_class: bool, is_ported: bool) -> 
     if algorithm.get("rnd_cfg"):
         ppo["rnd_cfg"] = _rnd(algorithm["rnd_cfg"])
 
+    # A PPO subclass's constructor may change the models, so it is run, on rsl_rl's own model classes.
     runs_constructor = has_custom_class and not is_ported
     policy = policy_of(agent, as_classes=runs_constructor)
     if runs_constructor:
@@ -241,6 +247,7 @@ def _rnn(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cnn(cnn: dict[str, Any]) -> dict[str, Any]:
+    """Returns our `cnn` settings from a `cnn_cfg`, which is one config, or one for each image group."""
     if all(isinstance(value, dict) for value in cnn.values()):
         if any(value != next(iter(cnn.values())) for value in cnn.values()):
             raise unsupported("a different cnn_cfg for each image")

@@ -35,7 +35,7 @@ def _step(env: Any, action: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Any]:
     time_outs = extras.get("time_outs")
     if time_outs is None:
         truncated = torch.zeros_like(dones, dtype=torch.bool)
-    else:  # Some envs refresh it only when an episode ends.
+    else:  # Some envs refresh `time_outs` only when an episode ends, so it counts only with `dones`.
         truncated = torch.logical_and(dones, per_env(time_outs).to(dones.device))
     return obs, per_env(reward), torch.logical_xor(dones, truncated), truncated, extras
 
@@ -103,6 +103,7 @@ class VecEnvAdapter(Env):
         self.unwrapped.episode_length_buf = (share * torch.as_tensor(limit, device=counter.device)).to(counter.dtype)
 
     def _clock(self) -> tuple[Tensor | None, int | None]:
+        """Returns the episode counter [N], and the shortest of the envs' time limits."""
         counter, limit = super()._clock()
         if limit is None:
             return counter, None

@@ -37,14 +37,17 @@ _CNN_LAYERS = (
     nn.AdaptiveAvgPool2d,
     nn.Flatten,
 )
+# A model of rsl_rl 5 or 6 that overrides one of these must run as it is.
 _MODEL_METHODS = ("forward", "get_latent", "update_normalization", "reset")
+# A policy of rsl_rl 3 that overrides one of these is refused, since our Gaussian computes them in its place.
 _FIXED_IN_VERSION_3 = ("get_actions_log_prob", "entropy", "action_mean", "action_std")
+# A policy of rsl_rl 3 that overrides one of these must run as it is.
 _VERSION_3_METHODS = (
     *("act", "act_inference", "evaluate", "_update_distribution", "update_distribution", "update_normalization"),
     *(f"get_{name}_obs" for name in ("actor", "critic", "student", "teacher")),
 )
 _NORMALIZER_EPS = 1e-2  # rsl_rl's default
-_TF32_TOLERANCE = 1e-2
+_TF32_TOLERANCE = 1e-2  # for comparing our outputs with the model's, since TF32 matmuls round coarsely
 
 
 @dataclass
@@ -129,7 +132,7 @@ def read_normalizer(normalizer: Normalizer, rsl_normalizer: nn.Module) -> None:
     normalizer.load_state_dict({"mean": state["_mean"][0], "var": state["_var"][0], "count": state["count"]})
 
 
-@torch.inference_mode()  # If rsl_rl has trained, its buffers can be written only so.
+@torch.inference_mode()  # rsl_rl's rollouts leave inference tensors, which only this mode can write.
 def write_normalizer(normalizer: Normalizer, rsl_normalizer: nn.Module) -> None:
     """Copies the statistics of `normalizer` into rsl_rl's."""
     rsl_normalizer.load_state_dict(normalizer.as_rsl_rl_state())
@@ -158,6 +161,7 @@ class Version3Network(ModelNetwork):
 
     @torch.no_grad()
     def _check_returns_its_sample(self, example: Leaves, actions: int) -> None:
+        """Raises if `act` changes its sample. The noise is huge, so that a clamp or a tanh shows."""
         groups = self.groups(example)
         large_noise = next(self.model.parameters()).new_full((len(groups), actions), 1e3)
         with attributes_restored(self.model), in_eval_mode(self.model), FixedNoise(large_noise):
@@ -176,7 +180,7 @@ class Version3Network(ModelNetwork):
             return torch.cat([normal.loc, normal.scale], -1), memory, {}
 
     def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
-        if self.distribution is not None:  # One call updates both sides.
+        if self.distribution is not None:  # The actor's call updates the critic's normaliser too.
             super().update_normalizer(obs, valid, distributed)
 
 
@@ -199,7 +203,7 @@ def normalizer_of(algorithm: Any, name: str) -> nn.Module:
 
 
 def is_frozen(algorithm: Any, name: str, count: Tensor) -> bool:
-    """Whether rsl_rl would leave that normaliser as it is."""
+    """Whether rsl_rl would no longer update the named model's normaliser, once that has seen `count` samples."""
     normalizer: Any = normalizer_of(algorithm, name)
     switch = f"{name}_obs_normalization" if hasattr(algorithm, "policy") else "obs_normalization"
     is_full = normalizer.until is not None and int(count) >= normalizer.until
@@ -209,7 +213,7 @@ def is_frozen(algorithm: Any, name: str, count: Tensor) -> bool:
 def network_for(algorithm: Any, name: str, groups: list[str], spec: EnvSpec, example: Leaves) -> Network:
     """Returns a network for the algorithm's model of that name.
 
-    It is the fast network where that does just what the model does, and otherwise the model as it is.
+    It is a `StockNetwork` where that does just what the model does, and otherwise the model as it is.
     """
     model = model_of(algorithm, name)
     is_version_3 = hasattr(algorithm, "policy")

@@ -27,6 +27,7 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import class_names_in, import_named, package_of, qualified, require
 from isaac_collect.utils.tensors import Leaves, nest
 
+# A model that overrides one of these has a distribution of its own, even if that is of a stock class.
 _DISTRIBUTION_METHODS = ("get_output_log_prob", "output_entropy", "get_kl_divergence", "output_distribution_params")
 
 
@@ -92,6 +93,7 @@ class ModelDistribution:
     """A user's distribution for rsl_rl, behind our stateless interface.
 
     `params` [..., width] joins the arguments of its `update` and, for the KL, its `output_distribution_params`.
+    The constructor's `arguments` and `kl_params` are examples of those two, which give the shapes.
     """
 
     def __init__(self, model: Any, arguments: list[Tensor], kl_params: list[Tensor]) -> None:
@@ -152,7 +154,7 @@ class ModelNetwork(OpaqueNetwork):
     """A network around a model of rsl_rl's, which reads a TensorDict of raw groups and normalises them itself."""
 
     model: Any
-    _attribute = "model"
+    _attribute = "model"  # where `OpaqueNetwork` keeps the module, and so the prefix of its weights
     _memory_shapes: Mapping[Any, torch.Size] = {}
 
     def __init__(self, input_spec: InputSpec, model: nn.Module, example: Leaves) -> None:
@@ -171,6 +173,7 @@ class ModelNetwork(OpaqueNetwork):
                 vars(self)["distribution"] = stock_distribution(model) or ModelDistribution(model, arguments, kl_params)
             self.output_dim = self._output(example).shape[1]
             floats = [key for key in self.image_keys if example[key].is_floating_point()]
+            # If an image of all NaN still gives a finite output, the model handles NaN there itself.
             self.takes_nan = [k for k in floats if self._output(example | {k: example[k] * torch.nan}).isfinite().all()]
 
     def _output(self, obs: Leaves) -> Tensor:
@@ -180,13 +183,14 @@ class ModelNetwork(OpaqueNetwork):
         return {key: next(self.parameters()).new_zeros(n, *shape) for key, shape in self._memory_shapes.items()}
 
     def groups(self, obs: Leaves) -> TensorDict:
+        """Returns the observations as the TensorDict that the model takes."""
         return TensorDict(nest({key: obs[key] for key in self.inputs}), [len(obs[next(iter(self.inputs))])])
 
     @torch.no_grad()
     def update_normalizer(self, obs: Leaves, valid: Tensor, distributed: bool) -> None:
         buffers = [(module, dict(module.named_buffers(recurse=False))) for module in self.model.modules()]
         self.model.update_normalization(self.groups({key: obs[key].flatten(0, 1) for key in self.inputs}))
-        for module, before in buffers:  # rsl_rl replaces a tensor that graphs read.
+        for module, before in buffers:  # rsl_rl rebinds a buffer, but graphs read the old tensor. So copy into that.
             for name, old in before.items():
                 new = getattr(module, name)
                 if new is not old:
@@ -218,11 +222,12 @@ class ModelNetwork(OpaqueNetwork):
             arguments[:] = inspect.signature(update).bind(*args, **kwargs).args
             update(*args, **kwargs)
 
+        # The patches record what `update` gets, and show whether the model returns `sample()` untouched.
         with attributes_restored(model.distribution) as attributes:
             attributes.update(update=recording_update, sample=lambda: placeholder)
             try:
                 returns_sample = model(groups, stochastic_output=True) is placeholder
-            except RuntimeError:
+            except RuntimeError:  # After `update`, this means that the model computed with the empty placeholder.
                 if not arguments:
                     raise
                 returns_sample = False
@@ -234,6 +239,7 @@ class ModelNetwork(OpaqueNetwork):
             if not wants_params:
                 return arguments, []
             kl_params = model.output_distribution_params
+            # A parameter that all samples share, such as a deviation [A], is expanded to a row for each.
             return arguments, [x.detach().expand(len(groups), *x.shape[x.dim() > 1 :]) for x in kl_params]
 
     @contextmanager

@@ -7,13 +7,13 @@ from isaac_collect.interop.agent_file import Section
 
 _ACTIVATIONS = ("relu", "elu", "tanh", "sigmoid", "selu", "softplus")
 _ACTOR_CLASSES = ("GaussianMixin", "CategoricalMixin", "MultiCategoricalMixin")  # The action space tells which we need.
-_SAME_NAMES = (
+_SAME_NAMES = (  # AMP's settings that we call as skrl does
     "discriminator_logit_regularization_scale",
     *("discriminator_gradient_penalty_scale", "discriminator_weight_decay_scale"),
 )
 _NO_EFFECT = (
     "experiment",
-    "discriminator_loss_scale",  # Adam cancels it.
+    "discriminator_loss_scale",  # The discriminator has its own optimizer here, and Adam ignores a loss's scale.
     "amp_batch_size",  # We draw all reference rows at the start.
     "time_limit_bootstrap",  # skrl bootstraps either way: when it is off, from the next episode's first observation.
 )
@@ -31,9 +31,10 @@ def convert(agent_config: dict[str, Any], user: dict[str, Any]) -> dict[str, Any
     trainer.choice("class", "SequentialTrainer")
     allowed = [True] if is_amp else [True, False]
     is_separate = models.choice("separate", *allowed)
+    # `choice` refuses all but the listed values, so a bare call asserts that a feature we lack is off.
     for name in ("random_timesteps", "learning_starts", "kl_threshold"):
         agent.choice(name, 0)
-    _memory_size(top, "memory")
+    _memory_size(top, "memory")  # only to check the section, since `rollouts` gives our size
     steps = agent.count("rollouts")
     clip = agent.number("ratio_clip")
     optimizer = {
@@ -108,7 +109,7 @@ def _amp(top: Section, agent: Section) -> dict[str, Any]:
         "normalize_obs": _is_scaled(agent, "amp_observation", "amp_state"),
         "discriminator_batch_size": agent.take("discriminator_batch_size"),
         "num_reference_rows": _memory_size(top, "motion_dataset"),
-        "replay_buffer_capacity": _memory_size(top, "reply_buffer"),
+        "replay_buffer_capacity": _memory_size(top, "reply_buffer"),  # skrl's spelling
     }
 
 
@@ -125,6 +126,7 @@ def _memory_size(top: Section, name: str) -> int:
 
 
 def _network(model: Section, output: str) -> dict[str, Any]:
+    """Returns a model's layers and activation. `output` is skrl's word for its size: "ACTIONS" or "ONE"."""
     if output == "ACTIONS":
         model.choice("class", *_ACTOR_CLASSES)
     else:

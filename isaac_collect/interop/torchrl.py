@@ -22,7 +22,7 @@ from isaac_collect.utils.imports import class_names
 from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.tensors import Leaves
 
-_IS_CAPTURING = "safe_is_current_stream_capturing"
+_IS_CAPTURING = "safe_is_current_stream_capturing"  # what TanhNormal calls to learn whether a graph is being captured
 _DISTRIBUTIONS = "torchrl.modules.distributions.continuous"
 
 
@@ -100,7 +100,7 @@ class TorchRLEnv(Env):
         truncated = per_env(after.get("truncated", after["done"] & ~after["terminated"]))
         return Step(self._groups(self._current), per_env(after["reward"]), terminated, truncated, self._groups(after))
 
-    # A batched env would pass a question about any attribute on to its workers.
+    # The base class looks these three up in the env's attributes, and a batched env would ask its workers for each.
     def _clock(self) -> tuple[None, None]:
         return None, None
 

@@ -45,7 +45,7 @@ class Algorithm:
     """
 
     Config: ClassVar[Any] = Config  # the dataclass of its settings
-    defaults: ClassVar[Any] = {}  # settings of the run, above the task's and below the user's
+    defaults: ClassVar[Any] = {}  # settings of the run, which override the task's and yield to the user's
     needs: ClassVar[Needs] = Needs()
     is_stock: ClassVar[bool] = False  # True for this library's classes, and False for users' subclasses
     StockConfig: ClassVar[Any] = Config  # the `Config` of the nearest stock class
@@ -53,7 +53,7 @@ class Algorithm:
     per_rank_keys: ClassVar[tuple[str, ...]] = ("generator", "memory")  # entries of its state in which ranks differ
     # Settings that are also state. On a resume the saved value wins, unless the user gives another.
     adjustable: ClassVar[tuple[str, ...]] = ("learning_rate", "entropy_coef")
-    advances_policy = True  # A run clears it on extra learners, so that they leave the version and normalisers alone.
+    advances_policy = True  # Its update moves `policy.version` and the normalisers. False on extra learners.
 
     def __init_subclass__(cls, stock: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -74,10 +74,11 @@ class Algorithm:
         """Capture the graphs ahead of the first update."""
 
     def executors(self) -> list[Executor]:
+        """Return the executors that run its graphs."""
         return []
 
     def take_over(self, state: Mapping[str, Any]) -> None:
-        """For `init_from=`: load what the base run's learner has trained, as far as it fits."""
+        """For `init_from=`: load what the named run's learner has trained, as far as it fits."""
 
     def load_moments(self, optimizer_state: Mapping[str, Any]) -> bool:
         """For `init_from=`: load the moments of the policy's optimizer, and return whether they were taken."""
@@ -93,7 +94,10 @@ class Algorithm:
 
     @classmethod
     def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
-        """Return `defaults`. Override it to compute them. `chosen(key, default)` is what the user has set."""
+        """Return `defaults`. Override it to compute them.
+
+        `below` is the settings that they override, and `chosen(key, default)` is what the user has set.
+        """
         if isinstance(cls.defaults, dict):
             return cls.defaults
         return {}
@@ -108,7 +112,10 @@ class Algorithm:
 
     @classmethod
     def defaults_for_weights(cls, weights: Any, chosen: Settings) -> Settings:
-        """Return the defaults of its settings for a run that starts from trained weights."""
+        """Return the defaults of its settings for a run that starts from trained weights.
+
+        `weights` is a `NativeCheckpoint` or an `RslRlCheckpoint`.
+        """
         return {}
 
     @classmethod

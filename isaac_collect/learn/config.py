@@ -27,9 +27,10 @@ class LearnerOptions:
     """What an algorithm tells `Learner` about its loss. The defaults are safe for any loss.
 
     skipped_roles: the policy's networks that the loss does not run, such as "critic".
-    is_builtin_loss: the loss reads only what the networks read, and can be split into passes. A user's may not.
+    is_builtin_loss: the loss reads only what the networks read, and can be computed in pieces of a minibatch whose
+        gradients add up. Neither is known of a user's loss.
     needs_full_batch: a built-in loss reads more of the batch than the steps' observations that the networks read.
-    standardise_per_minibatch: the entries in `standardised` use each minibatch's moments, and not the batch's.
+    standardise_per_minibatch: `Learner.standardised` entries use each minibatch's mean and deviation, not the batch's.
     """
 
     skipped_roles: tuple[str, ...] = ()

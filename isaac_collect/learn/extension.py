@@ -32,7 +32,7 @@ class Extension:
         """Receives the count, sum and sum of squares of each measured entry over all ranks, [len(measured), 3]."""
 
     def rescale(self, minibatches: Minibatches) -> None:
-        """Changes the minibatches' columns in place, before they are standardised."""
+        """Changes entries in place, through `minibatches.column`, before they are standardised."""
 
     def outputs(self, minibatch: Minibatch) -> dict[str, Any]:
         """Returns more outputs of networks, for the next two hooks."""

@@ -1,4 +1,4 @@
-"""Generalised advantage estimation on the batch's shifted values."""
+"""Generalised advantage estimation on the batch's shifted values: `next_value[t]` values what followed step t."""
 
 from typing import Any
 

@@ -55,8 +55,9 @@ class Learner(Algorithm, stock=True):
     Config = LearnerConfig
     config: LearnerConfig
     standardised: tuple[str, ...] = ()  # entries of `prepare` that get mean 0 and deviation 1, over all ranks
-    advances_policy = True  # `update` counts the policy's version and moves its normalisers. One learner of a run does.
+    advances_policy = True  # `update` moves `policy.version` and the normalisers. Only one learner of a run may.
     _stream = "learner"  # names the random stream that shuffles
+    # A change in any attribute but these makes the executor capture the graphs again. See graphs/fingerprint.py.
     _not_captured: tuple[str, ...] = (
         "executor",
         "_inputs",
@@ -115,7 +116,7 @@ class Learner(Algorithm, stock=True):
         self._unroller = Unroller(loop, compile)
         self._compute_loss: Callable[[Minibatch], tuple[Tensor, Statistics]] = self.loss
         self._update = self._build_update()
-        self._logged: Statistics = {}  # beside the statistics of the loss
+        self._logged: Statistics = {}  # the single numbers that `prepare` returned
         self._warnings = DivergenceWarnings(list(networks_of(policy).values()) if model is None else [])
 
         self._driven_estimators: list[Driven] = []
@@ -147,6 +148,7 @@ class Learner(Algorithm, stock=True):
         """Installs the extensions, and builds the graph that prepares an update. Call it before the capture."""
         self._extensions = extensions = [*extensions, *self._driven_estimators]
         self._measured = [*self.standardised, *(name for extension in extensions for name in extension.measured)]
+        # The count, sum and sum of squares of each measured entry, which the graph below sums over the ranks
         self._moments = torch.zeros(len(self._measured), 3, 1, dtype=torch.float64, device=self.executor.device)
         self._preparation = AllReduceGraph(
             "prepare", self.executor, self._load_entries, self._moments, self._standardise
@@ -171,7 +173,7 @@ class Learner(Algorithm, stock=True):
                 "Call self.model on minibatch.obs, or use ic.unroll."
             )
         if minibatch.unrolled is None:
-            is_init = minibatch.is_init if minibatch.recurrent else minibatch.ids  # Then only its shape counts.
+            is_init = minibatch.is_init if minibatch.recurrent else minibatch.ids  # An MLP needs only a shape.
             minibatch.unrolled = self._unroller(self._networks(), minibatch.obs, minibatch.memory, is_init)
         return minibatch.unrolled
 
@@ -241,6 +243,7 @@ class Learner(Algorithm, stock=True):
         self._rescale()
 
     def _rescale(self) -> None:
+        """Lets the extensions rescale, standardises the entries, and makes each minibatch's weights sum to one."""
         minibatches = self._minibatches
         for extension in self._extensions:
             extension.rescale(minibatches)
@@ -258,6 +261,7 @@ class Learner(Algorithm, stock=True):
             yield partial(self._compute_loss, pieces.pop(0))
 
     def _keep_in_range(self) -> None:
+        """Runs after each gradient step, to bring the actions' learned deviation back into its range."""
         if self._trains_the_policy:
             self.policy.actor.distribution.keep_in_range()
 
@@ -279,7 +283,7 @@ class Learner(Algorithm, stock=True):
     @torch.no_grad()
     def capture(self) -> None:
         """Captures the graphs on made-up data, unless they are current. It changes nothing."""
-        borrowed: list[Tensor] = []
+        borrowed: list[Tensor] = []  # the collector's buffers that hold made-up data during the capture
 
         def graphs() -> list[Graphable]:
             minibatch_graphs = self._update.graphs()
@@ -450,7 +454,7 @@ class EstimatorLearner(Learner, stock=True):
             num_learning_epochs=driver_config.num_learning_epochs,
             num_mini_batches=min(driver_config.num_mini_batches, len(fake_batch)),
         )
-        source_of(fake_batch).guard(estimator.keys)
+        source_of(fake_batch).guard(estimator.keys)  # The collector then leaves out steps with NaN in the target.
 
     def _target(self, steps: TensorDict) -> tuple[Tensor, Tensor]:
         """Returns the target [N, T, width], and the mask [N, T] of the steps that are fit to learn from."""

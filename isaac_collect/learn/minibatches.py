@@ -61,9 +61,9 @@ class Minibatch:
     """
 
     def __init__(self, minibatches: "Minibatches", batch: Leaves, ids: Tensor, columns: Tensor) -> None:
-        self.ids = ids
+        self.ids = ids  # which of the batch's steps, or sequences, these are
         self.recurrent = minibatches.recurrent
-        self.unrolled = None
+        self.unrolled = None  # `Learner.unroll` caches its result here.
         self._batch = batch
         self._takes_nan = minibatches.takes_nan
         self._columns = dict(zip(minibatches.names, columns.unbind()))
@@ -162,7 +162,7 @@ class Minibatches:
                 f"num_mini_batches={count}, but there are only {self._num_units} {what}. Lower it, or add envs."
             )
         self.takes_nan = {key for network in networks.values() for key in network.takes_nan}
-        self._replayers: dict[str, RecurrentReplayer] = {}
+        self._replayers: dict[str, RecurrentReplayer] = {}  # They recompute the memory within a rollout.
         for role, network in networks.items():
             if network.recurrent and self._sequences_per_env > 1:
                 self._replayers[role] = RecurrentReplayer(network, shape[0])
@@ -175,12 +175,12 @@ class Minibatches:
             image_bytes = shape.numel() * max(network.image_bytes for network in networks.values())
             max_rows = rows_per_pass(device, row_size, image_bytes, _activations_per_sample(networks))
             self.passes = math.ceil(size / max_rows)
-        self.size = size = math.ceil(size / self.passes)
+        self.size = size = math.ceil(size / self.passes)  # units in one pass
         # Dealt like cards, so that the padding is spread over the minibatches.
         position = torch.arange(count * self.passes * size, device=device)
         position = position.view(size, self.passes, count).permute(2, 1, 0)
-        self._position = (position % self._num_units).contiguous()
-        self._is_sample = (position < self._num_units).contiguous()
+        self._position = (position % self._num_units).contiguous()  # each slot's place in the shuffled order
+        self._is_sample = (position < self._num_units).contiguous()  # false on padding
         self.ids = self._position.clone()  # [count, passes, size]
         self.names: list[str] = []  # of the entries with one number per step, which are kept in minibatch order
         self._table = torch.empty(0)  # [count, passes, names, size(, T)]
@@ -276,6 +276,7 @@ class BatchInputs:
     """A learner's view of the batch: checked against the fake batch, and at fixed addresses if graphs read it.
 
     Graphs read the observations in the collector's own buffers. The rest is small, and is copied.
+    `fixed` says that graphs read it, and `_borrowed` has the keys that are read in those buffers.
     Unless `keep_all`, it leaves out the observations that no network reads.
     """
 

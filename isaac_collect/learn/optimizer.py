@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from isaac_collect.policy.estimator import StateEstimator
 from isaac_collect.utils.errors import UsageError
 
-_HIGHEST_RATE = 1e-2
-_FACTOR = 1.5
+_HIGHEST_RATE = 1e-2  # rsl_rl's and rl_games' cap on an adaptive rate
+_FACTOR = 1.5  # by which a schedule lowers or raises the rate
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Schedule:
         pass
 
     def _steer(self, rate: Tensor, lowest: float, too_large: Tensor, too_small: Tensor) -> None:
-        """Lowers or raises `rate` in place, by the factor that rsl_rl and rl_games use."""
+        """Lowers or raises `rate` in place, by rsl_rl's and rl_games' factor. The flags judge the statistic."""
         lower = (rate / _FACTOR).clamp(min=lowest)
         higher = (rate * _FACTOR).clamp(max=_HIGHEST_RATE)
         torch.where(too_large, lower, torch.where(too_small, higher, rate), out=rate)
@@ -107,7 +107,10 @@ class FlatOptimizer:
         self.bind()
 
     def vary(self, option: str, values: Mapping[str, float]) -> None:
-        """Gives each parameter, by name, its own rate_factor, weight_decay or extra_steps. No state_dict holds them."""
+        """Gives each parameter, by name, its own rate_factor, weight_decay or extra_steps. No state_dict holds them.
+
+        `rate_factor` multiplies the learning rate. `extra_steps` adds to the step count of Adam's bias correction.
+        """
         default = {"rate_factor": 1.0, "weight_decay": self._weight_decay, "extra_steps": 0.0}[option]
         values = {name: values[name] for name in self._shapes}
         if values == self._varied.get(option, dict.fromkeys(values, default)):
@@ -177,7 +180,7 @@ class FlatOptimizer:
     def _bias_corrections(self) -> Tensor:
         if "extra_steps" not in self.by_parameter:
             return 1 - self._betas ** self._step.clamp(min=1)
-        steps = self._step + self.by_parameter["extra_steps"]  # Some were frozen for a time.
+        steps = self._step + self.by_parameter["extra_steps"]  # Counts differ if a parameter was frozen for a time.
         return (1 - self._betas[:, None] ** steps.clamp(min=1)).float()
 
     def _weight_decay_term(self) -> Tensor:
@@ -211,7 +214,7 @@ class FlatOptimizer:
 
         The moments of another kind of optimizer become zero.
         """
-        if "exp_avg" not in state:  # Format 1 has only the flat vectors, in the order of the parameters.
+        if "exp_avg" not in state:  # Old checkpoints have only flat vectors, in the order of the parameters.
             if state["first_moment"].shape != (self.size,):
                 return False
             named = {
@@ -221,6 +224,7 @@ class FlatOptimizer:
             state = {**state, **named}
         if any(getattr(state["exp_avg"].get(name), "shape", None) != shape for name, shape in self._shapes.items()):
             return False
+        # Adam and AdamW have the same moments.
         is_same_kind = state.get("kind", self._kind).removesuffix("w") == self._kind.removesuffix("w")
         for moment, flat in (("exp_avg", self._exp_avg), ("exp_avg_sq", self._exp_avg_sq)):
             for name, part in self._by_name(flat).items():

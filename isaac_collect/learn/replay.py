@@ -19,13 +19,13 @@ from isaac_collect.guards import is_finite_and_not_outlier
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, copy_into, finite, flatten, select
 
-# How a step ends. From _TIME_OUT on, the rest of the number counts that env's time-outs.
+# How a step ends. An env's k-th time-out, from 0, is stored as _TIME_OUT + k, which locates its final observation.
 _UNUSABLE, _GOES_ON, _TERMINATED, _TIME_OUT = range(4)
-_BLIND_TIME_OUT = -1  # A time-out without a final observation bootstraps from its own, as in rsl_rl.
-_ACTION_LEVELS = 2**15 - 1
+_BLIND_TIME_OUT = -1  # A time-out without a final observation bootstraps from that step's own, as in rsl_rl.
+_ACTION_LEVELS = 2**15 - 1  # An action is stored as an int16, times this.
 _DRAWS = 4  # for each sample, of which the first usable one is taken
-_ASSUMED_TIME_LIMIT = 32
-_SHARE_OF_MEMORY = 0.8
+_ASSUMED_TIME_LIMIT = 32  # in steps, to size the ring of final observations if the limit is not known
+_SHARE_OF_MEMORY = 0.8  # the most that the buffer may take of what `_free_bytes` gives
 
 
 class Transitions(NamedTuple):
@@ -55,7 +55,7 @@ class ReplayBuffer:
     time_limit: sizes the smaller ring. None if it is not known, and infinite if batches have no final observations.
     """
 
-    _not_captured = ("_head", "steps")
+    _not_captured = ("_head", "steps")  # A change in these needs no new capture. See graphs/fingerprint.py.
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class ReplayBuffer:
     ) -> None:
         self.rows = capacity // num_envs + 1  # The head's row has only its observation yet.
         self.num_envs = num_envs
-        self._slots = int(self.rows // (time_limit or _ASSUMED_TIME_LIMIT)) + 2
+        self._slots = int(self.rows // (time_limit or _ASSUMED_TIME_LIMIT)) + 2  # final observations for each env
         height = self.rows + self._slots + 1  # with a last row for what is to be dropped
         obs_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in obs.values())
         needed = num_envs * (height * obs_bytes + self.rows * (2 * actions + 8))
@@ -83,10 +83,10 @@ class ReplayBuffer:
         self._action = torch.zeros(self.rows, num_envs, actions, dtype=torch.int16, device=device)
         self._reward = torch.zeros(self.rows, num_envs, device=device)
         self._ending = torch.zeros(self.rows, num_envs, dtype=torch.int32, device=device)
-        self._time_outs = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        self._time_outs = torch.zeros(num_envs, dtype=torch.int32, device=device)  # each env's count so far
         self._filled = torch.ones((), dtype=torch.int64, device=device)  # rows that may hold a step
         self._envs = torch.arange(num_envs, device=device)
-        self._head = self.steps = 0
+        self._head = self.steps = 0  # the row to write next, and the steps that each env has added in all
 
     def _tensors(self) -> dict[Any, Tensor]:
         rings = {"action": self._action, "reward": self._reward, "ending": self._ending}
@@ -136,12 +136,14 @@ class ReplayBuffer:
         """Stores the final observations where `kept` [T, N]. Returns the number of each time-out, [T, N]."""
         number = self._time_outs + kept.cumsum(0) - 1
         self._time_outs.copy_(number[-1] + 1)
+        # Indexing by a mask would need a host read. So all steps are written, the unwanted ones to the last row.
         slot = torch.where(kept & (self._time_outs - number <= self._slots), number % self._slots, self._slots)
         for key, x in final.items():
             self._obs[key][self.rows + slot, self._envs] = x
         return number
 
     def _is_usable(self, ending: Tensor, env: Tensor) -> Tensor:
+        """Returns false for unusable steps, and for time-outs whose final observation has been overwritten."""
         is_overwritten = (ending >= _TIME_OUT) & (self._time_outs[env] + _TIME_OUT - ending > self._slots)
         return (ending != _UNUSABLE) & ~is_overwritten
 
@@ -159,7 +161,7 @@ class ReplayBuffer:
         ending = self._ending[rows, env[:, None]]
         is_reached = self._is_usable(ending, env[:, None])
         is_reached[:, 1:] &= ending[:, :-1] == _GOES_ON
-        is_taken = (~is_reached).cumsum(1) == 0
+        is_taken = (~is_reached).cumsum(1) == 0  # the steps before the first that is not reached
         length = is_taken.sum(1)
         last = ending.gather(1, (length[:, None] - 1).clamp(min=0)).squeeze(1)
         following = (row + length - (last == _BLIND_TIME_OUT).long()) % self.rows

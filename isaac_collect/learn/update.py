@@ -16,7 +16,7 @@ from isaac_collect.utils.tensors import finite
 Statistics = dict[str, Tensor]
 Loss = Callable[[], tuple[Tensor, Statistics]]
 Graphable = Callable[[], None]  # It takes no arguments and changes buffers in place, so that a graph can hold it.
-MAX_STATISTICS = 64
+MAX_STATISTICS = 64  # Their buffer is made before the loss has first run, so its width is fixed.
 
 
 class AllReduceGraph:
@@ -85,11 +85,12 @@ class Update(AllReduceGraph):
         self._mixed_precision = mixed_precision
         self._after_step = after_step
         self._world_size = num_joined_ranks()
-        self._gradient = torch.zeros(optimizer.size + bool(schedule), device=device)  # then the schedule's statistic
-        self._names: list[str] = []
+        # The flat gradient. With a schedule, one more element holds its statistic, so one all-reduce serves both.
+        self._gradient = torch.zeros(optimizer.size + bool(schedule), device=device)
+        self._names: list[str] = []  # of the statistics, in the order of `_history`'s last dimension
         self._history = torch.zeros(steps, passes, MAX_STATISTICS, device=device)
         self._norms = torch.zeros(steps, device=device)  # of the gradients
-        self._one = torch.ones((), device=device)  # Autograd would launch a kernel to make it.
+        self._one = torch.ones((), device=device)  # the backward pass's seed, which autograd would launch a kernel for
         self._compute_delta = compiled(self._delta, executor.compile)
         super().__init__(name, executor, self._backward, self._gradient, self._apply)
 

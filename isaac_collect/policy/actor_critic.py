@@ -172,7 +172,7 @@ class ActorCritic(nn.Module):
                 without="cnn",
             )
         self.deployment: dict[str, Any] = {}  # for an export's metadata, if the policy is from a run
-        self.register_buffer("version", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("version", torch.zeros((), dtype=torch.int64))  # how many updates it has had
         self.to(self.spec.device)
 
     def forward(self, *arguments: Any) -> None:
@@ -207,7 +207,7 @@ def default_settings() -> dict[str, Any]:
 
 
 def run_settings() -> dict[str, Any]:
-    """Returns the defaults of a new run."""
+    """Returns the defaults of a new run. They differ from ActorCritic's, where `one_hot` is left unset."""
     return default_settings() | {"one_hot": True}
 
 
@@ -318,6 +318,7 @@ def is_policy(candidate: object) -> bool:
 
 
 def check_inputs(inputs: dict[Key, Field], spec: EnvSpec, reader: str) -> None:
+    """Raises unless the env has these observations, in these shapes. `reader`, such as "policy", is for the message."""
     for key, field in inputs.items():
         if key not in spec.obs or spec.obs[key].shape != field.shape:
             available = {dotted(k): list(f.shape) for k, f in spec.obs.items()}
