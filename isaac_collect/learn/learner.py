@@ -116,7 +116,7 @@ class Learner(Algorithm, stock=True):
         self._unroller = Unroller(loop, compile)
         self._compute_loss: Callable[[Minibatch], tuple[Tensor, Statistics]] = self.loss
         self._update = self._build_update()
-        self._logged: Statistics = {}  # the single numbers that `prepare` returned
+        self._logged: Statistics = {}  # logged beside the loss's statistics, such as `prepare`'s single numbers
         self._warnings = DivergenceWarnings(list(networks_of(policy).values()) if model is None else [])
 
         self._driven_estimators: list[Driven] = []
