@@ -1,6 +1,8 @@
 """Adversarial motion priors: a reward for moving in ways that a discriminator takes for the reference motions.
 
-The reward and the writes to the replay buffer run outside the graphs, once per rollout.
+A row is one input of the discriminator: two frames of the observation group side by side, or one observation where
+that already holds several frames. The reward and the writes to the replay buffer run outside the graphs, once per
+rollout.
 """
 
 import logging
@@ -30,7 +32,7 @@ from isaac_collect.utils.rng import mix_seed, seeded
 from isaac_collect.utils.settings import POSITIVE, Kind, count, number, one_of, plain_names, setting
 from isaac_collect.utils.tensors import masked_mean, select
 
-_MAX_STYLE_REWARD = -math.log(1e-4)
+_MAX_STYLE_REWARD = -math.log(1e-4)  # skrl's floor of 1e-4 on 1 - sigmoid(logit)
 
 log = logging.getLogger("isaac_collect")
 
@@ -102,7 +104,7 @@ class AMP(Learner, stock=True):
 
     Config = AMPConfig
     config: AMPConfig
-    switched_off = {"motions": None}  # In a run, any other setting switches it on.
+    switched_off = {"motions": None}  # In a run, this switches AMP off, and any other setting switches it on.
     _stream = "amp"
     _not_captured = (*Learner._not_captured, "config")  # noqa: SLF001
 
@@ -117,6 +119,7 @@ class AMP(Learner, stock=True):
     ) -> None:
         config = config_class_of(type(self)).from_settings(settings)
         device = policy.version.device
+        # The entries of the observation group, which make up one frame.
         self._terms = {key: field for key, field in policy.spec.obs.items() if key[0] == config.obs_group}
         if not self._terms:
             raise UsageError(
@@ -137,9 +140,11 @@ class AMP(Learner, stock=True):
         source.guard(self._terms)
         # The policy's past rows, in a ring. The last row takes the writes of those that do not count.
         self._replay = torch.zeros(config.replay_buffer_capacity + 1, width, device=device)
+        # The rows stored so far, including those that have been overwritten.
         self._num_stored = torch.zeros((), dtype=torch.int64, device=device)
 
     def _read_reference(self, config: AMPConfig, env: Env | None, spec: EnvSpec) -> Tensor:
+        """Returns the reference motions as rows, [rows, width]."""
         if config.is_from_env:
             width = sum(math.prod(field.shape) for field in self._terms.values())
             return motions.from_env(env, config.num_reference_rows, width)
@@ -170,7 +175,7 @@ class AMP(Learner, stock=True):
         style = select(is_known, F.softplus(logits).clamp(max=_MAX_STYLE_REWARD), 0.0)  # -log(1 - sigmoid)
         self._logged |= {"style_reward": masked_mean(style, is_known)}
         env_mean = style.sum(1, keepdim=True) / is_known.sum(1, keepdim=True).clamp(min=1)
-        style = torch.where(is_known, style, env_mean)
+        style = torch.where(is_known, style, env_mean)  # An unknown row earns its env's mean, and not zero.
         return config.style_reward_scale * style + (config.task_reward_scale - 1) * batch["steps", "reward"]
 
     def prepare(self, batch: TensorDict) -> dict[str, Tensor]:
@@ -182,7 +187,7 @@ class AMP(Learner, stock=True):
         rows = minibatch.rows[used]
         weight = minibatch.valid[used].float()
         replayed = self._sample_rows(self._replay, self._replay_size(), len(rows))
-        past = torch.where(self._num_stored > 0, replayed, rows)
+        past = torch.where(self._num_stored > 0, replayed, rows)  # The ring is empty in the first update.
         reference = self._sample_rows(self.reference, len(self.reference), len(rows))
         return self.discriminator_loss(rows, weight / weight.sum().clamp(min=1), past, reference)
 
@@ -196,6 +201,7 @@ class AMP(Learner, stock=True):
         logits, past_logits = network(normalizer(torch.cat([rows, past]))).float().squeeze(-1).chunk(2)
         reference = normalizer(reference).detach().requires_grad_()
         reference_logits = network(reference).float()
+        # Binary cross-entropy, with the label 0 for the policy's rows and 1 for the reference.
         policy_error = 0.5 * ((weight * F.softplus(logits)).sum() + F.softplus(past_logits).mean())
         error = 0.5 * (policy_error + F.softplus(-reference_logits).mean())
         (slope,) = torch.autograd.grad(reference_logits.sum(), reference, create_graph=True)
@@ -215,6 +221,7 @@ class AMP(Learner, stock=True):
         return self._num_stored.clamp(1, len(self._replay) - 1)
 
     def _sample_rows(self, pool: Tensor, size: Tensor | int, count: int) -> Tensor:
+        """Draws from the first `size` rows. The modulo lets `size` be a tensor, which a graph reads on each replay."""
         return pool[torch.randint(2**62, (count,), generator=self._generator, device=pool.device) % size]
 
     def _after_update(self, batch: TensorDict) -> None:
@@ -226,7 +233,7 @@ class AMP(Learner, stock=True):
             reference = self._sample_rows(self.reference, len(self.reference), is_known.numel()).view_as(rows)
             normalizer.update(torch.cat([rows, reference]), is_known.repeat(2, 1), self._world_size > 1)
         count = is_known.flatten().cumsum(0)
-        is_kept = is_known.flatten() & (count > count[-1] - capacity)
+        is_kept = is_known.flatten() & (count > count[-1] - capacity)  # the last rows, if not all of them fit
         places = torch.where(is_kept, (self._num_stored + count - 1) % capacity, capacity)
         self._replay.index_copy_(0, places, select(is_kept, rows.flatten(0, 1), 0.0))
         self._num_stored += count[-1]

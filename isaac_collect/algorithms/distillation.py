@@ -25,7 +25,7 @@ from isaac_collect.utils.settings import POSITIVE, count, one_of, setting
 from isaac_collect.utils.tensors import Key, Leaves, below, copy_into, dotted, flatten, select, snapshot
 
 _LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
-_DEFAULT_LENGTH = 15
+_DEFAULT_LENGTH = 15  # rsl_rl's `gradient_length`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,16 +124,17 @@ class Distillation(Learner, stock=True):
         num_envs, num_steps = fake_batch["steps"].shape
         student = policy.actor
         device = policy.version.device
+        # The env steps in one gradient step.
         self._length = config_class_of(type(self)).from_settings(hyperparameters).length_for(num_steps)
         self._env_groups = env_chunks(student, (num_envs, self._length), device)
         self._labels = policy.spec.action.zeros(num_envs, num_steps, device=device)
-        self._weights = torch.zeros(num_envs, num_steps, device=device)
+        self._weights = torch.zeros(num_envs, num_steps, device=device)  # each step's share in the mean over envs
         super().__init__(policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, **hyperparameters)
         self._memory = snapshot(student.fresh_memory(num_envs))  # the student's, between gradient steps
         # A gradient step that spans two epochs is unrolled in pieces, since memory starts again with each epoch.
         spans_epochs = student.recurrent and self._update.steps * self._length > num_steps
         piece = math.gcd(self._length, num_steps) if spans_epochs else self._length
-        self._pieces = torch.arange(self._length, device=device).view(-1, piece)
+        self._pieces = torch.arange(self._length, device=device).view(-1, piece)  # time offsets, [pieces, piece]
         if self.is_stock and self.executor.captures:
             self.capture()
 
@@ -158,6 +159,7 @@ class Distillation(Learner, stock=True):
         memory = carried = {key: x[envs] for key, x in self._memory.items()}
         first = below(batch, "memory", "actor")  # at the rollout's start, where each epoch begins
         num_steps = self._weights.shape[1]
+        # `index` counts this update's gradient steps. Their times wrap round to 0 with each new epoch.
         for times in (self._update.index * self._length + self._pieces) % num_steps:
             memory = {key: torch.where(times[0] == 0, first[key][envs], x) for key, x in memory.items()}
             obs = {key: batch["steps", "obs", *key][envs].index_select(1, times) for key in student.inputs}

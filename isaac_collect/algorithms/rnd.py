@@ -26,12 +26,13 @@ from isaac_collect.utils.rng import mix_seed, seeded
 from isaac_collect.utils.settings import POSITIVE, count, number, one_of, setting
 from isaac_collect.utils.tensors import finite, masked_mean, mean_and_variance, moments_of, select
 
+# The keys that each mode of `weight_schedule` needs.
 _SCHEDULES = {
     "constant": (),
     "step": ("final_step", "final_value"),
     "linear": ("initial_step", "final_step", "final_value"),
 }
-_GAMMA = 0.99  # This and the next are rsl_rl's.
+_GAMMA = 0.99  # discounts the return that normalises the reward. This and the next are rsl_rl's.
 _SETTLED_COUNT = 10**8  # Past that many samples the statistics stay as they are.
 
 
@@ -88,7 +89,7 @@ class RNDConfig(LearnerConfig):
 class _Networks(nn.Module):
     """The predictor, the fixed target, and the running statistics that are saved with them."""
 
-    steps: Tensor
+    steps: Tensor  # one env's steps so far, for the weight's schedule
     return_moments: Tensor  # the count, the sum and the sum of squares of the discounted intrinsic return
 
     def __init__(self, width: int, config: RNDConfig) -> None:
@@ -160,7 +161,7 @@ class RND(Learner, stock=True):
         raw = torch.cat([self._state(steps["obs"])[:, 1:], last], 1)
         state = model.normalizer(raw)
         error = torch.linalg.vector_norm(model.target(state) - model.predictor(state), dim=-1)
-        reward = select(is_finite_and_not_outlier(raw), finite(error), 0.0)  # To blow the simulator up is no discovery.
+        reward = select(is_finite_and_not_outlier(raw), finite(error), 0.0)  # A blown-up state earns nothing.
         if self.config.reward_normalization:
             reward /= self._deviation_of_returns(reward)
         times = model.steps + torch.arange(1, steps.shape[1] + 1, device=reward.device)
@@ -208,5 +209,6 @@ class RND(Learner, stock=True):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        # After a resume with another number of envs, each starts from the mean.
         saved = state["memory"]
         self._discounted_return.copy_(saved if saved.shape == self._discounted_return.shape else saved.mean())

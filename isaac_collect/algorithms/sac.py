@@ -102,27 +102,29 @@ class SAC(Algorithm, stock=True):
             self.model = model = SACModel(policy, config).to(device)
         broadcast_from_main(policy, model)
         cdf = config.hold_cdf()
+        # How many steps an env keeps its exploration noise is drawn from this CDF. With None, no noise is held.
         distribution.hold_cdf = None if cdf is None else cdf.to(device)
 
         fields = policy.actor.inputs | model.critics[0].inputs
         source.guard(fields)
         time_limit = getattr(env, "time_limit", None)
         if "next_obs" not in fake_batch["steps"] and not source.may_gain_next_obs:
-            time_limit = math.inf
+            time_limit = math.inf  # Then the buffer keeps next to no room for final observations.
         self.replay = ReplayBuffer(
             config.replay_buffer_capacity, num_envs, fields, distribution.actions, time_limit, device
         )
         self._samples = ReplayBatch(config.batch_size, fields, distribution, symmetry_cfg, env)
+        # The powers of gamma, from 0 to n, for n-step returns.
         self._discounts = config.gamma ** torch.arange(config.num_return_steps + 1.0, device=device)
-        self._running_return = torch.zeros(num_envs, device=device)
-        self._entropy = torch.zeros((), device=device)
+        self._running_return = torch.zeros(num_envs, device=device)  # for the reward's scale
+        self._entropy = torch.zeros((), device=device)  # measured by `actor_loss`, for `alpha_loss`
         self._entropy_target = config.entropy_target(distribution.range_scale)
-        self._num_updates = config.num_updates or UPDATES_PER_STEP * num_steps
+        self._num_updates = config.num_updates or UPDATES_PER_STEP * num_steps  # the critics' steps per rollout
         self._parts = self._build_parts()
         self._warnings = DivergenceWarnings([policy.actor, model.critics[0]])
         self._env_steps = 0
         self._update_count = 0
-        self._explores_first = True
+        self._explores_first = True  # Whether the warm-up acts at random. A trained policy's does not.
         self._warm_up_done = False
         self._choose_exploration()
 
@@ -196,6 +198,7 @@ class SAC(Algorithm, stock=True):
             next_value, lowest = model.value.mean(target_outputs).min(0)
             lowest = lowest.view(1, -1, 1).expand(1, -1, target_outputs.shape[-1])
             reward = model.reward_scale.scaled(samples.reward, self.config.num_return_steps)
+            # The next action's entropy bonus joins the reward, so that it shifts every bin of the target.
             reward = reward - samples.discount * self._entropy_weight() * log_prob
             target = model.value.target(target_outputs.gather(0, lowest)[0], reward, samples.discount)
             is_beyond = model.value.is_beyond(torch.addcmul(reward, samples.discount, next_value))
@@ -207,7 +210,7 @@ class SAC(Algorithm, stock=True):
         return loss, {"critic_loss": loss, "q_value": q_value, "beyond_bins": samples.mean(is_beyond.float())}
 
     def _entropy_weight(self) -> Tensor:
-        """Returns alpha in the units of the scaled reward.
+        """Returns alpha, the temperature, in the units of the scaled reward.
 
         Without normalisation the scale only fits the values into the bins, and must not change the objective.
         """
@@ -277,6 +280,7 @@ class SAC(Algorithm, stock=True):
         self.policy.actor.distribution.acts_at_random.fill_(is_early)
 
     def _update_once(self) -> None:
+        """Draws a batch, and takes a step of the critics, after one of the actor and the temperature if due."""
         if self.config.learning_rate_schedule != "constant":
             self._set_learning_rates()
         self.executor.run(self._sample)
@@ -296,6 +300,7 @@ class SAC(Algorithm, stock=True):
         self._samples.load(transitions, self._generator)
 
     def _update_targets(self) -> None:
+        """Renormalises the critics' weights, and moves the target critics towards them by `tau`."""
         critics = self.model.critics
         project_weights(critics)
         torch._foreach_lerp_(list(self.model.targets.parameters()), list(critics.parameters()), self.config.tau)
@@ -317,6 +322,7 @@ class SAC(Algorithm, stock=True):
 
     @classmethod
     def defaults_for_task(cls, below: Settings, chosen: Callable[[str, Any], Any]) -> Settings:
+        # The preset's defaults, with a subclass's on top. `below` holds the weaker layers of settings.
         subclass_defaults = super().defaults_for_task(below, chosen)
         _, config_defaults = declared_defaults(cls)
         subclass_sac = config_defaults | subclass_defaults.get("sac", {})

@@ -45,7 +45,7 @@ class SACModel(nn.Module):
         )
         self.targets: Any = copy.deepcopy(self.critics).requires_grad_(False)
         for network in (*self.critics, *self.targets):
-            network.normalizer = self.critics[0].normalizer
+            network.normalizer = self.critics[0].normalizer  # one for all, which `SAC._store` updates
         self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(config.init_alpha))})
         self.reward_scale = RewardScale(config.gamma, config.max_return(), config.reward_normalization)
 
@@ -101,7 +101,7 @@ class CategoricalValue(nn.Module):
         """
         moved = torch.addcmul(reward[:, None], discount[:, None], self.bins).clamp_(self.low, self.high)
         position = (moved - self.low) / ((self.high - self.low) / (self.width - 1))
-        lower = position.long().clamp_(0, self.width - 2)  # also where it is NaN
+        lower = position.long().clamp_(0, self.width - 2)  # a valid index, even for NaN
         probability = next_output.softmax(-1)
         upper_share = probability * (position - lower)
         target = torch.zeros_like(probability).scatter_add_(1, lower, probability - upper_share)
@@ -141,8 +141,8 @@ class RewardScale(nn.Module):
     """
 
     moments: Tensor  # the count, the sum and the sum of squares
-    largest: Tensor
-    value: Tensor
+    largest: Tensor  # the largest absolute return so far
+    value: Tensor  # the scale itself
 
     def __init__(self, gamma: float, max_return: float, normalize: bool) -> None:
         super().__init__()
@@ -213,6 +213,7 @@ class ReplayBatch:
         self._obs = {key: field.zeros(2, rows, device=device) for key, field in fields.items()}
         self.action = torch.zeros(rows, distribution.actions, device=device)
         self.noise = torch.zeros(2, rows, distribution.actions, device=device)  # for the actor's loss, and the critics'
+        # `_weight` is each row's share in `mean`. It is 0 for an unusable row, and for a copy that is not learned from.
         self.reward, self.discount, self._weight = (torch.zeros(rows, device=device) for _ in range(3))
 
     def obs(self, which: int) -> Leaves:
@@ -245,6 +246,7 @@ class ReplayBatch:
             return
         count = self._count
         distribution = self._distribution
+        # The observations before and after are mirrored in one call, so each action is passed twice.
         action = distribution.from_unit(self.action[:count].expand(2, -1, -1))
         drawn = nest({key: x[:, :count] for key, x in self._obs.items()})
         obs, action = self._mirror(TensorDict({"obs": drawn, "action": action}, [2, count]))

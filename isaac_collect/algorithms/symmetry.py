@@ -19,7 +19,7 @@ from isaac_collect.utils.rng import forked_rng, make_generator
 from isaac_collect.utils.settings import Config, number, setting
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
-_TRIAL_ROWS = 5
+_TRIAL_ROWS = 5  # the made-up rows on which a mirror function is checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +139,7 @@ class Mirror:
         size = self._actions[0].numel()
         if not self._actions.is_floating_point():
             return None
+        # The zero action gives the offset, the unit vectors give the matrix, and the random rows check both.
         probes = torch.cat([trial[:1] * 0, torch.eye(size, device=trial.device), 3 * trial])
         mirrored = self._call(None, probes.view(-1, *self._actions.shape[1:]).clone())[1]
         if not isinstance(mirrored, Tensor) or mirrored.numel() != (1 + self.copies) * probes.numel():
@@ -169,6 +170,7 @@ class MirrorLoss:
     def __call__(
         self, actions: Tensor, mirrored_actions: Tensor, weight: Tensor
     ) -> tuple[Tensor | float, dict[str, Tensor]]:
+        """`mirrored_actions` [copies, ...] are the actor's on mirrored observations. `weight` weighs each sample."""
         if self._action_map is None:
             return 0.0, {}
         matrix, offset = self._action_map

@@ -37,10 +37,10 @@ KEYS = f"""{RUN_HELP}\
   success=[success]  # the termination terms that count as one
   states=<file.npz>  # also write the scene's states, as a file for resets.path=
 {OVERRIDES_HELP}"""
-_ROLLOUT_KEYS = {"iterations", "states"}
-_EPISODE_DEFAULTS = {"episodes": 100, "only_successes": False, "success": None}
+_ROLLOUT_KEYS = {"iterations", "states"}  # the keys that apply only when `out` is a folder
+_EPISODE_DEFAULTS = {"episodes": 100, "only_successes": False, "success": None}  # only when it is an HDF5 file
 
-FORMAT = 1
+FORMAT = 1  # the version of a folder of rollouts, in its manifest. On disk, a rollout is called a window.
 _MAX_STATE_BYTES = 2**31
 
 
@@ -84,7 +84,7 @@ def write_rollouts(config: TrainConfig, checkpoint: Checkpoint, out: Path, state
         if ranks.world_size > 1:
             out = out / f"rank_{ranks.rank}"
         command = json.dumps([config.to_dict(), checkpoint["iteration"]]).encode()
-        unfinished = out / ".unfinished"
+        unfinished = out / ".unfinished"  # holds the command until it ends, so that a retry can clear its leftovers
         _prepare_folder(out, unfinished, command)
         if states:
             if ranks.world_size > 1:
@@ -110,7 +110,7 @@ def write_rollouts(config: TrainConfig, checkpoint: Checkpoint, out: Path, state
                     "iteration": checkpoint["iteration"],
                 }
                 _write_manifest(out, manifest)
-        ranks.any(False)  # Until all ranks have finished, the command must be able to run again on each.
+        ranks.any(False)  # A barrier. Until all ranks have finished, each must keep its marker for a retry.
         unfinished.unlink()
     print(f"Wrote {config.iterations} rollouts of {config.num_envs} envs and {config.num_steps_per_env} steps to {out}")
 
@@ -136,6 +136,7 @@ def _write_manifest(out: Path, manifest: dict[str, Any]) -> None:
 
 
 def _write_rollout(batch: TensorDict, folder: Path) -> None:
+    """Writes under a temporary name and renames, so that `folder` is whole or absent."""
     partial = folder.with_name(".partial")
     try:
         batch.memmap(str(partial))
@@ -168,7 +169,7 @@ def recording_states(env: Env, path: Path, steps: int) -> Iterator[None]:
     if size > _MAX_STATE_BYTES:
         raise UsageError(f"The states would take {size / 2**30:.1f} GiB, and the limit is 2. Lower iterations=.")
     seen: list[Leaves] = []
-    episode = torch.arange(env.num_envs)
+    episode = torch.arange(env.num_envs)  # each env's episode id. Adding num_envs at an end keeps ids unique.
 
     def record_and_step(*arguments: Any) -> Any:
         nonlocal episode

@@ -36,6 +36,7 @@ KEYS = f"""{RUN_HELP}\
   repeats=1  # episodes from each row
   out=<run>/evaluation.csv
 {OVERRIDES_HELP}"""
+# Every table starts with these, which is how `_check_out` knows one.
 _COLUMNS = ("reset_row", "episode_return", "episode_length", "terminated")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -46,13 +47,14 @@ def run(overrides: Overrides) -> None:
     folder, checkpoint = open_run(overrides)
     out = take_path(overrides, "out", _unused_table_path(folder.path))
     repeats = overrides.take("repeats", 1)
-    stored = TrainConfig().to_dict() | folder.read_config()
-    typed = overrides.merged()
+    stored = TrainConfig().to_dict() | folder.read_config()  # the settings that the run was trained with
+    typed = overrides.merged()  # the user's settings for this command
     defaults: Settings = {}
-    if "path" in typed.get("resets", {}):
+    if "path" in typed.get("resets", {}):  # Another file may lack the run's column of sampling weights.
         defaults["resets"] = {"order": "shuffle", "weights": None, "success": None}
     has_other_rows = overrides.get("resets", {}).get("path", stored["resets"]["path"]) != stored["resets"]["path"]
     run_validation = ValidationConfig(**stored["validation"] | {"num_envs": None})
+    # The run's own held-out rows apply only if the user names neither others nor another file of start states.
     if "validation" in typed:
         defaults["validation"] = {"by": run_validation.by}
     elif not has_other_rows:
@@ -91,6 +93,7 @@ def evaluate_run(
         datasets = [read_rows(path, config, ranks, held_out=True) for path in paths]
         if only_held_out and config.validation.fraction is not None:
             datasets = [datasets[0].split(1 - config.validation.fraction, by=config.validation.by)[1]]
+        # The task opens without start states, since `evaluate` is given the rows itself.
         without_rows = replace(config, resets=ResetsConfig(), validation=ValidationConfig())
         with open_task(without_rows, ranks) as (env, _):
             set_up(env, None, config)
@@ -201,7 +204,8 @@ def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> 
     """Returns the rows' columns that are no part of a start state: text, and single numbers that `fields` omits."""
     table = dataset.table
     used = set(dataset.table.numbers)
-    has_header = table.positions[:1] != [("0",)]
+    has_header = table.positions[:1] != [("0",)]  # Without a header, a CSV file's columns are named by number.
+    # The dataset may have read only the columns in `fields`, so the file is read again for the others.
     if resets.fields is not None and has_header:
         try:
             table = load(resets.path, resets.states, resets.decimal, None)[0]
@@ -234,10 +238,10 @@ def _as_text(cell: Any) -> Any:
 
 def write_failure_rates(path: Path, resets: ResetsConfig, dataset: ResetDataset, checkpoint: Checkpoint) -> None:
     """Writes each row's failure rate as CSV. Rows that were added to the file's are left out."""
-    rates = torch.ones(len(dataset) - len(dataset.added or ()))
+    rates = torch.ones(len(dataset) - len(dataset.added or ()))  # A row's rate starts at 1.
     for rank_state in checkpoint["ranks"]:
         sampler = rank_state["collector"]["sampler"]
-        shard = rates[sampler["shard"][0] :: sampler["shard"][1]]
+        shard = rates[sampler["shard"][0] :: sampler["shard"][1]]  # A shard is (rank, world_size).
         shard.copy_(sampler["order"]["failure_rate"][: len(shard)])
     rows = dataset.numbers_at(torch.arange(len(rates)))
     results = {"reset_row": rows, "failure_rate": rates.round(decimals=6)}

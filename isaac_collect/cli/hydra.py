@@ -36,7 +36,9 @@ from isaac_collect.utils.settings import Kind, Setting
 
 # Keys of a command itself, which are no settings of a run
 _COMMAND_KEYS = dict.fromkeys(("resume", "run", "config", "out", "video", "states"), Setting(kind=Kind.PATH))
+# The keys for which a bare `--key` means true.
 _SWITCHES = ("headless", "enable_cameras", "video", "viewer", *keys_where(lambda spec: spec.default is False))
+# Hydra's own defaults, to tell whether the user has changed one.
 _DEFAULT_FOLDERS = {
     "run.dir": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",
     "sweep.dir": "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",
@@ -55,6 +57,7 @@ class CommandLine:
     multirun: bool
 
     def flags(self) -> list[str]:
+        """Returns the flags that choose the same config files again."""
         flags = [f"--config-name={self.config_name}"]
         if self.config_dir:
             flags.append(f"--config-dir={self.config_dir}")
@@ -100,6 +103,7 @@ def _flag_as_word(flag: str, rest: list[str]) -> str:
 
 
 def _with_canonical_key(word: str) -> str:
+    """Returns the word with this library's name for its key, as `iterations` for Isaac Lab's `max_iterations`."""
     sign, key, text = split(word)
     key = sign + canonical_key(key, text)
     return key if text is None else f"{key}={text}"
@@ -224,6 +228,7 @@ class Loader(ConfigLoaderImpl):
         return chosen
 
     def _is_choice(self, name: str | None, word: str, search_path: list[str]) -> bool:
+        """Whether the word picks an option of a config group. `name` is the primary config's."""
         sign, key, text = split(word)
         group = key.partition("@")[0]
         # Asking for the options reads the whole config again. Only the user's can widen the search path.
@@ -242,6 +247,7 @@ class Loader(ConfigLoaderImpl):
         A value that Hydra cannot take is left out, since each job reads the words again.
         """
         chosen = self.group_choices(config_name, overrides)
+        # `++` sets a key, whether or not the config has it.
         forced = [f"++{word.lstrip('+')}" for word in overrides if word not in chosen and self._can_take(word)]
         config = super().load_configuration(config_name, [*chosen.values(), *forced], *args, **kwargs)
         config.hydra.overrides.task = [word for word in overrides if not is_hydra_key(word)]
@@ -249,6 +255,7 @@ class Loader(ConfigLoaderImpl):
         return config
 
     def _can_take(self, word: str) -> bool:
+        """Whether Hydra can be given the word as a plain value, and agrees on whether it is swept."""
         sign, key, text = split(word)
         if sign == "~" or self.repository.group_exists(key) or (override := _parse_override(text)) is None:
             return False

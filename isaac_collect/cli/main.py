@@ -66,7 +66,7 @@ def _run_and_report(args: list[str]) -> int:
             raise
         print(f"error: {message}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt:  # 130 is the shell's status for SIGINT.
         print("Interrupted.", file=sys.stderr)
         return 130
 
@@ -137,9 +137,10 @@ def run_command(command: str, arguments: list[str], in_python: bool = False, **o
             config.hydra.job.num = config.hydra.job.id = number
         HydraConfig.instance().set_config(config)
         if is_sweep:
-            args = [word for word in args if not is_swept(word)]
+            args = [word for word in args if not is_swept(word)]  # Each job gets its own value of those.
         overrides = read_overrides(args, user_settings(config))
         if job and command == "train":
+            # As the weakest layer, so that the user's names win.
             overrides.files.insert(0, literal({"wandb": {"name": job["name"], "group": job["group"]}}))
         elif not job and not is_sweep:
             _apply_hydra_settings(config, overrides)
@@ -157,6 +158,7 @@ def _apply_hydra_settings(config: DictConfig, overrides: Overrides) -> None:
             raise UsageError(f"hydra.{key} has no effect on a single run. Drop it.")
     if is_folder_set(config, "run.dir"):
         folder: Any = OmegaConf.to_container(config.hydra.run)
+        # Our settings have no `hydra` section, so a reference into it must go through Hydra's resolver.
         overrides.files.insert(0, {"run_dir": folder["dir"].replace("${hydra.", "${hydra:")})
 
 

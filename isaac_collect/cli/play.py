@@ -55,14 +55,14 @@ def run(overrides: Overrides) -> None:
     defaults = {"num_envs": 1 if video or viewer else 32, "resets": _resets_to_play(folder, overrides)}
     config = replace(
         config_of("play", folder, overrides, defaults), reward_groups={}
-    )  # The play config may lack a term.
+    )  # No reward groups, since the task's config for play may lack one of their terms.
     play(config, checkpoint, episodes, Path(video).expanduser() if video else None, viewer, overrides.get("env", {}))
 
 
 def _resets_to_play(folder: RunFolder, overrides: Overrides) -> dict[str, Any]:
     """Returns play's defaults for `resets`. A run whose file is not on this machine still plays."""
     paths = folder.read_config()["resets"]["path"] or []
-    if "path" in overrides.get("resets", {}):  # Another file need not have the run's weights.
+    if "path" in overrides.get("resets", {}):  # Another file may lack the run's column of sampling weights.
         return {"order": "shuffle", "weights": None, "success": None}
     if isinstance(paths, str):
         paths = [paths]
@@ -95,11 +95,12 @@ def play(
     ):
         mjlab_viewer = _mjlab_viewer(env, viewer)
         count = count or _default_episodes(mjlab_viewer, is_watched=bool(video or viewer))
-        if isinstance(env, IsaacLabEnv | MjlabEnv):  # Its play config chooses the curriculum's stage.
+        if isinstance(env, IsaacLabEnv | MjlabEnv):  # The task's config for play sets the curriculum's stage.
             env.load_wrappers(env_state(checkpoint))
         else:
             env.load_curriculum(env_state(checkpoint))
         table = None if dataset is None else read_for_env(dataset, torch.arange(len(dataset)), env)
+        # Episode number i starts from row i, and the rows repeat when they run out.
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         episodes = Episodes(env, policy_from(checkpoint, env.device), count, inputs_of, nonfinite=config.nonfinite)
         if mjlab_viewer:
@@ -148,6 +149,7 @@ def filming(env: Env, video: Path) -> Iterator[Callable[[], None]]:
     render = partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else subject.render
     video.parent.mkdir(parents=True, exist_ok=True)
     fps = getattr(subject, "metadata", {}).get("render_fps") or 1 / getattr(subject, "step_dt", 1 / 30)
+    # imageio resizes frames to a multiple of `macro_block_size`, by default 16. Even sizes are enough.
     with require("imageio", "video").get_writer(video.resolve(), fps=fps, macro_block_size=2) as writer:
         yield lambda: writer.append_data(np.asarray(render()))
     print(f"The video is in {video}")

@@ -38,13 +38,14 @@ from isaac_collect.utils.ranks import join_ranks
 
 KEYS = train.KEYS
 configure = train.configure
+# Names under which the meter books costs, beside the simulator's own parts. They are also the report's labels.
 OTHER = "the rest of the step"
 COLLECTOR = "the collector"
 UPDATE = "the update"
-_MAX_WAITING_LINES = 12
-_MIN_GAIN = 1.05
-Rows = list[tuple[str, list[Cost | None]]]
-_WARM_UP_STEPS = 24  # Recordings and the first audits are over by then.
+_MAX_WAITING_LINES = 12  # how many of the source lines that wait for the GPU are listed
+_MIN_GAIN = 1.05  # A smaller speed-up is reported as none.
+Rows = list[tuple[str, list[Cost | None]]]  # a label, and its cost in each measured run
+_WARM_UP_STEPS = 24  # By then step graphs are recorded, and past their first checks against the real step.
 
 
 def run(overrides: Overrides) -> None:
@@ -78,13 +79,14 @@ def profile(config: TrainConfig) -> None:
             try:
                 check_has_managers(innermost(env))
             except UsageError as error:
-                obstacle = str(error).partition(". Drop")[0].partition(". Install")[0]
+                obstacle = str(error).partition(". Drop")[0].partition(". Install")[0]  # without the advice
                 print(profile_text(_Probe(trainer, has_parts=False).measure(), None, {}, f"{obstacle}."))
                 return
             plain = _Probe(trainer).measure()
             graphs = graph_step(env, "auto" if env.device.type == "cuda" else "emulated", config.compile)
             try:
                 replayed = _Probe(trainer, graphs).measure()
+                # A region is one part of the step. It has no variants if no graph of it was recorded.
                 notes = {name: describe(region) for name, region in graphs.regions.items() if not region.variants}
             finally:
                 graphs.remove()
@@ -95,6 +97,8 @@ class _Probe:
     """Measures a trainer's iteration, part by part.
 
     It counts launches and waits in one iteration. On a GPU it times the parts of a second one, and a third as a whole.
+    A part is a piece of the simulator's step, such as the physics or a reward term. `has_parts` is false for an env
+    that step graphs do not support, whose step is then measured as one.
     """
 
     def __init__(self, trainer: Trainer, graphs: StepGraphs | None = None, has_parts: bool = True) -> None:
@@ -160,12 +164,14 @@ class _Probe:
         return self._meter.within(OTHER, call_with_hooks, parts, self._run, step, *args, **kwargs)
 
     def _run(self, part: Part, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one part of the step, and books its cost, and that of each of its terms, under their names."""
         if part.name == "physics":  # On a GPU, each call is one graph.
             self._meter.within(part.name, self._meter.launch)
         terms = terms_of(self._simulator, part)
         return self._meter.within(self._label(part), call_with_hooks, terms, self._run, function, *args, **kwargs)
 
     def _run_in_graphs(self, run: Any, part: Part, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a part through the step graphs, and counts each replay as one launch."""
         assert self._graphs is not None
         before = self._graphs.replays(part)
         result = self._meter.within(self._label(part), run, part, *args, **kwargs)
@@ -173,9 +179,11 @@ class _Probe:
         return result
 
     def _label(self, part: Part) -> str:
+        """Returns the name to book a part under. All that runs within a reset counts as the reset."""
         return "resets" if self._meter.part == "resets" else part.name
 
     def _launch_in_warp(self, launch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Counts a Warp kernel, unless it is in the physics, which `_run` counts as one launch."""
         self._meter.launch(self._meter.part != "physics")
         return launch(*args, **kwargs)
 

@@ -33,6 +33,7 @@ def value_loss(
 
     The critic's `output` is [..., 1]. With `by_group` it is [..., reward groups], and the groups' errors add up.
     """
+    # With `normalize_value`, learned units are standard deviations of the returns. Otherwise they are the reward's.
     value = critic.in_learned_units(output if by_group else output.squeeze(-1))
     target = critic.in_learned_units(minibatch.value_target)
     error = squared_error(value, target)

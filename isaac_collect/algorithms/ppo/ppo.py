@@ -36,7 +36,7 @@ from isaac_collect.policy.actor_critic import ActorCritic, trained_networks_of
 from isaac_collect.policy.distributions import action_std_of
 from isaac_collect.utils.errors import UsageError, check_number
 
-_LOWEST_RATE = 1e-5
+_LOWEST_RATE = 1e-5  # the floor of rsl_rl's adaptive schedule
 _NORMALIZED_VALUES = "critic.value_normalizer.mean"  # in the weights of a critic that has learned them
 
 
@@ -44,7 +44,8 @@ class AdaptiveSchedule(Schedule):
     """rsl_rl's schedule: before each step, the rate falls if the KL is twice its target, and rises if it is half."""
 
     def before_step(self, rate: Tensor, kl: Tensor, index: Tensor) -> None:
-        has_moved = kl * index > 0  # Both are above 0, in one kernel less. Before the first step, the KL is rounding.
+        # `kl > 0 and index > 0`, in fewer kernels. Before gradient step 0, the KL is only rounding error.
+        has_moved = kl * index > 0
         self._steer(rate, _LOWEST_RATE, too_large=kl > 2 * self.target, too_small=has_moved & (kl < self.target / 2))
 
 
@@ -97,8 +98,10 @@ class PPO(Learner, stock=True):
             policy, fake_batch, execution, compile, seed, rnn_kernel=rnn_kernel, learner_options=options, **settings
         )
 
+        # A tensor, so that a new value reaches the graphs without a new capture.
         self._entropy_coef = torch.full((), float(config.entropy_coef), device=self.executor.device)
         self._has_reward_groups = has_groups
+        # A role names a network of the policy: "actor", "critic" or "auxiliary_critic".
         self._critic_roles = [role for role in trained_networks_of(policy) if role != "actor"]  # with a value loss
         if critic_cfg is not None:
             self._critic_roles.remove("critic")
@@ -108,7 +111,7 @@ class PPO(Learner, stock=True):
 
         self._compiled_objective = compiled(self._objective, compile)
         if is_builtin_loss and not any(n.recurrent or n.has_user_code for n in self._networks().values()):
-            self._compute_loss = compiled(self.loss, compile)  # With no scan in between, it is all one program.
+            self._compute_loss = compiled(self.loss, compile)  # With no RNN loop, the networks compile with the loss.
         if self.is_stock and self.executor.captures:  # A subclass has yet to finish its own constructor.
             self.capture()
 
@@ -171,6 +174,7 @@ class PPO(Learner, stock=True):
 
         with torch.no_grad():
             ratio_error = (ratio - 1).abs()
+            # `_statistics` keeps only the first gradient step's, where the ratio should be 1.
             worst = {"first_ratio_error": ratio_error.max()}
             terms["kl"] = distribution.kl(minibatch.action_params, minibatch.action_std, params)
             terms["clip_fraction"] = ratio_error.gt_(config.clip_param)
@@ -328,6 +332,7 @@ class PPO(Learner, stock=True):
 
 
 def _check_fits(policy: ActorCritic, config: PPOConfig) -> None:
+    """Refuses settings that this policy, or PPO by itself, cannot serve."""
     if config.rnd_cfg:
         raise UsageError("RND is a learner of its own. Build ic.RND(policy, fake_batch, **rnd_cfg) beside PPO.")
     if policy.critic is None:

@@ -20,6 +20,7 @@ class BoundsLoss(Extension):
 
     def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
         distribution = self._policy.actor.distribution
+        # A distribution with an action range has `unstretched`: the mean in units in which that range is [-1, 1].
         mean = getattr(distribution, "unstretched", distribution.mode)(outputs["actor"])
         excess = (mean.abs() - self._config.soft_bound).relu()
         penalty = minibatch.mean(excess.square().flatten(minibatch.weight.dim()).sum(-1))

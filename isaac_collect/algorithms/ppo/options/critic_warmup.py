@@ -16,7 +16,10 @@ from isaac_collect.policy.actor_critic import Policy
 
 @dataclass(frozen=True)
 class _PausableSchedule(Schedule):
-    """A schedule that can rest. A frozen actor has a KL of zero, which would send the rate to its ceiling."""
+    """A schedule that can rest. A frozen actor has a KL of zero, which would send the rate to its ceiling.
+
+    While paused, it reports the target as the KL, which leaves the rate as it is.
+    """
 
     schedule: Schedule
     is_paused: Tensor
@@ -46,7 +49,7 @@ class CriticWarmUp(Extension):
         schedule = update.schedule
         if schedule:
             update.schedule = _PausableSchedule(schedule.statistic, schedule.target, schedule, self._is_on)
-        self._freeze_actor(True)  # before the capture, whose graphs must have the factors
+        self._freeze_actor(True)  # Before the capture, so that the graphs include the per-parameter rate factors.
 
     def _freeze_actor(self, is_frozen: bool) -> None:
         self._is_on.fill_(is_frozen)

@@ -31,6 +31,7 @@ class Imitation(Extension):
         self._config = config
         self._distribution = policy.actor.distribution
         self._teacher = Teacher(teacher, policy, fake_batch)
+        # The decaying weight, as a tensor that the graphs read.
         self._coef = torch.full((), float(config.imitation_coef), device=policy.version.device)
         self._updates = 0
 

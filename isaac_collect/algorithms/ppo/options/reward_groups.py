@@ -18,7 +18,7 @@ from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.tensors import finite
 
 _RELATIVE_TOLERANCE = 1e-3  # as a share of the groups' rewards
-_ROUNDING_ERRORS = 16  # how many the sum of the terms may have gathered
+_ROUNDING_ERRORS = 16  # how many rounding errors the sum of the terms may have gathered
 
 
 class RewardGroups(Extension):
@@ -34,8 +34,9 @@ class RewardGroups(Extension):
         self._names = names
         self._reader = reader
         self._weights = [config.reward_group_weights.get(name, 1.0) for name in self._names]
-        self._rest_group = reader.rest_group if reader else None
+        self._rest_group = reader.rest_group if reader else None  # takes what the other terms leave of the reward
         self.measured = tuple(f"advantage/{name}" for name in self._names)
+        # The count, the sum and the sum of squares of each group's advantage, over all ranks.
         self._moments = torch.zeros(len(self._names), 3, 1, dtype=torch.float64, device=device)
         self._ungrouped = torch.zeros((), device=device)  # the largest reward that no group has
 

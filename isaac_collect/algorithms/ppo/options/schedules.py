@@ -76,6 +76,7 @@ class EpochKL(Extension):
     def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
         params = batch["steps", "action_params"]
         entries["last_params"] = params
+        # A deviation that does not depend on the state is stored once per env, and not in `action_params`.
         if "action_std" in batch:
             entries["last_std"] = batch["action_std"].unsqueeze(1).expand(*params.shape[:2], -1)
         return entries

@@ -38,6 +38,7 @@ class SeparateCritic(Learner, stock=True):
         if {*policy.actor.parameters()} & {*policy.critic.parameters()}:
             raise UsageError("A critic that shares layers with the actor cannot learn apart. Drop critic_cfg.")
         steps = fake_batch["steps"]
+        # Fixed buffers that this learner's graphs read. `DrivenCritic` fills them in each update.
         self.targets = {name: torch.ones_like(steps["value"]) for name in ("old_value", "value_target")}
         self.targets["valid"] = torch.ones_like(steps["valid"])
 

@@ -30,7 +30,8 @@ class MirroredBatch(NamedTuple):
 class Symmetry(Extension):
     """Runs the networks on the mirrored copies of each minibatch, for data augmentation and the mirror loss.
 
-    Each copy is a stream of its own. Its memory is neither the original's nor zero, so it is carried between rollouts.
+    For an RNN, each copy is a trajectory of its own. Its hidden state is neither the original's nor zero, so it is
+    carried between rollouts.
 
     networks: those that PPO's loss runs, by role.
     critic_roles: those of them that have a value loss.
@@ -69,6 +70,7 @@ class Symmetry(Extension):
         recurrent = {role: n for role, n in self._networks.items() if n.recurrent and role in ROLES}
         self._replayers = {role: RecurrentReplayer(n, copies * len(steps)) for role, n in recurrent.items()}
         sequences = copies * steps.numel() // minibatches.length
+        # The hidden state at the start of each sequence of each copy.
         self._first_memory = snapshot(flatten({role: n.fresh_memory(sequences) for role, n in recurrent.items()}))
 
     def _carried_memory(self) -> Leaves:
@@ -96,6 +98,7 @@ class Symmetry(Extension):
         ids = minibatch.ids
 
         def take(x: Tensor) -> Tensor:
+            """Picks the minibatch's sequences, or single steps, from [copies, N, T, ...]."""
             unit = (self._minibatches.length,) if minibatch.recurrent else ()
             return x.view(copies, -1, *unit, *x.shape[3:]).index_select(1, ids)
 

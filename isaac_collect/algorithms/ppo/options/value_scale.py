@@ -12,7 +12,10 @@ from isaac_collect.utils.tensors import select
 
 
 class SpikeGuard(Extension):
-    """Keeps one huge value from a running scale, and from the moments of an optimizer without a clip."""
+    """Keeps a spike out of the values' running scale, and out of the moments of an optimizer without a gradient clip.
+
+    A spike is a value far beyond those of nearly all envs. See `spike_limit` in `guards.py`.
+    """
 
     def prepare(self, batch: TensorDict, entries: Entries) -> Entries:
         entries["valid"] = entries["valid"] & is_finite_and_not_outlier(batch["steps", "value"])
@@ -24,12 +27,12 @@ class SpikeGuard(Extension):
         """Clamps a spike to the most extreme of the other envs' targets, so it still draws the critic its way."""
         is_ordinary = is_finite_and_not_outlier(value_target).all(1)
         limit = select(is_ordinary, value_target.abs(), 0.0).amax()
-        cut_down = without_spikes(value_target.flatten(1)).view_as(value_target)
+        cut_down = without_spikes(value_target.flatten(1)).view_as(value_target)  # for when every env has a spike
         return torch.where(is_ordinary.any(), value_target.clamp(-limit, limit), cut_down)
 
 
 class RestatedValues(Extension):
-    """Puts the old values and the targets into the running scale of the critic's values."""
+    """Fits the old values and the targets to the updated running scale, by `ValueNormalizer.restated`."""
 
     def __init__(self, normalizer: ValueNormalizer) -> None:
         self._normalizer = normalizer
