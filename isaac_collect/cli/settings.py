@@ -18,15 +18,16 @@ OVERRIDES_HELP = "  and keys of train that replace the run's own, such as num_en
 
 
 def check_read_by(command: str, overrides: Overrides) -> None:
-    """Refuses typed settings that the command would ignore. A config file may serve several commands."""
+    """Refuses command-line settings that the command would ignore. Those in a file pass: it may serve others too."""
     for key in flatten(overrides.typed):
-        is_a_setting = key[0] in SETTINGS or command not in LEARNING  # Others may be for a learner, or be variables.
+        # A key outside `SETTINGS` may be for a learner, and a variable is a key that a `${...}` refers to.
+        is_a_setting = key[0] in SETTINGS or command not in LEARNING
         if is_a_setting and key[0] not in overrides.variables() and command not in _commands_that_read(key):
             raise UsageError(f"{dotted(key)} has no effect on {command}. Drop it.")
 
 
 def _commands_that_read(key: Key) -> tuple[str, ...]:
-    """Returns the `read_by` of the setting, or else of the nearest section around it that has one."""
+    """Returns the commands that use a setting: its `read_by`, or else that of the nearest section that has one."""
     for length in range(len(key), 0, -1):
         spec = SETTINGS.get(".".join(key[:length]))
         if spec and spec.read_by:
@@ -60,4 +61,5 @@ def config_of(command: str, folder: RunFolder, overrides: Overrides, defaults: S
 
 
 def take_path(overrides: Overrides, key: str, default: Path) -> Path:
+    """Removes `key` from the overrides, and returns its value as a path, or else `default`."""
     return Path(overrides.take(key) or default).expanduser()

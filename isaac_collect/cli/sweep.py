@@ -1,4 +1,7 @@
-"""`--multirun`: Hydra's sweeper picks the jobs, and its launcher starts them. Each is a process of its own."""
+"""`--multirun`: Hydra's sweeper picks the jobs, and its launcher starts them. Each is a process of its own.
+
+A "word" is one argument of the command line, such as `seed=0,1`. `split(word)[1]` is its key.
+"""
 
 import json
 import math
@@ -31,8 +34,8 @@ from isaac_collect.run.folder import RunFolder, new_folder
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.process import stop_signals
 
-JOB = "ISAAC_COLLECT_JOB"  # the variable that tells a job its number, its name and its sweep
-_LONGEST_NAME = 100
+JOB = "ISAAC_COLLECT_JOB"  # the environment variable that tells a job its number, its name and its sweep
+_LONGEST_NAME = 100  # characters of a job's name
 
 
 class JobFailed(Exception):
@@ -58,6 +61,9 @@ class _SweepLoader(Loader):
     """The loader that composes each job's config, and says where the job goes.
 
     It adds the words that every job shares, so that references to them resolve.
+
+    folder: the sweep's folder, or None to keep `hydra.sweep.dir`.
+    name_subdirs: add each job's name to the number that names its folder.
     """
 
     def __init__(self, line: CommandLine, folder: Path | None, name_subdirs: bool) -> None:
@@ -95,6 +101,7 @@ class _Job:
     naming: Overrides | None  # the shared settings, if their run_dir refers to a key that is swept
 
     def _folder_named_by(self, naming: Overrides, varied: list[str], number: int) -> Path:
+        """Returns `run_dir` with this job's values, and below it the job's number if jobs could share it."""
         overrides = Overrides([*naming.files, naming.typed], read_overrides(varied).typed)
         is_unique = _count_named_in_run_dir(naming, varied) == len(varied)
         folder = Path(overrides.get("run_dir")).expanduser()
@@ -136,6 +143,7 @@ class _Job:
 def sweep(command: str, line: CommandLine, config: DictConfig, overrides: Overrides) -> None:
     """Runs the command once for each job. `config` and `overrides` hold what the jobs share."""
     swept = [word for word in line.args if is_swept(word)]
+    # resume=auto does not count: each job still needs a `run_dir`, which it continues if a run is there.
     is_resumed = overrides.get("resume") not in (None, "auto") or any(split(word)[1] == "resume" for word in swept)
     makes_new_runs = command == "train" and not is_resumed
     swept += [f"{key.lstrip('+')}=" for key in config.hydra.sweeper.get("params") or ()]
@@ -167,5 +175,5 @@ def sweep(command: str, line: CommandLine, config: DictConfig, overrides: Overri
         except _Stopped:
             pass
         finally:
-            if folder:  # It lacks the task's defaults, and each run has a config of its own.
+            if folder:  # Hydra's multirun.yaml lacks the task's defaults, and each run has a config of its own.
                 (folder / "multirun.yaml").unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.tasks.registry import INSTALL, available_tasks
 from isaac_collect.utils.errors import check_choice
 
-KEYS = "  imports=[your_package]\n"
+KEYS = "  imports=[your_package]\n"  # shown by --help
 
 
 def run(overrides: Overrides) -> None:

@@ -60,7 +60,7 @@ def training_config(overrides: Overrides, env: Env | None = None) -> tuple[Train
             # The same command line as at the first start: only what differs from the run's config is a change.
             overrides.drop("init_from")
             overrides.drop("teacher")
-            if overrides.merged().get("policy", {}).get("action_range") == JOINT_LIMITS:  # The run has their numbers.
+            if overrides.merged().get("policy", {}).get("action_range") == JOINT_LIMITS:  # saved as numbers
                 overrides.drop("policy.action_range")
             return for_existing_run(folder, overrides, env=env), Resume("latest", {})
         path = None
@@ -86,6 +86,7 @@ def config_to_try(command: str, overrides: Overrides) -> TrainConfig:
 
 
 def run(overrides: Overrides, env: Env | None = None, callbacks: Sequence[Any] = ()) -> Path:
+    """Runs `isaac-collect train` or `ic.train`, and returns the run's folder."""
     checkpoint = overrides.get("checkpoint")
     config, resume = training_config(overrides, env)
     simulator_config = None
@@ -103,12 +104,13 @@ def train(
 ) -> Path:
     """Trains until `config.iterations`, and returns the run's folder.
 
-    `simulator_config` builds the config with a simulator's defaults, for a factory whose env turns out to be one.
+    `simulator_config` builds the config again with the defaults for Isaac Lab and mjlab. It is for
+    `task=module:function`, where only the env that the function returns shows whether they apply.
     """
     check_installed(config)
     check_learners(config)
     user_callbacks = [as_callback(callback) for callback in (*config.callbacks, *callbacks)]
-    # The other ranks leave before the first one closes its loggers, since an upload can outlast their patience.
+    # The other ranks leave before the first one closes its loggers, since an upload can outlast their time-out.
     with expendable_output(), ExitStack() as stack, join_ranks(config.env_device) as ranks:
         path = None
         if ranks.is_main:

@@ -16,6 +16,7 @@ from isaac_collect.utils.devices import synchronize
 from isaac_collect.utils.ranks import join_ranks
 from isaac_collect.utils.tensors import dotted, flatten
 
+# `cli/main.py` reads these two, for --help and for --cfg.
 KEYS = train.KEYS
 configure = train.configure
 _TIMED_RUNS = 3

@@ -23,7 +23,10 @@ class StepRows(NamedTuple):
 
 
 class StepBuffers:
-    """Fixed copies of the env's last `Step`, for graphs to read. They have a row for each env, in the env's order."""
+    """Fixed copies of the env's last `Step`, for graphs to read. They have a row for each env, in the env's order.
+
+    final_keys: the observation groups whose final observations are kept.
+    """
 
     def __init__(self, env: Env, final_keys: tuple[Key, ...]) -> None:
         self._num_envs = env.num_envs

@@ -4,6 +4,8 @@ Start at `Collector.collect`. The collector does the host's part: it calls the e
 set of counts per rollout. The tensor work of each step is in `rollout.py`, and the critic's is in `values.py`.
 
 `postproc` and the fetching of more start states stay outside the graphs, and run once per rollout.
+
+knowledge_base/glossary.md defines the terms, such as host read, final observation and staggering.
 """
 
 import logging
@@ -115,7 +117,7 @@ class Collector:
         self.num_steps = num_steps
         check_fits(policy, env.spec)
         self.executor = Executor(execution, env.device, compile)
-        self.value_executor = Executor(execution, env.device, compile)
+        self.value_executor = Executor(execution, env.device, compile)  # for the critic's pass after the rollout
         self._value_pass = value_pass_for(policy, env.spec, compile)
         self.timer = Timer(env.device)
         self._postproc = postproc
@@ -131,7 +133,7 @@ class Collector:
             self._inputs = WithHeldOut(self._inputs, as_dataset(validation), env, held_out_envs, num_steps)
             self._held_out_sampler = self._inputs.held_out
         self._samplers = [sampler for sampler in (self._sampler, self._held_out_sampler) if sampler]
-        self.held_out_dropped_steps = 0  # in the last rollout
+        self.held_out_dropped_steps = 0  # lost to NaN or infinity in the last rollout
 
         # The buffers, which depend on how time-outs are handled
         self._resets_need_final_obs = bool(self._inputs and self._inputs.needs_final_obs)
@@ -142,7 +144,7 @@ class Collector:
         self._end_reward_watch: EndRewardWatch | None = None
         if may_lack_final_obs and final_obs != "early":
             self._end_reward_watch = EndRewardWatch(self.num_envs, env.device)
-        self._has_end_reward = False
+        self._has_end_reward = False  # True once the task is seen to pay a special reward on a time-out's step
 
         self.guard = NonFiniteGuard(
             env, required_finite_keys(networks_of(policy).values()), nonfinite, self.training_envs
@@ -229,6 +231,7 @@ class Collector:
                 rollout.step_buffers.check(step)
                 if self._final_obs_buffer and self._final_obs_buffer.reserve_for(step):
                     self._capture(mid_rollout=True)  # The buffer has grown, and the graphs still point at the old one.
+                # The last step decides which time-outs are learned from: see `Rollout._time_outs_to_leave_out`.
                 if is_last and self._end_reward_watch:
                     can_switch_mode = self.final_obs == "early" and gives_final_obs(self.env)
                     rollout.accepts_inexact_time_outs.fill_(not can_switch_mode)
@@ -456,7 +459,7 @@ class Collector:
         return FinalObsPlan(StepBuffers(env, final_keys), self._final_obs_buffer, ends_early=mode == "early")
 
     def _learn_from_time_outs(self) -> None:
-        """Stops leaving the steps of time-outs out of learning, since their reward has proved special."""
+        """Stops leaving the steps of time-outs out of learning, since `EndRewardWatch` found their reward special."""
         self._has_end_reward = True
         exact_mode = exact_final_obs(self.env, has_critic=self.policy.critic is not None)
         if self.final_obs == "early" and self.env.no_final_obs is None:
@@ -493,13 +496,14 @@ class Collector:
         def functions_to_capture() -> list[Callable[[], None]]:
             check_fits(self.policy, env.spec)
             if self.executor.captures and not mid_rollout:
-                rollout.clear_observations()  # The rollout overwrites them, and a warm-up need keep no copy of zeros.
+                rollout.clear_observations()  # The rollout overwrites them, and a capture need not back up zeros.
             if self._is_one_graph:
                 return [self._whole_rollout]
             if self.executor.captures:
                 rollout.step_buffers.scramble(make_generator("warm-up", 0, env.device))
             return [rollout.begin_act, rollout.store_act, rollout.store_finish]
 
+        # A graph freezes the Python values that it read. `ensure` captures again when one of these has changed.
         frozen_task = None
         if self._is_one_graph:
             frozen_task = (env.unwrapped, self._inputs, env.clip_actions)

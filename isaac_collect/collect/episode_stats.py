@@ -11,7 +11,7 @@ from isaac_collect.utils.ranks import Ranks
 from isaac_collect.utils.tensors import Leaves
 
 _RECENT_EPISODES = 100
-_RECENT_EPISODES_PER_ENV = 4  # for the score. With few envs, 100 episodes reach far back.
+_RECENT_EPISODES_PER_ENV = 4  # for `RecentEpisodes.score`. With few envs, 100 episodes reach far back.
 
 
 class EpisodeCounter:
@@ -21,6 +21,7 @@ class EpisodeCounter:
         # Return and length. float64 keeps long sums exact, and lets one buffer hold both.
         self.running = torch.zeros(num_envs, 2, dtype=torch.float64, device=device)
         self.staggered = torch.zeros(num_envs, dtype=torch.bool, device=device)  # still in a shortened first episode
+        # Per step: `running` after it, and whether an episode ended, terminated, or was cut short by staggering.
         self._history = torch.zeros(num_steps, num_envs, 2, dtype=torch.float64, device=device)
         self._ended = torch.zeros(num_steps, num_envs, dtype=torch.bool, device=device)
         self._terminated = torch.zeros_like(self._ended)
@@ -92,7 +93,10 @@ def _total(rollouts: list[_Sums]) -> _Sums | None:
 class RecentEpisodes:
     """The mean return and length that a run logs: over the latest rollouts that together hold 100 episodes.
 
-    The score, and the held-out metrics, reach back no more than a few episodes for each env.
+    `score` is the mean return that chooses the best checkpoint. It and the held-out metrics reach back no more than a
+    few episodes for each env.
+
+    progress: that entry of a checkpoint, or an empty dict for a new run.
     """
 
     def __init__(self, device: torch.device, progress: Mapping[str, Any], held_out: bool, num_envs: int) -> None:
@@ -101,8 +105,8 @@ class RecentEpisodes:
         self.name = "recent_held_out" if held_out else "recent"  # in a checkpoint's progress
         self.held_out = held_out
         self._logged = [_Sums(*sums) for sums in progress.get(self.name, ())]
-        self._read = self._logged
-        self._new = torch.zeros(3, dtype=torch.float64, device=device)
+        self._read = self._logged  # the rollouts as of the last `read`, which `mark_as_logged` keeps
+        self._new = torch.zeros(3, dtype=torch.float64, device=device)  # `_Sums` since the last logged line
         self._dropped_steps = 0
 
     def state(self) -> list[list[float]]:

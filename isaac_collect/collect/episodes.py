@@ -93,6 +93,7 @@ class Episodes:
         started = n
         episode_return = torch.zeros(n, dtype=torch.float64, device=device)
         length = torch.zeros_like(episode)
+        # `is_init`: clear the memory before this step. `is_transition`: False on a step that is spent on a reset.
         is_init = is_transition = torch.ones(n, dtype=torch.bool, device=device)
 
         def next_episode_numbers(done: Tensor) -> Tensor:
@@ -110,7 +111,7 @@ class Episodes:
         remaining = count
         guard = NonFiniteGuard(env, required_finite_keys([actor]), self.nonfinite)
         actor_obs = snapshot({key: obs[key] for key in actor.inputs})
-        is_broken = torch.zeros_like(is_init)
+        is_broken = torch.zeros_like(is_init)  # The episode has had NaN or infinity.
 
         while remaining:
             groups_finite = guard.screen_into(obs, actor_obs)

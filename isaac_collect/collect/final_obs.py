@@ -1,4 +1,7 @@
-"""Time-outs: how they are bootstrapped, and where their final observations wait for the value pass."""
+"""Time-outs: how they are bootstrapped, and where their final observations wait for the value pass.
+
+The docstring of `Collector` describes the modes in `FINAL_OBS`. The value pass is in `values.py`.
+"""
 
 import warnings
 
@@ -13,14 +16,18 @@ from isaac_collect.utils.tensors import Leaves
 
 FINAL_OBS = ("bootstrap", "early", "auto", "all", "off")
 _LONG_TIME_LIMIT = 100  # From this time limit on, "early" leaves out at most one sample in a hundred.
-_HISTORY = 3  # rewards, which give two jumps to compare with the last one
+# For `EndRewardWatch`. A jump is the change of the reward from one step to the next.
+_HISTORY = 3  # rewards kept from the rollout before, which give two jumps to compare with the next one
 _EVIDENCE_TIME_OUTS = 20_000  # time-outs, after which the evidence has faded to a third
-_DEVIATIONS = 5.0  # Chance gets that far about once in a million looks.
+_DEVIATIONS = 5.0  # standard deviations that count as proof. Chance gets that far about once in a million tests.
 _JUMP_DECAY = 0.99  # of the largest ordinary jump, in each rollout
 
 
 def choose_final_obs(wanted: str, env: Env, needed_by_resets: bool) -> str:
-    """Returns the mode that a collector runs in: `wanted`, with "auto" resolved, as far as the env allows it."""
+    """Returns the mode that a collector runs in: `wanted`, with "auto" resolved, as far as the env allows it.
+
+    needed_by_resets: the reset inputs read the final observations, so those are computed in any mode.
+    """
     if env.no_final_obs is not None:
         chosen = _choose_without_final_obs(wanted, env.no_final_obs, needed_by_resets)
     elif wanted == "auto":
@@ -94,7 +101,7 @@ class FinalObsBuffer:
     For images a slot per step would double the batch, so their time-outs are read from the device if need be.
     """
 
-    _not_captured = ("_host_count", "_env")
+    _not_captured = ("_host_count", "_env")  # not watched for changes after capture: see graphs/fingerprint.py
 
     def __init__(self, env: Env, critic: Network, num_steps: int) -> None:
         self._fields = {key: env.spec.obs[key] for key in critic.inputs}
@@ -102,10 +109,10 @@ class FinalObsBuffer:
         self._num_steps = num_steps
         self._device = env.device
         self._envs = torch.arange(env.num_envs, device=env.device)
-        self.count = torch.zeros_like(self._envs)
-        self._host_count = np.zeros(env.num_envs, np.int64)
+        self.count = torch.zeros_like(self._envs)  # each env's time-outs so far in this rollout
+        self._host_count = np.zeros(env.num_envs, np.int64)  # the same, where the host learns of time-outs
         self.obs: Leaves = {}
-        self.capacity = 0
+        self.capacity = 0  # the slots that are allocated
         self.used = 0  # the slots that the value pass evaluates
         expected = env.expected_timeouts(num_steps)
         self._reads_timeouts_from_device = expected is None and bool(critic.image_keys)
@@ -119,7 +126,7 @@ class FinalObsBuffer:
 
     def reserve(self, timeouts: int) -> bool:
         """Makes room for this many time-outs per env. Returns whether the buffers moved."""
-        capacity = min(timeouts + 1, self._num_steps)
+        capacity = min(timeouts + 1, self._num_steps)  # one more, for the writes after the last time-out
         if capacity <= self.capacity:
             return False
         for key, field in self._fields.items():
@@ -189,8 +196,9 @@ class EndRewardWatch:
         self._history = torch.zeros(num_envs, _HISTORY, device=device)
         self._ended = torch.ones(num_envs, _HISTORY, dtype=torch.bool, device=device)
         self._largest_jump = torch.zeros((), device=device)
-        self._evidence = torch.zeros(3, device=device)  # for each of the three features of a jump
-        self._variance = torch.zeros(3, device=device)  # of that sum
+        # Fading sums of a time-out's jump minus the jump before, in direction, in size and in being large
+        self._evidence = torch.zeros(3, device=device)
+        self._variance = torch.zeros(3, device=device)  # of those sums, if time-outs are like other steps
 
     def look(self, reward: Tensor, done: Tensor, truncated: Tensor) -> None:
         """Updates `is_seen` from a rollout. Each argument is [N, T]."""
@@ -200,8 +208,9 @@ class EndRewardWatch:
         self._ended.copy_(ended[:, -_HISTORY:])
 
         jump = rewards.diff(dim=1).masked_fill(ended[:, :-1], 0.0)  # within an episode
-        ordinary = jump.masked_fill(ended[:, 1:], 0.0)
+        ordinary = jump.masked_fill(ended[:, 1:], 0.0)  # without the steps that end an episode
         self.is_seen |= self._stands_out(jump[:, 2:] * truncated, ordinary)
+        # [N, T]: the three steps before belong to the same episode.
         has_history = ~ended[:, :-3] & ~ended[:, 1:-2] & ~ended[:, 2:-1]
         self.is_seen |= self._differs_often(jump, ordinary, truncated & has_history)
         self.is_seen |= (truncated & ~has_history).sum() > truncated.numel() / 4  # Episodes are too short to tell.
@@ -212,8 +221,12 @@ class EndRewardWatch:
         return at_time_outs.abs().max() > 3 * self._largest_jump
 
     def _differs_often(self, jump: Tensor, ordinary: Tensor, judged: Tensor) -> Tensor:
-        """Whether time-outs' jumps differ from those before: in direction, in size, or in being rare large ones."""
+        """Whether time-outs' jumps differ from those before: in direction, in size, or in being rare large ones.
+
+        It is a paired z-test for each of the three, over the time-outs in `judged` [N, T].
+        """
         size = jump.abs()
+        # Each jump relative to itself and the one before, in [-1, 1], so that the reward's scale does not matter.
         share = jump[:, 1:] / (size[:, 1:] + size[:, :-1] + 1e-30)
         is_large = size[:, 1:] > 3 * ordinary.square().mean().sqrt()
         difference = torch.stack([share, share.abs(), is_large]).diff(dim=2) * judged

@@ -22,10 +22,10 @@ from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.tensors import Key, Leaves, flatten, nest
 
 SUFFIXES = (".hdf5", ".h5")
-_LONGEST_EPISODE = 100_000
-_MAX_REJECTED = 1000  # episodes in a row
-_SECONDS_PER_SECOND_OF_COPYING = 10  # the pause after publishing a copy
-_SPARE_BYTES = 2**20
+_LONGEST_EPISODE = 100_000  # steps
+_MAX_REJECTED = 1000  # episodes in a row that may be left out before `record` gives up, at the least
+_SECONDS_PER_SECOND_OF_COPYING = 10  # After a copy of the file, the next waits this many times as long as it took.
+_SPARE_BYTES = 2**20  # of disk space that must stay free after an episode is written
 
 Success = Callable[[TensorDict], Any]
 
@@ -63,6 +63,7 @@ def record(
         while file.count < episodes:
             steps = _steps_on_host(collector.collect(), notes, collector.training_envs)
             for episode in splitter.finished_episodes(steps, file):
+                # A time-out's step may be invalid only because it is left out of learning, which does no harm here.
                 is_valid = bool((episode["valid"] | episode["truncated"]).all())
                 is_success = _is_success(episode, function)
                 if is_valid and (is_success or not only_successes):
@@ -190,7 +191,7 @@ class _EpisodeFile:
         self._env = env
         self._partial_path = path.with_name(f".{path.name}.partial")
         self._is_consistent = True  # False in the middle of a write
-        self._next_copy = 0.0
+        self._next_copy = 0.0  # the `time.monotonic()` at which a copy is due
 
     def __enter__(self) -> "_EpisodeFile":
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -201,6 +202,7 @@ class _EpisodeFile:
         task = self._env.unwrapped
         name = getattr(getattr(task, "spec", None), "id", type(task).__name__)
         self._data = self._file.create_group("data")
+        # Type 2 is robomimic's `EnvType.GYM_TYPE`.
         self._data.attrs.update(total=0, env_args=json.dumps({"env_name": str(name), "type": 2, "env_kwargs": {}}))
         return self
 
@@ -237,6 +239,7 @@ class _EpisodeFile:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path))
 
     def _publish_copy(self) -> None:
+        """Replaces the user's file, atomically, with a copy of the hidden one."""
         started = time.monotonic()
         self._is_consistent = False
         self._file.flush()

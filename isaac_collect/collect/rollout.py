@@ -3,7 +3,8 @@
 A rollout of T steps is `begin_act`, then `store_act` T - 1 times, then `store_finish`, with an env step between each
 two. These three take no arguments and change buffers in place, so that each can be captured as a graph.
 
-The buffers are dicts keyed by tuples (`Leaves`), since TensorDicts are too slow to use on every step.
+The buffers are dicts keyed by tuples (`Leaves`), since TensorDicts are too slow to use on every step. `x["reward",]`
+looks up such a key, of length one. The guard is the `NonFiniteGuard`, which finds NaN and infinity.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,8 +48,8 @@ class Counts(NamedTuple):
     dropped_steps: int  # because of NaN or infinity
     held_out_dropped_steps: int
     missing_final_obs: int  # ends of episodes that needed a final observation, and came without
-    largest_output: int  # of the actor
-    has_end_reward: int  # 1 once the reward of time-outs has proved special
+    largest_output: int  # of the actor, in absolute value. A huge one hints at divergence.
+    has_end_reward: int  # 1 once `EndRewardWatch` has found the reward of time-outs special
 
 
 _NUM_FLAGS = len(_Flags._fields)
@@ -144,7 +145,7 @@ class Rollout:
         self.is_init = ~zeros(n)  # The memory is cleared before this step.
         self.obs_is_finite = ~zeros(n)
         self.is_transition = ~zeros(n)  # False on the step that a Gymnasium env spends on its reset
-        self.trajectories = zeros(n, dtype=torch.int64)
+        self.trajectories = zeros(n, dtype=torch.int64)  # how many each row has started, for `traj_id`
         self.episodes = EpisodeCounter(n, self.num_steps, env.device)
 
         self.action = env.spec.action.zeros(n, device=env.device)
@@ -152,7 +153,7 @@ class Rollout:
         self._noise = zeros(n, policy.actor.distribution.size, dtype=torch.float32)
         # [T, checks, N]: the `_Flags`, then whether each of the guard's groups is finite, then whether the reward is.
         self._flags = zeros(self.num_steps, _NUM_FLAGS + len(guard.keys) + 1, n)
-        self._status = zeros(_NUM_COUNTS + guard.summary_size, dtype=torch.int64)
+        self._status = zeros(_NUM_COUNTS + guard.summary_size, dtype=torch.int64)  # see `_write_status`
         # The rollout's first and last step stay uncompiled: they would double the compile time to speed up one step.
         self._compiled_step = compiled(self._store_then_act, compile)
 
@@ -390,7 +391,7 @@ class Rollout:
             "staggered": self.episodes.staggered,
             "trajectories": self.trajectories,
         }
-        if getattr(self.policy.actor.distribution, "holds_noise", False):
+        if getattr(self.policy.actor.distribution, "holds_noise", False):  # It reuses its noise on later steps.
             tensors["noise"] = self._noise
         return tensors
 

@@ -27,7 +27,7 @@ class CollectorState:
     has_user_policy: bool  # Such a policy draws from the global generators, so their states are saved too.
 
     def save(self, has_running_episodes: bool) -> dict[str, Any]:
-        """Returns a copy of the state."""
+        """Returns a copy of the state. `has_running_episodes` is False if the next rollout will reset every env."""
         watch = self.rollout.end_reward_watch
         state = {
             "generator": self.rollout.generator.get_state(),

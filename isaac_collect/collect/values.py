@@ -15,7 +15,7 @@ from isaac_collect.utils.devices import rows_per_pass
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Leaves, below, select
 
-BLOCK_STEPS = 8  # Only a block is compiled, so compile time does not grow with the rollout.
+BLOCK_STEPS = 8  # A recurrent critic is compiled for this many steps, so compile time does not grow with T.
 
 
 class ValuePass:
@@ -47,7 +47,7 @@ class ValuePass:
         num_envs = len(value)
         rows = rows_per_pass(value.device, critic.input_size, truncated.numel() * critic.image_bytes)
         obs = {key: steps["obs", *key] for key in critic.inputs}
-        slot_of_step = truncated.cumsum(1) - 1
+        slot_of_step = truncated.cumsum(1) - 1  # [N, T]: the `FinalObsBuffer` slot of the latest time-out, or -1
 
         # What follows a step and is not the next step's observation: each final observation, and the last one.
         successors = []
@@ -57,6 +57,7 @@ class ValuePass:
         successor_values = value.new_empty(num_envs, len(successors), critic.output_dim)
 
         if critic.recurrent:
+            # For each slot, the step [N] of that time-out, or T for an env that has had fewer.
             timeout_steps = [(slot_of_step < s).sum(1) for s in range(len(successors) - 1)]
             for envs in _chunks(num_envs, max(1, rows // BLOCK_STEPS)):
                 inputs = _rows(obs, envs), _rows(memory, envs), steps["is_init",][envs]

@@ -1,4 +1,7 @@
-"""Finds the state that an env keeps in its own objects, such as a curriculum's, for checkpoints."""
+"""Finds the state that an env keeps in its own objects, such as a curriculum's, for checkpoints.
+
+A "path" names a value by the attributes and keys that lead to it from a root object, joined by "/".
+"""
 
 import dataclasses
 import sys
@@ -35,7 +38,7 @@ SIMULATOR_CLASSES = frozenset(
 _LIBRARIES = ("isaac", "mjlab", "mujoco", "warp", "newton", "omni", "pxr", "viser", "rsl_rl", "wandb", "tensorboard")
 _NEVER_ENTERED = (*CODE, torch.Tensor, gymnasium.vector.VectorEnv, gymnasium.envs.registration.EnvSpec)
 _BOOKKEEPING = "gymnasium.wrappers.common"  # TimeLimit and the like, whose state ends with an episode
-_DEEPEST = 8
+_DEEPEST = 8  # levels of nesting that a scan follows
 
 
 def wrappers_of(env: Any) -> dict[str, Any]:
@@ -51,6 +54,7 @@ def wrappers_of(env: Any) -> dict[str, Any]:
 
 
 def is_library(module: str | None) -> bool:
+    """Whether the module is from a simulator, another of `_LIBRARIES` or the standard library."""
     package = package_of(module)
     return package.startswith(_LIBRARIES) or package in sys.stdlib_module_names
 
@@ -101,9 +105,10 @@ class EnvAttributes:
         self._skip = skip
         self._names = names
         self._has_limit = has_limit
-        self._first_containers: Collection[str] | None = None
+        self._first_containers: Collection[str] | None = None  # their paths at wrap. None during the first scan.
         first = self._scan()
         self._first_containers = set(first.containers)
+        # What each value's `mark` is compared with. A value without an entry counts as changed.
         self._marks = {path: mark(value) for path, value in first.data.items()}
         self._shapes = {path: value.shape for path, value in first.data.items() if is_array(value)}
         self._opaque = first.opaque
@@ -129,6 +134,7 @@ class EnvAttributes:
         return too_large + [path for path, value in scan.opaque.items() if self._is_new(path, value)]
 
     def _is_new(self, path: str, opaque: Any) -> bool:
+        """Whether an object that cannot be saved has appeared or been replaced. This package's own do not count."""
         is_from_this_package = package_of(type(opaque).__module__) == "isaac_collect"
         return not is_from_this_package and self._opaque.get(path) is not opaque
 
@@ -151,7 +157,7 @@ class EnvAttributes:
             for path, (old_mark, saved) in before.items():
                 if path in scan.data and mark(scan.data[path]) != old_mark:
                     if is_array(data[path]):
-                        saved = saved | {"was_resized": True}
+                        saved = saved | {"was_resized": True}  # so it is put back even if its shape has changed
                     _put(scan.slots[path], saved, load)
 
     def restore(self, changes: dict[str, Any], load: Loader, can_wait: bool = False) -> None:
@@ -206,8 +212,8 @@ class EnvAttributes:
         def walk(path: str, by_index: str, container: dict | list, depth: int, is_in_data: bool) -> None:
             """Adds the entries of a container to the scan.
 
-            Each is also found under `by_index`, the path without `names`, since releases have saved that path, and
-            the entries of any list.
+            Each also gets a slot under `by_index`, the path with list indices in place of `names`, since older
+            checkpoints use that path. `is_in_data`: the container is part of a value that is saved whole.
             """
             scan.containers[path] = scan.containers[by_index] = container
             entries = container.items() if isinstance(container, dict) else enumerate(container)
@@ -234,7 +240,7 @@ class EnvAttributes:
         return scan
 
     def _is_saved_by_entry(self, path: str, value: Any) -> bool:
-        """Whether `value` is a dict of settings, whose entries are saved singly so that one does not bring back all."""
+        """Whether `value` is a dict of settings, saved by entry so that a resume restores only those that changed."""
         existed_at_wrap = self._first_containers is None or path in self._first_containers
         has_names = isinstance(value, dict) and all(isinstance(key, str) and "/" not in key for key in value)
         return existed_at_wrap and has_names and len(value) > 0

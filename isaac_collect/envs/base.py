@@ -1,7 +1,9 @@
 """The env protocol: what the collector and `evaluate` ask of every simulator.
 
 Start at `Env.step`, which takes a `Request` and returns a `Step`. Below `Env` are the helpers that adapters call on
-every step.
+every step. An adapter is a subclass of `Env` for one kind of env.
+
+Reset inputs are a TensorDict with a row for each env, which says how its next episode starts.
 """
 
 import numbers
@@ -27,7 +29,7 @@ from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import import_named
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
-WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"
+WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"  # set on the user's env, so that `wrap` finds its adapter again
 # (reward, terminated, truncated, final observation) -> the inputs [N] of the envs that are about to reset
 # Inputs with fewer rows are for that many `held_out_envs`, and the others start as the task has them start.
 Draw = Callable[[Tensor, Tensor, Tensor, Leaves], TensorDict]
@@ -39,7 +41,7 @@ class Request:
 
     final_keys: tuple[Key, ...] = ()  # the final observations to compute
     on_termination: bool = False  # compute them for terminations too, and not only for time-outs
-    draw: Draw | None = None
+    draw: Draw | None = None  # called before the envs reset, for their reset inputs
 
 
 class Step(NamedTuple):
@@ -65,7 +67,7 @@ class Env(ABC):
     has_extras = False  # its steps come with an `extras` dict
     can_restart = True  # `reset` starts new episodes
     is_simulator = False  # Isaac Lab or mjlab: reset inputs are written into its scene, and then passed to `apply`
-    apply: Callable[..., None] | None = None
+    apply: Callable[..., None] | None = None  # the user's `apply(env, env_ids, inputs)`: see `wrap`
     finite_horizon = False  # a time-out is a termination
     quaternions: str | None = None  # the simulator's order of components, such as "wxyz"
     restarts = 0  # counts resets, which tells a collector that other code has used the env
@@ -80,11 +82,11 @@ class Env(ABC):
         self.spec = spec
         self.device = spec.device
         self.single_action_space = spec.action_space
-        self.truncation_wins = False
+        self.truncation_wins = False  # True makes a step with both flags a time-out
         self.clip_actions: float | None = None
         self.log = EnvLog()
         self.extra_groups = ExtraGroups()
-        self._attributes = EnvAttributes(dict)
+        self._attributes = EnvAttributes(dict)  # tracks nothing, until an adapter replaces it
         self._held_out_envs: dict[int, HeldOutEnvs] = {}
 
     def reset(self, inputs: TensorDict | None = None) -> Leaves:
@@ -193,13 +195,14 @@ class Env(ABC):
         return import_named("isaac_collect.sims.internals:actions_at_joint_limits")(task.action_manager)
 
     def make_writable(self) -> None:  # noqa: B027
-        """Lets the user's code write to the env's tensors again. It is called after a run of steps."""
+        """Makes the tensors that steps created in `inference_mode` writable outside it. Called after a run of steps."""
 
     def _clock(self) -> tuple[Tensor | None, int | None]:
         """Returns the env's episode counter [N] and its time limit. Either may be None."""
         return getattr(self.unwrapped, "episode_length_buf", None), getattr(self.unwrapped, "max_episode_length", None)
 
     def state_dict(self) -> dict[str, Any]:
+        # "outside" is the state that the env keeps in its own objects, such as a curriculum's: see `attributes.py`.
         return {"outside": self._attributes.changes(), "num_envs": self.num_envs}
 
     def unsaved_changes(self) -> list[str]:
@@ -207,7 +210,10 @@ class Env(ABC):
         return self._attributes.unsaved_changes()
 
     def reward_settings(self) -> Any:
-        """Returns what decides the reward, as far as the env shows it. It has no part that training changes."""
+        """Returns what decides the reward, as far as the env shows it. It has no part that training changes.
+
+        A resumed run compares it with the saved one, to tell whether its best return can still be compared.
+        """
         return self.time_limit
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
@@ -334,7 +340,7 @@ class EnvLog:
         self.always_new = False  # for an env that overwrites its values on every step, where torch cannot see it
         self.images: Mapping[str, Tensor] = {}  # the latest, for rsl_rl's logger
         self._last_dict: object = None
-        self._last: dict[str, tuple[Any, int]] = {}
+        self._last: dict[str, tuple[Any, int]] = {}  # each term's last value, and its count of in-place writes
         self.clear()
 
     def clear(self) -> None:

@@ -18,7 +18,7 @@ class ExtraGroups:
         self.names = tuple(names)
         self.rewards = rewards
         self.groups = (*names, REWARD_GROUPS) if rewards else self.names
-        self.is_after_reset = False
+        self.is_after_reset = False  # The next observation follows `Env.reset`, so it has no reward.
         self._previous: Leaves = {}
         self._latest: Leaves = {}
 

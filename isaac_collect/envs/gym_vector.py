@@ -42,7 +42,7 @@ class GymnasiumEnv(Env):
         # An unseeded reset continues the env's random stream, so a seed that the user has set still decides the run.
         first = self._groups(env.reset()[0])
         sample = next(iter(first.values()))
-        self._torch_device = sample.device if isinstance(sample, Tensor) else None
+        self._torch_device = sample.device if isinstance(sample, Tensor) else None  # None for a numpy env
         self.device = resolve_device(device or self._torch_device or "cpu")
         fields = describe(self._tensors(first), env.num_envs, self.device, env)
         super().__init__(env, env.num_envs, EnvSpec(fields, env.single_action_space, self.device))
@@ -107,7 +107,7 @@ class GymnasiumEnv(Env):
         restored = {}
         matches = []
         for path, saved in changes.items():
-            match = re.fullmatch(r"([^/]* of env )(\d+)(/.*)", path)
+            match = re.fullmatch(r"([^/]* of env )(\d+)(/.*)", path)  # the names that `_wrappers` gives
             if match:
                 matches.append((match, saved))
             else:
@@ -135,7 +135,7 @@ class GymnasiumEnv(Env):
     def _reset_each(self, done: np.ndarray, inputs: TensorDict) -> Leaves:
         """Resets the envs that are `done` one by one, since a vector env gives all its envs the same options."""
         envs: range | list[int] = range(self.num_envs)  # the env of each row of `inputs`
-        if len(inputs) != self.num_envs:
+        if len(inputs) != self.num_envs:  # Only the held-out envs have inputs: see `Draw`.
             envs = self.held_out_envs(len(inputs)).envs.tolist()
         for index in np.flatnonzero(done).tolist():
             row = flatten(inputs[envs.index(index)].to_dict()) if index in envs else {}
@@ -164,7 +164,7 @@ class GymnasiumEnv(Env):
 def _as_option(value: Any) -> Any:
     """Returns a tensor as a numpy array or scalar, and anything else unchanged."""
     if isinstance(value, Tensor):
-        return value.cpu().numpy().copy()[()]
+        return value.cpu().numpy().copy()[()]  # `[()]` turns an array without dimensions into a scalar.
     return value
 
 

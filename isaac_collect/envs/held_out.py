@@ -1,4 +1,4 @@
-"""Which envs play held-out rows."""
+"""Which envs play held-out rows: the start states of the validation dataset, which are never learned from."""
 
 from typing import Any
 
@@ -24,8 +24,8 @@ def count_held_out(validation: Any, wanted: int | None, num_envs: int) -> int:
 class HeldOutEnvs:
     """The `count` envs that play held-out rows.
 
-    There is one from each of `count` equal stretches of the envs, since simulators deal terrains out in order.
-    Its place within the stretch moves on by one, since tasks also deal things out in turn.
+    There is one from each of `count` equal stretches of the envs, since simulators give neighbours the same terrain.
+    Its place shifts by one from stretch to stretch, since tasks also assign things by the env's index modulo a count.
     The collector's buffers have a row for each env: first the training envs, which are the batch, and then these.
     """
 

@@ -17,7 +17,7 @@ from isaac_collect.utils.rng import load_generator
 
 MOST_ITEMS = 2**16  # in one container
 MOST_NUMBERS = 2**24  # in one array
-_DEEPEST = 8
+_DEEPEST = 8  # levels of nested containers
 _SCALARS = (bool, int, float, str, type(None), np.bool_, np.integer, np.floating)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque, "set": set, "dict": dict}
@@ -104,7 +104,11 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def stored(data: Any) -> Any:
-    """Returns a copy that loads with `weights_only`. A dict stands for all but numbers, text, lists and tuples."""
+    """Returns a copy that loads with `weights_only`. `Loader` turns it back.
+
+    Numbers, text, lists and tuples keep their form. All else becomes a dict of its "values" and a tag: "home" for an
+    array, which is "numpy" or the device's type, and "kind" for the rest. "most" is a deque's `maxlen`.
+    """
     if isinstance(data, np.ndarray):
         is_narrow = data.dtype.kind != "u" or data.itemsize == 1  # torch saves no wider unsigned type.
         return {"home": "numpy", "values": torch.from_numpy(data.astype(data.dtype if is_narrow else np.int64))}
@@ -124,7 +128,10 @@ def stored(data: Any) -> Any:
 
 
 class Loader:
-    """Turns stored data back into what it was. Where the env has such an object already, that is filled in place."""
+    """Turns stored data back into what it was. Where the env has such an object already, that is filled in place.
+
+    It is called with the `saved` value and the `live` one that the env has now. Per-env data is fitted to `num_envs`.
+    """
 
     def __init__(self, device: torch.device, num_envs: int, saved_num_envs: int | None) -> None:
         self._device = device
@@ -177,6 +184,7 @@ class Loader:
     def _array(self, saved: dict[str, Any], live: Any) -> Any:
         device = "cpu" if saved["home"] in ("numpy", "cpu") else self._device
         values = saved["values"].to(device, copy=True)
+        # "was_resized" marks an array whose shape the task may change, so the live shape is no guide.
         is_per_env = values.shape[:1] == (self._saved_num_envs,)
         if is_array(live) and not saved.get("was_resized"):
             is_per_env = live.shape[:1] == (self._num_envs,) and values.ndim > 0 and len(values) > 0
@@ -202,6 +210,7 @@ def _fill_in_place(live: Any, values: Any) -> Any:
             live[...] = values
             return live
     elif isinstance(live, Tensor) and live.dtype == values.dtype and 0 not in live.stride():
+        # A stride of 0, ruled out above, means an expanded tensor, which cannot be written.
         with torch.inference_mode(live.is_inference()), torch.no_grad():
             return live.copy_(values)
     return values

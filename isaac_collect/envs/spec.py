@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key
 
+# The signed dtype that stands in for each wide unsigned one
 WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}  # torch has few ops for these
 REWARD_GROUPS = "reward_groups"  # the observation group that holds each reward group's sum for the step before
 
@@ -21,7 +22,7 @@ class Field:
 
     shape: tuple[int, ...]  # for one env
     dtype: torch.dtype
-    choices: tuple[range, ...] = field(default=(), compare=False)  # of each entry, if the space is Discrete
+    choices: tuple[range, ...] = field(default=(), compare=False)  # each entry's values, if the space is discrete
 
     def zeros(self, *leading: int, device: torch.device) -> torch.Tensor:
         return torch.zeros(*leading, *self.shape, dtype=self.dtype, device=device)
