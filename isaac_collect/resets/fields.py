@@ -29,6 +29,7 @@ def select_fields(table: Table, fields: Sequence[str] | Mapping[str, Any] | str 
             continue
         for key in find_columns(table, columns):
             target: Any = chosen.numbers if key in table.numbers else chosen.objects
+            # A name may stand for all the columns below it, which keep the rest of their keys.
             suffix = () if is_position(columns) else as_key(key)[len(as_key(columns)) :]
             target[joined + suffix] = table.columns[key]
     return _without_clashes(chosen)

@@ -18,9 +18,9 @@ class Ended:
     """The episodes that have just ended. The TensorDict that users see is built only if someone asks."""
 
     def __init__(self, done: Tensor, details: Callable[[], dict[str, Any]], timed_out: Tensor | None = None) -> None:
-        self.done = done
-        self.timed_out = timed_out  # None where no step has ended them
-        self._details = details
+        self.done = done  # mask [N] of the envs that reset
+        self.timed_out = timed_out  # mask [N], or None for a reset that follows no step
+        self._details = details  # returns the TensorDict's other entries
 
     @classmethod
     def nothing(cls, env: Env) -> "Ended":
@@ -56,9 +56,9 @@ def episode_end_details(
 class ResetInputs:
     """The interface that gives each resetting env its inputs."""
 
-    needs_final_obs = False
-    is_computed = False  # so the env can check them only once there are some
-    capturable = True  # `draw` can be part of a graph
+    needs_final_obs = False  # `draw` may read the last observations of the ended episodes
+    is_computed = False  # A user's function makes the inputs, so the env can check them only after a draw.
+    capturable = True  # `draw` can be part of a CUDA graph
 
     def draw(self, ended: Ended, terminated: Tensor | None) -> TensorDict:
         """Returns inputs [N], which are used where `ended.done`. `terminated` is None at the first reset."""
@@ -110,6 +110,7 @@ class ComputedInputs(ResetInputs):
                 )
         if not (isinstance(inputs, TensorDictBase) and inputs.batch_size == (num_envs,)):
             inputs = TensorDict(dict(inputs.items()), [num_envs])
+        # The first reset shows whether there are non-tensor inputs, which no graph can hold.
         if terminated is None:
             self.capturable = not Table.from_columns(inputs, "reset_inputs").objects
         return inputs

@@ -1,4 +1,4 @@
-"""Reference motions: rows of a file, or of the env, in the layout of the observation group that they belong to."""
+"""AMP's reference motions: rows of a file, or of the env, in the layout of the observation group that they match."""
 
 import glob
 import math
@@ -22,7 +22,7 @@ from isaac_collect.utils.errors import UsageError, check_number
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, dotted
 
-_MAX_REPEATS = 10
+_MAX_REPEATS = 10  # Weighting the files multiplies the total count of rows by at most this.
 
 
 def from_env(env: Any, rows: int, width: int) -> Tensor:
@@ -53,7 +53,7 @@ class Clips(NamedTuple):
 def read_clips(sources: Any, fields: Any, clips: str | None) -> list[Clips]:
     """Reads each source's clips, with the fields in the first one's order.
 
-    A list of paths, a folder or a glob is several sources.
+    A list of paths, a folder or a glob is several sources. `clips` names the column that tells a file's clips apart.
     """
     are_paths = isinstance(sources, list | tuple) and all(isinstance(x, str | os.PathLike) for x in sources)
     listed = sources if are_paths and sources else [sources]
@@ -67,6 +67,7 @@ def _files_in(source: Any) -> list[Any]:
     if not isinstance(source, str | os.PathLike):
         return [source]
     path = Path(source).expanduser()
+    # A folder with a meta.json is one source: a memory-mapped TensorDict.
     if path.is_file() or (path / "meta.json").is_file() or not (path.is_dir() or glob.has_magic(str(path))):
         return [source]
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())  # Its own name is no pattern.
@@ -112,14 +113,17 @@ def _match_fields(table: Table, first: Table) -> Table:
 
 
 def frames_of(sources: Sequence[Clips], terms: Mapping[Key, Field]) -> Tensor:
-    """Returns the frames of all sources as observations [rows, width]."""
+    """Returns the frames of all sources as observations [rows, width]. `terms` are the observation group's entries."""
     return _concat_weighted([_as_observations(source.frames, terms) for source in sources], sources)
 
 
 def transitions_of(
     sources: Sequence[Clips], terms: Mapping[Key, Field], stride: int | None, step_dt: float | None
 ) -> Tensor:
-    """Returns pairs of frames [rows, 2 * width] that lie one env step apart, and never span two clips."""
+    """Returns pairs of frames [rows, 2 * width] that lie one env step apart, and never span two clips.
+
+    `stride` is the frames per env step. Without it, that is each file's frame rate times `step_dt`, or else 1.
+    """
     rates = [None if stride else _frame_rate(source.frames) for source in sources]
     if step_dt is None and len({*rates} - {None}) > 1:
         raise UsageError(
@@ -166,7 +170,7 @@ def _pairs(frames: Tensor, labels: Tensor, gap: float, origin: str) -> Tensor:
 
 
 def _concat_weighted(parts: list[Tensor], sources: Sequence[Clips]) -> Tensor:
-    """Concatenates the sources' rows. With a MotionWeight, a file's rows are repeated until it has that share."""
+    """Concatenates the sources' rows. A file that states a `MotionWeight` is resampled to have that share of them."""
     if len(parts) == 1 or not any("weight" in source.frames.metadata for source in sources):
         return torch.cat(parts)
     weights = [source.frames.metadata.get("weight", 1.0) for source in sources]

@@ -17,9 +17,10 @@ _MIN_RATE = 1e-12  # keeps the rates' sum positive when nothing fails
 
 
 class Order:
-    """An endless stream of rows, each given as its place within a shard.
+    """An endless stream of rows, each given as its place: its index within this rank's shard.
 
     The rows that lie ahead may have been read already, so a change of the dataset alters as few of them as it can.
+    A pass has each row once, under the orders `sequential` and `shuffle`. `stream` names the random stream.
     """
 
     def __init__(self, dataset: ResetDataset, device: torch.device, stream: str = "resets") -> None:
@@ -64,7 +65,10 @@ class Order:
         return torch.rand(shape, dtype=torch.float64, generator=self._generator, device=self.device)
 
     def draw_weighted(self, wanted: Tensor) -> Tensor:
-        """Draws a row for each entry of the mask `wanted`. The other entries search for 0, which stays in the cache."""
+        """Draws a row by its probability for each true entry of the mask `wanted`. Ignore the other entries' rows.
+
+        Those all search for 0, which keeps the shape fixed and is cheap, since they read the same cached memory.
+        """
         return _inverse_cdf(self._random(len(wanted)).mul_(wanted), self._cumulative)
 
     def follow_dataset(self) -> None:
@@ -73,6 +77,7 @@ class Order:
         if self.kind in ("sequential", "shuffle"):
             self._extend_passes(new)
         elif self.kind == "uniform" and len(new):
+            # Each row ahead becomes a new one with the new rows' share of the chance, so the draw stays uniform.
             anywhere = (self._random(len(self._ahead)) * (self.size + len(new))).long()
             self._ahead = torch.where(anywhere < self.size, self._ahead, anywhere)
         elif self.kind == "failures":
@@ -82,7 +87,7 @@ class Order:
 
     def _extend_passes(self, new: Tensor) -> None:
         """Adds new rows to the pass that is under way, and to the next. Later passes are drawn again."""
-        left = len(self._ahead) % self.size or self.size
+        left = len(self._ahead) % self.size or self.size  # rows left in the pass that is under way
         if len(self._ahead) > left:
             passes = [self._ahead[:left].clone(), self._ahead[left : left + self.size].clone()]
             self._ahead = torch.cat([self._insert_rows(rows, new) for rows in passes])
@@ -120,7 +125,10 @@ class Order:
             self._redraw(pad(before, (0, self.size - len(before))))
 
     def _redraw(self, before: Tensor) -> None:
-        """Makes the rows ahead follow the new probabilities. A row is replaced only as far as its own has fallen."""
+        """Makes the rows ahead, drawn by the probabilities `before`, follow the new ones (a maximal coupling).
+
+        A row stays with the chance min(1, now / before). Otherwise it is drawn again from the rows that have gained.
+        """
         rows = self._ahead
         now = _probabilities(self._cumulative)
         gains = (now - before).clamp_(min=0).cumsum_(0)
@@ -128,11 +136,16 @@ class Order:
         self._ahead = torch.where(is_replaced, _inverse_cdf(self._random(len(rows)), gains), rows)
 
     def update_failure_rates(self, rows: Tensor, counts: Tensor, failed: Tensor) -> None:
-        """Moves the failure rates of `rows` towards the outcomes where `counts` is 1. A row may come several times."""
+        """Moves the failure rates of `rows`, which are moving averages, towards the outcomes of their episodes.
+
+        The arguments have one entry per episode, so a row may come several times. `counts` is 0 for an episode to
+        ignore.
+        """
         rows, order = rows.sort()
         first = torch.searchsorted(rows, rows)
         last = torch.searchsorted(rows, rows, right=True)
 
+        # Gives each episode the sum over its row's episodes, so that all writes to one row below agree.
         def sum_by_row(flags: Tensor) -> Tensor:
             sums = pad(flags[order].cumsum(0), (1, 0))
             return sums[last] - sums[first]

@@ -29,9 +29,10 @@ class Sampler(ResetInputs):
 
     A queue on the device holds as many upcoming rows as a rollout could use. A draw only moves a cursor along it, so
     it can be captured. Between rollouts the queue is refilled, with the rows' data if the dataset stays on the host.
-    `failures` would have to redraw the whole queue after each rollout, so on the device it draws at the reset itself.
+    The order `failures` would have to redraw the queue after each rollout, so on the device it draws at the reset.
     """
 
+    # Attributes that the check for stale graphs (`graphs/fingerprint.py`) need not watch.
     _not_captured = ("_order", "_dataset", "_env", "_seen", "_first_weights", "_numbers", "_queued_objects", "_places")
 
     def __init__(self, dataset: ResetDataset, env: Env, num_steps: int, envs: slice, is_held_out: bool = False) -> None:
@@ -52,9 +53,10 @@ class Sampler(ResetInputs):
 
         length = (envs.stop - envs.start) * num_steps
         self._queue = indices(length)  # places in the shard, or for rows on the host their numbers
-        self.cursor = indices()
-        self.row = indices(env.num_envs)  # of each running episode, in the whole dataset
+        self.cursor = indices()  # how many rows have been drawn since the last refill
+        self.row = indices(env.num_envs)  # the number of the row that each running episode started from
         self.is_staggered = torch.zeros_like(self.row, dtype=torch.bool)  # That episode has a shortened time limit.
+        # For each draw, the episode that ended there. `counts` is 0 if its outcome is to be ignored.
         self._outcomes = indices(length if self._tracks_failures else 0)  # 4 * row + 2 * counts + failed
         self._first_weights = self._weights_version()
         self._start(on_device=dataset.fits_on(env.device))
@@ -68,7 +70,7 @@ class Sampler(ResetInputs):
         self._draws_at_reset = self._tracks_failures and on_device
         stream = "held-out resets" if self.is_held_out else "resets"
         self._order = Order(dataset, device if on_device else torch.device("cpu"), stream)
-        self._seen = len(dataset.added or ()), self._weights_version()
+        self._seen = len(dataset.added or ()), self._weights_version()  # as of the last `follow_dataset`
         if not on_device:
             length = len(self._queue)
             table = for_env(dataset.example().take(torch.arange(1)), dataset, self._env)
@@ -79,6 +81,7 @@ class Sampler(ResetInputs):
         table = for_env(dataset.example(), dataset, self._env)
         if dataset.is_whole:
             table = table.map(lambda column: column[self._rank :: self._world_size])
+        # A whole dataset keeps only its shard, indexed by place. A part keeps all rows, indexed by number.
         self._data = table.to(device).numbers
         self._numbers: Tensor | None = None if dataset.is_whole else dataset.shard_row_numbers().to(device)
         self._queued_objects = Table(table.origin, {}, table.objects)
@@ -108,7 +111,8 @@ class Sampler(ResetInputs):
             check_env_takes(dataset.added.take(torch.arange(known, count)), dataset, self._env)
         if dataset.weights is not None:
             dataset.weights = dataset.weights  # The setter checks what was written in place.
-        if dataset.added and self._on_device:  # No graph reads rows on the host, so more of them cost no capture.
+        # Added rows move the dataset to the host, where it can grow without a new capture.
+        if dataset.added and self._on_device:
             order = self._order.state_dict()
             self._start(on_device=False)
             self._order.load_state_dict(order)
@@ -197,7 +201,7 @@ class Sampler(ResetInputs):
             self._queue.copy_(places)
             return
         if is_reordered:
-            known, by_size = self._places.sort()
+            known, by_size = self._places.sort()  # to find each wanted row in the old queue
             sources = by_size[torch.searchsorted(known, places).clamp_(max=len(known) - 1)]
         else:
             sources = torch.arange(drawn, drawn + len(places))
@@ -205,7 +209,10 @@ class Sampler(ResetInputs):
         self._read_ahead(drawn)
 
     def _fetch(self, places: Tensor, sources: Tensor) -> None:
-        """Fills the queue from the host. A row is read unless the queue has it already, at its index in `sources`."""
+        """Fills the queue with the rows at `places`, and reads from the host only those that it lacks.
+
+        `sources` has, for each, the entry of the old queue that may hold it already.
+        """
         length = len(places)
         is_new = (sources >= length) | (self._places[sources.clamp(max=length - 1)] != places)
         sources[is_new] = length + torch.arange(int(is_new.sum()))
@@ -265,13 +272,17 @@ class Sampler(ResetInputs):
 
 
 class WithHeldOut(ResetInputs):
-    """Gives held-out rows to some envs, and the training's inputs to the rest. Neither sees the other's episodes."""
+    """Gives held-out (validation) rows to some envs, and the training's inputs to the rest.
+
+    Neither side sees the other's episodes.
+    """
 
     def __init__(
         self, training: ResetInputs | None, rows: ResetDataset, env: Env, envs: HeldOutEnvs, num_steps: int
     ) -> None:
         self._envs = envs
         self._training = training
+        # The collector's buffers have the held-out envs last, wherever they lie in the env.
         last_rows = slice(env.num_envs - envs.count, env.num_envs)
         self.held_out = Sampler(rows.shuffled(), env, num_steps, last_rows, is_held_out=True)
         self.needs_final_obs = bool(training and training.needs_final_obs)

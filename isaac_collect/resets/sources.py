@@ -25,8 +25,9 @@ from isaac_collect.utils.tensors import Key, dotted, flatten
 _TEXT = (".csv", ".tsv", ".txt", ".json", *JSON_LINES)
 _HDF5 = (".hdf5", ".h5")
 SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
-_NEWEST_FORMAT = 1
+_NEWEST_FORMAT = 1  # the highest known `format_version` of Isaac Lab's recorder files
 SOURCE_EPISODE = "source_episode"  # a column that `collect states=` adds. It is no field of the rows.
+# Names of a column that says which episode a row is from. A split keeps an episode's rows together.
 _EPISODE_COLUMNS = {
     SOURCE_EPISODE,
     *(name + end for name in ("episode", "clip", "demo", "traj", "trajectory") for end in ("", "_id", "_index")),
@@ -35,7 +36,10 @@ _MIN_FILES_AS_CLIPS = 4  # Fewer files without a frame rate are more likely kind
 
 
 def load(source: Any, states: str, decimal: str | None, names: Names) -> tuple[Table, str | None]:
-    """Returns the source's table, and the order of its quaternions if the source states it."""
+    """Returns the source's table, and the order of its quaternions if the source states it.
+
+    `states` and `decimal` are as in `ResetDataset`. `names` are the columns to read, or None for all.
+    """
     if isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source):
         return _load_each(source, states, decimal, names)
     table, quaternions = _load_one(source, states, decimal, names)
@@ -143,6 +147,7 @@ def _read_binary(path: Path, suffix: str, names: Names) -> Table:
 
 def _read_hdf5(path: Path, states: str, names: Names) -> tuple[Table, str | None]:
     h5py = require("h5py", "data")
+    # Each is a `partial`, which `from_memory` calls only if the column is used.
     columns = {}
 
     def add_dataset(name: str, node: Any) -> None:
@@ -198,6 +203,7 @@ def _map_tensor(path: Path, entry: dict[str, Any]) -> torch.Tensor:
 
 
 def _demos(file: Any) -> list[str]:
+    """Returns the names of a recorder file's episodes, `demo_0` and so on, in order."""
     group = file.get("data")
     if not isinstance(group, Mapping):
         return []
@@ -206,6 +212,7 @@ def _demos(file: Any) -> list[str]:
 
 
 def is_recording(file: Any) -> bool:
+    """True for an open HDF5 file in the layout of Isaac Lab's recorder."""
     return any(isinstance(file["data"][demo], Mapping) for demo in _demos(file))
 
 

@@ -19,9 +19,9 @@ from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
 _QUATERNION_TOLERANCE = 1e-2  # Files often round to two or three decimals.
 _FIELDS_HINT = "Give each field one value per row, or name the fields to use with fields=."
-_ABSENT = object()
+_ABSENT = object()  # stands for a field that a row lacks
 Names = list[Any] | None  # the columns that will be used, if the user has said
-_SPAN = re.compile(r"(\d+):(\d*)")
+_SPAN = re.compile(r"(\d+):(\d*)")  # columns by number, as in "7:36" or "7:"
 
 
 @dataclass
@@ -29,14 +29,14 @@ class Table:
     """Rows stored by column. A column of numbers is a tensor [rows, ...], and any other is a list of objects."""
 
     origin: str  # for messages: a file's path, or the kind of source
-    numbers: Leaves
+    numbers: Leaves  # the numeric columns. A key is a name split at its dots, as by `as_key`.
     objects: dict[Key, list]
     lines: Sequence[int] | None = field(default=None, repr=False)  # each row's line in a text file
-    positions: list[Key] = field(default_factory=list)  # all of the source's columns, if they have an order
+    positions: list[Key] = field(default_factory=list)  # the source's columns by number, if they have an order
     metadata: dict[str, Any] = field(default_factory=dict)  # what holds for all rows, such as their frame rate
     offered: Sequence[Key] = field(default=(), repr=False)  # the source's columns, also those that were not read
     episodes: Tensor | None = field(default=None, repr=False)  # numbers the episode or clip that each row is from
-    row_numbers: Sequence[int] | None = field(default=None, repr=False)  # for messages, if these are a few of more
+    row_numbers: Sequence[int] | None = field(default=None, repr=False)  # each row's number in the source, for errors
 
     def __len__(self) -> int:
         return next((len(column) for column in self.columns.values()), 0)
@@ -88,6 +88,7 @@ class Table:
             if value is _ABSENT:
                 raise self.error(key, row, "is missing, although other rows have it. Give all rows the same fields")
         numeric = [_is_numeric(value) for value in values]
+        # None and NaN mark empty cells, so a NaN does not make a column of text numeric.
         gaps = [value is None or (isinstance(value, float) and value != value) for value in values]
         if not any(is_number and not gap for is_number, gap in zip(numeric, gaps)) and not all(numeric):
             self.objects[key] = values
@@ -270,7 +271,7 @@ def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
     narrow = tensor.float()  # `check` reports what overflows, with its row.
-    # pandas and spreadsheets store ids as floats.
+    # pandas and spreadsheets store ids as floats. Whole numbers that float32 would round become int64.
     is_large = tensor.dtype == torch.float64 and tensor.numel() and 2**24 < max(map(abs, tensor.aminmax())) <= 2**53
     if is_large and not tensor.frac().any() and (narrow != tensor).any():
         return tensor.long()
@@ -338,7 +339,7 @@ def used_columns(table: Table, keys: Sequence[Key], names: Names) -> list[Key]:
 
 
 def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> list[Key]:
-    """Returns the column of that name, or else all below it. An exact match wins over another spelling."""
+    """Returns the column of that name, or else all nested in it. An exact match wins over another spelling."""
     if keys is None:
         keys = list(table.columns)
     wanted = as_key(name)

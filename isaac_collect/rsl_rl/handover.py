@@ -1,11 +1,14 @@
-"""Hands the training back to rsl_rl's `learn()`, on all ranks at once."""
+"""Hands the training back to rsl_rl's `learn()`, on all ranks at once.
+
+An objection is a reason why our learner cannot stand in for rsl_rl's, worded to follow "since" in a message.
+"""
 
 from typing import Any
 
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.ranks import Ranks
 
-# While rsl_rl's algorithm has an attribute of this name, its stock `update` calls that instead.
+# While rsl_rl's algorithm has an attribute of this name, the hook on its `update` calls that instead.
 UPDATE_OVERRIDE = "_isaac_collect_update"
 
 

@@ -12,7 +12,9 @@ import torch
 from isaac_collect.utils.patching import replaced
 
 RECENT_EPISODES = 100  # as in rsl_rl
+# Our statistics' names, mapped to those in rsl_rl's loss dict.
 _LOSSES = {f"{name}_loss": name for name in ("value", "surrogate", "symmetry", "behavior")} | {"rnd/loss": "rnd"}
+# Our statistics that are left out of rsl_rl's loss dict.
 _NOT_IN_RSL_RL = (
     *("learning_rate", "action_std", "kl", "clip_fraction", "first_ratio_error", "explained_variance"),
     *("grad_norm", "skipped_updates"),
@@ -23,15 +25,15 @@ _NOT_IN_RSL_RL = (
 class Report:
     """What one iteration has to log."""
 
-    iterations: range
+    iterations: range  # all those of this call of `learn`
     iteration: int
     collect_time: float
     learn_time: float
-    result: Any  # of `update`
+    result: Any  # what rsl_rl's `update` would have returned
     action_std: float
     episodes: dict[str, list[float]]  # of the episodes that ended, under the names of rsl_rl 5's buffers
-    terms: dict[str, float]
-    images: Any
+    terms: dict[str, float]  # the mean of each entry of the env's log
+    images: Any  # from the env's log, by name. Only rsl_rl 6 takes them.
     rnd_weight: float | None = None
 
     def extras(self) -> list[dict[str, torch.Tensor]]:
@@ -119,6 +121,7 @@ class Logs:
 class Version6Logs(Logs):
     """Logs for rsl_rl 6, whose `update` returns losses and statistics, and whose runner has iteration callbacks."""
 
+    # rsl_rl 5's buffers, mapped to their keys in the logger's `step_buffers`.
     _BUFFERS = {
         "rewbuffer": "Training/mean_reward",
         "erewbuffer": "Rnd/mean_extrinsic_reward",
@@ -200,7 +203,8 @@ class Version3Logs(Logs):
         if report.rnd_weight is not None:
             self._runner.alg.rnd.weight = report.rnd_weight
         if self.folder is not None:
-            std = torch.tensor([report.action_std])  # `log` reads it from there. No graph may see the attribute change.
+            # `log` reads the std from `policy.distribution`. That is put back, or the graphs would count as stale.
+            std = torch.tensor([report.action_std])
             with replaced(self._runner.alg.policy, "distribution", torch.distributions.Normal(0, std, False)):
                 self._runner.log(variables | self._buffers)
 

@@ -1,4 +1,7 @@
-"""Step graphs, C physics and start states on a simulator's env, for another trainer. One env has them at a time."""
+"""Applies the settings that need no learner of ours to a simulator's env, for rsl_rl's loop or any other trainer.
+
+They are `step_graphs`, `physics=c` and `resets.path`. One env has them at a time.
+"""
 
 import logging
 import os
@@ -26,7 +29,7 @@ from isaac_collect.utils.patching import hooked
 from isaac_collect.utils.process import showing_messages
 from isaac_collect.utils.ranks import Ranks, world_size
 
-_RESETS_PER_REFILL = 24  # Each refill reads the device once.
+_RESETS_PER_REFILL = 24  # steps with a reset between two refills of the sampler's queue, which cost a host read
 
 log = logging.getLogger("isaac_collect")
 
@@ -42,7 +45,7 @@ class StartStates:
         self._resets_since_refill = 0
         # True within a step, until its first reset. A second reset there is one that someone asked for in the viewer.
         self._awaits_reset = False
-        self._last_full_draw: TensorDict | None = None
+        self._last_full_draw: TensorDict | None = None  # from the last asked-for reset, if that was of all envs
         self._is_before_first_step = True
         hooks.enter_context(adapter.writing(self._draw))
         hooks.enter_context(hooked(adapter.unwrapped, "step", self._step))
@@ -79,6 +82,7 @@ class StartStates:
         env = self._adapter.unwrapped
         terminated, truncated = self._adapter.resolve_flags(env.reset_terminated, env.reset_time_outs)
         timed_out = self._adapter.timed_out(env.reset_terminated, env.reset_time_outs)
+        # `dict` gives empty details: a run's test for failure asks the env itself.
         return self._sampler.draw(Ended(terminated | truncated, dict, timed_out), terminated)
 
     def _draw_without_outcomes(self, env_ids: Any) -> TensorDict:
@@ -161,9 +165,9 @@ class _ScriptProgress:
     """What the script has done so far."""
 
     has_runner = False  # From then on, its `learn` says which env trains.
-    has_another_trainer = False
+    has_another_trainer = False  # It trains without an rsl_rl runner.
     has_stepped = False
-    has_equipped = False
+    has_equipped = False  # An env has got its `Equipment` at its first use.
 
 
 def note_runner() -> None:

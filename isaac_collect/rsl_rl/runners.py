@@ -84,6 +84,7 @@ def _make_hook(wrapper: Callable[..., Any], method: Any) -> Any:
 
 
 def _is_hooked(method: Any) -> bool:
+    """Whether `method` is one of our hooks. `wraps` copies a function's name and module, but not its globals."""
     return getattr(method, "__globals__", None) is globals()
 
 
@@ -139,11 +140,11 @@ class LearnerChoice:
     """
 
     def __init__(self, runner: Any) -> None:
-        self.training: Any = None
+        self.training: Any = None  # a `Training`, while our trainer learns
         self.uses_rsl_rl_loop = False
         self._runner = runner
         self._is_learning = False
-        self._update_watch = ExitStack()
+        self._update_watch = ExitStack()  # holds the hook that `run_overridden_learn` puts on `update`
 
     def learn(self, stock_learn: Any, *arguments: Any, **options: Any) -> Any:
         """Runs one call of the runner's `learn`. After a `HandOver`, `stock_learn` runs the remaining iterations."""
@@ -172,6 +173,7 @@ class LearnerChoice:
     def _choose(self, stock_learn: Any, run_settings: Settings) -> None:
         """Prepares our training, or falls back to rsl_rl if any rank has an objection."""
         runner = self._runner
+        # A port is the user's algorithm rewritten on our learner, named by `algorithm=module:Class`.
         is_ported = ":" in run_settings.get("algorithm", "")
         if run_settings.get("learn") == "theirs":
             self._fall_back_to_rsl_rl("you have set learn=theirs", run_settings)
@@ -197,6 +199,7 @@ class LearnerChoice:
             return None
         self._close_training()
         device = resolve_device(self._runner.device)
+        # Put back on failure, so that rsl_rl draws the same random numbers as without this attempt.
         streams = global_streams(device)
         # Imported late, since it brings torch's compiler along.
         training_class = importlib.import_module("isaac_collect.rsl_rl.training").Training

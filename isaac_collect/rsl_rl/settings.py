@@ -1,4 +1,8 @@
-"""The prefix's own settings, and which of them need our learner."""
+"""The settings of the prefix (`isaac-collect run`), and which of them need our learner.
+
+They come as words such as "final_obs=early". From weakest to strongest: the command line, `install`, and a runner's
+`train_cfg["isaac_collect"]`.
+"""
 
 import json
 import os
@@ -17,15 +21,15 @@ from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.imports import add_cwd_to_path
 from isaac_collect.utils.tensors import dotted, flatten
 
-KEYS = ["learn", *keys_where(lambda about: about.prefix)]
+KEYS = ["learn", *keys_where(lambda about: about.prefix)]  # the settings that the prefix takes
 _LEARN = ("auto", "ours", "theirs")
-_AS_ANY_TRAINER_DOES = {"final_obs": "off", "execution": "eager"}
+_AS_ANY_TRAINER_DOES = {"final_obs": "off", "execution": "eager"}  # values that hold without our learner too
 
 installed: Settings = {}  # by `install`
 
 
 def read_settings(words: Sequence[str], below: Settings | None = None) -> Settings:
-    """Plain values, in which paths hold from any folder. They add to those `below`."""
+    """Returns the checked settings of `words`, on top of `below`. They are plain values, with absolute paths."""
     if isinstance(words, str) or not all(isinstance(word, str) for word in words):
         raise UsageError('Give isaac_collect\'s settings as a list of words, such as ["final_obs=early"].')
     if not words:
@@ -51,6 +55,7 @@ def read_settings(words: Sequence[str], below: Settings | None = None) -> Settin
 
 
 def of_the_process() -> Settings:
+    """Returns the settings from the command line and from `install`."""
     of_the_prefix = _of_the_prefix().get("settings", {})
     if of_the_prefix:
         add_cwd_to_path()
@@ -68,40 +73,46 @@ def _merged(below: Settings, layer: Settings) -> Settings:
 
 
 def of_the_runner(runner: Any) -> Settings:
+    """Returns the process's settings, with those of the runner's config on top."""
     config = getattr(runner, "cfg", None)  # A fork may have any other.
     words = config.get("isaac_collect", ()) if isinstance(config, Mapping) else ()
     return read_settings(words, of_the_process())
 
 
 def _of_the_prefix() -> dict[str, Any]:
+    """Returns what `__main__.py` has put in the environment, or nothing if the script runs without the prefix."""
     return json.loads(os.environ.get(PREFIX, "{}"))
 
 
 def mark_as_used() -> None:
-    """The first process looks for that file when it ends. Training may run in another."""
+    """Deletes the marker file, so that the first process does not report at exit that nothing was trained.
+
+    It is a file because training may run in another process.
+    """
     about = _of_the_prefix()
     if about:
         Path(about["unused"]).unlink(missing_ok=True)
 
 
 def config_with(*layers: Settings) -> TrainConfig:
+    """Returns the default config with `layers` on top. Later layers win."""
     settings = reduce(_merged, layers, TrainConfig().to_dict())  # Nothing is resolved again: a path may hold a `${`.
     settings.pop("learn", None)
     return TrainConfig.from_dict(settings)
 
 
 def of_the_env(settings: Settings) -> list[str]:
-    """The names of those that work whoever learns."""
+    """Returns the names of the given settings that act on the env, and so work with any trainer."""
     given = {"step_graphs": settings.get("step_graphs"), "resets.path": settings.get("resets", {}).get("path")}
     given["physics=c"] = settings.get("physics") == "c"
     return [name for name, value in given.items() if value]
 
 
 def check_need_no_learner(settings: Settings, reason: str) -> None:
-    """`reason` says why our learner does not run."""
+    """Raises if a setting works only with our learner. `reason` says why that does not run."""
     if settings.get("learn") == "ours":
         raise UsageError(f"learn=ours cannot hold, since {reason}. Undo that, or drop learn=ours.")
-    of_others = ["learn", "resets", "physics", "step_graphs"]
+    of_others = ["learn", "resets", "physics", "step_graphs"]  # settings that work with other trainers
     if settings.get("step_graphs"):
         of_others += ["execution", "compile"]
     defaults = flatten(TrainConfig().to_dict())

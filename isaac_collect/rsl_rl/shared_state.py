@@ -54,6 +54,7 @@ class SharedState:
             networks = {"student": trainer.policy.actor, "teacher": teacher.actor}
         self._actor = model_of(algorithm, next(iter(networks)))
         self._normalizers = {name: n.normalizer for name, n in networks.items() if n.normalizer is not None}
+        # rsl_rl's models that our own layers stand in for, on the same parameters. Any other model runs as it is.
         self._mapped_models = [model_of(algorithm, name) for name, n in networks.items() if isinstance(n, StockNetwork)]
         self._structure = self._module_and_parameter_ids()
         modules = [module for model in self._mapped_models for module in model.modules()]
@@ -120,6 +121,7 @@ class SharedState:
         self.may_have_changed = False
         moments = read_optimizer(rsl_algorithm.optimizer, parameters)
         trainer.algorithm.load_moments(moments)
+        # torch counts Adam's steps per parameter. Ours has one count, and an offset for each parameter.
         steps = steps_of(rsl_algorithm.optimizer, parameters)
         trainer.algorithm.flat_optimizer.vary("extra_steps", {name: n - moments["step"] for name, n in steps.items()})
         for name, normalizer in self._normalizers.items():
@@ -210,7 +212,7 @@ class SharedState:
             yield
 
     def show_distribution(self, obs: TensorDict) -> None:
-        """Runs rsl_rl's actor once, since scripts log the deviation that its last call has left behind."""
+        """Runs rsl_rl's actor once, since scripts log the action std that its last call has left behind."""
         self.hide_distribution()
         actor = self._actor
         is_version_3 = hasattr(self._rsl_algorithm, "policy")
@@ -227,7 +229,7 @@ class SharedState:
             actor.reset()
 
     def hide_distribution(self) -> None:
-        """Undoes `show_distribution`, which a graph that holds the model would take for a change."""
+        """Undoes `show_distribution`. Otherwise a graph that holds the model would count as stale."""
         self._distribution_patch.close()
 
 
@@ -251,15 +253,17 @@ class UnusedStorage:
         self._attributes = vars(storage)
         stored = self._attributes.get("observations")
         if isinstance(stored, TensorDict):
+            # One expanded zero keeps the shapes, and takes no memory.
             storage.observations = stored.apply(lambda x: x.new_zeros(()).expand(x.shape))
 
         def notice_access(storage: Any, name: str) -> Any:
-            if not name.startswith("__") or name == "__reduce_ex__":
+            if not name.startswith("__") or name == "__reduce_ex__":  # A copy or a pickle counts as an access.
                 self.was_accessed = True
                 self.restore()
                 self.on_use()
             return object.__getattribute__(storage, name)
 
+        # Python looks `__getattribute__` up on the class, so the storage gets a subclass of its own.
         storage.__class__ = type(
             self._storage_class.__name__, (self._storage_class,), {"__getattribute__": notice_access}
         )

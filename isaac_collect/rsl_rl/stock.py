@@ -39,6 +39,7 @@ RELEASES = {
     "9520a6a4888e60ec": "5.5.2",
     "664d127b090c21c5": "6.1.0",
 }
+# Helpers that rsl_rl's modules hold as globals, and that a script may patch there.
 _MODULE_GLOBALS = (
     *("check_nan", "find_nonfinite", "raise_if_nonfinite", "reduce_gradients_in_buckets"),
     *("split_and_pad_trajectories", "unpad_trajectories", "Normal", "Beta"),
@@ -48,7 +49,9 @@ _NON_TRAINING_METHODS = ("__init__", "as_jit", "as_onnx", "init_weights", "load_
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Names of what only rsl_rl's loop fills. User code that reads one of them cannot run under our learner.
 _ROLLOUT_NAMES = {"storage", "transition", "intrinsic_rewards", "grad", "clip_grad_norm_"}
+# Attributes that rsl_rl's loop sets when it acts. A wrapper of the env's step may read them.
 _LAST_ACTION_NAMES = {"output_mean", "output_std", "action_mean", "action_std"}
+# Locals of rsl_rl 3's `learn` that it passes to the runner's `log`, and that we do not.
 _LOCALS_OF_LEARN = {"obs", "actions", "rewards", "dones", "extras", "cur_reward_sum", "cur_episode_length"}
 
 
@@ -117,13 +120,14 @@ class Inspection:
 
     It is repeated in every iteration, since a script can patch at any time.
 
-    is_ported: a port, named by `algorithm=`, stands in for the user's subclass of rsl_rl's algorithm and its storage.
+    is_ported: `algorithm=module:Class` names a port, which is the user's subclass of rsl_rl's algorithm rewritten on
+        our learner. It stands in for that subclass and its storage.
     """
 
     def __init__(self, runner: Any, is_ported: bool) -> None:
         self._runner = runner
         self._is_ported = is_ported
-        self._harmless: dict[int, Any] = {}  # listeners, held so that no other takes their id
+        self._harmless: dict[int, Any] = {}  # listeners already checked, held so that no other takes their id
 
     def objection(self) -> str | None:
         """Returns the first reason why our learner cannot stand in for rsl_rl's, or None."""

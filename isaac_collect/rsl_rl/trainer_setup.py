@@ -54,7 +54,10 @@ def config_for_runner(
 
 
 def _settings_of_port(port: str, runner: Any) -> Settings:
-    """Return the settings that a port adds to the stock algorithm's, as the lab's algorithm or its config has them."""
+    """Return the settings that a port adds to the stock algorithm's, from the runner's algorithm or its config.
+
+    A port is the user's subclass of rsl_rl's algorithm, rewritten on our learner.
+    """
     attributes = {name: x for name, x in vars(runner.alg).items() if is_plain(x) or isinstance(x, str)}
     known = dict(runner.cfg["algorithm"]) | attributes
     return {name: known[name] for name in added_settings(port) if name in known}
@@ -76,7 +79,7 @@ def build_trainer(
     else:
         policy = _build_policy(runner, env, vec_env, actor="actor", critic="critic")
     trainer = Trainer(config, ranks, env, dataset, policy=policy, teacher=teacher, options=options)
-    trainer.collector.capture()  # What a graph cannot hold shows before anything has changed.
+    trainer.collector.capture()  # Code that no graph can hold fails here, while rsl_rl can still take over.
     return trainer, teacher
 
 
@@ -93,7 +96,7 @@ def _build_policy(runner: Any, env: Env, vec_env: Env, **models: str) -> ActorCr
     obs_sets = runner.cfg["obs_groups"]
     example = vec_env.reset()
     groups = {role: obs_sets.get(name) or obs_sets["policy"] for role, name in models.items()}
-    networks: dict[str, Any] = {"critic": False}
+    networks: dict[str, Any] = {"critic": False}  # no critic, unless `models` names one
     for role, name in models.items():
         networks[role] = network_for(runner.alg, name, groups[role], env.spec, example)
     if getattr(runner.alg, "rnd", None):

@@ -38,7 +38,7 @@ class Training(Callback):
     reads_metrics = False
 
     def __init__(self, runner: Any, settings: Settings, is_ported: bool) -> None:
-        self.given = settings
+        self.given = settings  # the user's settings that this was built with
         self._runner = runner
         self._logs = logs_of(runner)
         self._inspection = Inspection(runner, is_ported)
@@ -57,12 +57,13 @@ class Training(Callback):
         self._iterations = range(0)  # of the running call of `learn`, in rsl_rl's numbering
         self._iteration = 0
         self._is_saved = False  # whether the last iteration that has ended is saved
-        self._would_spoil_a_save = False  # An iteration that fails leaves weights that are half updated.
+        # True while a save would overwrite the last iteration's checkpoint, perhaps with half updated weights.
+        self._would_spoil_a_save = False
         self._stats: Metrics = {"action_std": math.nan}  # of the last update
         self._last_obs: TensorDict | None = None
         self._update_result: Any = None  # what rsl_rl's `update` would have returned
         self._episode_lengths: Tensor | None = None  # the env's episode lengths when `learn` last returned
-        self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)
+        self._intrinsic_return = torch.zeros(env.num_envs, device=env.device)  # RND's, of each running episode
         self._storage = UnusedStorage(runner.alg.storage)
         if self.trainer.ranks.is_main:
             log.info("%s", describe_trainer(self.trainer))
@@ -133,7 +134,7 @@ class Training(Callback):
         algorithm = self._runner.alg
         stats: Metrics = {}
         self._last_obs = batch["last_obs"]
-        # rsl_rl has its returns before `update` is called.
+        # rsl_rl computes returns before `update`, so a wrapper's change of gamma or lam waits for the next one.
         return_settings = {
             name: getattr(algorithm, name) for name in self._algorithm_settings.keys() & {"gamma", "lam"}
         }
@@ -142,7 +143,7 @@ class Training(Callback):
             """Hand over when the script touches rsl_rl's storage, since nothing may learn from it while it is empty."""
             if self.trainer.ranks.world_size > 1:  # The others would not hear of it.
                 raise UsageError("The script's update uses rsl_rl's storage, which we do not fill. Set learn=theirs.")
-            if stats:
+            if stats:  # Our update has run already.
                 self._count_iteration()
             raise HandOver(_USES_THE_STORAGE)
 
@@ -193,7 +194,7 @@ class Training(Callback):
         self._shared.sync_to_rsl_rl()  # A script may catch Ctrl-C, and save.
         if not isinstance(error, HandOver):
             self._logs.close(has_failed=error is not None)
-        elif self._iteration in self._iterations:  # A setting may forbid the hand-over, and end the run.
+        elif self._iteration in self._iterations:  # Save, since a setting may forbid the hand-over and end the run.
             trainer.save([self])
 
     def _report(self) -> Report:
@@ -248,6 +249,7 @@ class Training(Callback):
             raise HandOver(objection)
         changed = {name for name, value in settings.items() if value != self._algorithm_settings[name]}
         self._algorithm_settings = settings
+        # entropy_coef can be set in place. Any other change needs new learners.
         if changed - {"entropy_coef"} or self._requires_grad_flags() != self._requires_grad:
             self._rebuild_learners()
         elif changed:

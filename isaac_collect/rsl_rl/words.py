@@ -1,4 +1,8 @@
-"""Finds the names that a user's function can come to use, by reading its code without running it."""
+"""Finds the names that a user's function can come to use, by reading its code without running it.
+
+`stock.py` uses them to tell whether it reads what only rsl_rl's loop fills. A scope is a dict in which names are looked
+up, such as a module's globals or an object's attributes.
+"""
 
 import functools
 import sys
@@ -47,6 +51,7 @@ def _names_and_scopes(obj: Any) -> tuple[set[str], list[Any]]:
         # A direct reference to rsl_rl's `update` bypasses our hook, so its code is followed too.
         if not (_is_user_code(obj) or is_stock_update):
             return set(), []
+        # An unset cell raises when it is read, and its repr shows that it is empty.
         cells = [cell.cell_contents for cell in obj.__closure__ or () if not repr(cell).endswith("empty>")]
         defaults = [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
         return _names_in(obj.__code__), [obj.__globals__, {_HELD: [*cells, *defaults]}]

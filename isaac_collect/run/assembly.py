@@ -52,9 +52,12 @@ def rank_seed(config: TrainConfig, ranks: Ranks) -> int:
 def open_task(
     config: TrainConfig, ranks: Ranks, built: Env | None = None, **launch: Any
 ) -> Iterator[tuple[Env, ResetDataset | None]]:
-    """Seed the process, start the task or take the `built` env, and yield it with its start states."""
+    """Seed the process, start the task or take the `built` env, and yield it with its start states.
+
+    `launch` has further fields of `Launch`, such as `play`.
+    """
     dataset = open_dataset(config, ranks)  # before the simulator, so that a bad file fails at once
-    open_held_out(config, ranks, dataset)
+    open_held_out(config, ranks, dataset)  # only to check it. The collector opens it again.
     seed = rank_seed(config, ranks)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -199,7 +202,8 @@ def _with_next_obs(config: TrainConfig, env: Env, can_wait: bool) -> TrainConfig
 def _stretched_to_the_space(config: TrainConfig, env: Env) -> TrainConfig:
     """Return the config with the action space's bounds as the policy's action range.
 
-    As in rl_games, the clip at 1 moves with the stretch. Where there is nothing to stretch, the policy is plain.
+    A stretched policy maps [-1, 1] to that range, as rl_games does, so `clip_actions=1` becomes the largest bound.
+    Where there is nothing to stretch, the policy gets the default distribution.
     """
     space = env.spec.action_space
     if not isinstance(space, Box) or not space.is_bounded() or ((space.low == -1) & (space.high == 1)).all():
@@ -211,6 +215,7 @@ def _stretched_to_the_space(config: TrainConfig, env: Env) -> TrainConfig:
 
 
 def build_policy(config: TrainConfig, env: Env, is_new: bool = True) -> ActorCritic:
+    """Build the policy. Without `is_new`, its settings are read as those that an earlier run has stored."""
     torch.manual_seed(config.seed)
     if is_new:
         return ActorCritic(env.spec, **complete_settings(config.policy))
@@ -254,6 +259,7 @@ class PlannedLearner(NamedTuple):
 def plan_learners(config: TrainConfig) -> dict[str, PlannedLearner]:
     """Return the run's learners by section, with the algorithm first.
 
+    A section is the key of a learner's settings in the config, such as `ppo`.
     A subclass of a stock algorithm also gets that algorithm's settings.
     """
     section = section_of(config.algorithm)
@@ -262,11 +268,12 @@ def plan_learners(config: TrainConfig) -> dict[str, PlannedLearner]:
     settings = config.learners[family] if family else {}
     if section not in ALGORITHMS:
         settings = settings | config.learners[section]
+    # Companions are further learners that its settings ask for, as PPO's `rnd_cfg` does.
     settings, companions = as_algorithm(algorithm).learners_for_run(settings, config.to_dict())
     planned = {section: PlannedLearner(algorithm, settings)}
     for name, model in REWARD_MODELS.items():
         chosen = config.learners[name]
-        if chosen and chosen | model.switched_off != chosen:
+        if chosen and chosen | model.switched_off != chosen:  # Its settings do not switch it off.
             planned[name] = PlannedLearner(model, chosen)
     for name in config.reward_models:
         planned[section_of(name)] = PlannedLearner(learner_class(name, "reward"), config.learners[section_of(name)])
@@ -321,7 +328,8 @@ def build_learners(
             settings["teacher"] = teacher
         _guard_groups(section, needs.groups, policy.spec, fake_batch)
         is_extra = section in map(section_of, config.extra_learners)
-        # The constructor reads this too, to decide whether it trains the policy's estimator.
+        # An extra learner leaves the policy's version and normalisers alone. The flag is cleared on the class first,
+        # since the constructor reads it to decide whether it trains the policy's estimator.
         with replaced(planned.cls, "advances_policy", False) if is_extra else nullcontext():
             learners[section] = wrap_learner(_build_learner(section, planned.cls, policy, fake_batch, settings))
         if is_extra:

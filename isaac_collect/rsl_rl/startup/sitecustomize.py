@@ -1,4 +1,7 @@
-"""Python runs this at start-up under the prefix. It imports nothing heavy, and waits for the modules that it hooks."""
+"""Python runs this at start-up, since `isaac-collect run` (the prefix) puts this folder on PYTHONPATH.
+
+It imports nothing heavy, and waits for the modules that it hooks.
+"""
 
 import atexit
 import importlib
@@ -29,6 +32,7 @@ def _watch_envs(name: str, module: Any) -> None:
 def _watch_optimizers(module: Any) -> None:
     """Hooks the step of every optimizer, which shows that training has begun, whichever trainer runs."""
 
+    # `stock.py` knows this hook by its name, and does not take it for the user's.
     def isaac_collect_watch(*arguments: Any) -> None:
         _prefix_module("on_the_env").on_optimizer_step()
 
@@ -83,6 +87,7 @@ def _run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+# Written by `rsl_rl/__main__.py`: the settings, the first process's pid, and the path of the marker file `unused`.
 _launch = json.loads(os.environ.get("PYTHON_ISAAC_COLLECT", "{}"))
 if _launch:
     sys.meta_path.insert(0, _PostImportHooks(bool(_launch["settings"])))
