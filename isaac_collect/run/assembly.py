@@ -187,7 +187,8 @@ def fitted_to(config: TrainConfig, env: Env) -> TrainConfig:
 def _with_next_obs(config: TrainConfig, env: Env, can_wait: bool) -> TrainConfig:
     """Return the config with final_obs=all, which puts `next_obs` in the batch.
 
-    With `can_wait`, that is only where final observations are computed anyway. Stock learners take them up later.
+    With `can_wait`, that is only where final observations are computed anyway. It is for stock learners, which
+    take up `next_obs` if the collector switches to it in mid-run.
     """
     if config.final_obs not in ("auto", "bootstrap") or env.no_final_obs:
         return config
