@@ -14,7 +14,7 @@ from isaac_collect.policy.network import Network
 from isaac_collect.utils.errors import DIVERGED, DivergenceError, NonFiniteError, check_choice
 from isaac_collect.utils.tensors import Key, Leaves, dotted, finite
 
-NONFINITE = ("skip", "raise")
+NONFINITE = ("skip", "raise")  # the choices of the setting `nonfinite`
 _LARGEST_FINITE = 1e19  # Anything larger counts as infinite: its square would overflow.
 # Training stops once more than this share of the steps is lost in each of this many rollouts in a row.
 _LASTING_SHARE = 0.1
@@ -23,11 +23,11 @@ _LOGGED_IN_FULL = 10  # The first warnings are all logged,
 _LOG_EVERY = 100  # and then one in so many.
 _OVERFLOW = 2**62  # stands for an actor's output that is NaN or infinite
 _SUSPECT_OUTPUT = 10_000  # An actor's output of this size hints at divergence.
-_LEAST_SPIKE = 1000.0  # Smaller values always count, so that a rare reward is not taken for a fault.
-_SPIKE_FACTOR = 100.0
-_FEWEST_ENVS = 4
-_ENVS_PER_SPIKE = 100
-_SUSPECT_RATIO_ERROR = 0.3  # far beyond the rounding of TF32 and bf16
+_LEAST_SPIKE = 1000.0  # A smaller value is never a spike, so that a rare reward is not taken for a fault.
+_SPIKE_FACTOR = 100.0  # A spike is a value more than so many times the usual size: see `spike_limit`.
+_FEWEST_ENVS = 4  # Fewer envs are too few to compare with each other.
+_ENVS_PER_SPIKE = 100  # One env, and one more in so many, may have spikes without raising the usual size.
+_SUSPECT_RATIO_ERROR = 0.3  # PPO's ratio starts at 1, and TF32 or bf16 rounding moves it far less than this.
 _SUSPECT_KL = 1.0  # a hundred times the usual target
 
 log = logging.getLogger("isaac_collect")
@@ -56,13 +56,13 @@ class NonFiniteGuard:
 
     The `screen_*` methods and `note` run on the device, within the graphs. The host reads their `summary` once per
     rollout, and `review` then warns or raises. There is one check for each group in `keys`, one for the reward, and
-    one for each other floating-point group.
+    one for each other floating-point group. "Broken" means NaN, infinite, or as large as `_LARGEST_FINITE`.
 
     read: the groups that the networks read. They are checked on every step.
-    envs: the envs of the first rows. The other rows are held out, and must not end the training.
+    envs: the env id of each training row. The rows after those are validation envs, which must not end the training.
     """
 
-    _not_captured = ("_lossy_rollouts", "_reports", "dropped_steps")
+    _not_captured = ("_lossy_rollouts", "_reports", "dropped_steps")  # what a graph's fingerprint skips
 
     def __init__(self, env: Env, read: Iterable[Key], nonfinite: str, envs: Tensor | None = None) -> None:
         check_choice("nonfinite", nonfinite, NONFINITE)
@@ -73,6 +73,7 @@ class NonFiniteGuard:
             key for key, x in env.spec.obs.items() if x.dtype.is_floating_point and key not in self.keys
         ]
         self._check_names = [*map(_group_name, self.keys), "reward", *map(_group_name, self._other_keys)]
+        # [checks, N]: whether each env has passed each check since the last `summary`
         self._is_clean = torch.ones(len(self._check_names), env.num_envs, dtype=torch.bool, device=env.device)
         self._zero = torch.zeros((), device=env.device)
         self._envs = torch.arange(env.num_envs, device=env.device) if envs is None else envs
@@ -126,7 +127,10 @@ class NonFiniteGuard:
         self._report(f"reward after {source}", count)
 
     def screen_final_obs(self, slots: Leaves, truncated: Tensor) -> Tensor:
-        """Returns which steps [T, N] are not time-outs with a broken final observation in `slots` [slots, N, ...]."""
+        """Returns which steps [T, N] are not time-outs with a broken final observation in `slots` [slots, N, ...].
+
+        Slot s of an env holds the final observation of its s-th time-out in the rollout.
+        """
         all_finite = torch.ones_like(truncated)
         slot_of_step = truncated.cumsum(0) - 1
         for key, clean in zip(self.keys, self._is_clean):
@@ -158,7 +162,10 @@ class NonFiniteGuard:
         return 2 * len(self._check_names)
 
     def explain(self, summary: list[int], output: int = 0) -> str:
-        """Returns where NaN or infinity was found, or "" if nowhere. Raises if that is fatal."""
+        """Returns where NaN or infinity was found, or "" if nowhere. Raises if that is fatal.
+
+        `output` is the actor's `largest_output`, which tells a diverged policy from a faulty task.
+        """
         places = []
         for name, count, first_env in zip(self._check_names, summary[::2], summary[1::2]):
             if count == 1:

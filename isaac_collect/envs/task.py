@@ -28,7 +28,7 @@ class Task(ABC):
     """
 
     capturable = False
-    _not_captured = (WRAPPER_ATTRIBUTE,)
+    _not_captured = (WRAPPER_ATTRIBUTE,)  # what a graph's fingerprint skips: see `graphs.fingerprint`
 
     def __init__(
         self,
@@ -79,9 +79,10 @@ class TaskEnv(Env):
         super().__init__(task, task.num_envs, EnvSpec(fields, task.single_action_space, task.device))
         self.capturable = task.capturable
         self._clip = BoxClip(self.spec)
+        # Tracks what else changes on the task, such as a curriculum. `state_dict` saves the skipped parts itself.
         self._attributes = EnvAttributes(lambda: {"task": task}, skip=("task/state", "task/generator"))
         self._settings = plain_attributes(task)
-        self._elapsed = torch.zeros(task.num_envs, dtype=torch.int64, device=task.device)
+        self._elapsed = torch.zeros(task.num_envs, dtype=torch.int64, device=task.device)  # steps in each episode
 
     def __getattr__(self, name: str) -> Any:
         if name == "unwrapped" or name.startswith("_"):
@@ -137,12 +138,12 @@ class TaskEnv(Env):
         return self._clip(super().action_that_runs(action))
 
     def _reset_where(self, mask: Tensor, inputs: TensorDict | None) -> None:
-        """Resets the envs in `mask` [N]. Inputs with fewer than N rows are for the held-out envs alone."""
+        """Resets the envs in `mask` [N]. Inputs with fewer than N rows are for the validation envs alone."""
         if inputs is not None and len(inputs) < self.num_envs:
             held_out = self.held_out_envs(len(inputs))
-            self.unwrapped.reset(mask > held_out.mask, None)
+            self.unwrapped.reset(mask > held_out.mask, None)  # `>` on bools means "and not".
             mask = mask & held_out.mask
-            inputs = inputs[held_out.place]
+            inputs = inputs[held_out.place]  # N rows, in which each validation env finds its own
         self.unwrapped.reset(mask, inputs)
 
     def read_state(self) -> Leaves:

@@ -73,6 +73,7 @@ class CudaCapturer:
         return graph
 
     def _register(self, graph: torch.cuda.CUDAGraph, generators: Iterable[torch.Generator]) -> None:
+        """Tells the graph of the other CUDA generators, so that each replay draws new numbers from them."""
         if torch.__version__ >= "2.14.0":  # The capture finds the generators itself.
             return
         default = torch.cuda.default_generators[self._device.index]  # The capture registers this one.
@@ -89,8 +90,8 @@ def _workspace_pool(device: torch.device) -> torch.cuda.MemPool:
 def _place_cublas_workspace(device: torch.device) -> None:
     """Allocates the current stream's cuBLAS workspace in a pool that lasts and serves nothing else.
 
-    Graphs point to their stream's workspace, which torch frees whenever a `reduce-overhead` function records. In such a
-    pool, no other tensor can take that memory.
+    Graphs point to their stream's workspace, which torch frees whenever `torch.compile` records a graph in its
+    `reduce-overhead` mode. In such a pool, no other tensor can take that memory.
     """
     x = torch.ones(16, 16, device=device)
     with torch.cuda.use_mem_pool(_workspace_pool(device)):
@@ -99,7 +100,7 @@ def _place_cublas_workspace(device: torch.device) -> None:
 
 
 def forget_autograd_nodes(parameters: Iterable[torch.Tensor]) -> None:
-    """Drops the autograd node of each parameter.
+    """Drops the autograd node (`AccumulateGrad`) of each parameter.
 
     A tensor that the user has computed from a parameter keeps that node alive, and with it the stream of that time. A
     backward pass would then wait for that stream, which breaks a capture.

@@ -2,6 +2,7 @@
 
 Such a function changes buffers in place. Eager mode calls it and the other modes record it, so there is one code path.
 
+The "emulated" mode needs no GPU: it records the ATen calls and replays those, under the rules of a CUDA graph.
 The emulator cannot see compiled kernels, so with `compile` it runs them once and replays the uncompiled ops.
 """
 
@@ -23,8 +24,8 @@ from isaac_collect.graphs.rules import USE_FUSED, unfused
 from isaac_collect.utils.errors import CaptureError, UsageError, check_choice, check_flag
 
 EXECUTIONS = ("auto", "eager", "cuda_graph", "emulated")
-_COMPARED_RUNS = 2
-_SUSPECT_RECAPTURES = 3  # in a row
+_COMPARED_RUNS = 2  # More than one, so that state which is not carried from run to run shows.
+_SUSPECT_RECAPTURES = 3  # So many in a row draw a warning.
 _uncompiled_depth = 0  # Not thread-local: on a GPU, backward passes run in autograd's thread.
 
 
@@ -34,7 +35,7 @@ class Graph:
 
     function: Callable[[], None]
     replay: Callable[[], None]
-    ops: int = 0
+    ops: int = 0  # the ATen calls in one run
     capture_seconds: float = 0.0
     launches: int = 0
 
@@ -65,7 +66,7 @@ class Executor:
     `on_fake_batch` says that the warm-up runs on a fake batch, and so does not see what the first launch will.
     """
 
-    _not_captured = ("graphs", "_fingerprint", "_recaptures", "_calls")
+    _not_captured = ("graphs", "_fingerprint", "_recaptures", "_calls")  # what a fingerprint skips
 
     def __init__(self, execution: str, device: torch.device, compile: bool, on_fake_batch: bool = False) -> None:
         check_flag("compile", compile)
@@ -85,7 +86,10 @@ class Executor:
         return self.mode != "eager"
 
     def ensure(self, functions: Callable[[], list[Callable[[], None]]], *watched: object) -> None:
-        """Captures `functions()`, unless that was done and the fingerprint of `watched` is unchanged."""
+        """Captures `functions()`, unless that was done and the fingerprint of `watched` is unchanged.
+
+        `watched` are the objects whose tensors and settings the functions use.
+        """
         self._calls += 1
         if self._fingerprint is not None:
             if self._calls % self.checks_every:
@@ -200,7 +204,7 @@ def is_fused() -> bool:
 
 
 def compiled(function: Any, enabled: bool) -> Callable[..., Any]:
-    """Compiles a function or method for fixed shapes. A dispatch mode must see every op, and gets it uncompiled."""
+    """Compiles a function or method for fixed shapes. Under a dispatch mode it runs uncompiled, to show each op."""
     if not enabled:
         return function
     # Dynamo stops compiling a code object after eight variants, so each caller gets a separate copy.

@@ -25,9 +25,10 @@ from isaac_collect.graphs.rules import is_library, refusal
 from isaac_collect.utils.imports import package_of
 
 Fingerprint = list[tuple[Any, Any]]  # a name, and what is frozen about its value
-_MAX_DEPTH = 12  # Modules do not count towards it.
+_MAX_DEPTH = 12  # of the search. The count starts again at each `nn.Module`.
 _MAX_ITEMS = 4096  # A longer container is data, not settings.
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+# Their classes and globals are not searched.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tensordict", "gymnasium"}
 _PLAIN = (bool, int, float, str, bytes, type(None), numbers.Number, np.generic, Enum, range, slice)
 _LEAVES = (Tensor, np.ndarray, *_PLAIN)
@@ -48,7 +49,7 @@ def _frozen(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.data_ptr(), value.dtype, value.shape, value.requires_grad
     if isinstance(value, _PLAIN):
-        return value if value == value else "nan"
+        return value if value == value else "nan"  # NaN would differ from itself.
     if isinstance(value, np.ndarray):
         return value.tobytes() if value.size <= _MAX_ITEMS else id(value)
     return _identity(value)
@@ -93,7 +94,7 @@ def _identity(value: object) -> object:
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:
     """Returns the (key, child) pairs that the search goes on to from `value`."""
     if isinstance(value, TensorDictBase):
-        return value.items(True, True)
+        return value.items(True, True)  # the leaves, at any depth
     if isinstance(value, dict | list | tuple | deque | set | frozenset):
         if len(value) > _MAX_ITEMS:
             return []
@@ -126,7 +127,7 @@ def _watched_bases(cls: type) -> list[type]:
 
 def _class_children(cls: type) -> list[tuple[str, Any]]:
     members = vars(cls).items()
-    if package_of(cls.__module__) == "isaac_collect":  # Only a built-in task's constants can change.
+    if package_of(cls.__module__) == "isaac_collect":  # Of our own classes, only constants may change, as a task's do.
         return [(name, x) for name, x in members if name.isupper()]
     return [(name, x) for name, x in members if name == "__call__" or not name.startswith(("__", "_abc_"))]
 
@@ -136,6 +137,7 @@ def _function_children(function: FunctionType) -> list[tuple[Any, Any]]:
     code = function.__code__
     scope = function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or ())
+    # Reading a cell whose variable is not yet assigned would raise. Its repr says "empty".
     found: list[tuple[Any, Any]] = [(name, cell.cell_contents) for name, cell in cells if "empty" not in repr(cell)]
     if package_of(scope.get("__name__")) in _LIBRARIES | {"isaac_collect"}:
         return found

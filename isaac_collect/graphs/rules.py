@@ -20,6 +20,7 @@ _LIBRARIES = tuple(
     os.path.dirname(m.__file__ or "") + os.sep for m in (torch, tensordict, np, sys.modules[__package__])
 )
 USE_FUSED = "Build the optimizer with fused=True, and on a GPU also with capturable=True"
+# Reasons for a refusal. In the message, each follows the name of the op.
 _HOST_READ = "reads a tensor on the host. Keep the value on the device, and select with torch.where"
 _DATA_SHAPE = "has a shape that depends on the data. Keep all rows, and select with torch.where"
 _MASK = "comes from x[mask], whose shape depends on the data. Keep all rows, and use torch.where(mask, x, other)"
@@ -73,6 +74,7 @@ def objection(op: Any, args: tuple, kwargs: dict) -> str | None:
         return "checks a tensor std on the host. Sample as mean + std * torch.randn(...)"
     if name == "aten::repeat_interleave" and kwargs.get("output_size") is not None:
         return None
+    # `lift_fresh` is the op by which a tensor that was built from Python data reaches the dispatcher.
     if name == "aten::lift_fresh" and args[0].dim() > 0:  # 0-d ones come from `x[:, i] = 1.0`, which is a fill.
         return _PYTHON_DATA
     if torch.Tag.data_dependent_output in op.tags:
@@ -83,7 +85,7 @@ def objection(op: Any, args: tuple, kwargs: dict) -> str | None:
 
 
 class PythonRules(TorchFunctionMode):
-    """Refuses the calls that never reach the dispatcher when the tensor is on a CPU."""
+    """Refuses the calls that a GPU could not capture, but that on a CPU show no such op to the dispatcher."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from isaac_collect.utils.imports import import_named, package_of, qualified
 _MAX_BYTES = 2**20
 # Each library's converter module, by the section that marks its configs
 _CONVERTERS = {"algorithm": "rsl_rl_config", "params": "rl_games", "models": "skrl"}
-_MISSING = type(dataclasses.MISSING)  # Configs hold copies of MISSING, so `is` does not find it.
+_MISSING = type(dataclasses.MISSING)  # Isaac Lab's configs hold deep copies of MISSING, which `is` would not find.
 
 
 class _Loader(yaml.SafeLoader):
@@ -25,7 +25,8 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[\d.]+[eE][-+]?\d+$"), None)  # a typed 1e-3
+# PyYAML would read a number such as 1e-3 as a string.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[\d.]+[eE][-+]?\d+$"), None)
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", lambda loader, name, node: name)
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/object", lambda loader, name, node: f"<object{name}>")
 
@@ -105,7 +106,7 @@ def check_fields(part: str, config: dict[str, Any], known: Collection[str]) -> N
 
 
 class Section:
-    """A part of a YAML config. Each field must be taken, required or ignored: `finish` refuses what is left."""
+    """A part of a YAML config. Reading or ignoring a field removes it, and `finish` refuses what is left."""
 
     def __init__(self, fields: Any, path: str = "") -> None:
         if not isinstance(fields, dict):

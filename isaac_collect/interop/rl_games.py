@@ -8,7 +8,7 @@ from isaac_collect.interop.agent_file import Section
 from isaac_collect.utils.errors import check_count
 
 _ACTIVATIONS = ("elu", "relu", "tanh", "sigmoid", "selu", "swish", "gelu", "softplus", "None")
-_ENDLESS = 1_000_000
+_ENDLESS = 1_000_000  # the iterations of a run that has no limit
 # Where and how rl_games runs, logs, plays and stops early. `num_actors` is overwritten by Isaac Lab's script.
 _BOOKKEEPING = (
     *("name", "full_experiment_name", "train_dir", "env_name", "env_config", "num_actors", "device", "device_name"),
@@ -21,11 +21,11 @@ _BOOKKEEPING = (
 def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     """Returns our settings for an rl_games config. `user` has the user's settings, with `num_envs` and `device`."""
     top = Section(agent)
-    Section(top.take("pbt", {}), "pbt.").choice("enabled", False)  # The rest of it then has no effect.
+    Section(top.take("pbt", {}), "pbt.").choice("enabled", False)  # Population-based training must be off.
     params = top.part("params")
     params.part("algo").choice("name", "a2c_continuous")
     params.part("model").choice("name", "continuous_a2c_logstd")
-    params.ignore("player", "load_checkpoint", "load_path", "torch_threads")  # A resumed run has saved the middle two.
+    params.ignore("player", "load_checkpoint", "load_path", "torch_threads")  # `load_*` come from a resumed run.
     config = params.part("config")
     env = params.part("env")
     config.ignore(*_BOOKKEEPING)
@@ -38,7 +38,7 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
     ppo = _ppo(config)
     ppo |= _optimizer(config, shape) | {"sequence_length": _sequence_length(config, steps)}
     policy = _policy(params.part("network"), config, env)
-    if "central_value_config" in config:
+    if "central_value_config" in config:  # rl_games' name for a separate critic, with its own optimizer
         central = config.part("central_value_config")
         policy |= {"critic": _network(central.part("network"), central), "share_trunk": False}
         policy["auxiliary_value"] = config.take("use_experimental_cv", True)
@@ -67,7 +67,7 @@ def convert(agent: dict[str, Any], user: dict[str, Any]) -> dict[str, Any]:
 
 
 def _iterations(config: Section, steps_per_iteration: int) -> int:
-    """Returns the iterations until the first of the two limits. With neither, rl_games trains until it is stopped."""
+    """Returns the iterations until the first limit is met. In rl_games, epochs are iterations and frames env steps."""
     limits = config.number("max_epochs", -1), config.number("max_frames", -1) / steps_per_iteration
     return math.ceil(min((limit for limit in limits if limit > 0), default=_ENDLESS))
 
@@ -93,11 +93,11 @@ def _ppo(config: Section) -> dict[str, Any]:
     config.ignore("schedule_type")
     return {
         "gamma": config.number("gamma"),
-        "lam": config.number("tau"),
+        "lam": config.number("tau"),  # rl_games' name for GAE's lambda
         "entropy_coef": config.number("entropy_coef"),
-        "value_loss_coef": 0.5 * config.number("critic_coef"),
+        "value_loss_coef": 0.5 * config.number("critic_coef"),  # rl_games halves its value loss.
         "bounds_loss_coef": config.number("bounds_loss_coef", 0.0),
-        "soft_bound": 1.1 if is_bound else 0.0,
+        "soft_bound": 1.1 if is_bound else 0.0,  # rl_games penalizes mean actions beyond 1.1.
         "smooth_clip": config.take("use_smooth_clamp", False),
         "reward_scale": config.part("reward_shaper").number("scale_value", 1.0),
         "normalize_advantage": config.take("normalize_advantage"),
@@ -158,7 +158,7 @@ def _policy(network: Section, config: Section, env: Section) -> dict[str, Any]:
     sigma = space.part("sigma_init")
     is_shared = space.take("fixed_sigma")
     sigma.choice("name", "const_initializer")
-    # Unless the deviation is shared, the value sets a layer's weights, and must be zero.
+    # `fixed_sigma` means one learned std for all states. Without it, `val` sets a layer's weights, and must be zero.
     log_std = sigma.number("val", 0) if is_shared else sigma.choice("val", 0)
     groups = env.part("obs_groups")
     limit = env.number("clip_observations", math.inf)
@@ -208,6 +208,7 @@ def _network(network: Section, config: Section) -> dict[str, Any]:
 
 
 def _check_plain(layers: Section) -> None:
+    """Raises unless the layers have rl_games' default initializer."""
     _check_default(layers.part("initializer"))
     layers.ignore("regularizer")  # rl_games never reads it.
 

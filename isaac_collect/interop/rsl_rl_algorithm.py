@@ -19,11 +19,13 @@ from isaac_collect.utils.settings import plain_names
 
 OPTIMIZERS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in ("Adam", "AdamW", "SGD", "RMSprop")}
 _CONFIGS: dict[str, Any] = {"PPO": PPOConfig, "Distillation": DistillationConfig}
-_MOMENTS = {"sgd": {}, "rmsprop": {"square_avg": "exp_avg_sq"}}  # torch's names -> ours
+_MOMENTS = {"sgd": {}, "rmsprop": {"square_avg": "exp_avg_sq"}}  # by optimizer: torch's names -> ours
 _ADAM_MOMENTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+# Options of a torch optimizer that may differ from their defaults
 _HARMLESS_OPTIONS = ("lr", "params", "foreach", "fused", "capturable", "initial_lr", "param_names")
 # The methods of an algorithm, beside `update`, that do not run when we learn
 BYPASSED = ("act", "process_env_step", "compute_returns", "reduce_parameters", "broadcast_parameters")
+# The known arguments of rsl_rl's constructors that are not plain settings of ours
 _OTHER_ARGUMENTS = (
     *("actor", "critic", "policy", "storage", "device", "multi_gpu_cfg", "grad_reduce_bucket_mb"),
     *("student", "teacher", "rnd_cfg", "symmetry_cfg", "kwargs"),
@@ -43,6 +45,7 @@ def check_class(cls: type, is_ported: bool = False) -> str:
     """Returns the name of an algorithm's stock class, and raises if the launcher would skip any of its changes.
 
     The launcher runs in place of its training methods. Its constructor, `save` and `load` may be overridden.
+    `is_ported` says that `algorithm=` names the user's port of the class to our learner, so its changes are not lost.
     """
     stock = stock_class(cls)
     if stock is None or stock.__name__ not in _CONFIGS:
@@ -194,7 +197,7 @@ def _rnd_cfg(rnd: Any) -> dict[str, Any]:
     return dims | {
         "weight": rnd.initial_weight,
         "weight_schedule": dict(rnd.weight_scheduler_params) if rnd.weight_scheduler else None,
-        "step_dt": 1.0,  # rsl_rl has applied it.
+        "step_dt": 1.0,  # rsl_rl has already multiplied the weight by the env's step_dt.
         "activation": names[type(rnd.predictor[1])],
         **{name: getattr(rnd, name) for name in ("num_outputs", "state_normalization", "reward_normalization")},
     }
@@ -214,7 +217,7 @@ def read_rnd(model: Any, rsl_rnd: Any) -> None:
         read_normalizer(model.normalizer, rsl_rnd.state_normalizer)
     if rsl_rnd.reward_normalization:
         state = {name: x.double().sum() for name, x in rsl_rnd.reward_normalizer.emp_norm.state_dict().items()}
-        mean = state["_mean"]
+        mean = state["_mean"]  # rsl_rl keeps a mean and a variance. We keep the count, the sum and the sum of squares.
         count = state["count"]
         model.return_moments.copy_(torch.stack([count, count * mean, count * (state["_var"] + mean.square())]))
 

@@ -1,4 +1,4 @@
-"""Checks a replay against the plain code, on the same state."""
+"""Checks a replay against the plain code, which is the function itself, on the same state."""
 
 from itertools import zip_longest
 
@@ -10,8 +10,8 @@ from isaac_collect.graphs.step.graph import Graph
 from isaac_collect.graphs.step.proof import Place, Refusal
 from isaac_collect.graphs.step.recording import Recording
 
-_ROUNDING = 1e-4
-_FLIPPED_SHARE = 0.01  # Fused kernels round otherwise, which can tip a comparison in a few envs.
+_ROUNDING = 1e-4  # the relative and the absolute tolerance
+_FLIPPED_SHARE = 0.01  # This share may differ, since compiled kernels' rounding can tip a comparison.
 
 
 class Audit:
@@ -37,7 +37,7 @@ class Audit:
         self._found = []
         live = self._live
         self._live = []
-        if plain.proof.refusal:  # Its tape is not whole. A signal's handler is enough for that.
+        if plain.proof.refusal:  # Its tape stops early, so nothing can be compared. A signal handler can cause that.
             return None
         for recorded, current in zip_longest(self._kernels, plain.tape.kernels):
             if recorded is None or current is None or recorded.text != current.text:
@@ -48,7 +48,7 @@ class Audit:
         expected = [*plain.effects.outputs, *live]
         storages = [*self._outputs, *graph.written]
         wrong = [storage for storage, a, b in zip(storages, found, expected) if not _agree(a, b, graph.is_compiled)]
-        if wrong:  # The first to be finished is nearest to the cause.
+        if wrong:  # The wrong storage whose last write came first is nearest to the cause.
             first = min(self._last_write.get(storage, 0) for storage in wrong)
             return Refusal("its values are others", self._kernels[first].place)
         if not all(torch.equal(a, generator.get_state()) for a, generator in zip(self._streams, graph.generators)):

@@ -15,8 +15,9 @@ from isaac_collect.graphs.step.guards import Guards
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.rewriting import codes_in, rewritten
 
-ABSENT: Any = object()
+ABSENT: Any = object()  # stands for a missing attribute, since None is a value
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+# Special methods that no use of an existing object calls
 _NEVER_IMPLICIT = ("__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__class_getitem__")
 
 
@@ -55,10 +56,10 @@ class FunctionInstrumenter:
     def __init__(self, proof: Proof, guards: Guards) -> None:
         self._proof = proof
         self._guards = guards
-        self._plain_code: dict[FunctionType, CodeType] = {}
+        self._plain_code: dict[FunctionType, CodeType] = {}  # each swapped function's original code
         self._instrumented_code: set[CodeType] = set()
         self._without_source: set[CodeType] = set()
-        self._classes: set[type] = set()
+        self._classes: set[type] = set()  # those whose special methods have been instrumented
 
     def run(self, call: Callable[[], Any]) -> Any:
         """Makes the call while watching every frame, and then gives each function its plain code back."""
@@ -82,10 +83,11 @@ class FunctionInstrumenter:
     def instrument_function(self, function: FunctionType) -> bool:
         """Gives a function its rewritten code. Returns False if its source is not at hand."""
         code = function.__code__
+        # A function that instrumented code defines, such as a lambda, has its hooks already.
         is_made_by_the_call = code in self._instrumented_code and not self._guards.has_reached(function)
         if function in self._plain_code or is_made_by_the_call:
             return True
-        is_recorder_code = code.co_filename.startswith(os.path.dirname(__file__))
+        is_recorder_code = code.co_filename.startswith(os.path.dirname(__file__))  # this package, which gets no hooks
         instrumented = None
         if not is_recorder_code:
             instrumented = self._proof.unwatched(rewritten, code, code.co_filename, hooks)
@@ -106,7 +108,7 @@ class FunctionInstrumenter:
         for name in _globals_named_by(code):
             guards.entry(function.__globals__, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            if cell == CellType():
+            if cell == CellType():  # an empty cell
                 return self._proof.refuse(f"names `{name}`, which has no value")
             guards.read(f"{guards.constant(cell)}.cell_contents", name, cell.cell_contents)
         for name in ("__defaults__", "__kwdefaults__"):
@@ -138,7 +140,7 @@ class FunctionInstrumenter:
 
     def instrument_constructor(self, cls: Any) -> None:
         """Instruments all that `cls(...)` runs, or ends the proof if that cannot be followed."""
-        if issubclass(cls, tuple) and hasattr(cls, "_fields") and cls.__base__ is tuple:
+        if issubclass(cls, tuple) and hasattr(cls, "_fields") and cls.__base__ is tuple:  # a named tuple
             return self._allow_generated(cls.__new__)
         is_plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
         if not is_plain or not is_in_python(cls):

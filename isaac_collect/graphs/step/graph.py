@@ -1,4 +1,4 @@
-"""A tape as a graph. Tensors that lie elsewhere on each call are copied in, and new ones are copied out.
+"""Turns a `Tape` into a graph. Tensors whose address changes are copied in, and new ones are copied out.
 
 Since results are copied out, the task may keep or rebind any tensor, and the intermediate results of all graphs share
 one pool. Resets are not replayed: they pick envs by index, and a graph would need tasks that reset by masks.
@@ -43,7 +43,10 @@ class Graph:
     """The ops of one recording, captured as a CUDA graph or emulated.
 
     In every method, `tensors` are the tensors that the guards have read for this call, in their order. A storage that
-    changes its address between calls is "moving": the graph works on a static copy of it.
+    changes its address between calls is "moving": the graph works on a static copy of it. Storages go by
+    the `storage_id` that they had in the recording.
+
+    A "probe" is a small graph that computes the flag of one `Branch`, to tell if this call takes the recorded path.
     """
 
     def __init__(self, recording: Recording, cuda: CudaCapturer | None, compile: bool) -> None:
@@ -58,9 +61,9 @@ class Graph:
         self.written = [storage for storage in self._storages if storage in tape.written]
 
         read = list(recording.guards.tensors.values())
-        self._used = [i for i, x in enumerate(read) if storage_id(x) in self._storages]
+        self._used = [i for i, x in enumerate(read) if storage_id(x) in self._storages]  # positions in `tensors`
         self._recorded = {i: (storage_id(read[i]), _location(read[i])) for i in self._used}
-        self._moving: dict[int, int] = {}  # the storages that are copied in, each with a tensor that lies in it
+        self._moving: dict[int, int] = {}  # the storages that are copied in, each with the position of a tensor in it
         self._fixed = self._used  # the positions of the tensors that are used where they lie
         self._addresses = [read[i].data_ptr() for i in self._used]
         self._static_buffers: dict[int, Tensor] = {}  # what each moving storage is copied into
@@ -91,7 +94,7 @@ class Graph:
     def _can_copy_in(self, moving: dict[int, int], tensors: list[Tensor]) -> bool:
         """True if each moving tensor lies in its storage as recorded, and no written storage has a new alias.
 
-        The graph would miss a write through such an alias.
+        Two storages that were apart in the recording may now be one, and the graph would miss a write through it.
         """
         starts: dict[int, int] = {}
         for i, (storage, (_, *recorded_extent)) in self._recorded.items():
@@ -135,6 +138,7 @@ class Graph:
         return [self._live(storage, tensors) for storage in self.written]
 
     def _live(self, storage: int, tensors: list[Tensor]) -> Tensor:
+        """Returns, as a flat view, the storage that this call has in place of a recorded one."""
         live = tensors[self._moving[storage]] if storage in self._moving else self._storages[storage]
         return whole_storage(live.view(self._storages[storage].dtype))
 

@@ -1,6 +1,7 @@
 """The first half of a replay, as Python source: it reads again all that the recorded call has read.
 
-Each object that is older than the call gets a variable, so that another object that holds the same will do as well:
+A "guard" is one such check. Each object that is older than the call gets a variable (`v3`), so that another object
+that holds the same will do as well. Names with `c` are constants, kept from the recording:
 
     v3 = v2.cfg
     if not (type(v3) is c5): raise Changed
@@ -57,9 +58,9 @@ class Guards:
         self.namespace: dict[str, Any] = {"Changed": Changed, "same": same, "facts": facts}
         self.tensors: dict[str, Tensor] = {}  # by variable. Their addresses are the graph's concern.
         self._proof = proof
-        self._variables: dict[int, str] = {}
+        self._variables: dict[int, str] = {}  # each old object's variable, by the object's id
         self._held: list[Any] = []  # so that no other object can take one of those ids
-        self._checked: set[str] = set()
+        self._checked: set[str] = set()  # the lines and expressions so far, so that none is added twice
         self._guarded_containers: set[int] = set()  # those whose whole content is guarded
 
     def constant(self, value: Any) -> str:
@@ -107,11 +108,13 @@ class Guards:
             self._read_object(source, what, value)
 
     def _read_method(self, source: str, what: str, method: Any) -> None:
+        """Guards a bound method by its parts, since each read makes a new method object."""
         part = "__func__" if type(method) is MethodType else "__name__"
         for name in (part, "__self__"):
             self.read(f"{source}.{name}", what, getattr(method, name))
 
     def _read_object(self, source: str, what: str, value: Any) -> None:
+        """Gives an object a variable, which marks it as old, and guards its type. Later reads guard its content."""
         variable = f"v{len(self._variables)}"
         self._variables[id(value)] = variable
         self._held.append(value)
@@ -130,7 +133,7 @@ class Guards:
         self.read(source, name, value)
 
     def entry(self, table: Any, key: Any, needs_value: bool = True) -> None:
-        """Guards one key of a dict that is old, or is a module's namespace."""
+        """Guards one key of an old dict or a namespace. Without `needs_value`, only whether the key is there."""
         if id(table) in self._guarded_containers:
             return
         owner = self.name_of(table)

@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-active = threading.local()
+active = threading.local()  # Its `tracer` is set while a call is being recorded.
 
 
 def _tracer() -> Any:
@@ -15,11 +15,13 @@ def _tracer() -> Any:
 
 
 def use(value: Any) -> Any:
+    """Returns `value`, and reports that any part of it may now be read, as by an operator or a loop."""
     tracer = _tracer()
     return value if tracer is None else tracer.use(value)
 
 
 def callee(function: Any) -> Any:
+    """Returns what to call in place of `function`, so that the tracer can follow the call."""
     tracer = _tracer()
     return function if tracer is None else tracer.callee(function)
 
@@ -31,6 +33,7 @@ def refuse(reason: str) -> None:
 
 
 def attributes(owner: Any) -> Any:
+    """Returns what stands for `owner` in `owner.name`."""
     return owner if _tracer() is None else _Attributes(owner, _identity)
 
 
@@ -40,6 +43,7 @@ def used_attributes(owner: Any) -> Any:
 
 
 def items(owner: Any) -> Any:
+    """Returns what stands for `owner` in `owner[key]` and `key in owner`."""
     return owner if _tracer() is None else _Items(owner, _identity)
 
 
@@ -56,7 +60,7 @@ class _Attributes:
     """A proxy that passes each read and write of the owner's attributes through the tracer."""
 
     def __init__(self, owner: Any, on_load: Any) -> None:
-        object.__setattr__(self, "parts", (owner, on_load))
+        object.__setattr__(self, "parts", (owner, on_load))  # past the methods below, which forward every name
 
     def __getattribute__(self, name: str) -> Any:
         owner, on_load = object.__getattribute__(self, "parts")

@@ -33,13 +33,13 @@ class Cost:
 class Meter(TorchDispatchMode):
     """Counts launches and syncs from torch's ops, and so tells on a CPU what a GPU would do.
 
-    Times are taken outside its `with` block, while `is_timing` is set.
+    It counts within its `with` block. That slows each op, so times are taken outside it, while `is_timing` is set.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.costs = defaultdict[str, Cost](Cost)  # without what the parts within each have cost
-        self.waiting_lines = Counter[tuple[str, str]]()
+        self.waiting_lines = Counter[tuple[str, str]]()  # the syncs, by ("file:line", cause)
         self.is_timing = False
         self.part = ""
         self._device = device
@@ -73,7 +73,7 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if is_composite(op):
+        if is_composite(op):  # Run its decomposition under this mode, to count the ops within.
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         cause = self._sync_cause(op, args, kwargs)
@@ -88,6 +88,7 @@ class Meter(TorchDispatchMode):
         if op is aten.lift_fresh.default:
             self._last_literal = args[0]
             return "uploads a list" if args[0].dim() else None
+        # `x[index] = 1.0` uploads the number, unless the index is one mask.
         is_index_put = op is aten.index_put_.default
         if is_index_put and self._last_literal is not None and storage_id(args[2]) == storage_id(self._last_literal):
             is_a_mask = len(args[1]) == 1 and args[1][0].dtype == torch.bool

@@ -1,4 +1,4 @@
-"""What the watchers of one recording share: whether the call is still known to be safe to replay."""
+"""What the tracer and the tape of one recording share: whether the call is still known to be safe to replay."""
 
 import sys
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from isaac_collect.graphs.rules import caller
 
 
 class Place(NamedTuple):
-    """Where something happened: the task's term, if it is known, and "file:line"."""
+    """Where something happened: the task's term (of a reward, an observation...), if it is known, and "file:line"."""
 
     term: str | None
     line: str
@@ -22,11 +22,14 @@ class Refusal(NamedTuple):
 
 
 class Proof:
-    """The state of one recording. The call is safe to replay for as long as `refusal` is None."""
+    """The state of one recording. The call is safe to replay for as long as `refusal` is None.
+
+    To "end the proof" is to call `refuse`. That raises nothing, and stops all watching.
+    """
 
     def __init__(self) -> None:
         self.refusal: Refusal | None = None
-        self.term: str | None = None  # the one whose config the code has looked at last
+        self.term: str | None = None  # the term whose config the code has read last, for messages
         self._is_paused = False
 
     @property

@@ -15,7 +15,7 @@ from isaac_collect.graphs.step.tape import Tape, TensorMethods
 from isaac_collect.graphs.step.tracer import Tracer
 from isaac_collect.utils.devices import uses_tf32
 
-_FILE = "<a replay of isaac_collect>"
+_FILE = "<a replay of isaac_collect>"  # the generated source's file name, as tracebacks show it
 
 
 def torch_modes() -> tuple:
@@ -30,7 +30,10 @@ def torch_modes() -> tuple:
 
 
 class Recording:
-    """Makes one real call, and holds its `result`, `tape`, `guards`, `effects` and `proof`."""
+    """Makes one real call, and holds its `result`, `tape`, `guards`, `effects` and `proof`.
+
+    `terms` names the task's terms, by the id of the object that stands for each. It only serves messages.
+    """
 
     def __init__(
         self, function: Callable[..., Any], args: tuple, kwargs: dict, device: torch.device, terms: Mapping[int, str]

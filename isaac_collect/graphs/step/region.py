@@ -17,13 +17,13 @@ from isaac_collect.graphs.step.proof import Place, Refusal
 from isaac_collect.graphs.step.recording import Program, Recording
 from isaac_collect.utils.errors import CaptureError
 
-_MAX_VARIANTS = 16  # such as one for each position of a ring buffer
-_MAX_RECORDINGS = 24  # in a short time. Replays earn them back.
-_REPLAYS_PER_RECORDING = 200  # about what a recording costs
+_MAX_VARIANTS = 16  # per region, such as one for each position of a ring buffer
+_MAX_RECORDINGS = 24  # A region gives up when it has spent this budget. Replays earn it back.
+_REPLAYS_PER_RECORDING = 200  # So many replays earn one recording, which is about what it costs.
 _MAX_REFUSALS = 2  # in a row, since the first may come from a cache that is being filled
-_MIN_KERNELS = 2
-_EARLY_AUDITS = (1, 16, 512)
-_AUDIT_INTERVAL = 4096
+_MIN_KERNELS = 2  # With fewer, a graph would save no launch.
+_EARLY_AUDITS = (1, 16, 512)  # A variant is audited on these calls after its capture,
+_AUDIT_INTERVAL = 4096  # and then once in so many.
 
 
 @dataclass
@@ -54,7 +54,9 @@ class Region:
     """A function that is called again and again, with the variants that have been recorded of it.
 
     A call replays the newest variant whose guards pass, or else records a new one. Once `refusal` or
-    `has_too_few_kernels` is set, every call runs as plain code.
+    `has_too_few_kernels` is set, every call runs as plain code. So does a call within another's recording.
+
+    `terms` returns the names of the task's terms, for `Recording`.
     """
 
     def __init__(self, name: str, backend: Backend, terms: Callable[[], Mapping[int, str]] = dict) -> None:
@@ -62,7 +64,7 @@ class Region:
         self.variants: list[Variant] = []
         self.refusal: Refusal | None = None
         self.has_too_few_kernels = False
-        self.counts = Counter[str]()
+        self.counts = Counter[str]()  # of "calls" and "replays"
         self.backend = backend
         self._terms = terms
         self._recordings_left: float = _MAX_RECORDINGS
@@ -77,7 +79,7 @@ class Region:
         for variant in self.variants:
             program = variant.program.start(function, args, kwargs)
             try:
-                tensors = next(program)
+                tensors = next(program)  # runs the guards
             except Exception as error:  # A guard may also find an attribute or an entry gone.
                 failures.append(variant.program.failed_guard(error))
                 continue
@@ -88,7 +90,7 @@ class Region:
                 return self._audit(variant, tensors, function, args, kwargs)
             self.counts["replays"] += 1
             self._recordings_left = min(self._recordings_left + 1 / _REPLAYS_PER_RECORDING, _MAX_RECORDINGS)
-            return program.send(variant.graph(tensors))
+            return program.send(variant.graph(tensors))  # runs the graph, and then the effects
         if self.refusal or self._recordings_left < 1:
             self._give_up(self.refusal or _refusal_for_failed_guards(failures))
             return function(*args, **kwargs)

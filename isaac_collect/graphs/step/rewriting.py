@@ -5,7 +5,8 @@
     f(x)     becomes  hooks.callee(f)(x)
     a + b    becomes  hooks.use(a) + hooks.use(b)
 
-An expression counts as used unless it is only handed on, and a statement that is not listed here is refused.
+A value is "used" if code without hooks may look into it, as an operator or a loop does. Every value counts as used
+unless it is only "handed on": assigned, passed or returned. A statement that is not in `_STATEMENTS` is refused.
 """
 
 import ast
@@ -23,7 +24,7 @@ _STATEMENTS = (
     *(ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Raise, ast.Assert, ast.Pass, ast.Break, ast.Continue),
 )
 _NEVER_WRAPPED = (ast.Constant, ast.Starred, ast.Slice, ast.FormattedValue, ast.JoinedStr)
-_RETURN_TO_PYTHON = ("__getattr__", "__getitem__", "__call__")  # Other special methods return to C code.
+_RETURN_TO_PYTHON = ("__getattr__", "__getitem__", "__call__")  # Others return to C code, which uses the result.
 
 
 def _hook(name: str, *args: ast.expr) -> ast.Call:
@@ -42,7 +43,7 @@ class _Rewriter(ast.NodeTransformer):
     """Puts the hooks into a module's syntax tree. `visit` wraps each value in `use`, and `_handed_on` does not."""
 
     def __init__(self) -> None:
-        self._functions: list[str] = []
+        self._functions: list[str] = []  # the names of the functions around the current node
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, ast.stmt) and self._functions and not isinstance(node, _STATEMENTS):
@@ -99,6 +100,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        """Rewrites a comparison. A single `is` uses neither side, and a single `in` is a look-up of an item."""
         operator, *others = node.ops
         if others or not isinstance(operator, ast.Is | ast.IsNot | ast.In | ast.NotIn):
             return self.generic_visit(node)  # type: ignore[return-value]
@@ -168,7 +170,7 @@ def _by_place(module: CodeType) -> dict[tuple[str, int], list[CodeType]]:
 def _rewritten_codes_in(file: str) -> dict[CodeType, CodeType]:
     """Returns the rewritten code of each function in a file, by its plain code.
 
-    A file that was edited since its import matches none.
+    Code objects compare by value, so a function that was edited or moved since its import finds no entry.
     """
     try:
         with warnings.catch_warnings(action="ignore"):

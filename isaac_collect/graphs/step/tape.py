@@ -17,9 +17,10 @@ from isaac_collect.graphs.step.proof import Place, Proof
 from isaac_collect.graphs.step.trusted import TENSOR_FACTS
 
 aten = torch.ops.aten
+# Ops for which a host scalar is put on the device first. Other ops take it by value.
 _COPIES_FROM_THE_HOST = ("aten::copy_", "aten::_to_copy", "aten::index", "aten::index_put", "aten::index_put_")
-_LINALG_WITHOUT_CHECKS = ("aten::linalg_cross", "aten::linalg_vector_norm")
-_MAX_BRANCHES = 2
+_LINALG_WITHOUT_CHECKS = ("aten::linalg_cross", "aten::linalg_vector_norm")  # The other linalg ops are refused.
+_MAX_BRANCHES = 2  # per recording. Each costs a replay one GPU sync.
 _NO_KERNEL = ("aten::empty", "aten::new_empty", "aten::_unsafe_view")
 
 
@@ -31,7 +32,7 @@ class Call(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A flag that the code has read from the device, as in `if x.any():`. A replay must find the same first."""
+    """A flag that the code has read from the device, as in `if x.any():`. A replay first checks its `outcome`."""
 
     module: fx.GraphModule  # the tape up to there, which gives the flag
     inputs: int  # how many of the tape's inputs it takes
@@ -67,36 +68,36 @@ class Tape(TorchDispatchMode):
         self.inputs: list[Any] = []  # tensors and generators
         self.kernels: list[Call] = []
         self.made: dict[int, Tensor] = {}  # each new storage, with the tensor that it was made for
-        self.last_write: dict[int, int] = {}  # for each storage, a position among the kernels
-        self.written: set[int] = set()
+        self.last_write: dict[int, int] = {}  # for each storage, the position in `kernels` of its last writer
+        self.written: set[int] = set()  # the storages that an op has changed in place
         self.branches: list[Branch] = []
-        self.uploads = 0
+        self.uploads = 0  # how many tensors were built from Python data
         self._proof = proof
         self.device = device
-        self._nodes: dict[tuple, fx.Node] = {}
+        self._nodes: dict[tuple, fx.Node] = {}  # the node that gives each tensor, by `view_key`
         self._literals: set[int] = set()  # storages that hold Python data, and are not on the tape yet
         self._held: list[Any] = []  # so that no other storage can take one of those ids
-        self._has_drawn = False
+        self._has_drawn = False  # whether an op has drawn random numbers
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if not self._proof.is_watching:
             return op(*args, **kwargs)
-        if is_composite(op):
+        if is_composite(op):  # Run its decomposition under this mode, to record the ops within.
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         return self._proof.unwatched(self._record, op, args, kwargs)
 
     def _record(self, op: Any, args: tuple, kwargs: dict) -> Any:
         tensors = tensors_in((args, kwargs))
-        if op is aten.lift_fresh.default:
+        if op is aten.lift_fresh.default:  # as from `torch.tensor([1.0, 2.0])`
             self.uploads += 1
             return self._as_literal(args[0])
         if op is aten.detach_.default and storage_id(args[0]) in self.made:
             return op(*args)
         if self._can_be_folded(op, tensors, kwargs):
             return self._as_literal(op(*args, **kwargs))
-        if op is aten._local_scalar_dense.default and self._can_branch_on(args[0]):
+        if op is aten._local_scalar_dense.default and self._can_branch_on(args[0]):  # `x.item()` or `bool(x)`
             return self._branch(args[0])
         reason = self._objection(op, args, kwargs)
         if reason:
@@ -126,7 +127,7 @@ class Tape(TorchDispatchMode):
         return is_a_flag and has_changed_nothing and len(self.branches) < _MAX_BRANCHES
 
     def _branch(self, flag: Tensor) -> bool:
-        """Reads the flag, and keeps the tape so far as the probe that computes it."""
+        """Reads the flag, and keeps a copy of the tape so far, with which a replay computes it again."""
         node = self.node_of(flag)
         prefix = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
@@ -188,6 +189,7 @@ class Tape(TorchDispatchMode):
     def _add_node(self, op: Any, args: tuple, kwargs: dict) -> fx.Node:
         """Adds the op to the graph, or an equivalent of it that a CUDA graph can capture."""
         if torch.Tag.inplace_view in op.tags:
+            # the out-of-place form: `squeeze` for `squeeze_`
             op = getattr(getattr(aten, op._schema.name.removeprefix("aten::")[:-1]), op._overloadname)
         if op in (aten.fill_.Tensor, aten.copy_.default) and self._is_literal(args[1]) and args[1].dim() == 0:
             return self.graph.call_function(aten.fill_.Scalar, (self.node_of(args[0]), args[1].item()))
@@ -239,6 +241,7 @@ class Tape(TorchDispatchMode):
         return self.graph.call_function(aten.clone.default, (self._input(x.to(self.device, copy=True)),))
 
     def _note_results(self, node: fx.Node, result: Any, input_storages: set[int]) -> None:
+        """Notes the node that gives each result of an op, and which results lie in new storages."""
         results = [result] if isinstance(result, Tensor) else result
         for position, x in enumerate(results or ()):
             if not isinstance(x, Tensor):
@@ -257,7 +260,10 @@ class Tape(TorchDispatchMode):
 
 
 class TensorMethods(TorchFunctionMode):
-    """Ends the proof at a torch function that works past the dispatcher, which shows by what it takes or gives."""
+    """Ends the proof at a torch function whose work the tape cannot see, such as `tolist` or `numpy`.
+
+    Such a function gives Python data, or changes a tensor without an op, or builds one from a list of tensors.
+    """
 
     def __init__(self, proof: Proof, tape: Tape) -> None:
         super().__init__()
@@ -273,7 +279,7 @@ class TensorMethods(TorchFunctionMode):
         uploads = self._tape.uploads
         branches = len(self._tape.branches)
         result = func(*args, **kwargs)
-        if type(result) is bool and len(self._tape.branches) > branches:
+        if type(result) is bool and len(self._tape.branches) > branches:  # The tape has noted this read as a `Branch`.
             return result
         if not all(isinstance(x, _RESULTS) for x in leaves_in(result)):
             self._proof.refuse(f"calls `{name}`, which reads a tensor on the host")
@@ -284,6 +290,7 @@ class TensorMethods(TorchFunctionMode):
         return result
 
 
+# results that hold no tensor's values as Python data
 _RESULTS = (Tensor, torch.dtype, torch.device, type(None), type(NotImplemented))
 
 

@@ -23,7 +23,7 @@ from isaac_collect.graphs.step.following import ABSENT, FunctionInstrumenter, in
 from isaac_collect.graphs.step.guards import Guards, is_method
 from isaac_collect.graphs.step.proof import Proof
 
-_MAX_ELEMENTS = 10_000
+_MAX_ELEMENTS = 10_000  # in a container that is guarded whole
 
 
 def _name(value: Any) -> str:
@@ -33,12 +33,13 @@ def _name(value: Any) -> str:
 class Tracer:
     """Collects the guards and the writes of one call, as the hooks report them.
 
-    `terms` gives names to the ids of objects. What follows a read of such an object belongs to that term.
+    `terms` names the task's terms, by the id of the object that stands for each. Messages blame the last one read.
     """
 
     def __init__(self, proof: Proof, terms: Mapping[int, str]) -> None:
         self.proof = proof
         self.guards = Guards(proof)
+        # The last write to each attribute or item of an old object: (id(owner), key) -> (owner, key, value)
         self.attribute_writes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.item_writes: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self._terms = terms
@@ -145,7 +146,7 @@ class Tracer:
         cls = type(owner)
         if cls is super:
             return self._read_inherited(owner, name)
-        declared = in_classes(cls.__mro__, name)
+        declared = in_classes(cls.__mro__, name)  # what the class has under that name: a method, a property...
         if isinstance(owner, Tensor):
             if cls not in trusted.TENSORS or not (name in trusted.TENSOR_FIELDS or callable(declared)):
                 self.proof.refuse(f"reads `{name}` of a {cls.__name__}")
@@ -225,6 +226,7 @@ class Tracer:
             setattr(owner, name, value)
 
     def _store(self, owner: Any, name: str, value: Any) -> None:
+        """Does what `object.__setattr__` does, but follows a property's setter and notes the write."""
         declared = in_classes(type(owner).__mro__, name)
         if isinstance(declared, property) and declared.fset:
             self.guards.attribute(type(owner), name, declared)
@@ -330,4 +332,5 @@ def _identical(a: list, b: list) -> bool:
 
 
 def _instance_names(owner: Any) -> Any:
+    """Returns the object's own `__dict__`, or () if it has none."""
     return vars(owner) if type(owner).__dictoffset__ else ()

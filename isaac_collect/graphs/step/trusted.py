@@ -18,7 +18,9 @@ from torch import Tensor
 
 TENSORS = (Tensor, torch.nn.Parameter)
 DICTS = (dict, OrderedDict)
+# The attributes of a tensor that recorded code may read, beside its methods
 TENSOR_FIELDS = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "requires_grad", "T", "mT", "data")
+# Tensor methods that give Python values without reading the data. `__get__` is the read of an attribute.
 TENSOR_FACTS = ("size", "dim", "ndimension", "numel", "nelement", "stride", "__len__", "__get__", "__hash__")
 TENSOR_FACTS += ("is_contiguous", "is_floating_point", "is_complex", "element_size")  # type: ignore[assignment]
 
@@ -76,11 +78,11 @@ def reads_only_types(function: Any) -> bool:
 
 
 def is_off_the_tape(function: Any) -> bool:
-    """True for the functions that compute nothing, and so need no recording.
+    """True for `torch.cuda.stream`, `torch.no_grad` and `warp.to_torch`, which compute nothing to record.
 
     A replay runs on one stream, without gradients, and on the memory of the same Warp array.
     """
-    to_torch = getattr(sys.modules.get("warp"), "to_torch", torch.no_grad)
+    to_torch = getattr(sys.modules.get("warp"), "to_torch", torch.no_grad)  # Without Warp, a harmless repeat.
     return any(function is known for known in (torch.cuda.stream, torch.no_grad, to_torch))
 
 
