@@ -23,11 +23,13 @@ def random_steps(task, physics):
     with ic.launch(task, NUM_ENVS, "cpu", env=terrain, physics=physics) as env:
         sim = env.unwrapped
         sim.reset(seed=1)
+        # Drawn ahead, since a reset in only one of the engines would shift all later draws.
+        actions = 0.5 * torch.randn(STEPS, NUM_ENVS, *env.spec.action.shape)
         positions = []
         for step in range(STEPS):
             if step == WARM_UP:
                 started = time.perf_counter()
-            sim.step(0.5 * torch.randn(NUM_ENVS, *env.spec.action.shape))
+            sim.step(actions[step])
             positions.append(sim.sim.data.qpos.clone())
         return NUM_ENVS * (STEPS - WARM_UP) / (time.perf_counter() - started), torch.stack(positions)
 

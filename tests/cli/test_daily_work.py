@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import TESTS, ScriptedEnv, Walk, assert_same, small_policy
+from support import HAS_TORCHSCRIPT, TESTS, ScriptedEnv, Walk, assert_same, small_policy
 from support.launcher import TINY, in_a_scratch_folder  # noqa: F401
 from support.sims import metrics, run
 from tensordict import TensorDict
@@ -126,10 +126,10 @@ def test_a_run_records_versions_and_the_state_of_the_tasks_code():
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
         return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout
 
-    Path("tracked_task.py").write_text("from support import Walk\nclass Mine(Walk):\n    GAIN = 1\n")
+    Path("tracked_task.py").write_text("from support import HAS_TORCHSCRIPT, Walk\nclass Mine(Walk):\n    GAIN = 1\n")
     for words in (["init"], ["add", "tracked_task.py"], ["commit", "-m", "first"]):
         git(*words)
-    Path("tracked_task.py").write_text("from support import Walk\nclass Mine(Walk):\n    GAIN = 2.5\n")
+    Path("tracked_task.py").write_text("from support import HAS_TORCHSCRIPT, Walk\nclass Mine(Walk):\n    GAIN = 2.5\n")
     run("train", "task=tracked_task:Mine", "num_envs=4", "iterations=1", "device=cpu", "run_dir=a")
     assert git("rev-parse", "HEAD") in Path("a/git.diff").read_text()
     assert yaml.safe_load(Path("a/env.yaml").read_text()).items() >= {"GAIN": 2.5, "rate": 0.2}.items()
@@ -158,7 +158,8 @@ def test_train_and_export_from_python_on_an_env_of_ones_own(capsys):
     names |= {"Episode_Reward/upright": "env/Episode_Reward/upright", "Episode/falls": "env/falls"}
     for theirs, ours in names.items():
         assert [event.value for event in logged.Scalars(theirs)] == pytest.approx([m[ours] for m in metrics(folder)])
-    assert ic.export(ic.load_policy(folder), "out") == [Path("out/policy.onnx"), Path("out/policy.pt")]
+    scripted = [Path("out/policy.pt")] if HAS_TORCHSCRIPT else []
+    assert ic.export(ic.load_policy(folder), "out") == [Path("out/policy.onnx"), *scripted]
     assert main(["play", f"run={folder}"]) == 2 and "built in Python" in capsys.readouterr().err
     for words, message in [("num_envs=5", "num_envs=6"), ("env.rate=1", "built already"), ("-m", "one run")]:
         with pytest.raises(ic.UsageError, match=message):

@@ -131,7 +131,7 @@ def backward_steps(
         saved = gates + first_row * 4 * H + (env * 4 * H + unit)
         d_gate = d_gates + first_row * 4 * H + (env * 4 * H + unit)
         if LSTM:
-            dh += tl.load(d_last + network * B * H + tile, inside & (t + 1 == T), 0.0)
+            dh += tl.load(d_last + network * B * H + tile, inside & (env < tl.where(t + 1 == T, B, 0)), 0.0)
             i, f = tl.load(saved, inside, 0.0), tl.load(saved + H, inside, 0.0)
             g, o = tl.load(saved + 2 * H, inside, 0.0), tl.load(saved + 3 * H, inside, 0.0)
             squashed = _tanh(f * old + i * g)
