@@ -117,7 +117,10 @@ class ComputedInputs(ResetInputs):
 
 
 def for_env(table: Table, dataset: ResetDataset, env: Env) -> Table:
-    """Returns the dataset's rows without the weight fields, and with quaternions in the env's order."""
+    """Returns the dataset's rows as the env takes them, with quaternions in its order (wxyz or xyzw).
+
+    It drops `dataset.weight_fields`: the columns that only say how often to draw each row, as `weights=` named them.
+    """
     numbers = {key: column for key, column in table.numbers.items() if key not in dataset.weight_fields}
     return Table(table.origin, reorder_quaternions(numbers, dataset.quaternions, env.quaternions), table.objects)
 

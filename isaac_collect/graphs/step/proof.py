@@ -45,7 +45,10 @@ class Proof:
             self.refusal = self.unwatched(Refusal, reason, self.place())
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls `function` with the hooks, the tape and the watch on frames paused."""
+        """Calls `function` unseen by the recording: it adds no guards, and its torch ops stay off the tape.
+
+        This also pauses the `sys.setprofile` callback of `following`, which ends the proof if code runs without hooks.
+        """
         was_paused = self._is_paused
         profiler = sys.getprofile()
         self._is_paused = True

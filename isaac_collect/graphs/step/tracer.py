@@ -1,6 +1,8 @@
 """Follows the Python of one call. Each read of something older becomes a guard, and each write is noted.
 
-An object is "old" if it existed before the call.
+An object is "old" if it existed before the call. A "guard" is a check, run before each replay, that a read would still
+give what it gave in the recorded call: that `cfg.weight` is still 0.5, say. A replay skips the call's Python, so it
+makes the noted writes itself.
 """
 
 import operator
@@ -65,7 +67,11 @@ class Tracer:
     # Values
 
     def use(self, value: Any, depth: int = 0) -> Any:
-        """Guards all of `value` and returns it, since code without hooks, such as an operator, may read any part."""
+        """Guards all of `value` and returns it, since code without hooks, such as an operator, may read any part.
+
+        A tensor or a constant needs nothing more here. If it is old, the read that gave it has added its guard. A
+        tensor's data is not guarded, since the graph reads it anew on each replay.
+        """
         if type(value) in trusted.TENSORS or trusted.is_constant(value) or trusted.is_opaque_handle(value):
             pass
         elif trusted.is_container(value):

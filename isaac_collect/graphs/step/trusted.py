@@ -1,5 +1,8 @@
 """The values that cannot change, and the functions whose result follows from their arguments alone.
 
+The tracer need not look inside these. To "guard" a value is to check, before each replay, that it is still as it was in
+the recorded call.
+
 Values are told by their type, since `isinstance` could run their `__getattribute__`.
 """
 
@@ -54,7 +57,11 @@ def is_constant(value: Any) -> bool:
 
 
 def is_known_by_identity(value: Any) -> bool:
-    """True for code and for handles of the device. Any other object may be replaced by one that holds the same."""
+    """True for a value that is guarded with `is`: code, a `torch.Generator`, a stream or a Warp array.
+
+    A replay needs that very object. For other objects, a new one passes if its type and all that the call read from it
+    are the same.
+    """
     return issubclass(type(value), _CODE + _HANDLES) or is_warp_array(value)
 
 
