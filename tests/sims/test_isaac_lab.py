@@ -493,5 +493,6 @@ def test_rows_with_a_mass_train_others_validate_and_the_recorded_episodes_start_
 
         alone = ic.Collector(env, policy, 7, validation={"robot": {"joint_position": [[1.7, 0.0]]}}, validation_envs=2)
         assert (alone.collect()["steps", "obs", "policy"][..., 0].abs() < 1.5).all()
-        torch.testing.assert_close(robot.data.joint_pos.torch[6:, 0], torch.full((2,), 1.7), atol=0.1, rtol=0)
+        held_out = [number for number in range(8) if number not in alone.training_envs]
+        torch.testing.assert_close(robot.data.joint_pos.torch[held_out, 0], torch.full((2,), 1.7), atol=0.1, rtol=0)
         assert env.joint_names() == {"robot": ["slider_to_cart", "cart_to_pole"]}
