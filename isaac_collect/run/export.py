@@ -27,6 +27,8 @@ _OPSET = 18
 _IR_VERSION = 8  # The lowest IR version for this opset. onnxruntime reads both from 1.14 on.
 CHECKED_STEPS = 100
 
+_JIT: Any = torch.jit  # torch 2.16 has dropped its functions. They are called only where it has them.
+
 
 class Deployed(nn.Module):
     """An actor as a function of flat tensors, for one robot.
@@ -231,13 +233,13 @@ def _export_torchscript(actor: Network, path: Path) -> float:
     module_class = WithImages if actor.image_keys else (Stateless, WithHidden, WithHiddenAndCell)[len(names)]
     torch.jit.export(module_class.reset)
     if actor.image_keys:
-        module = module_class(torch.jit.trace(_ImagesAsList(model), _vector_and_images(actor, example)))
+        module = module_class(_JIT.trace(_ImagesAsList(model), _vector_and_images(actor, example)))
     else:
-        module = module_class(torch.jit.trace(fitted, (example[0], *states)))
+        module = module_class(_JIT.trace(fitted, (example[0], *states)))
     for name, state in zip(names, states):
         module.register_buffer(name, state)
-    _save_without_sources(torch.jit.script(module), path)
-    loaded = torch.jit.load(str(path))
+    _save_without_sources(_JIT.script(module), path)
+    loaded = _JIT.load(str(path))
 
     def step(obs: list[Tensor], memory: list[Tensor]) -> list[Tensor]:
         for name, state in zip(names, fitted.pack(memory)):
@@ -298,7 +300,7 @@ def _save_without_sources(module: Any, path: Path) -> None:
     No runtime needs them.
     """
     content = io.BytesIO()
-    torch.jit.save(module, content)
+    _JIT.save(module, content)
     with zipfile.ZipFile(content) as whole, zipfile.ZipFile(path, "w") as kept:
         for name in whole.namelist():
             if not name.endswith(".debug_pkl"):
