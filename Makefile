@@ -57,9 +57,10 @@ test-mjlab: .venv-mjlab/.ready
 test-kernels: .venv-mjlab/.ready
 	$(MJLAB) -m pytest -q tests/policy/test_scan.py $(ARGS)
 
-# Isaac Lab 2.3's wheel with Isaac Sim stubbed, and an install beside its torch 2.7
-test-isaac-lab-2: .venv-isaaclab2/.ready
-	$(BIN)/pytest -q tests/sims/test_isaac_lab_2.py tests/sims/test_install.py $(ARGS)
+# Isaac Lab 2.3's wheel with Isaac Sim stubbed, on its torch 2.7, and an install beside that
+test-isaac-lab-2: .venv-isaaclab2/.ready .venv-oldest/.ready
+	.venv-oldest/bin/pytest -q tests/sims/test_isaac_lab_2.py $(ARGS)
+	$(BIN)/pytest -q tests/sims/test_install.py $(ARGS)
 
 # The CUDA path, on the stand-in for a GPU. QUICK=1 leaves out what is marked slow.
 test-standin: test-standin-core test-standin-sims

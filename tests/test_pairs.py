@@ -139,8 +139,7 @@ def test_a_runs_whole_life(features, capsys):
     torch.testing.assert_close(after["policy"], obs["policy"] + after["velocity"])
 
     run("export", "run=a")
-    expected = actions.clamp(-clip, clip) if "clip" in features else actions  # The env clips to its Box by itself.
-    torch.testing.assert_close(exported_actions("a", observations), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(exported_actions("a", observations), actions, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("pair", [pair for pair in PAIRS if set(pair) in REFUSED], ids="+".join)

@@ -39,7 +39,16 @@ def test_a_script_may_hold_tensors_that_were_computed_from_the_policy():
     assert all(not torch.equal(old, new) for old, new in zip(before, policy.parameters()))
 
 
+def torch_keeps_cublas_workspaces():
+    torch._C._cuda_clearCublasWorkspaces()
+    x = torch.ones(16, 16, device="cuda")
+    before = torch.cuda.memory_allocated()
+    torch.mm(x, x)
+    return torch.cuda.memory_allocated() > before
+
+
 def test_freeing_the_cublas_workspaces_frees_nothing_that_a_graph_uses():
+    keeps_workspaces = torch_keeps_cublas_workspaces()
     env = Walk(device="cuda")
     torch._C._cuda_clearCublasWorkspaces()
     collector, ppo, _ = train(env, small_policy(env), 1, "cuda_graph")
@@ -59,7 +68,7 @@ def test_freeing_the_cublas_workspaces_frees_nothing_that_a_graph_uses():
     freed = held - blocks()
     torch.cuda.empty_cache()
     kept = [range(s["address"], s["address"] + s["total_size"]) for s in torch.cuda.memory_snapshot()]
-    assert freed
+    assert bool(freed) == keeps_workspaces
     assert all(pool != (0, 0) and any(address in span for span in kept) for address, pool in freed)
 
 
