@@ -92,3 +92,18 @@ def test_an_extra_learner_does_not_train_the_estimator_a_second_time(tmp_path):
         return ic.load_policy(run).actor.estimator.normalizer.count
 
     assert samples_seen("a", "extra_learners=[support.own_parts:Reinforce]") == samples_seen("b") > 0
+
+
+@pytest.mark.parametrize("execution", ["eager", "emulated"])
+@pytest.mark.parametrize(("group", "critic_cfg"), [("velocity", None), ("critic", {"learning_rate": 0.003})])
+def test_a_teacher_gets_a_group_that_none_of_ppos_own_networks_reads(group, critic_cfg, execution):
+    env = Puck(8, "cpu", 0)
+    teacher = small_policy(env, seed=1, obs_groups={"actor": [group]})
+    policy = small_policy(env)
+    collector = ic.Collector(env, policy, 5, execution=execution)
+    options = {"imitation_coef": 0.3, "num_learning_epochs": 1, "num_mini_batches": 1, "execution": execution}
+    ppo = ic.PPO(policy, collector.fake_tensordict(), teacher=teacher, critic_cfg=critic_cfg, **options)
+    batch = collector.collect()
+    obs = batch["steps", "obs"].reshape(-1)
+    error = (policy.actor.step(obs, None)[0] - teacher.actor.step(obs, None)[0]).square().mean()
+    assert ppo.update(batch)["imitation_loss"] == pytest.approx(error.item(), rel=1e-4)

@@ -91,7 +91,7 @@ class PPO(Learner, stock=True):
         options = LearnerOptions(
             skipped_roles=("critic",) if skips_critic else (),
             is_builtin_loss=is_builtin_loss,
-            needs_full_batch=config.smoothness is not None or has_groups,
+            needs_full_batch=config.smoothness is not None or has_groups or teacher is not None,
             standardise_per_minibatch=config.normalize_advantage_per_mini_batch,
         )
         super().__init__(
