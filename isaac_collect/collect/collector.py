@@ -408,12 +408,11 @@ class Collector:
         def details() -> dict[str, Any]:
             held_out = self._held_out_envs
             episodes = self._rollout.episodes
-            if not held_out:
+            if held_out:  # The episodes are counted by row, and the env wants them in its own order.
+                returns, lengths = map(held_out.by_env, episodes.totals_after(held_out.by_row(reward)))
+            else:
                 returns, lengths = episodes.totals_after(reward)
-                return episode_end_details(terminated, truncated, snapshot(final_obs), returns, lengths)
-            returns, lengths = episodes.totals_after(held_out.by_row(reward))
-            obs = snapshot(final_obs)
-            return episode_end_details(terminated, truncated, obs, held_out.by_env(returns), held_out.by_env(lengths))
+            return episode_end_details(terminated, truncated, snapshot(final_obs), returns, lengths)
 
         return self._inputs.draw(Ended(terminated | truncated, details, timed_out), terminated)
 
