@@ -17,8 +17,8 @@ from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open
 from isaac_collect.collect.episodes import evaluate
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.resets.dataset import ResetDataset
+from isaac_collect.resets.fields import names_in, used_columns
 from isaac_collect.resets.sources import load
-from isaac_collect.resets.table import names_in, used_columns
 from isaac_collect.run.assembly import open_dataset, open_task, read_rows, set_up
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.omega import literal

@@ -13,17 +13,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from isaac_collect.resets.fields import select_fields
-from isaac_collect.resets.table import (
-    Names,
-    Table,
-    as_key,
-    columns_of_records,
-    is_position,
-    normalize_name,
-    unnest,
-    used_columns,
-)
+from isaac_collect.resets.fields import Names, as_key, is_position, normalize_name, select_fields, used_columns
+from isaac_collect.resets.table import Table, columns_of_records, unnest
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, dotted, flatten
 

@@ -15,7 +15,8 @@ import torch
 
 from isaac_collect.resets.columns import is_json, read_frames, read_json_lines
 from isaac_collect.resets.csv_cells import add_columns, is_number
-from isaac_collect.resets.table import Names, Table, as_key, is_position, normalize_name, used_columns
+from isaac_collect.resets.fields import Names, as_key, is_position, normalize_name, used_columns
+from isaac_collect.resets.table import Table
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, dotted
 

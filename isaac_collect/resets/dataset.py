@@ -19,9 +19,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.resets.columns import LazyRows
-from isaac_collect.resets.fields import select_fields
+from isaac_collect.resets.fields import as_key, find_columns, names_in, select_fields
 from isaac_collect.resets.sources import load
-from isaac_collect.resets.table import Table, as_key, find_columns, names_in, reorder_quaternions
+from isaac_collect.resets.table import Table, reorder_quaternions
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_number
 from isaac_collect.utils.rng import make_generator
 from isaac_collect.utils.tensors import Key, appended, nest, snapshot

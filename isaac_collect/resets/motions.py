@@ -15,9 +15,9 @@ from torch import Tensor
 
 from isaac_collect.envs.spec import Field
 from isaac_collect.resets.columns import NAME_LISTS, PERIODS, RATES
-from isaac_collect.resets.fields import select_fields
+from isaac_collect.resets.fields import find_columns, names_in, normalize_name, select_fields
 from isaac_collect.resets.sources import SUFFIXES, load
-from isaac_collect.resets.table import Table, find_columns, names_in, normalize_name
+from isaac_collect.resets.table import Table
 from isaac_collect.utils.errors import UsageError, check_number
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, dotted

@@ -16,7 +16,8 @@ import torch
 
 from isaac_collect.resets.columns import PERIODS, RATES, from_memory
 from isaac_collect.resets.csv_file import JSON_LINES, read_csv
-from isaac_collect.resets.table import Names, Table, as_key, normalize_name, used_columns
+from isaac_collect.resets.fields import Names, as_key, normalize_name, used_columns
+from isaac_collect.resets.table import Table
 from isaac_collect.utils.devices import is_out_of_memory, reading
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import require

@@ -1,8 +1,7 @@
-"""`Table`: rows of reset inputs, stored by column, and how a column is found by its name or number."""
+"""`Table`: rows of reset inputs, stored by column."""
 
 import dataclasses
 import numbers
-import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,14 +13,12 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
 from torch import Tensor
 
-from isaac_collect.utils.errors import UsageError, unknown
+from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
 
 _QUATERNION_TOLERANCE = 1e-2  # Files often round to two or three decimals.
 _FIELDS_HINT = "Give each field one value per row, or name the fields to use with fields=."
 _ABSENT = object()  # stands for a field that a row lacks
-Names = list[Any] | None  # the columns that will be used, if the user has said
-_SPAN = re.compile(r"(\d+):(\d*)")  # columns by number, as in "7:36" or "7:"
 
 
 @dataclass
@@ -29,7 +26,7 @@ class Table:
     """Rows stored by column. A column of numbers is a tensor [rows, ...], and any other is a list of objects."""
 
     origin: str  # for messages: a file's path, or the kind of source
-    numbers: Leaves  # the numeric columns. A key is a name split at its dots, as by `as_key`.
+    numbers: Leaves  # the numeric columns. A key is a name split at its dots, as by `fields.as_key`.
     objects: dict[Key, list]
     lines: Sequence[int] | None = field(default=None, repr=False)  # each row's line in a text file
     positions: list[Key] = field(default_factory=list)  # the source's columns by number, if they have an order
@@ -288,82 +285,3 @@ def reorder_quaternions(fields: Leaves, stored: str | None, wanted: str | None) 
         if key[-1] == "root_pose":
             reordered[key] = torch.cat([x[..., :3], x[..., 3:].roll(shift, -1)], -1)
     return reordered
-
-
-def as_key(name: Any) -> Key:
-    """Splits a name at its dots and slashes: "robot.root_pose" -> ("robot", "root_pose")."""
-    parts = name if isinstance(name, tuple) else [name]
-    return tuple(piece for part in parts for piece in re.split(r"[./]", str(part)))
-
-
-def normalize_name(name: str) -> str:
-    """Returns one spelling for a name as people type it: " Joint Position " -> "joint_position"."""
-    return re.sub(r"[\s_-]+", "_", re.sub(r"\s*([./])\s*", r"\1", name.strip())).casefold()
-
-
-def is_position(name: Any) -> bool:
-    """True for a column's number, or a span of them such as "7:36"."""
-    return isinstance(name, numbers.Integral) or (isinstance(name, str) and bool(_SPAN.fullmatch(name)))
-
-
-def names_in(fields: Any, weights: Any) -> Names:
-    """Returns the columns that `fields=` and `weights=` name, or None if all columns are used."""
-    if fields is None:
-        return None
-    groups = flatten(fields).values() if isinstance(fields, Mapping) else [fields]
-    names: list[Any] = []
-    for group in groups:
-        if isinstance(group, list | tuple | range):
-            names.extend(group)
-        else:
-            names.append(group)
-    if isinstance(weights, str):
-        names.append(weights)
-    return names
-
-
-def used_columns(table: Table, keys: Sequence[Key], names: Names) -> list[Key]:
-    """Returns which of a source's `keys` to read into `table`, in the source's order."""
-    table.offered = keys
-    used = set(keys)
-    if names is not None:
-        used = {key for name in names for key in find_columns(table, name, keys)}
-    found = [key for key in keys if key in used]
-    if len(found) > len(used):
-        for key in found:
-            if found.count(key) > 1:
-                raise UsageError(
-                    f"{table.origin}: two columns are named {dotted(key)!r}, letter case and spaces aside. Rename one."
-                )
-    return found
-
-
-def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> list[Key]:
-    """Returns the column of that name, or else all nested in it. An exact match wins over another spelling."""
-    if keys is None:
-        keys = list(table.columns)
-    wanted = as_key(name)
-    for spelling in (str, normalize_name):
-        target = tuple(map(spelling, wanted))
-        below = [key for key in keys if tuple(map(spelling, as_key(key)[: len(wanted)])) == target]
-        found = [key for key in below if len(as_key(key)) == len(wanted)] or below
-        if len({as_key(key)[: len(wanted)] for key in found}) > 1:
-            raise UsageError(f"{table.origin}: {name!r} could be any of {list(map(dotted, found))}. Spell it exactly.")
-        if found:
-            return found
-    if is_position(name) and table.positions:
-        return _columns_at(table, name)
-    hint = " Its columns have no names, so pick them by number." if table.positions[:1] == [("0",)] else ""
-    raise UsageError(f"{table.origin}: {unknown('field', name, map(dotted, keys))}{hint}")
-
-
-def _columns_at(table: Table, position: Any) -> list[Key]:
-    count = len(table.positions)
-    span = _SPAN.fullmatch(str(position))
-    if span:
-        start, stop = int(span[1]), int(span[2] or count)
-    else:
-        start, stop = position, position + 1
-    if not 0 <= start < stop <= count:
-        raise UsageError(f"{table.origin} has no column {position}. Its {count} columns are numbered from 0.")
-    return table.positions[start:stop]

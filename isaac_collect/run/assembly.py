@@ -27,7 +27,7 @@ from isaac_collect.learn.algorithm import Algorithm, Settings, as_algorithm, nee
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored
 from isaac_collect.policy.bounded import find_action_range
 from isaac_collect.resets.dataset import ResetDataset
-from isaac_collect.resets.table import as_key
+from isaac_collect.resets.fields import as_key
 from isaac_collect.run.config.learners import settings_of_learner
 from isaac_collect.run.config.schema import TrainConfig, family_of, learner_class, section_of
 from isaac_collect.run.tasks.loader import Launch
