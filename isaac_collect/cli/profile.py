@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch.utils._python_dispatch import _disable_current_modes
 
 from isaac_collect.cli import train
-from isaac_collect.graphs.step.meter import Cost, Meter
+from isaac_collect.cli.meter import Cost, Meter
 from isaac_collect.run.assembly import executors_of, open_task
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig

@@ -11,7 +11,7 @@ from support import GRAPH_MODES, Meter, assert_same, awkward_terms, device_of
 
 import isaac_collect as ic
 from isaac_collect.graphs.cuda import CudaCapturer
-from isaac_collect.graphs.step import trusted
+from isaac_collect.graphs.step.python import trusted
 from isaac_collect.graphs.step.region import Backend, Region
 
 

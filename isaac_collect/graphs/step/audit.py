@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isaac_collect.graphs.journal import storage_id
-from isaac_collect.graphs.step.graph import Graph
+from isaac_collect.graphs.step.device.graph import Graph
 from isaac_collect.graphs.step.proof import Place, Refusal
 from isaac_collect.graphs.step.recording import Recording
 

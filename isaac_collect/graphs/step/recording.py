@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from isaac_collect.graphs.rules import unfused
-from isaac_collect.graphs.step.effects import Effects
-from isaac_collect.graphs.step.guards import Line
+from isaac_collect.graphs.step.device.tape import Tape, TensorMethods
 from isaac_collect.graphs.step.proof import Proof
-from isaac_collect.graphs.step.tape import Tape, TensorMethods
-from isaac_collect.graphs.step.tracer import Tracer
+from isaac_collect.graphs.step.python.effects import Effects
+from isaac_collect.graphs.step.python.guards import Line
+from isaac_collect.graphs.step.python.tracer import Tracer
 from isaac_collect.utils.devices import uses_tf32
 
 _FILE = "<a replay of isaac_collect>"  # the generated source's file name, as tracebacks show it

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from isaac_collect.graphs.cuda import CudaCapturer
-from isaac_collect.graphs.step import hooks
 from isaac_collect.graphs.step.audit import Audit
-from isaac_collect.graphs.step.graph import Graph
-from isaac_collect.graphs.step.guards import Line
+from isaac_collect.graphs.step.device.graph import Graph
 from isaac_collect.graphs.step.proof import Place, Refusal
+from isaac_collect.graphs.step.python import hooks
+from isaac_collect.graphs.step.python.guards import Line
 from isaac_collect.graphs.step.recording import Program, Recording
 from isaac_collect.utils.errors import CaptureError
 

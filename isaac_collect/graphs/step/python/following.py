@@ -10,11 +10,12 @@ from types import CellType, CodeType, FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 from isaac_collect.graphs.rules import is_library
-from isaac_collect.graphs.step import hooks
-from isaac_collect.graphs.step.guards import Guards
 from isaac_collect.graphs.step.proof import Proof
-from isaac_collect.graphs.step.rewriting import codes_in, rewritten
+from isaac_collect.graphs.step.python import hooks
+from isaac_collect.graphs.step.python.guards import Guards
+from isaac_collect.graphs.step.python.rewriting import codes_in, rewritten
 
+_RECORDER = os.path.dirname(os.path.dirname(__file__))  # `graphs/step`, whose code gets no hooks
 ABSENT: Any = object()  # stands for a missing attribute, since None is a value
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 # Special methods that no use of an existing object calls
@@ -87,7 +88,7 @@ class FunctionInstrumenter:
         is_made_by_the_call = code in self._instrumented_code and not self._guards.has_reached(function)
         if function in self._plain_code or is_made_by_the_call:
             return True
-        is_recorder_code = code.co_filename.startswith(os.path.dirname(__file__))  # this package, which gets no hooks
+        is_recorder_code = code.co_filename.startswith(_RECORDER)
         instrumented = None
         if not is_recorder_code:
             instrumented = self._proof.unwatched(rewritten, code, code.co_filename, hooks)

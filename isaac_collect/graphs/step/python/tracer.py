@@ -20,10 +20,16 @@ from typing import Any
 
 from torch import Tensor
 
-from isaac_collect.graphs.step import hooks, trusted
-from isaac_collect.graphs.step.following import ABSENT, FunctionInstrumenter, in_classes, is_in_python, is_written_in_c
-from isaac_collect.graphs.step.guards import Guards, is_method
 from isaac_collect.graphs.step.proof import Proof
+from isaac_collect.graphs.step.python import hooks, trusted
+from isaac_collect.graphs.step.python.following import (
+    ABSENT,
+    FunctionInstrumenter,
+    in_classes,
+    is_in_python,
+    is_written_in_c,
+)
+from isaac_collect.graphs.step.python.guards import Guards, is_method
 
 _MAX_ELEMENTS = 10_000  # in a container that is guarded whole
 

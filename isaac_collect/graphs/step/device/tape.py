@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from isaac_collect.graphs.journal import leaves_in, storage_id, tensors_in, written_by
 from isaac_collect.graphs.rules import objection
 from isaac_collect.graphs.step.proof import Place, Proof
-from isaac_collect.graphs.step.trusted import TENSOR_FACTS
+from isaac_collect.graphs.step.python.trusted import TENSOR_FACTS
 
 aten = torch.ops.aten
 # Ops for which a host scalar is put on the device first. Other ops take it by value.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from isaac_collect.graphs.step.proof import Place, Proof
-from isaac_collect.graphs.step.trusted import DICTS, TENSORS, is_constant, is_known_by_identity
+from isaac_collect.graphs.step.python.trusted import DICTS, TENSORS, is_constant, is_known_by_identity
 
 
 class Changed(Exception):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from isaac_collect.graphs.journal import storage_id
 from isaac_collect.graphs.rules import caller, objection
-from isaac_collect.graphs.step.tape import is_composite, is_kernel
+from isaac_collect.graphs.step.device.tape import is_composite, is_kernel
 from isaac_collect.utils.devices import synchronize
 
 aten = torch.ops.aten

@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from isaac_collect.graphs.journal import storage_id
-from isaac_collect.graphs.step import trusted
-from isaac_collect.graphs.step.tape import Tape, view_key
-from isaac_collect.graphs.step.tracer import Tracer
+from isaac_collect.graphs.step.device.tape import Tape, view_key
+from isaac_collect.graphs.step.python import trusted
+from isaac_collect.graphs.step.python.tracer import Tracer
 
 
 class Effects:

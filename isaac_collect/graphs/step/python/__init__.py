@@ -1,0 +1,6 @@
+"""The Python side of a call: what it reads becomes `guards`, and what it writes becomes `effects`.
+
+Start with `tracer`, which follows the task's source. For one call, `following` swaps in code that `rewriting` has
+compiled anew, with one of the `hooks` on every read, write and call. The tracer allows only what it understands or
+what `trusted` lists. `numbers` computes with the symbols that stand for counts and counters.
+"""
