@@ -8,7 +8,8 @@ import importlib.util
 import os
 import statistics
 import tempfile
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,6 +19,10 @@ from benchmarks.ours import OurTrainer, private_step_graphs
 from benchmarks.peer_rsl_rl import RslTrainer
 from benchmarks.peer_sac import OurSac
 from benchmarks.simulators import CARTPOLE_AGENT, GO1, GO1_AGENT, LSTM, model_groups, take_turns
+from isaac_collect.graphs.step.audit import Outcome
+from isaac_collect.graphs.step.device.stretch import Stretch
+from isaac_collect.sims.step_parts import spread_timers
+from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.tensors import nest
 
 
@@ -38,15 +43,19 @@ CASES = {
 OURS = {
     "ours": {},
     "ours, step graphs": {"step_graphs": True},
+    "ours, step graphs, bf16": {"step_graphs": True, "use_mixed_precision": True},
     "ours, bf16": {"use_mixed_precision": True},
     "ours, start states": {"datasets": ["reset_inputs"]},
     "ours, start states and validation": {"datasets": ["reset_inputs", "validation"]},
     "ours, validation alone": {"datasets": ["validation"]},
     "ours, compiled": {"compile": True},
-    "ours, compiled step graphs": {"compile": True, "step_graphs": True},  # On the stand-in, only with few envs
+    "ours, compiled step graphs": {"compile": True, "step_graphs": True},
+    "ours, compiled step graphs, bf16": {"compile": True, "step_graphs": True, "use_mixed_precision": True},
     "ours, compiled bf16": {"compile": True, "use_mixed_precision": True},
 }
 THEIRS = "rsl_rl, step graphs"
+THEIRS_IN_BF16 = "rsl_rl, bf16"
+WARM_UP_ITERATIONS = 12
 HEADER = ["Collection: launches", "kernels in graphs", "waits", "ms", "Update: launches", "kernels in graphs", "waits"]
 HEADER += ["ms", "Speed-up", "Speed-up with measured host time", "Host time over rsl_rl's, measured"]
 
@@ -68,6 +77,9 @@ def contenders(env, agent, variants):
     # The stand-in has no cuDNN, and cannot judge our Triton kernels. So there, both run their LSTMs in plain torch.
     shared = {"collector": {"final_obs": "auto"}, "rnn_kernel": "torch" if ON_STANDIN else "auto"}
     trainers = {"rsl_rl": RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))}
+    if THEIRS_IN_BF16 in variants:  # It needs rsl_rl 5.5 or later.
+        options = {"obs_groups": model_groups(env), "use_mixed_precision": True}
+        trainers[THEIRS_IN_BF16] = RslTrainer(env.unwrapped, **agent, **options)
     if THEIRS in variants:
         trainers[THEIRS] = RslTrainer(env.unwrapped, **agent, obs_groups=model_groups(env))
         _, own_step = private_step_graphs(env.unwrapped, compile=False)
@@ -81,11 +93,41 @@ def contenders(env, agent, variants):
     return trainers
 
 
-def spread_timers(simulator):
-    """As in a long run, some env is pushed and some env draws a command on every step, whoever's turn it is."""
-    commands = [simulator.command_manager.get_term(name).time_left for name in simulator.command_manager.active_terms]
-    for seconds_left in (*commands, *simulator.event_manager._interval_term_time_left):
-        seconds_left *= torch.rand_like(seconds_left)
+def warm_up_step_graphs(trainers, iterations):
+    """A stretch is captured when it meets a count again, so the usual counts need a few iterations."""
+    for trainer in (trainer for label, trainer in trainers.items() if "step graphs" in label):
+        for _ in range(iterations):
+            trainer.collect()
+
+
+@contextmanager
+def fused_kernels_for_their_cost():
+    """The stand-in cannot compute large Triton kernels. So a graph is charged for those, and runs the unfused ops.
+
+    No audit could pass that, so fused stretches have none here. The tests audit them, at a small size.
+    """
+    import standin
+
+    fuse, mismatch = Stretch._fuse, Outcome.mismatch
+
+    def fuse_for_the_cost(stretch, *args):
+        fused = fuse(stretch, *args)
+
+        def both(*tensors):
+            if not torch.cuda.is_current_stream_capturing():
+                return fused(*tensors)
+            with standin.capturing_only(cost=True):
+                fused(*tensors)
+            with standin.capturing_only(work=True):
+                return stretch.ops.function(*tensors)
+
+        return fused and both
+
+    with (
+        replaced(Stretch, "_fuse", fuse_for_the_cost),
+        replaced(Outcome, "mismatch", lambda self, found, is_fused: None if is_fused else mismatch(self, found, False)),
+    ):
+        yield
 
 
 def median_cost(costs):
@@ -116,51 +158,61 @@ def rows_for(network, trainers, rounds):
         yield [f"{network}, {label}", *cells]
 
 
-def memory_of(graphs):
-    text = graphs.report().splitlines()[-1]
-    if cuda := graphs._backend.cuda:
-        pool = [x for x in torch.cuda.memory_snapshot() if tuple(x["segment_pool_id"]) == tuple(cuda._pool)]
-        text += f" Their pool has {sum(x['total_size'] for x in pool) / 2**20:.0f} MiB."
-    return text
-
-
-def measure(case, num_envs, rounds, variants, with_lstm):
+@contextmanager
+def standing_still(case, num_envs):
+    """Yields the task. On the stand-in its physics stands still after one reset, so time-outs are the only resets."""
     os.environ["STANDIN_PHYSICS_MS"] = str(case.physics_ms)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ic.launch(case.task, num_envs, DEVICE, env=env_settings(case, folder)) as env,
-    ):
-        env.reset()
-        if ON_STANDIN:
-            import standin
-
-            standin.set_exact(False)  # The physics stands still from here on, so time-outs are the only resets.
-        trainers = contenders(env, case.agent, variants)
-        rows = [*rows_for("MLP", trainers, rounds)]
-        notes = [f"{label}: {memory_of(x.graphs)}" for label, x in trainers.items() if hasattr(x, "graphs")]
-        del trainers
-        if with_lstm:
-            rows += rows_for("LSTM 256", contenders(env, case.agent | LSTM, ["ours"]), rounds)
-        if ON_STANDIN:
-            standin.set_exact(True)
-    print("A forecast, on the stand-in" if ON_STANDIN else "Measured", f"({hardware()})\n")
-    print(table([f"{case.task}, {num_envs:,} envs", *HEADER], rows), *notes, sep="\n\n", flush=True)
-
-
-def measure_sac(case, num_envs):
-    """With its default sizes. To compare with PPO's iterations, divide each by its steps."""
-    os.environ["STANDIN_PHYSICS_MS"] = str(case.physics_ms)
-    with ic.launch(case.task, num_envs, DEVICE) as env:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        env = stack.enter_context(ic.launch(case.task, num_envs, DEVICE, env=env_settings(case, folder)))
         env.reset()
         if ON_STANDIN:
             import standin
 
             standin.set_exact(False)
+            stack.callback(standin.set_exact, True)
+            stack.enter_context(fused_kernels_for_their_cost())
+        yield env
+
+
+def measure(case, num_envs, rounds, variants, with_lstm):
+    with standing_still(case, num_envs) as env:
+        trainers = contenders(env, case.agent, variants)
+        warm_up_step_graphs(trainers, WARM_UP_ITERATIONS)
+        rows = [*rows_for("MLP", trainers, rounds)]
+        with_graphs = {label: x.graphs for label, x in trainers.items() if hasattr(x, "graphs")}
+        notes = [f"{label}: {graphs.report().splitlines()[-1]}" for label, graphs in with_graphs.items()]
+        del trainers, with_graphs
+        if with_lstm:
+            rows += rows_for("LSTM 256", contenders(env, case.agent | LSTM, ["ours"]), rounds)
+    print("A forecast, on the stand-in" if ON_STANDIN else "Measured", f"({hardware()})\n")
+    print(table([f"{case.task}, {num_envs:,} envs", *HEADER], rows), *notes, sep="\n\n", flush=True)
+
+
+def measure_start(case, num_envs, iterations):
+    """The first iterations' collection with step graphs, recordings and captures included, beside that without."""
+    rows = []
+    with standing_still(case, num_envs) as env:
+        trainers = contenders(env, case.agent, ["ours"])
+        plain = trainers["ours"]
+        graphs, with_graphs = private_step_graphs(env.unwrapped, compile=False)
+        costs = {"plain": [cost_of(plain.collect) for _ in range(5)], "graphs": []}  # The plain cost does not change.
+        for iteration in range(1, iterations + 1):
+            costs["graphs"].append(cost_of(with_graphs()(plain.collect)))
+            if iteration in (1, 5, 10, 25) or iteration % 50 == 0:
+                sums = [sum(x[time] for x in costs["graphs"]) for time in ("ms", "with_host_ms")]
+                without = [iteration * median_cost(costs["plain"])[time] for time in ("ms", "with_host_ms")]
+                ratios = [f"{a / b:.2f}" for a, b in zip(sums, without)]
+                rows.append([str(iteration), *ratios, graphs.report().splitlines()[-1]])
+    print(table(["Iterations", "Time over that without step graphs", "With measured host time", "Graphs"], rows))
+
+
+def measure_sac(case, num_envs):
+    """With its default sizes. To compare with PPO's iterations, divide each by its steps."""
+    with standing_still(case, num_envs) as env:
         sizes = {"num_warmup_transitions": 0, "replay_buffer_capacity": 64 * num_envs}
         trainer = OurSac(env, 8, (128, 128), collector={"final_obs": "auto", "stagger": True}, **sizes)
         costs = [(cost_of(trainer.collect)["ms"], cost_of(trainer.update)["ms"]) for _ in range(3)]
-        if ON_STANDIN:
-            standin.set_exact(True)
     print("SAC, 8 steps of {:,} envs: {:.0f} ms to collect, and {:.0f} ms to update".format(num_envs, *costs[-1]))
 
 
@@ -169,8 +221,12 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--num-envs", type=int, default=4096 if torch.cuda.is_available() else 8)
     parser.add_argument("--rounds", type=int, default=3 if ON_STANDIN else 5)
-    parser.add_argument("--variants", nargs="+", choices=[*OURS, THEIRS], default=[*list(OURS)[:3], THEIRS])
+    parser.add_argument(
+        "--variants", nargs="+", choices=[*OURS, THEIRS, THEIRS_IN_BF16], default=[*list(OURS)[:4], THEIRS]
+    )
     parser.add_argument("--no-lstm", action="store_true")
+    parser.add_argument("--first", type=int, help="only the first so many iterations of step graphs")
+    parser.add_argument("--physics-ms", type=float, help="the time of a physics call, in place of the case's")
     parser.add_argument("--sac", action="store_true", help="only SAC on Go1, with a quarter of the envs")
     args = parser.parse_args()
     if wrong := set(args.cases) - set(CASES):
@@ -181,7 +237,10 @@ if __name__ == "__main__":
         measure_sac(CASES["go1"], args.num_envs // 4)
         parser.exit()
     for name in args.cases or CASES:
-        if args.cases or importlib.util.find_spec(CASES[name].simulator):
-            measure(CASES[name], args.num_envs, args.rounds, args.variants, not args.no_lstm)
+        case = CASES[name] if args.physics_ms is None else replace(CASES[name], physics_ms=args.physics_ms)
+        if not args.cases and not importlib.util.find_spec(case.simulator):
+            print(f"{name} was not run, since {case.simulator} is not installed.")
+        elif args.first:
+            measure_start(case, args.num_envs, args.first)
         else:
-            print(f"{name} was not run, since {CASES[name].simulator} is not installed.")
+            measure(case, args.num_envs, args.rounds, args.variants, not args.no_lstm)

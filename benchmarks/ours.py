@@ -1,17 +1,33 @@
 """isaac_collect, in the form that the benchmarks drive."""
 
-from contextlib import nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
 
 import isaac_collect as ic
-from isaac_collect.utils.patching import replaced
+from isaac_collect.sims.step_parts import step_parts
 
 
 def private_step_graphs(simulator, compile):
     """Trainers take turns on one simulator. Returns the graphs, and a context within which its step has them."""
+    places = [(simulator, "step"), (simulator, "_step_graphs"), *((x.owner, x.method) for x in step_parts(simulator))]
+    parked = [vars(owner).get(name) for owner, name in places]
+
+    def swap():
+        for i, (owner, name) in enumerate(places):
+            parked[i], incoming = vars(owner).pop(name, None), parked[i]
+            if incoming is not None:
+                vars(owner)[name] = incoming
+
+    @contextmanager
+    def with_graphs():
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
     graphs = ic.graph_step(simulator, "emulated" if str(simulator.device) == "cpu" else "auto", compile)
-    del simulator._step_graphs
-    return graphs, partial(replaced, simulator, "step", vars(simulator).pop("step"))
+    swap()
+    return graphs, with_graphs
 
 
 class OurTrainer:

@@ -11,11 +11,16 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from isaac_collect.graphs.journal import storage_id
-from isaac_collect.graphs.rules import caller, objection
-from isaac_collect.graphs.step.device.tape import is_composite, is_kernel
+from isaac_collect.graphs.rules import caller, is_library
+from isaac_collect.graphs.step.device.nodes import REPLAY_FILE
+from isaac_collect.graphs.step.device.watcher import is_composite, is_kernel, waits
 from isaac_collect.utils.devices import synchronize
 
 aten = torch.ops.aten
+
+
+def _is_not_the_tasks(file: str) -> bool:
+    return is_library(file) or file in (__file__, REPLAY_FILE)
 
 
 @dataclass
@@ -71,6 +76,10 @@ class Meter(TorchDispatchMode):
         if not self.is_timing:
             self.costs[self.part].launches += count
 
+    def note_launch(self, written: list[torch.Tensor]) -> None:
+        """Counts a kernel of Warp's, or a call of the physics. See `journal.announce_launch`."""
+        self.launch()
+
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if is_composite(op):  # Run its decomposition under this mode, to count the ops within.
@@ -80,7 +89,7 @@ class Meter(TorchDispatchMode):
         self.launch(bool(cause) or is_kernel(op))
         if cause:
             self.costs[self.part].waits += 1
-            self.waiting_lines[caller(), cause] += 1
+            self.waiting_lines[caller(_is_not_the_tasks), cause] += 1
         return op(*args, **kwargs)
 
     def _sync_cause(self, op: Any, args: tuple, kwargs: dict) -> str | None:
@@ -93,6 +102,6 @@ class Meter(TorchDispatchMode):
         if is_index_put and self._last_literal is not None and storage_id(args[2]) == storage_id(self._last_literal):
             is_a_mask = len(args[1]) == 1 and args[1][0].dtype == torch.bool
             return None if is_a_mask else "uploads a number"
-        if objection(op, args, kwargs) or "linalg_eig" in op.name():
+        if waits(op, args, kwargs) or "linalg_eig" in op.name():
             return "reads from the device"
         return None

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -31,36 +32,74 @@ class CudaCapturer:
     def new_pool(self) -> None:
         """Starts a memory pool for the next captures, since a pool ends with its last graph."""
         self._pool = torch.cuda.graph_pool_handle()
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool while others come and go.
+
+    def pool_bytes(self) -> int:
+        """Returns the memory that the graphs' intermediate results take."""
+        segments = torch.cuda.memory_snapshot()
+        return sum(x["total_size"] for x in segments if tuple(x["segment_pool_id"]) == tuple(self._pool))
+
+    @contextmanager
+    def on_its_stream(self) -> Iterator[None]:
+        """Runs the block on the stream of the captures, in order with what comes before and after it."""
+        main = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
+        try:
+            with (
+                torch.cuda.device(self._device),
+                torch.cuda.stream(self._stream),  # It also brings the process back to its own stream after a failure.
+                torch.autograd.set_multithreading_enabled(False),  # Another thread has another cuBLAS workspace.
+            ):
+                _place_cublas_workspace(self._device)
+                yield
+        finally:
+            main.wait_stream(self._stream)
 
     def capture(
         self, function: Callable[[], None], generators: Iterable[torch.Generator], undo: Callable[[], None]
     ) -> Callable[[], None]:
         """Warms `function` up, captures it, and returns its replay. `undo` is called after each warm-up run."""
-        main = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(main)
-        with (
-            torch.cuda.device(self._device),
-            torch.cuda.stream(self._stream),  # It also brings the process back to its own stream after a failure.
-            torch.autograd.set_multithreading_enabled(False),  # Another thread would have another cuBLAS workspace.
-        ):
-            _place_cublas_workspace(self._device)
+        with self.on_its_stream():
             for _ in range(_WARM_UP_RUNS):  # Libraries set themselves up for each stream, which a capture forbids.
                 function()
                 undo()
-            try:
+            with _explaining_refusals():
                 graph = self._record(function, generators)
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                raise CaptureError(f"CUDA refused the capture: {error}\nStart again with execution=eager.") from error
-        main.wait_stream(self._stream)
         return graph.replay  # It runs on the current stream, in order with the simulator's kernels.
+
+    def capture_quickly(
+        self, function: Callable[[], Any], generators: Iterable[torch.Generator]
+    ) -> tuple[Callable[[], None], Any]:
+        """Returns the replay and the result of a function that has just run within `on_its_stream`, as this must.
+
+        It is for captures in mid-run, so it neither collects garbage nor empties torch's cache, which takes long.
+        """
+        is_inference = torch.is_inference_mode_enabled()
+        with (
+            _explaining_refusals(),
+            torch.inference_mode(False),  # as in `_record`
+            _without_garbage_collection(),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            graph = torch.cuda.CUDAGraph()
+            self._register(graph, generators)
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                with torch.inference_mode(is_inference), torch.no_grad(), refusing_waits():
+                    result = function()
+            finally:
+                graph.capture_end()
+                self._first_graph = self._first_graph or graph
+        if any("Graph is empty" in str(warning.message) for warning in caught):  # All its ops were on empty tensors.
+            return lambda: None, result
+        return graph.replay, result
 
     def _record(self, function: Callable[[], None], generators: Iterable[torch.Generator]) -> torch.cuda.CUDAGraph:
         is_inference = torch.is_inference_mode_enabled()
         has_grad = torch.is_grad_enabled()
         # A first capture gives each generator tensors that all later ones write. Before torch 2.11 those would be
         # inference tensors, if made in that mode (pytorch issue 166792).
+        gc.collect()
         with torch.inference_mode(False), _without_garbage_collection():
             graph = torch.cuda.CUDAGraph()
             self._register(graph, generators)
@@ -113,6 +152,16 @@ def forget_autograd_nodes(parameters: Iterable[torch.Tensor]) -> None:
 
 
 @contextmanager
+def _explaining_refusals() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error) or isinstance(error, CaptureError):
+            raise
+        raise CaptureError(f"CUDA refused the capture: {error}\nStart again with execution=eager.") from error
+
+
+@contextmanager
 def refusing_waits() -> Iterator[None]:
     """Turns a GPU sync within the block into a `CaptureError`. A sync would also fail a capture, but less cleanly."""
     mode = torch.cuda.get_sync_debug_mode()
@@ -132,7 +181,6 @@ def refusing_waits() -> Iterator[None]:
 def _without_garbage_collection() -> Iterator[None]:
     """Pauses the garbage collector, since freeing an old graph in mid-capture would invalidate the capture."""
     was_enabled = gc.isenabled()
-    gc.collect()
     gc.disable()
     try:
         yield

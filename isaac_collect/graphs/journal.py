@@ -5,7 +5,7 @@ and generators a function changes, so no code has to declare its state, and user
 A storage is "older" if it existed before the run that is being watched.
 
 The journal and the emulator see only what passes through torch's dispatcher. So a custom kernel must be a registered
-op.
+op, or call `announce_launch`.
 """
 
 import copy
@@ -19,7 +19,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from isaac_collect.graphs.rules import caller, refusal, unfused
 from isaac_collect.utils.errors import CaptureError
@@ -153,7 +153,7 @@ class Journal(TorchDispatchMode):
 
     def undo(self) -> None:
         with torch.no_grad():
-            for saved in self.saved.values():
+            for saved in reversed(self.saved.values()):  # The views of a Warp array are storages that overlap.
                 saved.restore()
         for generator, state in self._streams.values():
             generator.set_state(state)
@@ -167,18 +167,31 @@ class Journal(TorchDispatchMode):
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):
                 self._save_generator(value)
-        for tensor in written_by(op, args, kwargs):
-            key = storage_id(tensor)
-            if key not in self.saved and key not in self._created:
-                self.saved[key] = Saved(tensor)
+        self.note_launch(written_by(op, args, kwargs))
         result = op(*args, **kwargs)
         inputs = {storage_id(t) for t in tensors_in((args, kwargs))}
         self._created.update({storage_id(t) for t in tensors_in(result)} - inputs)
         return result
 
+    def note_launch(self, written: list[Tensor]) -> None:
+        """Saves the older storages among those that a kernel is about to write."""
+        for tensor in written:
+            key = storage_id(tensor)
+            if key not in self.saved and key not in self._created:
+                self.saved[key] = Saved(tensor)
+
     def _save_generator(self, generator: torch.Generator) -> None:
         if generator_id(generator) not in self._streams:
             self._streams[generator_id(generator)] = (generator, generator.get_state())
+
+
+def announce_launch(written: list[Tensor]) -> None:
+    """Tells the active dispatch modes of a kernel that is not a torch op, and of all that it may write."""
+    modes = _get_current_dispatch_mode_stack()
+    with _disable_current_modes():
+        for mode in modes:
+            if hasattr(mode, "note_launch"):
+                mode.note_launch(written)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import linecache
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,10 +45,10 @@ def _is_within_an_optimizer() -> bool:
     return any(frame.f_code.co_filename.startswith(optimizers) for frame, _ in traceback.walk_stack(None))
 
 
-def caller() -> str:
-    """Returns "file:line" of the innermost frame that is not `is_library`."""
+def caller(skips: Callable[[str], bool] = is_library) -> str:
+    """Returns "file:line" of the innermost frame whose file it does not skip."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and is_library(frame.f_code.co_filename):
+    while frame.f_back and skips(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

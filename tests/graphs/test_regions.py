@@ -1,27 +1,20 @@
 """The recorder of step graphs, without a simulator. Each test compares with the same code run plainly."""
 
-import importlib.util
 import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import GRAPH_MODES, Meter, assert_same, awkward_terms, device_of
+from support import GRAPH_MODES, assert_same, awkward_terms, device_of
+from support.regions import load_module, plainly, region_for
 
 import isaac_collect as ic
-from isaac_collect.graphs.cuda import CudaCapturer
+from isaac_collect.cli.meter import Cost, Meter
+from isaac_collect.graphs.step import region as regions
+from isaac_collect.graphs.step.device import stretch
 from isaac_collect.graphs.step.python import trusted
-from isaac_collect.graphs.step.region import Backend, Region
-
-
-def region_for(mode, compile=False):
-    device = torch.empty(0, device=device_of(mode)).device
-    return Region("the term", Backend(device, CudaCapturer(device) if mode == "cuda_graph" else None, compile))
-
-
-def plainly(function, *args):
-    return function(*args)
+from isaac_collect.graphs.step.region import Region
 
 
 def play(term, call, device, steps=40, grad_mode=torch.inference_mode, edit=awkward_terms.edit):
@@ -66,15 +59,16 @@ def test_it_also_works_under_no_grad():
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("item", "reads a tensor on the host"),
+        ("to_a_list", "reads a tensor on the host"),
+        ("formats_a_number", "uses the number in a way that we cannot follow"),
         ("python_random", "calls Random.random"),
-        ("ramp", "`common_step_counter`, which keeps changing"),
+        ("indexes_by_a_counter", "`common_step_counter`, which keeps changing"),
     ],
 )
 def test_a_refusal_says_why_with_its_line(name, reason):
     region = region_for("emulated")
     term = awkward_terms.TERMS[name]
-    play(term, region, "cpu")
+    play(term, region, "cpu", steps=60)
     assert reason in region.refusal.reason
     assert region.refusal.place.line.endswith(f"awkward_terms.py:{term.__code__.co_firstlineno + 2}")
 
@@ -84,11 +78,11 @@ def test_a_replay_reads_nothing_and_leaves_the_code_as_it_was():
     term = awkward_terms.global_dict
     code = term.__code__, awkward_terms.base.__code__
     env = SimpleNamespace(action_manager=SimpleNamespace(action=torch.ones(3, 2)))
-    for _ in range(3):
+    for _ in range(5):
         region(term, env)
-    with Meter() as meter:
+    with Meter(torch.device("cpu")) as meter:
         region(term, env)
-    assert (meter.reads, meter.ops) == (0, 2)  # an empty tensor, and the copy into it
+    assert meter.costs[""] == Cost(launches=1, waits=0)  # the copy of the result
     assert code == (term.__code__, awkward_terms.base.__code__)
 
 
@@ -125,16 +119,27 @@ def test_an_error_of_the_term_is_raised_as_without_us():
     assert region(term, torch.zeros(2)).tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("mode", GRAPH_MODES)
-@pytest.mark.parametrize("from_the_start", [True, False])
-def test_an_audit_finds_what_the_proof_has_missed(mode, from_the_start, monkeypatch):
-    """`next` is made to look harmless, as a hole in the proof would."""
-    values = iter([1.0, 2.0, 3.0] * 20 if from_the_start else [1.0] * 3 + [2.0] * 50)
+@pytest.fixture
+def hole_in_the_proof(monkeypatch):
+    """`next` is made to look harmless."""
     monkeypatch.setattr(trusted, "_TYPE_QUERIES", (next,))
-    region = region_for(mode)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_a_mismatch_before_any_replay_harms_nothing(mode, hole_in_the_proof):
+    region, values = region_for(mode), iter([1.0, 2.0, 3.0] * 3)
+    x = torch.ones(1, device=device_of(mode))
+    assert [region(draws_a_number, x, values).item() for _ in range(9)] == [2, 3, 4] * 3
+    assert region.refusal.reason == "runs other ops than were recorded"
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_a_later_audit_finds_what_the_proof_has_missed(mode, hole_in_the_proof, monkeypatch):
+    monkeypatch.setattr(regions, "_AUDIT_INTERVAL", 11)
+    region, values = region_for(mode), iter([1.0] * 3 + [2.0] * 50)
     x = torch.ones(3, device=device_of(mode))
     with pytest.raises(ic.CaptureError, match=r"the term does not match.*test_regions.py:\d+"):
-        for _ in range(3 if from_the_start else 20):
+        for _ in range(20):
             region(draws_a_number, x, values)
 
 
@@ -146,26 +151,43 @@ def sum_of_terms(configs, x, values):
     return sum(config.func(x, values) for config in configs)
 
 
-def test_a_mismatch_within_a_manager_names_the_term(monkeypatch):
-    monkeypatch.setattr(trusted, "_TYPE_QUERIES", (next,))
+def test_a_mismatch_within_a_manager_names_the_term(hole_in_the_proof):
     configs = [SimpleNamespace(func=func) for func in (lambda x, _: x + 1, draws_a_number, lambda x, _: x - 1)]
     names = {id(config): f"rewards/{name}" for config, name in zip(configs, ("first", "second", "third"))}
     region = Region("rewards", region_for("emulated").backend, lambda: names)
-    values = iter([1.0, 2.0, 3.0])
-    with pytest.raises(ic.CaptureError, match="The graph of rewards/second does not match"):
-        for _ in range(3):
-            region(sum_of_terms, configs, torch.ones(2), values)
+    values, x = iter([1.0, 2.0, 3.0]), torch.ones(2)
+    for _ in range(3):
+        region(sum_of_terms, configs, x, values)
+    assert region.refusal.place.term == "rewards/second"
 
 
-def test_an_audit_finds_a_graph_that_computes_something_else():
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("fault", ["values", "random numbers"])
+def test_a_graph_that_is_wrong_at_its_capture_is_undone_and_not_used(mode, fault, monkeypatch):
+    def results(call):
+        torch.manual_seed(0)
+        state.a.fill_(1.0)
+        return [(call(add_in_place, state), state.a.clone(), torch.rand_like(state.a)) for _ in range(8)]
+
+    state = SimpleNamespace(a=torch.ones(3, device=device_of(mode)), b=torch.ones(3, device=device_of(mode)))
+    harm = {"values": lambda: state.a.mul_(1.01), "random numbers": lambda: torch.rand_like(state.a)}[fault]
+    captured = stretch._Captured
+    monkeypatch.setattr(stretch, "_Captured", lambda launch, outputs: captured(lambda: (launch(), harm()), outputs))
+    region = region_for(mode)
+    torch.testing.assert_close(results(region), results(plainly), rtol=0, atol=0)
+    assert f"other {fault} in a graph" in region.refusal.reason
+
+
+def test_a_later_audit_finds_a_graph_that_computes_something_else(monkeypatch):
+    monkeypatch.setattr(stretch, "AUDIT_INTERVAL", 13)
     region = region_for("emulated")
     state = SimpleNamespace(a=torch.ones(3), b=torch.ones(3))
-    for _ in range(4):
+    for _ in range(5):
         region(add_in_place, state)
-    graph = region.variants[0].graph
-    launch = graph._launch
-    graph._launch = lambda: (launch(), state.a.mul_(1.001))
-    with pytest.raises(ic.CaptureError, match="its values are others"):
+    (graph,) = region.variants[0].graph.pieces[0].stretch.graphs.values()
+    launch = graph.launch
+    graph.launch = lambda: (launch(), state.a.mul_(1.001))
+    with pytest.raises(ic.CaptureError, match="gives other values"):
         for _ in range(20):
             region(add_in_place, state)
 
@@ -176,7 +198,7 @@ def test_compiled_graphs_give_the_same_up_to_rounding(name):
     region = region_for("emulated", compile=True)
     term = awkward_terms.TERMS[name]
     torch.testing.assert_close(play(term, region, "cpu"), play(term, plainly, "cpu"))
-    assert region.variants[0].graph.is_compiled
+    assert all(piece.stretch.fused for piece in region.variants[0].graph.pieces)
     assert region.counts["replays"] > 30
 
 
@@ -242,10 +264,7 @@ def test_small_random_terms_stay_exact(seed, mode, tmp_path):
     rng = random.Random(seed)
     replays = 0
     for number in range(12 if mode == "emulated" else 3):
-        path = tmp_path / f"term_{number}.py"
-        path.write_text(random_term(rng))
-        spec = importlib.util.spec_from_file_location(path.stem, path)
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        module = load_module(tmp_path / f"term_{number}.py", random_term(rng))
         region = region_for(mode)
         assert_same(*(play(module.Random, call, device_of(mode), edit=module.edit) for call in (region, plainly)))
         replays += region.counts["replays"]

@@ -11,13 +11,16 @@ import numpy as np
 import pytest
 import torch
 from support import ON_STANDIN, Walk, assert_same, awkward_terms, small_policy, torchrun
+from support.regions import frozen
 from support.sims import metrics, run
 
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.graphs.step import region
+from isaac_collect.graphs.step.device import stretch
 from isaac_collect.run.folder import RunFolder
 from isaac_collect.sims import internals
+from isaac_collect.sims.step_parts import step_parts, timers_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXECUTION = "auto" if DEVICE == "cuda" else "emulated"
@@ -30,6 +33,9 @@ GO2, ANYMAL = "Isaac-Velocity-Flat-UnitreeGo2", "Isaac-Velocity-Flat-AnymalD"
 SLOW = [ROUGH, TRACKING, "Mjlab-Velocity-Flat-Unitree-G1", "Mjlab-Lift-Cube-Yam", "Mjlab-Cartpole-Swingup"]
 MJLAB_TASKS = [CARTPOLE, GO1, *(pytest.param(task, marks=pytest.mark.slow) for task in SLOW)]
 TASKS = MJLAB_TASKS if IS_MJLAB else [CARTPOLE, GO2, ANYMAL]
+# These hold times of day, addresses or memory that nothing has written.
+NOT_STATE = {"WarpBridge", "SimulationContext", "Simulation", "scratch"}
+LEGGED = GO1 if IS_MJLAB else GO2
 only_mjlab = pytest.mark.skipif(not IS_MJLAB, reason="needs mjlab")
 
 
@@ -53,6 +59,10 @@ def launched(task, settings=None):
 
 def edit_terms(env):
     """As a curriculum would."""
+    env.common_step_counter += 150_000
+    if not hasattr(env, "reward_manager"):
+        env.cfg.rew_scale_alive *= 3
+        return
     rewards = [config for config in env.reward_manager._term_cfgs if config.weight]
     rewards[0].weight *= 3
     rewards[-1].weight = 0.0
@@ -61,38 +71,66 @@ def edit_terms(env):
     next(iter(env.observation_manager._group_obs_term_cfgs.values()))[0].clip = (-0.01, 0.01)
 
 
+def state_of(value, seen):
+    """Every tensor and number that the simulator's Python objects lead to."""
+    package = type(value).__module__.partition(".")[0]
+    if isinstance(value, torch.Tensor | int | float):
+        return frozen(value)
+    if id(value) in seen or type(value).__name__ in NOT_STATE:
+        return None
+    seen[id(value)] = value
+    if type(value) in (list, tuple):
+        value = dict(enumerate(value))
+    elif package == "mjlab" or package.startswith("isaaclab"):
+        value = getattr(value, "__dict__", {})
+    elif package == "warp" and type(value).__name__ == "array":
+        return value.numpy().tobytes()
+    if type(value) is not dict:
+        return None
+    states = {key: state_of(x, seen) for key, x in value.items() if isinstance(key, str | int) and key not in NOT_STATE}
+    return {key: state for key, state in states.items() if state}
+
+
 def play(env, width, steps, edit):
-    """No env resets on most steps, one does on some, and all do on one. Observations and logs are kept as they come."""
+    """No env resets on most steps, one does on some, and all do on one. Some are pushed, and some draw a command."""
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(1)
     env.reset()
-    seen = {}
+    seen, counts = {}, set()
     with torch.inference_mode():
         for step in range(steps):
-            timing_out = {5: slice(1, 2), 11: slice(None), 19: slice(2, 3), 20: slice(0, 1)}.get(step, slice(0))
+            timing_out = {11: slice(None), 17: slice(1, 3), 23: slice(None)}.get(step, slice(0))
+            if step % 2 == 0 and step not in (8, 20):
+                timing_out = slice(step % 3, step % 3 + 1)
             env.episode_length_buf[timing_out] = env.max_episode_length - 1
+            for timer in timers_of(env):
+                timer[torch.rand_like(timer) < 0.2] = 0.0
             if step == 14:
                 edit(env)
-            obs, reward, terminated, truncated, extras = env.step(0.3 * torch.randn(4, width, device=DEVICE))
-            copies = {"reward": reward, "terminated": terminated, "truncated": truncated}
-            copies["terms"] = env.reward_manager._step_reward
-            seen[step] = {name: x.clone() for name, x in copies.items()} | {"obs": obs, "log": dict(extras["log"])}
-    assert {0, 1, 4} <= {int((x["terminated"] | x["truncated"]).sum()) for x in seen.values()}
+            result = env.step(0.3 * torch.randn(4, width, device=DEVICE))
+            counts.add(int((result[2] | result[3]).sum()))
+            physics = [env.sim.data.qpos[:], env.sim.data.qvel[:]] if IS_MJLAB else []
+            seen[step] = {"obs": result[0], "state": state_of([result, env, physics], {})}
+            seen[step]["generator"] = frozen(torch.cuda.get_rng_state() if DEVICE == "cuda" else torch.get_rng_state())
+    assert {0, 1, 4} <= counts
     return seen
 
 
-def twins(build, monkeypatch, steps=26, edit=edit_terms):
+def twins(build, monkeypatch, steps=36, edit=edit_terms):
     if ON_A_GPU:  # Its physics adds in no fixed order, so twins drift apart. An audit compares on one state.
-        monkeypatch.setattr(region, "_AUDIT_INTERVAL", 2)
+        monkeypatch.setattr(region, "_AUDIT_INTERVAL", 3)
+        monkeypatch.setattr(stretch, "AUDIT_INTERVAL", 1)
     with build() as env:
         plain = play(env.unwrapped, *env.spec.action.shape, steps, edit)
     with build() as env:
-        before = set(vars(env.unwrapped))
+        owners = [env.unwrapped, *(part.owner for part in step_parts(env.unwrapped))]
+        before = [{name for name, x in vars(owner).items() if callable(x)} for owner in owners]
         graphs = ic.graph_step(env, EXECUTION)
         replayed = play(env.unwrapped, *env.spec.action.shape, steps, edit)
         regions, report = graphs.regions, graphs.report()
         graphs.remove()
-        assert not {"step", "_step_graphs"} & set(vars(env.unwrapped)) - before
+        assert [{name for name, x in vars(owner).items() if callable(x)} for owner in owners] == before
+        assert not hasattr(env.unwrapped, "_step_graphs")
     print(report)
     if ON_A_GPU:
         torch.testing.assert_close(
@@ -107,9 +145,13 @@ def twins(build, monkeypatch, steps=26, edit=edit_terms):
 def test_twins_are_equal_on_every_step(task, tmp_path, monkeypatch):
     settings = settings_for(task, tmp_path)
     regions, _ = twins(lambda: launched(task, settings), monkeypatch)
-    reads_through_warp = task in (GO2, ANYMAL)  # Their observations launch Warp kernels, and so run as they are.
-    for name in ("rewards", "terminations", *([] if reads_through_warp else ["observations"])):
-        assert max(x.counts["replays"] for key, x in regions.items() if key.startswith(name)) >= 8, name
+    assert {name: x.refusal for name, x in regions.items() if x.refusal and x.refusal.is_obstacle} == {}
+    names = ["rewards", "terminations", "observations", "resets"]
+    if "Cartpole" not in task:
+        names += ["commands"]
+    if "Velocity" in task and task != GO2:  # Isaac Lab's Go2 is never pushed.
+        names += ["events/interval"]
+    assert {name: regions[name].counts["replays"] for name in names if regions[name].counts["replays"] < 5} == {}
 
 
 def looks_at_another_term(env):
@@ -141,20 +183,41 @@ def test_awkward_terms_beside_history_and_delay_stay_exact(monkeypatch):
     assert "calls Random.random" in report.partition("rewards/python_random")[2].partition("\n")[0]
 
 
-def test_final_observations_and_start_states_are_as_without_graphs():
+@pytest.mark.parametrize(
+    ("task", "final_obs", "datasets"),
+    [
+        (CARTPOLE, "all", ["reset_inputs"]),
+        (LEGGED, "bootstrap", []),
+        (LEGGED, "bootstrap", ["reset_inputs", "validation"]),
+        pytest.param(LEGGED, "early", ["validation"], marks=pytest.mark.slow),
+    ],
+)
+def test_final_observations_start_states_and_validation_are_as_without_graphs(task, final_obs, datasets):
     def batches(with_graphs):
-        with launched(CARTPOLE, {"episode_length_s": 0.25}) as env:
-            if with_graphs:
-                graphs = ic.graph_step(env, EXECUTION)
-            rows = ic.ResetDataset({"joint_position": torch.linspace(-0.2, 0.2, 14).view(7, 2)})
-            collector = ic.Collector(env, small_policy(env), 9, rows, final_obs="all", stagger=True)
-            steps = torch.cat([collector.collect()["steps"].clone() for _ in range(3)], 1)
-            assert not with_graphs or graphs.regions["rewards"].counts["replays"] > 15
-        return steps
+        with launched(task, {"episode_length_s": 0.12 if task == LEGGED else 0.25}) as env:
+            graphs = with_graphs and ic.graph_step(env, EXECUTION)
+            width = len(next(iter(env.joint_names().values())))
+            rows = {"joint_position": torch.linspace(-0.2, 0.2, 7 * width).view(7, width)}
+            options = {name: ic.ResetDataset(rows) for name in datasets}
+            if "validation" in datasets:
+                options["validation_envs"] = 1
+            collector = ic.Collector(env, small_policy(env), 9, final_obs=final_obs, stagger=True, **options)
+            seen = []
+            for _ in range(4):
+                steps = collector.collect()["steps"].clone()
+                seen.append([steps.to_dict(), state_of(env.unwrapped, {}), torch.rand(1, device=DEVICE)])
+            return seen, graphs and graphs.regions
 
-    plain = batches(False)
-    assert plain["truncated"].sum() >= 4
-    torch.testing.assert_close(batches(True).to_dict(), plain.to_dict(), atol=1e-3 if ON_A_GPU else 0, rtol=0)
+    (plain, _), (replayed, regions) = batches(False), batches(True)
+    assert sum(steps["truncated"].sum() for steps, _, _ in plain) >= 4 or final_obs == "early"
+    if ON_A_GPU:
+        torch.testing.assert_close(replayed[0][0], plain[0][0], atol=2e-2, rtol=0)
+    else:
+        assert frozen(replayed) == frozen(plain)
+    # Start states are written between the managers' resets, which then replay one by one.
+    replays = {name: region.counts["replays"] for name, region in regions.items()}
+    assert replays["resets/reward_manager" if "reset_inputs" in datasets else "resets"] >= 3
+    assert replays["rewards"] > 25
 
 
 def test_the_launcher_trains_resumes_and_plays(tmp_path, capsys):

@@ -59,6 +59,16 @@ def set_exact(value):
     ctypes.CDLL(os.path.join(os.environ["STANDIN_BUILD"], "values.so")).standin_skip_matmuls(not value)
 
 
+@contextlib.contextmanager
+def capturing_only(*, cost=False, work=False):
+    """A capture takes only the cost of the block's kernels, or only their work. So one form can stand for another."""
+    runtime.standin_capture_only(cost, work)
+    try:
+        yield
+    finally:
+        runtime.standin_capture_only(True, True)
+
+
 _work, _keys = {}, itertools.count()
 
 

@@ -172,16 +172,16 @@ def torchrun(*words, launch=subprocess.run):
     return launch(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **limit)
 
 
-def assert_same(a, b):
+def assert_same(a, b, where=()):
     """Bit for bit, through nested dicts and lists."""
     if hasattr(a, "keys"):
         assert set(a.keys()) == set(b.keys())
         for key in a.keys():  # noqa: SIM118
-            assert_same(a[key], b[key])
+            assert_same(a[key], b[key], (*where, key))
     elif isinstance(a, torch.Tensor):
         torch.testing.assert_close(a, b, rtol=0, atol=0)
     else:
-        assert a == b
+        assert a == b, where
 
 
 def is_mask(index):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import itertools
 import math
@@ -23,6 +24,18 @@ SHARED = types.SimpleNamespace()
 TERMS, REPLAYED = {}, set()
 
 
+class Gait(enum.Enum):
+    TROT = {"gain": 1.0}
+
+    def doubled(self):
+        return 2 * self.value["gain"]
+
+
+async def serve():
+    """A term's file may hold one of these."""
+    return 1
+
+
 def base(env):
     return env.action_manager.action[:, 0] * 1.5 + 0.1
 
@@ -41,7 +54,9 @@ def replayed(term):
 def edit(gain, device):
     global GAIN, helper
     GAIN = SETTINGS["gain"] = SETTINGS["nested"]["gains"][1] = MODULE.gain = Term.SCALE = gain
+    Gait.TROT.value["gain"] = gain
     SETTINGS["columns"][1] = 0 if gain == 1 else -1
+    SHARED.sparse = {n: (gain * torch.eye(n)).to_sparse() for n in (4, 5)}
     SHARED.array = np.full(2, gain)
     SHARED.tensor = torch.tensor(gain, device=device)
     SHARED.on_the_host = torch.tensor(gain)
@@ -65,7 +80,7 @@ class Term:
         self.now, self.before = torch.zeros(2, env.num_envs, device=env.device).unbind()
 
 
-@plain
+@replayed
 class counts(Term):
     def __call__(self, env):
         self.n += 1
@@ -226,12 +241,12 @@ class runs_a_network(Term):
         return self.network(base(env)[:, None]).sum(1)
 
 
-@plain
+@replayed
 def threshold(env):
     return base(env) * (2.0 if env.common_step_counter > 35 else 1.0)
 
 
-@plain
+@replayed
 def ramp(env):
     return base(env) * min(env.common_step_counter / 1000, 1.0)
 
@@ -383,8 +398,80 @@ if HAS_TORCHSCRIPT:
     def calls_torchscript(env):
         return scripted(base(env), GAIN)
 
+    @torch.jit.script
+    def scripted_with_a_literal(x: torch.Tensor) -> torch.Tensor:
+        return torch.where(x > 1.0, torch.tensor([0.25], device=x.device), x)
+
+    @replayed
+    def builds_a_tensor_in_torchscript(env):
+        return scripted_with_a_literal(base(env)) * 2
+
+    traced = torch.jit.trace(lambda x: (x * 3).cos() + x, torch.zeros(2))
+
+    @replayed
+    def calls_a_traced_function(env):
+        return traced(base(env))
+
+
+@replayed
+def dict_in_an_enum(env):
+    return base(env) * Gait.TROT.value["gain"] + Gait.TROT.doubled()
+
+
+@replayed
+def fills_a_part_of_a_scratch_tensor(env):
+    env.scratch = torch.empty(env.num_envs, 64, device=env.device)
+    env.scratch[:, 0] = base(env)
+    return env.scratch[:, :1].sum(1)
+
 
 @plain
+def splits_by_a_tensor(env):
+    first, _ = torch.tensor_split(base(env), (base(env) > 0).sum()[None].cpu() if base(env).is_cuda else _split(env))
+    return base(env) + first.sum() + len(first)
+
+
+def _split(env):
+    return (base(env) > 0).sum()[None]
+
+
+@plain
+def multiplies_by_a_sparse_matrix(env):
+    if base(env).is_cuda:  # The stand-in has no cuSPARSE.
+        return base(env)
+    return torch.sparse.mm(SHARED.sparse[env.num_envs], base(env)[:, None])[:, 0]
+
+
+@plain
+def makes_a_sparse_tensor(env):
+    return base(env) if base(env).is_cuda else (base(env).to_sparse() * 2).to_dense()
+
+
+@plain
+def reshapes_in_place(env):
+    return base(env).unsqueeze_(1).sum(1)
+
+
+@plain
+def catches_an_error(env):
+    try:
+        return base(env) + base(env)[base(env) > 0]
+    except RuntimeError:
+        return -base(env)
+
+
+@plain
+def formats_a_number(env):
+    return base(env) * len(f"{base(env).max().item():.3g}")
+
+
+@replayed
+def logs_numbers(env):
+    env.extras["log"].update({"mean": base(env).mean().item(), "count": ((base(env) > 0).sum() + 2**60).item()})
+    return base(env)
+
+
+@replayed
 def item(env):
     return base(env) * base(env).mean().item()
 
@@ -402,14 +489,14 @@ def indexes_only_if_that_is_safe(env):
     return base(env)
 
 
-@plain
+@replayed
 class branches_after_a_write(Term):
     def __call__(self, env):
         self.now += base(env)
         return self.now * 2 if self.now[0] > 0 else self.now + 1
 
 
-@plain
+@replayed
 def branches_after_a_draw(env):
     return base(env) * 2 if torch.rand_like(base(env))[0] > 0.5 else base(env)
 
@@ -429,7 +516,7 @@ def tensor_of_tensors(env):
     return base(env) * torch.tensor([base(env)[0], base(env)[1]], device=env.device).sum()
 
 
-@plain
+@replayed
 def selects_by_a_mask(env):
     return base(env) + base(env)[base(env) > 0].sum()
 
@@ -510,3 +597,8 @@ def through_a_cache(env):
 
 
 TERMS["without_source"] = eval("lambda env: base(env) * GAIN")
+
+
+@plain
+def indexes_by_a_counter(env):
+    return base(env) * list(range(100))[env.common_step_counter]

@@ -1,21 +1,31 @@
-"""One real call, watched, and the program that does its Python side again."""
+"""One real call, watched, and the variant that does it again."""
 
 import gc
+import inspect
 import traceback
 from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from isaac_collect.graphs.rules import unfused
-from isaac_collect.graphs.step.device.tape import Tape, TensorMethods
+from isaac_collect.graphs.step.device.graph import Graph, Shared
+from isaac_collect.graphs.step.device.nodes import compile_function
+from isaac_collect.graphs.step.device.tape import Progress, Tape
+from isaac_collect.graphs.step.device.torch_calls import TorchCalls
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.python.effects import Effects
-from isaac_collect.graphs.step.python.guards import Line
+from isaac_collect.graphs.step.python.guards import Guards, Line
+from isaac_collect.graphs.step.python.history import History
+from isaac_collect.graphs.step.python.numbers import Numbers
 from isaac_collect.graphs.step.python.tracer import Tracer
 from isaac_collect.utils.devices import uses_tf32
 
-_FILE = "<a replay of isaac_collect>"  # the generated source's file name, as tracebacks show it
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple
+    kwargs: dict[str, Any]
 
 
 def torch_modes() -> tuple:
@@ -32,50 +42,64 @@ def torch_modes() -> tuple:
 class Recording:
     """Makes one real call, and holds its `result`, `tape`, `guards`, `effects` and `proof`.
 
-    `terms` names the task's terms, by the id of the object that stands for each. It only serves messages.
+    terms: the names of the task's terms, by the id of the object that stands for each. They only serve messages.
+    done: what a replay has run of this call already.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], args: tuple, kwargs: dict, device: torch.device, terms: Mapping[int, str]
-    ) -> None:
-        self.proof = proof = Proof()
-        self.tape = Tape(proof, device)
-        tracer = Tracer(proof, terms)
-        self.guards = guards = tracer.guards
-        guards.check(f"{guards.constant(torch_modes)}() == {guards.constant(torch_modes())}", "torch's mode")
+    def __init__(self, call: Call, shared: Shared, history: History, terms: Mapping[int, str], done: Progress) -> None:
+        self.proof = proof = Proof(inspect.getfile(shared.backend.library))
+        self.modes = torch_modes()
+        self.guards = guards = Guards(proof, history, shared.backend.device, shared.backend.library)
+        self.tape = Tape(proof, guards, shared.backend.device, done)
+        numbers = Numbers(proof, guards, self.tape)
+        torch_calls = TorchCalls(proof, guards, self.tape, numbers, shared.uploads)
+        tracer = Tracer(proof, guards, numbers, torch_calls, terms)
+        guards.check(f"{guards.constant(torch_modes)}() == {guards.constant(self.modes)}", "torch's mode")
         if torch._C._is_any_autocast_enabled():
             proof.refuse("runs under autocast")
         gc_was_enabled = gc.isenabled()
         gc.disable()  # A finalizer would look like a part of the call.
+        self.result = None
         try:
-            with unfused(), TensorMethods(proof, self.tape), self.tape:
-                self.result = tracer.run(function, args, kwargs)
+            with unfused(), torch_calls:
+                self.result = tracer.run(*call)
+            if proof.refusal is None:
+                self.effects = Effects(tracer, self.tape, self.result)
+                guards.finish()
         finally:
+            self.result = tracer.remove_symbols(self.result)
             if gc_was_enabled:
                 gc.enable()
-        self.effects = Effects(tracer, self.tape, None if proof.refusal else self.result)
-        guards.finish()
 
 
-class Program:
-    """The guards and effects of a recording, compiled into the generator function `start`.
+class Variant:
+    """One recorded path through a function.
 
-    `start` checks the guards, and yields the tensors that were read. Sent the graph's outputs, it yields the result.
+    `start` is a generator function. It checks the guards, and yields the tensors and numbers that the graph takes.
+    Sent the graph's outputs, it makes the call's writes to Python's objects, and yields its result.
     """
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, shared: Shared) -> None:
         guards = recording.guards
         self.guards = guards.lines
-        tensors = ", ".join(guards.tensors)
-        body = [*(line.source for line in guards.lines), f"new = yield [{tensors}]", *recording.effects.lines]
-        source = "def start(function, args, kwargs):\n    " + "\n    ".join(body)
-        namespace = dict(guards.namespace)
-        exec(compile(source, _FILE, "exec"), namespace)
-        self.start: Callable[[Any, tuple, dict], Generator[Any, Any, None]] = namespace["start"]
+        self.constants = recording.effects.constants
+        self.outputs = recording.effects.outputs
+        self.graph = Graph(recording.tape, self.outputs, recording.modes, shared)
+        self.calls = 0  # how often it has been chosen
+        self.replays = 0  # how often it has run to its end
+        self.fixed_origins = guards.fixed_origins
+        used = {slot.name for node in recording.tape.nodes for slot in node.slots}
+        self.tensor_names = [name for name in guards.tensor_inputs if name in used]
+        self.origins = [guards.origins[name] for name in self.tensor_names]
+        tensors = ", ".join(guards.tensor_inputs[name] for name in self.tensor_names)
+        numbers = ", ".join(f"{name!r}: {name}" for name in guards.counters if name in used)
+        body = [*(line.source for line in guards.lines), f"new = yield [{tensors}], {{{numbers}}}"]
+        self.start: Callable[[Any, tuple, dict], Generator[Any, Any, None]] = compile_function(
+            ["function", "args", "kwargs"], [*body, *recording.effects.lines], dict(guards.namespace)
+        )
 
     def failed_guard(self, error: Exception) -> Line:
         """Returns the guard at which `start` has raised this error."""
-        number = next(
-            line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == _FILE
-        )
-        return self.guards[number - 2]  # The first guard is on line 2, after the `def`.
+        frames = traceback.walk_tb(error.__traceback__)
+        number = next(number for frame, number in frames if frame.f_code is self.start.__code__)
+        return self.guards[min(number - 2, len(self.guards) - 1)]

@@ -1,239 +1,219 @@
-"""Turns a `Tape` into a graph. Tensors whose address changes are copied in, and new ones are copied out.
+"""Cuts a tape into stretches, and generates the source that runs them in turn.
 
-Since results are copied out, the task may keep or rebind any tensor, and the intermediate results of all graphs share
-one pool. Resets are not replayed: they pick envs by index, and a graph would need tasks that reset by masks.
+A tape is cut at each call that needs the host, at each "fork" (a check that has gone both ways), and where another
+count comes into use. Without that last cut, a stretch would need a graph for every combination of counts.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+import traceback
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from isaac_collect.graphs.cuda import CudaCapturer, refusing_waits
-from isaac_collect.graphs.journal import storage_id
-from isaac_collect.graphs.step.recording import Recording
-
-
-def whole_storage(x: Tensor) -> Tensor:
-    """Returns a flat view of all of the storage that `x` lies in."""
-    return x.as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+from isaac_collect.graphs.step.device.homes import Homes
+from isaac_collect.graphs.step.device.nodes import Described, Missed, Node, compile_function, describe
+from isaac_collect.graphs.step.device.stretch import Backend, Ops, Stretch
+from isaac_collect.graphs.step.device.tape import Tape
+from isaac_collect.graphs.step.proof import Refusal
+from isaac_collect.graphs.step.symbols import Slot, leaves
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copies each source to its target, in one launch for each dtype."""
-    groups = defaultdict(list)
-    for target, source in zip(targets, sources):
-        groups[target.dtype].append((target, source))
-    for pairs in groups.values():
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+class Stop(NamedTuple):
+    """Where a replay has left its tape: after a check that went another way, or before a call that raised."""
+
+    position: int  # how many nodes have run
+    values: dict[str, Any]
+    is_miss: bool
 
 
-def _location(x: Tensor) -> tuple[int, int, int]:
-    """Returns the address and size of the tensor's storage, and its offset in it."""
-    storage = x.untyped_storage()
-    return storage.data_ptr(), storage.nbytes(), int(x.storage_offset())
+class Shared:
+    """What the graphs of one region share: their homes, their forks, and each stretch that they have in common."""
+
+    def __init__(self, backend: Backend, give_up: Callable[[Refusal], None]) -> None:
+        self.backend = backend
+        self.give_up = give_up
+        self.homes = Homes(backend.device)
+        self.forks: set[int] = set()  # each by the `Graph.prefixes` of its check
+        self.stretches = WeakValueDictionary[Hashable, Stretch]()
+        self.uploads: dict[Any, Tensor] = {}
+
+
+class _Piece(NamedTuple):
+    """A range of nodes. Without a stretch, they run as they are."""
+
+    start: int
+    stop: int
+    stretch: Stretch | None = None
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
 
 
 class Graph:
-    """The ops of one recording, captured as a CUDA graph or emulated.
+    """Replays one tape. `outputs` names the values that Python needs at its end, and `modes` are torch's settings."""
 
-    In every method, `tensors` are the tensors that the guards have read for this call, in their order. A storage that
-    changes its address between calls is "moving": the graph works on a static copy of it. Storages go by
-    the `storage_id` that they had in the recording.
+    def __init__(self, tape: Tape, outputs: list[str], modes: Hashable, shared: Shared) -> None:
+        self.nodes = tape.nodes
+        self.prefixes = _prefixes(tape.nodes)
+        self.fixed_addresses = sorted({address for node in tape.nodes for address in _addresses_in(node)})
+        # What a call writes may follow from a count, or from the data that it reads.
+        self.may_write_inputs = any(
+            node.behaviour.writes_an_input or node.behaviour.cuts or node.counts is not None for node in tape.nodes
+        )
+        self._outputs = outputs
+        self._modes = modes
+        self._shared = shared
+        self._needed_until = _needed_until(tape, outputs)
+        self._home_names = _home_names(tape.nodes)
+        self.cut()
 
-    A "probe" is a small graph that computes the flag of one `Branch`, to tell if this call takes the recorded path.
-    """
+    def cut(self) -> None:
+        """Cuts the tape, as must be done again after a new fork."""
+        self.pieces = [self._piece(start, stop) for start, stop in self._ranges()]
+        self._runners: dict[int, tuple[Any, list[tuple[_Piece, int]]]] = {}
 
-    def __init__(self, recording: Recording, cuda: CudaCapturer | None, compile: bool) -> None:
-        tape = recording.tape
-        self._module = tape.finish(recording.effects.outputs)
-        self._inputs = tape.inputs
-        self._branches = tape.branches
-        self._cuda = cuda
-        self._device = tape.device
-        self._layouts = [(x.shape, x.stride(), x.dtype) for x in recording.effects.outputs]
-        self._storages = {storage_id(x): x for x in self._inputs if isinstance(x, Tensor) and x.numel()}
-        self.written = [storage for storage in self._storages if storage in tape.written]
+    def _runs_as_it_is(self, position: int) -> bool:
+        return self.nodes[position].behaviour.cuts or self.prefixes[position] in self._shared.forks
 
-        read = list(recording.guards.tensors.values())
-        self._used = [i for i, x in enumerate(read) if storage_id(x) in self._storages]  # positions in `tensors`
-        self._recorded = {i: (storage_id(read[i]), _location(read[i])) for i in self._used}
-        self._moving: dict[int, int] = {}  # the storages that are copied in, each with the position of a tensor in it
-        self._fixed = self._used  # the positions of the tensors that are used where they lie
-        self._addresses = [read[i].data_ptr() for i in self._used]
-        self._static_buffers: dict[int, Tensor] = {}  # what each moving storage is copied into
-        self._launch: Callable[[], None] | None = None
-        self._outputs: list[Tensor] = []
-        self._probes: list[tuple[Callable[[], None], list[Tensor]]] = []  # for each branch, a graph and its flag
-        self.is_compiled = compile and not self._writes_to_an_alias()
+    def _ranges(self) -> Iterator[tuple[int, int]]:
+        start = 0
+        in_use = frozenset[str]()
+        for position, node in enumerate(self.nodes):
+            counts = node.counts or frozenset()
+            has_another_count = bool(in_use) and not counts <= in_use
+            is_beside_a_cut = position > 0 and (self._runs_as_it_is(position) or self._runs_as_it_is(position - 1))
+            if has_another_count or is_beside_a_cut:
+                yield start, position
+                start = position
+                in_use = frozenset()
+            in_use |= counts
+        if self.nodes:
+            yield start, len(self.nodes)
 
-    @property
-    def is_captured(self) -> bool:
-        return self._launch is not None
+    def _piece(self, start: int, stop: int) -> _Piece:
+        """Returns the piece for a range of nodes. Its source names nothing outside it, so that tapes can share it."""
+        nodes = self.nodes[start:stop]
+        if self._runs_as_it_is(start) or not any(node.behaviour.launches for node in nodes):
+            return _Piece(start, stop)
+        made = {node.name: f"x{offset}" for offset, node in enumerate(nodes)}
+        slots = {slot.name: slot for node in nodes for slot in node.slots if slot.name not in made}
+        variables = made | {name: f"input{i}" for i, name in enumerate(slots)}
+        constants: dict[str, tuple[str, Any]] = {}
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that the graph keeps, apart from the intermediate results in the pool."""
-        return sum(x.nbytes for x in (*self._static_buffers.values(), *self._outputs))
+        def name_of(value: Any) -> str:
+            if type(value) is Slot:
+                return variables[value.name]
+            return constants.setdefault(describe(value), (f"c{len(constants)}", value))[0]
 
-    def fits(self, tensors: list[Tensor]) -> bool:
-        """True if the graph can run on these tensors. If one has newly moved, it must be captured again first."""
-        if [tensors[i].data_ptr() for i in self._fixed] != self._addresses:
-            moved = [i for i, address in zip(self._fixed, self._addresses) if tensors[i].data_ptr() != address]
-            moving = self._moving | {self._recorded[i][0]: i for i in moved}
-            if not self._can_copy_in(moving, tensors):
-                return False
-            self._set_moving(moving)
-        return not self._moving or self._can_copy_in(self._moving, tensors)
+        lines = []
+        for position, node in enumerate(nodes, start):
+            # A capture's pool can use a result's memory again once it is deleted.
+            freed = [made[x.name] for x in nodes if self._needed_until[x.name] == position + 1 and not x.is_check]
+            lines.append(f"{made[node.name]} = {node.call_source(name_of)}")
+            lines.append(node.check_source(name_of) if node.is_check else f"del [{', '.join(freed)}]")
+        outputs = [name for name in made if self._needed_until[name] > stop]
+        lines.append(f"return ({''.join(f'{made[name]}, ' for name in outputs)})")
+        home_names = tuple(self._home_names[name] for name in outputs)
+        identity = tuple(lines), tuple(constants), home_names, self._modes
+        stretch = self._shared.stretches.get(identity)
+        if stretch is None:
+            namespace = dict(constants.values())
+            fixed = {name: x for name, x in namespace.items() if isinstance(x, Tensor)}
+            function = compile_function([*fixed, *(variables[name] for name in slots)], lines, namespace)
+            has_fixed_shapes = all(node.counts is None and not node.is_check for node in nodes)
+            is_all_torch = not any(isinstance(x, Described | torch.Generator) for x in namespace.values())
+            ops = Ops(function, tuple(fixed.values()), home_names, nodes[0].place, has_fixed_shapes and is_all_torch)
+            stretch = Stretch(ops, self._shared.homes, self._shared.backend, self._shared.give_up)
+            self._shared.stretches[identity] = stretch
+        return _Piece(start, stop, stretch, list(slots), outputs)
 
-    def _can_copy_in(self, moving: dict[int, int], tensors: list[Tensor]) -> bool:
-        """True if each moving tensor lies in its storage as recorded, and no written storage has a new alias.
+    def _runner(self, start: int) -> tuple[Any, list[tuple[_Piece, int]]]:
+        """Returns the function that runs the tape from `start` on, and the piece and node of each of its lines."""
+        namespace: dict[str, Any] = {"carry": self._shared.homes.carry}
 
-        Two storages that were apart in the recording may now be one, and the graph would miss a write through it.
-        """
-        starts: dict[int, int] = {}
-        for i, (storage, (_, *recorded_extent)) in self._recorded.items():
-            if storage in moving:
-                start, *extent = _location(tensors[i])
-                if extent != recorded_extent or starts.setdefault(storage, start) != start:
-                    return False
-        for start in starts.values():
-            aliases = {other for other, at in starts.items() if at == start}
-            aliases |= {other for other in self._starts.get(start, ()) if other not in moving}
-            if len(aliases) > 1 and not aliases.isdisjoint(self.written):
-                return False
-        return True
+        def name_of(value: Any) -> str:
+            if type(value) is Slot:
+                return value.name
+            namespace[f"c{id(value)}"] = value
+            return f"c{id(value)}"
 
-    @cached_property
-    def _starts(self) -> dict[int, list[int]]:
-        """The recorded storages, by their address."""
-        starts = defaultdict(list)
-        for storage, x in self._storages.items():
-            starts[x.untyped_storage().data_ptr()].append(storage)
-        return starts
+        body = []
+        for piece in (piece for piece in self.pieces if piece.start >= start):
+            if piece.stretch:
+                call = f"[{', '.join(piece.outputs)}] = {name_of(piece.stretch)}({', '.join(piece.inputs)})"
+                body.append((call, piece, piece.start))
+                continue
+            for position in range(piece.start, piece.stop):
+                body += [(line, piece, position) for line in self._lines_of(self.nodes[position], name_of)]
+        rest = self.nodes[start:]
+        needed = {*self._outputs, *(slot.name for node in rest for slot in node.slots)} - {x.name for x in rest}
+        first_line = "; ".join(f"{name} = values[{name!r}]" for name in sorted(needed))
+        lines = [first_line, *(line for line, _, _ in body), f"return [{', '.join(self._outputs)}]"]
+        return compile_function(["values"], lines, namespace), [(piece, position) for _, piece, position in body]
 
-    def _set_moving(self, moving: dict[int, int]) -> None:
-        """Gives each moving storage a static buffer, and drops the capture."""
-        kept = [(i, address) for i, address in zip(self._fixed, self._addresses) if self._recorded[i][0] not in moving]
-        self._fixed = [i for i, _ in kept]
-        self._addresses = [address for _, address in kept]
-        self._moving = moving
-        self._static_buffers = {storage: whole_storage(self._storages[storage]).clone() for storage in moving}
-        self._launch = None
-        self._probes = []
-        self._outputs = []  # They would outlive their pool, if this was its only graph.
+    def _lines_of(self, node: Node, name_of: Callable[[Any], str]) -> list[str]:
+        """Returns the source of a node that runs as it is."""
+        call = node.call_source(name_of)
+        if node.is_check:
+            return [f"{node.name} = {call}", node.check_source(name_of)]
+        if node.behaviour.launches and node.behaviour.makes_tensors:
+            inputs = ", ".join(map(name_of, leaves((node.args, node.kwargs), Slot | Tensor)))
+            return [f"[{node.name}] = carry(({call},), [{name_of(self._home_names[node.name])}], [{inputs}])"]
+        return [f"{node.name} = {call}"]
 
-    def _writes_to_an_alias(self) -> bool:
-        """True if a written input shares its memory with another. Inductor takes its inputs to be apart."""
-        starts = [x.untyped_storage().data_ptr() for x in self._inputs if isinstance(x, Tensor)]
-        return any(starts.count(self._storages[storage].untyped_storage().data_ptr()) > 1 for storage in self.written)
-
-    def live_storages(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Returns the storages that this call writes to, in the order of `written`."""
-        return [self._live(storage, tensors) for storage in self.written]
-
-    def _live(self, storage: int, tensors: list[Tensor]) -> Tensor:
-        """Returns, as a flat view, the storage that this call has in place of a recorded one."""
-        live = tensors[self._moving[storage]] if storage in self._moving else self._storages[storage]
-        return whole_storage(live.view(self._storages[storage].dtype))
-
-    @contextmanager
-    def undone(self, tensors: list[Tensor]) -> Iterator[Callable[[], None]]:
-        """Undoes the graph's writes and random draws after the block. It yields a function that does so earlier."""
-        self._copy_in(tensors)
-        written = [*self.live_storages(tensors), *self._static_buffers.values()]
-        before = [x.clone() for x in written]
-        states = [generator.get_state() for generator in self.generators]
-
-        def undo() -> None:
-            _copy(written, before)
-            for generator, state in zip(self.generators, states):
-                generator.set_state(state)
-
+    def run(self, start: int, values: dict[str, Any]) -> list[Any] | Stop:
+        """Runs the tape from node `start` on. Returns its outputs, or where it has stopped."""
+        if start not in self._runners:
+            self._runners[start] = self._runner(start)
+        runner, places = self._runners[start]
         try:
-            yield undo
-        finally:
-            undo()
+            return runner(values)
+        except Exception as error:
+            frames = {frame.f_code: (frame, number - 2) for frame, number in traceback.walk_tb(error.__traceback__)}
+            frame, line = frames[runner.__code__]
+            piece, position = places[line - 1]
+            values = values | frame.f_locals
+            del values["values"]
+            if piece.stretch:
+                if piece.stretch.ops.function.__code__ not in frames:  # not an error of the task's
+                    raise
+                frame, line = frames[piece.stretch.ops.function.__code__]
+                position += line // 2
+                values |= {f"t{piece.start + int(name[1:])}": x for name, x in frame.f_locals.items() if name[0] == "x"}
+            is_miss = type(error) is Missed
+            return Stop(position + is_miss, values, is_miss)
 
-    @property
-    def generators(self) -> list[torch.Generator]:
-        default = torch.default_generator
-        if self._device.type == "cuda":
-            default = torch.cuda.default_generators[self._device.index]
-        return [default, *(x for x in self._inputs if isinstance(x, torch.Generator))]
 
-    @torch.no_grad()
-    def capture(self, tensors: list[Tensor]) -> None:
-        """Captures each branch's probe, and then the whole tape. It stops at a branch that goes otherwise."""
-        inputs = [self._static_input(x) for x in self._inputs]
-        self._probes = []
-        for branch in self._branches:
-            flag: list[Tensor] = []
-            probe = self._capture_module(branch.module, inputs[: branch.inputs], flag, tensors)
-            self._probes.append((probe, flag))
-            if not self.branches_match(tensors):
-                return
-        options: Any = {"fallback_random": True}  # A seed must give the same numbers as in plain code.
-        module: Any = self._module
-        if self.is_compiled:
-            module = torch.compile(module, dynamic=False, options=options)
-        self._launch = self._capture_module(module, inputs, self._outputs, tensors)
+def _prefixes(nodes: Sequence[Node]) -> list[int]:
+    """Returns for each node a hash of the tape up to it, without its own outcome."""
+    prefixes = []
+    so_far = 0
+    for node in nodes:
+        prefixes.append(hash((so_far, node.text)))
+        so_far = hash((prefixes[-1], describe(node.expected)))
+    return prefixes
 
-    def _capture_module(
-        self, module: Any, inputs: list, outputs: list[Tensor], tensors: list[Tensor]
-    ) -> Callable[[], None]:
-        """Returns a function that launches `module(*inputs)`, whose results are then in `outputs`."""
 
-        def run() -> None:
-            outputs[:] = module(*inputs)
+def _addresses_in(node: Node) -> list[int]:
+    return [x.data_ptr() for x in leaves((node.args, node.kwargs), Tensor)]
 
-        if self._cuda is None:
-            return _disable_current_modes()(run)  # As with a CUDA graph, no mode sees its ops.
-        with self.undone(tensors) as undo, _disable_current_modes():
-            run()  # It may compile, or set a library up.
-            undo()
-            with refusing_waits():
-                run()
-            undo()
-            return self._cuda.capture(run, self.generators, undo)
 
-    def branches_match(self, tensors: list[Tensor]) -> bool:
-        """True if every branch goes as recorded. Each costs one GPU sync, as it does in the plain code."""
-        if self._probes:
-            self._copy_in(tensors)
-        for (probe, flag), branch in zip(self._probes, self._branches):
-            probe()
-            if bool(flag[0]) != branch.outcome:
-                return False
-        return True
+def _needed_until(tape: Tape, outputs: list[str]) -> dict[str, float]:
+    """Returns for each result how many nodes have run when nothing can need it any more, on any path."""
+    until: dict[str, float] = {node.name: tape.dropped.get(node.name, len(tape.nodes)) for node in tape.nodes}
+    for count, node in enumerate(tape.nodes, 1):
+        for slot in node.slots:
+            until[slot.name] = max(until.get(slot.name, 0), count)
+    return until | dict.fromkeys(outputs, torch.inf)
 
-    def _static_input(self, x: Any) -> Any:
-        """Returns the same view into the static buffer if `x` lies in a moving storage, or else `x`."""
-        if not isinstance(x, Tensor) or storage_id(x) not in self._static_buffers:
-            return x
-        return self._static_buffers[storage_id(x)].view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
-    @torch.no_grad()
-    def _copy_in(self, tensors: list[Tensor]) -> None:
-        _copy(list(self._static_buffers.values()), [self._live(storage, tensors) for storage in self._static_buffers])
-
-    @torch.no_grad()
-    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Launches the graph, writes the changed moving storages back, and returns copies of the outputs."""
-        assert self._launch is not None
-        if self._moving and not self._probes:  # With probes, `branches_match` has copied them in.
-            self._copy_in(tensors)
-        self._launch()
-        new = [
-            torch.empty_strided(shape, stride, dtype=dtype, device=self._device)
-            for shape, stride, dtype in self._layouts
-        ]
-        changed = [storage for storage in self._moving if storage in self.written]
-        targets = [*new, *(self._live(storage, tensors) for storage in changed)]
-        _copy(targets, [*self._outputs, *(self._static_buffers[storage] for storage in changed)])
-        return new
+def _home_names(nodes: Sequence[Node]) -> dict[str, Hashable]:
+    """Names each result's home after its line of source, so that it has the same address on every path."""
+    seen = Counter[str]()
+    names: dict[str, Hashable] = {}
+    for node in nodes:
+        seen[node.place.line] += 1
+        names[node.name] = node.place.line, seen[node.place.line]
+    return names

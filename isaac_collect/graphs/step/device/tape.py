@@ -1,301 +1,226 @@
-"""The torch ops of one call, as an FX graph. Tensors that are older than the call are its inputs."""
+"""The torch calls of one Python call, in their order. Running them again works out every shape anew.
+
+A "fixed" tensor is older than the call and stays where it is, so it is a constant of the tape. Every other tensor has
+a `Slot`, and so has every number that may change.
+"""
 
 import operator
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
-from torch._C import DispatchKey
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
-from isaac_collect.graphs.journal import leaves_in, storage_id, tensors_in, written_by
-from isaac_collect.graphs.rules import objection
-from isaac_collect.graphs.step.proof import Place, Proof
-from isaac_collect.graphs.step.python.trusted import TENSOR_FACTS
-
-aten = torch.ops.aten
-# Ops for which a host scalar is put on the device first. Other ops take it by value.
-_COPIES_FROM_THE_HOST = ("aten::copy_", "aten::_to_copy", "aten::index", "aten::index_put", "aten::index_put_")
-_LINALG_WITHOUT_CHECKS = ("aten::linalg_cross", "aten::linalg_vector_norm")  # The other linalg ops are refused.
-_MAX_BRANCHES = 2  # per recording. Each costs a replay one GPU sync.
-_NO_KERNEL = ("aten::empty", "aten::new_empty", "aten::_unsafe_view")
+from isaac_collect.graphs.journal import storage_id
+from isaac_collect.graphs.step.device.nodes import Behaviour, Node
+from isaac_collect.graphs.step.device.watcher import Watcher
+from isaac_collect.graphs.step.proof import Proof
+from isaac_collect.graphs.step.python.guards import Guards, layout
+from isaac_collect.graphs.step.python.trusted import TENSORS, is_dense, is_script
+from isaac_collect.graphs.step.symbols import Slot, leaves, mapped, new_symbol, plain, sequence_like
+from isaac_collect.utils.errors import CaptureError
 
 
-class Call(NamedTuple):
-    """One kernel of the tape, for an audit to compare."""
-
-    text: str  # the op and its arguments, apart from tensors
-    place: Place
+# Whether these give back their input, or another tensor, may follow from a count.
+_COPY_IF_THEY_MUST = ("contiguous", "flatten", "ravel", "to", "sum_to_size", "atleast_1d", "atleast_2d", "atleast_3d")
 
 
-class Branch(NamedTuple):
-    """A flag that the code has read from the device, as in `if x.any():`. A replay first checks its `outcome`."""
-
-    module: fx.GraphModule  # the tape up to there, which gives the flag
-    inputs: int  # how many of the tape's inputs it takes
-    outcome: bool
+def _position_among(result: Any, *inputs: Tensor) -> int | None:
+    return next((i for i, x in enumerate(inputs) if x is result), None)
 
 
-def view_key(x: Tensor) -> tuple:
-    """Returns a key for a tensor's memory and layout. Tensors with the same key can stand for each other."""
-    return storage_id(x), x.dtype, x.storage_offset(), x.shape, x.stride()
+def _keeping(position: int | None, result: Tensor) -> int | None:
+    """Returns the position. As an argument of a check, `result` lasts for the path on which it is a new tensor."""
+    return position
 
 
-def is_kernel(op: Any) -> bool:
-    """True if the op launches a kernel, as a view or a bare allocation does not."""
-    return not op.is_view and torch.Tag.inplace_view not in op.tags and not op._schema.name.startswith(_NO_KERNEL)
+class Progress(NamedTuple):
+    """How far a replay got before it met a new branch: the nodes that have run, and the results that Python needs."""
+
+    nodes: Sequence[Node]
+    values: dict[str, Any]
 
 
-def is_composite(op: Any) -> bool:
-    """True for an op that is made of others. Under inference_mode it arrives whole, and would hide them."""
-    has_kernel = op.has_kernel_for_dispatch_key
-    in_cpp = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-    return in_cpp and not has_kernel(DispatchKey.CPU) and not has_kernel(DispatchKey.CompositeExplicitAutograd)
+class Tape:
+    """Makes each call that is added, and keeps it as a node. Its methods must be called unwatched.
 
-
-class Tape(TorchDispatchMode):
-    """Runs each op of a call, and adds it to an FX graph. An op that cannot be replayed ends the proof.
-
-    A "literal" is a tensor that was built from Python data alone. It becomes a constant of the graph.
+    The calls in `done` are not made again. Python is handed their results, and so catches up with the replay.
     """
 
-    def __init__(self, proof: Proof, device: torch.device) -> None:
-        super().__init__()
-        self.graph = fx.Graph()
-        self.inputs: list[Any] = []  # tensors and generators
-        self.kernels: list[Call] = []
-        self.made: dict[int, Tensor] = {}  # each new storage, with the tensor that it was made for
-        self.last_write: dict[int, int] = {}  # for each storage, the position in `kernels` of its last writer
-        self.written: set[int] = set()  # the storages that an op has changed in place
-        self.branches: list[Branch] = []
-        self.uploads = 0  # how many tensors were built from Python data
-        self._proof = proof
+    def __init__(self, proof: Proof, guards: Guards, device: torch.device, done: Progress) -> None:
+        self.nodes: list[Node] = []
         self.device = device
-        self._nodes: dict[tuple, fx.Node] = {}  # the node that gives each tensor, by `view_key`
-        self._literals: set[int] = set()  # storages that hold Python data, and are not on the tape yet
-        self._held: list[Any] = []  # so that no other storage can take one of those ids
-        self._has_drawn = False  # whether an op has drawn random numbers
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        if not self._proof.is_watching:
-            return op(*args, **kwargs)
-        if is_composite(op):  # Run its decomposition under this mode, to record the ops within.
-            with self:
-                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        return self._proof.unwatched(self._record, op, args, kwargs)
-
-    def _record(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        tensors = tensors_in((args, kwargs))
-        if op is aten.lift_fresh.default:  # as from `torch.tensor([1.0, 2.0])`
-            self.uploads += 1
-            return self._as_literal(args[0])
-        if op is aten.detach_.default and storage_id(args[0]) in self.made:
-            return op(*args)
-        if self._can_be_folded(op, tensors, kwargs):
-            return self._as_literal(op(*args, **kwargs))
-        if op is aten._local_scalar_dense.default and self._can_branch_on(args[0]):  # `x.item()` or `bool(x)`
-            return self._branch(args[0])
-        reason = self._objection(op, args, kwargs)
-        if reason:
-            name = op._schema.name.removeprefix("aten::").replace("_local_scalar_dense", "item` or `bool")
-            self._proof.refuse(f"calls `{name}`, which {reason.partition('. ')[0]}")
-            return op(*args, **kwargs)
-
-        self._has_drawn |= torch.Tag.nondeterministic_seeded in op.tags
-        node = self._add_node(op, args, kwargs)
-        written = written_by(op, args, kwargs)
-        keys = [view_key(x) for x in written]
-        result = op(*args, **kwargs)
-        if torch.Tag.inplace_view not in op.tags and keys != [view_key(x) for x in written]:
-            self._proof.refuse("resizes a tensor")
-        self._note_results(node, result, {storage_id(x) for x in tensors})
-        if is_kernel(op):
-            self.written.update(map(storage_id, written))
-            self.last_write |= dict.fromkeys(map(storage_id, [*written, *tensors_in(result)]), len(self.kernels))
-            values = [x for x in leaves_in((args, kwargs)) if not isinstance(x, Tensor | torch.Generator)]
-            self.kernels.append(Call(f"{op}{values}", self._proof.place()))
-        return result
-
-    def _can_branch_on(self, flag: Tensor) -> bool:
-        """True if the code may read this flag: only while it has changed nothing, so plain code can take over."""
-        is_a_flag = flag.dtype == torch.bool and flag.device.type == self.device.type
-        has_changed_nothing = self.written <= self.made.keys() and not self._has_drawn
-        return is_a_flag and has_changed_nothing and len(self.branches) < _MAX_BRANCHES
-
-    def _branch(self, flag: Tensor) -> bool:
-        """Reads the flag, and keeps a copy of the tape so far, with which a replay computes it again."""
-        node = self.node_of(flag)
-        prefix = fx.Graph()
-        copies: dict[fx.Node, fx.Node] = {}
-        prefix.graph_copy(self.graph, copies)
-        prefix.output([copies[node]])
-        self.branches.append(Branch(fx.GraphModule(torch.nn.Module(), prefix), len(self.inputs), bool(flag)))
-        return self.branches[-1].outcome
-
-    def _as_literal(self, result: Any) -> Any:
-        for x in tensors_in(result):
-            self._literals.add(storage_id(x))
-            self.made.setdefault(storage_id(x), x)
-        return result
-
-    def _is_literal(self, x: Any) -> bool:
-        return isinstance(x, Tensor) and storage_id(x) in self._literals
-
-    def _can_be_folded(self, op: Any, tensors: list[Tensor], kwargs: dict) -> bool:
-        """True if the op works on Python data alone. The guards cover that data, so the result is constant."""
-        if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
-            return False
-        if tensors:
-            return all(map(self._is_literal, tensors))
-        is_on_the_host = torch.device(kwargs.get("device") or "cpu").type != self.device.type
-        return is_on_the_host and is_kernel(op)
-
-    def _objection(self, op: Any, args: tuple, kwargs: dict) -> str | None:
-        """Returns why this op cannot be replayed, or None if it can."""
-        name = op._schema.name
-        tensors = tensors_in((args, kwargs))
-        if op.namespace != "aten":
-            return "is not one of torch's own ops"
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return "computes with gradients"
-        if torch.Tag.inplace_view in op.tags and not self._can_become_a_view(op, args[0]):
-            return "changes a tensor's shape or memory in place"
-        if "linalg" in name and name not in _LINALG_WITHOUT_CHECKS:
-            return "checks its result on the host"
-        on_the_host = [x for x in tensors if x.device.type != self.device.type and not self._is_literal(x)]
-        target = torch.device(kwargs.get("device") or (self.device if tensors else "cpu"))
-        is_written_there = any(x.device.type != self.device.type for x in written_by(op, args, kwargs))
-        if on_the_host or is_written_there or target.type != self.device.type:
-            return "works on a tensor that is on the host"
-        if self._fills_a_mask(op, args):
-            return None
-        return objection(op, args, kwargs)
-
-    def _can_become_a_view(self, op: Any, x: Tensor) -> bool:
-        """True if this op reshapes a new tensor in place, so that its out-of-place form can stand for it."""
-        is_reshaping = op._schema.name in ("aten::squeeze_", "aten::unsqueeze_", "aten::t_", "aten::transpose_")
-        return is_reshaping and storage_id(x) in self.made and storage_id(x) not in self._literals
-
-    def _fills_a_mask(self, op: Any, args: tuple) -> bool:
-        """True for `x[mask] = 0.0`, which needs no shape that depends on the data."""
-        if op is not aten.index_put_.default or len(args[1]) != 1 or any(args[3:]):
-            return False
-        return args[1][0].dtype == torch.bool and self._is_literal(args[2]) and args[2].dim() == 0
-
-    def _add_node(self, op: Any, args: tuple, kwargs: dict) -> fx.Node:
-        """Adds the op to the graph, or an equivalent of it that a CUDA graph can capture."""
-        if torch.Tag.inplace_view in op.tags:
-            # the out-of-place form: `squeeze` for `squeeze_`
-            op = getattr(getattr(aten, op._schema.name.removeprefix("aten::")[:-1]), op._overloadname)
-        if op in (aten.fill_.Tensor, aten.copy_.default) and self._is_literal(args[1]) and args[1].dim() == 0:
-            return self.graph.call_function(aten.fill_.Scalar, (self.node_of(args[0]), args[1].item()))
-        if self._fills_a_mask(op, args):
-            x, (mask,), value = args[:3]
-            padded = (self.node_of(mask), [*mask.shape, *[1] * (x.dim() - mask.dim())])
-            rows = self.graph.call_function(aten.reshape.default, padded)
-            return self.graph.call_function(aten.masked_fill_.Scalar, (self.node_of(x), rows, value.item()))
-
-        def argument(x: Any) -> fx.Node:
-            if isinstance(x, torch.Generator):
-                return self._input(x)
-            # A kernel takes a host scalar by value, and may round otherwise than with one on the device.
-            is_scalar = x.device.type != self.device.type and x.dim() == 0
-            if is_scalar and op._schema.name not in _COPIES_FROM_THE_HOST:
-                return self._input(x)
-            return self.node_of(x)
-
-        return self.graph.call_function(op, *tree_map_only((Tensor, torch.Generator), argument, (args, kwargs)))
-
-    def _input(self, value: Any) -> fx.Node:
-        """Adds a tensor or a generator to the graph's inputs, and returns its placeholder."""
-        self.inputs.append(value.detach() if isinstance(value, Tensor) else value)
-        first_call = next((x for x in self.graph.nodes if x.op != "placeholder"), None)
-        with self.graph.inserting_before(first_call) if first_call else nullcontext():
-            return self.graph.placeholder(f"input_{len(self.inputs)}")
-
-    def node_of(self, x: Tensor) -> fx.Node:
-        """Returns the node that gives `x`. An older tensor becomes an input at its first use."""
-        key = view_key(x)
-        if key not in self._nodes:
-            self._held.append(x.untyped_storage())
-            if storage_id(x) in self.made:
-                self._nodes[key] = self._view_of_made(x)
-            else:
-                self._nodes[key] = self._input(x)
-        return self._nodes[key]
-
-    def _view_of_made(self, x: Tensor) -> fx.Node:
-        """Returns a node for a view into a new storage, or for the first use of a literal."""
-        base = self.made[storage_id(x)]
-        if view_key(x) != view_key(base):
-            if x.dtype != base.dtype:
-                self._proof.refuse("reads a tensor's bytes as another type")
-            geometry = (x.shape, x.stride(), x.storage_offset())
-            return self.graph.call_function(aten.as_strided.default, (self.node_of(base), *geometry))
-        if x.device.type == self.device.type:
-            self._literals.discard(storage_id(x))  # It may be written from here on.
-        return self.graph.call_function(aten.clone.default, (self._input(x.to(self.device, copy=True)),))
-
-    def _note_results(self, node: fx.Node, result: Any, input_storages: set[int]) -> None:
-        """Notes the node that gives each result of an op, and which results lie in new storages."""
-        results = [result] if isinstance(result, Tensor) else result
-        for position, x in enumerate(results or ()):
-            if not isinstance(x, Tensor):
-                continue
-            if storage_id(x) not in input_storages:
-                self.made[storage_id(x)] = x.detach()
-            if x is result:
-                self._nodes[view_key(x)] = node
-            else:
-                self._nodes[view_key(x)] = self.graph.call_function(operator.getitem, (node, position))
-
-    def finish(self, outputs: list[Tensor]) -> fx.GraphModule:
-        """Returns the tape as a module that gives these outputs."""
-        self.graph.output([self.node_of(x) for x in outputs])
-        return fx.GraphModule(torch.nn.Module(), self.graph)
-
-
-class TensorMethods(TorchFunctionMode):
-    """Ends the proof at a torch function whose work the tape cannot see, such as `tolist` or `numpy`.
-
-    Such a function gives Python data, or changes a tensor without an op, or builds one from a list of tensors.
-    """
-
-    def __init__(self, proof: Proof, tape: Tape) -> None:
-        super().__init__()
+        self.dropped: dict[str, int] = {}  # for each result that Python has let go of, the number of nodes by then
+        self.unread: dict[int, Callable[[], None]] = {}  # for each symbol that is still on the device, what reads it
         self._proof = proof
-        self._tape = tape
+        self._guards = guards
+        self._slots: dict[int, tuple[Slot, Any]] = {}  # by id, with the symbol or a weak reference to the tensor
+        self._done = done
+        proof.is_skipping = bool(done.nodes)
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").partition(".")[0]  # TorchScript calls overloads.
-        if not self._proof.is_watching or name in (*TENSOR_FACTS, "_set_grad_enabled"):
-            return func(*args, **kwargs)
-        nodes = len(self._tape.graph.nodes)
-        uploads = self._tape.uploads
-        branches = len(self._tape.branches)
-        result = func(*args, **kwargs)
-        if type(result) is bool and len(self._tape.branches) > branches:  # The tape has noted this read as a `Branch`.
-            return result
-        if not all(isinstance(x, _RESULTS) for x in leaves_in(result)):
-            self._proof.refuse(f"calls `{name}`, which reads a tensor on the host")
-        elif name.endswith("_") and not name.endswith("__") and len(self._tape.graph.nodes) == nodes:
-            self._proof.refuse(f"calls `{name}`, which changes a tensor without an op")
-        elif self._tape.uploads > uploads and _has_tensors_in_a_list(name, args, kwargs):
-            self._proof.refuse(f"calls `{name}`, which reads a list of tensors on the host")
+    def slot_of(self, value: Any) -> Slot | None:
+        """Returns the slot of a tensor or a symbol, or None for a constant."""
+        if id(value) in self.unread:
+            self.unread.pop(id(value))()
+        if id(value) in self._slots:
+            return self._slots[id(value)][0]
+        return self._guards.slots.get(id(value))
+
+    def varies(self, x: Tensor) -> bool:
+        """True if the tensor's shape may be another in a replay."""
+        slot = self.slot_of(x)
+        return slot is not None and slot.counts is not None
+
+    def bind(self, value: Any, slot: Slot) -> None:
+        """Gives a value its slot. The tape holds no tensor, so that it sees how long Python needs each."""
+        key = id(value)
+
+        def drop(_: Any) -> None:
+            del self._slots[key]
+            self.dropped[slot.name] = len(self.nodes)
+
+        self.dropped.pop(slot.name, None)
+        self._slots[key] = slot, (weakref.ref(value, drop) if type(value) in TENSORS else value)
+
+    def add(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Adds a call, and returns its result with symbols for the numbers that may change."""
+        return self._add(function, args, kwargs, cuts=False)
+
+    def add_cut(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Like `add`, for a call that is never captured."""
+        return self._add(function, args, kwargs, cuts=True)
+
+    def check(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Adds a call whose result a replay must find again, and returns that result."""
+        return self._as_check(self._append(function, args, {}, partial(function, *mapped(plain, args))))
+
+    def _add(self, function: Callable[..., Any], args: tuple, kwargs: dict, cuts: bool) -> Any:
+        inputs = leaves((args, kwargs), Tensor)
+        call = partial(function, *mapped(plain, args), **mapped(plain, kwargs))
+        result = self._append(function, args, kwargs, call, inputs, cuts)
+        node = self.nodes[-1]
+        slot = Slot(node.name, node.counts)
+        if node.behaviour.cuts:  # Its result may have any shape, which makes a new count.
+            slot = Slot(node.name, frozenset([node.name]), repeats=False)
+        may_return_an_input = is_script(function) or getattr(function, "__name__", "") in _COPY_IF_THEY_MUST
+        return self._tracked(result, slot, inputs, may_return_an_input)
+
+    def _append(
+        self, function: Any, args: tuple, kwargs: dict, call: Any, inputs: Sequence[Tensor] = (), cuts: bool = False
+    ) -> Any:
+        """Appends the node of `function(*args, **kwargs)`. `call` gives its result, unless it is skipped."""
+        args, kwargs = mapped(self._argument, (args, kwargs))
+        node = Node(f"t{len(self.nodes)}", function, args, kwargs, self._proof.place())
+        if self._proof.is_skipping:
+            result = self._skip(node)
+        else:
+            node.behaviour = Behaviour(cuts or not all(slot.repeats for slot in node.slots))
+            result = self._run(node, call, inputs)
+        self.nodes.append(node)
+        self.dropped[node.name] = len(self.nodes)  # until `bind` says that Python has it
+        self._proof.is_skipping = len(self.nodes) < len(self._done.nodes)
         return result
 
+    def _argument(self, value: Any) -> Any:
+        """Returns what stands for a value in a node."""
+        slot = self.slot_of(value)
+        if slot is not None:
+            return slot
+        return value.detach() if type(value) in TENSORS else plain(value)
 
-# results that hold no tensor's values as Python data
-_RESULTS = (Tensor, torch.dtype, torch.device, type(None), type(NotImplemented))
+    def _skip(self, node: Node) -> Any:
+        done = self._done.nodes[len(self.nodes)]
+        if done.text != node.text:
+            raise CaptureError(
+                f"{node.place.line} ran other ops than its replay had just run. Go back to the last checkpoint with "
+                "step_graphs=false, and please report this."
+            )
+        node.behaviour = done.behaviour
+        if node.name in self._done.values:
+            return self._done.values.pop(node.name)
+        return done.expected if done.is_check else done.behaviour.placeholder()
 
+    def _run(self, node: Node, call: Callable[[], Any], inputs: Sequence[Tensor]) -> Any:
+        """Makes the call, notes its behaviour, and ends the proof if a replay could not do the same."""
+        name = getattr(node.function, "__name__", "a function")
+        layouts = [layout(x) for x in inputs]
+        try:
+            with Watcher(self.device) as watcher:
+                result = call()
+        except Exception:
+            self._proof.refuse(f"calls `{name}`, which raises an error")
+            raise
+        results = leaves(result, Tensor)
+        new = [x for x in results if not any(x is older for older in inputs)]
+        if watcher.has_gradients:
+            self._proof.refuse(f"calls `{name}`, which computes with gradients")
+        elif not all(map(self._is_ordinary, [*results, *watcher.written])) or any(map(self._guards.is_old, new)):
+            self._proof.refuse(f"calls `{name}`, whose result is on the host, is sparse or is kept elsewhere")
+        elif layouts != [layout(x) for x in inputs]:
+            self._proof.refuse(f"calls `{name}`, which changes a tensor's shape or memory in place")
+        elif name.endswith("_") and inputs and not name.endswith("__") and not watcher.launches:
+            self._proof.refuse(f"calls `{name}`, which changes a tensor without an op")
+        else:
+            written = set(map(storage_id, watcher.written))
+            node.behaviour.writes_an_input = any(storage_id(x) in written for x in self._guards.moving)
+        node.behaviour.cuts |= watcher.needs_the_host
+        node.behaviour.launches = watcher.launches
+        node.behaviour.makes_tensors = bool(new)
+        node.behaviour.result_type = type(result)
+        node.behaviour.returned_input = _position_among(result, *inputs)
+        node.behaviour.placeholder = self._placeholder(result)
+        return result
 
-def _has_tensors_in_a_list(name: str, args: tuple, kwargs: dict) -> bool:
-    parts = [*args, *kwargs.values()]
-    if name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
-        parts[1:2] = args[1]
-    return any(isinstance(part, list | tuple) and tensors_in(part) for part in parts)
+    def _is_ordinary(self, x: Tensor) -> bool:
+        return is_dense(x) and x.device.type == self.device.type
+
+    def _placeholder(self, result: Any) -> Callable[[], Any]:
+        if issubclass(type(result), Tensor) and self._is_ordinary(result):
+            return partial(torch.empty_strided, result.shape, result.stride(), dtype=result.dtype, device=self.device)
+        if isinstance(result, tuple | list):  # Its elements have nodes of their own.
+            return partial(list, [None] * len(result))
+        return type(None)
+
+    def _tracked(self, result: Any, slot: Slot, inputs: list[Tensor], may_return_an_input: bool) -> Any:
+        """Gives the last node's result its slot, and returns what Python gets."""
+        behaviour = self.nodes[-1].behaviour
+        returned = behaviour.returned_input
+        if may_return_an_input and slot.counts is not None and behaviour.result_type in TENSORS:
+            # Identity does not survive a cut, so it is worked out beside the call, and checked apart.
+            returned = self._append(_position_among, (slot, *inputs), {}, lambda: behaviour.returned_input)
+            position = Slot(self.nodes[-1].name, slot.counts)
+            returned = self._as_check(self._append(_keeping, (position, slot), {}, lambda: returned))
+        if returned is not None:
+            return inputs[returned]
+        if issubclass(type(result), Tensor):
+            if slot.counts and result.dim() == 0:  # such as a mean, which must not tie what follows to the count
+                slot = Slot(slot.name, frozenset())
+            self.bind(result, Slot(slot.name, slot.counts))
+        elif type(result) in (int, float) and slot.counts is not None:
+            result = new_symbol(result)
+            self.bind(result, slot)
+        elif issubclass(behaviour.result_type, tuple | list):
+            return sequence_like(behaviour.result_type, self._elements(result, slot, inputs, may_return_an_input))
+        elif result is not None:
+            self._as_check(result)
+        return result
+
+    def _elements(self, sequence: Any, slot: Slot, inputs: list[Tensor], may_return_an_input: bool) -> list[Any]:
+        """Gives each element of a result a node of its own. How many there are may follow from a count."""
+        length = len(sequence)
+        if slot.counts is not None:
+            length = self._as_check(self._append(len, (slot,), {}, partial(len, sequence)))
+        elements = []
+        for i in range(length):
+            element = self._append(operator.getitem, (slot, i), {}, partial(operator.getitem, sequence, i), inputs)
+            element_slot = Slot(self.nodes[-1].name, slot.counts, slot.repeats)
+            elements.append(self._tracked(element, element_slot, inputs, may_return_an_input))
+        return elements
+
+    def _as_check(self, result: Any) -> Any:
+        """Makes a check of the last node, whose result this is."""
+        self.nodes[-1].is_check = True
+        self.nodes[-1].expected = result
+        return result

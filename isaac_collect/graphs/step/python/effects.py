@@ -13,40 +13,60 @@ from typing import Any
 from torch import Tensor
 
 from isaac_collect.graphs.journal import storage_id
-from isaac_collect.graphs.step.device.tape import Tape, view_key
 from isaac_collect.graphs.step.python import trusted
 from isaac_collect.graphs.step.python.tracer import Tracer
+from isaac_collect.graphs.step.symbols import is_symbol, plain
 
 
 class Effects:
     """The source lines that repeat a call's writes to old objects, and then yield its result."""
 
-    def __init__(self, tracer: Tracer, tape: Tape, result: Any) -> None:
+    def __init__(self, tracer: Tracer, tape: Any, result: Any) -> None:
         self.lines: list[str] = []
-        self.outputs: list[Tensor] = []  # the tensors that the graph must return, which the source calls `new[i]`
+        self.outputs: list[str] = []  # the slots that the graph must return, which the source calls `new[i]`
         self.constants: list[str] = []  # the repr of each constant in the source, for an audit to compare
+        self._tracer = tracer
         self._guards = tracer.guards
         self._proof = tracer.proof  # Its `refuse` notes why the call cannot be replayed, and does not raise.
         self._tape = tape
         self._made: dict[int, str] = {}  # the variable in the source for each new object, by id
-        for owner, name, value in tracer.attribute_writes.values():
-            self.lines.append(f"object.__setattr__({self._source(owner)}, {name!r}, {self._source(value)})")
+        self._host_storages: set[int] = set()
+        for owner, name, value in tracer.attributes.writes.values():
+            setter = "type" if issubclass(type(owner), type) else "object"
+            self.lines.append(f"{setter}.__setattr__({self._source(owner)}, {name!r}, {self._source(value)})")
         for owner, key, value in tracer.item_writes.values():
             self.lines.append(f"{self._source(owner)}[{self._source(key)}] = {self._source(value)}")
         self.lines.append(f"yield {self._source(result)}")
 
     def _source(self, value: Any) -> str:
         """Returns an expression for `value`. For a new object, it first adds the lines that make it."""
+        if is_symbol(value):
+            return self._symbol_source(value)
         if trusted.is_constant(value):
             self.constants.append(repr(value))
             return self._guards.constant(value)
-        may_hold_new_things = isinstance(value, FunctionType) and (value.__closure__ or value.__defaults__)
+        if self._guards.library.is_handle(value) and not self._tracer.library.can_be_left_behind(value):
+            self._proof.refuse(f"leaves a new {type(value).__qualname__} behind, which we cannot make again")
+        may_hold_new_things = type(value) is FunctionType and (value.__closure__ or value.__defaults__)
         if self._guards.is_old(value) and not may_hold_new_things:
             return self._guards.name_of(value)
         if id(value) not in self._made:
             self._made[id(value)] = f"m{len(self._made)}"
             self._make(self._made[id(value)], value)
         return self._made[id(value)]
+
+    def _symbol_source(self, symbol: Any) -> str:
+        if id(symbol) in self._tape.unread:
+            self._tracer.torch_calls.read_items()
+        slot = self._tape.slot_of(symbol)
+        if slot is None:
+            return self._source(plain(symbol))
+        return slot.name if slot.is_counter else self._output(slot.name)
+
+    def _output(self, name: str) -> str:
+        if name not in self.outputs:
+            self.outputs.append(name)
+        return f"new[{self.outputs.index(name)}]"
 
     def _make(self, variable: str, value: Any) -> None:
         """Adds the lines that build a new object like `value` in `variable`."""
@@ -70,36 +90,16 @@ class Effects:
             self._proof.refuse(f"leaves a new {type(value).__qualname__} behind, which we cannot make again")
 
     def _tensor_source(self, x: Tensor) -> str:
-        """Returns an expression for a new tensor object: an output of the graph, or a view."""
-        storage = storage_id(x)
-        if storage not in self._tape.made:
-            return self._view_of_old(x)
-        base = self._tape.made[storage]
-        if base.device.type != self._tape.device.type or base.dtype != x.dtype or base.storage_offset():
-            self._proof.refuse("leaves a tensor behind that is on the host, or is a view as another type")
-        output_storages = [storage_id(output) for output in self.outputs]
-        if storage not in output_storages:  # Views of one storage share one output.
-            self.outputs.append(base)
-            output_storages.append(storage)
-        output = f"new[{output_storages.index(storage)}]"
-        if view_key(x) == view_key(base):
-            return output
-        return f"{output}.as_strided({_geometry(x)})"
-
-    def _view_of_old(self, x: Tensor) -> str:
-        """Returns an expression for a view into a storage that is older than the call."""
-        for variable, read in self._guards.tensors.items():
-            if storage_id(read) == storage_id(x):
-                if read.dtype != x.dtype:
-                    self._proof.refuse("leaves a view as another type behind")
-                self._tape.node_of(read)  # Makes it an input of the graph, even if no operation has used it.
-                return f"{variable}.as_strided({_geometry(x)})"
-        return f"{self._guards.constant(x.detach())}.detach()"
-
-
-def _geometry(x: Tensor) -> str:
-    """Returns the arguments of `as_strided` that give this view, as source."""
-    return f"{tuple(x.shape)}, {x.stride()}, {x.storage_offset()}"
+        """Returns an expression for a new tensor object."""
+        slot = self._tape.slot_of(x)
+        if slot is not None:
+            return self._output(slot.name)
+        if x.device.type == self._tape.device.type:  # a library's view of its own memory
+            return f"{self._guards.constant(x.detach())}.detach()"
+        if storage_id(x) in self._host_storages:
+            self._proof.refuse("leaves two views of a tensor behind that is on the host")
+        self._host_storages.add(storage_id(x))
+        return f"{self._guards.constant(x.clone())}.clone()"  # It was built from Python data alone.
 
 
 def _is_only_attributes(value: Any) -> bool:

@@ -9,7 +9,6 @@ from functools import cache
 from types import CellType, CodeType, FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
-from isaac_collect.graphs.rules import is_library
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.python import hooks
 from isaac_collect.graphs.step.python.guards import Guards
@@ -78,7 +77,7 @@ class FunctionInstrumenter:
         code = frame.f_code
         if event != "call" or code in self._instrumented_code or not self._proof.is_watching:
             return
-        if code in self._without_source or not is_library(code.co_filename):
+        if code in self._without_source or not self._proof.is_trusted(code.co_filename):
             self._proof.refuse(f"runs {code.co_qualname} in a way that we cannot follow")
 
     def instrument_function(self, function: FunctionType) -> bool:

@@ -6,17 +6,27 @@ that holds the same will do as well. Names with `c` are constants, kept from the
     v3 = v2.cfg
     if not (type(v3) is c5): raise Changed
     if not ((x := v3.weight) is c6 or same(x, c6)): raise Changed
+
+A number that keeps changing is a "counter" (`n1`). It is not compared, but computed with, here and on the tape.
 """
 
 import keyword
 import operator
+import re
+from collections.abc import Callable
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from isaac_collect.graphs.step.proof import Place, Proof
-from isaac_collect.graphs.step.python.trusted import DICTS, TENSORS, is_constant, is_known_by_identity
+from isaac_collect.graphs.step.python.history import History
+from isaac_collect.graphs.step.python.library import Library
+from isaac_collect.graphs.step.python.trusted import DICTS, is_constant, is_dense, is_known_by_identity
+from isaac_collect.graphs.step.symbols import Slot, new_symbol, plain
+
+_VARIABLE = re.compile(r"\b[vn]\d+\b")
 
 
 class Changed(Exception):
@@ -33,30 +43,47 @@ class Line(NamedTuple):
 
 def same(a: Any, b: Any) -> bool:
     """True if two constants are equal. It tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself."""
+    a = plain(a)
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
     return type(a) is type(b) and repr(a) == repr(b)
 
 
-def facts(x: Tensor) -> tuple:
-    """Returns what must stay the same about a tensor that the call reads."""
-    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+def layout(x: Tensor) -> tuple:
+    """Returns a tensor's memory. Tensors with the same layout can stand for each other."""
+    return x.data_ptr(), x.shape, x.stride(), x.dtype
+
+
+# What must stay the same about a tensor, as source: one that is fixed, one that moves, and one whose size changes too
+_FIXED = "({x}.data_ptr(), {x}.shape, {x}.stride(), {x}.dtype, {x}.requires_grad)"
+_MOVING = "({x}.device, {x}.shape, {x}.stride(), {x}.dtype, {x}.requires_grad)"
+_RESIZING = "({x}.device, {x}.layout, {x}.ndim, {x}.dtype, {x}.requires_grad)"
 
 
 def is_method(value: Any) -> bool:
     """True for a bound method, whether it is written in Python or in C."""
     if type(value) is BuiltinMethodType:
-        return not isinstance(value.__self__, ModuleType | None)
+        return not issubclass(type(value.__self__), ModuleType | None)
     return type(value) is MethodType
 
 
 class Guards:
     """The source lines that check that a new call would read what the recorded call has read."""
 
-    def __init__(self, proof: Proof) -> None:
+    def __init__(self, proof: Proof, history: History, device: torch.device, library: type[Library]) -> None:
         self.lines: list[Line] = []
-        self.namespace: dict[str, Any] = {"Changed": Changed, "same": same, "facts": facts}
-        self.tensors: dict[str, Tensor] = {}  # by variable. Their addresses are the graph's concern.
+        self.namespace: dict[str, Any] = {"Changed": Changed, "same": same}
+        self.library = library
+        self.slots: dict[int, Slot] = {}  # of each counter and each tensor that moves, by id
+        self.counters: list[str] = []
+        self.moving: list[Tensor] = []
+        self.tensor_inputs: dict[str, str] = {}  # the source of each tensor that has a slot, by the slot's name
+        self.origins: dict[str, str] = {}  # for each variable, the chain of reads that leads to it
+        self.fixed_origins: set[str] = set()  # of the numbers and tensors that are taken not to change
+        self._counter_names: dict[str, str] = {}  # what each counter is called in messages
+        self._history = history
+        self._device = device
+        self._computed: dict[str, Any] = {}  # each counter, and each input that is made of one, by its source
         self._proof = proof
         self._variables: dict[int, str] = {}  # each old object's variable, by the object's id
         self._held: list[Any] = []  # so that no other object can take one of those ids
@@ -71,7 +98,7 @@ class Guards:
 
     def is_old(self, value: Any) -> bool:
         """True if `value` is older than the call. An object that no read has led to was made by the call."""
-        return id(value) in self._variables or is_known_by_identity(value)
+        return id(value) in self._variables or is_known_by_identity(value) or self.library.is_handle(value)
 
     def has_reached(self, function: Any) -> bool:
         """True if a function is known to be older than the call. `is_old` is true for every function."""
@@ -92,6 +119,7 @@ class Guards:
 
     def read(self, source: str, what: str, value: Any) -> None:
         """Guards that the expression `source`, which has given `value`, gives the like of it again."""
+        value = plain(value)
         if source in self._checked:
             if not (is_constant(value) or is_method(value) or self.is_old(value)):
                 self._proof.refuse(f"reads `{what}`, which gives another object each time")
@@ -100,6 +128,9 @@ class Guards:
         if is_constant(value):
             name = self.constant(value)
             self.check(f"(x := {source}) is {name} or same(x, {name})", what)
+        elif self.library.is_handle(value):
+            name = self.constant(value)
+            self.check(f"(x := {source}) is {name} or {self.constant(self.library.is_same)}({name}, x)", what)
         elif is_method(value):
             self._read_method(source, what, value)
         elif self.is_old(value):
@@ -120,17 +151,97 @@ class Guards:
         self._held.append(value)
         self._add(f"{variable} = {source}", what)
         self.check(f"type({variable}) is {self.constant(type(value))}", what)
-        if type(value) in TENSORS:
-            self.tensors[variable] = value
-            self.check(f"facts({variable}) == {self.constant(self._proof.unwatched(facts, value))}", what)
+        self.origins[variable] = self._origin(source)
+        if issubclass(type(value), Tensor):
+            self._proof.unwatched(self._read_tensor, variable, source, what, value)
+        elif issubclass(type(value), str):  # Its text is no attribute.
+            self.check(f"{variable} is {self.constant(value)}", what)
+
+    def _origin(self, source: str) -> str:
+        return str(hash(_VARIABLE.sub(lambda match: self.origins.get(match[0], match[0]), source)))
+
+    def _is_changing(self, origin: str, value: Any) -> bool:
+        if self._history.is_changing(origin, value):
+            return True
+        self.fixed_origins.add(origin)
+        return False
+
+    def _read_tensor(self, variable: str, source: str, what: str, x: Tensor) -> None:
+        """Guards a tensor's layout, but for the parts of it that keep changing. Its data is read anew by the graph."""
+        if not is_dense(x):
+            return self._proof.refuse(f"reads `{what}`, which is a sparse tensor or a subclass of one")
+        origin = self.origins[variable]
+        is_env_ids = source.startswith(("args", "kwargs")) and x.dim() == 1 and x.dtype in (torch.int32, torch.int64)
+        resizes = is_env_ids or self._is_changing(f"{origin} shape", (x.shape, x.stride()))
+        facts = _FIXED
+        if x.device.type == self._device.type and (resizes or self._is_changing(origin, x.data_ptr())):
+            facts = _RESIZING if resizes else _MOVING
+            self.slots[id(x)] = Slot(variable, frozenset([variable]) if resizes else None)
+            self.tensor_inputs[variable] = variable
+            self.moving.append(x)
+        self.check(f"{facts.format(x=variable)} == {self.constant(eval(facts.format(x='x')))}", what)
+
+    def read_or_count(self, source: str, what: str, value: Any) -> Any:
+        """Like `read`, and returns the value. For a number that keeps changing it returns a symbol."""
+        value = plain(value)
+        if type(value) in (int, float) and self._is_changing(self._origin(source), value):
+            return self._proof.unwatched(self._counter, source, what, value, repeats=False)
+        self.read(source, what, value)
+        return value
+
+    def _counter(self, source: str, what: str, value: float, repeats: bool) -> Any:
+        if source not in self._computed:
+            name = f"n{len(self.counters)}"
+            self.counters.append(name)
+            self.origins[name] = self._origin(source)
+            self._counter_names[name] = what
+            self.check(f"type({name} := {source}) is {type(value).__name__}", what)
+            symbol = self._computed[source] = new_symbol(value)
+            self.slots[id(symbol)] = Slot(name, frozenset(["counters"]), repeats, is_counter=True)
+        return self._computed[source]
+
+    def _call_source(self, function: Callable[..., Any], args: tuple) -> tuple[str, str]:
+        """Returns the source of a call on counters and constants, and the first counter's name for messages."""
+        slots = [self.slots.get(id(x)) for x in args]
+        names = [slot.name if slot else self.constant(plain(x)) for slot, x in zip(slots, args)]
+        what = next(self._counter_names[slot.name] for slot in slots if slot)
+        return f"{self.constant(function)}({', '.join(names)})", what
+
+    def computed(self, function: Callable[..., Any], numbers: tuple, repeats: bool) -> Any:
+        """Returns `function(*numbers)` as a counter. Any result but a number must be the same in a replay."""
+        source, what = self._call_source(function, numbers)
+        try:
+            value = function(*map(plain, numbers))
+        except Exception:
+            self._proof.refuse(f"computes with `{what}`, which raises an error")
+            raise
+        if type(value) in (int, float):
+            return self._counter(source, what, value, repeats)
+        self.read(source, what, value)
+        return value
+
+    def computed_input(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Returns a tensor that a replay makes from a counter, once its guards have passed."""
+        source, _ = self._call_source(function, args)
+        if source not in self._computed:
+            name = f"input{len(self._computed)}"
+            x = self._computed[source] = function(*map(plain, args))
+            self.slots[id(x)] = Slot(name)
+            self.tensor_inputs[name] = source
+            self.origins[name] = self._origin(source)
+        return self._computed[source]
+
+    def pin(self, counter: Slot, value: float) -> None:
+        self.read(counter.name, self._counter_names[counter.name], value)
 
     def attribute(self, owner: Any, name: str, value: Any) -> None:
         """Guards the read of `owner.name`, which has given `value`."""
+        self.read(self.attribute_source(owner, name), name, value)
+
+    def attribute_source(self, owner: Any, name: str) -> str:
         if name.isidentifier() and not keyword.iskeyword(name):
-            source = f"{self.name_of(owner)}.{name}"
-        else:
-            source = f"getattr({self.name_of(owner)}, {name!r})"
-        self.read(source, name, value)
+            return f"{self.name_of(owner)}.{name}"
+        return f"getattr({self.name_of(owner)}, {name!r})"
 
     def entry(self, table: Any, key: Any, needs_value: bool = True) -> None:
         """Guards one key of an old dict or a namespace. Without `needs_value`, only whether the key is there."""

@@ -1,7 +1,15 @@
-"""What rewritten code calls. Without a tracer at work in this thread, each hook changes nothing."""
+"""What rewritten code calls. Without a tracer at work in this thread, each hook changes nothing.
 
+After a refusal, they only keep symbols from being stored.
+"""
+
+import operator
 import threading
+from functools import partialmethod
 from typing import Any
+
+from isaac_collect.graphs.step.python.rewriting import OPERATORS
+from isaac_collect.graphs.step.symbols import without_symbols
 
 active = threading.local()  # Its `tracer` is set while a call is being recorded.
 
@@ -14,10 +22,28 @@ def _tracer() -> Any:
     return None
 
 
+def is_recording() -> bool:
+    return getattr(active, "tracer", None) is not None
+
+
 def use(value: Any) -> Any:
     """Returns `value`, and reports that any part of it may now be read, as by an operator or a loop."""
     tracer = _tracer()
     return value if tracer is None else tracer.use(value)
+
+
+def peek(value: Any) -> Any:
+    """Like `use`, for a loop, an unpacking or a test for truth. Those never look at the numbers in a container."""
+    tracer = _tracer()
+    return value if tracer is None else tracer.peek(value)
+
+
+def operate(name: str, *operands: Any) -> Any:
+    """Returns the result of the operator with that name, such as "add"."""
+    tracer = _tracer()
+    if tracer is None:
+        return getattr(operator, name)(*operands)
+    return tracer.operate(getattr(operator, name), *operands)
 
 
 def callee(function: Any) -> Any:
@@ -34,26 +60,40 @@ def refuse(reason: str) -> None:
 
 def attributes(owner: Any) -> Any:
     """Returns what stands for `owner` in `owner.name`."""
-    return owner if _tracer() is None else _Attributes(owner, _identity)
+    return _Attributes(owner, _identity) if is_recording() else owner
 
 
 def used_attributes(owner: Any) -> Any:
-    """Like `attributes`, for `owner.name += x`, which also uses the value that it loads."""
-    return owner if _tracer() is None else _Attributes(owner, use)
+    """Like `attributes`, for `owner.name += x`, which also computes with the value that it loads."""
+    return _Attributes(owner, _Target) if is_recording() else owner
 
 
 def items(owner: Any) -> Any:
     """Returns what stands for `owner` in `owner[key]` and `key in owner`."""
-    return owner if _tracer() is None else _Items(owner, _identity)
+    return _Items(owner, _identity) if is_recording() else owner
 
 
 def used_items(owner: Any) -> Any:
-    """Like `items`, for `owner[key] += x`, which also uses the value that it loads."""
-    return owner if _tracer() is None else _Items(owner, use)
+    """Like `items`, for `owner[key] += x`, which also computes with the value that it loads."""
+    return _Items(owner, _Target) if is_recording() else owner
 
 
 def _identity(value: Any) -> Any:
     return value
+
+
+class _Target:
+    """What `owner.name += x` or `owner[key] += x` has loaded. It passes that operator through the tracer."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def apply(self, name: str, other: Any) -> Any:
+        return operate(name, self._value, other)
+
+
+for _name in OPERATORS.values():
+    setattr(_Target, f"__i{_name.rstrip('_')}__", partialmethod(_Target.apply, f"i{_name.rstrip('_')}"))
 
 
 class _Attributes:
@@ -73,7 +113,7 @@ class _Attributes:
         owner, _ = object.__getattribute__(self, "parts")
         tracer = _tracer()
         if tracer is None:
-            setattr(owner, name, value)
+            setattr(owner, name, without_symbols(value))
         else:
             tracer.set_attribute(owner, name, value)
 
@@ -92,9 +132,9 @@ class _Items:
 
     def __getitem__(self, key: Any) -> Any:
         tracer = _tracer()
-        if tracer:
-            tracer.look_up(self._owner, key)
-        return self._on_load(self._owner[key])
+        if tracer is None:
+            return self._on_load(self._owner[key])
+        return self._on_load(tracer.get_item(self._owner, key))
 
     def __contains__(self, key: Any) -> bool:
         tracer = _tracer()
@@ -104,9 +144,10 @@ class _Items:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         tracer = _tracer()
-        if tracer:
-            tracer.note_item(self._owner, key, value)
-        self._owner[key] = value
+        if tracer is None:
+            self._owner[key] = without_symbols(value)
+        else:
+            tracer.set_item(self._owner, key, value)
 
     def __delitem__(self, key: Any) -> None:
         del use(self._owner)[use(key)]

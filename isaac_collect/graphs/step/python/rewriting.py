@@ -3,9 +3,10 @@
     a.b      becomes  hooks.attributes(a).b
     a[i]     becomes  hooks.items(a)[i]
     f(x)     becomes  hooks.callee(f)(x)
-    a + b    becomes  hooks.use(a) + hooks.use(b)
+    a + b    becomes  hooks.operate("add", a, b)
+    f"{a}"   becomes  f"{hooks.use(a)}"
 
-A value is "used" if code without hooks may look into it, as an operator or a loop does. Every value counts as used
+A value is "used" if code without hooks may look into it, as formatting does. Every value counts as used
 unless it is only "handed on": assigned, passed or returned. A statement that is not in `_STATEMENTS` is refused.
 """
 
@@ -23,6 +24,21 @@ _STATEMENTS = (
     *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Expr, ast.Return, ast.FunctionDef),
     *(ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Raise, ast.Assert, ast.Pass, ast.Break, ast.Continue),
 )
+OPERATORS = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor"},
+}
+_COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+# The fields of a node that are only handed on, and those that are only iterated over or tested for truth
+_HANDED_ON: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((ast.Expr, ast.NamedExpr, ast.DictComp), ("value",)),
+    **{ast.Slice: ("lower", "upper", "step"), ast.IfExp: ("body", "orelse"), ast.ListComp: ("elt",)},
+}
+_PEEKED_AT: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((ast.If, ast.IfExp, ast.While, ast.Assert), ("test",)),
+    **{ast.For: ("iter",), ast.comprehension: ("iter",), ast.Starred: ("value",)},
+}
 _NEVER_WRAPPED = (ast.Constant, ast.Starred, ast.Slice, ast.FormattedValue, ast.JoinedStr)
 _RETURN_TO_PYTHON = ("__getattr__", "__getitem__", "__call__")  # Others return to C code, which uses the result.
 
@@ -30,8 +46,9 @@ _RETURN_TO_PYTHON = ("__getattr__", "__getitem__", "__call__")  # Others return 
 def _hook(name: str, *args: ast.expr) -> ast.Call:
     """Returns the syntax tree of the call `hooks.name(*args)`."""
     call = ast.Call(ast.Attribute(ast.Constant(_HOOKS), name, ast.Load()), list(args), [])
-    if hasattr(args[0], "lineno"):
-        ast.copy_location(call, args[0])
+    located = [x for x in args if hasattr(x, "lineno")]
+    if located:
+        ast.copy_location(call, located[0])
     return call
 
 
@@ -60,6 +77,42 @@ class _Rewriter(ast.NodeTransformer):
             return None
         return super().visit(node)
 
+    def _peeked_at(self, node: Any) -> Any:
+        if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):  # the starred target of an unpacking
+            return self.visit(node)
+        return _hook("peek", self._handed_on(node))
+
+    def generic_visit(self, node: Any) -> Any:
+        """Wraps each value within the node in `use`, but for the fields that the tables above name."""
+        fields = {name: self._handed_on(getattr(node, name)) for name in _HANDED_ON.get(type(node), ())}
+        fields |= {name: self._peeked_at(getattr(node, name)) for name in _PEEKED_AT.get(type(node), ())}
+        vars(node).update(dict.fromkeys(fields))
+        super().generic_visit(node)
+        vars(node).update(fields)
+        return node
+
+    def _operation(self, name: str, node: ast.AST, *operands: ast.expr) -> ast.Call:
+        return ast.copy_location(_hook("operate", ast.Constant(name), *map(self._handed_on, operands)), node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.Call:
+        return self._operation(OPERATORS[type(node.op)], node, node.left, node.right)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        if isinstance(node.op, ast.USub) and not isinstance(node.operand, ast.Constant):
+            return self._operation("neg", node, node.operand)
+        node.operand = self._peeked_at(node.operand) if isinstance(node.op, ast.Not) else self.visit(node.operand)
+        return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.BoolOp:
+        node.values = [*map(self._peeked_at, node.values[:-1]), self._handed_on(node.values[-1])]
+        return node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.Dict:
+        # Without a key, the value is a `**mapping`.
+        node.values = [self._handed_on(x) if key else self._peeked_at(x) for key, x in zip(node.keys, node.values)]
+        node.keys = [key and self.visit(key) for key in node.keys]
+        return node
+
     def visit_Constant(self, node: ast.Constant) -> ast.Constant:
         return node
 
@@ -67,9 +120,11 @@ class _Rewriter(ast.NodeTransformer):
         node.decorator_list = [_hook("callee", self._handed_on(x)) for x in node.decorator_list]
         self._visit_defaults(node.args)
         self._functions.append(node.name)
-        node.body = self.generic_visit(ast.Module(node.body, [])).body  # type: ignore[attr-defined]
+        node.body = self.generic_visit(ast.Module(node.body, [])).body
         self._functions.pop()
         return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef  # type: ignore[assignment]
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.Lambda:
         self._visit_defaults(node.args)
@@ -96,14 +151,16 @@ class _Rewriter(ast.NodeTransformer):
             if keyword.arg:
                 keyword.value = self._handed_on(keyword.value)
             else:  # `**mapping` reads the mapping.
-                keyword.value = self.visit(keyword.value)
+                keyword.value = self._peeked_at(keyword.value)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         """Rewrites a comparison. A single `is` uses neither side, and a single `in` is a look-up of an item."""
         operator, *others = node.ops
-        if others or not isinstance(operator, ast.Is | ast.IsNot | ast.In | ast.NotIn):
-            return self.generic_visit(node)  # type: ignore[return-value]
+        if others:
+            return self.generic_visit(node)
+        if type(operator) in _COMPARISONS:
+            return self._operation(_COMPARISONS[type(operator)], node, node.left, node.comparators[0])
         node.left = self._handed_on(node.left)
         right = self._handed_on(node.comparators[0])
         if isinstance(operator, ast.In | ast.NotIn):
@@ -121,7 +178,7 @@ class _Rewriter(ast.NodeTransformer):
         if all(map(_is_single_target, node.targets)):
             node.value = self._handed_on(node.value)
         else:  # Unpacking reads the value.
-            node.value = self.visit(node.value)
+            node.value = self._peeked_at(node.value)
         node.targets = [self.visit(x) for x in node.targets]
         return node
 
@@ -130,22 +187,23 @@ class _Rewriter(ast.NodeTransformer):
         node.target = self.visit(node.target)
         return node
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        """Rewrites `x += y`, which uses its target too."""
-        node.value = self.visit(node.value)
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        """Rewrites `x += y`, which computes with its target too."""
         if isinstance(node.target, ast.Name):
-            name = ast.copy_location(ast.Name(node.target.id, ast.Load()), node)
-            return [ast.copy_location(ast.Expr(_hook("use", name)), node), node]
+            before = ast.copy_location(ast.Name(node.target.id, ast.Load()), node)
+            after = self._operation(f"i{OPERATORS[type(node.op)].rstrip('_')}", node, before, node.value)
+            return ast.copy_location(ast.Assign([node.target], after), node)
+        node.value = self._handed_on(node.value)
         if isinstance(node.target, ast.Attribute):
             self.visit_Attribute(node.target, "used_attributes")
         else:
             self.visit_Subscript(node.target, "used_items")
-        return [node]
+        return node
 
     def visit_Return(self, node: ast.Return) -> ast.Return:
         name = self._functions[-1]
         if name.startswith("__") and name.endswith("__") and name not in _RETURN_TO_PYTHON:
-            return self.generic_visit(node)  # type: ignore[return-value]
+            return self.generic_visit(node)
         node.value = self._handed_on(node.value)
         return node
 

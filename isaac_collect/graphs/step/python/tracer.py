@@ -9,59 +9,56 @@ import operator
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    SimpleNamespace,
-)
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
 
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.python import hooks, trusted
-from isaac_collect.graphs.step.python.following import (
-    ABSENT,
-    FunctionInstrumenter,
-    in_classes,
-    is_in_python,
-    is_written_in_c,
-)
+from isaac_collect.graphs.step.python.attributes import Attributes, name_of
+from isaac_collect.graphs.step.python.following import ABSENT, FunctionInstrumenter, in_classes, is_in_python
 from isaac_collect.graphs.step.python.guards import Guards, is_method
+from isaac_collect.graphs.step.python.numbers import FUNCTIONS, Numbers, is_number
+from isaac_collect.graphs.step.symbols import Symbol, is_symbol, leaves, plain, without_symbols
 
 _MAX_ELEMENTS = 10_000  # in a container that is guarded whole
+_MAX_DEPTH = 20  # of containers within each other
 
 
-def _name(value: Any) -> str:
-    return getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
+def _is_tensor(value: Any) -> bool:
+    return type(value) in trusted.TENSORS
 
 
 class Tracer:
-    """Collects the guards and the writes of one call, as the hooks report them.
+    """Collects the guards and the writes of one call, as the hooks report them. Torch calls go to `torch_calls`.
 
     `terms` names the task's terms, by the id of the object that stands for each. Messages blame the last one read.
     """
 
-    def __init__(self, proof: Proof, terms: Mapping[int, str]) -> None:
+    def __init__(
+        self, proof: Proof, guards: Guards, numbers: Numbers, torch_calls: Any, terms: Mapping[int, str]
+    ) -> None:
         self.proof = proof
-        self.guards = Guards(proof)
-        # The last write to each attribute or item of an old object: (id(owner), key) -> (owner, key, value)
-        self.attribute_writes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.guards = guards
+        self.numbers = numbers
+        self.torch_calls = torch_calls
+        self.library = guards.library(self)
+        self.attributes = Attributes(proof, guards, self.callee)
+        # The last write to each item of an old container: (id(owner), key) -> (owner, key, value)
         self.item_writes: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self._terms = terms
         self._containers: dict[int, tuple[Any, Any]] = {}  # each old one that was touched, with a copy from before
-        self._instrumenter = FunctionInstrumenter(proof, self.guards)
+        self._iterators: dict[int, tuple[Any, Any]] = {}  # each that a builtin has made, with what it goes through
+        self._instrumenter = FunctionInstrumenter(proof, guards)
 
     def run(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """Calls `function` with hooks, and returns its result."""
-        self.guards.read("function", "the function", function)
-        self.guards.check(f"len(args) == {len(args)} and tuple(kwargs) == {tuple(kwargs)}", "the arguments")
-        for position, value in enumerate(args):
-            self.guards.read(f"args[{position}]", "an argument", value)
-        for name, value in kwargs.items():
-            self.guards.read(f"kwargs[{name!r}]", name, value)
+        guards = self.guards
+        guards.read("function", "the function", function)
+        guards.check(f"len(args) == {len(args)} and tuple(kwargs) == {tuple(kwargs)}", "the arguments")
+        args = tuple(guards.read_or_count(f"args[{i}]", "an argument", x) for i, x in enumerate(args))
+        kwargs = {name: guards.read_or_count(f"kwargs[{name!r}]", name, x) for name, x in kwargs.items()}
         hooks.active.tracer = self
         try:
             result = self._instrumenter.run(lambda: self.callee(function)(*args, **kwargs))
@@ -70,38 +67,59 @@ class Tracer:
         self._check_containers()
         return result
 
+    def remove_symbols(self, result: Any) -> Any:
+        """Puts plain numbers into all that the call has stored, and returns its result with plain numbers."""
+        # After a refusal, an old object may not have been seen as one.
+        is_new = None if self.proof.refusal else lambda value: not self.guards.is_old(value)
+        cleaned = partial(without_symbols, is_new=is_new)
+        for owner, name, value in self.attributes.writes.values():
+            if (clean := cleaned(value)) is not value and getattr(owner, name, None) is value:
+                self.attributes.store(owner, name, clean)
+        for owner, key, value in self.item_writes.values():
+            if (clean := cleaned(value)) is not value:
+                owner[key] = clean
+        return cleaned(result)
+
     # Values
 
-    def use(self, value: Any, depth: int = 0) -> Any:
-        """Guards all of `value` and returns it, since code without hooks, such as an operator, may read any part.
+    def use(self, value: Any, pins: bool = True, depth: int = 0) -> Any:
+        """Guards all of `value` and returns it, since code without hooks may read any part.
 
-        A tensor or a constant needs nothing more here. If it is old, the read that gave it has added its guard. A
-        tensor's data is not guarded, since the graph reads it anew on each replay.
+        A tensor or a constant needs nothing more here. If it is old, the read that gave it has added its guard. With
+        `pins`, that code may also read the numbers in it, so a replay must have the same.
         """
-        if type(value) in trusted.TENSORS or trusted.is_constant(value) or trusted.is_opaque_handle(value):
+        if _is_tensor(value) or trusted.is_constant(value) or trusted.is_opaque_handle(value):
             pass
+        elif is_symbol(value):
+            if pins:
+                self.numbers.pin(value)
         elif trusted.is_container(value):
-            self._use_container(value, depth)
+            self._use_container(value, pins, depth)
         elif type(value) is slice:
-            self.use((value.start, value.stop, value.step))
-        elif trusted.is_known_by_identity(value) or is_method(value):
+            self.use((value.start, value.stop, value.step), pins)
+        elif id(value) in self._iterators:
+            self.use(self._iterators[id(value)][1], pins)
+        elif trusted.is_known_by_identity(value) or is_method(value) or self.library.is_handle(value):
             pass
         elif is_in_python(type(value)):
             self._instrumenter.instrument_special_methods(type(value))
-        elif self.guards.is_old(value) or isinstance(value, Tensor):
+        elif self.guards.is_old(value) or issubclass(type(value), Tensor):
             self.proof.refuse(f"uses a {type(value).__qualname__}, whose state we cannot see")
         return value
 
-    def _use_container(self, container: Any, depth: int) -> None:
-        if len(container) > _MAX_ELEMENTS or depth > 20:
+    def peek(self, value: Any) -> Any:
+        """Like `use`, for a loop, an unpacking or a test for truth."""
+        if is_symbol(value):
+            self.numbers.apply(bool, value)
+        return self.use(value, pins=False)
+
+    def _use_container(self, container: Any, pins: bool, depth: int) -> None:
+        if len(container) > _MAX_ELEMENTS or depth > _MAX_DEPTH:
             return self.proof.refuse(f"uses a {type(container).__name__} that is too large to check on every step")
         if self.guards.is_old(container):
             self.guards.contents(container, self._content_before_call(container))
-        elements = container
-        if type(container) in trusted.DICTS:
-            elements = [*container, *container.values()]
-        for element in elements:
-            self.use(element, depth + 1)
+        for element in _keys_and_values(container):
+            self.use(element, pins, depth + 1)
 
     def _content_before_call(self, container: Any) -> Any:
         """Returns the copy of an old container that was made when the call first touched it."""
@@ -122,7 +140,34 @@ class Tracer:
             if is_changed:
                 self.proof.refuse(f"changes a {type(container).__name__} in place, other than by assigning to an entry")
 
+    def operate(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Returns the result of an operator. Symbols stay symbols beside numbers, beside tensors and in shapes."""
+        has_symbol = any(map(is_symbol, operands))
+        if has_symbol and all(map(is_number, operands)):
+            return self.numbers.apply(function, *operands)
+        if has_symbol and any(map(_is_tensor, operands)):
+            return self.torch_calls.call(function, *operands)
+        are_tuples = all(trusted.is_container(x) and isinstance(x, tuple) for x in operands)
+        if are_tuples and function in (operator.eq, operator.ne) and leaves(operands, Symbol):
+            left, right = self.use(operands, pins=False)
+            is_equal = len(left) == len(right) and all(self.operate(operator.eq, *pair) for pair in zip(left, right))
+            return is_equal == (function is operator.eq)
+        self.use(operands, pins=not (are_tuples and function is operator.add))
+        return function(*operands)
+
     # Entries
+
+    def get_item(self, owner: Any, key: Any) -> Any:
+        """Returns `owner[key]`."""
+        if _is_tensor(owner):
+            return self._call_torch(operator.getitem, owner, key)
+        if self.library.is_handle(owner):
+            return self.callee(self.get_attribute(owner, "__getitem__"))(key)
+        if _has_method_in_python(owner, "__getitem__"):
+            self.use(owner)
+        else:
+            self.look_up(owner, key)
+        return owner[key]
 
     def look_up(self, owner: Any, key: Any, needs_value: bool = True) -> None:
         """Guards the read `owner[key]`, or without `needs_value` the test `key in owner`."""
@@ -134,165 +179,62 @@ class Tracer:
             if is_old:
                 self.guards.read(f"{self.guards.name_of(owner)}[{key}]", "an element of a list", owner[key])
         else:
-            self.use((owner, key))
+            self.use(owner, pins=not (needs_value and trusted.is_container(owner)))
+            self.use(key)
 
-    def note_item(self, owner: Any, key: Any, value: Any) -> None:
-        """Notes the write `owner[key] = value`, which the caller then makes."""
+    def set_item(self, owner: Any, key: Any, value: Any) -> None:
+        """Makes the write `owner[key] = value`, and notes it if the owner is old."""
+        if _is_tensor(owner):
+            return self._call_torch(operator.setitem, owner, key, value)
         is_entry = type(owner) in trusted.DICTS and trusted.is_constant(key)
         is_element = type(owner) is list and _is_an_element(owner, key)
-        if not is_entry:
-            self.use((owner, key))
+        if is_element:
+            self.use(owner, pins=False)
+            key %= len(owner)  # so that a negative index names the same entry
         if not is_entry and not is_element:
-            self.use(value)
+            self.use(owner if _has_method_in_python(owner, "__setitem__") else (owner, key, value))
         elif self.guards.is_old(owner):
             self._content_before_call(owner)
-            if is_element:
-                key %= len(owner)  # so that a negative index names the same entry
             self.item_writes[id(owner), key] = owner, key, value
+        owner[key] = value
+
+    def _get(self, table: dict, key: Any, default: Any = None) -> Any:
+        self.look_up(table, key)
+        return table.get(key, default)
+
+    def _setdefault(self, table: dict, key: Any, default: Any = None) -> Any:
+        self.look_up(table, key)
+        if key not in table:
+            self.set_item(table, key, default)
+        return table[key]
+
+    def _update(self, table: dict, entries: Any = (), /, **more: Any) -> None:
+        for key, value in dict(self.use(entries, pins=type(entries) not in trusted.DICTS), **more).items():
+            self.set_item(table, key, value)
+
+    def _pop(self, table: dict, key: Any, *default: Any) -> Any:
+        self.use(table, pins=False)
+        return table.pop(self.use(key), *default)
 
     # Attributes
 
     def get_attribute(self, owner: Any, name: str) -> Any:
-        """Returns `owner.name`, and guards each step of Python's lookup."""
+        """Returns `owner.name`, and guards the read."""
         self.proof.term = self._terms.get(id(owner), self.proof.term)
-        cls = type(owner)
-        if cls is super:
-            return self._read_inherited(owner, name)
-        declared = in_classes(cls.__mro__, name)  # what the class has under that name: a method, a property...
-        if isinstance(owner, Tensor):
-            if cls not in trusted.TENSORS or not (name in trusted.TENSOR_FIELDS or callable(declared)):
-                self.proof.refuse(f"reads `{name}` of a {cls.__name__}")
-            return getattr(owner, name)
-        if trusted.is_constant(owner) or (trusted.is_container(owner) and callable(declared)):
-            return self._read_declared(declared, owner, owner, name)
-        if name == "__dict__" or isinstance(in_classes(cls.__mro__, "__getattribute__"), FunctionType):
-            self.proof.refuse(f"reads the attributes of a {cls.__qualname__} in a way that we cannot follow")
-            return getattr(owner, name)
-        if isinstance(declared, property) and isinstance(declared.fget, BuiltinFunctionType):
-            return self._read_stored(
-                owner, name, is_on_instance=False
-            )  # a field of a C struct, which a guard can read again
-        if isinstance(declared, property):
-            self.guards.attribute(cls, name, declared)
-            return self.callee(declared.fget)(owner)
-        is_on_instance = name in self.proof.unwatched(_instance_names, owner)
-        if not is_on_instance and isinstance(in_classes(type(declared).__mro__, "__get__"), FunctionType):
-            self.proof.refuse(f"reads `{name}` through a {type(declared).__qualname__}, which we cannot follow")
-        if declared is ABSENT and not is_on_instance and not isinstance(owner, type):
-            return self._read_missing(owner, name)
-        return self._read_stored(owner, name, is_on_instance or isinstance(declared, MemberDescriptorType))
-
-    def _read_declared(self, declared: Any, instance: Any, owner: Any, name: str) -> Any:
-        """Reads an attribute that a class declares. `owner` is the instance, or its `super()`."""
-        if isinstance(declared, property):
-            return self.callee(declared.fget)(instance)
+        if self.library.is_handle(owner):
+            return self.proof.unwatched(self.library.attribute, owner, name)
+        if not issubclass(type(owner), Tensor):
+            return self.attributes.get(self.numbers.pin(owner), name)
+        if not _is_tensor(owner):
+            self.proof.refuse(f"reads `{name}` of a {type(owner).__name__}")
+        elif not callable(in_classes(Tensor.__mro__, name)):
+            return self.proof.unwatched(self.torch_calls.attribute, owner, name)
         return getattr(owner, name)
 
-    def _read_stored(self, owner: Any, name: str, is_on_instance: bool) -> Any:
-        """Reads a value that is stored on the object or on its class."""
-        cls = type(owner)
-        value = getattr(owner, name, ABSENT)
-        if value is ABSENT:
-            self.guards.check(f"not hasattr({self.guards.name_of(owner)}, {name!r})", name)
-            raise AttributeError(f"{_name(owner)} has no attribute {name!r}")
-        if self.guards.is_old(owner):
-            if (id(owner), name) not in self.attribute_writes:
-                self.guards.attribute(owner, name, value)
-        elif not is_on_instance and not is_written_in_c(cls):
-            self.guards.attribute(cls, name, getattr(cls, name))
-        return value
-
-    def _read_missing(self, owner: Any, name: str) -> Any:
-        """Reads an attribute that neither the object nor its class has, through `__getattr__` if there is one."""
-        cls = type(owner)
-        self.guards.check(f"not hasattr({self.guards.constant(cls)}, {name!r})", name)
-        if self.guards.is_old(owner) and hasattr(owner, "__dict__"):
-            self.guards.check(f"{name!r} not in {self.guards.name_of(owner)}.__dict__", name)
-        fallback = in_classes(cls.__mro__, "__getattr__")
-        if fallback is ABSENT:
-            if hasattr(owner, name):
-                self.proof.refuse(f"reads `{name}`, which a {cls.__name__} makes on demand")
-            return getattr(owner, name)
-        self.guards.attribute(cls, "__getattr__", fallback)
-        return self.callee(fallback)(owner, name)
-
-    def _read_inherited(self, parent: Any, name: str) -> Any:
-        """Reads an attribute of a `super()` object."""
-        classes = parent.__self_class__.__mro__
-        for cls in classes[classes.index(parent.__thisclass__) + 1 :]:
-            self.guards.entry(vars(cls), name)
-            if name in vars(cls):
-                return self._read_declared(vars(cls)[name], parent.__self__, parent, name)
-        return getattr(parent, name)
-
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        """Sets `owner.name`, and notes the write if the owner is old."""
-        setter = in_classes(type(owner).__mro__, "__setattr__")
-        if isinstance(setter, FunctionType):
-            self.guards.attribute(type(owner), "__setattr__", setter)
-            self.callee(setter)(owner, name, value)
-        elif setter in (object.__setattr__, SimpleNamespace.__setattr__) and is_in_python(type(owner)):
-            self._store(owner, name, value)
-        else:
-            self.proof.refuse(f"sets `{name}` of {_name(owner)}")
-            setattr(owner, name, value)
-
-    def _store(self, owner: Any, name: str, value: Any) -> None:
-        """Does what `object.__setattr__` does, but follows a property's setter and notes the write."""
-        declared = in_classes(type(owner).__mro__, name)
-        if isinstance(declared, property) and declared.fset:
-            self.guards.attribute(type(owner), name, declared)
-            return self.callee(declared.fset)(owner, value)
-        object.__setattr__(owner, name, value)
-        if self.guards.is_old(owner):
-            self.attribute_writes[id(owner), name] = owner, name, value
-
-    # Calls
-
-    def callee(self, function: Any) -> Callable[..., Any]:
-        """Returns what to call in place of `function`. A function that cannot be followed ends the proof."""
-        if not self.proof.is_watching or trusted.reads_only_types(function):
-            return function
-        traced_builtin = self._traced_builtin(function)
-        if traced_builtin:
-            return traced_builtin
-        if trusted.is_off_the_tape(function):
-            return partial(self.proof.unwatched, function)
-        if self.proof.unwatched(trusted.is_pure, function):
-            return partial(self._call_pure, function)
-        if isinstance(function, MethodType):
-            return partial(self.callee(function.__func__), function.__self__)
-        if isinstance(function, FunctionType):
-            if str(function.__module__).startswith("warp."):
-                self.proof.refuse(f"calls Warp's {function.__name__}, whose work we do not record")
-            elif not self._instrumenter.instrument_function(function):
-                self.proof.refuse(f"calls {_name(function)}, whose source is not at hand")
-        elif type(function) is partial:
-            inner, args, kwargs = (self.get_attribute(function, name) for name in ("func", "args", "keywords"))
-            return partial(self.callee(inner), *self.use(args), **self.use(kwargs))
-        elif isinstance(function, type):
-            self._instrumenter.instrument_constructor(function)
-        elif is_in_python(type(function)) and isinstance(type(function).__call__, FunctionType):
-            self._instrumenter.instrument_special_methods(type(function))
-        else:
-            self.proof.refuse(f"calls {_name(function)}, which may read or change what we cannot see")
-        return function
-
-    def _traced_builtin(self, function: Any) -> Callable[..., Any] | None:
-        """Returns the traced form of a builtin that is a read or a write by another spelling, or else None."""
-        if function is getattr:
-            return self._getattr
-        if function is hasattr:
-            return lambda owner, name: self._getattr(owner, name, ABSENT) is not ABSENT
-        if function is vars:
-            return self._vars
-        if function is setattr:
-            return self.set_attribute
-        if function is object.__setattr__:
-            return self._store
-        if is_method(function) and type(function.__self__) in trusted.DICTS and function.__name__ == "get":
-            return partial(self._get, function.__self__)
-        return None
+        if self.library.is_handle(owner):
+            self.proof.refuse(f"sets `{name}` of {name_of(owner)}")
+        self.attributes.set(owner, name, value)
 
     def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
         try:
@@ -309,24 +251,102 @@ class Tracer:
             return sys._getframe(1).f_locals  # The traced code must call this method directly.
         return vars(owner)
 
-    def _get(self, table: dict, key: Any, default: Any = None) -> Any:
-        self.look_up(table, key)
-        return table.get(key, default)
+    # Calls
+
+    def callee(self, function: Any) -> Callable[..., Any]:
+        """Returns what to call in place of `function`. A function that cannot be followed ends the proof."""
+        if not self.proof.is_watching or function is hooks.is_recording:
+            return function
+        return self.proof.unwatched(self._traced, function) or self.follow(function)
+
+    def follow(self, function: Any) -> Callable[..., Any]:
+        """Returns the function, with hooks in the Python code that a call of it runs."""
+        cls = type(function)
+        if cls is MethodType:
+            return partial(self.callee(function.__func__), function.__self__)
+        if cls is FunctionType:
+            if not self._instrumenter.instrument_function(function):
+                self.proof.refuse(f"calls {name_of(function)}, whose source is not at hand")
+        elif cls is partial:
+            inner, args, kwargs = (self.get_attribute(function, name) for name in ("func", "args", "keywords"))
+            return partial(self.callee(inner), *self.use(args), **self.use(kwargs))
+        elif issubclass(cls, type):
+            self._instrumenter.instrument_constructor(function)
+        elif _has_method_in_python(function, "__call__"):
+            self._instrumenter.instrument_special_methods(cls)
+        else:
+            self.proof.refuse(f"calls {name_of(function)}, which may read or change what we cannot see")
+        return function
+
+    def _traced(self, function: Any) -> Callable[..., Any] | None:
+        """Returns the traced form of a function that is understood without its source, or else None."""
+        builtins: list[tuple[Any, Callable[..., Any]]] = [
+            (getattr, self._getattr),
+            (hasattr, lambda owner, name: self._getattr(owner, name, ABSENT) is not ABSENT),
+            (vars, self._vars),
+            (setattr, self.set_attribute),
+            (object.__setattr__, self.attributes.set_past_its_class),
+            (type, lambda value, *more: type(plain(value), *more)),
+        ]
+        for builtin, traced in builtins:
+            if function is builtin:
+                return traced
+        if type(function) is BuiltinFunctionType:
+            owner = function.__self__
+            if _is_tensor(owner):
+                return partial(self._call_torch, getattr(Tensor, function.__name__), owner)
+            if type(owner) in trusted.DICTS and function.__name__ in ("get", "setdefault", "update", "pop"):
+                return partial(getattr(self, f"_{function.__name__}"), owner)
+        if trusted.reads_only_types(function):
+            return function
+        if trusted.is_off_the_tape(function):
+            return partial(self.proof.unwatched, function)
+        if trusted.is_torch_function(function):
+            return partial(self._call_torch, function)
+        if trusted.is_pure(function):
+            return partial(self._call_pure, function)
+        return self.library.callee(function)
+
+    def _call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Puts a torch call on the tape. One with a wrapper of a tensor comes back here once that has unwrapped it."""
+        is_direct = all(map(trusted.is_torch_argument, leaves((args, kwargs))))
+        self.use((args, kwargs), pins=not is_direct)
+        if is_direct and self.proof.is_watching:
+            return self.torch_calls.call(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     def _call_pure(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a trusted function. Its arguments are guarded whole, and its callbacks get hooks."""
-        self.use([getattr(function, "__self__", None), *args, *kwargs.values()])
+        """Calls a trusted builtin. Its arguments are guarded whole, and its callbacks get hooks."""
+        if len(args) == 1 and _is_tensor(args[0]) and function in _TENSOR_METHODS:
+            return self.torch_calls.call(_TENSOR_METHODS[function], *args)
+        if function in FUNCTIONS and not kwargs and any(map(is_symbol, args)) and all(map(is_number, args)):
+            return self.numbers.apply(function, *args)
+        arguments = [getattr(function, "__self__", None), *args, *kwargs.values()]
+        has_a_start = function is enumerate and len(args) + len(kwargs) > 1
+        only_moves = trusted.only_moves_elements(function) and not has_a_start
+        self.use(arguments, pins=not only_moves)
         if (function is map or function is filter) and args[0] is not None:
             args = (_with_hooks(args[0]), *args[1:])
         elif kwargs.get("key"):
             kwargs["key"] = _with_hooks(kwargs["key"])
         elif function is iter and len(args) > 1:
             self.proof.refuse("calls iter with a sentinel")
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if only_moves and not (trusted.is_container(result) or trusted.is_constant(result)):
+            self._iterators[id(result)] = result, [x for x in arguments if not _is_tensor(x)]
+        return result
+
+
+# The builtins that turn a tensor into a number, which must stay a symbol
+_TENSOR_METHODS = {len: Tensor.__len__, int: Tensor.__int__, float: Tensor.__float__}
 
 
 def _with_hooks(callback: Any) -> Callable[..., Any]:
     return lambda *args: hooks.use(hooks.callee(callback)(*args))
+
+
+def _has_method_in_python(value: Any, name: str) -> bool:
+    return is_in_python(type(value)) and type(in_classes(type(value).__mro__, name)) is FunctionType
 
 
 def _is_an_element(owner: Any, key: Any) -> bool:
@@ -341,8 +361,3 @@ def _keys_and_values(container: Any) -> list:
 
 def _identical(a: list, b: list) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
-
-
-def _instance_names(owner: Any) -> Any:
-    """Returns the object's own `__dict__`, or () if it has none."""
-    return vars(owner) if type(owner).__dictoffset__ else ()

@@ -9,29 +9,39 @@ Values are told by their type, since `isinstance` could run their `__getattribut
 import builtins
 import math
 import operator
-import sys
 from collections import OrderedDict
 from enum import Enum
-from types import BuiltinFunctionType, CellType, EllipsisType, FunctionType, ModuleType, NoneType, NotImplementedType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    EllipsisType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+    NoneType,
+    NotImplementedType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from isaac_collect.graphs.rules import is_library
+from isaac_collect.graphs.step.proof import Unwatched
+from isaac_collect.graphs.step.symbols import plain
+
 TENSORS = (Tensor, torch.nn.Parameter)
 DICTS = (dict, OrderedDict)
 # The attributes of a tensor that recorded code may read, beside its methods
 TENSOR_FIELDS = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "requires_grad", "T", "mT", "data")
-# Tensor methods that give Python values without reading the data. `__get__` is the read of an attribute.
-TENSOR_FACTS = ("size", "dim", "ndimension", "numel", "nelement", "stride", "__len__", "__get__", "__hash__")
-TENSOR_FACTS += ("is_contiguous", "is_floating_point", "is_complex", "element_size")  # type: ignore[assignment]
 
 _SCALARS = (bool, int, float, complex, str, bytes, range, NoneType, EllipsisType, NotImplementedType)
-_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 _CODE = (type, FunctionType, ModuleType, BuiltinFunctionType, property, CellType, torch.jit.ScriptFunction)
 _HANDLES = (torch.Generator, torch.Stream)
-_CONTEXTS = (torch.no_grad, torch.cuda.StreamContext)
+_CONTEXTS = (torch.no_grad, torch.cuda.StreamContext, Unwatched)
 
 _BUILTINS = "abs all any bool dict divmod enumerate filter float frozenset int iter len list map max min next pow range"
 _BUILTINS += " reversed round set slice sorted str sum tuple zip"
@@ -42,6 +52,9 @@ _PURE = {
     *(x for x in vars(math).values() if callable(x)),
     *(OrderedDict, dict.fromkeys, torch.device, torch.Size, torch.finfo, torch.iinfo),
 }
+_MOVING = (len, list, tuple, torch.Size, zip, enumerate, reversed, slice)
+_MOVING_METHODS = ("items", "values", "keys", "copy", "append", "extend")
+_DESCRIPTORS = (MethodDescriptorType, WrapperDescriptorType)
 _TYPE_QUERIES = (isinstance, issubclass, callable, type, super, torch.is_tensor)
 _TORCH_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
 _TORCH_NAMESPACES = [getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft")]
@@ -49,34 +62,43 @@ _TORCH_NAMESPACES = [getattr(torch._C, name) for name in ("_VariableFunctions", 
 
 def is_constant(value: Any) -> bool:
     """True for a value that cannot change, and so is guarded by equality."""
-    if type(value) is tuple:
+    if type(value) in (tuple, torch.Size):
         return all(map(is_constant, value))
     if type(value) is slice:
         return is_constant((value.start, value.stop, value.step))
-    return type(value) in _SCALARS or issubclass(type(value), (Enum, np.number, np.bool_, *_TORCH_CONSTANTS))
+    if issubclass(type(value), Enum):  # What a member holds is guarded when it is read.
+        return type(value)._member_type_ in (object, *_SCALARS)
+    return type(value) in _SCALARS or issubclass(type(value), (np.number, np.bool_, *_TORCH_CONSTANTS))
+
+
+def is_dense(x: Tensor) -> bool:
+    """True for an ordinary tensor, whose memory and strides say all about it."""
+    return type(x) in TENSORS and x.layout == torch.strided and not (x.is_nested or x.is_conj() or x.is_neg())
+
+
+def is_torch_argument(value: Any) -> bool:
+    """True for what a torch call on a tape may take."""
+    is_dtype = value in (bool, int, float) if type(value) is type else False
+    return is_constant(plain(value)) or is_dtype or type(value) in (*TENSORS, torch.Generator)
 
 
 def is_known_by_identity(value: Any) -> bool:
-    """True for a value that is guarded with `is`: code, a `torch.Generator`, a stream or a Warp array.
+    """True for a value that is guarded with `is`: code, an Enum's member, a `torch.Generator` or a stream.
 
     A replay needs that very object. For other objects, a new one passes if its type and all that the call read from it
     are the same.
     """
-    return issubclass(type(value), _CODE + _HANDLES) or is_warp_array(value)
-
-
-def is_warp_array(value: Any) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("warp"), "array", ()))
+    return issubclass(type(value), _CODE + _HANDLES) or (issubclass(type(value), Enum) and is_constant(value))
 
 
 def is_container(value: Any) -> bool:
     is_named_tuple = issubclass(type(value), tuple) and hasattr(type(value), "_fields")
-    return type(value) in (tuple, list, set, frozenset, *DICTS) or is_named_tuple
+    return type(value) in (tuple, torch.Size, list, set, frozenset, *DICTS) or is_named_tuple
 
 
 def is_opaque_handle(value: Any) -> bool:
-    """True for a generator, a stream, a trusted context or a Warp array. Using one adds no guard."""
-    return issubclass(type(value), _HANDLES + _CONTEXTS) or is_warp_array(value)
+    """True for a generator, a stream or a trusted context. Using one adds no guard."""
+    return issubclass(type(value), _HANDLES + _CONTEXTS)
 
 
 def reads_only_types(function: Any) -> bool:
@@ -85,33 +107,47 @@ def reads_only_types(function: Any) -> bool:
 
 
 def is_off_the_tape(function: Any) -> bool:
-    """True for `torch.cuda.stream`, `torch.no_grad` and `warp.to_torch`, which compute nothing to record.
+    """True for `torch.cuda.stream` and `torch.no_grad`. A replay runs on one stream, and without gradients."""
+    return function is torch.cuda.stream or function is torch.no_grad
 
-    A replay runs on one stream, without gradients, and on the memory of the same Warp array.
-    """
-    to_torch = getattr(sys.modules.get("warp"), "to_torch", torch.no_grad)  # Without Warp, a harmless repeat.
-    return any(function is known for known in (torch.cuda.stream, torch.no_grad, to_torch))
+
+def is_script(function: Any) -> bool:
+    return type(function) is torch.jit.ScriptFunction
+
+
+def _has_op(script: Any, *ops: str) -> bool:
+    graph = str(script.inlined_graph)
+    return any(op in graph for op in ops)
+
+
+def script_needs_the_host(function: Any) -> bool:
+    """True for TorchScript that uploads or reads Python data. On a CPU, no op shows that."""
+    return is_script(function) and _has_op(function, "aten::tensor(", "aten::as_tensor(", "prim::tolist")
+
+
+def is_torch_function(function: Any) -> bool:
+    """True for a function of torch, a method of `Tensor` or TorchScript without side effects."""
+    if is_script(function):
+        return not _has_op(function, "prim::Print", "prim::PythonOp", "aten::manual_seed", "aten::save")
+    if type(function) is FunctionType:  # A wrapper may have copied its `__module__`.
+        return function.__module__ in _TORCH_MODULES and is_library(function.__code__.co_filename)
+    if type(function) is BuiltinFunctionType:
+        return any(getattr(namespace, function.__name__, None) is function for namespace in _TORCH_NAMESPACES)
+    return type(function) in _DESCRIPTORS and function.__objclass__ is torch._C.TensorBase
 
 
 def is_pure(function: Any) -> bool:
-    """True if the function's result follows from its arguments, and it has no effect that goes unseen.
-
-    The tape sees its torch ops, and the tracer sees its changes to containers.
-    """
-    if isinstance(function, torch.jit.ScriptFunction):
-        graph = str(function.inlined_graph)
-        return not any(f"prim::{op}" in graph for op in ("tolist", "Print", "PythonOp"))
-    if isinstance(function, type | BuiltinFunctionType) and function in _PURE:
-        return True
-    if isinstance(function, type):
-        return issubclass(function, BaseException)
-    if isinstance(function, FunctionType):
-        return function.__module__ in _TORCH_MODULES
-    if getattr(function, "__objclass__", None) is torch._C.TensorBase:
-        return True
-    if not isinstance(function, BuiltinFunctionType):
+    """True if a builtin's result follows from its arguments. The tracer sees its changes to containers."""
+    if issubclass(type(function), type):
+        return function in _PURE or issubclass(function, BaseException)
+    if type(function) is not BuiltinFunctionType:
         return False
-    if any(getattr(namespace, function.__name__, None) is function for namespace in _TORCH_NAMESPACES):
-        return True
     owner = function.__self__
-    return owner is not None and (type(owner) in TENSORS or is_constant(owner) or is_container(owner))
+    return function in _PURE or (owner is not None and (is_constant(owner) or is_container(owner)))
+
+
+def only_moves_elements(function: Any) -> bool:
+    """True for a pure builtin that never looks at the numbers in a container that it is given."""
+    if type(function) is BuiltinFunctionType and type(function.__self__) in (list, *DICTS):
+        return function.__name__ in _MOVING_METHODS
+    return any(function is known for known in _MOVING)
