@@ -48,7 +48,7 @@ test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 .PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
 	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(patsubst %,tests/sims/test_isaac_lab_%.py,extensions legged rsl_rl rl_games) \
-		tests/sims/test_step_graphs.py $(ARGS)
+		tests/sims/test_step_graphs.py tests/sims/test_warp_on_the_tape.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
 	$(MJLAB) -m pytest -q $(patsubst %,tests/sims/test_%.py,mjlab mjlab_terms c_physics step_graphs) $(ARGS)
@@ -74,6 +74,7 @@ test-standin-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(STANDIN) $(MJLAB) -m pytest -q tests/standin $(if $(QUICK),,tests/graphs/test_cuda.py) -k "not isaac" $(if $(QUICK),-m "not slow") $(ARGS)
 	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/standin -k isaac $(if $(QUICK),-m "not slow") $(ARGS)
 	$(STANDIN) $(MJLAB) -m pytest -q tests/sims/test_step_graphs.py $(if $(QUICK),-k "Cartpole-Balance") $(ARGS)
+	$(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/sims/test_warp_on_the_tape.py $(ARGS)
 	$(if $(QUICK),,$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m pytest -q tests/sims/test_step_graphs.py $(ARGS))
 
 check: .venv/.dev

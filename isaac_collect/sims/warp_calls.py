@@ -32,7 +32,7 @@ from isaac_collect.sims.warp_launches import (
 )
 
 # These change the device's memory and their own objects, and nothing that a task's Python reads.
-_ENGINES = ("mujoco_warp.", "omni.physics.tensors.", "isaac_collect.sims.c_physics.")
+_ENGINES = ("mujoco_warp.", "newton._src.solvers.", "omni.physics.tensors.", "isaac_collect.sims.c_physics.")
 _HANDLES = ("array", "Device", "Stream", "Kernel", "Launch", "Graph")
 _LOOK_UPS = ("dtype_from_torch", "dtype_to_torch", "device_from_torch", "device_to_torch")
 _VIEWS = ("view", "flatten", "reshape", "transpose", "__getitem__")
@@ -166,7 +166,7 @@ class WarpCalls(Library):
         if issubclass(type(value), Tensor) or self.is_handle(value) or not hasattr(type(value), _INTERFACES[0]):
             return value
         self._exposed = None
-        is_on_a_gpu = self._proof.unwatched(hasattr, value, _INTERFACES[0])
+        is_on_a_gpu = self._proof.unwatched(lambda: warp().get_device(str(self._tape.device)).is_cuda)
         self.tracer.get_attribute(value, _INTERFACES[0] if is_on_a_gpu else _INTERFACES[1])
         if self._exposed is None or not self._proof.is_watching:
             return value

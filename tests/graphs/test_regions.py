@@ -278,3 +278,26 @@ def test_a_later_path_without_ops_passes_its_audit(mode):
 
     region, x = region_for(mode), torch.ones(3, device=device_of(mode))
     assert [region(term, x, is_on) is None for is_on in [True] * 4 + [False] * 4] == [False] * 4 + [True] * 4
+
+
+def test_a_replay_gives_the_warnings_of_the_plain_call():
+    def warnings_of(call):
+        with pytest.warns(PendingDeprecationWarning) as caught:
+            play(awkward_terms.warns, call, "cpu", steps=9)
+        return [(str(x.message), x.filename, x.lineno) for x in caught]
+
+    region = region_for("emulated")
+    assert warnings_of(region) == warnings_of(plainly)
+    assert region.counts["replays"] > 4
+
+
+def stamps_on_a_rare_branch(env):
+    if (awkward_terms.base(env) > 1).any():
+        env.stamp = env.common_step_counter
+    return env.action_manager.action + 1
+
+
+def test_a_counter_that_only_a_branch_reads_is_learned():
+    region = region_for("emulated")
+    play(stamps_on_a_rare_branch, region, "cpu", steps=80)
+    assert len(region.variants) == 2 and region.counts["recordings"] <= 8

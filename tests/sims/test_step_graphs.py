@@ -29,17 +29,21 @@ IS_MJLAB = importlib.util.find_spec("mjlab") is not None
 CARTPOLE = "Mjlab-Cartpole-Balance" if IS_MJLAB else "Isaac-Cartpole"
 GO1, ROUGH = (f"Mjlab-Velocity-{terrain}-Unitree-Go1" for terrain in ("Flat", "Rough"))
 TRACKING = "Mjlab-Tracking-Flat-Unitree-G1"
+DIRECT, ROUGH_GO2 = "Isaac-Cartpole-Direct", "Isaac-Velocity-Rough-UnitreeGo2"
 GO2, ANYMAL = "Isaac-Velocity-Flat-UnitreeGo2", "Isaac-Velocity-Flat-AnymalD"
 SLOW = [ROUGH, TRACKING, "Mjlab-Velocity-Flat-Unitree-G1", "Mjlab-Lift-Cube-Yam", "Mjlab-Cartpole-Swingup"]
 MJLAB_TASKS = [CARTPOLE, GO1, *(pytest.param(task, marks=pytest.mark.slow) for task in SLOW)]
-TASKS = MJLAB_TASKS if IS_MJLAB else [CARTPOLE, GO2, ANYMAL]
-# These hold times of day, addresses or memory that nothing has written.
-NOT_STATE = {"WarpBridge", "SimulationContext", "Simulation", "scratch"}
+TASKS = MJLAB_TASKS if IS_MJLAB else [CARTPOLE, DIRECT, GO2, ANYMAL, pytest.param(ROUGH_GO2, marks=pytest.mark.slow)]
+# These hold ids, times of day, or memory that nothing has written. The physics' state is compared apart.
+NOT_STATE = {"WarpBridge", "SimulationContext", "Simulation", "CallbackHandle"}
+NOT_STATE |= {"stage_id", "_cache_key", "scratch", "_dummy_ray_distance", "_dummy_ray_normal"}
 LEGGED = GO1 if IS_MJLAB else GO2
 only_mjlab = pytest.mark.skipif(not IS_MJLAB, reason="needs mjlab")
 
 
 def settings_for(task, folder):
+    if task == ROUGH_GO2:
+        return {"scene": {"terrain": {"terrain_generator": {"num_rows": 2, "num_cols": 2, "border_width": 1.0}}}}
     if task == ROUGH:
         return {"scene": {"terrain": {"terrain_generator": {"num_rows": 2, "num_cols": 2, "border_width": 1.0}}}}
     if task == ANYMAL:
@@ -145,13 +149,39 @@ def twins(build, monkeypatch, steps=36, edit=edit_terms):
 def test_twins_are_equal_on_every_step(task, tmp_path, monkeypatch):
     settings = settings_for(task, tmp_path)
     regions, _ = twins(lambda: launched(task, settings), monkeypatch)
-    assert {name: x.refusal for name, x in regions.items() if x.refusal and x.refusal.is_obstacle} == {}
-    names = ["rewards", "terminations", "observations", "resets"]
+    refused = [name for name, x in regions.items() if x.refusal and x.refusal.is_obstacle]
+    names = ["actions/apply", "terminations", "resets"]
+    if task == ROUGH_GO2:  # Its ray caster makes Warp structs, so the terms that read it run as they are.
+        refused = [name for name in refused if name.count("/") > name.startswith("observations")]
+        assert all("height" in name for name in refused), refused
+    else:
+        assert refused == []
+        names += ["rewards", "observations"]
     if "Cartpole" not in task:
         names += ["commands"]
-    if "Velocity" in task and task != GO2:  # Isaac Lab's Go2 is never pushed.
+    if "Velocity" in task:
         names += ["events/interval"]
     assert {name: regions[name].counts["replays"] for name in names if regions[name].counts["replays"] < 5} == {}
+
+
+@pytest.mark.skipif(IS_MJLAB, reason="needs Isaac Lab")
+@pytest.mark.parametrize("actuator", ["DCMotor", "DelayedPDActuator"])
+def test_actuators_in_torch_replay_on_every_substep(actuator, monkeypatch):
+    @contextmanager
+    def build():
+        settings = {"sim": {"use_newton_actuators": False}}
+        if actuator == "DelayedPDActuator":
+            from isaaclab.actuators import DelayedPDActuatorCfg
+
+            delayed = DelayedPDActuatorCfg(joint_names_expr=[".*"], stiffness=25.0, damping=0.5, max_delay=3)
+            settings["scene"] = {"robot": {"actuators": {"base_legs": delayed}}}
+        with launched(GO2, settings) as env:
+            assert type(env.unwrapped.scene["robot"].actuators["base_legs"]).__name__ == actuator
+            yield env
+
+    regions, _ = twins(build, monkeypatch)
+    assert [name for name, x in regions.items() if x.refusal and x.refusal.is_obstacle] == []
+    assert regions["scene/write"].counts["replays"] > 130 and regions["resets"].counts["replays"] >= 5
 
 
 def looks_at_another_term(env):
@@ -187,6 +217,9 @@ def test_awkward_terms_beside_history_and_delay_stay_exact(monkeypatch):
     ("task", "final_obs", "datasets"),
     [
         (CARTPOLE, "all", ["reset_inputs"]),
+        pytest.param(
+            DIRECT, "bootstrap", ["reset_inputs"], marks=pytest.mark.skipif(IS_MJLAB, reason="needs Isaac Lab")
+        ),
         (LEGGED, "bootstrap", []),
         (LEGGED, "bootstrap", ["reset_inputs", "validation"]),
         pytest.param(LEGGED, "early", ["validation"], marks=pytest.mark.slow),
@@ -202,21 +235,21 @@ def test_final_observations_start_states_and_validation_are_as_without_graphs(ta
             if "validation" in datasets:
                 options["validation_envs"] = 1
             collector = ic.Collector(env, small_policy(env), 9, final_obs=final_obs, stagger=True, **options)
-            seen = []
-            for _ in range(4):
-                steps = collector.collect()["steps"].clone()
-                seen.append([steps.to_dict(), state_of(env.unwrapped, {}), torch.rand(1, device=DEVICE)])
+            seen = {}
+            for i in range(4):
+                steps = collector.collect()["steps"].clone().to_dict()
+                seen[i] = {"steps": steps, "state": state_of(env.unwrapped, {}), "draw": torch.rand(1, device=DEVICE)}
             return seen, graphs and graphs.regions
 
     (plain, _), (replayed, regions) = batches(False), batches(True)
-    assert sum(steps["truncated"].sum() for steps, _, _ in plain) >= 4 or final_obs == "early"
+    assert sum(x["steps"]["truncated"].sum() for x in plain.values()) >= 4 or final_obs == "early"
     if ON_A_GPU:
-        torch.testing.assert_close(replayed[0][0], plain[0][0], atol=2e-2, rtol=0)
+        torch.testing.assert_close(replayed[0]["steps"], plain[0]["steps"], atol=2e-2, rtol=0)
     else:
-        assert frozen(replayed) == frozen(plain)
+        assert_same(replayed, plain)
     # Start states are written between the managers' resets, which then replay one by one.
     replays = {name: region.counts["replays"] for name, region in regions.items()}
-    assert replays["resets/reward_manager" if "reset_inputs" in datasets else "resets"] >= 3
+    assert replays["resets/reward_manager" if "reset_inputs" in datasets and task != DIRECT else "resets"] >= 3
     assert replays["rewards"] > 25
 
 
@@ -264,9 +297,9 @@ def test_what_cannot_have_step_graphs_is_refused(monkeypatch, capsys):
     with pytest.raises(ic.UsageError, match="manager-based"):
         ic.graph_step(Walk(), "emulated")
     if not IS_MJLAB:
-        for words, message in [("task=Isaac-Cartpole-Direct", "manager-based"), ("sim.frontend=warp", "is a Warp env")]:
-            assert main(["warmup", f"task={CARTPOLE}", words, "num_envs=4", "step_graphs=true", "device=cpu"]) == 2
-            assert message in capsys.readouterr().err
+        words = f"task={CARTPOLE}", "sim.frontend=warp", "num_envs=4", "step_graphs=true", "device=cpu"
+        assert main(["warmup", *words]) == 2
+        assert "is a Warp env" in capsys.readouterr().err
     with launched(CARTPOLE) as env:
         with pytest.raises(ic.UsageError, match="execution=emulated"):
             ic.graph_step(env, "eager")

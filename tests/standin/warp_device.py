@@ -13,6 +13,28 @@ _in_physics = False
 _streams = [None]  # torch streams; None is Warp's own
 
 
+def _launch(work, stream=None):
+    import torch
+
+    if _in_physics:
+        return work()
+    stream = stream or _streams[-1]
+    standin.runtime.standin_charge(stream and stream.cuda_stream, 1, 0, 0, 1)
+    if stream is None:
+        return _as_one_launch(work)
+    with torch.cuda.stream(stream):
+        return standin.enqueue(lambda: _as_one_launch(work))
+
+
+def _as_one_launch(work):
+    global _in_physics
+    _in_physics = True
+    try:
+        return work()
+    finally:
+        _in_physics = False
+
+
 def patch_warp(warp):
     _alias_device(warp._src.context.Runtime)
     to_torch, from_torch, launch = warp.to_torch, warp.from_torch, warp.launch
@@ -47,14 +69,11 @@ def patch_warp(warp):
         inputs, outputs = (
             [alias(x, "cpu") if isinstance(x, torch.Tensor) else x for x in xs or ()] for xs in (inputs, outputs)
         )
-        if _in_physics or kwargs.get("record_cmd"):
-            return run()
-        stream = stream or _streams[-1]
-        standin.runtime.standin_charge(stream and stream.cuda_stream, 1, 0, 0, 1)
-        if stream is None:
-            return run()
-        with torch.cuda.stream(stream):
-            return standin.enqueue(run)
+        return run() if kwargs.get("record_cmd") else _launch(run, stream)
+
+    def counted(function):
+        """For a cached launch, a copy and a fill, each of which is one launch."""
+        return functools.wraps(function)(lambda *args, **kwargs: _launch(lambda: function(*args, **kwargs)))
 
     def stream_from_torch(stream_or_device=None):
         import torch
@@ -71,6 +90,8 @@ def patch_warp(warp):
             _streams.pop()
 
     warp.to_torch, warp.from_torch, warp.launch = to_cuda_tensor, from_cuda_tensor, counted_launch
+    warp.Launch.launch, warp.copy = counted(warp.Launch.launch), counted(warp.copy)
+    warp.array.zero_, warp.array.fill_ = counted(warp.array.zero_), counted(warp.array.fill_)
     warp.stream_from_torch, warp.ScopedStream = stream_from_torch, scoped_stream
     warp.capture_launch = lambda graph, *args, **kwargs: graph()
 

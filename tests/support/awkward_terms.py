@@ -9,6 +9,7 @@ import math
 import os
 import random
 import types
+import warnings
 import weakref
 from typing import NamedTuple
 
@@ -57,6 +58,9 @@ def edit(gain, device):
     Gait.TROT.value["gain"] = gain
     SETTINGS["columns"][1] = 0 if gain == 1 else -1
     SHARED.sparse = {n: (gain * torch.eye(n)).to_sparse() for n in (4, 5)}
+    SHARED.name = LazyName("a" * int(gain))
+    if hasattr(SHARED, "network"):
+        SHARED.network.gain = gain
     SHARED.array = np.full(2, gain)
     SHARED.tensor = torch.tensor(gain, device=device)
     SHARED.on_the_host = torch.tensor(gain)
@@ -172,7 +176,7 @@ class inherits(class_attribute):
         return super().__call__(env) + self.offset
 
 
-@plain
+@replayed
 class counts_on_its_class(Term):
     def __call__(self, env):
         counts_on_its_class.calls = self.n = self.n + 1
@@ -555,7 +559,7 @@ def through_a_special_method_in_c(env):
     return base(env) * float(Memo()["AWKWARD_GAIN"])
 
 
-@plain
+@replayed
 class through_a_weak_proxy(Term):
     def __call__(self, env):
         self.seen = self.seen or [weakref.proxy(self)]
@@ -602,3 +606,91 @@ TERMS["without_source"] = eval("lambda env: base(env) * GAIN")
 @plain
 def indexes_by_a_counter(env):
     return base(env) * list(range(100))[env.common_step_counter]
+
+
+class Counted:
+    calls = 0
+
+
+class CountedToo(Counted):
+    pass
+
+
+@plain
+def reads_what_it_set_on_a_base_class(env):
+    Counted.calls = env.common_step_counter
+    return base(env) * CountedToo.calls
+
+
+@functools.lru_cache
+def _cached_gain(gain, device):
+    return torch.tensor([gain], device=device)
+
+
+@replayed
+def tensor_from_a_cache(env):
+    return base(env) * _cached_gain(GAIN, env.device)
+
+
+class LazyName(str):
+    """A callable that is named by a text, and answers for some of its attributes itself."""
+
+    def __getattribute__(self, name):
+        return GAIN if name == "gain" else super().__getattribute__(name)
+
+    def __call__(self, x):
+        return x * self.gain * len(self)
+
+
+@replayed
+def calls_a_text(env):
+    return SHARED.name(base(env)) if not isinstance(SHARED.name, int) else base(env)
+
+
+@replayed
+def warns(env):
+    warnings.warn("This term is old.", PendingDeprecationWarning, stacklevel=1)
+    return base(env)
+
+
+@replayed
+def assigns_to_a_global_once(env):
+    global IS_SET_UP
+    if not IS_SET_UP:
+        IS_SET_UP = True
+    return base(env)
+
+
+IS_SET_UP = False
+
+
+@replayed
+class keeps_timestamps(Term):
+    def __call__(self, env):
+        self.n += 0.02
+        if not self.seen or self.stamp < self.n - 0.03:
+            self.now = base(env) / (self.n - (self.stamp if self.seen else 0.0))
+            self.stamp, self.seen = self.n, True
+        return self.now * 2 + base(env)
+
+
+if HAS_TORCHSCRIPT:
+
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.gain = torch.nn.LSTM(1, 3), 1.0
+
+        def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
+            y, state = self.cell(x[None, :, None])
+            return y.sum((0, 2)) * self.gain, state
+
+    @replayed
+    class runs_a_scripted_network(Term):
+        def __init__(self, cfg, env):
+            self.network = SHARED.network = torch.jit.script(Scaled().to(env.device))
+
+        def __call__(self, env):
+            with torch.inference_mode():
+                y, (hidden, _) = self.network(base(env))
+            return y + hidden[0, :, 0]

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from isaac_collect.graphs.rules import caller, is_library
@@ -22,6 +23,11 @@ class Refusal(NamedTuple):
     is_obstacle: bool = True
 
 
+def made_quietly(cls: Any, *fields: Any) -> Any:
+    """Makes a named tuple. Its constructor would look like code without hooks, and `unwatched` is slow."""
+    return tuple.__new__(cls, fields)
+
+
 class Proof:
     """The state of one recording. The call is safe to replay for as long as `refusal` is None.
 
@@ -34,23 +40,20 @@ class Proof:
         self.term: str | None = None  # the term whose config the code has read last, for messages
         self.is_skipping = False  # Ops that a replay has run must be skipped to the last, also after a refusal.
         self._is_paused = False
-        self._adapter_file = adapter_file
+        # True for a file whose code runs without hooks: the recorder's own, torch's and the like
+        self.is_trusted = cache(lambda file: is_library(file) or file == adapter_file)
 
     @property
     def is_watching(self) -> bool:
         return (self.refusal is None or self.is_skipping) and not self._is_paused
 
-    def is_trusted(self, file: str) -> bool:
-        """True for a file whose code runs without hooks: the recorder's own, torch's and the like."""
-        return is_library(file) or file == self._adapter_file
-
     def place(self) -> Place:
-        return self.unwatched(lambda: Place(self.term, caller(self.is_trusted)))
+        return made_quietly(Place, self.term, caller(self.is_trusted))
 
     def refuse(self, reason: str) -> None:
         """Notes the first reason against a replay. The call is a real one, so it goes on as plain code."""
         if self.refusal is None:
-            self.refusal = self.unwatched(Refusal, reason, self.place())
+            self.refusal = made_quietly(Refusal, reason, self.place(), True)
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function` unseen by the recording: it adds no guards, and its torch calls stay off the tape.

@@ -17,6 +17,7 @@ from isaac_collect.graphs.step.python.history import History
 from isaac_collect.graphs.step.recording import Call, Recording, Variant
 
 _MAX_VARIANTS = 32  # per region
+_MAX_WAYS = 10  # in which one check may go
 _MAX_RECORDINGS = 40  # A region gives up when it has spent this budget. Replays earn it back.
 _REPLAYS_PER_RECORDING = 200  # So many replays earn one recording, which is about what it costs.
 _MAX_REFUSALS = 3  # in a row, since the first ones may come from caches that are being filled
@@ -125,13 +126,14 @@ class Region:
     def _record(self, call: Call, shared: Shared, done: Progress, may_learn: bool) -> Recording:
         self.counts["recordings"] += 1
         self._history.begin(self.counts["calls"], may_learn)
-        return Recording(call, shared, self._history, self._terms(), done)
+        recording = Recording(call, shared, self._history, self._terms(), done)
+        # A variant that took a number or an address for fixed is outdated once that is known to change.
+        self.variants = [x for x in self.variants if self._history.changing.isdisjoint(x.fixed_origins)]
+        return recording
 
     def _record_variant(self, call: Call) -> Any:
         """Records a call that no variant's guards fit, and returns its result."""
         recording = self._record(call, self.shared, Progress((), {}), may_learn=True)
-        # A variant that took a number or an address for fixed is outdated once that is known to change.
-        self.variants = [x for x in self.variants if self._history.changing.isdisjoint(x.fixed_origins)]
         self._add_variant(recording, position=0)
         return recording.result
 
@@ -141,7 +143,7 @@ class Region:
         done = dict(zip(names, shared.homes.hand_over([stop.values[name] for name in names])))
         stop.values.clear()
         nodes = variant.graph.nodes
-        recording = self._record(call, shared, Progress(nodes[: stop.position], done), may_learn=False)
+        recording = self._record(call, shared, Progress(nodes[: stop.position], done), may_learn=not is_audit)
         if is_audit and recording.proof.refusal:  # Its tape stops early. A signal handler can cause that.
             self.variants = [x for x in self.variants if x is not variant]
             self._note_refusal(recording.proof.refusal)
@@ -149,7 +151,17 @@ class Region:
             self._audit(variant, recording)
         elif not is_audit:
             self._add_variant(recording, position=len(self.variants))
+            self._check_fork(variant, stop.position - 1)
         return recording.result
+
+    def _check_fork(self, variant: Variant, position: int) -> None:
+        """Gives up at a check that goes a new way for each count, as `range(len(env_ids))` does."""
+        fork = variant.graph.prefixes[position : position + 1]
+        ways = {
+            repr(x.graph.nodes[position].expected) for x in self.variants if x.graph.prefixes[position:][:1] == fork
+        }
+        if fork and len(ways) > _MAX_WAYS:
+            self._give_up(Refusal("keeps taking new branches", variant.graph.nodes[position].place))
 
     def _audit(self, variant: Variant, recording: Recording) -> None:
         """Gives up if the new recording differs from the variant, and raises if the variant has been replayed."""
@@ -172,9 +184,8 @@ class Region:
         if is_first and self.backend.drops_small_parts and not _pays(variant):
             self._give_up(Refusal("gains less than its guards cost", is_obstacle=False))
         elif self._recordings_left < 0:
-            check = next((x for x in reversed(recording.tape.nodes) if x.is_check), recording.tape.nodes[-1])
-            self._give_up(Refusal("keeps taking new branches", check.place))
-        elif self.refusal is None:
+            self._give_up(Refusal("has too many paths"))
+        elif self.refusal is None and self._history.changing.isdisjoint(variant.fixed_origins):
             self.variants = self.variants[: _MAX_VARIANTS - 1]
             self.variants.insert(position, variant)
 
@@ -204,7 +215,7 @@ def _pays(variant: Variant) -> bool:
     if any(node.is_check and (node.counts or node.behaviour.cuts) for node in graph.nodes):
         return True
     in_graphs = [graph.nodes[piece.start : piece.stop] for piece in graph.pieces if piece.stretch]
-    saved = sum(node.behaviour.launches for nodes in in_graphs for node in nodes) - len(in_graphs)
+    saved = sum(node.host_cost for nodes in in_graphs for node in nodes) - len(in_graphs)
     copies = bool(variant.tensor_names) + bool(variant.outputs)
     return saved - copies > len(variant.guards) / _GUARDS_PER_LAUNCH
 

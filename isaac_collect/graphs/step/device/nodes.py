@@ -22,6 +22,8 @@ class Missed(Exception):
 class Described:
     """The base of a constant whose `repr` says all that a replay does with it."""
 
+    host_cost = 4  # A library's launch takes its Python about as long as so many of torch's.
+
 
 @dataclass
 class Behaviour:
@@ -58,6 +60,11 @@ class Node:
         """The counts that its arguments follow from, or None if they are the same in every replay."""
         counts = [slot.counts for slot in self.slots if slot.counts is not None]
         return frozenset().union(*counts) if counts else None
+
+    @property
+    def host_cost(self) -> int:
+        """What the plain call costs the host, in launches of torch's."""
+        return self.function.host_cost if isinstance(self.function, Described) else self.behaviour.launches
 
     def call_source(self, name_of: Callable[[Any], str]) -> str:
         """Returns the call as source. `name_of` gives the name of a slot or a constant."""

@@ -5,12 +5,13 @@ Python data is uploaded once, `nonzero` fills a buffer of fixed size, and all `i
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from isaac_collect.graphs.step.device.tape import Tape
 from isaac_collect.graphs.step.device.watcher import Watcher
@@ -27,6 +28,7 @@ _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _READ_SIZES_FROM_DATA = ("tensor_split", "_pack_padded_sequence")  # On a CPU they show no op that does.
 _CONVERSIONS: dict[str, Callable[..., Any]] = {"__float__": float, "__int__": int, "__index__": operator.index}
+_NOT_ABOUT_DATA = ("_set_grad_enabled", "__hash__", "device")
 _INDEXING = ("getitem", "__getitem__")
 _ASSIGNING = ("setitem", "__setitem__")
 
@@ -48,7 +50,7 @@ class TorchCalls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if not self._proof.is_watching or getattr(func, "__name__", "") in ("_set_grad_enabled", "__hash__"):
+        if not self._proof.is_watching or getattr(func, "__name__", "") in _NOT_ABOUT_DATA:
             return func(*args, **kwargs)
         if not all(issubclass(cls, Tensor) for cls in types):
             return NotImplemented  # A wrapper, such as mjlab's TorchArray, calls again with its tensor.
@@ -59,7 +61,12 @@ class TorchCalls(TorchFunctionMode):
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Makes a torch call whose arguments are tensors, constants and symbols."""
-        return self._proof.unwatched(self._call, function, args, kwargs)
+        return self._proof.unwatched(self._call_past_this_mode, function, args, kwargs)
+
+    def _call_past_this_mode(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        """Takes this mode off meanwhile, since it would slow down each read of a shape."""
+        with _pop_mode_temporarily() if _get_current_function_mode() is self else nullcontext():
+            return self._call(function, args, kwargs)
 
     def _call(self, function: Any, args: tuple, kwargs: dict) -> Any:
         name = getattr(function, "__name__", "").partition(".")[0]

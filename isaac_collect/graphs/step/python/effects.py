@@ -1,7 +1,7 @@
 """Generates the Python source that repeats a recorded call's side effects, and builds its result.
 
 A replay stands in for the call. Its first half, the guards, checks that what the call read is unchanged. The graph
-repeats the tensor operations. This is the second half: the writes to attributes and items.
+repeats the tensor operations. This is the second half: the writes to attributes and items, and the warnings.
 
 An object is "old" if it existed before the call. Each new object that the call stored or returned is made anew, so
 that nobody can tell a replay from the call.
@@ -36,6 +36,7 @@ class Effects:
             self.lines.append(f"{setter}.__setattr__({self._source(owner)}, {name!r}, {self._source(value)})")
         for owner, key, value in tracer.item_writes.values():
             self.lines.append(f"{self._source(owner)}[{self._source(key)}] = {self._source(value)}")
+        self.lines += [f"{self._guards.constant(warn)}()" for warn in tracer.warnings]
         self.lines.append(f"yield {self._source(result)}")
 
     def _source(self, value: Any) -> str:

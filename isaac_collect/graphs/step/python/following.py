@@ -17,6 +17,7 @@ from isaac_collect.graphs.step.python.rewriting import codes_in, rewritten
 _RECORDER = os.path.dirname(os.path.dirname(__file__))  # `graphs/step`, whose code gets no hooks
 ABSENT: Any = object()  # stands for a missing attribute, since None is a value
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_TRANSPARENT_BASES = (SimpleNamespace, str)  # They are written in C, but hide no state that can change.
 # Special methods that no use of an existing object calls
 _NEVER_IMPLICIT = ("__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__class_getitem__")
 
@@ -26,13 +27,17 @@ def in_classes(classes: tuple[type, ...], name: str) -> Any:
     return next((vars(cls)[name] for cls in classes if name in vars(cls)), ABSENT)
 
 
+def is_recorder_code(code: CodeType) -> bool:
+    return code.co_filename.startswith(_RECORDER)
+
+
 def is_written_in_c(cls: type) -> bool:
     return bool(cls.__flags__ & _IMMUTABLE_TYPE) or "pybind" in type(cls).__name__
 
 
 def is_in_python(cls: type) -> bool:
     """True if no base of the class is written in C, so that all the state of its objects is in their attributes."""
-    bases = [base for base in cls.__mro__[:-1] if base.__module__ != "typing" and base is not SimpleNamespace]
+    bases = [base for base in cls.__mro__[:-1] if base.__module__ != "typing" and base not in _TRANSPARENT_BASES]
     return not any(map(is_written_in_c, bases))
 
 
@@ -87,9 +92,8 @@ class FunctionInstrumenter:
         is_made_by_the_call = code in self._instrumented_code and not self._guards.has_reached(function)
         if function in self._plain_code or is_made_by_the_call:
             return True
-        is_recorder_code = code.co_filename.startswith(_RECORDER)
         instrumented = None
-        if not is_recorder_code:
+        if not is_recorder_code(code):
             instrumented = self._proof.unwatched(rewritten, code, code.co_filename, hooks)
         if instrumented is None:
             self._without_source.add(code)
@@ -133,7 +137,7 @@ class FunctionInstrumenter:
         if isinstance(function, FunctionType):
             self._guards.attribute(cls, name, getattr(cls, name))
             return self.instrument_function(function)
-        is_inherited_from_object = getattr(function, "__objclass__", None) in (object, SimpleNamespace)
+        is_inherited_from_object = getattr(function, "__objclass__", None) in (object, *_TRANSPARENT_BASES)
         if callable(function) and not is_inherited_from_object and not isinstance(function, type):
             self._proof.refuse(f"uses a {cls.__qualname__}, whose {name} we cannot follow")
         return True

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isaac_collect.graphs.step.proof import Place, Proof
+from isaac_collect.graphs.step.proof import Place, Proof, made_quietly
 from isaac_collect.graphs.step.python.history import History
 from isaac_collect.graphs.step.python.library import Library
 from isaac_collect.graphs.step.python.trusted import DICTS, is_constant, is_dense, is_known_by_identity
@@ -115,7 +115,7 @@ class Guards:
     def _add(self, source: str, what: str) -> None:
         if source not in self._checked:
             self._checked.add(source)
-            self.lines.append(self._proof.unwatched(Line, source, what, self._proof.place()))
+            self.lines.append(made_quietly(Line, source, what, self._proof.place()))
 
     def read(self, source: str, what: str, value: Any) -> None:
         """Guards that the expression `source`, which has given `value`, gives the like of it again."""
@@ -153,7 +153,8 @@ class Guards:
         self.check(f"type({variable}) is {self.constant(type(value))}", what)
         self.origins[variable] = self._origin(source)
         if issubclass(type(value), Tensor):
-            self._proof.unwatched(self._read_tensor, variable, source, what, value)
+            with torch._C.DisableTorchFunction():
+                self._proof.unwatched(self._read_tensor, variable, source, what, value)
         elif issubclass(type(value), str):  # Its text is no attribute.
             self.check(f"{variable} is {self.constant(value)}", what)
 
@@ -161,7 +162,7 @@ class Guards:
         return str(hash(_VARIABLE.sub(lambda match: self.origins.get(match[0], match[0]), source)))
 
     def _is_changing(self, origin: str, value: Any) -> bool:
-        if self._history.is_changing(origin, value):
+        if self._history.is_changing(origin, value, self._proof.is_skipping):
             return True
         self.fixed_origins.add(origin)
         return False

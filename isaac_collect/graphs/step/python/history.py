@@ -20,14 +20,14 @@ class History:
         self._may_learn = True
 
     def begin(self, call: int, may_learn: bool) -> None:
-        """Starts the recording of that call. One that must match an existing variant may not learn."""
+        """Starts the recording of that call. An audit must match a variant, and so may not learn. Nor may a skip."""
         self._call = call
         self._may_learn = may_learn
 
-    def is_changing(self, origin: str, value: Any) -> bool:
+    def is_changing(self, origin: str, value: Any, is_skipping: bool) -> bool:
         """Notes a read, and returns whether a replay must take its value as an input."""
         before, call = self._seen.setdefault(origin, (value, self._call))
-        if self._may_learn:
+        if self._may_learn and not is_skipping:
             if value != before:
                 if origin in self._changed_once or self._call - call <= _SOON:
                     self.changing.add(origin)

@@ -11,7 +11,9 @@ unless it is only "handed on": assigned, passed or returned. A statement that is
 """
 
 import ast
+import copy
 import linecache
+import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +23,7 @@ from typing import Any
 
 _HOOKS = "<the hooks of isaac_collect>"  # a constant that stands in for them, so that no name is needed
 _STATEMENTS = (
-    *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Expr, ast.Return, ast.FunctionDef),
+    *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Expr, ast.Return, ast.FunctionDef, ast.Global),
     *(ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Raise, ast.Assert, ast.Pass, ast.Break, ast.Continue),
 )
 OPERATORS = {
@@ -40,7 +42,8 @@ _PEEKED_AT: dict[type, tuple[str, ...]] = {
     **{ast.For: ("iter",), ast.comprehension: ("iter",), ast.Starred: ("value",)},
 }
 _NEVER_WRAPPED = (ast.Constant, ast.Starred, ast.Slice, ast.FormattedValue, ast.JoinedStr)
-_RETURN_TO_PYTHON = ("__getattr__", "__getitem__", "__call__")  # Others return to C code, which uses the result.
+# The other special methods return to C code, which uses the result.
+_RETURN_TO_PYTHON = ("__getattr__", "__getattribute__", "__getitem__", "__call__")
 
 
 def _hook(name: str, *args: ast.expr) -> ast.Call:
@@ -56,20 +59,39 @@ def _is_single_target(target: ast.expr) -> bool:
     return not isinstance(target, ast.Tuple | ast.List)
 
 
+def _names_bound_by(node: ast.AST) -> Iterator[str]:
+    """Yields the names that a statement assigns to or deletes, apart from those of the statements within it."""
+    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+        yield node.id
+    if isinstance(node, ast.FunctionDef | ast.ExceptHandler) and node.name:
+        yield node.name
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.stmt):
+            yield from _names_bound_by(child)
+
+
 class _Rewriter(ast.NodeTransformer):
     """Puts the hooks into a module's syntax tree. `visit` wraps each value in `use`, and `_handed_on` does not."""
 
     def __init__(self) -> None:
-        self._functions: list[str] = []  # the names of the functions around the current node
+        self._functions: list[tuple[str, set[str]]] = []  # those around the current node, each with its globals
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, ast.stmt) and self._functions and not isinstance(node, _STATEMENTS):
-            reason = ast.Constant(f"has a statement that we cannot follow ({type(node).__name__.lower()})")
-            return [ast.copy_location(ast.Expr(_hook("refuse", reason)), node), node]
+        if isinstance(node, ast.stmt) and self._functions and (reason := self._obstacle(node)):
+            return [ast.copy_location(ast.Expr(_hook("refuse", ast.Constant(reason))), node), node]
         is_value = isinstance(node, ast.expr) and not isinstance(node, _NEVER_WRAPPED)
         if is_value and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return _hook("use", super().visit(node))
         return super().visit(node)
+
+    def _obstacle(self, statement: ast.stmt) -> str | None:
+        """Returns why a statement in a function cannot be followed, or None."""
+        if not isinstance(statement, _STATEMENTS):
+            return f"has a statement that we cannot follow ({type(statement).__name__.lower()})"
+        _, global_names = self._functions[-1]
+        if global_names and (assigned := global_names & set(_names_bound_by(statement))):
+            return f"assigns to the global `{min(assigned)}`"
+        return None
 
     def _handed_on(self, node: Any) -> Any:
         """Rewrites the inside of an expression whose value is only passed on, and is not read."""
@@ -119,7 +141,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
         node.decorator_list = [_hook("callee", self._handed_on(x)) for x in node.decorator_list]
         self._visit_defaults(node.args)
-        self._functions.append(node.name)
+        declarations = [x for x in ast.walk(node) if isinstance(x, ast.Global)]
+        self._functions.append((node.name, {name for x in declarations for name in x.names}))
         node.body = self.generic_visit(ast.Module(node.body, [])).body
         self._functions.pop()
         return node
@@ -201,7 +224,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Return(self, node: ast.Return) -> ast.Return:
-        name = self._functions[-1]
+        name, _ = self._functions[-1]
         if name.startswith("__") and name.endswith("__") and name not in _RETURN_TO_PYTHON:
             return self.generic_visit(node)
         node.value = self._handed_on(node.value)
@@ -225,24 +248,47 @@ def _by_place(module: CodeType) -> dict[tuple[str, int], list[CodeType]]:
 
 
 @cache
-def _rewritten_codes_in(file: str) -> dict[CodeType, CodeType]:
-    """Returns the rewritten code of each function in a file, by its plain code.
-
-    Code objects compare by value, so a function that was edited or moved since its import finds no entry.
-    """
+def _parsed(file: str) -> tuple[ast.Module, dict[tuple[str, int], list[CodeType]]]:
+    """Returns a file's syntax tree, and the plain code of its functions. Without a valid source, both are empty."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse("".join(linecache.getlines(file)))
-            plain = _by_place(compile(tree, file, "exec", dont_inherit=True))
-            rewritten = _by_place(compile(_rewrite_module(tree), file, "exec", dont_inherit=True))
+        tree = ast.parse("".join(linecache.getlines(file)))
+        return tree, _by_place(compile(tree, file, "exec", dont_inherit=True))
     except SyntaxError:
-        return {}
-    places = [place for place, codes in plain.items() if len(codes) == len(rewritten[place])]
-    return {code: new_code for place in places for code, new_code in zip(plain[place], rewritten[place])}
+        return ast.Module([], []), {}
 
 
-def _rewrite_module(module: ast.Module) -> ast.Module:
-    return ast.fix_missing_locations(_Rewriter().visit(module))
+def _around(body: list[ast.stmt], line: int) -> list[ast.stmt]:
+    """Returns rewritten copies of the statements that hold a line. Of a class, it keeps only those within it."""
+    kept: list[ast.stmt] = []
+    for node in body:
+        first_line = min(x.lineno for x in (node, *getattr(node, "decorator_list", ())))
+        if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+            kept.append(node)
+        elif not first_line <= line <= (node.end_lineno or line):
+            continue
+        elif isinstance(node, ast.ClassDef) and line > node.lineno:
+            kept.append(cls := copy.copy(node))
+            cls.body = _around(node.body, line) or [ast.Pass()]
+        else:
+            kept.append(_Rewriter().visit(pickle.loads(pickle.dumps(node))))  # a quick deep copy
+    return kept
+
+
+def _rewritten_code(code: CodeType, file: str) -> CodeType | None:
+    """Returns a function's code, compiled anew with hooks.
+
+    Code objects compare by value, so a function that was edited or moved since its import is not found.
+    """
+    place = code.co_qualname, code.co_firstlineno
+    with warnings.catch_warnings(action="ignore"):
+        tree, plain = _parsed(file)
+        if code not in plain.get(place, ()):
+            return None
+        module = ast.fix_missing_locations(ast.Module(_around(tree.body, code.co_firstlineno), []))
+        candidates = _by_place(compile(module, file, "exec", dont_inherit=True))[place]
+    if len(candidates) != len(plain[place]):
+        return None
+    return candidates[plain[place].index(code)]
 
 
 def _bind_hooks(hooks: object, code: CodeType) -> CodeType:
@@ -257,7 +303,7 @@ def rewritten(code: CodeType, file: str, hooks: object) -> CodeType | None:
 
     Equal code in two files compares equal, so the cache needs the file.
     """
-    new_code = _rewritten_codes_in(file).get(code)
+    new_code = _rewritten_code(code, file)
     if new_code is None:
         return None
     return _bind_hooks(hooks, new_code)

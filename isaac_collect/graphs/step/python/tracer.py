@@ -7,20 +7,31 @@ makes the noted writes itself.
 
 import operator
 import sys
+import traceback
+import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.python import hooks, trusted
 from isaac_collect.graphs.step.python.attributes import Attributes, name_of
-from isaac_collect.graphs.step.python.following import ABSENT, FunctionInstrumenter, in_classes, is_in_python
+from isaac_collect.graphs.step.python.following import (
+    ABSENT,
+    FunctionInstrumenter,
+    in_classes,
+    is_in_python,
+    is_recorder_code,
+)
 from isaac_collect.graphs.step.python.guards import Guards, is_method
 from isaac_collect.graphs.step.python.numbers import FUNCTIONS, Numbers, is_number
-from isaac_collect.graphs.step.symbols import Symbol, is_symbol, leaves, plain, without_symbols
+from isaac_collect.graphs.step.symbols import Symbol, is_symbol, leaves, mapped, plain, without_symbols
 
 _MAX_ELEMENTS = 10_000  # in a container that is guarded whole
 _MAX_DEPTH = 20  # of containers within each other
@@ -47,6 +58,7 @@ class Tracer:
         self.attributes = Attributes(proof, guards, self.callee)
         # The last write to each item of an old container: (id(owner), key) -> (owner, key, value)
         self.item_writes: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
+        self.warnings: list[Callable[[], None]] = []  # each gives one of the call's warnings again
         self._terms = terms
         self._containers: dict[int, tuple[Any, Any]] = {}  # each old one that was touched, with a copy from before
         self._iterators: dict[int, tuple[Any, Any]] = {}  # each that a builtin has made, with what it goes through
@@ -97,6 +109,8 @@ class Tracer:
             self._use_container(value, pins, depth)
         elif type(value) is slice:
             self.use((value.start, value.stop, value.step), pins)
+        elif type(value) in weakref.ProxyTypes:
+            self.use(self.attributes.referent(value), pins, depth + 1)
         elif id(value) in self._iterators:
             self.use(self._iterators[id(value)][1], pins)
         elif trusted.is_known_by_identity(value) or is_method(value) or self.library.is_handle(value):
@@ -224,7 +238,10 @@ class Tracer:
         if self.library.is_handle(owner):
             return self.proof.unwatched(self.library.attribute, owner, name)
         if not issubclass(type(owner), Tensor):
-            return self.attributes.get(self.numbers.pin(owner), name)
+            value = self.attributes.get(self.numbers.pin(owner), name)
+            if _has_method_in_python(value, "__getattribute__"):  # Even `isinstance` runs that.
+                self.use(value)
+            return value
         if not _is_tensor(owner):
             self.proof.refuse(f"reads `{name}` of a {type(owner).__name__}")
         elif not callable(in_classes(Tensor.__mro__, name)):
@@ -286,6 +303,9 @@ class Tracer:
             (vars, self._vars),
             (setattr, self.set_attribute),
             (object.__setattr__, self.attributes.set_past_its_class),
+            (object.__getattribute__, self.attributes.get_past_its_class),
+            (id, self._id),
+            (warnings.warn, self._warn),
             (type, lambda value, *more: type(plain(value), *more)),
         ]
         for builtin, traced in builtins:
@@ -297,6 +317,11 @@ class Tracer:
                 return partial(self._call_torch, getattr(Tensor, function.__name__), owner)
             if type(owner) in trusted.DICTS and function.__name__ in ("get", "setdefault", "update", "pop"):
                 return partial(getattr(self, f"_{function.__name__}"), owner)
+        if type(function) is MethodWrapperType and function.__name__ in ("__getattribute__", "__setattr__"):
+            if function.__objclass__ in (object, str):  # as from `super()`
+                return partial(self._traced(getattr(object, function.__name__)), function.__self__)
+        if trusted.can_be_asked_again(function):
+            return partial(self._ask, function)
         if trusted.reads_only_types(function):
             return function
         if trusted.is_off_the_tape(function):
@@ -309,11 +334,55 @@ class Tracer:
 
     def _call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Puts a torch call on the tape. One with a wrapper of a tensor comes back here once that has unwrapped it."""
+        if issubclass(type(function), torch.jit.ScriptModule):
+            self.proof.unwatched(self._guard_script_module, function)
         is_direct = all(map(trusted.is_torch_argument, leaves((args, kwargs))))
         self.use((args, kwargs), pins=not is_direct)
         if is_direct and self.proof.is_watching:
             return self.torch_calls.call(function, *args, **kwargs)
         return function(*args, **kwargs)
+
+    def _guard_script_module(self, module: Any) -> None:
+        guards = self.guards
+        read = trusted.script_state_reader(module)
+        guards.check(f"{guards.name_of(module)} is {guards.constant(module)}", "a TorchScript module")
+        guards.check(f"{guards.constant(read)}() == {guards.constant(read())}", "a TorchScript module's weights")
+
+    def _ask(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Looks something up in a cache or in torch's settings. A guard asks again, and must get the like of it."""
+        guards = self.guards
+        args, kwargs = mapped(self.numbers.pin, (args, kwargs))
+        misses = getattr(function, "cache_info", None) and self.proof.unwatched(function.cache_info).misses
+        if not all(trusted.is_constant(x) or trusted.is_known_by_identity(x) for x in leaves((args, kwargs))):
+            self.proof.refuse(f"calls {function.__name__} with arguments that may change")
+        result = self.proof.unwatched(function, *args, **kwargs)
+        if misses is not None and self.proof.unwatched(function.cache_info).misses != misses:
+            self.proof.refuse(f"calls {function.__name__}, whose cache does not have the answer")
+        guards.check(f"{guards.name_of(function)} is {guards.constant(function)}", function.__name__)
+        source = f"{guards.constant(function)}(*{guards.constant(args)}, **{guards.constant(kwargs)})"
+        guards.read(source, function.__name__, result)
+        return result
+
+    def _id(self, value: Any) -> int:
+        if not self.guards.is_old(value):
+            self.proof.refuse("calls id on an object that it has made")
+        self.guards.check(f"{self.guards.name_of(value)} is {self.guards.constant(value)}", "an object's id")
+        return id(value)
+
+    def _warn(self, message: Any, category: Any = None, stacklevel: int = 1, *more: Any, **options: Any) -> None:
+        """Gives a warning, and notes it for the replays, as from the line that it names now."""
+        if type(message) is not str:
+            self.proof.refuse("warns with an object, and not with a text")
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if not is_recorder_code(frame.f_code))
+        *_, frame = islice(frames, max(stacklevel, 1))
+        registry = frame.f_globals.setdefault("__warningregistry__", {})
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"), registry
+        self.warnings.append(partial(warnings.warn_explicit, message, category or UserWarning, *place))
+        try:
+            self.proof.unwatched(self.warnings[-1])
+        except Warning:
+            self.proof.refuse("gives a warning that is set to be an error")
+            raise
 
     def _call_pure(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a trusted builtin. Its arguments are guarded whole, and its callbacks get hooks."""

@@ -10,7 +10,9 @@ import builtins
 import math
 import operator
 from collections import OrderedDict
+from collections.abc import Callable
 from enum import Enum
+from functools import cache, reduce
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -30,7 +32,7 @@ from torch import Tensor
 
 from isaac_collect.graphs.rules import is_library
 from isaac_collect.graphs.step.proof import Unwatched
-from isaac_collect.graphs.step.symbols import plain
+from isaac_collect.graphs.step.symbols import leaves, plain
 
 TENSORS = (Tensor, torch.nn.Parameter)
 DICTS = (dict, OrderedDict)
@@ -41,7 +43,7 @@ _SCALARS = (bool, int, float, complex, str, bytes, range, NoneType, EllipsisType
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 _CODE = (type, FunctionType, ModuleType, BuiltinFunctionType, property, CellType, torch.jit.ScriptFunction)
 _HANDLES = (torch.Generator, torch.Stream)
-_CONTEXTS = (torch.no_grad, torch.cuda.StreamContext, Unwatched)
+_CONTEXTS = (torch.no_grad, torch.inference_mode, torch.cuda.StreamContext, Unwatched)
 
 _BUILTINS = "abs all any bool dict divmod enumerate filter float frozenset int iter len list map max min next pow range"
 _BUILTINS += " reversed round set slice sorted str sum tuple zip"
@@ -55,6 +57,21 @@ _PURE = {
 _MOVING = (len, list, tuple, torch.Size, zip, enumerate, reversed, slice)
 _MOVING_METHODS = ("items", "values", "keys", "copy", "append", "extend")
 _DESCRIPTORS = (MethodDescriptorType, WrapperDescriptorType)
+_CACHE = type(cache(len))
+_GETTERS = (
+    torch.get_default_dtype,
+    torch.cuda.current_device,
+    torch.compiler.is_compiling,
+    torch.compiler.is_exporting,
+)
+_SCRIPT_EFFECTS = (
+    "prim::Print",
+    "prim::PythonOp",
+    "prim::SetAttr",
+    "prim::CallMethod",
+    "aten::manual_seed",
+    "aten::save",
+)
 _TYPE_QUERIES = (isinstance, issubclass, callable, type, super, torch.is_tensor)
 _TORCH_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
 _TORCH_NAMESPACES = [getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft")]
@@ -107,17 +124,42 @@ def reads_only_types(function: Any) -> bool:
 
 
 def is_off_the_tape(function: Any) -> bool:
-    """True for `torch.cuda.stream` and `torch.no_grad`. A replay runs on one stream, and without gradients."""
-    return function is torch.cuda.stream or function is torch.no_grad
+    """True for the contexts of streams and gradients. A replay runs on one stream, and without gradients."""
+    return any(function is known for known in (torch.cuda.stream, torch.no_grad, torch.inference_mode))
+
+
+def can_be_asked_again(function: Any) -> bool:
+    """True for a function that only looks something up, so that a guard may call it: a cache or one of torch's."""
+    return type(function) is _CACHE or any(function is known for known in _GETTERS)
 
 
 def is_script(function: Any) -> bool:
-    return type(function) is torch.jit.ScriptFunction
+    return issubclass(type(function), torch.jit.ScriptFunction | torch.jit.ScriptModule)
 
 
 def _has_op(script: Any, *ops: str) -> bool:
     graph = str(script.inlined_graph)
     return any(op in graph for op in ops)
+
+
+def script_state_reader(module: Any) -> Callable[[], list]:
+    """Returns a function that gives all that a TorchScript module reads of itself: its weights' memory and more."""
+    graph = module.inlined_graph
+    paths: dict[int, tuple[str, ...]] = {next(graph.inputs()).unique(): ()}
+    for node in graph.findAllNodes("prim::GetAttr"):
+        if node.input().unique() in paths:
+            paths[node.output().unique()] = (*paths[node.input().unique()], node.s("name"))
+
+    def described(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.data_ptr(), value.shape, value.stride(), value.dtype
+        return value if is_constant(value) else None  # A submodule is covered by the paths through it.
+
+    def read() -> list:
+        values = [reduce(getattr, path, module._c) for path in paths.values()]
+        return [len(module._forward_hooks), len(module._forward_pre_hooks), *map(described, leaves(values))]
+
+    return read
 
 
 def script_needs_the_host(function: Any) -> bool:
@@ -128,7 +170,8 @@ def script_needs_the_host(function: Any) -> bool:
 def is_torch_function(function: Any) -> bool:
     """True for a function of torch, a method of `Tensor` or TorchScript without side effects."""
     if is_script(function):
-        return not _has_op(function, "prim::Print", "prim::PythonOp", "aten::manual_seed", "aten::save")
+        has_hooks = getattr(function, "_forward_hooks", None) or getattr(function, "_forward_pre_hooks", None)
+        return not has_hooks and not _has_op(function, *_SCRIPT_EFFECTS)
     if type(function) is FunctionType:  # A wrapper may have copied its `__module__`.
         return function.__module__ in _TORCH_MODULES and is_library(function.__code__.co_filename)
     if type(function) is BuiltinFunctionType:
