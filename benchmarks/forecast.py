@@ -207,6 +207,30 @@ def measure_start(case, num_envs, iterations):
     print(table(["Iterations", "Time over that without step graphs", "With measured host time", "Graphs"], rows))
 
 
+def measure_step(case, num_envs):
+    """One step of the simulator alone, with graphs and without, in turns. Some envs reset on each."""
+    with standing_still(case, num_envs) as env, torch.inference_mode():
+        simulator = env.unwrapped
+        action = torch.zeros(num_envs, *env.spec.action.shape, device=DEVICE)
+        simulator.episode_length_buf[:] = torch.arange(num_envs) * simulator.max_episode_length // num_envs
+        spread_timers(simulator)
+        _, with_graphs = private_step_graphs(simulator, compile=False)
+
+        def steps():
+            for _ in range(case.agent["steps"]):
+                simulator.step(action)
+
+        for _ in range(WARM_UP_ITERATIONS):
+            with_graphs()(steps)()
+        rounds = [(cost_of(steps), cost_of(with_graphs()(steps))) for _ in range(7)]
+    rows = []
+    for label, costs in zip(("plain", "step graphs"), zip(*rounds)):
+        per_step = [median_cost(costs)[name] / case.agent["steps"] for name in ("launches", "waits", "host_ms")]
+        ratio = statistics.median(cost["host_ms"] / plain["host_ms"] for cost, (plain, _) in zip(costs, rounds))
+        rows.append([label, *(f"{x:.1f}" for x in per_step), f"{ratio:.2f}"])
+    print(table([f"A step of {case.task}", "Launches", "Waits", "Host ms, measured", "Over the plain step's"], rows))
+
+
 def measure_sac(case, num_envs):
     """With its default sizes. To compare with PPO's iterations, divide each by its steps."""
     with standing_still(case, num_envs) as env:
@@ -225,6 +249,7 @@ if __name__ == "__main__":
         "--variants", nargs="+", choices=[*OURS, THEIRS, THEIRS_IN_BF16], default=[*list(OURS)[:4], THEIRS]
     )
     parser.add_argument("--no-lstm", action="store_true")
+    parser.add_argument("--step", action="store_true", help="only the simulator's step, with and without graphs")
     parser.add_argument("--first", type=int, help="only the first so many iterations of step graphs")
     parser.add_argument("--physics-ms", type=float, help="the time of a physics call, in place of the case's")
     parser.add_argument("--sac", action="store_true", help="only SAC on Go1, with a quarter of the envs")
@@ -240,6 +265,8 @@ if __name__ == "__main__":
         case = CASES[name] if args.physics_ms is None else replace(CASES[name], physics_ms=args.physics_ms)
         if not args.cases and not importlib.util.find_spec(case.simulator):
             print(f"{name} was not run, since {case.simulator} is not installed.")
+        elif args.step:
+            measure_step(case, args.num_envs)
         elif args.first:
             measure_start(case, args.num_envs, args.first)
         else:

@@ -4,6 +4,7 @@ A launch goes on the tape, and a fill or a copy becomes torch's. A new array is 
 so its size may follow a count. An engine's call cuts the tape, and runs as it is.
 """
 
+import ctypes
 import inspect
 import operator
 import sys
@@ -19,7 +20,7 @@ from torch import Tensor
 from isaac_collect.graphs.step.proof import Unwatched
 from isaac_collect.graphs.step.python import trusted
 from isaac_collect.graphs.step.python.library import Library
-from isaac_collect.graphs.step.symbols import Symbol, leaves, mapped, plain
+from isaac_collect.graphs.step.symbols import Float, Symbol, leaves, mapped, plain
 from isaac_collect.sims.warp_launches import (
     AsArray,
     CachedLaunch,
@@ -325,6 +326,9 @@ class WarpCalls(Library):
         device = self._device(device)
         self._check_device(device)
         options = {name: options[name] for name in options.keys() & _LAUNCH_OPTIONS}
+        for i, (parameter, value) in enumerate(zip(kernel.adj.args, arguments)):
+            if type(value) is Float and parameter.type is warp().float32:  # Times that round alike share a graph.
+                arguments[i] = self.tracer.numbers.apply(_as_float32, value)
         launch = KernelLaunch(kernel, device, self._tape.device)
         self._adder_for(kernel)(launch, dim, list(map(self._argument, arguments)), self._memory(arguments), **options)
 
@@ -359,6 +363,10 @@ class WarpCalls(Library):
         if not trusted.is_constant(plain(result)):
             self._proof.refuse(f"calls {call.__name__}, which gives a {type(result).__name__}")
         return result
+
+
+def _as_float32(number: float) -> float:
+    return ctypes.c_float(number).value
 
 
 def _holds_pointers(dtype: Any) -> bool:

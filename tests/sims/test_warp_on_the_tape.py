@@ -195,7 +195,7 @@ def test_a_replaced_proxy_array_is_read_anew():
 
 
 def physx_articulation(monkeypatch):
-    """As in `omni.physics.tensors`, a getter fills and returns the same buffer, and the state is out of torch's sight."""
+    """As in `omni.physics.tensors`, a getter fills and returns the same buffer, and the state lies elsewhere."""
     from isaaclab_physx.benchmark.assets import runtime
 
     runtime._load_runtime_symbols()

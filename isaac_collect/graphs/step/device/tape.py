@@ -22,7 +22,6 @@ from isaac_collect.graphs.step.python.trusted import TENSORS, is_dense, is_scrip
 from isaac_collect.graphs.step.symbols import Slot, leaves, mapped, new_symbol, plain, sequence_like
 from isaac_collect.utils.errors import CaptureError
 
-
 # Whether these give back their input, or another tensor, may follow from a count.
 _COPY_IF_THEY_MUST = ("contiguous", "flatten", "ravel", "to", "sum_to_size", "atleast_1d", "atleast_2d", "atleast_3d")
 

@@ -36,7 +36,7 @@ class Effects:
             self.lines.append(f"{setter}.__setattr__({self._source(owner)}, {name!r}, {self._source(value)})")
         for owner, key, value in tracer.item_writes.values():
             self.lines.append(f"{self._source(owner)}[{self._source(key)}] = {self._source(value)}")
-        self.lines += [f"{self._guards.constant(warn)}()" for warn in tracer.warnings]
+        self.lines += [f"{self._guards.constant(warn)}()" for warn in tracer.known_calls.warnings]
         self.lines.append(f"yield {self._source(result)}")
 
     def _source(self, value: Any) -> str:

@@ -6,39 +6,29 @@ makes the noted writes itself.
 """
 
 import operator
-import sys
-import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
-from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
+from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.python import hooks, trusted
 from isaac_collect.graphs.step.python.attributes import Attributes, name_of
 from isaac_collect.graphs.step.python.following import (
-    ABSENT,
     FunctionInstrumenter,
     in_classes,
     is_in_python,
-    is_recorder_code,
 )
 from isaac_collect.graphs.step.python.guards import Guards, is_method
-from isaac_collect.graphs.step.python.numbers import FUNCTIONS, Numbers, is_number
-from isaac_collect.graphs.step.symbols import Symbol, is_symbol, leaves, mapped, plain, without_symbols
+from isaac_collect.graphs.step.python.known_calls import KnownCalls
+from isaac_collect.graphs.step.python.numbers import Numbers, is_number
+from isaac_collect.graphs.step.symbols import Symbol, is_symbol, leaves, without_symbols
 
 _MAX_ELEMENTS = 10_000  # in a container that is guarded whole
 _MAX_DEPTH = 20  # of containers within each other
-
-
-def _is_tensor(value: Any) -> bool:
-    return type(value) in trusted.TENSORS
 
 
 class Tracer:
@@ -58,10 +48,10 @@ class Tracer:
         self.attributes = Attributes(proof, guards, self.callee)
         # The last write to each item of an old container: (id(owner), key) -> (owner, key, value)
         self.item_writes: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
-        self.warnings: list[Callable[[], None]] = []  # each gives one of the call's warnings again
+        self.known_calls = KnownCalls(self)
         self._terms = terms
         self._containers: dict[int, tuple[Any, Any]] = {}  # each old one that was touched, with a copy from before
-        self._iterators: dict[int, tuple[Any, Any]] = {}  # each that a builtin has made, with what it goes through
+        self.iterators: dict[int, tuple[Any, Any]] = {}  # each that a builtin has made, with what it goes through
         self._instrumenter = FunctionInstrumenter(proof, guards)
 
     def run(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -100,7 +90,7 @@ class Tracer:
         A tensor or a constant needs nothing more here. If it is old, the read that gave it has added its guard. With
         `pins`, that code may also read the numbers in it, so a replay must have the same.
         """
-        if _is_tensor(value) or trusted.is_constant(value) or trusted.is_opaque_handle(value):
+        if trusted.is_tensor(value) or trusted.is_constant(value) or trusted.is_opaque_handle(value):
             pass
         elif is_symbol(value):
             if pins:
@@ -111,8 +101,8 @@ class Tracer:
             self.use((value.start, value.stop, value.step), pins)
         elif type(value) in weakref.ProxyTypes:
             self.use(self.attributes.referent(value), pins, depth + 1)
-        elif id(value) in self._iterators:
-            self.use(self._iterators[id(value)][1], pins)
+        elif id(value) in self.iterators:
+            self.use(self.iterators[id(value)][1], pins)
         elif trusted.is_known_by_identity(value) or is_method(value) or self.library.is_handle(value):
             pass
         elif is_in_python(type(value)):
@@ -159,7 +149,7 @@ class Tracer:
         has_symbol = any(map(is_symbol, operands))
         if has_symbol and all(map(is_number, operands)):
             return self.numbers.apply(function, *operands)
-        if has_symbol and any(map(_is_tensor, operands)):
+        if has_symbol and any(map(trusted.is_tensor, operands)):
             return self.torch_calls.call(function, *operands)
         are_tuples = all(trusted.is_container(x) and isinstance(x, tuple) for x in operands)
         if are_tuples and function in (operator.eq, operator.ne) and leaves(operands, Symbol):
@@ -173,8 +163,8 @@ class Tracer:
 
     def get_item(self, owner: Any, key: Any) -> Any:
         """Returns `owner[key]`."""
-        if _is_tensor(owner):
-            return self._call_torch(operator.getitem, owner, key)
+        if trusted.is_tensor(owner):
+            return self.known_calls.call_torch(operator.getitem, owner, key)
         if self.library.is_handle(owner):
             return self.callee(self.get_attribute(owner, "__getitem__"))(key)
         if _has_method_in_python(owner, "__getitem__"):
@@ -198,8 +188,8 @@ class Tracer:
 
     def set_item(self, owner: Any, key: Any, value: Any) -> None:
         """Makes the write `owner[key] = value`, and notes it if the owner is old."""
-        if _is_tensor(owner):
-            return self._call_torch(operator.setitem, owner, key, value)
+        if trusted.is_tensor(owner):
+            return self.known_calls.call_torch(operator.setitem, owner, key, value)
         is_entry = type(owner) in trusted.DICTS and trusted.is_constant(key)
         is_element = type(owner) is list and _is_an_element(owner, key)
         if is_element:
@@ -211,24 +201,6 @@ class Tracer:
             self._content_before_call(owner)
             self.item_writes[id(owner), key] = owner, key, value
         owner[key] = value
-
-    def _get(self, table: dict, key: Any, default: Any = None) -> Any:
-        self.look_up(table, key)
-        return table.get(key, default)
-
-    def _setdefault(self, table: dict, key: Any, default: Any = None) -> Any:
-        self.look_up(table, key)
-        if key not in table:
-            self.set_item(table, key, default)
-        return table[key]
-
-    def _update(self, table: dict, entries: Any = (), /, **more: Any) -> None:
-        for key, value in dict(self.use(entries, pins=type(entries) not in trusted.DICTS), **more).items():
-            self.set_item(table, key, value)
-
-    def _pop(self, table: dict, key: Any, *default: Any) -> Any:
-        self.use(table, pins=False)
-        return table.pop(self.use(key), *default)
 
     # Attributes
 
@@ -242,7 +214,7 @@ class Tracer:
             if _has_method_in_python(value, "__getattribute__"):  # Even `isinstance` runs that.
                 self.use(value)
             return value
-        if not _is_tensor(owner):
+        if not trusted.is_tensor(owner):
             self.proof.refuse(f"reads `{name}` of a {type(owner).__name__}")
         elif not callable(in_classes(Tensor.__mro__, name)):
             return self.proof.unwatched(self.torch_calls.attribute, owner, name)
@@ -253,28 +225,13 @@ class Tracer:
             self.proof.refuse(f"sets `{name}` of {name_of(owner)}")
         self.attributes.set(owner, name, value)
 
-    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
-        try:
-            return self.get_attribute(owner, name)
-        except AttributeError:
-            if not default:
-                raise
-            return default[0]
-
-    def _vars(self, owner: Any = ABSENT) -> dict[str, Any]:
-        if owner is ABSENT or self.guards.is_old(owner):
-            self.proof.refuse("reads all variables or attributes at once")
-        if owner is ABSENT:
-            return sys._getframe(1).f_locals  # The traced code must call this method directly.
-        return vars(owner)
-
     # Calls
 
     def callee(self, function: Any) -> Callable[..., Any]:
         """Returns what to call in place of `function`. A function that cannot be followed ends the proof."""
         if not self.proof.is_watching or function is hooks.is_recording:
             return function
-        return self.proof.unwatched(self._traced, function) or self.follow(function)
+        return self.proof.unwatched(self.known_calls.traced, function) or self.follow(function)
 
     def follow(self, function: Any) -> Callable[..., Any]:
         """Returns the function, with hooks in the Python code that a call of it runs."""
@@ -294,124 +251,6 @@ class Tracer:
         else:
             self.proof.refuse(f"calls {name_of(function)}, which may read or change what we cannot see")
         return function
-
-    def _traced(self, function: Any) -> Callable[..., Any] | None:
-        """Returns the traced form of a function that is understood without its source, or else None."""
-        builtins: list[tuple[Any, Callable[..., Any]]] = [
-            (getattr, self._getattr),
-            (hasattr, lambda owner, name: self._getattr(owner, name, ABSENT) is not ABSENT),
-            (vars, self._vars),
-            (setattr, self.set_attribute),
-            (object.__setattr__, self.attributes.set_past_its_class),
-            (object.__getattribute__, self.attributes.get_past_its_class),
-            (id, self._id),
-            (warnings.warn, self._warn),
-            (type, lambda value, *more: type(plain(value), *more)),
-        ]
-        for builtin, traced in builtins:
-            if function is builtin:
-                return traced
-        if type(function) is BuiltinFunctionType:
-            owner = function.__self__
-            if _is_tensor(owner):
-                return partial(self._call_torch, getattr(Tensor, function.__name__), owner)
-            if type(owner) in trusted.DICTS and function.__name__ in ("get", "setdefault", "update", "pop"):
-                return partial(getattr(self, f"_{function.__name__}"), owner)
-        if type(function) is MethodWrapperType and function.__name__ in ("__getattribute__", "__setattr__"):
-            if function.__objclass__ in (object, str):  # as from `super()`
-                return partial(self._traced(getattr(object, function.__name__)), function.__self__)
-        if trusted.can_be_asked_again(function):
-            return partial(self._ask, function)
-        if trusted.reads_only_types(function):
-            return function
-        if trusted.is_off_the_tape(function):
-            return partial(self.proof.unwatched, function)
-        if trusted.is_torch_function(function):
-            return partial(self._call_torch, function)
-        if trusted.is_pure(function):
-            return partial(self._call_pure, function)
-        return self.library.callee(function)
-
-    def _call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Puts a torch call on the tape. One with a wrapper of a tensor comes back here once that has unwrapped it."""
-        if issubclass(type(function), torch.jit.ScriptModule):
-            self.proof.unwatched(self._guard_script_module, function)
-        is_direct = all(map(trusted.is_torch_argument, leaves((args, kwargs))))
-        self.use((args, kwargs), pins=not is_direct)
-        if is_direct and self.proof.is_watching:
-            return self.torch_calls.call(function, *args, **kwargs)
-        return function(*args, **kwargs)
-
-    def _guard_script_module(self, module: Any) -> None:
-        guards = self.guards
-        read = trusted.script_state_reader(module)
-        guards.check(f"{guards.name_of(module)} is {guards.constant(module)}", "a TorchScript module")
-        guards.check(f"{guards.constant(read)}() == {guards.constant(read())}", "a TorchScript module's weights")
-
-    def _ask(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Looks something up in a cache or in torch's settings. A guard asks again, and must get the like of it."""
-        guards = self.guards
-        args, kwargs = mapped(self.numbers.pin, (args, kwargs))
-        misses = getattr(function, "cache_info", None) and self.proof.unwatched(function.cache_info).misses
-        if not all(trusted.is_constant(x) or trusted.is_known_by_identity(x) for x in leaves((args, kwargs))):
-            self.proof.refuse(f"calls {function.__name__} with arguments that may change")
-        result = self.proof.unwatched(function, *args, **kwargs)
-        if misses is not None and self.proof.unwatched(function.cache_info).misses != misses:
-            self.proof.refuse(f"calls {function.__name__}, whose cache does not have the answer")
-        guards.check(f"{guards.name_of(function)} is {guards.constant(function)}", function.__name__)
-        source = f"{guards.constant(function)}(*{guards.constant(args)}, **{guards.constant(kwargs)})"
-        guards.read(source, function.__name__, result)
-        return result
-
-    def _id(self, value: Any) -> int:
-        if not self.guards.is_old(value):
-            self.proof.refuse("calls id on an object that it has made")
-        self.guards.check(f"{self.guards.name_of(value)} is {self.guards.constant(value)}", "an object's id")
-        return id(value)
-
-    def _warn(self, message: Any, category: Any = None, stacklevel: int = 1, *more: Any, **options: Any) -> None:
-        """Gives a warning, and notes it for the replays, as from the line that it names now."""
-        if type(message) is not str:
-            self.proof.refuse("warns with an object, and not with a text")
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if not is_recorder_code(frame.f_code))
-        *_, frame = islice(frames, max(stacklevel, 1))
-        registry = frame.f_globals.setdefault("__warningregistry__", {})
-        place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"), registry
-        self.warnings.append(partial(warnings.warn_explicit, message, category or UserWarning, *place))
-        try:
-            self.proof.unwatched(self.warnings[-1])
-        except Warning:
-            self.proof.refuse("gives a warning that is set to be an error")
-            raise
-
-    def _call_pure(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a trusted builtin. Its arguments are guarded whole, and its callbacks get hooks."""
-        if len(args) == 1 and _is_tensor(args[0]) and function in _TENSOR_METHODS:
-            return self.torch_calls.call(_TENSOR_METHODS[function], *args)
-        if function in FUNCTIONS and not kwargs and any(map(is_symbol, args)) and all(map(is_number, args)):
-            return self.numbers.apply(function, *args)
-        arguments = [getattr(function, "__self__", None), *args, *kwargs.values()]
-        has_a_start = function is enumerate and len(args) + len(kwargs) > 1
-        only_moves = trusted.only_moves_elements(function) and not has_a_start
-        self.use(arguments, pins=not only_moves)
-        if (function is map or function is filter) and args[0] is not None:
-            args = (_with_hooks(args[0]), *args[1:])
-        elif kwargs.get("key"):
-            kwargs["key"] = _with_hooks(kwargs["key"])
-        elif function is iter and len(args) > 1:
-            self.proof.refuse("calls iter with a sentinel")
-        result = function(*args, **kwargs)
-        if only_moves and not (trusted.is_container(result) or trusted.is_constant(result)):
-            self._iterators[id(result)] = result, [x for x in arguments if not _is_tensor(x)]
-        return result
-
-
-# The builtins that turn a tensor into a number, which must stay a symbol
-_TENSOR_METHODS = {len: Tensor.__len__, int: Tensor.__int__, float: Tensor.__float__}
-
-
-def _with_hooks(callback: Any) -> Callable[..., Any]:
-    return lambda *args: hooks.use(hooks.callee(callback)(*args))
 
 
 def _has_method_in_python(value: Any, name: str) -> bool:

@@ -88,6 +88,10 @@ def is_constant(value: Any) -> bool:
     return type(value) in _SCALARS or issubclass(type(value), (np.number, np.bool_, *_TORCH_CONSTANTS))
 
 
+def is_tensor(value: Any) -> bool:
+    return type(value) in TENSORS
+
+
 def is_dense(x: Tensor) -> bool:
     """True for an ordinary tensor, whose memory and strides say all about it."""
     return type(x) in TENSORS and x.layout == torch.strided and not (x.is_nested or x.is_conj() or x.is_neg())
@@ -142,6 +146,10 @@ def _has_op(script: Any, *ops: str) -> bool:
     return any(op in graph for op in ops)
 
 
+def _has_hooks(script: Any) -> bool:
+    return bool(getattr(script, "_forward_hooks", None) or getattr(script, "_forward_pre_hooks", None))
+
+
 def script_state_reader(module: Any) -> Callable[[], list]:
     """Returns a function that gives all that a TorchScript module reads of itself: its weights' memory and more."""
     graph = module.inlined_graph
@@ -156,8 +164,8 @@ def script_state_reader(module: Any) -> Callable[[], list]:
         return value if is_constant(value) else None  # A submodule is covered by the paths through it.
 
     def read() -> list:
-        values = [reduce(getattr, path, module._c) for path in paths.values()]
-        return [len(module._forward_hooks), len(module._forward_pre_hooks), *map(described, leaves(values))]
+        values = [reduce(getattr, path, module._c) for path in paths.values()]  # noqa: SLF001
+        return [_has_hooks(module), *map(described, leaves(values))]
 
     return read
 
@@ -170,8 +178,7 @@ def script_needs_the_host(function: Any) -> bool:
 def is_torch_function(function: Any) -> bool:
     """True for a function of torch, a method of `Tensor` or TorchScript without side effects."""
     if is_script(function):
-        has_hooks = getattr(function, "_forward_hooks", None) or getattr(function, "_forward_pre_hooks", None)
-        return not has_hooks and not _has_op(function, *_SCRIPT_EFFECTS)
+        return not _has_hooks(function) and not _has_op(function, *_SCRIPT_EFFECTS)
     if type(function) is FunctionType:  # A wrapper may have copied its `__module__`.
         return function.__module__ in _TORCH_MODULES and is_library(function.__code__.co_filename)
     if type(function) is BuiltinFunctionType:
