@@ -177,7 +177,7 @@ class Stretch:
         with undone(self._backend.device), unfused():
             module = make_fx(self.ops.function)(*tensors)
         options: Any = {"fallback_random": True}  # A seed must give the same numbers as in plain code.
-        return torch.compile(module, dynamic=False, options=options)
+        return torch.compile(module, dynamic=False, options=options).__call__
 
     def _audit(self, graph: _Captured, inputs: tuple) -> tuple:
         """Launches a graph that has been in use, and raises if its ops give something else."""
