@@ -72,6 +72,14 @@ class _Unknown(Exception):
     """Raised before anything has run, for a use of Warp that cannot go on a tape."""
 
 
+def _call_if_it_fits(handler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        inspect.signature(handler).bind(*args, **kwargs)
+    except TypeError:
+        raise _Unknown(" in a form that we do not record") from None
+    return handler(*args, **kwargs)
+
+
 class WarpCalls(Library):
     """One recording's view of Warp."""
 
@@ -154,7 +162,7 @@ class WarpCalls(Library):
             self.tracer.use((args, kwargs), pins=False)
         if self._proof.is_watching:
             try:
-                return self._proof.unwatched(handler, function, *args, **kwargs)
+                return self._proof.unwatched(_call_if_it_fits, handler, function, *args, **kwargs)
             except _Unknown as error:
                 self._proof.refuse(f"calls Warp's {function.__name__}{error}")
         return function(*args, **kwargs)
@@ -261,7 +269,7 @@ class WarpCalls(Library):
             return self._launch_cached(handle)
         if not _is_array(handle) or kwargs:
             self._unknown(method)
-        if name == "assign":
+        if name == "assign" and len(args) == 1:
             return self._copy(method, handle, *args)
         if name in ("zero_", "fill_") and all(type(plain(x)) in (bool, int, float) for x in args):
             self._check_memory(handle)

@@ -1,8 +1,10 @@
 """Replays of code that picks envs, and so computes with counts. Each test compares with the same code run plainly."""
 
+import functools
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support import GRAPH_MODES, device_of
@@ -23,12 +25,21 @@ def new_env(device):
     return env
 
 
-def play(event, call, device, steps=60, counts=(0, 1, 1, 2, 2, 3, 3, NUM_ENVS), grad_mode=torch.inference_mode):
+def play(
+    event,
+    call,
+    device,
+    steps=60,
+    counts=(0, 1, 1, 2, 2, 3, 3, NUM_ENVS),
+    grad_mode=torch.inference_mode,
+    first_counts=(),
+):
     """All that the event changes, after each step. An error that it raises counts as its result."""
     env, rng, seen = new_env(device), random.Random(1), []
     with grad_mode():
-        for _ in range(steps):
-            ids = torch.tensor(sorted(rng.sample(range(NUM_ENVS), rng.choice(counts))), dtype=torch.long, device=device)
+        for step in range(steps):
+            count = first_counts[step] if step < len(first_counts) else rng.choice(counts)
+            ids = torch.tensor(sorted(rng.sample(range(NUM_ENVS), count)), dtype=torch.long, device=device)
             env.steps += 1
             env.log = {}
             try:
@@ -224,3 +235,110 @@ def refused_on_a_rare_branch(env, ids):
 def test_a_refusal_in_mid_call_repeats_no_op_and_leaves_plain_numbers(mode):
     region = assert_replays_exactly(refused_on_a_rare_branch, mode)
     assert "tolist" in region.refusal.reason and region.counts["replays"] > 5
+
+
+def writes_one_buffer_by_two_ways(env, ids):
+    env.row += 1
+    if len(ids) > 2:
+        env.position[ids] = 0
+
+
+def test_a_sibling_does_not_lose_its_writes_to_a_buffer_that_the_first_path_only_views():
+    def with_a_moving_view(call):
+        def call_with_it(event, env, ids):
+            env.row = env.position[env.steps % NUM_ENVS]
+            return call(event, env, ids)
+
+        return call_with_it
+
+    region = region_for("emulated")
+    found, expected = (play(writes_one_buffer_by_two_ways, with_a_moving_view(x), "cpu") for x in (region, plainly))
+    assert found == expected and region.counts["replays"] > 40
+
+
+WEIGHTS = np.float32([0.1, 0.2, 0.3])
+
+
+class Robot:
+    def __init__(self, position):
+        self.position = position
+
+    @functools.cached_property
+    def height(self):
+        return self.position[:, 2] * 2
+
+
+def drops_out(env, ids):
+    return torch.nn.functional.dropout(env.position[ids], 0.5) + 1
+
+
+def broadcasts(env, ids):
+    return torch.rand_like(torch.broadcast_tensors(env.timer[:1], env.timer[ids])[0])
+
+
+def scales_a_numpy_array(env, ids):
+    env.position[ids] = torch.as_tensor(WEIGHTS * env.timer.mean().item(), device=env.device)
+    return np.float32(0.1) * len(ids)
+
+
+def rounds_a_log(env, ids):
+    env.log["mean"] = env.timer.uniform_().mean().item()
+    env.log["mean"] = np.round(env.log["mean"], 1)
+
+
+def appends_numbers(env, ids):
+    env.kept = env.kept or [0.0]
+    env.kept.append(env.timer.uniform_().mean().item())
+
+
+def fills_a_host_tensor(env, ids):
+    on_the_host = torch.zeros(2)
+    on_the_host[0] = env.timer.uniform_().mean()
+    return on_the_host
+
+
+def draws_like_a_size(env, ids):
+    return env.position.new(env.position.shape).normal_() + torch.numel(input=ids)
+
+
+def catches_a_conversion(env, ids):
+    try:
+        return float(env.timer[ids])
+    except ValueError:
+        return 0.0
+
+
+def squeezes_its_ids(env, ids):
+    rows = env.position[(env.timer.uniform_() > 0.75).nonzero().squeeze()]
+    env.stamp[env.timer < 0.5] += 1
+    return rows * 2
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("first_count", [0, 1, 3])
+@pytest.mark.parametrize(
+    "event",
+    [
+        *(drops_out, broadcasts, scales_a_numpy_array, rounds_a_log, appends_numbers, fills_a_host_tensor),
+        *(draws_like_a_size, catches_a_conversion, squeezes_its_ids),
+    ],
+)
+def test_what_a_count_or_a_symbol_could_change_in_passing_stays_exact(event, first_count, mode):
+    region = assert_replays_exactly(event, mode, steps=30, first_counts=[first_count] * 3)
+    assert "were recorded" not in str(region.refusal)
+
+
+def lifts_and_looks(robot):
+    robot.position += 1
+    return robot.height + 1
+
+
+def test_a_guard_does_not_fill_a_cached_property_ahead_of_the_call():
+    def results(call):
+        robot = Robot(torch.zeros(2, 3))
+        for step in range(30):
+            if step % 10 == 9:
+                del robot.height
+            yield call(lifts_and_looks, robot).tolist()
+
+    assert list(results(region_for("emulated"))) == list(results(plainly))

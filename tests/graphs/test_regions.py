@@ -193,7 +193,7 @@ def test_a_later_audit_finds_a_graph_that_computes_something_else(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["rebinds_then_writes", "draws_in_torch"])
+@pytest.mark.parametrize("name", ["rebinds_then_writes", "draws_in_torch", "writes_in_place"])
 def test_compiled_graphs_give_the_same_up_to_rounding(name):
     region = region_for("emulated", compile=True)
     term = awkward_terms.TERMS[name]

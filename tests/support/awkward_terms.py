@@ -123,6 +123,14 @@ class rebinds_then_writes(Term):
 
 
 @replayed
+class writes_in_place(Term):
+    def __call__(self, env):
+        self.before += base(env)
+        self.before[2] = 1.5
+        return self.before * 2
+
+
+@replayed
 class keeps_a_view(Term):
     def __call__(self, env):
         result = base(env) - self.before

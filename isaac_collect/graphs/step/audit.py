@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from isaac_collect.graphs.journal import Journal
-from isaac_collect.graphs.step.device.nodes import Node
+from isaac_collect.graphs.step.device.nodes import Node, position_among
 from isaac_collect.graphs.step.proof import Place, Refusal
 from isaac_collect.graphs.step.symbols import leaves
 from isaac_collect.utils.errors import CaptureError
@@ -29,8 +29,8 @@ def late_mismatch(mismatch: Refusal, name: str = "a part of the step") -> Captur
 def part_ways(old: Sequence[Node], new: Sequence[Node]) -> bool:
     """True if two tapes are the same up to a check that has gone two ways."""
     for a, b in zip(old, new):
-        if a.text != b.text:
-            return False
+        if a.text != b.text:  # Only a call that has given back its input may have the check of that.
+            return position_among in (a.function, b.function)
         if a.expected != b.expected:
             return True
     return False

@@ -99,7 +99,7 @@ class Region:
         tensors, numbers = inputs
         graph = variant.graph
         with torch.no_grad():
-            borrowed = shared.homes.borrow(tensors, variant.origins, graph.fixed_addresses)
+            borrowed = shared.homes.borrow(tensors, variant.origins, shared.fixed_addresses)
             shared.homes.must_copy_back |= graph.may_write_inputs
             return graph.run(stop.position, {**stop.values, **numbers, **dict(zip(variant.tensor_names, borrowed))})
 
@@ -188,6 +188,7 @@ class Region:
         elif self.refusal is None and self._history.changing.isdisjoint(variant.fixed_origins):
             self.variants = self.variants[: _MAX_VARIANTS - 1]
             self.variants.insert(position, variant)
+            self.shared.fixed_addresses = sorted(set().union(*(x.graph.fixed_addresses for x in self.variants)))
 
     def _note_refusal(self, refusal: Refusal) -> None:
         self._refusals += 1

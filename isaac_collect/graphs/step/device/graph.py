@@ -36,6 +36,7 @@ class Shared:
         self.backend = backend
         self.give_up = give_up
         self.homes = Homes(backend.device)
+        self.fixed_addresses: list[int] = []  # sorted. They are those of all variants, since a call may go on in any.
         self.forks: set[int] = set()  # each by the `Graph.prefixes` of its check
         self.stretches = WeakValueDictionary[Hashable, Stretch]()
         self.uploads: dict[Any, Tensor] = {}
@@ -57,13 +58,13 @@ class Graph:
     def __init__(self, tape: Tape, outputs: list[str], modes: Hashable, shared: Shared) -> None:
         self.nodes = tape.nodes
         self.prefixes = _prefixes(tape.nodes)
-        self.fixed_addresses = sorted({address for node in tape.nodes for address in _addresses_in(node)})
+        self.fixed_addresses = {address for node in tape.nodes for address in _addresses_in(node)}
         # What a call writes may follow from a count, or from the data that it reads.
         self.may_write_inputs = any(
             node.behaviour.writes_an_input or node.behaviour.cuts or node.counts is not None for node in tape.nodes
         )
         self._outputs = outputs
-        self._modes = modes
+        self._modes = modes, *tape.unseen_state
         self._shared = shared
         self._needed_until = _needed_until(tape, outputs)
         self._home_names = _home_names(tape.nodes)

@@ -31,6 +31,7 @@ class Behaviour:
 
     cuts: bool  # It runs as it is, between two graphs.
     launches: int = 0
+    writes: bool = False
     writes_an_input: bool = False  # It writes to an older tensor that is not fixed.
     makes_tensors: bool = False
     result_type: type = type(None)
@@ -74,6 +75,11 @@ class Node:
 
     def check_source(self, name_of: Callable[[Any], str]) -> str:
         return f"if {name_of(Slot(self.name))} != {name_of(self.expected)}: raise Missed"
+
+
+def position_among(result: Any, *inputs: Any) -> int | None:
+    """Returns which of its inputs a call has given back. That may follow from a count, so a tape checks it."""
+    return next((i for i, x in enumerate(inputs) if x is result), None)
 
 
 def _expression(tree: Any, name_of: Callable[[Any], str]) -> str:

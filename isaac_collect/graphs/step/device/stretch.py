@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from isaac_collect.graphs.cuda import CudaCapturer
-from isaac_collect.graphs.journal import Journal, storage_id, undone
+from isaac_collect.graphs.journal import Journal, storage_id
 from isaac_collect.graphs.rules import unfused
 from isaac_collect.graphs.step.audit import Outcome, late_mismatch
 from isaac_collect.graphs.step.device.homes import Homes
@@ -28,6 +28,7 @@ from isaac_collect.utils.errors import CaptureError
 
 MAX_GRAPHS = 2048  # of one env. Beyond that, the half that has been launched least is dropped.
 AUDIT_INTERVAL = 4096  # A graph is compared with its ops at its capture, and then once in so many launches.
+_AUDIT_TRIES = 8
 
 
 @dataclass
@@ -130,14 +131,17 @@ class Stretch:
         cuda = self._backend.cuda
         del self._sightings[key]
         self._backend.make_room()
+        journal = Journal(self._backend.device)
         with _disable_current_modes(), cuda.on_its_stream() if cuda else nullcontext():
-            journal, expected = self._try_ops(inputs)
             try:
+                expected = self._try_ops(inputs, journal)
                 graph = self._new_graph(inputs, journal)
                 graph.launch()
                 mismatch = expected.mismatch(Outcome(graph.outputs, journal), self.fused is not None)
             except CaptureError as error:
-                mismatch = str(error).partition("\n")[0]
+                mismatch = f"cannot be captured: {error.__cause__ or error}".partition("\n")[0]
+            except torch.OutOfMemoryError:
+                mismatch = "needs more memory for its capture than is free"
             if mismatch:
                 journal.undo()
                 self._give_up(Refusal(mismatch, self.ops.place))
@@ -145,20 +149,20 @@ class Stretch:
         self.graphs[key] = graph
         return graph.outputs
 
-    def _try_ops(self, inputs: tuple) -> tuple[Journal, Outcome]:
-        """Returns what the ops give, and the journal that has undone them."""
-        journal = Journal(self._backend.device)
+    def _try_ops(self, inputs: tuple, journal: Journal) -> Outcome:
+        """Returns what the ops give, and undoes them."""
         with journal, unfused():
             results = self.ops.function(*self.ops.fixed, *inputs)
         outcome = Outcome(results, journal)
         journal.undo()
-        return journal, outcome
+        return outcome
 
     def _new_graph(self, inputs: tuple, journal: Journal) -> _Captured:
-        if self._backend.compile and self.ops.can_be_fused and not self.fused:
+        if self._backend.compile and self.ops.can_be_fused:
+            self.ops = self.ops._replace(can_be_fused=False)  # One try is enough.
             self.fused = self._fuse(inputs, journal)
         run = partial(self._run, self.fused or self.ops.function, inputs)
-        if self._backend.cuda is None or self.fused:  # This also compiles, and makes the homes of fused results.
+        if self._backend.cuda is None or self.fused:  # This also makes the homes of fused results.
             outputs = run()
             journal.undo()
         if self._backend.cuda is None:
@@ -174,16 +178,34 @@ class Stretch:
             overlapping = [other for other, length in spans if other < start + size and start < other + length]
             if storage_id(x) in journal.saved and len(overlapping) > 1:
                 return None
-        with undone(self._backend.device), unfused():
-            module = make_fx(self.ops.function)(*tensors)
         options: Any = {"fallback_random": True}  # A seed must give the same numbers as in plain code.
-        return torch.compile(module, dynamic=False, options=options).__call__
+        try:
+            with unfused():
+                module = make_fx(self.ops.function)(*tensors)
+            module.to(self._backend.device)  # A number that is assigned to a slice has become a tensor on the host.
+            fused = torch.compile(module, dynamic=False, options=options).__call__
+            journal.undo()
+            fused(*tensors)
+        except Exception:  # It stays a graph of its own ops, and `report()` counts it as not compiled.
+            return None
+        finally:
+            journal.undo()
+        return fused
 
     def _audit(self, graph: _Captured, inputs: tuple) -> tuple:
-        """Launches a graph that has been in use, and raises if its ops give something else."""
-        journal, expected = self._try_ops(inputs)
-        graph.launch()
-        mismatch = expected.mismatch(Outcome(graph.outputs, journal), self.fused is not None)
-        if mismatch:
-            raise late_mismatch(Refusal(mismatch, self.ops.place))
-        return graph.outputs
+        """Launches a graph that has been in use, and raises if its ops keep giving something else.
+
+        Some CUDA kernels give another result on each run, as a write to one index from two rows does. So a mismatch
+        counts only if it comes back on every try, while the ops agree with themselves.
+        """
+        journal = Journal(self._backend.device)
+        first = None
+        for _ in range(_AUDIT_TRIES):
+            journal.undo()
+            expected = self._try_ops(inputs, journal)
+            first = first or expected
+            graph.launch()
+            mismatch = expected.mismatch(Outcome(graph.outputs, journal), self.fused is not None)
+            if mismatch is None or first.mismatch(expected, is_compiled=False):
+                return graph.outputs
+        raise late_mismatch(Refusal(str(mismatch), self.ops.place))

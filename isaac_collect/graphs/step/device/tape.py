@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from isaac_collect.graphs.journal import storage_id
-from isaac_collect.graphs.step.device.nodes import Behaviour, Node
+from isaac_collect.graphs.step.device.nodes import Behaviour, Node, position_among
 from isaac_collect.graphs.step.device.watcher import Watcher
 from isaac_collect.graphs.step.proof import Proof
 from isaac_collect.graphs.step.python.guards import Guards, layout
@@ -24,10 +24,6 @@ from isaac_collect.utils.errors import CaptureError
 
 # Whether these give back their input, or another tensor, may follow from a count.
 _COPY_IF_THEY_MUST = ("contiguous", "flatten", "ravel", "to", "sum_to_size", "atleast_1d", "atleast_2d", "atleast_3d")
-
-
-def _position_among(result: Any, *inputs: Tensor) -> int | None:
-    return next((i for i, x in enumerate(inputs) if x is result), None)
 
 
 def _keeping(position: int | None, result: Tensor) -> int | None:
@@ -53,6 +49,7 @@ class Tape:
         self.device = device
         self.dropped: dict[str, int] = {}  # for each result that Python has let go of, the number of nodes by then
         self.unread: dict[int, Callable[[], None]] = {}  # for each symbol that is still on the device, what reads it
+        self.unseen_state: list[str] = []  # what its calls read beside their arguments, as a TorchScript module does
         self._proof = proof
         self._guards = guards
         self._slots: dict[int, tuple[Slot, Any]] = {}  # by id, with the symbol or a weak reference to the tensor
@@ -165,10 +162,11 @@ class Tape:
             written = set(map(storage_id, watcher.written))
             node.behaviour.writes_an_input = any(storage_id(x) in written for x in self._guards.moving)
         node.behaviour.cuts |= watcher.needs_the_host
+        node.behaviour.writes = bool(watcher.written)
         node.behaviour.launches = watcher.launches
         node.behaviour.makes_tensors = bool(new)
         node.behaviour.result_type = type(result)
-        node.behaviour.returned_input = _position_among(result, *inputs)
+        node.behaviour.returned_input = position_among(result, *inputs)
         node.behaviour.placeholder = self._placeholder(result)
         return result
 
@@ -186,9 +184,10 @@ class Tape:
         """Gives the last node's result its slot, and returns what Python gets."""
         behaviour = self.nodes[-1].behaviour
         returned = behaviour.returned_input
+        may_return_an_input |= returned is not None and not behaviour.writes  # as `dropout` does with no rows
         if may_return_an_input and slot.counts is not None and behaviour.result_type in TENSORS:
             # Identity does not survive a cut, so it is worked out beside the call, and checked apart.
-            returned = self._append(_position_among, (slot, *inputs), {}, lambda: behaviour.returned_input)
+            returned = self._append(position_among, (slot, *inputs), {}, lambda: behaviour.returned_input)
             position = Slot(self.nodes[-1].name, slot.counts)
             returned = self._as_check(self._append(_keeping, (position, slot), {}, lambda: returned))
         if returned is not None:

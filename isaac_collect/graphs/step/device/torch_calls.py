@@ -102,6 +102,14 @@ class TorchCalls(TorchFunctionMode):
             return "works on a tensor that is on the host"
         if name in _HOST_READS and (not all(is_on_the_host) or name in ("numpy", "data_ptr", "__array__")):
             return "reads a tensor on the host"
+        is_in_place = name in _ASSIGNING or name.startswith("__i") or (name.endswith("_") and name[-2:] != "__")
+        targets = leaves([args[:1] if is_in_place else (), kwargs.get("out")], Tensor)
+        if any(map(self._is_on_the_host, targets)) and not all(is_on_the_host):
+            return "writes to a tensor that is on the host"
+        if name == "new" or (name in (*_SIZES, *_FACTS) and not args):  # `new` tells a size from a tuple.
+            return "we do not record in this form"
+        if (name == "item" or name in _CONVERSIONS) and args[0].numel() != 1:
+            return "raises an error"
         return None
 
     def _add(self, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
@@ -207,7 +215,7 @@ class TorchCalls(TorchFunctionMode):
         key = self._uploaded_key(x, key)
         if self._is_mask(key) and self._rank(key) == 1:
             return self._first_rows(self.tape.add(_picked_padded, x, key), key)
-        return self._adder_for(_parts(key))(operator.getitem, x, key)
+        return self._adder_for(key)(operator.getitem, x, key)
 
     def _assign(self, x: Tensor, key: Any, value: Any) -> None:
         key = self._uploaded_key(x, key)
@@ -223,13 +231,17 @@ class TorchCalls(TorchFunctionMode):
             value = self.tape.add(_scalar, value, x.dtype, x.device)
         elif is_number and not fills_a_slice:  # torch would upload it, and wait.
             value = self._upload(_scalar(value, x.dtype, x.device))
-        self._adder_for((*_parts(key), value))(operator.setitem, x, key, value)
+        self._adder_for(key, value)(operator.setitem, x, key, value)
 
-    def _adder_for(self, parts: tuple) -> Callable[..., Any]:
+    def _adder_for(self, key: Any, value: Any = None) -> Callable[..., Any]:
         """Returns how to add an indexing. A list that is left among its parts is read and uploaded on each call."""
-        if any(type(part) in (list, tuple, range) for part in parts):
+        if self._has_one_index(key) or any(type(part) in (list, tuple, range) for part in (*_parts(key), value)):
             return self.tape.add_cut
         return self.tape.add
+
+    def _has_one_index(self, key: Any) -> bool:
+        """True if a part of the key is a 0-d tensor, which torch reads as a number. `squeeze` may make one."""
+        return 0 in [self._rank(part) for part in leaves(key, Tensor)]
 
     def _uploaded_key(self, x: Tensor, key: Any) -> Any:
         if type(key) is tuple:

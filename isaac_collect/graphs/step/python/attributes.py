@@ -98,6 +98,12 @@ class Attributes:
             value = self._proof.unwatched(_stored_past_its_class, owner, name)
         else:
             value = getattr(owner, name, ABSENT)
+        has_fallback = value is not ABSENT and any(
+            in_classes(cls.__mro__, key) is not ABSENT for key in (name, "__getattr__")
+        )
+        if has_fallback and _instance_names(owner).get(name, ABSENT) is value and not issubclass(cls, type):
+            # Once the value is gone, a plain read would run code, such as a `cached_property`'s.
+            source = f"object.__getattribute__({guards.name_of(owner)}, '__dict__')[{name!r}]"
         if value is ABSENT:
             guards.check(f"not hasattr({guards.name_of(owner)}, {name!r})", name)
             raise AttributeError(f"{name_of(owner)} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """What rewritten code calls. Without a tracer at work in this thread, each hook changes nothing.
 
-After a refusal, they only keep symbols from being stored.
+After a refusal, they only keep symbols from being stored or passed on.
 """
 
 import operator
@@ -9,7 +9,7 @@ from functools import partialmethod
 from typing import Any
 
 from isaac_collect.graphs.step.python.rewriting import OPERATORS
-from isaac_collect.graphs.step.symbols import without_symbols
+from isaac_collect.graphs.step.symbols import plain, without_symbols
 
 active = threading.local()  # Its `tracer` is set while a call is being recorded.
 
@@ -29,7 +29,7 @@ def is_recording() -> bool:
 def use(value: Any) -> Any:
     """Returns `value`, and reports that any part of it may now be read, as by an operator or a loop."""
     tracer = _tracer()
-    return value if tracer is None else tracer.use(value)
+    return plain(value) if tracer is None else tracer.use(value)
 
 
 def peek(value: Any) -> Any:
@@ -42,7 +42,7 @@ def operate(name: str, *operands: Any) -> Any:
     """Returns the result of the operator with that name, such as "add"."""
     tracer = _tracer()
     if tracer is None:
-        return getattr(operator, name)(*operands)
+        return getattr(operator, name)(*map(argument, operands))
     return tracer.operate(getattr(operator, name), *operands)
 
 
@@ -50,6 +50,14 @@ def callee(function: Any) -> Any:
     """Returns what to call in place of `function`, so that the tracer can follow the call."""
     tracer = _tracer()
     return function if tracer is None else tracer.callee(function)
+
+
+def argument(value: Any) -> Any:
+    """Returns what to pass to a call. NumPy, for one, takes a symbol for a float64 where a float would adapt."""
+    tracer = getattr(active, "tracer", None)
+    if tracer is None or tracer.proof.refusal is None or tracer.proof.is_skipping:
+        return value
+    return tracer.plain_argument(value)
 
 
 def refuse(reason: str) -> None:

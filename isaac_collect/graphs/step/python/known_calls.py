@@ -92,6 +92,7 @@ class KnownCalls:
         read = trusted.script_state_reader(module)
         guards.check(f"{guards.name_of(module)} is {guards.constant(module)}", "a TorchScript module")
         guards.check(f"{guards.constant(read)}() == {guards.constant(read())}", "a TorchScript module's weights")
+        self._tracer.torch_calls.tape.unseen_state.append(repr(read()))
 
     def _ask(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Looks something up in a cache or in torch's settings. A guard asks again, and must get the like of it."""
@@ -145,6 +146,8 @@ class KnownCalls:
             kwargs["key"] = _with_hooks(kwargs["key"])
         elif function is iter and len(args) > 1:
             self._proof.refuse("calls iter with a sentinel")
+        if not only_moves:  # They are pinned.
+            args = tuple(map(plain, args))
         result = function(*args, **kwargs)
         if only_moves and not (trusted.is_container(result) or trusted.is_constant(result)):
             self._tracer.iterators[id(result)] = result, [x for x in arguments if not trusted.is_tensor(x)]

@@ -2,7 +2,7 @@
 
     a.b      becomes  hooks.attributes(a).b
     a[i]     becomes  hooks.items(a)[i]
-    f(x)     becomes  hooks.callee(f)(x)
+    f(x)     becomes  hooks.callee(f)(hooks.argument(x))
     a + b    becomes  hooks.operate("add", a, b)
     f"{a}"   becomes  f"{hooks.use(a)}"
 
@@ -169,13 +169,18 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
         node.func = _hook("callee", self._handed_on(node.func))
-        node.args = [self._handed_on(x) for x in node.args]
+        node.args = [self._argument(x) for x in node.args]
         for keyword in node.keywords:
             if keyword.arg:
-                keyword.value = self._handed_on(keyword.value)
+                keyword.value = self._argument(keyword.value)
             else:  # `**mapping` reads the mapping.
                 keyword.value = self._peeked_at(keyword.value)
         return node
+
+    def _argument(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Starred | ast.Constant):
+            return self._handed_on(node)
+        return _hook("argument", self._handed_on(node))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         """Rewrites a comparison. A single `is` uses neither side, and a single `in` is a look-up of an item."""

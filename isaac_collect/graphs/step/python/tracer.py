@@ -25,7 +25,7 @@ from isaac_collect.graphs.step.python.following import (
 from isaac_collect.graphs.step.python.guards import Guards, is_method
 from isaac_collect.graphs.step.python.known_calls import KnownCalls
 from isaac_collect.graphs.step.python.numbers import Numbers, is_number
-from isaac_collect.graphs.step.symbols import Symbol, is_symbol, leaves, without_symbols
+from isaac_collect.graphs.step.symbols import Symbol, is_symbol, leaves, plain, without_symbols
 
 _MAX_ELEMENTS = 10_000  # in a container that is guarded whole
 _MAX_DEPTH = 20  # of containers within each other
@@ -50,6 +50,7 @@ class Tracer:
         self.item_writes: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self.known_calls = KnownCalls(self)
         self._terms = terms
+        self._has_removed_symbols = False
         self._containers: dict[int, tuple[Any, Any]] = {}  # each old one that was touched, with a copy from before
         self.iterators: dict[int, tuple[Any, Any]] = {}  # each that a builtin has made, with what it goes through
         self._instrumenter = FunctionInstrumenter(proof, guards)
@@ -77,10 +78,16 @@ class Tracer:
         for owner, name, value in self.attributes.writes.values():
             if (clean := cleaned(value)) is not value and getattr(owner, name, None) is value:
                 self.attributes.store(owner, name, clean)
-        for owner, key, value in self.item_writes.values():
-            if (clean := cleaned(value)) is not value:
-                owner[key] = clean
+        for container, _ in self._containers.values():
+            cleaned(container)
         return cleaned(result)
+
+    def plain_argument(self, value: Any) -> Any:
+        """Returns an argument for a call after a refusal. That callee has no hooks, and must meet no symbol."""
+        if not self._has_removed_symbols:
+            self._has_removed_symbols = True
+            self.remove_symbols(None)
+        return without_symbols(value)
 
     # Values
 
@@ -94,7 +101,7 @@ class Tracer:
             pass
         elif is_symbol(value):
             if pins:
-                self.numbers.pin(value)
+                return self.numbers.pin(value)
         elif trusted.is_container(value):
             self._use_container(value, pins, depth)
         elif type(value) is slice:
@@ -157,7 +164,7 @@ class Tracer:
             is_equal = len(left) == len(right) and all(self.operate(operator.eq, *pair) for pair in zip(left, right))
             return is_equal == (function is operator.eq)
         self.use(operands, pins=not (are_tuples and function is operator.add))
-        return function(*operands)
+        return function(*map(plain, operands))
 
     # Entries
 
