@@ -95,9 +95,11 @@ def contenders(env, agent, variants):
 
 def warm_up_step_graphs(trainers, iterations):
     """A stretch is captured when it meets a count again, so the usual counts need a few iterations."""
-    for trainer in (trainer for label, trainer in trainers.items() if "step graphs" in label):
+    for label in (label for label in trainers if "step graphs" in label):
         for _ in range(iterations):
-            trainer.collect()
+            trainers[label].collect()
+            if label == THEIRS:  # Only its update empties its storage.
+                trainers[label].update()
 
 
 @contextmanager

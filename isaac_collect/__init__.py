@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from isaac_collect.collect.collector import Collector
     from isaac_collect.collect.episodes import evaluate
     from isaac_collect.collect.record import record
+    from isaac_collect.deploy.export import export
     from isaac_collect.envs.task import Task
     from isaac_collect.envs.wrap import make, wrap
     from isaac_collect.learn.algorithm import Needs
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from isaac_collect.policy.actor_critic import ActorCritic
     from isaac_collect.policy.unroll import unroll
     from isaac_collect.resets.dataset import ResetDataset
-    from isaac_collect.run.export import export
     from isaac_collect.run.folder import load_policy
     from isaac_collect.run.tasks.registry import launch
     from isaac_collect.run.trainer import Callback
@@ -89,7 +89,7 @@ _HOMES = {
     "shifted_gae": "learn.gae",
     "Learner": "learn.learner",
     "ActorCritic": "policy.actor_critic",
-    "export": "run.export",
+    "export": "deploy.export",
     "unroll": "policy.unroll",
     "ResetDataset": "resets.dataset",
     "launch": "run.tasks.registry",

@@ -35,6 +35,7 @@ SMALL = {
     "warmup": ["num_envs=8", "num_steps_per_env=2"],
     "profile": ["num_envs=2", "num_steps_per_env=4", "policy.hidden_dims=[8]"],
     "play": ["episodes=1", "env.episode_length_s=0.1"],
+    "sim2sim": ["steps=3"],
     "evaluate": ["env.episode_length_s=0.1"],
 }
 MY_TRAIN = """from support.prefix import build, rsl_rl, train_cfg

@@ -24,6 +24,7 @@ LAYERS = [
     ["algorithms"],
     ADAPTERS,
     ["run"],
+    ["deploy"],
     ["cli"],
     ["rsl_rl"],
     ["__init__", "__main__"],

@@ -6,6 +6,7 @@ every step. An adapter is a subclass of `Env` for one kind of env.
 Reset inputs are a TensorDict with a row for each env, which says how its next episode starts.
 """
 
+import math
 import numbers
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -185,7 +186,27 @@ class Env(ABC):
 
     def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
         """Returns what a robot's code needs beside the weights. Training saves it, so export needs no simulator."""
-        return {"clip_actions": self.clip_actions}
+        width = math.prod(self.spec.action.shape)
+        action = {"kind": "as_it_is", "width": width, "joint_names": [], "joint_ids": []}
+        action |= {"scale": [1.0] * width, "offset": [0.0] * width, "clip": None}
+        description: dict[str, Any] = {"step_dt": self.step_dt, "actions": {"action": action}, "undescribed": []}
+        description |= {name: {} for name in ("joints", "commands", "groups")}
+        return {"clip_actions": self.clip_actions, "action_bounds": self._action_bounds(), "description": description}
+
+    def _action_bounds(self) -> list | None:
+        """Returns the lowest and the highest action that `action_that_runs` lets through, or None for no bounds."""
+        if not isinstance(self.spec.action_space, Box):
+            return None
+        extreme = torch.full((1, *self.spec.action.shape), torch.inf, device=self.device)
+        bounds = torch.cat([self.action_that_runs(-extreme), self.action_that_runs(extreme)])
+        return bounds.tolist() if bounds.isfinite().any() else None
+
+    def time_out(self, index: int) -> None:
+        """Makes one env reach its time limit on the next step, if it has a counter for that."""
+        counter, limit = self._clock()
+        if counter is not None and limit:
+            with torch.inference_mode():
+                counter[index] = int(limit) - 1
 
     def action_reach(self) -> np.ndarray | None:
         """Returns how large each action must be to take its joint to a limit, where actions drive joints."""

@@ -64,6 +64,9 @@ class StateEstimator(nn.Module):
         self.mlp = mlp(features, config.hidden_dims, self.width, activation)
         self.normalizer = Normalizer(self.width)
 
+    def in_target_units(self, estimate: Tensor) -> Tensor:
+        return self.normalizer.mean + estimate * self.normalizer.spread()
+
     def fresh_memory(self, n: int) -> Leaves:
         memory = {} if self.rnn is None else self.rnn.fresh_memory(n)
         if self.history > 1:
@@ -125,6 +128,11 @@ class EstimatingActor(StockNetwork):
             estimate = estimate.detach()
         output, actor_memory, extras = super().run(obs | {_ESTIMATE: estimate}, memory)
         return output, actor_memory | _nested_in_actor(estimator_memory), extras
+
+    def prediction(self, obs: Leaves, memory: Leaves) -> Tensor:
+        """Returns one step's estimate [B, width] in the target's own units."""
+        estimate, _ = self.estimator(self.normalized(obs), below(memory, "estimator"))
+        return self.estimator.in_target_units(estimate)
 
     def estimates(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, Leaves]:
         return self.estimator.unroll(self.normalized(obs), below(memory, "estimator"), is_init)

@@ -197,13 +197,16 @@ class Normalizer(nn.Module):
         self.register_buffer("outliers", torch.zeros(width), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        added_to_variance, added_to_deviation, limit = self.formula
-        centred = x - self.mean
-        if added_to_variance:
-            x = centred / (self.var + added_to_variance).sqrt()
-        else:
-            x = centred / (self.var.sqrt() + added_to_deviation)
+        *_, limit = self.formula
+        x = (x - self.mean) / self.spread()
         return x if limit is None else x.clamp(-limit, limit)
+
+    def spread(self) -> Tensor:
+        """Returns what the centred input is divided by."""
+        added_to_variance, added_to_deviation, _ = self.formula
+        if added_to_variance:
+            return (self.var + added_to_variance).sqrt()
+        return self.var.sqrt() + added_to_deviation
 
     def as_rsl_rl_state(self) -> dict[str, Tensor]:
         """Returns the statistics as the state_dict of rsl_rl's normaliser."""

@@ -4,5 +4,4 @@
 - `assembly.py` builds the objects, `init_from.py` gives them trained weights, and `state.py` saves and loads them.
 - `callbacks.py` and `reporter.py` save and log between iterations.
 - `folder.py`, `checkpoints.py` and `provenance.py` are the run on disk. `migrations.py` reads older releases' runs.
-- `export.py` writes a policy for a robot.
 """

@@ -181,7 +181,7 @@ def policy_from(checkpoint: Checkpoint, device: torch.device) -> ActorCritic:
     with torch.random.fork_rng(devices=[]):
         policy = from_stored(EnvSpec.from_plain(checkpoint["spec"], device), checkpoint["policy_settings"])
     load_weights(policy, checkpoint)
-    policy.deployment = checkpoint["deployment"]
+    policy.deployment = checkpoint["deployment"] | {"iteration": checkpoint["iteration"]}
     return policy.eval()
 
 

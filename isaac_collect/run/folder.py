@@ -276,6 +276,7 @@ class RunFolder:
             if checkpoint is None:
                 log.warning("The checkpoint %s is damaged, and is skipped.", path)
                 continue
+            checkpoint["deployment"]["run"] = self.path.resolve().name
             return path, checkpoint
         raise UsageError(
             f"Every checkpoint in {self.checkpoint_dir} that could serve is damaged. Restore one from a backup."

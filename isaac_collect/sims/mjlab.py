@@ -1,4 +1,4 @@
-"""mjlab: its adapter, its metadata for a robot, and its viewers."""
+"""mjlab: its adapter and its viewers."""
 
 import importlib
 import os
@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 from gymnasium.spaces import Box
@@ -66,8 +65,14 @@ class MjlabEnv(SimulatorEnv):
         return Box(space.low, space.high, space.shape)
 
     def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
-        """Adds mjlab's ONNX metadata, in mjlab's spelling, and a tracking task's reference motion."""
-        return super().deployment(actor_keys) | _mjlab_deployment(self, actor_keys)
+        """Adds a tracking task's reference motion."""
+        deployment = super().deployment(actor_keys)
+        command = motion_command(self.unwrapped)
+        if command is None:
+            return deployment
+        bodies = {"anchor_body_name": command.cfg.anchor_body_name, "body_names": ",".join(command.cfg.body_names)}
+        motion = {name: getattr(command.motion, name).cpu() for name in MOTION_OUTPUTS}
+        return deployment | {"motion": motion, "metadata": deployment.get("metadata", {}) | bodies}
 
     def _stateful_tables(self) -> tuple[str, ...]:
         return "_group_obs_term_history_buffer", "_group_obs_term_delay_buffer", "_group_obs_class_instances"
@@ -81,43 +86,6 @@ class MjlabEnv(SimulatorEnv):
         self.unwrapped.sim.forward()
         super()._advance_to_final_obs()
         self.unwrapped.sim.sense()
-
-
-def _mjlab_deployment(env: Env, actor_keys: list[Key]) -> dict[str, Any]:
-    exporter = importlib.import_module("mjlab.rl.exporter_utils")
-    try:
-        metadata = _metadata(exporter, env.unwrapped, actor_keys)
-    except (KeyError, AssertionError):  # mjlab defines it only for a `robot` with a `joint_pos` action.
-        return {}
-    # Marks the metadata as that of the actor's real inputs. Older releases always described the group `actor`.
-    deployment: dict[str, Any] = {"describes_the_actor": True}
-    command = motion_command(env.unwrapped)
-    if command is not None:
-        metadata |= {"anchor_body_name": command.cfg.anchor_body_name, "body_names": list(command.cfg.body_names)}
-        deployment["motion"] = {name: getattr(command.motion, name).cpu() for name in MOTION_OUTPUTS}
-    texts = {key: exporter.list_to_csv_str(v) if isinstance(v, list) else str(v) for key, v in metadata.items()}
-    return deployment | {"metadata": texts}
-
-
-def _metadata(exporter: Any, env: Any, actor_keys: list[Key]) -> dict[str, Any]:
-    """Returns mjlab's metadata for the observations that the actor reads.
-
-    mjlab describes only the group called `actor`, so it is shown each group that is really read under that name.
-    """
-    manager = env.observation_manager
-
-    def metadata_for(group: str, terms: list[str]) -> dict[str, Any]:
-        view = SimpleNamespace(
-            active_terms={"actor": list(terms)}, get_term_cfg=lambda _, term: manager.get_term_cfg(group, term)
-        )
-        return exporter.get_base_metadata(SimpleNamespace(**vars(env) | {"observation_manager": view}), "local")
-
-    metadata = metadata_for("", [])  # all but the observations, whose lists start empty
-    for group, *term in actor_keys:
-        for name, values in metadata_for(group, term or manager.active_terms[group]).items():
-            if name.startswith("observation_"):
-                metadata[name] += values
-    return metadata
 
 
 def choose_viewer(wanted: bool | str) -> str:

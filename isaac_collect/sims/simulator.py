@@ -1,5 +1,6 @@
 """`SimulatorEnv`: what the Isaac Lab and mjlab adapters share. Hooks stay on the env only during a call."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -17,8 +18,10 @@ from isaac_collect.envs.base import Env, Request, Step, as_groups, per_env, rele
 from isaac_collect.envs.observations import describe
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.sims import curriculum
+from isaac_collect.sims.description import describe_task, observation_terms
 from isaac_collect.sims.final_obs import SideEffectGuard, Snapshot
 from isaac_collect.sims.internals import internal
+from isaac_collect.sims.metadata import onnx_metadata
 from isaac_collect.sims.scene_state import SceneState, apply_motion_frame, check_frames, command_terms, motion_command
 from isaac_collect.sims.wrappers import Wrappers, make_tensors_writable
 from isaac_collect.utils.devices import resolve_device
@@ -369,6 +372,22 @@ class SimulatorEnv(Env):
     def joint_names(self) -> dict[str, list[str]]:
         jointed = [asset for asset, widths in self._scene.widths().items() if widths.get("joint_position")]
         return {asset: list(self.unwrapped.scene[asset].joint_names) for asset in jointed}
+
+    def deployment(self, actor_keys: list[Key]) -> dict[str, Any]:
+        """Adds the task's own description. If that fails it says why, since a checkpoint must still be saved."""
+        env = self.unwrapped
+        deployment = super().deployment(actor_keys)
+        del deployment["description"]
+        try:
+            description = describe_task(env, math.prod(self.spec.action.shape))
+            configs = {(g, name): x for g in description["groups"] for name, x in observation_terms(env, g).items()}
+            metadata = onnx_metadata(description, actor_keys, configs)
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            return deployment | {"not_described": f"the task cannot be described ({error})."}
+        if self._wrappers.user_wrappers:
+            description["undescribed"].append(f"{self._wrappers.names} may change the actions or the observations.")
+        # `describes_the_actor` marks the metadata as that of the actor's real inputs: see `describes_other_inputs`.
+        return deployment | {"description": description, "metadata": metadata, "describes_the_actor": True}
 
     def state_dict(self) -> dict[str, Any]:
         return curriculum.save_counters(self.unwrapped) | super().state_dict()

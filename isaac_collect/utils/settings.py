@@ -48,7 +48,7 @@ class Scope(Enum):
 TRAIN = ("train",)
 LEARNING = (*TRAIN, "warmup", "profile")  # They build the learners.
 COLLECTING = (*LEARNING, "collect")  # They build a collector.
-STEPPING = (*COLLECTING, "play", "evaluate")  # They build an env.
+STEPPING = (*COLLECTING, "play", "evaluate", "compare", "sim2sim")  # They build an env.
 
 
 @dataclass(frozen=True, kw_only=True)

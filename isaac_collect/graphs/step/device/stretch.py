@@ -183,14 +183,14 @@ class Stretch:
             with unfused():
                 module = make_fx(self.ops.function)(*tensors)
             module.to(self._backend.device)  # A number that is assigned to a slice has become a tensor on the host.
-            fused = torch.compile(module, dynamic=False, options=options).__call__
+            fused: Any = torch.compile(module, dynamic=False, options=options)
             journal.undo()
-            fused(*tensors)
+            fused(*tensors)  # compiles
         except Exception:  # It stays a graph of its own ops, and `report()` counts it as not compiled.
             return None
         finally:
             journal.undo()
-        return fused
+        return fused.__call__
 
     def _audit(self, graph: _Captured, inputs: tuple) -> tuple:
         """Launches a graph that has been in use, and raises if its ops keep giving something else.

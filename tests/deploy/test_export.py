@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -8,10 +10,15 @@ import torch
 from gymnasium.spaces import Discrete
 from support import HAS_TORCHSCRIPT, ScriptedEnv, Walk, needs_torchscript, small_policy, train
 from support.graphs import Custom
+from support.launcher import TINY
+from support.sims import run
 from support.spaces import vector as vector_env
+from tensordict.nn import TensorDictModule
 
 import isaac_collect as ic
-from isaac_collect.run.export import export_policy
+from isaac_collect.cli.main import main
+from isaac_collect.deploy.controller import Controller
+from isaac_collect.deploy.export import export_policy
 
 
 @pytest.mark.parametrize(("rnn", "names"), [(None, ""), ("gru", "h"), ("lstm", "hc")])
@@ -100,3 +107,50 @@ def test_a_chaotic_recurrent_policy_on_choices_is_not_refused(tmp_path):
     np.testing.assert_allclose(
         onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, given)[1], expected, atol=1e-5
     )
+
+
+def test_the_files_clip_as_training_did(tmp_path):
+    env = ic.make("cartpole", num_envs=4)
+    policy = small_policy(env)
+    list(policy.actor.mlp.parameters())[-1].data.fill_(-7.0)
+    ic.export(policy, tmp_path, env)
+    assert Controller(tmp_path).step({"policy": np.zeros(4)})["action"].tolist() == [-1.0]
+    if HAS_TORCHSCRIPT:
+        assert torch.jit.load(tmp_path / "policy.pt")(torch.zeros(1, 4)).item() == -1.0
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_module_of_the_users_exports(wrapped, tmp_path):
+    env, linear = ic.make("cartpole", num_envs=4), torch.nn.Linear(4, 1)
+    policy = TensorDictModule(linear, ["policy"], ["action"]) if wrapped else linear
+    with pytest.raises(ic.UsageError, match="env="):
+        ic.export(policy, tmp_path)
+    ic.export(policy, tmp_path, env)
+    obs = torch.tensor([0.1, -0.2, 0.05, 0.3])
+    assert Controller(tmp_path).step({"policy": obs})["action"] == pytest.approx(linear(obs).item(), abs=1e-6)
+
+
+def test_a_changed_controller_and_a_strangers_config_are_kept(tmp_path, capsys):
+    run("train", *TINY, "iterations=1", "policy=gru", f"run_dir={tmp_path}")
+    run("export", f"run={tmp_path}")
+    run("sim2sim", f"run={tmp_path}", "steps=20")
+    script = tmp_path / "controller.py"
+    done = subprocess.run([sys.executable, "-X", "importtime", script], capture_output=True, text=True)
+    assert done.returncode == 0 and " torch" not in done.stderr
+
+    script.write_text(script.read_text().replace("self.action = outputs", "self.action = 2 * outputs"))
+    run("export", f"run={tmp_path}")
+    assert subprocess.run([sys.executable, script], capture_output=True).returncode == 1
+    assert main(["sim2sim", f"run={tmp_path}"]) != 0 and "has been changed" in capsys.readouterr().err
+
+    (tmp_path / "deploy.yaml").write_text("joint_ids_map: [0]")
+    assert main(["export", f"run={tmp_path}"]) != 0 and "not written by" in capsys.readouterr().err
+    assert (tmp_path / "deploy.yaml").read_text() == "joint_ids_map: [0]"
+
+
+def test_the_controller_refuses_a_missing_a_short_and_a_broken_term(tmp_path):
+    env = ic.make("cartpole", num_envs=4)
+    ic.export(small_policy(env), tmp_path, env)
+    for terms in ({}, {"policy": [0, 0, 0]}, {"policy": [0, 0, 0, np.nan]}):
+        with pytest.raises((KeyError, ValueError), match="'policy'"):
+            Controller(tmp_path).step(terms)
