@@ -48,10 +48,10 @@ test-sims: .venv-isaaclab/.ready .venv-mjlab/.ready .venv-isaaclab2/.ready
 .PHONY: test-isaac-lab test-mjlab test-kernels test-isaac-lab-2
 test-isaac-lab: .venv-isaaclab/.ready
 	$(ISAAC) -m pytest -q tests/sims/test_isaac_lab.py $(patsubst %,tests/sims/test_isaac_lab_%.py,deployment extensions legged rsl_rl rl_games) \
-		tests/sims/test_step_graphs.py tests/sims/test_warp_on_the_tape.py $(ARGS)
+		tests/sims/test_scoring.py tests/sims/test_step_graphs.py tests/sims/test_warp_on_the_tape.py $(ARGS)
 
 test-mjlab: .venv-mjlab/.ready
-	$(MJLAB) -m pytest -q $(patsubst %,tests/sims/test_%.py,mjlab mjlab_deployment mjlab_terms c_physics step_graphs) $(ARGS)
+	$(MJLAB) -m pytest -q $(patsubst %,tests/sims/test_%.py,mjlab mjlab_deployment mjlab_terms c_physics scoring step_graphs) $(ARGS)
 
 # With the Triton that comes with the simulators' torch: in its interpreter, and built for four kinds of GPU
 test-kernels: .venv-mjlab/.ready

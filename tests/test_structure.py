@@ -24,7 +24,7 @@ LAYERS = [
     ["algorithms"],
     ADAPTERS,
     ["run"],
-    ["deploy"],
+    ["deploy", "score"],
     ["cli"],
     ["rsl_rl"],
     ["__init__", "__main__"],

@@ -36,6 +36,7 @@ from isaac_collect.utils.settings import Kind, Setting
 
 # Keys of a command itself, which are no settings of a run
 _COMMAND_KEYS = dict.fromkeys(("resume", "run", "config", "out", "video", "states"), Setting(kind=Kind.PATH))
+_COMMAND_KEYS |= {"export": Setting(kind=Kind.PATH), "runs": Setting(kind=Kind.PATHS), "by": Setting(kind=Kind.LIST)}
 # The keys for which a bare `--key` means true.
 _SWITCHES = ("headless", "enable_cameras", "video", "viewer", *keys_where(lambda spec: spec.default is False))
 # Hydra's own defaults, to tell whether the user has changed one.

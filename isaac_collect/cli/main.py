@@ -37,7 +37,7 @@ from isaac_collect.utils.errors import CaptureError, NonFiniteError, UsageError,
 from isaac_collect.utils.imports import add_cwd_to_path
 from isaac_collect.utils.process import close_simulators, showing_messages
 
-COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "collect", "export", "sim2sim", "tasks")
+COMMANDS = ("train", "run", "warmup", "profile", "play", "evaluate", "compare", "collect", "export", "sim2sim", "tasks")
 
 
 def _module_of(command: str) -> ModuleType:

@@ -2,17 +2,13 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from isaac_collect.cli.evaluate import summary
 from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run
 from isaac_collect.collect.episodes import Episodes
 from isaac_collect.envs.base import Env
@@ -22,9 +18,10 @@ from isaac_collect.run.assembly import open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
-from isaac_collect.run.config.sections import ResetsConfig
+from isaac_collect.run.config.sections import ResetsConfig, ValidationConfig
 from isaac_collect.run.folder import RunFolder
-from isaac_collect.sims import isaac_versions
+from isaac_collect.run.video import filming
+from isaac_collect.score.summary import summary
 from isaac_collect.sims.isaac_lab import IsaacLabEnv
 from isaac_collect.sims.mjlab import MjlabEnv, choose_viewer, watch
 from isaac_collect.utils.errors import UsageError, check_choice, check_count
@@ -34,6 +31,7 @@ from isaac_collect.utils.settings import defaults_of
 
 KEYS = f"""{RUN_HELP}\
   episodes=32  # 1 with a video or a window. Viser plays until Ctrl-C
+  row=<number>  # play only this row of the start states, as evaluate's reset_row numbers them
   video=<file.mp4>
   viewer=false  # true. On mjlab also native or viser; true is Viser where there is no display
 {OVERRIDES_HELP}"""
@@ -47,6 +45,7 @@ def run(overrides: Overrides) -> None:
     video = overrides.take("video")
     viewer = overrides.take("viewer", False)
     episodes = overrides.take("episodes")
+    row = overrides.take("row")
     check_choice("viewer", viewer, (False, True, "native", "viser"))
     if str(video).lower() == "true":
         video = folder.path / "play.mp4"
@@ -56,7 +55,12 @@ def run(overrides: Overrides) -> None:
     config = replace(
         config_of("play", folder, overrides, defaults), reward_groups={}
     )  # No reward groups, since the task's config for play may lack one of their terms.
-    play(config, checkpoint, episodes, Path(video).expanduser() if video else None, viewer, overrides.get("env", {}))
+    if row is not None:
+        check_count("row", row, least=0)
+        config = replace(config, validation=ValidationConfig())  # A held-out row can be played too.
+        episodes = episodes or 1
+    video = Path(video).expanduser() if video else None
+    play(config, checkpoint, episodes, video, viewer, overrides.get("env", {}), row)
 
 
 def _resets_to_play(folder: RunFolder, overrides: Overrides) -> dict[str, Any]:
@@ -80,12 +84,15 @@ def play(
     video: Path | None,
     viewer: bool | str,
     typed_env: dict[str, Any],
+    row: int | None = None,
 ) -> None:
     """Plays `count` episodes, in a viewer or to a video if asked. `typed_env` holds the user's `env.*` settings."""
     if count is not None:
         check_count("episodes", count)
     if video:
         check_video(video, bool(viewer))
+    if row is not None and config.resets.path is None:
+        raise UsageError("row= picks one of the start states. Add resets.path=<file>.")
     with (
         join_ranks(config.env_device) as ranks,
         open_task(config, ranks, play=True, video=bool(video), viewer=bool(viewer), typed_env=typed_env) as (
@@ -99,7 +106,7 @@ def play(
             env.load_wrappers(env_state(checkpoint))
         else:
             env.load_curriculum(env_state(checkpoint))
-        table = None if dataset is None else read_for_env(dataset, torch.arange(len(dataset)), env)
+        table = None if dataset is None else read_for_env(dataset, _rows_to_play(len(dataset), row), env)
         # Episode number i starts from row i, and the rows repeat when they run out.
         inputs_of = None if table is None else lambda numbers: table.rows(numbers % len(table))
         episodes = Episodes(env, policy_from(checkpoint, env.device), count, inputs_of, nonfinite=config.nonfinite)
@@ -109,7 +116,17 @@ def play(
             with filming(env, video) if video else nullcontext(lambda: None) as film:
                 for _ in episodes.steps():
                     film()
+    if video:
+        print(f"The video is in {video}")
     print(summary(episodes.records()) if episodes.finished else "No episode has ended.")
+
+
+def _rows_to_play(count: int, row: int | None) -> torch.Tensor:
+    if row is None:
+        return torch.arange(count)
+    if row >= count:
+        raise UsageError(f"There is no row {row}. The start states have rows 0 to {count - 1}.")
+    return torch.tensor([row])
 
 
 def _mjlab_viewer(env: Env, viewer: bool | str) -> str | None:
@@ -136,20 +153,3 @@ def check_video(video: Path, viewer: bool) -> None:
     if video.exists():
         raise UsageError(f"{video} exists. Remove it, or pick another video=.")
     require("imageio_ffmpeg", "video")
-
-
-@contextmanager
-def filming(env: Env, video: Path) -> Iterator[Callable[[], None]]:
-    """Opens the video, and yields a function that adds the env's present frame to it."""
-    subject = env.unwrapped
-    if isinstance(env, GymnasiumEnv) and hasattr(subject, "envs"):
-        subject = subject.envs[0]
-    if not hasattr(subject, "render"):
-        raise UsageError("This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop video=.")
-    render = partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else subject.render
-    video.parent.mkdir(parents=True, exist_ok=True)
-    fps = getattr(subject, "metadata", {}).get("render_fps") or 1 / getattr(subject, "step_dt", 1 / 30)
-    # imageio resizes frames to a multiple of `macro_block_size`, by default 16. Even sizes are enough.
-    with require("imageio", "video").get_writer(video.resolve(), fps=fps, macro_block_size=2) as writer:
-        yield lambda: writer.append_data(np.asarray(render()))
-    print(f"The video is in {video}")

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from isaac_collect.cli.evaluate import write_failure_rates
 from isaac_collect.cli.settings import check_read_by
 from isaac_collect.envs.base import Env
 from isaac_collect.policy.bounded import JOINT_LIMITS
@@ -23,7 +22,10 @@ from isaac_collect.run.folder import RunFolder, claim
 from isaac_collect.run.reporter import Loggers, Reporter, check_installed, save_curves
 from isaac_collect.run.tasks.registry import is_factory
 from isaac_collect.run.trainer import Callback, Trainer
+from isaac_collect.run.video import Filmer
+from isaac_collect.score.table import write_failure_rates
 from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.imports import require
 from isaac_collect.utils.process import expendable_output
 from isaac_collect.utils.ranks import Ranks, join_ranks
 
@@ -109,6 +111,8 @@ def train(
     """
     check_installed(config)
     check_learners(config)
+    if config.video_interval:
+        require("imageio_ffmpeg", "video")
     user_callbacks = [as_callback(callback) for callback in (*config.callbacks, *callbacks)]
     # The other ranks leave before the first one closes its loggers, since an upload can outlast their time-out.
     with expendable_output(), ExitStack() as stack, join_ranks(config.env_device) as ranks:
@@ -123,7 +127,8 @@ def train(
             if ranks.is_main and resume and resume.checkpoint == "latest":
                 _write_missing_outputs(config, folder, ranks)
             return folder.path
-        env, dataset = stack.enter_context(open_task(config, ranks, env, log_dir=str(folder.path)))
+        films = bool(config.video_interval) and ranks.is_main
+        env, dataset = stack.enter_context(open_task(config, ranks, env, log_dir=str(folder.path), video=films))
         if simulator_config and env.is_simulator:
             config = simulator_config()
         stack.enter_context(expendable_output())  # again, since Isaac Sim's Kit puts the plain streams back
@@ -144,9 +149,13 @@ def _builtin_callbacks(
 ) -> list[Callback]:
     if not trainer.ranks.is_main:
         return [Saver(trainer, folder, None, has_checkpoint)]
+    if trainer.config.video_interval:
+        Filmer.check(trainer)
     reporter = stack.enter_context(Reporter(trainer, folder, resuming))
     loggers = stack.enter_context(Loggers(trainer.config, folder, trainer.iteration))
     callbacks = [reporter, loggers, Saver(trainer, folder, loggers.attach, has_checkpoint)]
+    if trainer.config.video_interval:
+        callbacks.append(Filmer(folder.path, loggers.show_video))
     if trainer.config.profile:
         callbacks.append(Profiler(trainer, folder))
     return callbacks

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,7 @@ def evaluate(
 ) -> TensorDict:
     """Runs each row of the dataset's shard `repeats` times. Returns the episodes, with the final `obs`, in row order.
 
+    On a simulator, `reward` and `metric` have each episode's own terms.
     An episode that is still running after `max_steps` is an error. A collector on `env` restarts its episodes after.
     An episode with NaN or infinity is marked `nonfinite` and `terminated`, and its return is NaN. With
     nonfinite="raise" it is an error. The env's curriculum and counters are left as they were.
@@ -42,6 +44,15 @@ def evaluate(
     return records.update({"reset_row": rows, "repeat": torch.arange(len(rows), device=env.device) % repeats})
 
 
+def joined(parts: list[TensorDict]) -> TensorDict:
+    """Returns several records as one. A metric that some of them lack is NaN there."""
+    keys = {key: None for part in parts for key in part.keys(True, True)}
+    for part in parts:
+        for key in keys.keys() - set(part.keys(True, True)):
+            part[key] = torch.full((len(part),), torch.nan, device=part.device)
+    return torch.cat(parts)
+
+
 @dataclass
 class Episodes:
     """Plays `count` episodes with the policy's deterministic actions, and keeps a record of each.
@@ -55,6 +66,8 @@ class Episodes:
     inputs_of: Callable[[Tensor], TensorDict] | None = None  # from episodes' numbers to their reset inputs
     max_steps: int = 100_000
     nonfinite: str = "skip"
+    keeps_obs: bool = True  # the final observation
+    resets_apart: bool = False  # see `Env.resets_apart`
     finished: list[TensorDict] = field(default_factory=list)
 
     def run(self) -> TensorDict:
@@ -65,14 +78,14 @@ class Episodes:
 
     def records(self) -> TensorDict:
         """Returns the records of the finished episodes, in the order in which they started."""
-        records: TensorDict = torch.cat(self.finished)
+        records = joined(self.finished)
         return records[records["episode"].argsort()].exclude("episode")
 
     def steps(self) -> Iterator[None]:
         """Resets the env and plays the episodes. It yields after each step."""
         check_count("max_steps", self.max_steps)
-        check_fits(self.policy, self.env.spec)
-        if self.env.no_final_obs:
+        check_fits(self.policy, self.env.spec, only_the_actor=True)
+        if self.env.no_final_obs and self.keeps_obs:
             warnings.warn(f"{self.env.no_final_obs} So `obs` is the observation before the last step.", stacklevel=4)
         self.finished.clear()
         try:
@@ -92,6 +105,8 @@ class Episodes:
         episode = torch.arange(n, device=device)  # Numbers from `count` on are spare, and not recorded.
         started = n
         episode_return = torch.zeros(n, dtype=torch.float64, device=device)
+        term_names = env.reward_term_names()
+        term_returns = episode_return.new_zeros(n, len(term_names))
         length = torch.zeros_like(episode)
         # `is_init`: clear the memory before this step. `is_transition`: False on a step that is spent on a reset.
         is_init = is_transition = torch.ones(n, dtype=torch.bool, device=device)
@@ -116,14 +131,17 @@ class Episodes:
         while remaining:
             groups_finite = guard.screen_into(obs, actor_obs)
             params, memory = actor(actor_obs, actor.clear(memory, is_init))
-            step = env.step(actor.distribution.mode(params), request)
+            is_recorded = episode < count
+            with env.resets_apart() if self.resets_apart else nullcontext(), env.logging_each(is_recorded) as metrics:
+                step = env.step(actor.distribution.mode(params), request)
             env.log.clear()
             terminated, truncated = env.resolve_flags(step.terminated.bool(), step.truncated.bool())
             done = terminated | truncated
             reward, reward_finite = guard.screen_reward(step.reward)
             episode_return = episode_return + reward
+            if term_names:
+                term_returns = term_returns + env.reward_terms()
             length = length + is_transition
-            is_recorded = episode < count
 
             if step.final_obs:
                 final_finite = guard.screen_into(step.final_obs, {})
@@ -140,11 +158,14 @@ class Episodes:
                     "episode_length": length,
                     "terminated": terminated | is_broken,
                     "nonfinite": is_broken,
-                    "obs": nest(step.final_obs or obs),
                 }
-                termination_terms = env.terminations()
-                if termination_terms:
-                    record["termination"] = termination_terms
+                parts = {
+                    "obs": nest(step.final_obs or obs) if self.keeps_obs else {},
+                    "termination": env.terminations(),
+                    "reward": dict(zip(term_names, term_returns.float().T)),
+                    "metric": metrics,
+                }
+                record |= {name: part for name, part in parts.items() if part}
                 self.finished.append(TensorDict(record, [n], device)[ids].set("env", ids))
                 remaining -= len(ids)
             if (is_recorded & ~done & (length >= self.max_steps)).any():
@@ -155,6 +176,7 @@ class Episodes:
             episode = next_episode_numbers(done)
             started = started + int(done.sum())
             episode_return = episode_return.masked_fill(done, 0.0)
+            term_returns = term_returns.masked_fill(done.unsqueeze(1), 0.0)
             length = length.masked_fill(done, 0)
             obs = snapshot(step.obs)
             is_broken = is_broken & ~done

@@ -11,7 +11,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from isaac_collect.envs.plain_data import Loader
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import import_named
+from isaac_collect.utils.rng import global_streams, seed_global_streams
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 WRAPPER_ATTRIBUTE = "_isaac_collect_wrapper"  # set on the user's env, so that `wrap` finds its adapter again
@@ -175,6 +176,32 @@ class Env(ABC):
     def reward_terms(self) -> Tensor:
         """Returns what each reward term has added to the last step's reward, [N, terms]."""
         raise NotImplementedError
+
+    def logging_each(self, wanted: Tensor) -> AbstractContextManager[dict[str, Tensor]]:
+        """A context for one step. It yields the task's metrics [N] of those `wanted` episodes that end in it."""
+        return nullcontext({})
+
+    def seed_episodes(self, seed: int) -> None:
+        """Seeds all that the next reset and its episodes draw."""
+        seed_global_streams(seed)
+
+    def resets_apart(self) -> AbstractContextManager[None]:
+        """A context for one step, in which an env's reset does not change what the other envs draw later."""
+        return nullcontext()
+
+    def random_streams(self) -> list[Tensor]:
+        """Returns the states of the generators that all envs share."""
+        streams = global_streams(self.device)
+        plain = torch.tensor([*streams["python"][1][-2:], streams["numpy"][1][0], streams["numpy"][2]])
+        return [plain, *(state for state in streams.values() if isinstance(state, Tensor))]
+
+    def start_states(self, obs: Leaves) -> list[Tensor]:
+        """Returns what tells the starts of a reset from another's. `obs` is its observation."""
+        return list(obs.values())
+
+    def keeping_settings(self, keys: list[Key]) -> Callable[[], None]:
+        """Notes these settings of the task's config, and returns what puts them back after a curriculum."""
+        return lambda: None
 
     def read_state(self) -> Leaves:
         """Returns the present state of each env, in the fields of a reset input."""

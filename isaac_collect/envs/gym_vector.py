@@ -69,6 +69,16 @@ class GymnasiumEnv(Env):
             return self._tensors(self._groups(self.unwrapped.reset()[0]))
         return self._reset_each(np.ones(self.num_envs, bool), inputs)
 
+    def seed_episodes(self, seed: int) -> None:
+        super().seed_episodes(seed)
+        self.unwrapped.reset(seed=seed % 2**31)  # It takes a seed only with a reset. The next one goes on from there.
+
+    def random_streams(self) -> list[Tensor]:
+        if isinstance(self.unwrapped.unwrapped, SyncVectorEnv | AsyncVectorEnv):  # Each env has a generator of its own.
+            return super().random_streams()
+        state = repr(self.unwrapped.unwrapped.np_random.bit_generator.state)
+        return [*super().random_streams(), torch.tensor(list(state.encode()))]
+
     def action_that_runs(self, action: Tensor) -> Tensor:
         action = self._clip(super().action_that_runs(action))
         if self._rounds_actions:  # A cast would cut towards zero.

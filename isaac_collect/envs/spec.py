@@ -23,6 +23,7 @@ class Field:
     shape: tuple[int, ...]  # for one env
     dtype: torch.dtype
     choices: tuple[range, ...] = field(default=(), compare=False)  # each entry's values, if the space is discrete
+    terms: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # the names and widths that a vector joins
 
     def zeros(self, *leading: int, device: torch.device) -> torch.Tensor:
         return torch.zeros(*leading, *self.shape, dtype=self.dtype, device=device)
@@ -71,7 +72,8 @@ class EnvSpec:
             action = {"kind": "multi_discrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
         obs = [[list(key), list(f.shape), str(f.dtype).removeprefix("torch.")] for key, f in self.obs.items()]
         choices = {key: [[c.start, c.stop] for c in f.choices] for key, f in self.obs.items() if f.choices}
-        return {"obs": obs, "action": action, "choices": choices, "step_dt": self.step_dt}
+        terms = {key: list(map(list, f.terms)) for key, f in self.obs.items() if f.terms}
+        return {"obs": obs, "action": action, "choices": choices, "terms": terms, "step_dt": self.step_dt}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "EnvSpec":
@@ -85,8 +87,11 @@ class EnvSpec:
         else:
             space = MultiDiscrete(action["n"], start=action["start"])
         choices = {key: tuple(range(*ends) for ends in ranges) for key, ranges in plain.get("choices", {}).items()}
+        terms = {key: tuple(map(tuple, pairs)) for key, pairs in plain.get("terms", {}).items()}
         obs = {
-            tuple(key): Field(tuple(shape), getattr(torch, dtype), choices.get(tuple(key), ()))
+            tuple(key): Field(
+                tuple(shape), getattr(torch, dtype), choices.get(tuple(key), ()), terms.get(tuple(key), ())
+            )
             for key, shape, dtype in plain["obs"]
         }
         return cls(obs, space, device, plain.get("step_dt"))

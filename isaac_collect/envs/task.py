@@ -158,6 +158,13 @@ class TaskEnv(Env):
         generator = self.unwrapped.generator
         generator.manual_seed(mix_seed(f"task {generator.initial_seed()}", seed))
 
+    def seed_episodes(self, seed: int) -> None:
+        super().seed_episodes(seed)
+        self.unwrapped.generator.manual_seed(mix_seed("task", seed))
+
+    def random_streams(self) -> list[Tensor]:
+        return [*super().random_streams(), self.unwrapped.generator.get_state()]
+
     def expected_timeouts(self, num_steps: int) -> int | None:
         limit = self.unwrapped.max_episode_length
         if isinstance(limit, Tensor):  # It can change within a rollout, unseen.

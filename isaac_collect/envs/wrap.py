@@ -109,7 +109,9 @@ def _set_extra_groups(env: Env, groups: ExtraGroups) -> None:
     except UsageError:
         env.extra_groups = previous
         raise
-    env.spec = replace(env.spec, obs=describe(obs, env.num_envs, env.device, env.unwrapped))
+    fields = describe(obs, env.num_envs, env.device, env.unwrapped)
+    terms = {key: field.terms for key, field in env.spec.obs.items()}
+    env.spec = replace(env.spec, obs={key: replace(x, terms=terms.get(key, ())) for key, x in fields.items()})
 
 
 def make(name: str, num_envs: int = 1024, device: str | torch.device = "cpu", seed: int = 0, **options: Any) -> Env:

@@ -458,7 +458,8 @@ class EstimatorLearner(Learner, stock=True):
 
     def _target(self, steps: TensorDict) -> tuple[Tensor, Tensor]:
         """Returns the target [N, T, width], and the mask [N, T] of the steps that are fit to learn from."""
-        target = torch.cat([steps["obs"][key].reshape(*steps.shape, -1).float() for key in self.model.keys], -1)
+        terms = [steps["obs"][x.key].reshape(*steps.shape, -1).narrow(-1, x.start, x.width) for x in self.model.targets]
+        target = torch.cat([term.float() for term in terms], -1)
         valid = steps["valid"] & is_finite_and_not_outlier(target)
         return select(valid, target, 0.0), valid
 
@@ -480,4 +481,6 @@ class EstimatorLearner(Learner, stock=True):
         else:
             estimate, _ = actor.estimates(obs, {}, minibatch.is_init)
         loss = minibatch.mean(squared_error(estimate, minibatch.target).mean(-1))
-        return loss, {"loss": loss}
+        errors = (estimate.detach() - minibatch.target).abs() * self.model.normalizer.spread()  # in the target's units
+        terms = zip(self.model.targets, errors.split([target.width for target in self.model.targets], -1))
+        return loss, {"loss": loss} | minibatch.means(**{f"error/{x.name}": error.mean(-1) for x, error in terms})

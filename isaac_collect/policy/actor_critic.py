@@ -133,8 +133,7 @@ class ActorCritic(nn.Module):
         self.actor = build_network("actor", input_spec.of(keys["actor"]), self.spec, shared_config, actor, noise)
         if estimator is not None:
             estimator_config = EstimatorConfig.from_settings(estimator)
-            target_keys = keys_named(self.spec, [str(estimator_config.target)])
-            self.actor = EstimatingActor(self.actor, self.spec, estimator_config, target_keys)
+            self.actor = EstimatingActor(self.actor, self.spec, estimator_config)
 
         self.critic: Any = None
         critic_flags = {"share_cnn": share_cnn, "share_trunk": share_trunk, "auxiliary_value": auxiliary_value}
@@ -328,9 +327,9 @@ def check_inputs(inputs: dict[Key, Field], spec: EnvSpec, reader: str) -> None:
             )
 
 
-def check_fits(policy: Policy, spec: EnvSpec) -> None:
+def check_fits(policy: Policy, spec: EnvSpec, only_the_actor: bool = False) -> None:
     """Raises unless the policy's inputs, actions and device are those of the env."""
-    check_inputs(inputs_of(policy), spec, "policy")
+    check_inputs(policy.actor.inputs if only_the_actor else inputs_of(policy), spec, "policy")
     policy_space = policy.spec.action_space
     env_space = spec.action_space
     choices_differ = not isinstance(policy_space, Box) and policy_space != env_space  # A Box's bounds may differ.

@@ -1,9 +1,10 @@
-"""A state estimator: a network in front of the actor, which predicts a privileged observation group.
+"""A state estimator: a network in front of the actor, which predicts privileged observations.
 
 It has an optimizer of its own, so the algorithm's loss does not move it.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,8 @@ from isaac_collect.policy.rnn.recurrent import Recurrent, unroll_together
 from isaac_collect.policy.rnn.scan import StepwiseLoop
 from isaac_collect.policy.user_modules import Extras
 from isaac_collect.utils.errors import UsageError, check_widths, unknown
-from isaac_collect.utils.settings import Config, Kind, count, defaults_of, number, one_of, setting
-from isaac_collect.utils.tensors import Key, Leaves, below, select
+from isaac_collect.utils.settings import Config, count, defaults_of, number, one_of, setting
+from isaac_collect.utils.tensors import Key, Leaves, below, dotted, select
 
 _ESTIMATE = ("", "estimate")  # the estimate's key among the observations. No group is called "".
 _USUAL_HISTORY = 5
@@ -27,7 +28,9 @@ _USUAL_HISTORY = 5
 class EstimatorConfig(Config):
     """The `estimator.*` settings."""
 
-    target: str | None = setting(None, "The observation group to predict. It switches this on.", kind=Kind.TEXT)
+    target: str | list[str] | None = setting(
+        None, "The observation group or `<group>.<term>` to predict, or a list of those. It switches this on."
+    )
     history: int | None = setting(
         None, "How many of the actor's last observations it reads. By default 5, or 1 with `rnn`.", check=count()
     )
@@ -42,18 +45,42 @@ class EstimatorConfig(Config):
             raise UsageError("The estimator has nothing to predict. Add estimator.target=<an observation group>.")
 
 
+class Target(NamedTuple):
+    """One term that an estimator predicts: `width` numbers of the flattened observation `key`, from `start` on."""
+
+    name: str
+    key: Key
+    start: int
+    width: int
+
+
+def _targets_named(spec: EnvSpec, names: str | list[str] | None) -> list[Target]:
+    """Returns the terms that these groups or terms hold, in order and each once."""
+    known = []
+    for key, field in spec.obs.items():
+        start = 0
+        for term, width in field.terms or [("", torch.Size(field.shape).numel())]:
+            known.append(Target(dotted((*key, term) if term else key), key, start, width))
+            start += width
+    targets = []
+    for name in (names or [""]) if isinstance(names, list) else [names]:
+        found = [target for target in known if f"{target.name}.".startswith(f"{name}.")]
+        if not found:
+            choices = dict.fromkeys([*spec.groups, *(target.name for target in known)])
+            raise unknown("observation group or term in estimator.target:", name, choices)
+        targets += found
+    return list(dict.fromkeys(targets))
+
+
 class StateEstimator(nn.Module):
     """Maps the actor's normalised inputs to the target, which it predicts as normalised by `normalizer`."""
 
-    def __init__(
-        self, config: EstimatorConfig, spec: EnvSpec, keys: list[Key], input_dim: int, activation: str
-    ) -> None:
+    def __init__(self, config: EstimatorConfig, spec: EnvSpec, input_dim: int, activation: str) -> None:
         super().__init__()
         self.config = config
-        self.keys = keys  # of the target
-        if not self.keys:
-            raise unknown("observation group in estimator.target:", config.target, spec.groups)
-        self.width = sum(torch.Size(spec.obs[key].shape).numel() for key in self.keys)
+        self.targets = _targets_named(spec, config.target)
+        self.keys = list(dict.fromkeys(target.key for target in self.targets))
+        self.width = sum(target.width for target in self.targets)
         self.history = config.history or (1 if config.rnn else _USUAL_HISTORY)
         self.input_dim = input_dim
         features = self.history * input_dim
@@ -108,10 +135,10 @@ class StateEstimator(nn.Module):
 class EstimatingActor(StockNetwork):
     """An actor that reads the estimate beside its observations. The actor's gradient does not reach the estimator."""
 
-    def __init__(self, plain: Network, spec: EnvSpec, config: EstimatorConfig, target_keys: list[Key]) -> None:
+    def __init__(self, plain: Network, spec: EnvSpec, config: EstimatorConfig) -> None:
         if type(plain) is not StockNetwork or plain.has_user_code or not plain.vector_keys:
             raise UsageError("An estimator needs an actor of our own layers that reads numbers. Drop one of the two.")
-        estimator = StateEstimator(config, spec, target_keys, plain.vector_dim, plain.config.activation)
+        estimator = StateEstimator(config, spec, plain.vector_dim, plain.config.activation)
         if set(estimator.keys) <= set(plain.inputs):
             raise UsageError(f"The actor reads {config.target!r} already. Name a group that it lacks.")
         super().__init__(plain.input_spec, plain.config, plain.distribution, extra_features=estimator.width)

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,12 @@ def select_fields(table: Table, fields: Sequence[str] | Mapping[str, Any] | str 
     for joined, columns in wanted.items():
         if isinstance(columns, str) and is_position(columns):
             columns = [columns]
+        if _is_pattern(columns):
+            find_columns(table, columns)  # raises if it matches nothing
+            chosen.numbers |= {
+                (*joined, name): table.numbers[key] for name, key in _matches(table.numbers, columns).items()
+            }
+            continue
         if isinstance(columns, list | range) or (isinstance(columns, tuple) and isinstance(fields, Mapping)):
             keys = [key for name in columns for key in find_columns(table, name)]
             chosen.numbers[joined] = _join(table, joined, keys)
@@ -124,6 +130,8 @@ def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> 
     """Returns the column of that name, or else all nested in it. An exact match wins over another spelling."""
     if keys is None:
         keys = list(table.columns)
+    if _is_pattern(name) and _matches(keys, name):
+        return list(_matches(keys, name).values())
     wanted = as_key(name)
     for spelling in (str, normalize_name):
         target = tuple(map(spelling, wanted))
@@ -137,6 +145,19 @@ def find_columns(table: Table, name: Any, keys: Sequence[Key] | None = None) -> 
         return _columns_at(table, name)
     hint = " Its columns have no names, so pick them by number." if table.positions[:1] == [("0",)] else ""
     raise UsageError(f"{table.origin}: {unknown('field', name, map(dotted, keys))}{hint}")
+
+
+def _is_pattern(name: Any) -> bool:
+    return isinstance(name, str) and name.count("*") == 1
+
+
+def _matches(keys: Iterable[Key], pattern: str) -> dict[str, Key]:
+    """Returns the columns that a pattern such as "q_*" matches, by the text that stands for its star."""
+    before, after = (re.escape(part.replace("/", ".").replace(" ", "_")) for part in pattern.split("*"))
+    found = (
+        (re.fullmatch(f"{before}([^.]+){after}", dotted(key).replace(" ", "_"), re.IGNORECASE), key) for key in keys
+    )
+    return {match[1]: key for match, key in found if match}
 
 
 def _columns_at(table: Table, position: Any) -> list[Key]:

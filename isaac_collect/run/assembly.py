@@ -3,7 +3,6 @@
 import inspect
 import io
 import logging
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -36,7 +35,7 @@ from isaac_collect.utils.errors import UsageError, check_choice
 from isaac_collect.utils.imports import import_callable, qualified
 from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.ranks import Ranks
-from isaac_collect.utils.rng import mix_seed
+from isaac_collect.utils.rng import mix_seed, seed_global_streams
 
 log = logging.getLogger("isaac_collect")
 
@@ -59,9 +58,7 @@ def open_task(
     dataset = open_dataset(config, ranks)  # before the simulator, so that a bad file fails at once
     open_held_out(config, ranks, dataset)  # only to check it. The collector opens it again.
     seed = rank_seed(config, ranks)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    seed_global_streams(seed)
     if ranks.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
         torch.backends.cudnn.benchmark = True  # Shapes never change.

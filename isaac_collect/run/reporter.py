@@ -22,6 +22,7 @@ from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import RunFolder, write_atomically
 from isaac_collect.run.provenance import describe_run
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
+from isaac_collect.run.video import as_gif
 from isaac_collect.utils.errors import DivergenceError
 from isaac_collect.utils.imports import require
 from isaac_collect.utils.tensors import dotted, flatten
@@ -260,6 +261,11 @@ class _Wandb:
             glob.escape(str(path.resolve())), base_path=str(self._folder.path.resolve().parent), policy="now"
         )
 
+    def show_video(self, path: Path, iteration: int) -> None:
+        self._run.log(
+            {"video": require("wandb", "wandb").Video(str(path), format="mp4")}, step=iteration + self._redone
+        )
+
     def close(self, exit_code: int) -> None:
         self._run.finish(exit_code=exit_code)
 
@@ -277,6 +283,12 @@ class _TensorBoard:
 
     def attach(self, path: Path) -> None:
         self._writer.flush()
+
+    def show_video(self, path: Path, iteration: int) -> None:
+        summary = require("tensorboard.compat.proto.summary_pb2", "tensorboard").Summary
+        gif, (width, height) = as_gif(path)
+        image = summary.Image(width=width, height=height, colorspace=3, encoded_image_string=gif)
+        self._writer.file_writer.add_summary(summary(value=[summary.Value(tag="video", image=image)]), iteration)
 
     def close(self, exit_code: int) -> None:
         self._writer.close()
@@ -314,6 +326,9 @@ class Loggers(Callback):
     def attach(self, path: Path) -> None:
         """Upload a file of the run, such as a checkpoint, to wandb. TensorBoard only flushes its events."""
         self._each(lambda name: self._open[name].attach(path))
+
+    def show_video(self, path: Path, iteration: int) -> None:
+        self._each(lambda name: self._open[name].show_video(path, iteration))
 
     def __enter__(self) -> "Loggers":
         return self

@@ -55,6 +55,7 @@ class MjlabEnv(SimulatorEnv):
     """The adapter of mjlab's manager-based env."""
 
     quaternions = "wxyz"
+    pauses_commands = True
 
     def __init__(self, env: Any) -> None:
         warn_if_untested("mjlab")

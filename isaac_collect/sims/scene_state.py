@@ -8,11 +8,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from isaac_collect.resets.fields import normalize_name
 from isaac_collect.utils.errors import UsageError, unknown
 from isaac_collect.utils.imports import class_names
 from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten
 
 QUANTITIES = ("root_pose", "root_velocity", "joint_position", "joint_velocity")  # in the order they are written
+_BY_JOINT = (("joint_position",), ("joint_velocity",))
 _KINDS = ("articulation", "rigid_object")  # the optional first part of a field's name
 _FIELDS_HINT = "Pick or join columns with fields, as in resets.fields={joint_position:[a,b]}"
 _APPLY_HINT = "or write rows yourself with apply"
@@ -47,12 +49,8 @@ class SceneState(ABC):
         """
         widths = self.widths()
         targets = []
-        for key, value in flatten(inputs).items():
-            if not isinstance(value, Tensor):  # Text and other objects only describe the row.
-                continue
-            path = key[1:] if len(key) == 3 and key[0] in _KINDS else key
-            if len(path) == 1 and (len(widths) == 1 or "robot" in widths):
-                path = ("robot" if "robot" in widths else next(iter(widths)), *path)
+        for key, value in self._with_joints_joined(inputs).items():
+            path = _asset_and_quantity(key, widths)
             if len(path) != 2 or path[1] not in widths.get(path[0], {}):
                 if has_other_fields:
                     continue
@@ -73,10 +71,31 @@ class SceneState(ABC):
             raise UsageError(f"The reset inputs have no numeric field. Give some of {QUANTITIES}, {_APPLY_HINT}.")
         return sorted(targets, key=lambda target: QUANTITIES.index(target[0][-1]))
 
+    def _with_joints_joined(self, inputs: TensorDict) -> Leaves:
+        """Returns the numeric fields. Those like `joint_position.<joint>` become one, in the scene's order."""
+        widths = self.widths()
+        fields = {key: x for key, x in flatten(inputs).items() if isinstance(x, Tensor)}  # Text only describes a row.
+        for parent in dict.fromkeys(key[:-1] for key in fields if key[-2:-1] in _BY_JOINT):
+            asset, *quantity = _asset_and_quantity(parent, widths)
+            if len(quantity) != 1 or asset not in widths:
+                continue
+            given = {normalize_name(key[-1]): fields.pop(key) for key in list(fields) if key[:-1] == parent}
+            joints = list(self.env.scene[asset].joint_names)
+            missing = [joint for joint in joints if normalize_name(joint) not in given]
+            if missing:
+                raise UsageError(
+                    f"The field {dotted(parent)!r} has no column for the joints {missing}. It has {list(given)}. "
+                    "Name each column after its joint, or list the columns in the scene's order in resets.fields."
+                )
+            fields[parent] = torch.cat([given[normalize_name(joint)].reshape(len(inputs), -1) for joint in joints], 1)
+        return fields
+
     def check(self, example: TensorDict, has_other_fields: bool) -> None:
         """Raises unless the fields of `example` fit the scene, and logs the order in which joints are expected."""
         targets = self._targets(example, has_other_fields)
-        for asset in dict.fromkeys(asset for key, asset, _ in targets if "joint" in key[-1]):
+        for asset in dict.fromkeys(
+            asset for key, asset, _ in targets if "joint" in key[-1] and key in flatten(example)
+        ):
             log.info("Reset rows give the joints of %s in this order: %s", asset, self.env.scene[asset].joint_names)
 
     def write_rows(self, env_ids: Tensor, inputs: TensorDict, has_other_fields: bool) -> None:
@@ -108,6 +127,14 @@ class SceneState(ABC):
                     f"The task overwrote the reset field {dotted(key)!r} before the first observation (by up to "
                     f"{float((held - value).abs().max()):.3g}). Give the row to the term that owns it, with apply=."
                 )
+
+
+def _asset_and_quantity(key: Key, widths: dict[str, dict[str, int]]) -> Key:
+    """Returns a field's name without its kind, and with the asset where that may be left out."""
+    path = key[1:] if len(key) == 3 and key[0] in _KINDS else key
+    if len(path) == 1 and (len(widths) == 1 or "robot" in widths):
+        return ("robot" if "robot" in widths else next(iter(widths)), *path)
+    return path
 
 
 def command_terms(env: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,9 +17,10 @@ from torch import Tensor
 from isaac_collect.envs.attributes import is_library
 from isaac_collect.envs.base import Env, Request, Step, as_groups, per_env, release
 from isaac_collect.envs.observations import describe
-from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.sims import curriculum
+from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.sims import curriculum, pairing
 from isaac_collect.sims.description import describe_task, observation_terms
+from isaac_collect.sims.episode_logs import logging_each_episode
 from isaac_collect.sims.final_obs import SideEffectGuard, Snapshot
 from isaac_collect.sims.internals import internal
 from isaac_collect.sims.metadata import onnx_metadata
@@ -46,6 +48,7 @@ class SimulatorEnv(Env):
 
     is_simulator = True
     resets_terms_in_python = True  # It has managers, and no graph of its own runs their resets.
+    pauses_commands = False  # On the step of its reset, an env's command timers stand still.
 
     def __init__(self, env: Any, scene: SceneState) -> None:
         self.unwrapped = env.unwrapped
@@ -72,6 +75,8 @@ class SimulatorEnv(Env):
         if self._wrappers.user_wrappers:
             first = self._reset_and_observe(device)
         fields = describe(first, num_envs, device, env if self._wrappers.user_wrappers else self.unwrapped)
+        if not self._wrapper_edits_obs:
+            fields = {key: replace(field, terms=_terms_of(self.unwrapped, key, field)) for key, field in fields.items()}
         super().__init__(self.unwrapped, num_envs, EnvSpec(fields, self._action_space(), device))
         self._attributes = attributes
         self.not_saved = curriculum.not_saved(self.unwrapped)
@@ -366,6 +371,29 @@ class SimulatorEnv(Env):
         is_scaled = getattr(manager, "_scale_by_dt", True)  # an option of mjlab's
         return internal(manager, "_step_reward") * (self.unwrapped.step_dt if is_scaled else 1.0)
 
+    def logging_each(self, wanted: Tensor) -> AbstractContextManager[dict[str, Tensor]]:
+        if not self.resets_terms_in_python:
+            return super().logging_each(wanted)
+        return logging_each_episode(self.unwrapped, wanted)
+
+    def seed_episodes(self, seed: int) -> None:
+        super().seed_episodes(seed)
+        if self.resets_terms_in_python:
+            with torch.inference_mode():
+                pairing.redraw_event_timers(self.unwrapped)
+
+    def resets_apart(self) -> AbstractContextManager[None]:
+        if not self.resets_terms_in_python:
+            return super().resets_apart()
+        return pairing.resets_apart(self.unwrapped, self.pauses_commands)
+
+    def start_states(self, obs: Leaves) -> list[Tensor]:
+        commands = [term.command for term in command_terms(self.unwrapped).values()]
+        return [*self.read_state().values(), *(x for x in commands if isinstance(x, Tensor))]
+
+    def keeping_settings(self, keys: list[Key]) -> Callable[[], None]:
+        return pairing.keeping_settings(self.unwrapped, keys)
+
     def read_state(self) -> Leaves:
         return self._scene.read_all()
 
@@ -432,6 +460,18 @@ class SimulatorEnv(Env):
 
     def close(self) -> None:
         release(self._wrappers.owner, self)
+
+
+def _terms_of(env: Any, key: Key, field: Field) -> tuple[tuple[str, int], ...]:
+    """Returns the name and the width of each term, for a group that joins whole terms into one vector."""
+    manager = getattr(env, "observation_manager", None)
+    if manager is None or len(key) > 1 or key[0] not in manager.active_terms:
+        return ()
+    shapes = manager.group_obs_term_dim[key[0]]
+    is_time_major = getattr(manager, "_group_obs_time_major", {}).get(key[0])
+    if is_time_major or any(len(shape) != 1 for shape in shapes) or field.shape != (sum(x[0] for x in shapes),):
+        return ()
+    return tuple((name, int(width)) for name, [width] in zip(manager.active_terms[key[0]], shapes))
 
 
 def _reward_settings(env: Any) -> Any:

@@ -33,6 +33,12 @@ def load_generator(generator: torch.Generator, state: Tensor) -> None:
         generator.manual_seed(mix_seed(state.numpy().tobytes().hex(), 0))
 
 
+def seed_global_streams(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
 def global_streams(device: torch.device) -> dict[str, Any]:
     """Returns the states of the generators that simulators draw from: Python's, numpy's and torch's."""
     algorithm, keys, *rest = np.random.get_state()

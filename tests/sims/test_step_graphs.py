@@ -150,7 +150,11 @@ def test_twins_are_equal_on_every_step(task, tmp_path, monkeypatch):
     settings = settings_for(task, tmp_path)
     regions, _ = twins(lambda: launched(task, settings), monkeypatch)
     refused = [name for name, x in regions.items() if x.refusal and x.refusal.is_obstacle]
-    names = ["actions/apply", "terminations", "resets"]
+    names = ["terminations", "resets"]
+    if "Mjlab-Cartpole" in task:  # Its one action is a single launch.
+        assert regions["actions/apply"].refusal.reason == "gains less than its guards cost"
+    else:
+        names += ["actions/apply"]
     if task == ROUGH_GO2:  # Its ray caster makes Warp structs, so the terms that read it run as they are.
         refused = [name for name in refused if name.count("/") > name.startswith("observations")]
         assert all("height" in name for name in refused), refused
@@ -207,6 +211,7 @@ def test_awkward_terms_beside_history_and_delay_stay_exact(monkeypatch):
         yield ic.wrap(env)
         env.close()
 
+    monkeypatch.setattr(region, "_pays", lambda variant: True)  # Some of these terms are too small to be worth it.
     regions, report = twins(build, monkeypatch, 40, lambda env: awkward_terms.edit(3.0, DEVICE))
     assert [name for name in awkward_terms.REPLAYED if regions[f"rewards/{name}"].counts["replays"] < 5] == []
     assert regions["observations"].counts["replays"] > 10

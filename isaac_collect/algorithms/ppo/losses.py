@@ -33,14 +33,17 @@ def value_loss(
 
     The critic's `output` is [..., 1]. With `by_group` it is [..., reward groups], and the groups' errors add up.
     """
+    errors = value_errors(output if by_group else output.squeeze(-1), minibatch, critic, config)
+    return errors.sum(-1) if by_group else errors
+
+
+def value_errors(output: Tensor, minibatch: Minibatch, critic: Network, config: CriticConfig) -> Tensor:
     # With `normalize_value`, learned units are standard deviations of the returns. Otherwise they are the reward's.
-    value = critic.in_learned_units(output if by_group else output.squeeze(-1))
+    value = critic.in_learned_units(output)
     target = critic.in_learned_units(minibatch.value_target)
     error = squared_error(value, target)
     if config.use_clipped_value_loss:
         old_value = critic.in_learned_units(minibatch.old_value)
         clipped = value.detach().clamp(old_value - config.clip_param, old_value + config.clip_param)
         error = at_least(error, squared_error(clipped, target))
-    if by_group:
-        return error.sum(-1)
     return error

@@ -226,7 +226,7 @@ class PPO(Learner, stock=True):
             overrides_prepare = type(self).prepare is not PPO.prepare
             check_fits_groups(config, policy, type(self).__name__ if overrides_prepare else None)
             env = source_of(fake_batch).env
-            extensions.append(RewardGroups(config, groups, env.extra_groups.rewards if env else None, executor.device))
+            extensions.append(RewardGroups(config, policy, env.extra_groups.rewards if env else None, executor.device))
         if normalizer is not None or None in max_grad_norms:  # Otherwise the gradient's clip stops a spike.
             extensions.append(SpikeGuard())
         if normalizer is not None:

@@ -277,6 +277,10 @@ class TrainConfig(Config):
     log_interval: int = setting(
         1, "The iterations for each line of metrics. One that saves also logs.", check=count(), read_by=TRAIN
     )
+    video_interval: int | None = setting(
+        None, "The iterations between videos of the training envs.", check=count(), training_only=True, read_by=TRAIN
+    )
+    video_length: int = setting(200, "The steps in each of those.", check=count(), read_by=TRAIN)
     keep_checkpoints: int | str = setting(
         3, "How many are kept beside the best one, or `all`.", check=_check_kept, read_by=TRAIN
     )

@@ -50,21 +50,21 @@ class ValidationConfig(Config):
         "A file of held-out rows, read as `resets.path` is.",
         kind=Kind.PATHS,
         training_only=True,
-        read_by=(*LEARNING, "evaluate"),
+        read_by=(*LEARNING, "evaluate", "compare"),
     )
     fraction: float | None = setting(
         None,
         "Or the share of `resets.path` to hold out.",
         check=FRACTION,
         training_only=True,
-        read_by=(*LEARNING, "evaluate"),
+        read_by=(*LEARNING, "evaluate", "compare"),
     )
     by: str = setting(
         "episodes",
         "That share is made of whole episodes or clips where the rows have them, or with `rows` of single rows.",
         check=one_of(SPLITS),
         training_only=True,
-        read_by=(*LEARNING, "evaluate"),
+        read_by=(*LEARNING, "evaluate", "compare"),
     )
     num_envs: int | None = setting(
         None, "How many of the envs play them. By default one in sixteen.", check=count(), training_only=True

@@ -221,6 +221,12 @@ def _with_overrides(config: Any, overrides: Mapping) -> Any:
                 node = entries[name]
             elif isinstance(entries.get(name), tuple) and isinstance(value, list):
                 entries[name] = tuple(value)
+            elif _is_a_range(entries.get(name)) and type(value) in (int, float):
+                entries[name] = value, value
             else:
                 entries[name] = value
     return config
+
+
+def _is_a_range(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and all(type(x) in (int, float) for x in value)

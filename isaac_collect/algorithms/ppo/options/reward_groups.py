@@ -1,17 +1,19 @@
 """Reward groups in PPO: a value and a normalised advantage for each, and their weighted sum as the advantage."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from isaac_collect.algorithms.ppo.config import PPOConfig
+from isaac_collect.algorithms.ppo.losses import value_errors
 from isaac_collect.envs.reward_groups import REST, RewardReader
 from isaac_collect.envs.spec import REWARD_GROUPS
 from isaac_collect.learn.extension import Entries, Extension
-from isaac_collect.learn.gae import gae
-from isaac_collect.learn.minibatches import Minibatches
+from isaac_collect.learn.gae import explained_variance, gae
+from isaac_collect.learn.minibatches import Minibatch, Minibatches
 from isaac_collect.learn.update import Statistics
 from isaac_collect.policy.actor_critic import Policy
 from isaac_collect.utils.errors import UsageError, check_choice
@@ -29,9 +31,10 @@ class RewardGroups(Extension):
 
     _not_captured = ("_reader",)
 
-    def __init__(self, config: PPOConfig, names: list[str], reader: RewardReader | None, device: torch.device) -> None:
+    def __init__(self, config: PPOConfig, policy: Policy, reader: RewardReader | None, device: torch.device) -> None:
         self._config = config
-        self._names = names
+        self._critic = policy.critic
+        self._names = policy.spec.reward_groups
         self._reader = reader
         self._weights = [config.reward_group_weights.get(name, 1.0) for name in self._names]
         self._rest_group = reader.rest_group if reader else None  # takes what the other terms leave of the reward
@@ -49,7 +52,21 @@ class RewardGroups(Extension):
         entries |= dict(zip(self.measured, advantage.unbind(-1)))
         valid = entries["valid"] & advantage.isfinite().all(-1)
         value_target = torch.where(valid.unsqueeze(-1), value_target, 0.0)
+        entries |= self._measures(rewards, steps["group_value"], value_target, valid)
         return entries | {"valid": valid, "old_value": steps["group_value"], "value_target": value_target}
+
+    def _measures(self, rewards: Tensor, values: Tensor, targets: Tensor, valid: Tensor) -> Entries:
+        """Returns each group's mean reward for a step, and how well its value explains its returns."""
+        means = torch.where(valid.unsqueeze(-1), rewards, 0.0).sum((0, 1)) / valid.sum().clamp(min=1)
+        measures = {}
+        for i, name in enumerate(self._names):
+            measures[f"reward/{name}"] = means[i]
+            measures[f"explained_variance/{name}"] = explained_variance(values[..., i], targets[..., i], valid)
+        return measures
+
+    def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
+        errors = value_errors(outputs["critic"].detach(), minibatch, self._critic, self._config).unbind(-1)
+        return loss, minibatch.means(**{f"value_loss/{name}": error for name, error in zip(self._names, errors)})
 
     def _rewards(self, batch: TensorDict, valid: Tensor) -> Tensor:
         """Returns each group's reward, [N, T, groups]. A step's terms come with the observation after it."""
