@@ -37,6 +37,7 @@ SMALL = {
     "play": ["episodes=1", "env.episode_length_s=0.1"],
     "sim2sim": ["steps=3"],
     "evaluate": ["env.episode_length_s=0.1"],
+    "compare": ["env.episode_length_s=0.1", "episodes=8"],
 }
 MY_TRAIN = """from support.prefix import build, rsl_rl, train_cfg
 build(rsl_rl.runners.OnPolicyRunner, train_cfg(), "logs").learn(1)
@@ -70,6 +71,8 @@ def smaller(command, words, simulator):
         words.append(f"iterations={1 + any(word.startswith('resume=runs') for word in words)}")
     if "run_dir=runs/first" in words:  # It has a best checkpoint only once an episode has ended.
         words.append("env.max_episode_length=2")
+    if command == "evaluate" and any(word.startswith("vary.") for word in words):
+        words.append("episodes=8")
     if "step_graphs=true" in words:
         words.append("execution=emulated")
     if "algorithm=sac" in words:

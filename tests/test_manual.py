@@ -88,6 +88,11 @@ def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monk
         logged |= metrics(tmp_path / name)[0].keys()
     entries = re.findall(r"^- (`.*?`): ", text_of("metrics"), re.MULTILINE)
     listed = {name for entry in entries for name in entry.split("`")[1::2]}
+    logged = {name.replace("error/start", "error/<term>") for name in logged}
+    of_groups = {
+        f"{name}/<group>" for name in ("reward", "value_loss", "explained_variance")
+    }  # see sims/test_scoring.py
+    listed -= of_groups
     assert {name for name in logged - listed if name.partition("/")[2] not in listed} == set()
     assert listed - logged == {"env/<name>", "critic/<name>", "symmetry_loss", "extra_loss", "extra_loss/<name>"}
 

@@ -19,6 +19,7 @@ from isaac_collect.utils.imports import require
 from isaac_collect.utils.patching import hooked
 from isaac_collect.utils.rng import global_streams, load_global_streams
 
+_CANNOT_RENDER = "This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop {}=."
 _GIF_WIDTH = 320
 _GIF_FRAMES = 100
 
@@ -33,15 +34,18 @@ def frame_of(env: Env, setting: str) -> np.ndarray:
     """Returns the env's present image [H, W, 3]. `setting` is the one that asks for it, for an error."""
     subject = _subject(env)
     streams = global_streams(env.device)  # Filming must not change a run.
-    if isinstance(env, IsaacLabEnv):
-        image = isaac_versions.frame(subject)
-    else:
-        image = subject.render() if hasattr(subject, "render") else None
+    render = (
+        partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else getattr(subject, "render", None)
+    )
+    try:
+        image = render and render()
+    except UsageError:
+        raise
+    except Exception as error:  # Each of OpenGL's back ends has errors of its own.
+        raise UsageError(f"Rendering has failed ({error!r}). On Linux it needs EGL. Or drop {setting}=.") from error
     load_global_streams(streams, env.device)
     if image is None:
-        raise UsageError(
-            f"This task cannot render. Give it a render() that returns an [H, W, 3] image, or drop {setting}=."
-        )
+        raise UsageError(_CANNOT_RENDER.format(setting))
     return np.asarray(image)
 
 
@@ -75,6 +79,7 @@ def as_gif(video: Path) -> tuple[bytes, tuple[int, int]]:
 class Filmer(Callback):
     """Films `video_length` steps of the training envs, from every `video_interval`th iteration on.
 
+    It films the first one too, also after a resume, so that a run that cannot be filmed fails on its first step.
     `publish` is called with each finished video, and the iteration in which it has ended.
     """
 
@@ -86,23 +91,22 @@ class Filmer(Callback):
         self._open = ExitStack()
         self._path: Path | None = None  # of the video that is being made
         self._frames = 0
+        self._is_first = True
 
     @staticmethod
     def check(trainer: Trainer) -> None:
-        """Renders one frame, so that a run that cannot be filmed fails at its start."""
+        """Refuses what is known beforehand to give no video."""
         if trainer.collector.executor.captures and trainer.env.capturable:
             raise UsageError(
                 "This task's steps run within a graph, unseen. Set execution=eager, or drop video_interval=."
             )
-        try:
-            frame_of(trainer.env, "video_interval")
-        except UsageError:
-            raise
-        except Exception as error:  # Each of OpenGL's back ends has errors of its own.
-            raise UsageError(f"Nothing can render here ({error}). Install EGL, or drop video_interval=.") from error
+        if not isinstance(trainer.env, IsaacLabEnv) and not hasattr(_subject(trainer.env), "render"):
+            raise UsageError(_CANNOT_RENDER.format("video_interval"))
 
     def before_iteration(self, trainer: Trainer) -> None:
-        if self._path is None and trainer.iteration % (trainer.config.video_interval or 1) == 0:
+        is_due = self._is_first or trainer.iteration % (trainer.config.video_interval or 1) == 0
+        self._is_first = False
+        if is_due and self._path is None:
             self._path = self._folder / f"iteration_{trainer.iteration:06d}.mp4"
             self._frames = 0
             film = self._open.enter_context(filming(trainer.env, self._path, "video_interval"))

@@ -34,7 +34,7 @@ MAX_CONDITIONS = 100
 def conditions_of(vary: Any) -> list[Condition]:
     """Returns every combination of the values. Without `vary.*`, that is one empty condition."""
     if not isinstance(vary, dict):
-        raise UsageError("vary names a setting of the env, as in vary.events.foot_friction.params.ranges=[0.3,1].")
+        raise UsageError("vary names a setting of the env, as in vary.commands.twist.ranges.lin_vel_x=[0.5,1].")
     lists = {key[1:] if key[0] == "env" else key: values for key, values in flatten(vary).items()}
     for key, values in lists.items():
         if not isinstance(values, list) or not values or len(set(map(repr, values))) < len(values):

@@ -294,7 +294,7 @@ def test_learn_theirs_changes_nothing(unchanged, tmp_path):
     [
         (["learn=theirs", "final_obs=early"], "Only our learner can follow final_obs=early.*learn=theirs"),
         (["precision=bf16", "compile=true"], "follow precision=bf16 and compile=True.*has a hook"),
-        (["step_graphs=true"], "need a manager-based env"),
+        (["step_graphs=true"], "need a manager-based or direct env"),
         (["resets.path={starts}"], "Slider resets itself"),
         (["learn=mine"], "Unknown learn 'mine'"),
     ],

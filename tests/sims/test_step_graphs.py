@@ -302,7 +302,7 @@ def test_what_cannot_have_step_graphs_is_refused(monkeypatch, capsys):
     with pytest.raises(ic.UsageError, match="manager-based"):
         ic.graph_step(Walk(), "emulated")
     if not IS_MJLAB:
-        words = f"task={CARTPOLE}", "sim.frontend=warp", "num_envs=4", "step_graphs=true", "device=cpu"
+        words = f"task={CARTPOLE}", "sim.frontend=warp", "num_envs=4", "step_graphs=true", f"device={DEVICE}"
         assert main(["warmup", *words]) == 2
         assert "is a Warp env" in capsys.readouterr().err
     with launched(CARTPOLE) as env:
