@@ -33,7 +33,6 @@ def row_for(name):
     works = {
         "theirs": lambda: next(theirs.rollouts),
         "ours": ours.collect,
-        "converted": lambda: ic.to_torchrl(ours.collect().copy()),
         "with states": lambda: ic.to_torchrl(ours.collect()),
         "bare": lambda: only_act_and_step(bare, theirs.actor),
     }
@@ -58,7 +57,7 @@ if __name__ == "__main__":
         import standin
 
         standin.set_exact(False)
-    header = ["Workload", "TorchRL's collector, ms", "Our speed-up", "With to_torchrl", "And each step's hidden state"]
+    header = ["Workload", "TorchRL's collector, ms", "Our speed-up", "With to_torchrl"]
     header.append("The policy and the env alone")
     print("A forecast, on the stand-in" if ON_STANDIN else "Measured", f"({hardware()})\n")
     print(table(header, [row_for(name) for name in WORKLOADS]))

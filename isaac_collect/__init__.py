@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from isaac_collect.collect.collector import Collector
     from isaac_collect.collect.episodes import evaluate
     from isaac_collect.collect.record import record
+    from isaac_collect.collect.whole_episodes import whole_episodes
     from isaac_collect.deploy.export import export
     from isaac_collect.envs.task import Task
     from isaac_collect.envs.wrap import make, wrap
@@ -62,6 +63,7 @@ __all__ = [
     "to_torchrl",
     "train",
     "unroll",
+    "whole_episodes",
     "wrap",
 ]
 _HOMES = {
@@ -69,6 +71,7 @@ _HOMES = {
     "Needs": "learn.algorithm",
     "setting": "utils.settings",
     "record": "collect.record",
+    "whole_episodes": "collect.whole_episodes",
     "AMP": "algorithms.amp",
     "Distillation": "algorithms.distillation",
     "PPO": "algorithms.ppo.ppo",

@@ -19,7 +19,8 @@ from torch import Tensor
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.policy.actor_critic import Policy
-from isaac_collect.policy.any_policy import ONE_HOT_ACTION
+from isaac_collect.policy.any_policy import NEXT_MEMORY, ONE_HOT_ACTION
+from isaac_collect.policy.past_weights import Acted, memory_after_each_step
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, below, flatten, nest, select
 
@@ -30,7 +31,17 @@ _INDEX = Field((), torch.int64)
 GROUP_VALUES = (("group_value",), ("next_group_value",))
 _OBSERVATIONS = ("obs", "next_obs")
 # The entries that have another name or shape in TorchRL
-_CONVERTED = (*_OBSERVATIONS, *ONE_HOT_ACTION, "action", "reward", "terminated", "truncated", "is_init", "valid")
+_CONVERTED: tuple[str, ...] = (
+    *_OBSERVATIONS,
+    *ONE_HOT_ACTION,
+    "action",
+    "reward",
+    "terminated",
+    "truncated",
+    "is_init",
+    "valid",
+)
+_CONVERTED += (NEXT_MEMORY,)
 
 
 @dataclass(frozen=True)
@@ -142,8 +153,8 @@ class Source:
     guard: Callable[[Iterable[Key]], None] = lambda keys: None
     # True if later batches may have `next_obs`: final_obs="auto" leaves "early" once the rewards of time-outs matter.
     may_gain_next_obs: bool = False
-    # Recomputes the hidden states before and after each step. Only the real batch of a recurrent TorchRL policy has it.
-    memory_by_step: Callable[[TensorDict], tuple[Leaves, Leaves]] | None = None
+    # The policy as it acted. Only the real batch of a TorchRL policy with compact memory has it.
+    acted: Acted | None = None
 
     def __reduce__(self) -> tuple:
         """A copy of a fake batch does not bring a simulator along."""
@@ -174,9 +185,8 @@ def attach_batch_source(batch: TensorDict, source: Source) -> TensorDict:
 def to_torchrl(batch: TensorDict) -> TensorDict:
     """Returns the whole batch in TorchRL's [N, T] layout. It shares memory: clone the result to keep it.
 
-    "next" has observations only with final_obs="all". The hidden states of a TorchRL policy are worked out again for
-    each step, so call this before its weights change, and on the collector's own batch. Otherwise they are NaN but on
-    the first step of each sequence, which is enough for TorchRL's losses, and not for its GAE.
+    "next" has observations only with final_obs="all". The hidden states of a TorchRL policy are those that acted.
+    Unless they are stored, they take a forward pass with the weights of that rollout.
     """
     check_batch(batch)
     steps = batch["steps"]
@@ -225,18 +235,16 @@ def _hidden_states(batch: TensorDict) -> tuple[Leaves, Leaves]:
     """
     steps = batch["steps"]
     memory = flatten(batch.get("memory", {}))
-    recompute = source_of(batch).memory_by_step
-    is_torchrl_policy = ("actor", "is_init") in memory or recompute is not None
-    if not is_torchrl_policy:
+    if ("actor", "is_init") not in memory:  # A TorchRL policy's memory always has it.
         return {("memory", *key): _expand_over_time(x, steps) for key, x in memory.items()}, {}
-    first = {key: x for key, x in below(memory, "actor").items() if key != ("is_init",)}
-    # The batch tells the state only on the first step, and where an episode starts (zeros). NaN marks the rest.
+    # What the policy carries outside "next" is among the steps already, as TorchRL has it.
+    written = flatten(steps)
+    first = {key: x for key, x in below(memory, "actor").items() if key not in written}
+    after = below(written, NEXT_MEMORY)
+    if first and not after:
+        after = memory_after_each_step(batch, source_of(batch).acted)
     before = {}
     for key, x in first.items():
-        before[key] = select(steps["is_init"], torch.zeros_like(_expand_over_time(x, steps)), torch.nan)
-        before[key][:, 0] = x
-    after = {key: torch.full_like(x, torch.nan) for key, x in before.items()}
-    if recompute is None:
-        return before, after
-    exact, after = recompute(batch)
-    return {key: torch.where(exact[key].isnan(), x, exact[key]) for key, x in before.items()}, after
+        shifted = torch.cat([x.unsqueeze(1), after[key][:, :-1]], 1)
+        before[key] = select(steps["is_init"], torch.zeros_like(shifted), shifted)
+    return before, after

@@ -154,6 +154,7 @@ API = {
             "fake_tensordict",
             "episodes",
             "validation_episodes",
+            "logs",
             "capture",
             "state_dict",
             "load_state_dict",
@@ -163,6 +164,7 @@ API = {
         "apply_motion_frame": [],
         "shifted_gae": [],
         "to_torchrl": [],
+        "whole_episodes": [],
     },
     "Learners": {
         "Learner": ["prepare", "loss", "unroll", "capture", *LEARNING],

@@ -16,7 +16,8 @@ from tensordict import TensorDict
 from tqdm import trange
 
 from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run, take_path
-from isaac_collect.collect.record import SUFFIXES, check_new_file, record
+from isaac_collect.collect.episode_file import SUFFIXES, check_new_file
+from isaac_collect.collect.record import as_request, record
 from isaac_collect.envs.base import Env
 from isaac_collect.resets.sources import SOURCE_EPISODE
 from isaac_collect.run.assembly import build_collector, open_task
@@ -24,13 +25,14 @@ from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import write_atomically
-from isaac_collect.utils.errors import UsageError, check_count
+from isaac_collect.utils.errors import UsageError, check_count, check_flag
 from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.ranks import join_ranks
 from isaac_collect.utils.tensors import Leaves, dotted
 
 KEYS = f"""{RUN_HELP}\
   iterations=10  # rollouts
+  deterministic=false  # true acts without exploration noise
   out=<run>/data  # or a file.hdf5, for whole episodes
   episodes=100  # for that file
   only_successes=false
@@ -47,6 +49,8 @@ _MAX_STATE_BYTES = 2**31
 def run(overrides: Overrides) -> None:
     folder, checkpoint = open_run(overrides)
     out = take_path(overrides, "out", folder.path / "data")
+    deterministic = overrides.take("deterministic", False)
+    check_flag("deterministic", deterministic)
     is_for_episodes = out.suffix.lower() in SUFFIXES
     unused = overrides.merged().keys() & (_ROLLOUT_KEYS if is_for_episodes else _EPISODE_DEFAULTS.keys())
     if unused:
@@ -55,35 +59,41 @@ def run(overrides: Overrides) -> None:
         )
     if is_for_episodes:
         options = {key: overrides.take(key, default) for key, default in _EPISODE_DEFAULTS.items()}
-        write_episodes(config_of("collect", folder, overrides, {}), checkpoint, out, options)
+        write_episodes(config_of("collect", folder, overrides, {}), checkpoint, out, deterministic, options)
     else:
         states = overrides.take("states")
         config = config_of("collect", folder, overrides, {"iterations": 10})
-        write_rollouts(config, checkpoint, out, Path(states).expanduser() if states else None)
+        write_rollouts(config, checkpoint, out, deterministic, Path(states).expanduser() if states else None)
 
 
-def write_episodes(config: TrainConfig, checkpoint: Checkpoint, out: Path, options: dict[str, Any]) -> None:
+def write_episodes(
+    config: TrainConfig, checkpoint: Checkpoint, out: Path, deterministic: bool, options: dict[str, Any]
+) -> None:
     """Writes whole episodes to an HDF5 file, one for each rank. `options` are keywords of `record`."""
     check_count("episodes", options["episodes"])
     with join_ranks(config.env_device) as ranks:
         if ranks.world_size > 1:
             out = out.with_stem(f"{out.stem}_rank_{ranks.rank}")
-        check_new_file(out)
+        check_new_file(out, as_request(options["episodes"], options["only_successes"]))
         with open_task(config, ranks) as (env, dataset):
             env.load_curriculum(env_state(checkpoint))
             policy = policy_from(checkpoint, env.device)
-            collector = build_collector(replace(config, final_obs="off"), ranks, env, policy, dataset)
+            collector = build_collector(
+                replace(config, final_obs="off"), ranks, env, policy, dataset, deterministic=deterministic
+            )
             options["success"] = options["success"] or config.resets.success
             record(collector, out, **options)
     print(f"Wrote {options['episodes']} episodes to {out}")
 
 
-def write_rollouts(config: TrainConfig, checkpoint: Checkpoint, out: Path, states: Path | None) -> None:
+def write_rollouts(
+    config: TrainConfig, checkpoint: Checkpoint, out: Path, deterministic: bool, states: Path | None
+) -> None:
     """Writes `config.iterations` rollouts. Only one is ever in memory, and the manifest counts only whole ones."""
     with join_ranks(config.env_device) as ranks:
         if ranks.world_size > 1:
             out = out / f"rank_{ranks.rank}"
-        command = json.dumps([config.to_dict(), checkpoint["iteration"]]).encode()
+        command = json.dumps([config.to_dict(), checkpoint["iteration"], deterministic]).encode()
         unfinished = out / ".unfinished"  # holds the command until it ends, so that a retry can clear its leftovers
         _prepare_folder(out, unfinished, command)
         if states:
@@ -94,7 +104,13 @@ def write_rollouts(config: TrainConfig, checkpoint: Checkpoint, out: Path, state
             env.load_curriculum(env_state(checkpoint))
             policy = policy_from(checkpoint, env.device)
             collector = build_collector(
-                replace(config, final_obs="all", stagger=False), ranks, env, policy, dataset, traj_ids=True
+                replace(config, final_obs="all", stagger=False),
+                ranks,
+                env,
+                policy,
+                dataset,
+                traj_ids=True,
+                deterministic=deterministic,
             )
             if states:
                 stack.enter_context(recording_states(env, states, config.iterations * config.num_steps_per_env))

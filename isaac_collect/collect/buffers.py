@@ -60,7 +60,8 @@ class StepBuffers:
         if step.final_obs is None:
             pairs.append((self.has_final_obs, self._all_false))
         else:
-            pairs.append((self.has_final_obs, self._all_true))
+            lacking = step.lacks_final_obs
+            pairs.append((self.has_final_obs, self._all_true if lacking is None else ~lacking))
             pairs += [(buffer, step.final_obs[key]) for key, buffer in self.final_obs.items()]
         copy_together(pairs)
 

@@ -11,6 +11,7 @@ knowledge_base/glossary.md defines the terms, such as host read, final observati
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from isaac_collect.collect.final_obs import (
     gives_final_obs,
     report_missing,
 )
-from isaac_collect.collect.rollout import Counts, FinalObsPlan, Rollout, VersionWatch
+from isaac_collect.collect.rollout import Counts, FinalObsPlan, Rollout
 from isaac_collect.collect.state import CollectorState
 from isaac_collect.collect.values import value_pass_for
 from isaac_collect.envs.base import Request, check_obs
@@ -39,6 +40,7 @@ from isaac_collect.graphs.journal import zeros_like_result
 from isaac_collect.guards import NonFiniteGuard
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits, is_policy, networks_of, required_finite_keys
 from isaac_collect.policy.any_policy import TensorDictNetwork, as_policy
+from isaac_collect.policy.past_weights import PastWeights
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.inputs import Ended, episode_end_details
 from isaac_collect.resets.sampler import Sampler, WithHeldOut, as_reset_inputs
@@ -114,6 +116,8 @@ class Collector:
         # The policy, and how it runs
         has_user_policy = not is_policy(policy)
         self.policy = policy = as_policy(policy, env, deterministic, held_out_mask)
+        replays = isinstance(policy.actor, TensorDictNetwork) and policy.actor.replays_its_memory
+        self._past_weights = PastWeights(policy.actor) if replays else None  # type: ignore[arg-type]
         self.num_steps = num_steps
         check_fits(policy, env.spec)
         self.executor = Executor(execution, env.device, compile)
@@ -209,7 +213,7 @@ class Collector:
         batch = self._batch.copy()
         if counts.has_end_reward and not self._has_end_reward:
             self._learn_from_time_outs()
-        return self._attach_memory_replay(self._postprocess(batch))
+        return self._with_its_weights(self._postprocess(batch))
 
     def _step_by_step(self) -> None:
         """Runs a rollout in which the host calls the env, and one graph runs between each two calls."""
@@ -226,7 +230,7 @@ class Collector:
             for t in range(self.num_steps):
                 is_last = t == self.num_steps - 1
                 switch_timer("simulator")
-                step = self.env.step(rollout.action, self._request)
+                step = self.env.step(rollout.action, self._request_for(t))
                 switch_timer("policy")
                 rollout.step_buffers.check(step)
                 if self._final_obs_buffer and self._final_obs_buffer.reserve_for(step):
@@ -267,7 +271,7 @@ class Collector:
         if self._held_out_sampler:
             self._held_out_sampler.advance(counts.held_out_rows_drawn)
             self.held_out_dropped_steps = counts.held_out_dropped_steps
-        if counts.missing_final_obs and self._rollout.step_buffers.final_obs:
+        if counts.missing_final_obs and self._rollout.step_buffers.final_obs and not self.env.may_lack_some_final_obs:
             report_missing(self.final_obs, self.env)
         if self._final_obs_buffer:
             self._final_obs_buffer.cover(counts.most_timeouts)
@@ -280,12 +284,18 @@ class Collector:
             raise UsageError(f"postproc returned {type(result).__name__}. End it with `return batch`.")
         return result
 
-    def _attach_memory_replay(self, batch: TensorDict) -> TensorDict:
-        """Lets `to_torchrl` recompute each step's hidden states, if the actor is a recurrent TorchRL module."""
-        actor = self.policy.actor
-        if not (isinstance(actor, TensorDictNetwork) and actor.recurrent):
+    def _with_its_weights(self, batch: TensorDict) -> TensorDict:
+        """Lets `to_torchrl` work out each step's hidden states again, for a TorchRL policy that does not store them."""
+        if self._past_weights is None:
             return batch
-        return attach_batch_source(batch, Source(memory_by_step=_memory_replay(actor, self._rollout.version_watch)))
+        return attach_batch_source(batch, Source(acted=self._past_weights.keep(self.policy.version)))
+
+    def _request_for(self, t: int) -> Request:
+        actor = self.policy.actor
+        if not (self.env.reads_the_policy and isinstance(actor, TensorDictNetwork)):
+            return self._request
+        outputs = {key: self._rollout.steps[key][:, t] for key in actor.stored_outputs()}
+        return replace(self._request, written=actor.as_written(outputs, self._rollout.memory["actor"]))
 
     # The batch's structure
 
@@ -322,6 +332,10 @@ class Collector:
         if self._held_out_sampler is None:
             raise UsageError("This collector plays no held-out rows. Build it with validation=<a dataset>.")
         return self._rollout.episodes.records(self._rollout.steps, self._rows(held_out=True), self._env_of_row)
+
+    def logs(self) -> dict[str, float]:
+        """Returns the mean of each term that the task has logged in the last rollout. It costs one host read."""
+        return self.env.log.means()
 
     def episode_totals(self, held_out: bool = False) -> Tensor:
         """Returns the count, summed return and summed length of the last rollout's episodes, without a host read.
@@ -518,18 +532,3 @@ class Collector:
 
     def _capture_values(self) -> None:
         self.value_executor.ensure(lambda: [self._values], self.policy, self._final_obs_buffer)
-
-
-def _memory_replay(actor: TensorDictNetwork, watch: VersionWatch) -> Callable[[TensorDict], tuple[Leaves, Leaves]]:
-    """Returns a function that gives a batch's memory before and after each step, or NaN if the weights changed."""
-    checksum_when_acting = watch.checksum.clone()
-
-    def memory_by_step(batch: TensorDict) -> tuple[Leaves, Leaves]:
-        memory = flatten(batch["memory", "actor"])
-        before, after = actor.memory_by_step(flatten(batch["steps", "obs"]), memory, batch["steps", "is_init"])
-        has_changed = watch.checksum_now() != checksum_when_acting
-        for x in (*before.values(), *after.values()):
-            x.masked_fill_(has_changed, torch.nan)
-        return before, after
-
-    return memory_by_step

@@ -322,6 +322,8 @@ class Rollout:
         valid = self.guard.screen_learner_groups(self._stored_obs, valid)
         dropped = flags.is_transition & ~valid
         valid &= ~self._time_outs_to_leave_out(flags)
+        if self.env.may_lack_some_final_obs and self.step_buffers.final_obs:
+            valid &= flags.has_final_obs | ~flags.truncated
 
         steps["terminated",].copy_(flags.terminated.T)
         steps["truncated",].copy_(flags.truncated.T)

@@ -68,6 +68,7 @@ class CollectorState:
 
         live = flatten(self.rollout.state_tensors())
         saved = state["episodes"] or {}
+        saved = _with_memory_flag(saved, live)
         can_continue &= {key: x.shape for key, x in live.items()} == {key: x.shape for key, x in saved.items()}
         if can_continue:
             copy_into(live, saved)
@@ -91,3 +92,11 @@ def _load_sampler(sampler: Sampler | None, saved: Any) -> bool:
     if not sampler:
         return True
     return saved is not None and sampler.load_state_dict(saved)
+
+
+def _with_memory_flag(saved: dict, live: dict) -> dict:
+    """Older releases kept `is_init` in a TorchRL policy's memory only if the policy read it."""
+    flag = "memory", "actor", "is_init"
+    if flag in live and flag not in saved:
+        return saved | {flag: torch.zeros_like(live[flag])}
+    return saved

@@ -44,6 +44,7 @@ class Request:
     final_keys: tuple[Key, ...] = ()  # the final observations to compute
     on_termination: bool = False  # compute them for terminations too, and not only for time-outs
     draw: Draw | None = None  # called before the envs reset, for their reset inputs
+    written: Leaves | None = None  # all that the policy wrote beside the action, for an env that `reads_the_policy`
 
 
 class Step(NamedTuple):
@@ -55,6 +56,7 @@ class Step(NamedTuple):
     truncated: Tensor
     final_obs: Leaves | None  # valid where the request asked for it
     timeouts: np.ndarray | None = None  # the time-outs on the host, from envs that have them there anyway
+    lacks_final_obs: Tensor | None = None  # the ended episodes [N] for which the observation before the step stands in
 
 
 class Env(ABC):
@@ -66,6 +68,8 @@ class Env(ABC):
     final_obs_is_costly = False  # a final observation takes another pass through the simulator's code
     final_obs_is_optional = False  # a time-out that comes without one is left out of learning
     has_shown_final_obs = False  # an env where they are optional has given one
+    may_lack_some_final_obs = False  # `Step.lacks_final_obs` is set
+    reads_the_policy = False  # it needs `Request.written`
     has_extras = False  # its steps come with an `extras` dict
     can_restart = True  # `reset` starts new episodes
     is_simulator = False  # Isaac Lab or mjlab: reset inputs are written into its scene, and then passed to `apply`
@@ -180,6 +184,18 @@ class Env(ABC):
     def logging_each(self, wanted: Tensor) -> AbstractContextManager[dict[str, Tensor]]:
         """A context for one step. It yields the task's metrics [N] of those `wanted` episodes that end in it."""
         return nullcontext({})
+
+    def filmed_env(self) -> Any:
+        """Returns the object that a video shows."""
+        return self.unwrapped
+
+    def renderer(self) -> Callable[[], Any] | None:
+        """Returns what gives the present image [H, W, 3], if the env has any."""
+        return getattr(self.filmed_env(), "render", None)
+
+    def before_resets(self, call: Callable[[], object]) -> AbstractContextManager[None]:
+        """A context in which a step calls `call` while `read_state` still shows the episodes that have ended."""
+        return nullcontext()
 
     def seed_episodes(self, seed: int) -> None:
         """Seeds all that the next reset and its episodes draw."""

@@ -69,6 +69,9 @@ class GymnasiumEnv(Env):
             return self._tensors(self._groups(self.unwrapped.reset()[0]))
         return self._reset_each(np.ones(self.num_envs, bool), inputs)
 
+    def filmed_env(self) -> Any:
+        return getattr(self.unwrapped, "envs", [self.unwrapped])[0]
+
     def seed_episodes(self, seed: int) -> None:
         super().seed_episodes(seed)
         self.unwrapped.reset(seed=seed % 2**31)  # It takes a seed only with a reset. The next one goes on from there.

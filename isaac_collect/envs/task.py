@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError, check_count
 from isaac_collect.utils.objects import plain_attributes
+from isaac_collect.utils.patching import preceded
 from isaac_collect.utils.rng import load_generator, make_generator, mix_seed
 from isaac_collect.utils.tensors import Leaves, dotted, flatten, snapshot
 
@@ -157,6 +160,9 @@ class TaskEnv(Env):
         """Gives the task's generator a new stream, derived from its first seed and `seed`."""
         generator = self.unwrapped.generator
         generator.manual_seed(mix_seed(f"task {generator.initial_seed()}", seed))
+
+    def before_resets(self, call: Callable[[], object]) -> AbstractContextManager[None]:
+        return preceded(self, "_reset_where", call)
 
     def seed_episodes(self, seed: int) -> None:
         super().seed_episodes(seed)

@@ -20,7 +20,7 @@ from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import class_names
 from isaac_collect.utils.patching import replaced
-from isaac_collect.utils.tensors import Leaves
+from isaac_collect.utils.tensors import Leaves, select, snapshot
 
 _IS_CAPTURING = "safe_is_current_stream_capturing"  # what TanhNormal calls to learn whether a graph is being captured
 _DISTRIBUTIONS = "torchrl.modules.distributions.continuous"
@@ -60,6 +60,8 @@ class TorchRLEnv(Env):
     Each entry of its observation spec is a group, except for those that only a policy's memory needs.
     """
 
+    reads_the_policy = may_lack_some_final_obs = True
+
     def __init__(self, env: Any) -> None:
         if len(env.batch_size) != 1:
             raise UsageError(
@@ -94,11 +96,19 @@ class TorchRLEnv(Env):
         if "OneHot" in class_names(self._action_spec):
             action = torch.nn.functional.one_hot(action, self._action_spec.shape[-1])
         self._current["action"] = action.to(self._action_spec.dtype)
+        for key, x in (request.written or {}).items():
+            self._current[key] = x.clone()
+        before = snapshot(self._groups(self._current))
         stepped, self._current = self.unwrapped.step_and_maybe_reset(self._current)
         after = stepped["next"]
         terminated = per_env(after["terminated"])
         truncated = per_env(after.get("truncated", after["done"] & ~after["terminated"]))
-        return Step(self._groups(self._current), per_env(after["reward"]), terminated, truncated, self._groups(after))
+        final = self._groups(after)
+        # An env that resets itself says with NaN that it does not know an episode's last observation.
+        unknown = [x.reshape(len(x), -1).isnan().all(1) for x in final.values()]
+        lacking = (terminated | truncated) & torch.stack(unknown).any(0)
+        final = {key: select(lacking, before[key], x) for key, x in final.items()}
+        return Step(self._groups(self._current), per_env(after["reward"]), terminated, truncated, final, None, lacking)
 
     # The base class looks these three up in the env's attributes, and a batched env would ask its workers for each.
     def _clock(self) -> tuple[None, None]:

@@ -11,23 +11,25 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
+from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
+from isaac_collect.graphs.executor import uncompiled
 from isaac_collect.graphs.journal import undone
 from isaac_collect.graphs.rules import unfused
 from isaac_collect.policy.actor_critic import DEFAULT_ACTOR_GROUPS, Policy, is_policy
+from isaac_collect.policy.carried import keys_read, reproducible_outputs
 from isaac_collect.policy.exploration import record_exploring_parts, without_exploration
 from isaac_collect.policy.inputs import InputSpec
 from isaac_collect.policy.network import Network
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import import_named
-from isaac_collect.utils.rng import forked_rng
-from isaac_collect.utils.tensors import Key, Leaves, dotted, flatten, nest
+from isaac_collect.utils.tensors import Key, Leaves, below, dotted, flatten, nest
 
 ONE_HOT_ACTION = ("one_hot_action",)  # where the batch keeps a one-hot action; `action` holds its index
+NEXT_MEMORY = "next_memory"  # where it keeps the memory after each step, if that must be stored
 _IS_INIT = ("is_init",)
 _LOG_PROBS = (("action_log_prob",), ("sample_log_prob",))  # TorchRL's names for our `log_prob`
 _BATCH_ENTRIES = ("obs", "next_obs", "reward", "terminated", "truncated", "is_init", "valid", "traj_id", "reset_row")
@@ -51,10 +53,40 @@ def as_policy(policy: Any, env: Env, deterministic: bool = False, held_out: Tens
             f"The policy cannot be a {type(policy).__name__}. Pass the env, and then an ic.ActorCritic, a "
             "TensorDictModule, a module or function from observations to actions, or None for random actions."
         )
-    with torch.no_grad(), unfused(), undone(spec.device):
-        if isinstance(policy, TensorDictModuleBase):
-            return _ActorOnly(spec, TensorDictNetwork(policy, spec, example_obs, deterministic, held_out))
-        return _ActorOnly(spec, _FunctionNetwork(policy, spec, example_obs))
+    with torch.no_grad(), unfused(), uncompiled(), undone(spec.device):
+        if not (hasattr(policy, "in_keys") and hasattr(policy, "out_keys")):
+            try:
+                return _ActorOnly(spec, _FunctionNetwork(policy, spec, example_obs))
+            except Exception:
+                policy = _OnATensorDict.if_it_takes_one(policy, spec, example_obs)
+                if policy is None:
+                    raise
+        return _ActorOnly(spec, TensorDictNetwork(policy, spec, example_obs, deterministic, held_out))
+
+
+class _OnATensorDict(nn.Module):
+    """Gives a callable that takes a TensorDict the keys of a `TensorDictModule`."""
+
+    def __init__(self, function: Callable[[TensorDict], Any], in_keys: list[Key]) -> None:
+        super().__init__()
+        self.function = function
+        self.in_keys = in_keys
+        self.out_keys: list[Key] = []
+
+    @classmethod
+    def if_it_takes_one(cls, function: Any, spec: EnvSpec, obs: Leaves) -> "_OnATensorDict | None":
+        n = _batch_size(obs)
+        inputs = obs | {_IS_INIT: torch.ones(n, 1, dtype=torch.bool, device=spec.device)}
+        module = cls(function, list(inputs))
+        try:
+            module.out_keys = [key for key in flatten(module(TensorDict(nest(inputs), [n]))) if key not in inputs]
+        except Exception:
+            return None
+        return module if ("action",) in module.out_keys else None
+
+    def forward(self, data: TensorDict) -> TensorDict:
+        result = self.function(data)
+        return data if result is None else data.update(result)
 
 
 class _ActorOnly(nn.Module):
@@ -191,59 +223,81 @@ class _FunctionNetwork(_ActionNetwork):
 class TensorDictNetwork(_ActionNetwork):
     """Runs a `TensorDictModule`.
 
-    The keys that it reads, and also writes under "next", are its memory. That starts at zero, as in TorchRL.
+    Its memory is what it writes under "next", and each other output that it reads on its next call. That starts at
+    zero, as in TorchRL. The memory under "next" is stored for each step only if no later pass could reproduce it.
     """
 
     def __init__(
-        self,
-        module: TensorDictModuleBase,
-        spec: EnvSpec,
-        example_obs: Leaves,
-        deterministic: bool,
-        held_out: Tensor | None,
+        self, module: Any, spec: EnvSpec, example_obs: Leaves, deterministic: bool, held_out: Tensor | None
     ) -> None:
         in_keys = [_as_key(key) for key in module.in_keys]
         out_keys = [_as_key(key) for key in module.out_keys]
         if ("action",) not in out_keys:
             raise UsageError(f"The policy writes {list(map(dotted, out_keys))}. Give it the out key 'action'.")
-        memory_keys = [key for key in in_keys if ("next", *key) in out_keys]
-        obs_keys = [key for key in in_keys if key not in (*memory_keys, _IS_INIT, ("_",))]  # "_" is an unused key
+        own_keys = [key for key in in_keys if ("next", *key) in out_keys or (key in out_keys and key not in spec.obs)]
+        obs_keys = [key for key in in_keys if key not in (*own_keys, _IS_INIT, ("_",))]  # "_" is an unused key
         super().__init__(spec, [term for key in obs_keys for term in _terms_of(key, spec)], _ChosenActions())
         self.module = module
+        self.device = spec.device
+        self.replays_its_memory = False
         self._without_host_reads: Callable[[], AbstractContextManager] = nullcontext
         if "torchrl.modules" in sys.modules:
             torchrl = import_named("isaac_collect.interop.torchrl")
-            self._without_host_reads = partial(torchrl.without_host_reads, torchrl.squashing_parts(module), spec.device)
-        self.recurrent = bool(memory_keys)
-        self._reads_is_init = _IS_INIT in in_keys
+            self._without_host_reads = partial(torchrl.without_host_reads, torchrl.squashing_parts(self), spec.device)
         self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
         self._held_out = None if deterministic else held_out
         self._exploring_parts: list[nn.Module] = []
-        self._memory_fields: dict[Key, Field] = {}
         self._output_keys = [key for key in out_keys if key[0] not in ("action", "next", "_") and key not in spec.obs]
-        self._probe(memory_keys, example_obs)
-
-    def _probe(self, memory_keys: list[Key], obs: Leaves) -> None:
-        """Tries the module, to learn the shapes of its memory and outputs, and which of its parts explore."""
         for key in self._output_keys:
-            if key[0] in (*_BATCH_ENTRIES, "action_params", "next_value"):
+            if key[0] in (*_BATCH_ENTRIES, "action_params", "next_value", NEXT_MEMORY):
                 raise UsageError(f"The policy writes {dotted(key)!r}, which is an entry of the batch. Rename that key.")
-        n = _batch_size(obs)
+        self._sources: dict[Key, Key] = {}  # for each entry of the memory, the output that it comes from
+        self._memory_fields: dict[Key, Field] = {}
+        self._stored_memory: list[Key] = []
+        self._reproducible: set[Key] = set()
+        self._reads_is_init = True
+        self._find_memory(self._first_call(example_obs, own_keys), example_obs, _IS_INIT in in_keys)
+        self._choose_what_to_store(example_obs)
+
+    def _first_call(self, obs: Leaves, own_keys: list[Key]) -> Leaves:
+        """Returns the module's outputs without any memory, and notes which of its parts explore."""
         try:
             with record_exploring_parts() as exploring:
-                first = self._call(obs, self.fresh_memory(n))
+                first = self._call(obs, self.fresh_memory(_batch_size(obs)))
         except (KeyError, TypeError) as error:
-            if not memory_keys:
+            if not own_keys:
                 raise
             raise UsageError(
-                f"The policy cannot start without {list(map(dotted, memory_keys))} ({error}). Have it take a missing "
+                f"The policy cannot start without {list(map(dotted, own_keys))} ({error}). Have it take a missing "
                 "memory for zeros, as TorchRL's LSTMModule does, so that we can learn its shape."
             ) from error
         if self._held_out is not None:
             self._exploring_parts = exploring
-        self._memory_fields = {key: _field_of(first["next", *key]) for key in memory_keys}
-        _, _, outputs = self.act(obs, self.fresh_memory(n))
-        self._stored_outputs = {key: _field_of(x) for key, x in outputs.items()}
+        return {key: x for key, x in first.items() if isinstance(x, Tensor) and key not in (*obs, _IS_INIT)}
+
+    def _find_memory(self, first: Leaves, obs: Leaves, names_is_init: bool) -> None:
+        under_next = {key[1:]: key for key in first if key[0] == "next"}
+        offered = {key: key for key in first if key[0] not in ("next", "_")} | under_next
+        given = {key: first[source] for key, source in offered.items()}
+        given[_IS_INIT] = torch.zeros(_batch_size(obs), 1, dtype=torch.bool, device=self.device)
+        read = keys_read(partial(self._call, _other_than_zero(obs)), given, list(first), self.device)
+        self._sources = {key: source for key, source in offered.items() if key in under_next or key in read}
+        self._output_keys += [key for key in self._sources if key not in (*under_next, ("action",))]
+        self._memory_fields = {key: _field_of(given[key]) for key in self._sources}
+        self.recurrent = bool(self._sources)
+        self._reads_is_init = self.recurrent or names_is_init or _IS_INIT in read
+
+    def _choose_what_to_store(self, obs: Leaves) -> None:
+        n = _batch_size(obs)
+        under_next = [key for key, source in self._sources.items() if source != key]
+        outputs = self.act(obs, self.fresh_memory(n))[2]
+        if under_next:
+            reproducible = reproducible_outputs(self, partial(self._call, obs), self.fresh_memory(n), self._carried)
+            self._reproducible = reproducible & {*outputs, ("action",)}  # A later pass is checked against these.
+            is_reproducible = all(("next", *key) in reproducible and key not in outputs for key in under_next)
+            self.replays_its_memory = is_reproducible and bool(self._reproducible)
+            self._stored_memory = [] if self.replays_its_memory else under_next
+        self._stored_outputs = {key: _field_of(x) for key, x in self.act(obs, self.fresh_memory(n))[2].items()}
 
     def stored_outputs(self) -> dict[Key, Field]:
         return self._stored_outputs
@@ -257,10 +311,21 @@ class TensorDictNetwork(_ActionNetwork):
     def act(self, obs: Leaves, memory: Leaves) -> tuple[Any, Leaves, Leaves]:
         with without_exploration(self._exploring_parts, self._held_out):
             result = self._call(obs, memory)
-        new_memory = {key: result["next", *key] for key in self._memory_fields}
+        return self._extract_action(result), self._carried(result), self._extract_outputs(result)
+
+    def _carried(self, result: Leaves) -> Leaves:
+        memory = {key: result[source] for key, source in self._sources.items()}
         if self._reads_is_init:
-            new_memory[_IS_INIT] = torch.zeros_like(memory[_IS_INIT])
-        return self._extract_action(result), new_memory, self._extract_outputs(result)
+            memory[_IS_INIT] = torch.zeros(len(result["action",]), 1, dtype=torch.bool, device=self.device)
+        return memory
+
+    def as_written(self, outputs: Leaves, memory: Leaves) -> Leaves:
+        """Returns a step's stored outputs and its new memory, under the keys that the module gave them."""
+        written = {key: x for key, x in outputs.items() if self._is_an_output(key)}
+        return written | {source: memory[key] for key, source in self._sources.items() if source != key}
+
+    def _is_an_output(self, key: Key) -> bool:
+        return any(key[: len(prefix)] == prefix for prefix in self._output_keys)
 
     def _call(self, obs: Leaves, memory: Leaves) -> Leaves:
         inputs = TensorDict(nest({key: obs[key] for key in self.inputs} | memory), [_batch_size(obs)])
@@ -281,22 +346,43 @@ class TensorDictNetwork(_ActionNetwork):
         """Returns the module's outputs that the batch stores beside the action."""
         outputs = {}
         for key, x in result.items():
-            if not any(key[: len(prefix)] == prefix for prefix in self._output_keys):
+            if not self._is_an_output(key):
                 continue
             if not isinstance(x, Tensor):
                 raise UsageError(f"The policy's output {dotted(key)!r} is no tensor. Drop it with select_out_keys.")
             outputs[key] = x
         if self._is_one_hot(result["action",]):
             outputs[ONE_HOT_ACTION] = result["action",]
+        outputs |= {(NEXT_MEMORY, *key): result["next", *key] for key in self._stored_memory}
         for key in _LOG_PROBS:
             if key in outputs:
                 outputs.setdefault(("log_prob",), outputs[key])
         return outputs
 
-    def memory_by_step(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Leaves, Leaves]:
-        with forked_rng(is_init.device):  # The module samples its actions again.
-            before, after = super().memory_by_step(obs, memory, is_init)
-        return {key: before[key] for key in self._memory_fields}, {key: after[key] for key in self._memory_fields}
+    def replay(self, steps: Leaves, memory: Leaves) -> tuple[Leaves, float]:
+        """Runs a rollout's steps [N, T] again. Returns the memory under "next", and how far the outputs are off."""
+        home = steps["is_init",].device
+        memory = {key: x.to(self.device) for key, x in memory.items()}
+        obs = below(steps, "obs")
+        results = []
+        for t, is_init in enumerate(steps["is_init",].to(self.device).T):
+            step_obs = {key: obs[key][:, t].to(self.device, copy=True) for key in self.inputs}  # It may write to them.
+            result = self._call(step_obs, self.clear(memory, is_init))
+            memory = self._carried(result)
+            results.append(result | {("action",): self._extract_action(result)})
+
+        def stacked(key: Key) -> Tensor:
+            return torch.stack([result[key] for result in results], 1).to(home)
+
+        pairs = [(stacked(key).float(), steps[key].float()) for key in self._reproducible if key in steps]
+        errors = [(a - b).nan_to_num().abs().mean() / b.nan_to_num().abs().mean().clamp(min=1e-12) for a, b in pairs]
+        after = {key: stacked(source) for key, source in self._sources.items() if source != key}
+        return after, float(torch.stack(errors).max()) if errors else math.inf
+
+
+def _other_than_zero(obs: Leaves) -> Leaves:
+    """Returns observations for a trial. At zero, a memory might seem to have no effect."""
+    return {key: x + 0.37 if x.is_floating_point() else x for key, x in obs.items()}
 
 
 def _batch_size(obs: Leaves) -> int:

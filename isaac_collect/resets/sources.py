@@ -24,6 +24,8 @@ from isaac_collect.utils.imports import require
 from isaac_collect.utils.tensors import Key, dotted, flatten
 
 _TEXT = (".csv", ".tsv", ".txt", ".json", *JSON_LINES)
+RECORDING_FORMAT = 2  # of our own recordings. Format 1 had no such attribute, no next_obs and no final state.
+RECORDING_FORMAT_KEY = "isaac_collect_format"
 _HDF5 = (".hdf5", ".h5")
 SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
 _NEWEST_FORMAT = 1  # the highest known `format_version` of Isaac Lab's recorder files
@@ -225,6 +227,10 @@ def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Ta
     version = int(file.attrs.get("format_version", 0))
     if version > _NEWEST_FORMAT:
         raise UsageError(f"{path} has recorder format {version}, newer than {_NEWEST_FORMAT}. Upgrade isaac_collect.")
+    ours = int(file.attrs.get(RECORDING_FORMAT_KEY, 0))
+    if ours > RECORDING_FORMAT:
+        raise UsageError(f"{path} has format {ours}, newer than {RECORDING_FORMAT}. Upgrade isaac_collect.")
+    usable = slice(-1 if ours else None)  # No episode can start from the state in which one has ended.
     table = Table(str(path), {}, {})
     columns = defaultdict[Key, list[np.ndarray]](list)
     rows_by_demo = []
@@ -244,7 +250,7 @@ def read_recording(file: Any, path: Path, states: str, names: Names) -> tuple[Ta
             for key in used:
                 if columns[key] and arrays[key].shape[1:] != columns[key][0].shape[1:]:
                     raise UsageError(f"{path}: {dotted(key)!r} changes width in {demo}. Record one scene per file.")
-                columns[key].append(arrays[key][()] if part == "states" else arrays[key][:1])
+                columns[key].append(arrays[key][usable] if part == "states" else arrays[key][:1])
         num_rows = 1  # the initial state
         if used and states == "all":
             num_rows += len(columns[used[0]][-1])

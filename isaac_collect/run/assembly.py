@@ -227,6 +227,7 @@ def build_collector(
     policy: ActorCritic,
     dataset: ResetDataset | None,
     traj_ids: bool = False,
+    deterministic: bool = False,
 ) -> Collector:
     torch.manual_seed(mix_seed("simulator", rank_seed(config, ranks)))  # Simulators draw from torch's global stream.
     return Collector(
@@ -236,6 +237,7 @@ def build_collector(
         reset_inputs=dataset,
         final_obs=config.final_obs,
         traj_ids=traj_ids,
+        deterministic=deterministic,
         postproc=import_callable("postproc", config.postproc) if config.postproc else None,
         execution=config.execution,
         compile=config.compile,

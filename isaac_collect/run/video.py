@@ -10,10 +10,7 @@ from typing import Any
 import numpy as np
 
 from isaac_collect.envs.base import Env
-from isaac_collect.envs.gym_vector import GymnasiumEnv
 from isaac_collect.run.trainer import Callback, Metrics, Trainer
-from isaac_collect.sims import isaac_versions
-from isaac_collect.sims.isaac_lab import IsaacLabEnv
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.imports import require
 from isaac_collect.utils.patching import hooked
@@ -24,19 +21,10 @@ _GIF_WIDTH = 320
 _GIF_FRAMES = 100
 
 
-def _subject(env: Env) -> Any:
-    if isinstance(env, GymnasiumEnv) and hasattr(env.unwrapped, "envs"):
-        return env.unwrapped.envs[0]
-    return env.unwrapped
-
-
 def frame_of(env: Env, setting: str) -> np.ndarray:
     """Returns the env's present image [H, W, 3]. `setting` is the one that asks for it, for an error."""
-    subject = _subject(env)
     streams = global_streams(env.device)  # Filming must not change a run.
-    render = (
-        partial(isaac_versions.frame, subject) if isinstance(env, IsaacLabEnv) else getattr(subject, "render", None)
-    )
+    render = env.renderer()
     try:
         image = render and render()
     except UsageError:
@@ -52,7 +40,7 @@ def frame_of(env: Env, setting: str) -> np.ndarray:
 @contextmanager
 def filming(env: Env, video: Path, setting: str = "video") -> Iterator[Callable[[], None]]:
     """Opens the video, and yields a function that adds the env's present frame to it."""
-    subject = _subject(env)
+    subject = env.filmed_env()
     video.parent.mkdir(parents=True, exist_ok=True)
     fps = getattr(subject, "metadata", {}).get("render_fps") or 1 / getattr(subject, "step_dt", 1 / 30)
     # imageio resizes frames to a multiple of `macro_block_size`, by default 16. Even sizes are enough.
@@ -100,7 +88,7 @@ class Filmer(Callback):
             raise UsageError(
                 "This task's steps run within a graph, unseen. Set execution=eager, or drop video_interval=."
             )
-        if not isinstance(trainer.env, IsaacLabEnv) and not hasattr(_subject(trainer.env), "render"):
+        if trainer.env.renderer() is None:
             raise UsageError(_CANNOT_RENDER.format("video_interval"))
 
     def before_iteration(self, trainer: Trainer) -> None:

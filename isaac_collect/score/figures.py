@@ -87,6 +87,9 @@ def _draw_curves(axes: Any, groups: dict[str, Shown]) -> None:
         mean, low, high = np.array([interval(values) for values in seeds.T]).T
         axes.plot(steps, mean, marker="o" if steps[0] == steps[-1] else None, **_style(number))
         axes.fill_between(steps, low, high, color=_style(number)["color"], alpha=0.18, linewidth=0)
+    returns = np.concatenate([curve.returns for group in groups.values() for curve in group.curves])
+    margin = 0.15 * np.ptp(returns) or 1.0  # The band of two seeds is so wide that it would flatten the curves.
+    axes.set_ylim(returns.min() - margin, returns.max() + margin)
 
 
 def _draw_scores(axes: Any, groups: dict[str, Shown]) -> None:

@@ -4,7 +4,8 @@ A direct env computes its observations, rewards and resets in its own methods, a
 """
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,6 +96,9 @@ class IsaacLabEnv(SimulatorEnv):
             raise UsageError(
                 f"{type(self.unwrapped).__name__} resets without _reset_idx, so it cannot take reset inputs. Drop them."
             )
+
+    def renderer(self) -> Callable[[], Any]:
+        return partial(isaac_versions.frame, self.unwrapped)
 
     def _after_write(self, env_ids: Tensor) -> None:
         """Refreshes what a direct task caches of the state, or the first observation would mix two states."""

@@ -29,7 +29,7 @@ from isaac_collect.sims.wrappers import Wrappers, make_tensors_writable
 from isaac_collect.utils.devices import resolve_device
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.objects import is_plain, plain_attributes
-from isaac_collect.utils.patching import hooked, replaced
+from isaac_collect.utils.patching import hooked, preceded, replaced
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Key, Leaves, snapshot
 
@@ -375,6 +375,9 @@ class SimulatorEnv(Env):
         if not self.resets_terms_in_python:
             return super().logging_each(wanted)
         return logging_each_episode(self.unwrapped, wanted)
+
+    def before_resets(self, call: Callable[[], object]) -> AbstractContextManager[None]:
+        return preceded(self.unwrapped, "_reset_idx", call)
 
     def seed_episodes(self, seed: int) -> None:
         super().seed_episodes(seed)

@@ -53,3 +53,15 @@ def hooked(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     finally:
         is_active = False
         put_back(owner, name, hook, before)
+
+
+@contextmanager
+def preceded(owner: Any, name: str, call: Callable[[], object]) -> Iterator[None]:
+    """Calls `call` before each call of the method `owner.name`, for the length of the block."""
+
+    def around(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call()
+        return method(*args, **kwargs)
+
+    with hooked(owner, name, around):
+        yield

@@ -103,9 +103,20 @@ def test_torchrls_loss_starts_with_ratios_of_one_and_its_memory_is_stored_once(k
         assert log_weight.abs().max() < 1e-5
     single_steps = ic.to_torchrl(batch).reshape(-1)
     torch.testing.assert_close(actor(single_steps.exclude("loc").clone())["loc"], single_steps["loc"])
+    acted, kept = ic.to_torchrl(batch).clone(), batch.clone()
     with torch.no_grad():
         next(actor.parameters()).add_(0.1)
-    assert ic.to_torchrl(batch)["next", hidden].isnan().all()  # They would not be those that acted.
+    changed = [x.clone() for x in actor.parameters()]
+    assert torch.equal(ic.to_torchrl(batch)["next", hidden], acted["next", hidden])
+    collector.collect()
+    assert torch.equal(ic.to_torchrl(kept.cpu())[hidden], acted[hidden].cpu())
+    assert all(map(torch.equal, actor.parameters(), changed))
+    with pytest.raises(ic.UsageError, match="cannot be worked out"):
+        ic.to_torchrl(kept.clone().set(("steps", "obs", "policy"), -kept["steps", "obs", "policy"]))
+    for _ in range(8):
+        collector.collect()
+    with pytest.raises(ic.UsageError, match="more than 8 rollouts old"):
+        ic.to_torchrl(kept)
 
 
 @pytest.mark.parametrize("mode", MODES)

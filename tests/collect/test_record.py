@@ -1,6 +1,7 @@
 """Whole episodes on disk, against a replay of their actions."""
 
 import errno
+import io
 import multiprocessing
 import os
 import shutil
@@ -18,6 +19,7 @@ from support.sims import run
 import isaac_collect as ic
 from isaac_collect.cli.main import main
 from isaac_collect.envs.builtin import Cartpole
+from isaac_collect.utils.committed_file import CommittedFile
 
 h5py = pytest.importorskip("h5py")
 
@@ -114,6 +116,7 @@ def test_so_does_a_kill_or_a_write_that_fails(how):
     process.join()
     assert process.exitcode == (-signal.SIGKILL if how == "kill" else 1)
     assert demos("x.h5") and all(demo["dones"][-1] for demo in demos("x.h5"))
+    assert len(demos(ic.record(short_and_long(), "x.h5", 1000))) == 1000
 
 
 def test_the_command_writes_a_file_that_a_run_starts_from(capsys):
@@ -122,3 +125,82 @@ def test_the_command_writes_a_file_that_a_run_starts_from(capsys):
     assert len(demos("x.hdf5")) == 11
     run("train", *TINY, "iterations=1", "resets.path=[x.hdf5,starts.npz]")
     assert main(["collect", "run=a", "episodes=3"]) == 2 and "ends in .hdf5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("final_obs", ["all", "early", "off"])
+def test_the_last_rows_are_the_true_final_observation_and_state(final_obs):
+    collector = ic.Collector(Cartpole(3, max_episode_length=6), None, 4, final_obs=final_obs)
+    for demo in demos(ic.record(collector, "x.h5", 7)):
+        task = Cartpole(1)
+        task.reset(torch.ones(1, dtype=torch.bool), {"state": torch.tensor(demo["initial_state/state"])})
+        for t, action in enumerate(demo["actions"]):
+            task.step(torch.tensor(action)[None])
+            np.testing.assert_allclose(demo["next_obs/policy"][t], task.observe()[0], atol=1e-6)
+            np.testing.assert_allclose(demo["states/state"][t], task.state["state"][0], atol=1e-6)
+
+
+class Patchy(Cartpole):
+    """A group that the policy does not read has NaN, and so has the reward of the first env's time-outs."""
+
+    def observe(self):
+        return {"policy": {"pole": super().observe()}, "depth": torch.full((self.num_envs, 1), torch.nan)}
+
+    def step(self, action):
+        reward, terminated = super().step(action)
+        return reward.float().index_fill(0, torch.tensor([0]), torch.nan), terminated
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_nan_is_stored_as_zero_and_the_policys_terms_are_in_obs():
+    collector = ic.Collector(Patchy(64, max_episode_length=1), lambda obs: obs["pole"][:, :1], 2)
+    with h5py.File(ic.record(collector, "x.h5", 5)) as file:
+        for demo in file["data"].values():
+            assert demo["rewards"][0] == 1 and np.isnan(demo["obs/depth"][0]) and np.isnan(demo["next_obs/depth"][0])
+            assert demo["obs/pole"] == demo["obs/policy/pole"]  # the same object
+
+
+def test_the_same_command_runs_again_after_a_failure_and_no_other():
+    def fails(episode):
+        return 1 / next(count)
+
+    count = iter([1, 1, 0])
+    with pytest.raises(ZeroDivisionError):
+        ic.record(short_and_long(), "x.h5", 9, success=fails)
+    with pytest.raises(ic.UsageError, match="exists"):
+        ic.record(short_and_long(), "x.h5", 8)
+    assert len(demos("x.h5")) == 2 and len(demos(ic.record(short_and_long(), "x.h5", 9))) == 9
+    with pytest.raises(ic.UsageError, match="exists"):
+        ic.record(short_and_long(), "x.h5", 9)
+
+
+def test_a_recording_of_format_1_still_gives_start_states():
+    path = Path(__file__).parents[1] / "fixtures" / "recording_format_1.hdf5"
+    rows = ic.ResetDataset(path, states="all")
+    expected = np.concatenate([demo[f"{x}/state"] for demo in demos(path) for x in ("initial_state", "states")])
+    np.testing.assert_array_equal(rows[torch.arange(len(rows))]["state"], expected)
+
+
+def test_deterministic_demonstrations_have_no_noise():
+    run("train", *TINY, "iterations=1", "run_dir=a")
+    run("collect", "run=a", "out=x.hdf5", "episodes=2", "deterministic=true")
+    demo = demos("x.hdf5")[0]
+    action = ic.load_policy("a").actor.step(torch.tensor(demo["obs/policy"]), None)[0]
+    np.testing.assert_allclose(demo["actions"], action.detach().clamp(-1, 1), atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_committed_file_reads_as_written_and_keeps_its_last_commit_on_disk(seed):
+    rng, expected, committed = np.random.default_rng(seed), io.BytesIO(), b""
+    with open("f", "w+b", buffering=0) as raw:
+        file = CommittedFile(raw)
+        for _ in range(60):
+            offset, data = int(rng.integers(len(expected.getvalue()) + 1)), rng.bytes(int(rng.integers(1, 9000)))
+            for stream in (file, expected):
+                stream.seek(offset)
+                stream.write(data)
+                stream.seek(offset // 2)
+            assert file.read(11_000) == expected.read(11_000) and Path("f").read_bytes().startswith(committed)
+            if rng.random() < 0.2:
+                file.commit()
+                committed = expected.getvalue()
+                assert Path("f").read_bytes() == committed

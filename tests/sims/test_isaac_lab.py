@@ -486,6 +486,11 @@ def test_rows_with_a_mass_train_others_validate_and_the_recorded_episodes_start_
         assert sorted({round(x, 3) for x in starts[:, 0].tolist()}) == [0.05, 0.07, 0.09] and len(starts) == 10
         assert episodes[0].get_next_action().shape == (1,) and len(episodes[0].data["actions"]) == 6
 
+        for x in episodes:  # One state for each action, and the last is the final one.
+            joints = x.data["states"]["articulation"]["robot"]["joint_position"]
+            torch.testing.assert_close(x.data["next_obs"]["joint_pos_rel"], joints, atol=1e-5, rtol=0)
+            assert torch.equal(x.data["obs"]["joint_vel_rel"], x.data["obs"]["policy"][:, 2:])
+
         env.apply = None
         again = ic.Collector(env, policy, 2, ic.ResetDataset(path, "sequential")).collect()
         first_obs = torch.stack([x.data["obs"]["policy"][0] for x in episodes[:8]])

@@ -130,6 +130,13 @@ def test_an_episode_meets_the_same_draws_though_another_has_ended_early(monkeypa
         assert not are_paired(play(0.39), play(0.41))
 
 
+def test_a_users_own_loop_reads_the_tasks_logs():
+    with build(2, without_chance) as env:
+        collector = ic.Collector(env, None, 10)
+        collector.collect()
+        assert collector.logs()["Episode_Termination/time_out"] > 0
+
+
 def read(path):
     with open(path, newline="") as file:
         return list(csv.DictReader(file))
