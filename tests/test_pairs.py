@@ -140,6 +140,11 @@ def test_a_runs_whole_life(features, capsys):
 
     run("export", "run=a")
     torch.testing.assert_close(exported_actions("a", observations), actions, atol=1e-5, rtol=0)
+    run("sim2sim", "run=a", "steps=9")
+
+    run("compare", "runs=[a,tuned]", "resets.path=held_out.npz")
+    compared = csv.DictReader(Path("comparison/episodes.csv").read_text().splitlines())
+    assert [float(row["episode_return"]) for row in compared if row["run"] == "a"] == scored
 
 
 @pytest.mark.parametrize("pair", [pair for pair in PAIRS if set(pair) in REFUSED], ids="+".join)
