@@ -13,6 +13,7 @@ from isaac_collect.run.config.layers import for_new_run
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.config.sections import ResetsConfig, ValidationConfig
+from isaac_collect.run.folder import unused_path
 from isaac_collect.score import statistics, table
 from isaac_collect.score.contenders import Contender, check_same_meaning, find_contenders, group_by_settings
 from isaac_collect.score.figures import Shown, save_comparison
@@ -40,7 +41,7 @@ Results = dict[str, Played]  # by the run's name
 def run(overrides: Overrides) -> None:
     contenders = find_contenders(overrides.take("runs"))
     which = overrides.take("checkpoint", "latest")
-    out = take_path(overrides, "out", table.unused_path(Path(), "comparison", ""))
+    out = take_path(overrides, "out", unused_path(Path(), "comparison", ""))
     job = Job.taken_from(overrides)
     imports = overrides.get("imports") or ()
     _check_out(out)
@@ -179,6 +180,8 @@ def _notes(groups: Groups, results: list[Results], is_paired: bool) -> list[str]
     notes = ["The brackets are 95% intervals over seeds, and each difference is from group 1."]
     if any(len(group) == 1 for group in groups.values()):
         notes.append("A group of one run has its interval over episodes, so another seed may well give another result.")
+    if any(label == group[0].name for label, group in groups.items()):
+        notes.append("Some runs share their settings and their seed. So the runs of those settings each stand alone.")
     if is_paired:
         notes.append("Each episode had the same start and the same random draws in every run.")
     else:

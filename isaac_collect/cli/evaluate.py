@@ -1,7 +1,7 @@
 """Score a checkpoint, episode by episode, from the task's own starts or from each row of a dataset."""
 
+import filecmp
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from isaac_collect.run.config.omega import literal
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.config.sections import ResetsConfig, ValidationConfig
-from isaac_collect.run.folder import RunFolder
+from isaac_collect.run.folder import RunFolder, unused_path
 from isaac_collect.score import table
 from isaac_collect.score.figures import save_variation
 from isaac_collect.score.statistics import interval_over_episodes
@@ -36,6 +36,7 @@ KEYS = f"""{RUN_HELP}\
   observations=false  # true adds each episode's final observation
   out=<run>/evaluation.csv
 {OVERRIDES_HELP}"""
+_SPLITS = ("training", "validation", "")  # The last is for rows of which that is not known.
 
 
 class _Part(NamedTuple):
@@ -48,7 +49,7 @@ class _Part(NamedTuple):
 
 def run(overrides: Overrides) -> None:
     folder, checkpoint = open_run(overrides)
-    out = take_path(overrides, "out", table.unused_path(folder.path, "evaluation", ".csv"))
+    out = take_path(overrides, "out", unused_path(folder.path, "evaluation", ".csv"))
     job = Job.taken_from(overrides)
     by = overrides.take("by", [])
     keeps_obs = overrides.take("observations", False)
@@ -71,7 +72,7 @@ def run(overrides: Overrides) -> None:
         return
     for _, source, records in parts:
         if source.rows is not None:
-            records["is_held_out"] = _is_held_out(records["reset_row"], source.path, trained_on, ranks)
+            records["split"] = _splits(records["reset_row"], source.path, trained_on, ranks)
     print(f"Iteration {checkpoint['iteration']} of {folder.path}")
     _report(parts, trial.env.spec, config, groupings, out)
 
@@ -98,9 +99,8 @@ def _configs(folder: RunFolder, overrides: Overrides) -> tuple[TrainConfig, Trai
 
 
 def _check_out(out: Path, config: TrainConfig, job: Job) -> None:
-    paths = [path for path in (config.resets.path, config.validation.path) if path is not None]
-    for path in chain.from_iterable(path if isinstance(path, list) else [path] for path in paths):
-        if out.exists() and Path(path).exists() and out.samefile(path):
+    for path in (*_files(config.resets.path), *_files(config.validation.path)):
+        if out.exists() and path.exists() and out.samefile(path):
             raise UsageError(f"out={out} is the dataset itself. Pick another out=.")
     table.refuse_other_files(out, table.FIRST_COLUMNS, "an evaluation")
     figure = out.with_suffix(".png")
@@ -127,15 +127,27 @@ def _gather_records(records: TensorDict, ranks: Ranks) -> Any:
     return whole[whole.get("reset_row", whole["episode"]).argsort(stable=True)]
 
 
-def _is_held_out(rows: Tensor, path: Any, trained_on: TrainConfig, ranks: Ranks) -> Tensor:
-    """Returns a mask over `rows` of the file at `path`, true where the run has not trained on the row."""
-    if path != trained_on.resets.path:
-        return torch.ones_like(rows, dtype=torch.bool)
-    if trained_on.validation.fraction is None:
-        return torch.zeros_like(rows, dtype=torch.bool)
-    training = open_dataset(trained_on, ranks)
-    assert training is not None
-    return ~torch.isin(rows, training.numbers_at(torch.arange(len(training))))
+def _splits(rows: Tensor, path: Any, trained_on: TrainConfig, ranks: Ranks) -> Tensor:
+    """Returns for `rows` of the file at `path` whether the run has trained on them, as places in `_SPLITS`."""
+    files, own = _files(path), _files(trained_on.resets.path)
+    if len(files) == len(own) and all(map(_is_the_same, files, own)):
+        if trained_on.validation.fraction is None:
+            return torch.full_like(rows, _SPLITS.index("training"))
+        training = open_dataset(trained_on, ranks)
+        assert training is not None
+        is_training = torch.isin(rows, training.numbers_at(torch.arange(len(training))))
+        return torch.where(is_training, _SPLITS.index("training"), _SPLITS.index("validation"))
+    may_overlap = any(not x.exists() or any(_is_the_same(x, file) for file in files) for x in own)
+    is_named_as_held_out = files == _files(trained_on.validation.path)
+    return torch.full_like(rows, _SPLITS.index("" if may_overlap and not is_named_as_held_out else "validation"))
+
+
+def _files(path: Any) -> list[Path]:
+    return [Path(x) for x in (path if isinstance(path, list) else [path]) if x is not None]
+
+
+def _is_the_same(a: Path, b: Path) -> bool:
+    return a.exists() and b.exists() and (a.samefile(b) or filecmp.cmp(a, b, shallow=False))
 
 
 def _report(parts: list[_Part], spec: EnvSpec, config: TrainConfig, groupings: list[str], out: Path) -> None:
@@ -143,8 +155,8 @@ def _report(parts: list[_Part], spec: EnvSpec, config: TrainConfig, groupings: l
     lengths = [len(part.records) for part in parts]
     records = joined([part.records for part in parts])
     results = table.result_columns(records, spec)
-    if "is_held_out" in records:
-        results["split"] = ["validation" if x else "training" for x in records["is_held_out"].tolist()]
+    if "split" in records:
+        results["split"] = [_SPLITS[x] for x in records["split"].tolist()]
     varied = table.join_columns([columns_of(part.condition, n) for part, n in zip(parts, lengths)], lengths)
     labels = table.join_columns([x.source.labels(config, x.records.get("reset_row", None)) for x in parts], lengths)
     columns = table.with_labels(results | varied, labels)
@@ -160,10 +172,11 @@ def _report(parts: list[_Part], spec: EnvSpec, config: TrainConfig, groupings: l
 
 
 def _summary_by_split(records: TensorDict) -> str:
-    is_held_out = records.get("is_held_out", None)
-    if is_held_out is None or is_held_out.all() or not is_held_out.any():
+    splits = records["split"].unique().tolist() if "split" in records else []
+    if len(splits) < 2:
         return summary(records)
-    return f"Training rows, {summary(records[~is_held_out])}\nValidation rows, {summary(records[is_held_out])}"
+    names = [(_SPLITS[split] or "other").capitalize() for split in splits]
+    return "\n".join(f"{name} rows, {summary(records[records['split'] == x])}" for name, x in zip(names, splits))
 
 
 def _plot(parts: list[_Part], path: Path) -> None:

@@ -16,6 +16,7 @@ from isaac_collect.envs.gym_vector import GymnasiumEnv
 from isaac_collect.resets.inputs import read_for_env
 from isaac_collect.run.assembly import open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
+from isaac_collect.run.config.omega import literal
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.config.sections import ResetsConfig, ValidationConfig
@@ -46,6 +47,9 @@ def run(overrides: Overrides) -> None:
     viewer = overrides.take("viewer", False)
     episodes = overrides.take("episodes")
     row = overrides.take("row")
+    if row is not None and "path" in overrides.get("validation", {}):  # Each file numbers its rows from 0.
+        overrides.set_typed("resets.path", literal(overrides.get("validation")["path"]))
+        overrides.drop("validation.path")
     check_choice("viewer", viewer, (False, True, "native", "viser"))
     if str(video).lower() == "true":
         video = folder.path / "play.mp4"
@@ -59,6 +63,7 @@ def run(overrides: Overrides) -> None:
         check_count("row", row, least=0)
         config = replace(config, validation=ValidationConfig())  # A held-out row can be played too.
         episodes = episodes or 1
+        print(f"Row {row} of {config.resets.path}")
     video = Path(video).expanduser() if video else None
     play(config, checkpoint, episodes, video, viewer, overrides.get("env", {}), row)
 

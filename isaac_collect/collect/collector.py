@@ -172,6 +172,7 @@ class Collector:
             env, self._rollout, self._sampler, self._held_out_sampler, self.training_envs, has_user_policy
         )
         self._started_at: int | None = None  # `env.restarts` when the running episodes began. None forces a reset.
+        self.turns = 0  # counts rollouts and loads, by which a reader of the steps knows that it has missed some
         self._interrupted = False  # The last rollout did not reach its end.
 
     def __iter__(self) -> Iterator[TensorDict]:
@@ -189,6 +190,7 @@ class Collector:
         # If this rollout raises, these two make the next one start new episodes.
         self._started_at = None
         self._interrupted = True
+        self.turns += 1
         self.env.log.clear()
         self._capture()
 
@@ -363,6 +365,7 @@ class Collector:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores a saved state. A Task with the same env count goes on in mid-episode; other envs start anew."""
         episodes_continue = self._state.load(state)
+        self.turns += 1
         self._started_at = self.env.restarts if episodes_continue else None
         has_end_reward = self._state.load_end_reward_watch(state, episodes_continue)
         if has_end_reward and not self._has_end_reward:

@@ -26,14 +26,14 @@ _UNFINISHED = "unfinished"  # an attribute, which holds what was asked for until
 
 
 def check_new_file(path: Path, request: str) -> None:
-    """Raises unless `path` is free for an HDF5 file, or holds an unfinished try of the same request."""
+    """Raises unless `path` is free for an HDF5 file, or holds an unfinished try whose request begins like this one."""
     h5py = require("h5py", "data")
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(f"{path} does not name an HDF5 file. End it in .hdf5.")
     if not path.exists():
         return
     with suppress(OSError), h5py.File(path, "r") as file:
-        if file.attrs.get(_UNFINISHED) == request:
+        if f"{file.attrs.get(_UNFINISHED)} ".startswith(f"{request} "):
             return
     raise UsageError(f"{path} exists. Remove it, or pick another name.")
 

@@ -18,7 +18,7 @@ from isaac_collect.collect.whole_episodes import each_episode
 from isaac_collect.envs.base import Env, Request, Step
 from isaac_collect.utils.errors import UsageError, check_choice, check_count, check_flag
 from isaac_collect.utils.patching import hooked, replaced
-from isaac_collect.utils.tensors import Leaves, flatten, nest, select, snapshot
+from isaac_collect.utils.tensors import Leaves, dotted, flatten, nest, select, snapshot
 
 _MAX_REJECTED = 1000  # episodes in a row that may be left out before `record` gives up, at the least
 
@@ -42,7 +42,8 @@ def record(
     check_count("episodes", episodes)
     check_flag("only_successes", only_successes)
     path = Path(path).expanduser()
-    check_new_file(path, as_request(episodes, only_successes))
+    request = as_request(episodes, only_successes) + _origin(collector)
+    check_new_file(path, request)
     env = collector.env
     function: Success | None = None
     terms: list[str] = []
@@ -64,7 +65,7 @@ def record(
         passes_on = False
         return is_wanted
 
-    with EpisodeFile(path, env, as_request(episodes, only_successes)) as file, notes.taken():
+    with EpisodeFile(path, env, request) as file, notes.taken():
         for episode in each_episode(collector, notes.joined_with, follows):
             is_success = _is_success(episode, function)
             rejected += 1
@@ -86,6 +87,13 @@ def record(
 def as_request(episodes: int, only_successes: bool) -> str:
     """Returns the text by which an unfinished file is known as that of the same command."""
     return f"episodes={episodes} only_successes={only_successes}"
+
+
+def _origin(collector: Collector) -> str:
+    """Returns the rest of that text: the kind of task, and the run that the policy is from."""
+    deployment = getattr(collector.policy, "deployment", {})
+    shapes = [(dotted(key), field.shape) for key, field in collector.env.spec.obs.items()]
+    return f" {type(collector.env.unwrapped).__name__} {shapes} {deployment.get('run')} {deployment.get('iteration')}"
 
 
 def success_terms(env: Env, names: Sequence[str] | None) -> list[str]:

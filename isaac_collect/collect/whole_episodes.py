@@ -62,8 +62,10 @@ def each_episode(collector: Collector, convert: Convert, follows: Callable[[int]
     kept: list[_Kept] = []
     gap = int(collector.resets_late)  # steps between two episodes
     now = 0
-    restarts = None
+    restarts = turns = None
     while True:
+        if turns != collector.turns:  # Other code has taken steps of the running episodes.
+            starts.clear()
         if restarts == collector.env.restarts:
             batch = collector.collect()
         else:  # at first, and after other code has used the env
@@ -73,7 +75,7 @@ def each_episode(collector: Collector, convert: Convert, follows: Callable[[int]
             for env in range(collector.num_envs * collector.env.can_restart):  # Otherwise they are in mid-episode.
                 if follows(len(starts)):
                     starts[env] = now
-        restarts = collector.env.restarts
+        restarts, turns = collector.env.restarts, collector.turns
         done = batch["steps", "terminated"] | batch["steps", "truncated"]
         steps = convert(batch).clone()
         for t, env in done.T.nonzero().tolist():

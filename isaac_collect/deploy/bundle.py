@@ -15,7 +15,7 @@ from torch import Tensor
 
 from isaac_collect.deploy.model import Deployed
 from isaac_collect.policy.network import Network
-from isaac_collect.run.folder import write_atomically
+from isaac_collect.run.folder import unused_path, write_atomically
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, dotted
 
@@ -125,11 +125,17 @@ def is_our_controller(path: Path, config: Plain | None) -> bool:
 def write_bundle(folder: Path, config: Plain, model: Deployed) -> list[str]:
     """Writes the three files beside policy.onnx, and returns lines for the user."""
     script = folder / "controller.py"
-    keeps_script = script.exists() and not is_our_controller(script, read_config(folder))
+    earlier = read_config(folder)
+    keeps_script = script.exists() and not is_our_controller(script, earlier)
+    lines = []
+    if earlier and earlier.get("checksum") != _checksum(earlier):
+        kept = (folder / "deploy.yaml").replace(unused_path(folder, "deploy_edited", ".yaml"))
+        lines.append(f"Your changes to deploy.yaml are kept in {kept}. Carry them over to the new one.")
     config = json.loads(json.dumps(config | {"controller": _file_digest(CONTROLLER)}))  # so that YAML has no anchors
+    config["checksum"] = _checksum(config)
     text = yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120, allow_unicode=True)
     _write(folder / "deploy.yaml", text.encode())
-    lines = [f"Wrote {folder / 'deploy.yaml'}."]
+    lines.append(f"Wrote {folder / 'deploy.yaml'}.")
     if keeps_script:
         lines.append(f"Kept {script}, since it has been changed. Remove it to get ours again.")
     else:
@@ -140,6 +146,11 @@ def write_bundle(folder: Path, config: Plain, model: Deployed) -> list[str]:
         _write(folder / "check.json", json.dumps({"format": FORMAT, "steps": _recorded(folder, model)}).encode())
         lines.append(f"Wrote {folder / 'check.json'}.")
     return lines + [f"Not in deploy.yaml: {note}" for note in config["undescribed"]]
+
+
+def _checksum(config: Plain) -> str:
+    """Returns a hash of the other entries, by which a user's changes show."""
+    return hashlib.sha256(repr([x for x in config.items() if x[0] != "checksum"]).encode()).hexdigest()[:16]
 
 
 def _write(path: Path, content: bytes) -> None:

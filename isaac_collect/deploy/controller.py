@@ -27,6 +27,8 @@ class Controller:
             raise ValueError("deploy.yaml has a newer format. Use the controller.py that came with it.")
         network = str(Path(folder, "policy.onnx"))
         self.session = onnxruntime.InferenceSession(network, providers=["CPUExecutionProvider"])
+        if self.session.get_modelmeta().custom_metadata_map.get("weights") != self.config["weights"]:
+            raise ValueError("deploy.yaml and policy.onnx are from two different exports. Copy both again.")
         self.reset()
 
     def reset(self) -> None:

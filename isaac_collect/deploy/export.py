@@ -73,6 +73,7 @@ def export_policy(policy: Policy, folder: Path, deployment: dict[str, Any]) -> l
         lines = [_keep_if_right(folder / "policy.onnx", lambda path: write_onnx(model, path, metadata))]
         obstacle = _why_no_torchscript(actor)
         if obstacle:
+            (folder / "policy.pt").unlink(missing_ok=True)  # It would be another policy's.
             lines.append(f"No policy.pt: {obstacle}")
         else:
             without_motion = Deployed(actor, {}, bounds).eval()

@@ -256,7 +256,7 @@ class TensorDictNetwork(_ActionNetwork):
         self._stored_memory: list[Key] = []
         self._reproducible: set[Key] = set()
         self._reads_is_init = True
-        self._find_memory(self._first_call(example_obs, own_keys), example_obs, _IS_INIT in in_keys)
+        self._find_memory(self._first_call(example_obs, own_keys), example_obs, in_keys)
         self._choose_what_to_store(example_obs)
 
     def _first_call(self, obs: Leaves, own_keys: list[Key]) -> Leaves:
@@ -275,17 +275,17 @@ class TensorDictNetwork(_ActionNetwork):
             self._exploring_parts = exploring
         return {key: x for key, x in first.items() if isinstance(x, Tensor) and key not in (*obs, _IS_INIT)}
 
-    def _find_memory(self, first: Leaves, obs: Leaves, names_is_init: bool) -> None:
+    def _find_memory(self, first: Leaves, obs: Leaves, in_keys: list[Key]) -> None:
         under_next = {key[1:]: key for key in first if key[0] == "next"}
         offered = {key: key for key in first if key[0] not in ("next", "_")} | under_next
         given = {key: first[source] for key, source in offered.items()}
         given[_IS_INIT] = torch.zeros(_batch_size(obs), 1, dtype=torch.bool, device=self.device)
-        read = keys_read(partial(self._call, _other_than_zero(obs)), given, list(first), self.device)
+        read = [*in_keys, *keys_read(partial(self._call, obs), given, list(first))]
         self._sources = {key: source for key, source in offered.items() if key in under_next or key in read}
         self._output_keys += [key for key in self._sources if key not in (*under_next, ("action",))]
         self._memory_fields = {key: _field_of(given[key]) for key in self._sources}
         self.recurrent = bool(self._sources)
-        self._reads_is_init = self.recurrent or names_is_init or _IS_INIT in read
+        self._reads_is_init = self.recurrent or _IS_INIT in read
 
     def _choose_what_to_store(self, obs: Leaves) -> None:
         n = _batch_size(obs)
@@ -378,11 +378,6 @@ class TensorDictNetwork(_ActionNetwork):
         errors = [(a - b).nan_to_num().abs().mean() / b.nan_to_num().abs().mean().clamp(min=1e-12) for a, b in pairs]
         after = {key: stacked(source) for key, source in self._sources.items() if source != key}
         return after, float(torch.stack(errors).max()) if errors else math.inf
-
-
-def _other_than_zero(obs: Leaves) -> Leaves:
-    """Returns observations for a trial. At zero, a memory might seem to have no effect."""
-    return {key: x + 0.37 if x.is_floating_point() else x for key, x in obs.items()}
 
 
 def _batch_size(obs: Leaves) -> int:

@@ -10,33 +10,31 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from isaac_collect.graphs.journal import storage_id, tensors_in, undone, written_by
+from isaac_collect.graphs.journal import storage_id, tensors_in, written_by
 from isaac_collect.utils.rng import global_streams
-from isaac_collect.utils.tensors import Key, Leaves
+from isaac_collect.utils.tensors import Key, Leaves, snapshot
 
 Call = Callable[[Leaves], Leaves]  # from what is carried to all that the module returns
 _TRIAL_STEPS = 3
 
 
-def keys_read(call: Call, given: Leaves, watched: list[Key], device: torch.device) -> list[Key]:
-    """Returns those of the `given` entries whose value changes one of the `watched` outputs."""
+class _Reads(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
 
-    def outputs(inputs: Leaves) -> list[Tensor]:
-        with undone(device):  # so that each call draws the same
-            result = call({key: x.clone() for key, x in inputs.items()})
-            return [result[key].clone() for key in watched]
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        self.storages.update(map(storage_id, tensors_in((args, kwargs or {}))))
+        return op(*args, **(kwargs or {}))
 
-    usual = outputs(given)
 
-    def matters(key: Key) -> bool:
-        changed = ~given[key] if given[key].dtype == torch.bool else given[key] + 1
-        try:
-            found = outputs(given | {key: changed})
-        except (IndexError, RuntimeError):  # It has read the value, and found it out of range.
-            return True
-        return not all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in zip(found, usual))
-
-    return list(filter(matters, given))
+def keys_read(call: Call, given: Leaves, outputs: list[Key]) -> list[Key]:
+    """Returns those of the `given` entries that an op reads, or that are passed on as one of the `outputs`."""
+    given = snapshot(given)  # Each gets a storage of its own.
+    with _Reads() as reads:
+        result = call(given)
+    used = reads.storages | {storage_id(result[key]) for key in outputs}
+    return [key for key, x in given.items() if storage_id(x) in used]
 
 
 class _Chance(TorchDispatchMode):

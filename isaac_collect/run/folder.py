@@ -73,7 +73,7 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _unused_path(folder: Path, stem: str, suffix: str) -> Path:
+def unused_path(folder: Path, stem: str, suffix: str) -> Path:
     """Return the first of `stem`, `stem_2`, `stem_3`, ... that is free in the folder."""
     path = folder / f"{stem}{suffix}"
     number = 1
@@ -137,7 +137,7 @@ class RunFolder:
         history = self.path / "history"
         if resumed_at is not None and path.exists() and (old := path.read_bytes()) != text.encode():
             history.mkdir(exist_ok=True)
-            kept = _unused_path(history, f"{path.stem}_until_{resumed_at}", path.suffix)
+            kept = unused_path(history, f"{path.stem}_until_{resumed_at}", path.suffix)
             write_atomically(kept, lambda file: file.write(old))
         write_atomically(path, lambda file: file.write(text.encode()))
 
@@ -171,7 +171,7 @@ class RunFolder:
         write_atomically(self.metrics_path, lambda file: file.writelines(line + b"\n" for line in kept))
         for number, path in self._numbered():
             if number > iteration:
-                path.replace(_unused_path(path.parent, path.stem, ".dropped" if is_whole(path) else ".damaged"))
+                path.replace(unused_path(path.parent, path.stem, ".dropped" if is_whole(path) else ".damaged"))
 
     def redone_iterations(self) -> int:
         """Return how many iterations have run more than once."""
@@ -195,7 +195,7 @@ class RunFolder:
         history = self.path / "history"
         if self.best_path.exists():
             history.mkdir(exist_ok=True)
-            kept = self.best_path.replace(_unused_path(history, f"best_until_{iteration}", ".pt"))
+            kept = self.best_path.replace(unused_path(history, f"best_until_{iteration}", ".pt"))
             log.info("Returns are no longer comparable, so best.pt starts anew. The old one is %s.", kept)
 
     def _numbered(self) -> list[tuple[int, Path]]:

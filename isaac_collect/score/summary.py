@@ -78,5 +78,5 @@ def _table_by(columns: Columns, name: str) -> str:
 def _worst(columns: Columns, groupings: list[str]) -> str:
     order = np.argsort(np.nan_to_num(columns["episode_return"], nan=-np.inf), kind="stable")[:_WORST]
     number = "episode" if columns["reset_row"][0] == "" else "reset_row"
-    names = [number, "episode_return", "episode_length", "termination", *groupings]
+    names = [number, *["split"] * ("split" in columns), "episode_return", "episode_length", "termination", *groupings]
     return "  The worst episodes:\n" + text_table(names, [[columns[name][row] for name in names] for row in order])

@@ -4,7 +4,7 @@ import csv
 import io
 import logging
 from collections.abc import Mapping, Sequence
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -91,11 +91,6 @@ def join_columns(tables: list[dict[str, Any]], lengths: list[int]) -> dict[str, 
 def with_labels(results: Columns, labels: Columns) -> Columns:
     """Returns both as one table. A label that has a result's name gets `label.` in front."""
     return results | {f"label.{name}" if name in results else name: column for name, column in labels.items()}
-
-
-def unused_path(folder: Path, stem: str, suffix: str) -> Path:
-    names = chain([f"{stem}{suffix}"], (f"{stem}_{number}{suffix}" for number in count(2)))
-    return next(folder / name for name in names if not (folder / name).exists())
 
 
 def refuse_other_files(path: Path, first_columns: Sequence[str], what: str) -> None:

@@ -35,7 +35,7 @@ def conditions_of(vary: Any) -> list[Condition]:
     """Returns every combination of the values. Without `vary.*`, that is one empty condition."""
     if not isinstance(vary, dict):
         raise UsageError("vary names a setting of the env, as in vary.commands.twist.ranges.lin_vel_x=[0.5,1].")
-    lists = {key[1:] if key[0] == "env" else key: values for key, values in flatten(vary).items()}
+    lists = {key[1:] if key[0] == "env" and key[1:] else key: values for key, values in flatten(vary).items()}
     for key, values in lists.items():
         if not isinstance(values, list) or not values or len(set(map(repr, values))) < len(values):
             raise UsageError(f"vary.{dotted(key)} needs a list of different values, as in [0.5,1], and got {values!r}.")

@@ -125,6 +125,9 @@ class IsaacWarpEnv(IsaacLabEnv):
     def _first_observation(self, device: torch.device) -> Leaves:
         return self._reset_and_observe(device)
 
+    def reward_term_names(self) -> list[str]:
+        return []  # Its kernels keep no term's reward for a single step.
+
     def _needs_hook(self, final_keys: tuple, draws: bool) -> bool:
         return not self._direct and super()._needs_hook(final_keys, draws)
 

@@ -168,6 +168,8 @@ def test_the_same_command_runs_again_after_a_failure_and_no_other():
         ic.record(short_and_long(), "x.h5", 9, success=fails)
     with pytest.raises(ic.UsageError, match="exists"):
         ic.record(short_and_long(), "x.h5", 8)
+    with pytest.raises(ic.UsageError, match="exists"):
+        ic.record(ic.Collector(ic.make("recall", 2), None, 3), "x.h5", 9)
     assert len(demos("x.h5")) == 2 and len(demos(ic.record(short_and_long(), "x.h5", 9))) == 9
     with pytest.raises(ic.UsageError, match="exists"):
         ic.record(short_and_long(), "x.h5", 9)

@@ -37,3 +37,11 @@ def test_in_torchrls_layout_and_after_other_code_has_used_the_env():
         assert batch["is_init"][:, 0].all() and batch["is_init"].sum() == 2
         assert batch["next", "done"][[0, 1], last].all() and batch["next", "done"].sum() == 2
         collector.env.reset()
+
+
+def test_no_episode_lacks_the_steps_that_other_code_has_collected():
+    collector = collector_for("eager", 3)
+    for batch in islice(ic.whole_episodes(collector, 2), 6):
+        goes_on = batch["mask"][:, 1:]
+        assert torch.equal(batch["next_obs", "policy"][:, :-1][goes_on], batch["obs", "policy"][:, 1:][goes_on])
+        collector.collect()

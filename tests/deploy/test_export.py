@@ -143,6 +143,12 @@ def test_a_changed_controller_and_a_strangers_config_are_kept(tmp_path, capsys):
     assert subprocess.run([sys.executable, script], capture_output=True).returncode == 1
     assert main(["sim2sim", f"run={tmp_path}"]) != 0 and "has been changed" in capsys.readouterr().err
 
+    assert not list(tmp_path.glob("deploy_edited*"))
+    edited = (tmp_path / "deploy.yaml").read_text() + "my_robots_address: 7\n"
+    (tmp_path / "deploy.yaml").write_text(edited)
+    run("export", f"run={tmp_path}")
+    assert (tmp_path / "deploy_edited.yaml").read_text() == edited
+
     (tmp_path / "deploy.yaml").write_text("joint_ids_map: [0]")
     assert main(["export", f"run={tmp_path}"]) != 0 and "not written by" in capsys.readouterr().err
     assert (tmp_path / "deploy.yaml").read_text() == "joint_ids_map: [0]"

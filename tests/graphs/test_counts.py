@@ -174,7 +174,7 @@ def test_a_reset_takes_a_few_launches_and_one_wait_for_each_count_and_for_all_lo
         return meter.costs[""]
 
     plain, replayed = cost(plainly), cost(region)
-    assert plain.waits == 6 and replayed.waits <= 2
+    assert plain.waits in (4, 6) and replayed.waits <= 2  # Before torch 2.16, assigning a number waits too.
     assert replayed.launches <= 10 and plain.launches >= 18
 
 
@@ -342,3 +342,11 @@ def test_a_guard_does_not_fill_a_cached_property_ahead_of_the_call():
             yield call(lifts_and_looks, robot).tolist()
 
     assert list(results(region_for("emulated"))) == list(results(plainly))
+
+
+def ends_in_dropout(env, ids):
+    env.kept = torch.nn.functional.dropout(env.position[ids], 0.5)
+
+
+def test_a_call_that_gives_back_its_input_only_without_rows_passes_its_audit():
+    assert_replays_exactly(ends_in_dropout, "emulated", steps=530, counts=(3,), first_counts=(0,) * 5)

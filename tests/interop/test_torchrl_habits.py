@@ -127,3 +127,19 @@ def test_memory_is_stored_only_if_no_later_pass_could_reproduce_it(kind, mode):
     assert ("next_memory" in batch["steps"]) == (kind != "plain")
     torch.testing.assert_close(data["next", "last"], data["action"])
     torch.testing.assert_close(data["last"][:, 1:], data["action"][:, :-1] * ~data["is_init"][:, 1:])
+
+
+@pytest.mark.parametrize("declares_it", [True, False])
+def test_a_carried_action_that_has_no_effect_yet_is_still_carried(declares_it):
+    weight = torch.zeros(())
+
+    def add(obs, last=None):
+        return 0.1 + weight * (0 * obs[:, :1] if last is None else last)
+
+    def undeclared(data):
+        return data.set("action", add(data["policy"], data.get("action", None)))
+
+    policy = TensorDictModule(add, ["policy", "action"], ["action"]) if declares_it else undeclared
+    collector = ic.Collector(ic.make("cartpole", 2), policy, 3)
+    weight += 1
+    assert collector.collect()["steps", "action"][0, :, 0].tolist() == pytest.approx([0.1, 0.2, 0.3])

@@ -155,3 +155,19 @@ def test_bad_input_is_refused_by_name_and_no_file_is_lost(capsys):
     Path("summary.csv").write_text("mine")
     assert "is not a comparison" in error_of(capsys, "compare", "runs=a", "out=.")
     assert Path("summary.csv").read_text() == "mine" and not Path("comparison").exists()
+
+
+def test_a_row_is_called_held_out_only_if_it_is_known_to_be(capsys):
+    np.savez("other.npz", state=np.zeros((4, 4)))
+    train("a", "resets.path=starts.npz", "validation.fraction=0.2")
+    shutil.copy("starts.npz", "copy.npz")
+
+    def splits(path):
+        run("evaluate", "run=a", f"resets.path={path}", "out=e.csv")
+        return sorted(row["split"] for row in read("e.csv"))
+
+    assert splits("copy.npz") == ["training"] * 24 + ["validation"] * 6
+    assert splits("other.npz") == ["validation"] * 4 and splits("[other.npz,copy.npz]") == [""] * 34
+    run("play", "run=a", "row=1", "validation.path=other.npz")
+    assert "other.npz\n" in capsys.readouterr().out.rpartition("Row 1 of")[2]
+    assert "env" in error_of(capsys, "evaluate", "run=a", "vary.env=[3,5]")

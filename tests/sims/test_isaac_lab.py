@@ -180,7 +180,8 @@ def test_a_warp_env_trains_staggered_and_resumes(task, tmp_path, capsys):
     assert returns[-1] > min(returns) + 0.5 and metrics(tmp_path)[0]["episodes"] < 256
     assert RunFolder(tmp_path).read_config()["final_obs"] == "auto" and "warning" not in capsys.readouterr().err
     run("train", f"resume={tmp_path}", "iterations=46", "num_envs=8")
-    run("play", f"run={tmp_path}", "episodes=2", "num_envs=2", "env.episode_length_s=0.2")
+    for command in ("play", "evaluate"):
+        run(command, f"run={tmp_path}", "episodes=2", "num_envs=2", "env.episode_length_s=0.2")
 
 
 def test_reset_inputs_reach_a_managed_warp_env_and_a_direct_one_refuses_them():

@@ -28,9 +28,10 @@ def late_mismatch(mismatch: Refusal, name: str = "a part of the step") -> Captur
 
 def part_ways(old: Sequence[Node], new: Sequence[Node]) -> bool:
     """True if two tapes are the same up to a check that has gone two ways."""
-    for a, b in zip(old, new):
-        if a.text != b.text:  # Only a call that has given back its input may have the check of that.
-            return position_among in (a.function, b.function)
+    for a, b in zip_longest(old, new):
+        if a is None or b is None or a.text != b.text:
+            # Only a call that has given back its input may have the check of that.
+            return any(node.function is position_among for node in (a, b) if node)
         if a.expected != b.expected:
             return True
     return False
