@@ -3,7 +3,7 @@
 TorchRL passes all that a policy has written on to its next call, and modules read more than their `in_keys` say.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,23 +18,36 @@ Call = Callable[[Leaves], Leaves]  # from what is carried to all that the module
 _TRIAL_STEPS = 3
 
 
-class _Reads(TorchDispatchMode):
-    def __init__(self) -> None:
+class _Flow(TorchDispatchMode):
+    """Follows which of the `given` entries each tensor is computed from."""
+
+    def __init__(self, given: Leaves) -> None:
         super().__init__()
-        self.storages: set[int] = set()
+        self.read_on_the_host: set[Key] = set()
+        self._origins = {storage_id(x): {key} for key, x in given.items()}
+        self._held: list[Tensor] = []  # so that no storage's id is used again
+
+    def origins_of(self, tensors: Iterable[Tensor]) -> set[Key]:
+        return {key for x in tensors for key in self._origins.get(storage_id(x), ())}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        self.storages.update(map(storage_id, tensors_in((args, kwargs or {}))))
-        return op(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        origins = self.origins_of(tensors_in((args, kwargs)))
+        made = [*tensors_in(result), *written_by(op, args, kwargs)]
+        if not made:
+            self.read_on_the_host |= origins
+        self._origins |= {storage_id(x): origins | self.origins_of([x]) for x in made}
+        self._held += made
+        return result
 
 
-def keys_read(call: Call, given: Leaves, outputs: list[Key]) -> list[Key]:
-    """Returns those of the `given` entries that an op reads, or that are passed on as one of the `outputs`."""
+def keys_read(call: Call, given: Leaves, outputs: list[Key]) -> set[Key]:
+    """Returns those of the `given` entries that go into one of the `outputs`, whatever the weights are now."""
     given = snapshot(given)  # Each gets a storage of its own.
-    with _Reads() as reads:
+    with _Flow(given) as flow:
         result = call(given)
-    used = reads.storages | {storage_id(result[key]) for key in outputs}
-    return [key for key, x in given.items() if storage_id(x) in used]
+    return flow.read_on_the_host | flow.origins_of(result[key] for key in outputs)
 
 
 class _Chance(TorchDispatchMode):

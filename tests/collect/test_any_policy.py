@@ -95,6 +95,7 @@ def test_torchrls_loss_starts_with_ratios_of_one_and_its_memory_is_stored_once(k
     batch = collector.collect()
     hidden = "recurrent_state_h" if kind is LSTMModule else "recurrent_state"
     assert batch["memory", "actor", hidden].shape == (5, 2, 7) and batch["memory", "actor"].any()
+    assert all("recurrent" in key or key == "is_init" for key in batch["memory", "actor"].keys())  # noqa: SIM118
     assert {"loc", "scale", "features", "action_log_prob"} <= set(collector.fake_tensordict()["steps"].keys())
     assert not any("recurrent" in str(key) for key in batch["steps"].keys(True))
     for data in (ic.to_torchrl(batch), ic.to_torchrl(batch.clone())):
