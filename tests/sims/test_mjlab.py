@@ -260,13 +260,18 @@ def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(tmp_pat
 
 def page_named(name):
     pages = {page.stem: page for page in pages_for("mjlab")}
-    assert list(pages) == ["faster", "legged", "simulators", "walkthrough"], "Give a new page a test."
+    assert list(pages) == ["comparing", "faster", "legged", "simulators", "walkthrough"], "Give a new page a test."
     return pages[name]
 
 
 def test_the_command_for_a_laptop_runs(tmp_path, monkeypatch, capsys):
     run_the_commands(page_named("simulators"), "mjlab", tmp_path, monkeypatch)
     assert "physics=c" in capsys.readouterr().out
+
+
+def test_the_page_on_comparing_runs(tmp_path, monkeypatch):
+    run_the_commands(page_named("comparing"), "mjlab", tmp_path, monkeypatch)
+    assert (tmp_path / "comparison/compare.png").exists() and (tmp_path / "runs/go1_0/evaluation.png").exists()
 
 
 def test_the_page_on_step_graphs_runs(tmp_path, monkeypatch, capsys):
