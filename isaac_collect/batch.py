@@ -19,8 +19,8 @@ from torch import Tensor
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec, Field
 from isaac_collect.policy.actor_critic import Policy
-from isaac_collect.policy.any_policy import NEXT_MEMORY, ONE_HOT_ACTION
 from isaac_collect.policy.past_weights import Acted, memory_after_each_step
+from isaac_collect.policy.tensordict_network import NEXT_MEMORY, ONE_HOT_ACTION
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.tensors import Key, Leaves, below, flatten, nest, select
 

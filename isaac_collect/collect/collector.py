@@ -39,8 +39,9 @@ from isaac_collect.graphs.executor import Executor
 from isaac_collect.graphs.journal import zeros_like_result
 from isaac_collect.guards import NonFiniteGuard
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits, is_policy, networks_of, required_finite_keys
-from isaac_collect.policy.any_policy import TensorDictNetwork, as_policy
+from isaac_collect.policy.any_policy import as_policy
 from isaac_collect.policy.past_weights import PastWeights
+from isaac_collect.policy.tensordict_network import TensorDictNetwork
 from isaac_collect.resets.dataset import as_dataset
 from isaac_collect.resets.inputs import Ended, episode_end_details
 from isaac_collect.resets.sampler import Sampler, WithHeldOut, as_reset_inputs

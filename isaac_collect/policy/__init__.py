@@ -2,5 +2,6 @@
 
 `building.py` and `network_config.py` turn settings into a network. Its parts are in `inputs.py`, `layers.py`, `rnn/`
 and `user_modules.py`, and its action distributions are in `distributions.py` and `bounded.py`. Learners run networks
-over a batch through `unroll.py`. `any_policy.py` and `exploration.py` let the collector run other kinds of policy.
+over a batch through `unroll.py`. `any_policy.py` lets the collector run other kinds of policy, and leads to the files
+for those of TorchRL.
 """

@@ -169,20 +169,14 @@ class Network(nn.Module):
         return {("action_params",): Field((self.distribution.width,), torch.float32)}
 
     @torch.no_grad()
-    def memory_by_step(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Leaves, Leaves]:
-        """Runs sequences [B, T] again. Returns the memory before each step, and after it."""
+    def memory_by_step(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> Leaves:
+        """Runs sequences [B, T] again, and returns the memory before each step."""
         before = []
-        after = []
         for t in range(is_init.shape[1]):
             before.append(self.clear(memory, is_init[:, t]))
             step_obs = {key: obs[key][:, t].clone() for key in self.inputs}  # A user's policy may write to it.
             _, memory, _ = self.act(step_obs, before[-1])
-            after.append(memory)
-
-        def stacked(memories: list[Leaves]) -> Leaves:
-            return {key: torch.stack([step[key] for step in memories], 1) for key in before[0]}
-
-        return stacked(before), stacked(after)
+        return {key: torch.stack([step[key] for step in before], 1) for key in before[0]}
 
     def trace(self, obs: Leaves, memory: Leaves, is_init: Tensor) -> tuple[Tensor, list[Leaves]]:
         """Returns the outputs [K, B, output_dim] for observations [K, B, ...], and the memory after each step."""

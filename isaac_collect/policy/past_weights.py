@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.policy.any_policy import TensorDictNetwork
+from isaac_collect.policy.tensordict_network import TensorDictNetwork
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.rng import forked_rng
 from isaac_collect.utils.tensors import Leaves, flatten

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from isaac_collect.envs.attributes import is_library
 from isaac_collect.sims.internals import internal
-from isaac_collect.sims.joints import by_name, default_state, describe_joints, first_known, shared_by_all_envs, short
+from isaac_collect.sims.joints import (
+    as_tensor,
+    by_name,
+    default_state,
+    describe_joints,
+    first_known,
+    shared_by_all_envs,
+    short,
+)
 from isaac_collect.sims.scene_state import command_terms
 
 Plain = dict[str, Any]
@@ -194,5 +202,5 @@ def _meaning(env: Any, function: str, params: dict[str, Any], width: int) -> Pla
 
 
 def _on_the_host(ids: Any) -> Any:
-    ids = getattr(ids, "torch", ids)
+    ids = as_tensor(ids)
     return ids.cpu().long() if isinstance(ids, Tensor) else ids

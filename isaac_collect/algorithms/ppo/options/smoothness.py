@@ -157,7 +157,7 @@ class GradientPenalty(Extension):
 
     def _memory_by_step(self, obs: Leaves, minibatch: Minibatch) -> Leaves:
         """Returns the actor's memory before each step, as rows [B * T, ...]."""
-        before, _ = self._actor.memory_by_step(obs, below(flatten(minibatch.memory), "actor"), minibatch.is_init)
+        before = self._actor.memory_by_step(obs, below(flatten(minibatch.memory), "actor"), minibatch.is_init)
         return {key: x.flatten(0, 1) for key, x in before.items()}
 
     def add_loss(self, minibatch: Minibatch, outputs: dict[str, Any], loss: Tensor) -> tuple[Tensor, Statistics]:
