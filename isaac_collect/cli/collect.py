@@ -4,31 +4,25 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from tensordict import TensorDict
 from tqdm import trange
 
 from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run, take_path
+from isaac_collect.cli.state_files import check_new_states_file, recording_states
 from isaac_collect.collect.episode_file import SUFFIXES, check_new_file
 from isaac_collect.collect.record import as_request, record
-from isaac_collect.envs.base import Env
-from isaac_collect.resets.sources import SOURCE_EPISODE
 from isaac_collect.run.assembly import build_collector, open_task
 from isaac_collect.run.checkpoints import Checkpoint, env_state, policy_from
 from isaac_collect.run.config.overrides import Overrides
 from isaac_collect.run.config.schema import TrainConfig
 from isaac_collect.run.folder import write_atomically
 from isaac_collect.utils.errors import UsageError, check_count, check_flag
-from isaac_collect.utils.patching import replaced
 from isaac_collect.utils.ranks import join_ranks
-from isaac_collect.utils.tensors import Leaves, dotted
 
 KEYS = f"""{RUN_HELP}\
   iterations=10  # rollouts
@@ -43,7 +37,6 @@ _ROLLOUT_KEYS = {"iterations", "states"}  # the keys that apply only when `out` 
 _EPISODE_DEFAULTS = {"episodes": 100, "only_successes": False, "success": None}  # only when it is an HDF5 file
 
 FORMAT = 1  # the version of a folder of rollouts, in its manifest. On disk, a rollout is called a window.
-_MAX_STATE_BYTES = 2**31
 
 
 def run(overrides: Overrides) -> None:
@@ -99,7 +92,7 @@ def write_rollouts(
         if states:
             if ranks.world_size > 1:
                 states = states.with_stem(f"{states.stem}_rank_{ranks.rank}")
-            check_states_path(states)
+            check_new_states_file("states", states)
         with open_task(config, ranks) as (env, dataset), ExitStack() as stack:
             env.load_curriculum(env_state(checkpoint))
             policy = policy_from(checkpoint, env.device)
@@ -164,41 +157,3 @@ def _write_rollout(batch: TensorDict, folder: Path) -> None:
         raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def check_states_path(path: Path) -> None:
-    if path.suffix != ".npz":
-        raise UsageError(f"states={path} must end in .npz.")
-    if path.exists():
-        raise UsageError(f"{path} exists. Remove it, or pick another states=.")
-
-
-@contextmanager
-def recording_states(env: Env, path: Path, steps: int) -> Iterator[None]:
-    """Records each env's state before each of its steps, and writes them to `path` at the end.
-
-    The rows are ordered by time, and then by env. Those that are not finite are left out.
-    """
-    example = env.read_state()
-    step = env.step
-    size = steps * sum(x.nbytes for x in example.values())
-    if size > _MAX_STATE_BYTES:
-        raise UsageError(f"The states would take {size / 2**30:.1f} GiB, and the limit is 2. Lower iterations=.")
-    seen: list[Leaves] = []
-    episode = torch.arange(env.num_envs)  # each env's episode id. Adding num_envs at an end keeps ids unique.
-
-    def record_and_step(*arguments: Any) -> Any:
-        nonlocal episode
-        seen.append({key: x.to("cpu", copy=True) for key, x in env.read_state().items()} | {(SOURCE_EPISODE,): episode})
-        result = step(*arguments)
-        episode = episode + env.num_envs * (result.terminated | result.truncated).cpu()
-        return result
-
-    with replaced(env, "step", record_and_step), replaced(env, "capturable", False):  # A graph would record nothing.
-        yield
-    fields = {dotted(key): torch.cat([state[key] for state in seen]) for key in seen[0]}
-    is_finite = torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in fields.values()]).all(0)
-    arrays: Any = {name: x[is_finite].numpy() for name, x in fields.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, lambda file: np.savez(file, **arrays))
-    print(f"Wrote {int(is_finite.sum())} states to {path}")

@@ -66,7 +66,7 @@ def run(overrides: Overrides) -> None:
                     env.clip_actions = (
                         config.clip_actions if "clip_actions" in overrides.merged() else loaded.clip_actions
                     )
-                    played = trial.play(loaded.policy, loaded.env_state, source.rows, source.count, job.repeats, False)
+                    played = trial.play(loaded.policy, loaded.env_state, source.rows, source.count, job.repeats)
                     results[-1][contender.name] = played
     groups = group_by_settings(contenders)
     labels = source.labels(config, played.records.get("reset_row", None))
@@ -169,7 +169,8 @@ def _as_columns(line: dict[str, Any]) -> table.Columns:
 
 def _as_text(lines: list[dict[str, Any]], spans_groups: bool) -> str:
     """Returns a table with a line for each group, and one with a column for each."""
-    names = ["group", "seeds", "iterations", "episode_return", *(["difference", "verdict"] if spans_groups else [])]
+    differences = ["difference", "verdict"] if spans_groups else []
+    names = ["seeds", "iterations", "episode_return", *differences, "group"]  # last, since its label can be long
     scores = text_table(["", *names], [[i, *(x.get(name, "") for name in names)] for i, x in enumerate(lines, 1)])
     terms = ["episode_length", "terminated", *(name for name in lines[0] if name.startswith("metric."))]
     header = ["mean of group", *map(str, range(1, len(lines) + 1))]

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from isaac_collect.cli.scoring import EPISODES_HELP, SEED, Job, Source, open_sources
 from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run, take_path
+from isaac_collect.cli.state_files import STEPS_BEFORE, FailureFile
 from isaac_collect.collect.episodes import joined
+from isaac_collect.collect.record import success_terms
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.run.assembly import open_dataset
@@ -35,6 +37,8 @@ KEYS = f"""{RUN_HELP}\
   by=<label>  # or a list: summarise by these columns of the dataset. By default, by each that has few values
   observations=false  # true adds each episode's final observation
   out=<run>/evaluation.csv
+  failures=<file.npz>  # also write the states from shortly before each failure, as a file for resets.path=
+  steps_before=[{STEPS_BEFORE[0]},{STEPS_BEFORE[1]}]  # the nearest and the farthest of those states, or one number
 {OVERRIDES_HELP}"""
 _SPLITS = ("training", "validation", "")  # The last is for rows of which that is not known.
 
@@ -54,6 +58,8 @@ def run(overrides: Overrides) -> None:
     by = overrides.take("by", [])
     keeps_obs = overrides.take("observations", False)
     check_choice("observations", keeps_obs, (False, True))
+    failures = FailureFile.taken_from(overrides)
+    steps_before = failures.steps_before if failures else range(0)
     config, trained_on = _configs(folder, overrides)
     _check_out(out, config, job)
     with join_ranks(config.env_device) as ranks:
@@ -63,9 +69,12 @@ def run(overrides: Overrides) -> None:
         for condition in job.conditions:
             with open_trial(config, ranks, env_state(checkpoint), overrides.get("env", {}), condition) as trial:
                 policy = policy_from(checkpoint, trial.env.device)
+                if failures:
+                    failures.check_size(trial.env, len(job.conditions) * sum(source.count for source in sources))
+                    success = success_terms(trial.env, config.resets.success or trained_on.resets.success)
                 for source in sources:
                     played = trial.play(
-                        policy, env_state(checkpoint), source.rows, source.count, job.repeats, keeps_obs
+                        policy, env_state(checkpoint), source.rows, source.count, job.repeats, keeps_obs, steps_before
                     )
                     parts.append(_Part(condition, source, _gather_records(played.records, ranks)))
     if not ranks.is_main:
@@ -75,6 +84,8 @@ def run(overrides: Overrides) -> None:
             records["split"] = _splits(records["reset_row"], source.path, trained_on, ranks)
     print(f"Iteration {checkpoint['iteration']} of {folder.path}")
     _report(parts, trial.env.spec, config, groupings, out)
+    if failures:
+        print(failures.write(joined([part.records for part in parts]), success))
 
 
 def _configs(folder: RunFolder, overrides: Overrides) -> tuple[TrainConfig, TrainConfig]:

@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from isaac_collect.collect.last_states import LastStates
 from isaac_collect.envs.base import Env, Request
 from isaac_collect.envs.wrap import wrap
 from isaac_collect.guards import NonFiniteGuard
@@ -68,6 +69,7 @@ class Episodes:
     nonfinite: str = "skip"
     keeps_obs: bool = True  # the final observation
     resets_apart: bool = False  # see `Env.resets_apart`
+    steps_before: range = range(0)  # Keep the states from so many steps before each end.
     finished: list[TensorDict] = field(default_factory=list)
 
     def run(self) -> TensorDict:
@@ -127,8 +129,10 @@ class Episodes:
         guard = NonFiniteGuard(env, required_finite_keys([actor]), self.nonfinite)
         actor_obs = snapshot({key: obs[key] for key in actor.inputs})
         is_broken = torch.zeros_like(is_init)  # The episode has had NaN or infinity.
+        last_states = LastStates(env, self.steps_before)
 
         while remaining:
+            last_states.note()
             groups_finite = guard.screen_into(obs, actor_obs)
             params, memory = actor(actor_obs, actor.clear(memory, is_init))
             is_recorded = episode < count
@@ -164,6 +168,7 @@ class Episodes:
                     "termination": env.terminations(),
                     "reward": dict(zip(term_names, term_returns.float().T)),
                     "metric": metrics,
+                    "last_states": last_states.record(length),
                 }
                 record |= {name: part for name, part in parts.items() if part}
                 self.finished.append(TensorDict(record, [n], device)[ids].set("env", ids))

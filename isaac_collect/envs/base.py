@@ -221,7 +221,9 @@ class Env(ABC):
 
     def read_state(self) -> Leaves:
         """Returns the present state of each env, in the fields of a reset input."""
-        raise UsageError(f"{type(self.unwrapped).__name__} has no state that could start an episode. Drop states=.")
+        raise UsageError(
+            f"{type(self.unwrapped).__name__} has no state that could start an episode. Drop states= or failures=."
+        )
 
     def joint_names(self) -> dict[str, list[str]]:
         """Returns each asset's joints, in the order in which a start state gives them."""

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -198,11 +199,18 @@ def group_by_settings(contenders: list[Contender]) -> dict[str, list[Contender]]
     groups: dict[str, list[Contender]] = {}
     for contender, own in zip(contenders, settings):
         kin = [x for other, x in zip(contenders, settings) if (other.folder is None) == (contender.folder is None)]
-        words = [f"{key}={own.get(key, 'default')}" for key in _differing(kin)]
+        words = [f"{key}={_as_typed(own.get(key, 'default'))}" for key in _differing(kin)]
         if has_both or not words:
             words.insert(0, "isaac_collect" if contender.folder else "rsl_rl")
         groups.setdefault(" ".join(words), []).append(contender)
     return dict(pair for label, group in groups.items() for pair in _with_different_seeds(label, group))
+
+
+def _as_typed(value: Any) -> str:
+    """Returns a setting as a user would type it. A run stores its paths in full."""
+    if value is None:
+        return "null"
+    return str(value).removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 def _differing(settings: list[Settings]) -> list[str]:

@@ -64,7 +64,14 @@ class Trial:
         self._put_back_typed = env.keeping_settings(typed)
 
     def play(
-        self, policy: Policy, own_state: Settings, rows: ResetDataset | None, count: int, repeats: int, keeps_obs: bool
+        self,
+        policy: Policy,
+        own_state: Settings,
+        rows: ResetDataset | None,
+        count: int,
+        repeats: int,
+        keeps_obs: bool = False,
+        steps_before: range = range(0),
     ) -> Played:
         """Plays this rank's share of `count` episodes, or else `count` from its `rows`, each `repeats` times in turn.
 
@@ -81,7 +88,7 @@ class Trial:
             env.seed_episodes(seed)
             env.reset(inputs_of(torch.arange(env.num_envs, device=env.device)) if inputs_of else None)
             self._put_back_typed()  # That reset has run the curriculum, which stands still from now on.
-            played = play_waves(env, policy, count, inputs_of, seed, self._config.nonfinite, keeps_obs)
+            played = play_waves(env, policy, count, inputs_of, seed, self._config.nonfinite, keeps_obs, steps_before)
         episodes = torch.arange(count)
         played.records["episode"] = episodes * self._ranks.world_size + self._ranks.rank
         if rows is not None:

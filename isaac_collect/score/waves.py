@@ -32,6 +32,7 @@ def play_waves(
     seed: int,
     nonfinite: str = "skip",
     keeps_obs: bool = False,
+    steps_before: range = range(0),
 ) -> Played:
     """Plays `count` episodes. `inputs_of` gives the start states for their numbers, or is None for the task's own."""
     records = []
@@ -39,7 +40,16 @@ def play_waves(
     for first in range(0, count, env.num_envs):
         inputs = inputs_of and partial(_from_episode, inputs_of, first)
         size = min(env.num_envs, count - first)
-        wave = Episodes(env, policy, size, inputs, nonfinite=nonfinite, keeps_obs=keeps_obs, resets_apart=True)
+        wave = Episodes(
+            env,
+            policy,
+            size,
+            inputs,
+            nonfinite=nonfinite,
+            keeps_obs=keeps_obs,
+            resets_apart=True,
+            steps_before=steps_before,
+        )
         checksums: list[int] = []
         with hooked(env, "reset", partial(_seeded_reset, env, mix_seed(f"episode {first}", seed), checksums)):
             for _ in wave.steps():

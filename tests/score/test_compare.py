@@ -53,6 +53,14 @@ def test_seeds_form_groups_and_the_summary_follows_from_the_episodes(capsys):
     assert returns_of(read("a/episodes.csv"), "sweep/0.03/5").tolist() == returns_of(episodes, "sweep/0.03/5").tolist()
 
 
+def test_a_label_shows_a_path_as_it_was_typed():
+    np.savez("rows.npz", state=np.zeros((3, 4)))
+    train("with", "resets.path=rows.npz")
+    train("without")
+    run("compare", "runs=[with,without]", "episodes=4")
+    assert [x["group"] for x in read("comparison/summary.csv")] == ["resets.path=rows.npz", "resets.path=null"]
+
+
 class Weighted(Cartpole):
     def __init__(self, num_envs, weight=1.0, draws_by_count=False, **options):
         super().__init__(num_envs, **options)

@@ -67,6 +67,17 @@ def start_rows(env, count):
     return rows
 
 
+def test_the_states_before_a_failure_lead_back_to_its_start():
+    with build(4, without_chance) as env:
+        rows = start_rows(env, 4)
+        played = play_waves(env, small_policy(env), 4, lambda numbers: rows[numbers], seed=0, steps_before=range(2, 5))
+    failed = played.records["last_states"][::2].cpu()  # Each has lasted three steps.
+    assert failed["is_in_episode"].tolist() == [[False, True, True]] * 2
+    for name, start in rows["robot"][::2].cpu().items():
+        _, first, second = failed["states", "robot", name].unbind(1)
+        assert torch.allclose(first, start, atol=1e-5) and not torch.allclose(second, start, atol=1e-5), name
+
+
 def test_each_episodes_terms_equal_the_simulators_own_log_of_one_env():
     with build(4, without_chance) as env:
         rows, policy = start_rows(env, 6), small_policy(env)
