@@ -108,7 +108,8 @@ forecast: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast go2 $(ARGS)
 
 evidence: export OMP_NUM_THREADS=1
-evidence: .venv/.bench .venv-isaaclab/.ready
+evidence: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready
+	$(MJLAB) -m benchmarks.go1
 	$(ISAAC) -m benchmarks.learning isaac-mlp --libraries ours ours-early ours-bf16 rsl_rl
 	$(BIN)/python -m benchmarks.learning cartpole --libraries ours ours-off
 	$(BIN)/python -m benchmarks.learning recall
@@ -116,7 +117,6 @@ evidence: .venv/.bench .venv-isaaclab/.ready
 	$(ISAAC) -m benchmarks.recurrent isaac-lstm
 	$(BIN)/python -m benchmarks.recurrent cartpole report
 	$(BIN)/python -m benchmarks.final_observations
-	$(BIN)/python -m benchmarks.hard_starts
 	$(ISAAC) -m benchmarks.sim_to_real isaac
 	$(BIN)/python -m benchmarks.sim_to_real mirror rnd
 	$(BIN)/python -m benchmarks.sac hopper
@@ -125,8 +125,7 @@ evidence: .venv/.bench .venv-isaaclab/.ready
 	$(BIN)/python -m benchmarks.sac report
 	$(ISAAC) -m benchmarks.rl_games learning
 	$(BIN)/python -m benchmarks.imitation
-	$(BIN)/python -m benchmarks.legged plain blind estimator l2c2 gradient teacher report
-	$(BIN)/python -m benchmarks.walkers values ant report animation
+	$(BIN)/python -m benchmarks.value_scale
 
 # It runs in $(PYTHON) as it is. Offline: `make wheels` on a machine with a network, then `make gpu-check WHEELS=wheels`.
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(WHEELS),:$(CURDIR)/.gpu-site)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -174,7 +173,7 @@ $(UV):
 
 .venv-walk/.ready: pyproject.toml | $(UV)
 	test -x .venv-walk/bin/python || $(UV) venv -q --python "$(PYTHON)" .venv-walk
-	$(UV) pip install -q --python .venv-walk $(MJLAB_PINS) -e ".[c-physics,video]"
+	$(UV) pip install -q --python .venv-walk $(MJLAB_PINS) -e ".[c-physics,video,export]"
 	touch $@
 
 # The simulator goes in first. Installing us afterwards must leave each of its packages as it was.

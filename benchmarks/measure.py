@@ -17,7 +17,6 @@ ON_STANDIN = "STANDIN_BUILD" in os.environ
 DEVICE = resolve_device("auto")
 ISAAC_ASSETS = Path(__file__).parents[1] / "tests" / "assets" / "isaac-assets"
 GO2 = "Isaac-Velocity-Flat-UnitreeGo2"
-FIGURES = Path(__file__).parents[1] / "knowledge_base" / "figures"
 
 
 def use_tf32():

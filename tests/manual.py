@@ -1,4 +1,4 @@
-"""Runs the manual's commands at a small size. As a script, it writes the API reference from the code.
+"""Runs the manual's commands at a small size. As a script, it writes the reference pages and wraps the lines.
 
 A block that follows "Save this as `name`:" is that file. A page's `bash` blocks run in order, in one folder. Each runs
 in the venv of the simulator that it names, or that the page's title names.
@@ -10,6 +10,7 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +23,12 @@ from isaac_collect.run.config.help import as_typed, described_settings
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("knowledge_base/*.md"))
 PAGES = [ROOT / "README.md", *MANUAL]
+WRAPPED = [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+WIDTH = 120
 # Commands that install or test, and what runs them in CI
 ELSEWHERE = {
     r"make test$": ".ci/run",
-    r"make walk$": "sims/test_c_physics.py, which runs its script small",
+    r"make walk\b|\. .venv-walk": "sims/test_c_physics.py, which runs its script small",
     r"python3.12 -m venv|pip install isaaclab": "the Makefile, with uv",
     r'pip install "?\.': "sims/test_install.py",
     r"isaac-collect run (isaaclab |step_graphs=true )train": "sims/test_isaac_lab_rsl_rl.py and sims/test_mjlab.py",
@@ -45,7 +48,7 @@ build(rsl_rl.runners.OnPolicyRunner, train_cfg(), "logs").learn(1)
 
 
 def blocks(page, language):
-    found = re.findall(r"(?:[Ss]ave (?:this|it) as\s`(\S+)`:\n\n)?```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+    found = re.findall(r"(?:[Ss]ave\s(?:this|it)\sas\s`(\S+)`:\n\n)?```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
     return [(name, text) for name, kind, text in found if language in (None, kind)]
 
 
@@ -71,8 +74,10 @@ def smaller(command, words, simulator):
         words.append(f"iterations={1 + any(word.startswith('resume=runs') for word in words)}")
     if "run_dir=runs/first" in words:  # It has a best checkpoint only once an episode has ended.
         words.append("env.max_episode_length=2")
-    if command == "evaluate" and any(word.startswith("vary.") for word in words):
+    if command == "evaluate" and any(word.startswith(("vary.", "failures=")) for word in words):
         words.append("episodes=8")
+    if simulator and any(word.startswith("failures=") for word in words):  # Go1 has no time to fall by itself.
+        words += ["env.terminations.fell_over.params.limit_angle=0", "steps_before=1"]
     if "step_graphs=true" in words:
         words.append("execution=emulated")
     if "algorithm=sac" in words:
@@ -89,6 +94,8 @@ def set_the_scene(page, simulator):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(text)
     Path("my_train.py").write_text(MY_TRAIN)
+    for folder in ("configs", "scripts") if "in the checkout" in page.read_text() else ():
+        Path(folder).symlink_to(ROOT / folder)
     np.savez("motion.npz", state=np.zeros((9, 4)))
     words = [word for command in commands(page, simulator) for word in command]
     if "run=runs/first" in words and "run_dir=runs/first" not in words:
@@ -204,9 +211,9 @@ def api_reference():
             items = [f"- `{key}`: {text}" for key, text in arguments.items() if value is not ic.ActorCritic]
             for member in members:
                 method = getattr(value, member)
-                items.append(f"- `.{_signature(member, method)}` {_described(method)[0]}".rstrip())
+                items.append(" ".join([f"- `.{_signature(member, method)}`", *_described(method)[0].split()]))
             lines += [f"**`ic.{_signature(name, value)}`**", prose, *["\n".join(items)] * bool(items)]
-    return "\n\n".join(lines) + "\n"
+    return wrapped("\n\n".join(lines) + "\n")
 
 
 def settings_list(group):
@@ -221,10 +228,30 @@ def settings_list(group):
 
 def with_current_settings(text):
     """A list that follows `<!-- ppo -->` is written from the code."""
-    return re.sub(r"(<!-- ([\w.]+) -->\n)(?:- .*\n)*", lambda match: match[1] + settings_list(match[2]), text)
+    a_list = r"(<!-- ([\w.]+) -->\n)(?:(?:- |  ).*\n)*"
+    return wrapped(re.sub(a_list, lambda match: match[1] + settings_list(match[2]), text))
+
+
+def _filled(match):
+    """One paragraph, or one item of a list. Short code and links stay on one line."""
+    whole = r"`[^`]{1,60}`|\[[^]]{1,40}\]\("
+    code_or_link = re.compile(rf"{whole}|(`[^`]+`)")
+    text = code_or_link.sub(lambda found: found[1] or found[0].replace(" ", "\0"), " ".join(match[0].split()))
+    marker = re.match(r"(- |\d+\. )?", text)[0]
+    options = {"subsequent_indent": " " * len(marker), "break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(text, WIDTH, **options).replace("\0", " ")
+
+
+def wrapped(page):
+    """The page with its prose filled to WIDTH. Code, tables, titles and HTML stay as they are."""
+    prose = re.compile(r"^[^\s|#<].*(?:\n(?!- |\d+\. |<)(?: *\S.*))*", re.MULTILINE)
+    parts = re.split(r"(^```.*?^```)", page, flags=re.MULTILINE | re.DOTALL)
+    return "".join(part if part.startswith("```") else prose.sub(_filled, part) for part in parts)
 
 
 if __name__ == "__main__":
     (ROOT / "knowledge_base/api.md").write_text(api_reference())
     page = ROOT / "knowledge_base/config.md"
     page.write_text(with_current_settings(page.read_text()))
+    for page in WRAPPED:
+        page.write_text(wrapped(page.read_text()))

@@ -11,6 +11,8 @@ from manual import (
     MANUAL,
     PAGES,
     ROOT,
+    WIDTH,
+    WRAPPED,
     api_reference,
     blocks,
     described_settings,
@@ -24,7 +26,7 @@ from surface import config_keys
 
 import isaac_collect as ic
 
-WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "walkthrough.md"]  # That needs mjlab.
+WITH_PYTHON = [page for page in PAGES if blocks(page, "python")]
 
 
 def text_of(name):
@@ -40,8 +42,8 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_the_python_runs(page, tmp_path):
-    """A page's blocks run in order, as one program. Only the sizes are cut."""
-    program = "\n".join(text for _, text in blocks(page, "python"))
+    """A page's blocks run in order, as one program. Only the sizes are cut. mjlab's run in its own tests."""
+    program = "\n".join(text for _, text in blocks(page, "python") if "import mjlab" not in text)
     program = re.sub(r"num_envs=\d{3,}", "num_envs=16", re.sub(r"(islice\(collector), \d+", r"\1, 2", program))
     (tmp_path / "page.py").write_text(program + "\nprint('ran to the end')")
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
@@ -64,9 +66,14 @@ def test_the_reference_for_settings_is_current_and_has_every_setting():
 
 
 def test_the_manual_is_short_and_the_readme_leads_to_every_page():
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 20_000
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 19_000
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in MANUAL if f"(knowledge_base/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize("page", WRAPPED, ids=lambda page: page.name)
+def test_only_a_table_has_long_lines(page):
+    assert [line for line in page.read_text().splitlines() if len(line) > WIDTH and line[0] != "|"] == []
 
 
 def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monkeypatch):
@@ -97,7 +104,7 @@ def test_the_page_of_metrics_has_those_of_real_runs_and_no_others(tmp_path, monk
     assert listed - logged == {"env/<name>", "critic/<name>", "symmetry_loss", "extra_loss", "extra_loss/<name>"}
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WRAPPED, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / file if file else page

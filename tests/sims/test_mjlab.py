@@ -260,7 +260,8 @@ def test_go1_runs_with_its_privileged_critic_and_exports_mjlabs_metadata(tmp_pat
 
 def page_named(name):
     pages = {page.stem: page for page in pages_for("mjlab")}
-    assert list(pages) == ["comparing", "faster", "legged", "simulators", "walkthrough"], "Give a new page a test."
+    tested = ["comparing", "faster", "legged", "sim_to_real", "simulators", "walkthrough"]
+    assert list(pages) == tested, "Give a new page a test."
     return pages[name]
 
 
@@ -280,9 +281,15 @@ def test_the_page_on_step_graphs_runs(tmp_path, monkeypatch, capsys):
     assert "With step_graphs=true: A step takes" in capsys.readouterr().out
 
 
-def test_the_walkthrough_runs_and_its_mirror_function_fits_the_physics(tmp_path, monkeypatch):
-    page = page_named("walkthrough")
-    run_the_commands(page, "mjlab", tmp_path, monkeypatch)
+def test_the_walkthrough_runs(tmp_path, monkeypatch):
+    run_the_commands(page_named("walkthrough"), "mjlab", tmp_path, monkeypatch)
+    falls = np.load(tmp_path / "falls.npz")
+    assert falls["robot.joint_position"].shape == (8, 12) and len(set(falls["source_episode"])) == 8
+    assert onnxruntime.InferenceSession(tmp_path / "runs/starts/policy.onnx").get_inputs()[0].shape == [1, 48]
+
+
+def test_the_page_on_symmetry_runs_and_its_mirror_function_fits_the_physics(tmp_path, monkeypatch):
+    run_the_commands(page_named("sim_to_real"), "mjlab", tmp_path, monkeypatch)
     assert metrics(tmp_path / "runs/symmetric")[0]["symmetry_loss"] > 0
     assert onnxruntime.InferenceSession(tmp_path / "runs/student/policy.onnx").get_inputs()[0].shape == [1, 45]
     from go1_mirror import mirror
