@@ -25,7 +25,7 @@ train: .venv/.base
 	$(BIN)/isaac-collect train task=cartpole policy=lstm env.hide_velocity=true $(ARGS)
 
 walk: .venv-walk/.ready
-	.venv-walk/bin/python scripts/walk.py $(ARGS)
+	.venv-walk/bin/python scripts/walk.py run_dir=runs/go1 $(ARGS)
 
 test: .venv/.test
 	$(BIN)/pytest $(QUICK_TESTS) $(ARGS)

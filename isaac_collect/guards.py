@@ -292,8 +292,8 @@ class DivergenceWarnings:
         if found and self._is_due("outlier"):
             network, size, place = found[0]
             log.warning(
-                "A reading of %s lay %.3g from the other envs'. The normaliser took it as less extreme. "
-                "If the task has a fault there, clip that term.",
+                "A reading of %s lay far from the other envs', by %.3g in its own units. The normaliser took it as "
+                "less extreme. If the task has a fault there, clip that term.",
                 network.describe_input(int(place)),
                 size,
             )

@@ -1,5 +1,6 @@
 """Score several runs in the same episodes of one env, and say which differences are beyond the noise."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,7 @@ def _report(groups: Groups, conditions: list[Condition], results: list[Results],
     lines = [_summary_lines(groups, played, is_paired) for played in results]
     for condition, own in zip(conditions, lines):
         title = " ".join(f"{name}={x}" for name, [x] in columns_of(condition, 1).items())
-        print(f"\n{title}".rstrip(), _as_text(own, spans_groups=len(groups) > 1), sep="\n")
+        print(f"\n{title}".rstrip(), _as_text(own, groups), sep="\n")
     print("", *_notes(groups, results, is_paired), sep="\n")
 
     rows = [x | columns_of(condition, 1) for condition, own in zip(conditions, lines) for x in map(_as_columns, own)]
@@ -139,20 +140,21 @@ def _summary_lines(groups: Groups, played: Results, is_paired: bool) -> list[dic
     baseline = None
     for label, group in groups.items():
         records = [played[contender.name].records for contender in group]
-        returns = np.stack(list(map(statistics.independent_returns, records)))
+        returns = np.stack(list(map(statistics.independent, records)))
         line = {"group": label, "seeds": len(group), "episode_return": statistics.score(returns)}
         if baseline is None:
             baseline = returns
         else:
             gap = statistics.difference(returns, baseline, is_paired)
             line |= {"difference": gap, "verdict": statistics.verdict(gap)}
+        line["terminated"] = statistics.share(np.stack([statistics.independent(x, "terminated") for x in records]))
         names = {"iterations": " ".join(str(x.iteration) for x in group), "runs": " ".join(x.name for x in group)}
         lines.append(line | _means(records) | {"interval_over": "seeds" if len(group) > 1 else "episodes"} | names)
     return lines
 
 
 def _means(records: list[TensorDict]) -> dict[str, float]:
-    keys: list[Key] = [("episode_length",), ("terminated",)]
+    keys: list[Key] = [("episode_length",)]
     keys += [(kind, name) for kind in ("metric", "reward") for name in records[0].get(kind, {}).keys()]  # noqa: SIM118
     return {".".join(key): mean_of([mean_of(x.get(key, np.nan)) for x in records]) for key in keys}
 
@@ -167,18 +169,25 @@ def _as_columns(line: dict[str, Any]) -> table.Columns:
     return columns
 
 
-def _as_text(lines: list[dict[str, Any]], spans_groups: bool) -> str:
-    """Returns a table with a line for each group, and one with a column for each."""
-    differences = ["difference", "verdict"] if spans_groups else []
-    names = ["seeds", "iterations", "episode_return", *differences, "group"]  # last, since its label can be long
-    scores = text_table(["", *names], [[i, *(x.get(name, "") for name in names)] for i, x in enumerate(lines, 1)])
-    terms = ["episode_length", "terminated", *(name for name in lines[0] if name.startswith("metric."))]
-    header = ["mean of group", *map(str, range(1, len(lines) + 1))]
-    return f"{scores}\n\n{text_table(header, [[name, *(x.get(name, np.nan) for x in lines)] for name in terms])}"
+def _as_text(lines: list[dict[str, Any]], groups: Groups) -> str:
+    """Returns a table with a line for each group, one with a column for each, and then the groups' settings."""
+    names = [f"{number}: {_short_name(group)}" for number, group in enumerate(groups.values(), 1)]
+    keys = ["seeds", "iterations", "episode_return", *(["difference", "verdict"] if len(groups) > 1 else [])]
+    scores = text_table(["", *keys], [[name, *(x.get(key, "") for key in keys)] for name, x in zip(names, lines)])
+    terms = ["episode_length", "terminated", *(key for key in lines[0] if key.startswith("metric."))]
+    means = text_table(["mean of", *names], [[key, *(x.get(key, np.nan) for x in lines)] for key in terms])
+    settings = "\n".join(f"  {number}: {label}" for number, label in enumerate(groups, 1))
+    return f"{scores}\n\n{means}\n\n{settings}"
+
+
+def _short_name(group: list[Contender]) -> str:
+    """Returns a run's name, or for several a glob."""
+    names = [contender.name for contender in group]
+    return names[0] if len(names) == 1 else f"{os.path.commonprefix(names)}*"  # noqa: RUF071
 
 
 def _notes(groups: Groups, results: list[Results], is_paired: bool) -> list[str]:
-    notes = ["The brackets are 95% intervals over seeds, and each difference is from group 1."]
+    notes = ["The brackets are 95% intervals over seeds, and each difference is that of the return from group 1."]
     if any(len(group) == 1 for group in groups.values()):
         notes.append("A group of one run has its interval over episodes, so another seed may well give another result.")
     if any(label == group[0].name for label, group in groups.items()):

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from isaac_collect.cli.scoring import EPISODES_HELP, SEED, Job, Source, open_sources
+from isaac_collect.cli.scoring import EPISODES_HELP, SEED, Job, Source, open_sources, starts_note
 from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run, take_path
 from isaac_collect.cli.state_files import STEPS_BEFORE, FailureFile
 from isaac_collect.collect.episodes import joined
@@ -69,6 +69,7 @@ def run(overrides: Overrides) -> None:
         for condition in job.conditions:
             with open_trial(config, ranks, env_state(checkpoint), overrides.get("env", {}), condition) as trial:
                 policy = policy_from(checkpoint, trial.env.device)
+                note = starts_note(config, trial.env)
                 if failures:
                     failures.check_size(trial.env, len(job.conditions) * sum(source.count for source in sources))
                     success = success_terms(trial.env, config.resets.success or trained_on.resets.success)
@@ -82,7 +83,7 @@ def run(overrides: Overrides) -> None:
     for _, source, records in parts:
         if source.rows is not None:
             records["split"] = _splits(records["reset_row"], source.path, trained_on, ranks)
-    print(f"Iteration {checkpoint['iteration']} of {folder.path}")
+    print(f"Iteration {checkpoint['iteration']} of {folder.path}\n{note}")
     _report(parts, trial.env.spec, config, groupings, out)
     if failures:
         print(failures.write(joined([part.records for part in parts]), success))

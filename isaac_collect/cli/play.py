@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from isaac_collect.cli.scoring import starts_note
 from isaac_collect.cli.settings import OVERRIDES_HELP, RUN_HELP, config_of, open_run
 from isaac_collect.collect.episodes import Episodes
 from isaac_collect.envs.base import Env
@@ -105,6 +106,7 @@ def play(
             dataset,
         ),
     ):
+        print(starts_note(config, env))
         mjlab_viewer = _mjlab_viewer(env, viewer)
         count = count or _default_episodes(mjlab_viewer, is_watched=bool(video or viewer))
         if isinstance(env, IsaacLabEnv | MjlabEnv):  # The task's config for play sets the curriculum's stage.

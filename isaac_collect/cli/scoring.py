@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
+from isaac_collect.envs.base import Env
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.run.assembly import read_rows
 from isaac_collect.run.config.overrides import Overrides
@@ -20,7 +21,7 @@ MAX_EPISODES = 10_000_000
 EPISODES_HELP = f"""\
   validation.path=<file>  # or validation.fraction=. Only those rows are played then
   repeats=1  # episodes from each row
-  episodes={USUAL_EPISODES}  # with a dataset, by default one for each row and repeat
+  episodes={USUAL_EPISODES}  # with a dataset, by default one for each row and repeat. Fewer are a random sample
   seed={SEED}
   vary.<env key>=[values]  # play the same episodes under each value
 """
@@ -51,6 +52,16 @@ class Source(NamedTuple):
         if self.rows is None:
             return {}
         return label_columns(replace(config.resets, path=self.path), self.rows, numbers)
+
+
+def starts_note(config: TrainConfig, env: Env) -> str:
+    """Returns a line on how the episodes begin and end, since a run brings along its own start states and limit."""
+    paths = [path for path in (config.resets.path, config.validation.path) if path is not None]
+    limit = f", and last at most {env.time_limit} steps" if env.time_limit else ""
+    if not paths:
+        return f"Episodes start as the task has them start{limit}."
+    fix = " Add resets.path=null for the task's own starts." if config.validation.path is None else ""
+    return f"Episodes start from {' and '.join(map(str, paths))}{limit}.{fix}"
 
 
 def open_sources(config: TrainConfig, ranks: Ranks, job: Job, only_held_out: bool) -> list[Source]:

@@ -29,7 +29,7 @@ RECORDING_FORMAT_KEY = "isaac_collect_format"
 _HDF5 = (".hdf5", ".h5")
 SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".parquet", *_TEXT, *_HDF5)
 _NEWEST_FORMAT = 1  # the highest known `format_version` of Isaac Lab's recorder files
-SOURCE_EPISODE = "source_episode"  # a column that `collect states=` adds. It is no field of the rows.
+SOURCE_EPISODE = "source_episode"  # a column in the files of states that we write. It is no field of the rows.
 # Names of a column that says which episode a row is from. A split keeps an episode's rows together.
 _EPISODE_COLUMNS = {
     SOURCE_EPISODE,

@@ -251,7 +251,7 @@ def _settings_in_common(config: TrainConfig) -> list[str]:
     run = run_of(str(config.init_from))
     before = flatten(run.read_config()) if run else {}
     defaults = flatten(TrainConfig().to_dict())
-    sections = (*keys_of(Scope.OBJECTIVE), *learner_settings(config))
+    sections = ("env", *keys_of(Scope.OBJECTIVE), *learner_settings(config))
     now = {key: value for key, value in flatten(config.to_dict()).items() if key[0] in sections}
     return [f"{dotted(key)}={x}" for key, x in now.items() if x != defaults.get(key) and x == before.get(key)]
 

@@ -39,19 +39,19 @@ def interval(values: np.ndarray) -> Interval:
     return Interval(float(values.mean()), float(values.mean() - reach), float(values.mean() + reach))
 
 
-def independent_returns(records: TensorDict) -> np.ndarray:
-    """Returns each episode's return. The repeats of a row are not independent, so they count as one, by their mean."""
-    returns = records["episode_return"].double().numpy()
+def independent(records: TensorDict, key: str = "episode_return") -> np.ndarray:
+    """Returns each episode's result. The repeats of a row are not independent, so they count as one, by their mean."""
+    results = records[key].double().numpy()
     if "repeat" not in records or not records["repeat"].any():
-        return returns
+        return results
     _, rows = np.unique(records["reset_row"].numpy(), return_inverse=True)
-    is_finite = np.isfinite(returns)
+    is_finite = np.isfinite(results)
     with np.errstate(invalid="ignore"):
-        return np.bincount(rows, np.where(is_finite, returns, 0.0)) / np.bincount(rows, is_finite)
+        return np.bincount(rows, np.where(is_finite, results, 0.0)) / np.bincount(rows, is_finite)
 
 
 def interval_over_episodes(records: TensorDict) -> Interval:
-    return interval(independent_returns(records))
+    return interval(independent(records))
 
 
 def _seed_means(returns: np.ndarray) -> np.ndarray:
@@ -61,6 +61,12 @@ def _seed_means(returns: np.ndarray) -> np.ndarray:
 def score(returns: np.ndarray) -> Interval:
     """`returns` are a group's, [seeds, episodes]."""
     return interval(_seed_means(returns) if len(returns) > 1 else returns[0])
+
+
+def share(flags: np.ndarray) -> Interval:
+    """As `score`, for flags. Student's t knows nothing of their bounds."""
+    mean, low, high = score(flags)
+    return Interval(mean, *np.clip([low, high], 0.0, 1.0).tolist())
 
 
 def difference(returns: np.ndarray, baseline: np.ndarray, is_paired: bool) -> Interval:

@@ -15,7 +15,7 @@ from torch import Tensor
 from isaac_collect.envs.spec import EnvSpec
 from isaac_collect.resets.dataset import ResetDataset
 from isaac_collect.resets.fields import names_in, used_columns
-from isaac_collect.resets.sources import load
+from isaac_collect.resets.sources import SOURCE_EPISODE, load
 from isaac_collect.run.checkpoints import Checkpoint
 from isaac_collect.run.config.sections import ResetsConfig
 from isaac_collect.run.folder import write_atomically
@@ -71,6 +71,9 @@ def label_columns(resets: ResetsConfig, dataset: ResetDataset, rows: Tensor) -> 
         except UsageError as error:
             log.warning("The columns outside resets.fields cannot be read, so they are left out. %s", error)
     numbers = {key: x[rows].numpy() for key, x in table.numbers.items() if key not in used and x.dim() == 1}
+    if (SOURCE_EPISODE,) in dataset.table.offered:  # It is read only when it is named.
+        sources = load(resets.path, resets.states, resets.decimal, [SOURCE_EPISODE])[0]
+        numbers |= {key: x[rows].numpy() for key, x in sources.numbers.items() if key == (SOURCE_EPISODE,)}
     texts = {
         key: [column[row] for row in rows.tolist()]
         for key, column in table.objects.items()

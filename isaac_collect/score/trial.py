@@ -1,5 +1,6 @@
 """Opens the task in which policies are scored, once for each value of `vary.*`."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -81,7 +82,7 @@ class Trial:
         seed = rank_seed(self._config, self._ranks)
         inputs_of = None
         if rows is not None:
-            numbers = rows.shard_row_numbers()
+            numbers = _sample(rows.shard_row_numbers(), math.ceil(count / repeats))
             inputs_of = partial(_rows_in_turn, read_for_env(rows, numbers, env), repeats)
         env.load_curriculum(_with_wrappers_of(self._state, own_state))
         with env.holding_curriculum():
@@ -95,6 +96,14 @@ class Trial:
             played.records["reset_row"] = numbers.cpu()[episodes // repeats % len(numbers)]
             played.records["repeat"] = episodes % repeats + episodes // (repeats * len(numbers)) * repeats
         return played
+
+
+def _sample(numbers: Tensor, count: int) -> Tensor:
+    """Returns at most `count` rows, the same for every policy. A file's first rows may all be from one episode."""
+    if count >= len(numbers):
+        return numbers
+    chosen = torch.randperm(len(numbers), generator=torch.Generator().manual_seed(0))[:count]
+    return numbers[chosen.sort().values]
 
 
 def _rows_in_turn(table: Table, repeats: int, episodes: Tensor) -> TensorDict:

@@ -106,7 +106,9 @@ def not_saved(env: Any) -> str | None:
     """Describes what a checkpoint may miss of the curriculum. None if the task has no curriculum."""
     names = _curriculum_names(env)
     if names:
-        return f"what the curriculum ({', '.join(names)}) writes into the physics, such as masses, if anything"
+        return (
+            f"values in the physics, such as masses. That matters only if the curriculum ({', '.join(names)}) sets any"
+        )
     return None
 
 

@@ -47,6 +47,9 @@ def test_seeds_form_groups_and_the_summary_follows_from_the_episodes(capsys):
     found = [float(summary[1][f"{name}_{end}"]) for name in ("episode_return", "difference") for end in ("low", "high")]
     own = stats.ttest_1samp(fast, 0).confidence_interval()
     assert found == pytest.approx([*own, *stats.ttest_ind(fast, slow, equal_var=False).confidence_interval()])
+    fell = [[x["termination"] == "terminated" for x in episodes if x["run"] == f"sweep/0.03/{s}"] for s in (3, 4, 5)]
+    expected = np.clip(stats.ttest_1samp(np.mean(fell, 1), 0).confidence_interval(), 0, 1)
+    assert [float(summary[1][f"terminated_{end}"]) for end in ("low", "high")] == pytest.approx(expected)
     assert len(episodes) == 6 * 21 and Path("a/compare.png").stat().st_size > 10_000
 
     run("compare", "runs=[sweep/0.03/5,sweep/0.001/*]", "episodes=21", LONG, "out=a")  # whatever was played before

@@ -60,6 +60,20 @@ def test_the_scores_are_as_without_the_file_and_training_holds_out_whole_failure
     assert {split for _, split in splits} == {"training", "validation"}
 
 
+def test_a_few_episodes_are_from_all_over_the_file_and_name_their_failure(capsys):
+    run("evaluate", "run=a", "episodes=60", "env.max_episode_length=99", "failures=falls.npz")
+    run("train", "init_from=a", "iterations=1", "resets.path=falls.npz", "run_dir=b")
+    assert f"env.max_episode_length={LIMIT}" in capsys.readouterr().out.partition("As in that run:")[2]
+    run("evaluate", "run=b", "episodes=14", "repeats=2", "by=source_episode", "out=b.csv")
+    assert f"falls.npz, and last at most {LIMIT} steps. Add resets.path=null" in capsys.readouterr().out
+    rows, sources = ([int(x[name]) for x in episodes_in("b.csv")] for name in ("reset_row", "source_episode"))
+    assert sources == np.load("falls.npz")["source_episode"][rows].tolist()
+    assert len(set(rows)) == 7 and len(set(sources)) > 4
+
+    np.savez("others.npz", state=np.zeros((3, 4)))
+    run("evaluate", "run=b", "resets.path=[falls.npz,others.npz]", "episodes=5")
+
+
 class FallingSucceeds(TaskEnv):
     def terminations(self):
         return {"success": self.has_fallen}
@@ -95,6 +109,7 @@ def test_no_empty_file_is_written(words, message, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("failure=falls.npz", "Did you mean 'failures'"),
         ("steps_before=3", "Add failures="),
         ("failures=falls.csv", "must end in .npz"),
         ("failures=mine.npz", "mine.npz exists"),

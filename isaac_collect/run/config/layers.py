@@ -278,7 +278,7 @@ def check_keys(overrides: Overrides, known: Settings) -> None:
                 nested = [path for path in paths if path.endswith(f".{key}")]
                 if nested and f"{key}s" not in known:  # A missing plural s is the likelier slip.
                     raise UsageError(f"Unknown key {key!r}. Did you mean {nested[0]!r}?")
-                raise unknown("key", key, paths)
+                raise unknown("key", key, [*paths, *overrides.taken])
 
 
 def _check_form(key: str, value: Any, default: Any) -> None:

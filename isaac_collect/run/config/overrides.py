@@ -34,6 +34,7 @@ class Overrides:
     typed: Settings = field(default_factory=dict)  # on the command line, which beats every file
     deleted: list[str] = field(default_factory=list)  # `~key`: back to the default that holds without a task
     mappings: list[str] = field(default_factory=list)  # the keys that were typed with a whole `{...}`
+    taken: list[str] = field(default_factory=list)  # the command's own keys, for the hint at a typo
 
     def set_typed(self, key: str, value: Any) -> None:
         """Adds one `key=value` of the command line."""
@@ -93,6 +94,7 @@ class Overrides:
         """Returns and removes a key of the command itself, which is no setting of the run."""
         value = self.get(key, default)
         self.drop(key)
+        self.taken.append(key)
         return value
 
     def drop(self, key: str) -> None:
