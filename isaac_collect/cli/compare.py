@@ -24,7 +24,7 @@ from isaac_collect.score.waves import Played, are_paired
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.ranks import join_ranks, world_size
 from isaac_collect.utils.settings import defaults_of
-from isaac_collect.utils.tensors import Key
+from isaac_collect.utils.tensors import Key, flatten
 
 KEYS = f"""\
   runs=[a,b]  # folders, globs, a sweep's folder, or checkpoints, also rsl_rl's. The first gives the env
@@ -58,8 +58,7 @@ def run(overrides: Overrides) -> None:
                 env = trial.env
                 for contender in contenders if not results else ():  # A misfit is refused before any run plays.
                     policy = contender.load(env, config, which, imports).policy
-                    if not {"actions", "observations"} & {*overrides.get("env", {}), *(key[0] for key in condition)}:
-                        check_same_meaning(contender.name, policy, env)
+                    check_same_meaning(contender, policy, env, [*flatten(overrides.get("env", {})), *condition])
                 results.append({})
                 for contender in contenders:
                     print(f"Playing {source.count} episodes of {contender.name}", flush=True)

@@ -31,14 +31,18 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/name:", lambda loader, n
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/object", lambda loader, name, node: f"<object{name}>")
 
 
-def read_agent_file(path: str) -> dict[str, Any]:
-    """Returns the agent config in a YAML file, without running any code that it names."""
+def read_yaml(path: Path, name: str) -> Any:
+    """Returns a config that another library has saved, without running any code that it names."""
     try:
-        if Path(path).stat().st_size > _MAX_BYTES:
-            raise UsageError(f"agent={path} is larger than 1 MiB. Name an agent config.")
-        config = yaml.load(Path(path).read_bytes(), _Loader)
+        if path.stat().st_size > _MAX_BYTES:
+            raise UsageError(f"{name} is larger than 1 MiB, which is the limit for a config.")
+        return yaml.load(path.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
-        raise UsageError(f"Cannot read agent={path}: {error}") from error
+        raise UsageError(f"Cannot read {name}: {error}") from error
+
+
+def read_agent_file(path: str) -> dict[str, Any]:
+    config = read_yaml(Path(path), f"agent={path}")
     if not isinstance(config, dict) or not any(isinstance(config.get(name), dict) for name in _CONVERTERS):
         raise UsageError(
             f"agent={path} has no algorithm section. Name the params/agent.yaml of an rsl_rl run, or a config of "

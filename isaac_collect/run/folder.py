@@ -115,6 +115,11 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         if not self.config_path.is_file():
+            if self.path.match("model_*.pt") or any(self.path.glob("model_*.pt")):
+                raise UsageError(
+                    f"{self.path} is from rsl_rl, and is no run folder. Make one from its checkpoint first:\n"
+                    "  isaac-collect train task=<its id> init_from=<model_N.pt> iterations=0 run_dir=<new folder>"
+                )
             raise UsageError(
                 f"{self.path} is not a run folder: it has no config.yaml. Name the folder that train printed."
             )

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
+from isaac_collect.interop.saved_env import check_saved_env
 from isaac_collect.learn.algorithm import Algorithm, stock_keys
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored, resolve_groups
 from isaac_collect.policy.network import NetworkConfig
@@ -206,6 +207,7 @@ def load_base_run(
     if teacher and config.teacher:
         copy = base.teacher_weights(config.teacher) if isinstance(base, NativeCheckpoint) else {}
         load_teacher(teacher, copy, config, env)
+    check_saved_env(base.path, env, {key[0] for key in policy.actor.inputs}, flatten(config.env))
     base.load_into(policy)
     base.load_into_env(env)
     if dataset is not None and isinstance(base, NativeCheckpoint):
@@ -282,6 +284,7 @@ def load_teacher(teacher: ActorCritic, copy: Mapping[str, Any], config: TrainCon
         return
     settings = config.teacher_policy
     weights = open_weights(str(config.teacher), [*config.imports, *trust.modules_of(settings)], settings, "teacher")
+    check_saved_env(weights.path, env, (), flatten(config.env))  # Its groups may have other names here.
     try:
         weights.load_into(teacher)
     except UsageError as error:

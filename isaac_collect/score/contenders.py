@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from isaac_collect.envs.base import Env
+from isaac_collect.interop.saved_env import check_saved_env
 from isaac_collect.learn.algorithm import Settings
 from isaac_collect.policy.actor_critic import ActorCritic, check_fits, complete_settings
 from isaac_collect.run.assembly import build_policy
@@ -26,7 +27,7 @@ from isaac_collect.run.folder import RunFolder
 from isaac_collect.run.init_from import open_weights, run_of
 from isaac_collect.score.figures import Curve
 from isaac_collect.utils.errors import UsageError
-from isaac_collect.utils.tensors import dotted, flatten
+from isaac_collect.utils.tensors import Key, dotted, flatten
 
 MAX_RUNS = 500
 # These settings do not change what a run learns.
@@ -91,19 +92,26 @@ class Loaded:
     clip_actions: float | None
 
 
-def check_same_meaning(name: str, policy: ActorCritic, env: Env) -> None:
-    """Refuses a policy whose numbers have the env's shapes, and stood for something else in training."""
+def check_same_meaning(contender: Contender, policy: ActorCritic, env: Env, typed: list[Key]) -> None:
+    """Refuses a policy whose numbers have the env's shapes, and stood for something else in training.
+
+    `typed` are the settings of the env that the user changes on purpose.
+    """
+    groups = dict.fromkeys(key[0] for key in policy.actor.inputs)
+    if contender.folder is None:
+        check_saved_env(str(contender.file), env, groups, typed)
+    if any(key[0] in ("actions", "observations") for key in typed):
+        return
     then = getattr(policy, "deployment", {}).get("description")
     now = env.deployment(policy.actor.vector_keys).get("description") if then and env.is_simulator else None
     if not then or not now:
         return
-    groups = dict.fromkeys(key[0] for key in policy.actor.inputs)
     before, after = (dict(_meanings(description, groups)) for description in (then, now))
     for what in before | after:
         if before.get(what) != after.get(what):
             raise UsageError(
-                f"The run {name} cannot be scored beside the others: {what} was {before.get(what)} in its training, "
-                f"and is {after.get(what)} here. Leave it out, or score it with evaluate."
+                f"The run {contender.name} cannot be scored beside the others: {what} was {before.get(what)} in its "
+                f"training, and is {after.get(what)} here. Leave it out, or score it with evaluate."
             )
 
 

@@ -1,17 +1,23 @@
 """`evaluate` and `compare` on a legged robot, of whichever simulator is installed."""
 
 import csv
+import dataclasses
 import importlib.util
+import re
+import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from support import small_policy
 from support.sims import metrics, run
 from tensordict import TensorDict
 
 import isaac_collect as ic
+from isaac_collect.cli.hydra import read_overrides
 from isaac_collect.cli.main import main
 from isaac_collect.score.waves import are_paired, play_waves
 
@@ -185,6 +191,36 @@ def test_compare_and_vary(tmp_path, monkeypatch, capsys):
     run("train", *TINY, "env.actions.joint_pos.scale=0.11", "run_dir=c")
     assert main(["compare", "runs=[a,c]"]) == 2
     assert "The run c cannot be scored beside the others: the scale of the action joint_pos" in capsys.readouterr().err
+
+
+def test_an_rsl_rl_checkpoint_from_another_env_is_refused_until_its_settings_are_typed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    joint_vel = f"env.observations.{GROUP}{'.terms' * IS_MJLAB}.joint_vel.scale"
+    changed = "env.decimation=3", "env.actions.joint_pos.scale=0.11", f"{joint_vel}=0.07"
+
+    with ic.launch(TASK, 2, "cpu", env=read_overrides(list(changed)).get("env")) as env:
+        save_as_the_simulators_script_does(Path("logs/params/env.yaml").absolute(), env.unwrapped.cfg)
+    run("train", *TINY, SHORT, "run_dir=a")
+    run("export", "run=a", "format=rsl_rl")
+    shutil.copy("a/model_1.pt", "logs")
+    assert main(["export", "run=logs"]) == 2 and "iterations=0" in capsys.readouterr().err
+
+    converting = *TINY, "init_from=logs/model_1.pt", "iterations=0"
+    teaching = *TINY, "algorithm=distillation", "teacher=logs/model_1.pt"
+    for words, count in ((["train", *converting], 3), (["compare", "runs=[a,logs]"], 3), (["train", *teaching], 2)):
+        assert main(words) == 2
+        named = re.findall(r"  (env\S+) was ([\d.]+),", capsys.readouterr().err)
+        assert list(map("=".join, named)) == list(changed[:count])
+    run("train", *converting, *changed, "run_dir=b")
+    run("export", "run=b")
+    assert yaml.safe_load(Path("b/deploy.yaml").read_text())["actions"]["joint_pos"]["scale"] == [0.11] * 12
+
+
+def save_as_the_simulators_script_does(path, cfg):
+    if IS_MJLAB:
+        importlib.import_module("mjlab.utils.os").dump_yaml(path, dataclasses.asdict(cfg))
+    else:
+        importlib.import_module("isaaclab.utils.io").dump_yaml(str(path), cfg)
 
 
 def test_columns_are_matched_to_joints_by_name(tmp_path):
