@@ -101,11 +101,12 @@ bench-sims: .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(MJLAB) -m benchmarks.simulators go1-host-bound go1
 	$(MJLAB) -m benchmarks.c_physics
 
-forecast: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready
+# Go2 has one physics call in a step, and is charged the time of Go1's four.
+forecast: .venv/.bench .venv/.rsl-rl .venv-isaaclab/.ready .venv-mjlab/.ready
 	$(STANDIN) $(BIN)/python -m benchmarks.torchrl_policy
-	$(STANDIN) $(MJLAB) -m benchmarks.forecast go1 g1-tracking $(ARGS)
+	PYTHONPATH=.venv/rsl_rl/5.5.1 $(STANDIN) $(MJLAB) -m benchmarks.forecast go1 g1-tracking $(ARGS)
 	$(STANDIN) $(MJLAB) -m benchmarks.forecast --sac
-	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast go2 $(ARGS)
+	$(ASSETS) $(STANDIN) .venv-isaaclab/bin/python -m benchmarks.forecast go2 --physics-ms 4.08 $(ARGS)
 
 evidence: export OMP_NUM_THREADS=1
 evidence: .venv/.bench .venv-isaaclab/.ready .venv-mjlab/.ready

@@ -42,13 +42,15 @@ OURS = {
     "pushes": [*SHORT, HARD_PUSHES],
 }
 RSL_RL = ("rsl_rl_mlp", "rsl_rl_lstm")
+NUM_SEEDS = dict.fromkeys([*OURS, *RSL_RL], 3) | {"mlp": 5, "rsl_rl_mlp": 5}
 
 # Each comparison: its cases, and the words that set its episodes. The first case gives the env.
 TEN_SECONDS = ["env.episode_length_s=10"]
 FINE_TUNED = ["plain", "starts", "pushes"]
 COMPARISONS = {
     "compare_mlp": (["mlp", "rsl_rl_mlp", "groups"], TEN_SECONDS),
-    "compare_blind": (["lstm", "rsl_rl_lstm", "blind", "estimator"], TEN_SECONDS),
+    "compare_lstm": (["lstm", "rsl_rl_lstm"], TEN_SECONDS),
+    "compare_estimator": (["blind", "estimator"], TEN_SECONDS),
     "compare_held_out": (FINE_TUNED, [f"resets.path={RESULTS / 'held_out.npz'}", "env.episode_length_s=2"]),
     "compare_pushed": (FINE_TUNED, [HARD_PUSHES, "seed=2"]),
     "compare_usual": ([*FINE_TUNED, "smooth"], TEN_SECONDS),
@@ -127,7 +129,7 @@ if __name__ == "__main__":
     all_steps = ["walk", "animation", "falls", *OURS, *RSL_RL, *COMPARISONS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("steps", nargs="*", choices=all_steps, metavar="step", help=", ".join(all_steps))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int)
     args = parser.parse_args()
     for step in args.steps or all_steps:
         if step == "walk":
@@ -139,5 +141,5 @@ if __name__ == "__main__":
         elif step in COMPARISONS:
             compare(step)
         else:
-            for seed in args.seeds:
+            for seed in args.seeds or range(NUM_SEEDS[step]):
                 train(step, seed)
