@@ -3,7 +3,7 @@
 import importlib.metadata
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from isaac_collect.envs.base import Env
 from isaac_collect.interop.rsl_rl_algorithm import OPTIMIZERS, write_optimizer
+from isaac_collect.interop.saved_env import check_saved_env
 from isaac_collect.policy.actor_critic import ROLES, ActorCritic, networks_of
 from isaac_collect.policy.bounded import Beta, StretchedGaussian
 from isaac_collect.policy.distributions import Gaussian
 from isaac_collect.utils.devices import is_system_error, reading
 from isaac_collect.utils.errors import UsageError
+from isaac_collect.utils.tensors import Key
 
 # (pattern in rsl_rl's name for a weight, replacement), applied in this order
 _RENAMES = [
@@ -253,6 +255,9 @@ class RslRlCheckpoint:
                 f"{self.path} is from distillation. Its student becomes the actor, and the critic is untrained.",
                 stacklevel=2,
             )
+
+    def check_env(self, env: Env, groups: Collection[str], typed: Collection[Key]) -> None:
+        check_saved_env(self.path, env, groups, typed)
 
     def load_into_env(self, env: Env) -> None:
         """Restores the env's step counter, which curricula follow, if the file has it."""

@@ -1,7 +1,7 @@
 """What a new run takes from trained weights, this library's or rsl_rl's: `init_from=` and `teacher=`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,6 @@ from gymnasium.spaces import Box
 
 from isaac_collect.envs.base import Env
 from isaac_collect.envs.spec import EnvSpec
-from isaac_collect.interop.saved_env import check_saved_env
 from isaac_collect.learn.algorithm import Algorithm, stock_keys
 from isaac_collect.policy.actor_critic import ActorCritic, complete_settings, from_stored, resolve_groups
 from isaac_collect.policy.network import NetworkConfig
@@ -33,7 +32,7 @@ from isaac_collect.run.migrations import saved_stock_keys, saved_teacher_weights
 from isaac_collect.utils.errors import UsageError
 from isaac_collect.utils.rng import seeded
 from isaac_collect.utils.settings import Scope
-from isaac_collect.utils.tensors import dotted, flatten, load_if_shapes_match
+from isaac_collect.utils.tensors import Key, dotted, flatten, load_if_shapes_match
 
 if TYPE_CHECKING:
     from isaac_collect.interop.rsl_rl_checkpoint import RslRlCheckpoint
@@ -119,6 +118,9 @@ class NativeCheckpoint:
         # The settings say what the action range is, and they may be new.
         weights |= {name: x for name, x in policy.state_dict().items() if name.endswith(_RANGE) and name in weights}
         load_weights(policy, self._checkpoint | {"policy": weights}, "Use a task with the same shapes")
+
+    def check_env(self, env: Env, groups: Collection[str], typed: Collection[Key]) -> None:
+        """Do nothing, since a run of ours brings its env's settings along."""
 
     def load_into_env(self, env: Env) -> None:
         env.load_wrappers(env_state(self._checkpoint))
@@ -207,7 +209,7 @@ def load_base_run(
     if teacher and config.teacher:
         copy = base.teacher_weights(config.teacher) if isinstance(base, NativeCheckpoint) else {}
         load_teacher(teacher, copy, config, env)
-    check_saved_env(base.path, env, {key[0] for key in policy.actor.inputs}, flatten(config.env))
+    base.check_env(env, {key[0] for key in policy.actor.inputs}, flatten(config.env))
     base.load_into(policy)
     base.load_into_env(env)
     if dataset is not None and isinstance(base, NativeCheckpoint):
@@ -284,7 +286,7 @@ def load_teacher(teacher: ActorCritic, copy: Mapping[str, Any], config: TrainCon
         return
     settings = config.teacher_policy
     weights = open_weights(str(config.teacher), [*config.imports, *trust.modules_of(settings)], settings, "teacher")
-    check_saved_env(weights.path, env, (), flatten(config.env))  # Its groups may have other names here.
+    weights.check_env(env, (), flatten(config.env))  # Its groups may have other names here.
     try:
         weights.load_into(teacher)
     except UsageError as error:
