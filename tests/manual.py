@@ -28,7 +28,7 @@ WIDTH = 120
 # Commands that install or test, and what runs them in CI
 ELSEWHERE = {
     r"make test$": ".ci/run",
-    r"make walk\b|\. .venv-walk": "sims/test_c_physics.py, which runs its script small",
+    r"make walk$": "sims/test_c_physics.py, which runs its script small",
     r"python3.12 -m venv|pip install isaaclab": "the Makefile, with uv",
     r'pip install "?\.': "sims/test_install.py",
     r"isaac-collect run (isaaclab |step_graphs=true )train": "sims/test_isaac_lab_rsl_rl.py and sims/test_mjlab.py",

@@ -120,7 +120,7 @@ class NativeCheckpoint:
         load_weights(policy, self._checkpoint | {"policy": weights}, "Use a task with the same shapes")
 
     def check_env(self, env: Env, groups: Collection[str], typed: Collection[Key]) -> None:
-        """Do nothing, since a run of ours brings its env's settings along."""
+        """Check nothing. A fine-tune on the same task takes the env's settings from the run."""
 
     def load_into_env(self, env: Env) -> None:
         env.load_wrappers(env_state(self._checkpoint))
